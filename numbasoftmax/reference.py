@@ -1,0 +1,285 @@
+"""Each operation in plain float64 NumPy: the definition that everything is checked against.
+
+The functions take the public functions' arguments, less `out`, `dtype` and `accumulate`. They
+check nothing: a value that a GPU cannot refuse, such as a bad label, gives what the GPU gives.
+"""
+
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+Axis = int | tuple[int, ...] | None
+
+_quiet = np.errstate(all="ignore")  # NaN and inf are results here, not accidents
+
+
+@_quiet
+def log_softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
+) -> Array:
+    """`z - log(sum(exp(z)))` for `z = x / temperature + bias`; -inf where masked."""
+    x, temperature = _wide(x), _wide(temperature)
+    keep = _taking_part(x.shape, axis, mask, lengths, causal, bias)
+    legal = np.isfinite(temperature) & (temperature >= 0 if bias is None else temperature > 0)
+    logits = np.where(keep, x if bias is None else x / temperature + _wide(bias), -np.inf)
+    shifted = logits - _peak(logits, axis)
+    if bias is None:
+        shifted = np.where(shifted == 0, 0.0, shifted / np.abs(temperature))
+    result = np.where(legal, shifted - _log_total(shifted, axis), np.nan)
+    return np.where(keep, result, -np.inf)
+
+
+@_quiet
+def softmax(x: ArrayLike, axis: Axis = -1, **options: Any) -> Array:
+    """The exponential of `log_softmax`, whose options it takes."""
+    return np.asarray(np.exp(log_softmax(x, axis, **options)))
+
+
+@_quiet
+def softmax_backward(
+    dy: ArrayLike,
+    y: ArrayLike,
+    axis: Axis = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    mask: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
+) -> Array:
+    """`y * (dy - sum(dy * y)) / temperature`; 0 where masked."""
+    dy, y = _wide(dy), _wide(y)
+    keep = _taking_part(y.shape, axis, mask, lengths, causal)
+    return _unscale(y * (dy - _sum(np.where(keep, dy * y, 0), axis)), temperature, keep)
+
+
+@_quiet
+def log_softmax_backward(
+    dy: ArrayLike,
+    y: ArrayLike,
+    axis: Axis = -1,
+    *,
+    temperature: ArrayLike = 1.0,
+    mask: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
+) -> Array:
+    """`(dy - exp(y) * sum(dy)) / temperature`; 0 where masked."""
+    dy, y = _wide(dy), _wide(y)
+    keep = _taking_part(y.shape, axis, mask, lengths, causal)
+    return _unscale(dy - np.exp(y) * _sum(np.where(keep, dy, 0), axis), temperature, keep)
+
+
+@_quiet
+def logsumexp(
+    x: ArrayLike, axis: Axis = -1, *, keepdims: bool = False, mask: ArrayLike | None = None
+) -> Array:
+    """`log(sum(exp(x)))` over the entries that take part."""
+    x = _wide(x)
+    logits = np.where(_taking_part(x.shape, axis, mask), x, -np.inf)
+    peak = _peak(logits, axis)
+    result = np.where(np.isfinite(peak), peak + _log_total(logits - peak, axis), peak)
+    return result if keepdims else result.squeeze(_axes(axis, x.ndim))
+
+
+def sequence_softmax(x: ArrayLike, offsets: ArrayLike, *, temperature: float = 1.0) -> Array:
+    """The softmax of each `x[offsets[i]:offsets[i + 1]]` along axis 0."""
+    x = _wide(x)
+    y = np.empty_like(x)
+    for start, stop in pairwise(np.asarray(offsets)):
+        y[start:stop] = softmax(x[start:stop], 0, temperature=temperature)
+    return y
+
+
+def sequence_softmax_backward(
+    dy: ArrayLike, y: ArrayLike, offsets: ArrayLike, *, temperature: float = 1.0
+) -> Array:
+    """`softmax_backward` of each sequence."""
+    dy, y = _wide(dy), _wide(y)
+    dx = np.empty_like(y)
+    for start, stop in pairwise(np.asarray(offsets)):
+        dx[start:stop] = softmax_backward(dy[start:stop], y[start:stop], 0, temperature=temperature)
+    return dx
+
+
+@_quiet
+def philox(counter: ArrayLike, key: ArrayLike) -> Array:
+    """Philox4x32-10: counters of shape `(..., 4)` and a key of two words give words `(..., 4)`."""
+    a, b, c, d = np.moveaxis(np.asarray(counter, np.uint64), -1, 0)
+    low, high = (int(word) for word in np.asarray(key))
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (right >> 32) ^ b ^ low, right % 2**32, (left >> 32) ^ d ^ high, left % 2**32
+        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
+    return np.stack([a, b, c, d], axis=-1).astype(np.uint32)
+
+
+def is_kept(index: ArrayLike, p: float, seed: int, offset: int = 0) -> Array:
+    """Whether dropout keeps the elements at these flat places of its mask."""
+    group, word = np.divmod(np.asarray(index, np.uint64), 4)
+    stream = np.array([offset % 2**32, offset >> 32], np.uint64)
+    counter = np.stack(np.broadcast_arrays(group % 2**32, group >> 32, *stream), axis=-1)
+    words = philox(counter, [seed % 2**32, seed >> 32])
+    chosen = np.take_along_axis(words, np.asarray(word, np.intp)[..., None], axis=-1)[..., 0]
+    return np.asarray(chosen.astype(np.int64) >= round(p * 2**32))
+
+
+def dropout(
+    x: ArrayLike,
+    p: float = 0.5,
+    *,
+    seed: int | None = None,
+    offset: int = 0,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    axis: Axis = None,
+    return_mask: bool = False,
+) -> Any:
+    """Zero the elements that `is_kept` drops, and scale the rest as `mode` says."""
+    x = _wide(x)
+    varies = _axes(axis, x.ndim)
+    shape = tuple(size if k in varies else 1 for k, size in enumerate(x.shape))
+    if seed is None:
+        seed = int(np.random.default_rng().integers(2**64, dtype=np.uint64))
+    kept = is_kept(np.arange(prod(shape)), p if training else 0, seed, offset).reshape(shape)
+    y = dropout_backward(x, p, mask=kept, training=training, mode=mode)
+    return (y, kept) if return_mask else y
+
+
+@_quiet
+def dropout_backward(
+    dy: ArrayLike,
+    p: float = 0.5,
+    *,
+    mask: ArrayLike | None = None,
+    seed: int | None = None,
+    offset: int = 0,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    axis: Axis = None,
+) -> Array:
+    """The forward pass's mask and scale, applied to `dy`."""
+    dy, upscale = _wide(dy), mode == "upscale_in_train"
+    if not training:
+        return dy.copy() if upscale else np.where(p < 1, dy * (1 - p), 0.0)
+    if mask is None:
+        return dropout(dy, p, seed=seed, offset=offset, mode=mode, axis=axis)
+    return np.where(np.asarray(mask) & (p < 1), dy / (1 - p) if upscale else dy, 0.0)
+
+
+def softmax_dropout(
+    x: ArrayLike, p: float, *, seed: int | None = None, offset: int = 0, **options: Any
+) -> Array:
+    """`dropout(softmax(x))` over the last axis, with `softmax`'s options."""
+    return dropout(softmax(x, **options), p, seed=seed, offset=offset)
+
+
+def softmax_dropout_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    p: float,
+    *,
+    seed: int,
+    offset: int = 0,
+    temperature: ArrayLike = 1.0,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
+) -> Array:
+    """The chain rule through `dropout`, then `softmax`."""
+    keep = _taking_part(np.shape(x), -1, mask, lengths, causal, bias)
+    y = softmax(x, temperature=temperature, mask=keep, bias=bias)
+    dy = dropout_backward(dy, p, seed=seed, offset=offset)
+    return softmax_backward(dy, y, temperature=temperature, mask=keep)
+
+
+def cross_entropy(logits: ArrayLike, labels: ArrayLike, **options: Any) -> Array:
+    """The loss of `cross_entropy_with_grad`, whose options it takes."""
+    return cross_entropy_with_grad(logits, labels, **options)[0]
+
+
+@_quiet
+def cross_entropy_with_grad(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> tuple[Array, Array]:
+    """`-sum(target * log_softmax(logits))`, and its gradient `softmax(logits) - target`."""
+    log_p, labels = log_softmax(logits), np.asarray(labels)
+    classes, counted = log_p.shape[-1], labels != ignore_index
+    chosen = np.arange(classes) == labels[..., None]
+    target = (1 - label_smoothing) * chosen + np.divide(label_smoothing, classes)
+    loss = -np.where(target > 0, target * log_p, 0).sum(-1)
+    loss = np.where(counted, np.where(chosen.any(-1), loss, np.nan), 0)
+    count = counted.sum() if reduction == "mean" else 1
+    grad = np.where(counted[..., None], (np.exp(log_p) - target) / count, 0)
+    return np.asarray(loss if reduction == "none" else loss.sum() / count), grad
+
+
+def _wide(values: ArrayLike) -> Array:
+    return np.asarray(values).astype(np.float64, copy=False)
+
+
+def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    return tuple(range(ndim)) if axis is None or ndim == 0 else normalize_axis_tuple(axis, ndim)
+
+
+def _sum(values: Array, axis: Axis) -> Array:
+    # NumPy adds float64 one by one along a strided axis, which drifts past 1e-13 on long rows.
+    axes = _axes(axis, values.ndim)
+    return np.asarray(values.sum(axes, np.longdouble, keepdims=True), np.float64)
+
+
+def _peak(logits: Array, axis: Axis) -> Array:
+    return np.max(logits, _axes(axis, logits.ndim), keepdims=True, initial=-np.inf)
+
+
+def _log_total(shifted: Array, axis: Axis) -> Array:
+    """`log(sum(exp(shifted)))`, with the peak's own 1 left out so that small terms survive."""
+    peaks = shifted == 0
+    return np.log1p(_sum(np.where(peaks, 0, np.exp(shifted)), axis) + (_sum(peaks, axis) - 1))
+
+
+def _unscale(gradient: Array, temperature: ArrayLike, keep: Array) -> Array:
+    """A gradient in the logits as a gradient in `x`."""
+    temperature = _wide(temperature)
+    legal = np.isfinite(temperature) & (temperature >= 0)
+    return np.where(keep & (temperature != 0), np.where(legal, gradient / temperature, np.nan), 0)
+
+
+def _taking_part(
+    shape: tuple[int, ...],
+    axis: Any,
+    mask: ArrayLike | None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
+    bias: ArrayLike | None = None,
+) -> Array:
+    """The intersection of every kind of mask."""
+    keep = np.ones(shape, bool)
+    if mask is not None:
+        keep &= np.asarray(mask)
+    if bias is not None:
+        keep &= _wide(bias) != -np.inf
+    if lengths is not None:
+        rows = np.moveaxis(np.atleast_1d(keep), _axes(axis, len(shape)) or 0, -1)  # a view
+        rows &= np.arange(rows.shape[-1]) < np.asarray(lengths)[..., None]
+    if causal:
+        queries, keys = shape[-2:]
+        keep &= np.tri(queries, keys, keys - queries if causal == "bottom_right" else 0, bool)
+    return keep
