@@ -1,0 +1,22 @@
+"""The softmax family at the memory limit, in Numba, for GPU and CPU."""
+
+from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
+from .ops.loss import cross_entropy, cross_entropy_with_grad
+from .ops.sequences import sequence_softmax, sequence_softmax_backward
+from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
+
+__all__ = [
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "dropout",
+    "dropout_backward",
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "sequence_softmax",
+    "sequence_softmax_backward",
+    "softmax",
+    "softmax_backward",
+    "softmax_dropout",
+    "softmax_dropout_backward",
+]

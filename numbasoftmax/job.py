@@ -70,7 +70,7 @@ class Scalars(NamedTuple):
 
     temperature: float = 1.0  # read when `Job.scaled` and there is no temperature operand
     threshold: int = 0  # an element is kept when its random word is at least this; up to 2**32
-    scale: float = 1.0  # multiplies the elements that dropout keeps
+    scale: float = 1.0  # multiplies the elements that dropout keeps; at 0 it keeps none
     seed: int = 0
     offset: int = 0
     ignore_index: int = -100

@@ -1,0 +1,232 @@
+"""Each kind of array as an address, a layout and a stream; and a new array of the same kind.
+
+No library is imported for this: an array of a kind can only exist once its library is loaded.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from .layout import Shape, dense_strides, slowest_first
+
+Array = Any  # a NumPy, PyTorch, CuPy or Numba device array
+Signature = tuple[Any, ...]  # (kind, dtype, shape, strides, device), in the library's own terms
+HOST = "cpu"
+
+
+class Layout(NamedTuple):
+    """All that a plan needs to know of an array. Strides count elements."""
+
+    kind: "Kind"
+    dtype: str
+    shape: Shape
+    strides: Shape
+    device: str
+
+
+class Kind:
+    """NumPy arrays. The other libraries override what they do differently."""
+
+    has_current_stream = True
+    pools_graph_memory = False  # whether memory freed during a capture stays with the graph
+
+    def adopt(self, name: str, array: Array) -> Array:
+        """The array itself when kernels can read it, or else a copy that they can."""
+        if array.dtype.isnative and array.flags.aligned:
+            return array
+        return array.astype(array.dtype.newbyteorder("="))
+
+    def signature(self, array: Array) -> Signature:
+        """Cheap to make and to hash, since every call does so."""
+        return self, array.dtype, array.shape, array.strides, HOST
+
+    def layout(self, signature: Signature) -> Layout:
+        _, dtype, shape, strides, device = signature
+        steps = tuple(stride // max(dtype.itemsize, 1) for stride in strides)
+        return Layout(
+            self, dtype.name, shape, steps, device if isinstance(device, str) else f"cuda:{device}"
+        )
+
+    def address(self, array: Array) -> int:
+        # `data` follows the object header in NumPy's C ABI; `array.ctypes` takes 1 µs to build.
+        return _read_pointer(id(array) + _HEADER).value
+
+    def stream(self, array: Array) -> int:
+        return 0
+
+    def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
+        """A function that makes an array with the dense layout `new`, beside its argument."""
+        dtype, order = np.dtype(new.dtype), slowest_first(new.shape, new.strides)
+        shape, back = tuple(new.shape[a] for a in order), tuple(map(int, np.argsort(order)))
+        if order == sorted(order):
+            return lambda array: self.empty(array, shape, dtype)
+        return lambda array: self.empty(array, shape, dtype).transpose(back)
+
+    def empty(self, like: Array, shape: Shape, dtype: np.dtype) -> Array:
+        return np.empty(shape, dtype)
+
+    def to_float64(self, array: Array) -> Array:
+        return array.astype(np.float64)
+
+    def writable(self, array: Array) -> bool:
+        return array.flags.writeable
+
+    def written(self, array: Array) -> None:
+        """Tell the library that we overwrote one of its arrays."""
+
+
+_read_pointer, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+class Torch(Kind):
+    pools_graph_memory = True
+
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self.address = self.torch.Tensor.data_ptr  # type: ignore[method-assign]
+
+    def adopt(self, name: str, array: Array) -> Array:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name} requires a gradient, which this function would cut: "
+                "use numbasoftmax.torch for autograd, or detach the tensor"
+            )
+        return array.resolve_neg() if array.is_neg() else array
+
+    def signature(self, array: Array) -> Signature:
+        return self, array.dtype, array.shape, array.stride(), array.device
+
+    def layout(self, signature: Signature) -> Layout:
+        _, dtype, shape, strides, device = signature
+        name = HOST if device.type == "cpu" else str(device)
+        return Layout(self, dtype_name(dtype), tuple(shape), strides, name)
+
+    def stream(self, array: Array) -> int:
+        # `torch.cuda.current_stream` builds an object, which takes longer than the launch.
+        return self.torch._C._cuda_getCurrentRawStream(array.get_device())
+
+    def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
+        if new == like:
+            return self.torch.empty_like
+        dtype = getattr(self.torch, new.dtype)
+        return lambda array: array.new_empty_strided(new.shape, new.strides, dtype=dtype)
+
+    def to_float64(self, array: Array) -> Array:
+        return array.double()
+
+    def writable(self, array: Array) -> bool:
+        return True
+
+    def written(self, array: Array) -> None:
+        self.torch.autograd.graph.increment_version(array)
+
+
+class DeviceKind(Kind):
+    """What CuPy and Numba arrays share: NumPy's types and byte strides, on a GPU."""
+
+    def adopt(self, name: str, array: Array) -> Array:
+        size = array.dtype.itemsize
+        if not array.dtype.isnative or any(n % size for n in (self.address(array), *array.strides)):
+            raise ValueError(
+                f"{name} is byte-swapped or starts between elements, but on a GPU must be neither"
+            )
+        return array
+
+    def writable(self, array: Array) -> bool:
+        return True
+
+
+class CuPy(DeviceKind):
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def signature(self, array: Array) -> Signature:
+        return self, array.dtype, array.shape, array.strides, array.data.device_id
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def stream(self, array: Array) -> int:
+        return self.cupy.cuda.get_current_stream(array.data.device_id).ptr
+
+    def empty(self, like: Array, shape: Shape, dtype: np.dtype) -> Array:
+        if like.data.device_id == self.cupy.cuda.runtime.getDevice():
+            return self.cupy.ndarray(shape, dtype)
+        with like.device:
+            return self.cupy.ndarray(shape, dtype)
+
+
+class NumbaDevice(DeviceKind):
+    """Numba has no current stream: an array carries its own."""
+
+    has_current_stream = False
+
+    def __init__(self) -> None:
+        self.cuda = sys.modules["numba.cuda"]
+
+    def signature(self, array: Array) -> Signature:
+        return self, array.dtype, array.shape, array.strides, self.ordinal(array)
+
+    def ordinal(self, array: Array) -> int:
+        from cuda.bindings import driver
+
+        which = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        if not array.size:
+            return int(self.cuda.get_current_device().id)
+        return int(driver.cuPointerGetAttribute(which, self.address(array))[1])
+
+    def address(self, array: Array) -> int:
+        return array.device_ctypes_pointer.value or 0
+
+    def stream(self, array: Array) -> int:
+        return int(array.stream)
+
+    def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
+        dtype, ordinal = np.dtype(new.dtype), int(new.device.removeprefix("cuda:"))
+        strides = tuple(stride * dtype.itemsize for stride in new.strides)
+
+        def allocate(array: Array) -> Array:
+            with self.cuda.gpus[ordinal]:
+                return self.cuda.device_array(new.shape, dtype, strides, stream=array.stream)
+
+        return allocate
+
+
+NUMPY = Kind()
+KINDS: dict[type, Kind] = {np.ndarray: NUMPY}
+
+
+def kind_of(array: Any) -> Kind | None:
+    """The kind of an array, or None for anything else, which NumPy may still be able to read."""
+    cls = type(array)
+    if cls not in KINDS:
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch and isinstance(array, torch.Tensor):
+            if cls.__torch_dispatch__ != torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+                raise TypeError(
+                    f"a {cls.__name__} has no memory of its own: use numbasoftmax.torch"
+                )
+            KINDS[cls] = KINDS.setdefault(torch.Tensor, Torch())
+        elif cupy and isinstance(array, cupy.ndarray):
+            KINDS[cls] = KINDS.setdefault(cupy.ndarray, CuPy())
+        elif hasattr(cls, "__cuda_ndarray__"):
+            KINDS[cls] = NumbaDevice()
+    return KINDS.get(cls)
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy or PyTorch type."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return np.dtype(dtype).name
+
+
+def allocator(like: Layout, shape: Shape, dtype: str) -> Callable[[Array], Array]:
+    """A function that makes a C-ordered array of the same kind and device as its argument."""
+    return like.kind.allocator(
+        like._replace(dtype=dtype, shape=shape, strides=dense_strides(shape)), like
+    )

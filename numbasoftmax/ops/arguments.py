@@ -1,0 +1,148 @@
+"""Checks on single arguments. An array comes back as an `Input`, ready for `call.run`."""
+
+import functools
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of
+from ..gpu import memory
+from ..job import FLOATS, INTEGERS
+
+Input = tuple[Array, Signature]
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(signature: Signature) -> Layout:
+    return signature[0].layout(signature)
+
+
+def take(name: str, array: Any) -> Input:
+    """An array of any type."""
+    kind = KINDS.get(type(array)) or kind_of(array)
+    if kind is None:
+        if np.ma.is_masked(array):
+            raise TypeError(f"{name} is a masked array, but must be a plain one: use mask=")
+        try:
+            kind, array = NUMPY, np.asarray(array)
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"{name} must be an array, but NumPy cannot read it: {error}"
+            ) from None
+    array = kind.adopt(name, array)
+    return array, kind.signature(array)
+
+
+_KNOWN_FLOATS: set[Any] = set()  # each library's own type objects, to skip the layout
+
+
+def floats(name: str, array: Any) -> Input:
+    taken = array, signature = take(name, array)
+    if signature[1] in _KNOWN_FLOATS:
+        return taken
+    layout = layout_of(signature)
+    if layout.dtype in FLOATS:
+        _KNOWN_FLOATS.add(signature[1])
+        return taken
+    if layout.device == HOST and layout.dtype in (*INTEGERS, "bool"):
+        return take(name, layout.kind.to_float64(array))
+    raise TypeError(f"{name} is {layout.dtype}, but must be one of {', '.join(FLOATS)}")
+
+
+def booleans(name: str, array: Any) -> Input:
+    taken = take(name, array)
+    if (dtype := layout_of(taken[1]).dtype) != "bool":
+        raise TypeError(f"{name} is {dtype}, but must be boolean")
+    return taken
+
+
+def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
+    """Integers, and their values when they are on the host, where the caller can check them."""
+    taken = array, signature = take(name, array)
+    layout = layout_of(signature)
+    host = layout.device == HOST
+    if layout.dtype not in INTEGERS and not (host and 0 in layout.shape):
+        raise (ValueError if host else TypeError)(f"{name} is {layout.dtype}, but must be integers")
+    if not host:
+        return taken, None
+    keep = name == "offsets" and layout.dtype == "int32"  # these can be as many as the data
+    values = np.asarray(array, np.int32 if keep else np.int64, order="C")
+    return take(name, values), values
+
+
+def beside(x: Input, small: Input) -> Input:
+    """Host-side integers, moved to the GPU that holds `x`."""
+    like = layout_of(x[1])
+    if like.device == HOST or layout_of(small[1]).device != HOST:
+        return small
+    return take("", memory.upload(small[0], x[0], like))
+
+
+def within(name: str, values: np.ndarray, top: int, what: str) -> None:
+    if values.size and not 0 <= values.min() <= values.max() <= top:
+        bad = values[(values < 0) | (values > top)].flat[0]
+        raise ValueError(f"{name} holds {bad}, but must lie in [0, {top}]: {what}")
+
+
+def real(name: str, value: Any) -> float:
+    """A Python or NumPy number, or a 0-d array on the host."""
+    if not is_number(value):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a number")
+    return float(value)
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, float | numbers.Real | np.generic):
+        return not isinstance(value, str | bytes | np.complexfloating)
+    kind = kind_of(value)
+    if kind is None:
+        return False
+    layout = layout_of(take("a number", value)[1])
+    return layout.device == HOST and not layout.shape and layout.dtype in FLOATS + INTEGERS
+
+
+def fraction(name: str, value: Any) -> float:
+    number = real(name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} is {number}, but must lie in [0, 1]")
+    return number
+
+
+def whole(name: str, value: Any, low: int, high: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer") from None
+    if not low <= number < high:
+        raise ValueError(f"{name} is {number}, but must lie in [{low}, {high})")
+    return number
+
+
+def valid_temperature(value: float, biased: bool = False) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"temperature is {value}, but must be finite and not negative")
+    if biased and value == 0:
+        raise ValueError("temperature is 0, but must be above 0 beside a bias")
+    return abs(value)  # -0.0 would flip the sign of 1 / temperature
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}")
+    return value
+
+
+def hashable_axis(axis: Any) -> Any:
+    """`axis` in a form that tells 1 from True and 1.0 when it is a key."""
+    if axis is None:
+        return None
+    given = axis if isinstance(axis, tuple | list) else (axis,)
+    try:
+        if not any(isinstance(a, bool) for a in given):
+            return tuple(map(operator.index, given))
+    except TypeError:
+        pass
+    raise TypeError(f"axis is {axis!r}, but must be an integer, a tuple of them or None")
