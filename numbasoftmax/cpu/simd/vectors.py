@@ -1,0 +1,264 @@
+"""A vector type with Python's operators, and the few other things that kernels do to one.
+
+A number beside a vector takes the vector's type and fills its lanes, so float32 never widens by
+accident. Comparisons give vectors of booleans, which are the masks.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import models, register_model
+
+from .compiler import I32, Resolved, call, define, primitive
+
+Vector: TypeAlias = Any  # annotations for what compiled code holds
+Mask: TypeAlias = Any
+Vectors: TypeAlias = Any  # a tuple of vectors of one type
+
+_FLOATS = {types.float16: ir.HalfType(), types.float32: ir.FloatType()}
+_FLOATS[types.float64] = ir.DoubleType()
+
+
+class VectorType(types.Type):
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        self.real, self.signed = element in _FLOATS, getattr(element, "signed", False)
+        self.bits = getattr(element, "bitwidth", 1)
+        self.ir = ir.VectorType(_FLOATS.get(element) or ir.IntType(self.bits), lanes)
+        self.suffix = f"v{lanes}{'f' if self.real else 'i'}{self.bits}"
+        super().__init__(f"{element}x{lanes}")
+
+    def of(self, element: Any) -> "VectorType":
+        return VectorType(element, self.lanes)
+
+
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.ir))
+
+
+def indices(lanes: Any) -> Any:
+    lanes = list(lanes)
+    return ir.VectorType(I32, len(lanes))(lanes)
+
+
+def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.VectorType(scalar.type, lanes)(None)
+    return builder.shuffle_vector(
+        builder.insert_element(empty, scalar, I32(0)), empty, indices([0] * lanes)
+    )
+
+
+def coerce(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
+    if given == wanted:
+        return value
+    if isinstance(wanted, VectorType):
+        return broadcast(builder, context.cast(builder, value, given, wanted.element), wanted.lanes)
+    return context.cast(builder, value, given, wanted)
+
+
+def _lanewise(kinds: Any, emit: Callable[..., Any], result: Any = None) -> Resolved:
+    """`emit(builder, kind, *values)` on vectors of one kind, or on each member of their tuples."""
+    if isinstance(kinds[0], types.UniTuple):
+        member = kinds[0].dtype
+
+        def members(context: Any, builder: Any, *tuples: Any) -> Any:
+            groups = zip(*(cgutils.unpack_tuple(builder, t) for t in tuples), strict=True)
+            return cgutils.pack_array(builder, [emit(builder, member, *g) for g in groups])
+
+        return kinds[0], members
+    vectors = {kind for kind in kinds if isinstance(kind, VectorType)}
+    if len(vectors) != 1:
+        return None
+    (kind,) = vectors
+
+    def lanes(context: Any, builder: Any, *values: Any) -> Any:
+        pairs = zip(values, kinds, strict=True)
+        return emit(builder, kind, *(coerce(context, builder, *pair, kind) for pair in pairs))
+
+    return kind.of(result) if result else kind, lanes
+
+
+def _define_operator(key: Any, emit: Callable[..., Any], result: Any = None) -> None:
+    def resolve(*kinds: Any) -> Resolved:
+        fits = all(isinstance(kind, VectorType | types.Number | types.Boolean) for kind in kinds)
+        return _lanewise(kinds, emit, result) if fits else None
+
+    patterns = (VectorType, types.Any), (types.Number, VectorType)
+    define(key, resolve, *patterns)
+
+
+def _arithmetic(real: str, whole: str) -> Callable[..., Any]:
+    return lambda builder, kind, u, v: getattr(builder, real if kind.real else whole)(u, v)
+
+
+def _comparison(sign: str) -> Callable[..., Any]:
+    def emit(builder: Any, kind: VectorType, u: Any, v: Any) -> Any:
+        if kind.real:
+            return (builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered)(sign, u, v)
+        return (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(sign, u, v)
+
+    return emit
+
+
+for _name in ("add", "sub", "mul"):
+    _define_operator(getattr(operator, _name), _arithmetic(f"f{_name}", _name))
+for _name, _instruction in dict(and_="and_", or_="or_", xor="xor", lshift="shl").items():
+    _define_operator(getattr(operator, _name), _arithmetic("", _instruction))
+_define_operator(operator.truediv, _arithmetic("fdiv", ""))
+_define_operator(operator.rshift, _arithmetic("", "lshr"))  # always shifts zeros in
+for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
+    _define_operator(getattr(operator, _name), _comparison(_sign), types.boolean)
+
+
+def _extreme(sign: str) -> Callable[..., Any]:
+    return lambda builder, kind, u, v: builder.select(_comparison(sign)(builder, kind, v, u), v, u)
+
+
+def _choose(kinds: Any, sign: str) -> Resolved:
+    if all(isinstance(kind, types.Integer) for kind in kinds):
+        return types.int64, lambda _, b, u, v: b.select(b.icmp_signed(sign, v, u), v, u)
+    return _lanewise(kinds, _extreme(sign))
+
+
+@primitive
+def larger(u: Any, v: Any) -> Resolved:
+    """Of vectors, tuples of them, or int64. Where `v` is NaN the result is `u`."""
+    return _choose((u, v), ">")
+
+
+@primitive
+def smaller(u: Any, v: Any) -> Resolved:
+    return _choose((u, v), "<")
+
+
+@primitive
+def plus(u: Any, v: Any) -> Resolved:
+    """`u + v`, for tuples of vectors too."""
+    return _lanewise((u, v), _arithmetic("fadd", "add"))
+
+
+@primitive
+def fma(u: Any, v: Any, w: Any) -> Resolved:
+    """`u * v + w`, in one instruction where there is one."""
+    return _lanewise((u, v, w), lambda b, k, *x: call(b, f"llvm.fmuladd.{k.suffix}", k.ir, *x))
+
+
+@primitive
+def where(mask: VectorType, u: Any, v: Any) -> Resolved:
+    def emit(context: Any, builder: Any, lanes: Any, *arms: Any) -> Any:
+        select = _lanewise((u, v), lambda builder, _, *pair: builder.select(lanes, *pair))
+        return select and select[1](context, builder, *arms)
+
+    return v if isinstance(u, types.Number) else u, emit
+
+
+@primitive
+def full_like(like: Any, value: Any) -> Resolved:
+    """A vector, or a tuple of them, with `value` in every lane."""
+
+    def emit(context: Any, builder: Any, _: Any, number: Any) -> Any:
+        if isinstance(like, VectorType):
+            return coerce(context, builder, number, value, like)
+        member = coerce(context, builder, number, value, like.dtype)
+        return cgutils.pack_array(builder, [member] * len(like))
+
+    return like, emit
+
+
+def convert(builder: Any, value: Any, given: VectorType, wanted: VectorType) -> Any:
+    if given.real != wanted.real:
+        to_real = builder.sitofp if given.signed else builder.uitofp
+        return (to_real if wanted.real else builder.fptosi)(value, wanted.ir)
+    if wanted.bits < given.bits:
+        return (builder.fptrunc if given.real else builder.trunc)(value, wanted.ir)
+    widen = builder.fpext if given.real else builder.sext if given.signed else builder.zext
+    return widen(value, wanted.ir)
+
+
+def _element(kind: Any) -> Any:
+    return kind.element if isinstance(kind, VectorType) else kind.instance_type
+
+
+@primitive
+def cast(v: Any, to: Any) -> Resolved:
+    """The same numbers in another type: a Numba scalar type, or that of another vector."""
+    if isinstance(v, types.UniTuple):
+        wanted = v.dtype.of(_element(to))
+
+        def members(_: Any, builder: Any, values: Any, __: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, values)
+            return cgutils.pack_array(
+                builder, [convert(builder, m, v.dtype, wanted) for m in values]
+            )
+
+        return types.UniTuple(wanted, len(v)), members
+    return v.of(_element(to)), lambda _, b, value, __: convert(b, value, v, v.of(_element(to)))
+
+
+@primitive
+def view(v: VectorType, to: Any) -> Resolved:
+    """The same bits in another type."""
+    wanted = VectorType(_element(to), v.bits * v.lanes // _element(to).bitwidth)
+    return wanted, lambda _, builder, value, __: builder.bitcast(value, wanted.ir)
+
+
+@primitive
+def first(v: VectorType) -> Resolved:
+    return v.element, lambda _, builder, value: builder.extract_element(value, I32(0))
+
+
+@primitive
+def every(mask: VectorType) -> Resolved:
+    name = f"llvm.vector.reduce.and.{mask.suffix}"
+    return types.boolean, lambda _, builder, value: call(builder, name, ir.IntType(1), value)
+
+
+@primitive
+def lane_numbers(like: VectorType) -> Resolved:
+    return like, lambda *_: like.ir(list(range(like.lanes)))
+
+
+def shuffle(pattern: Callable[[int], Any]) -> Any:
+    """Make `f(u, v)`, which picks the lanes `pattern(lanes of u)` out of `u` followed by `v`."""
+
+    def resolve(u: VectorType, v: VectorType) -> Resolved:
+        picks = indices(pattern(u.lanes))
+        result = VectorType(u.element, picks.type.count)
+        return result, lambda _, builder, *pair: builder.shuffle_vector(*pair, picks)
+
+    return primitive(resolve)
+
+
+@primitive
+def permute(v: Any, picks: VectorType) -> Resolved:
+    """Lane `i` of the result is lane `picks[i]` of `v`, or of each vector of a tuple."""
+
+    def emit(context: Any, builder: Any, values: Any, numbers: Any) -> Any:
+        def one(builder: Any, kind: VectorType, value: Any) -> Any:
+            result = kind.ir(None)  # LLVM knows this pattern as one instruction
+            for lane in map(I32, range(kind.lanes)):
+                picked = builder.extract_element(value, builder.extract_element(numbers, lane))
+                result = builder.insert_element(result, picked, lane)
+            return result
+
+        resolved = _lanewise((v,), one)
+        assert resolved
+        return resolved[1](context, builder, values)
+
+    return v, emit
+
+
+def polynomial(highest: float, *others: float) -> Any:
+    """Make `f(x)`, which is Horner's rule on these coefficients."""
+
+    def emit(builder: Any, kind: VectorType, x: Any) -> Any:
+        result = kind.ir(float(highest))
+        for other in map(float, others):
+            result = call(
+                builder, f"llvm.fmuladd.{kind.suffix}", kind.ir, result, x, kind.ir(other)
+            )
+        return result
+
+    return primitive(lambda x: _lanewise((x,), emit))
