@@ -1,0 +1,33 @@
+# Each target makes its own environment, and makes it again when pyproject.toml changes.
+PYTHON ?= python3
+
+# The extra for the newest CUDA that the NVIDIA driver can run; none without a driver.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
+comma := ,
+
+.venv-run/ready: EXTRAS = lab$(if $(CUDA),$(comma)$(CUDA))
+# With no GPU, the CUDA compiler still serves the simulator and the PTX view.
+.venv-lab/ready: EXTRAS = lab,torch,$(or $(CUDA),cu13)
+.venv-test/ready: EXTRAS = dev
+
+.PHONY: run test lab
+
+# Check and benchmark the kernels on this machine, for example with ARGS="--suite all".
+run: .venv-run/ready
+	.venv-run/bin/numbasoftmax bench $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/ruff check
+	.venv-test/bin/ruff format --check
+	.venv-test/bin/mypy
+	.venv-test/bin/pytest -n logical $(ARGS)
+
+lab: .venv-lab/ready
+	.venv-lab/bin/jupyter lab notebooks $(ARGS)
+
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	touch $@

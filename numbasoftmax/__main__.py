@@ -1,0 +1,98 @@
+"""The command line: `numbasoftmax bench` and `numbasoftmax figures`."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from numbasoftmax.lab import results
+from numbasoftmax.lab.bench import pages, run, suites, tables
+from numbasoftmax.lab.devices import NoDevice, open_device
+
+NO_PLOTS = "Plots need the lab extra: pip install 'numbasoftmax[lab]'"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.command(options))
+    except (ValueError, OSError, NoDevice) as error:
+        print(f"numbasoftmax: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("numbasoftmax: interrupted; every finished case is saved", file=sys.stderr)
+        return 130
+
+
+def bench(options: argparse.Namespace) -> int:
+    """Check and time the kernels on this machine, beside the copy limit and the peers."""
+    named = options.suite or []
+    chosen = [suites.logits(options.logits)] if options.logits else []
+    chosen += [suite for name, suite in suites.SUITES.items() if name in named or "all" in named]
+    chosen = chosen or [suite for suite in suites.SUITES.values() if suite.default]
+    device = open_device(options.device)
+    if not (work := suites.select(chosen, device.kind, options.match)):
+        raise ValueError(f"no case's name matches {options.match!r}")
+    store = results.Store(options.out / "data", device.name)
+    store.add([])  # an unwritable folder should fail now, not after the compiling
+    print(f"# {device.name}\n", flush=True)
+    commit = options.commit or run.checkout_commit()
+    rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
+    print(tables.report(rows), end="\n\n")
+    plots = bool(find_spec("matplotlib"))
+    for path in store.path, *pages.write_machine(results.read(store.path), options.out, plots):
+        print(f"Wrote {path}")
+    if not plots:
+        print(NO_PLOTS)
+    strict = {entry.name for suite, _ in work for entry in suite.contenders if entry.strict}
+    return any(row.contender in strict and row.status in ("wrong", "failed") for row in rows)
+
+
+def figures(options: argparse.Namespace) -> int:
+    """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
+    if not find_spec("matplotlib"):
+        raise ValueError(NO_PLOTS)
+    folder = options.out / "data"
+    if not any(folder.glob("*.csv")):
+        print(f"No results in {folder}: drawing those that come with the library.")
+        folder = results.recorded()
+    if not (rows := results.read_folder(folder)):
+        raise ValueError("there are no results yet: run `numbasoftmax bench`")
+    for path in pages.write_all(rows, options.out):
+        print(f"Wrote {path}")
+    return 0
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("numbasoftmax", description="Benchmark the softmax family.")
+    commands = parser.add_subparsers(required=True, metavar="{bench,figures}")
+    for command in figures, bench:
+        sub = commands.add_parser(
+            command.__name__, help=command.__doc__, description=command.__doc__
+        )
+        sub.set_defaults(command=command)
+        add = sub.add_argument
+        add("--out", type=Path, default="figures", metavar="FOLDER", help="default: ./figures")
+    add("logits", nargs="?", type=Path, metavar="LOGITS.npy", help="time these, not the suites")
+    add("--device", choices=("cpu", "gpu"), help="default: the GPU if there is one")
+    usual = ", ".join(name for name, suite in suites.SUITES.items() if suite.default)
+    add("--suite", action="append", choices=[*suites.SUITES, "all"], help=f"default: {usual}")
+    add(
+        "--match", type=_pattern, default="", metavar="REGEX", help="only cases with it in the name"
+    )
+    add("--no-peers", action="store_true", help="only the library, beside the copy limit")
+    add("--commit", help="the commit to record; default: the checkout's")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""`numbasoftmax bench` and `numbasoftmax figures`: suites of cases, run, stored and drawn."""

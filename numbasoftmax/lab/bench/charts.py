@@ -1,0 +1,95 @@
+"""The few kinds of chart that the figures are made of."""
+
+from collections.abc import Callable, Sequence
+from math import isfinite
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from numbasoftmax.lab.bench.comparison import Comparison
+from numbasoftmax.lab.colours import COLOURS, colour
+from numbasoftmax.lab.results import COPY, OURS
+
+Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
+
+SHARE = "Share of the copy limit (higher is faster)"
+WIDTH = 10  # inches
+
+
+def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    row = list(figure.subplots(1, panels, squeeze=False, sharey=sharey)[0])
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_axisbelow(True)
+    return figure, row
+
+
+def contenders(cases: Sequence[Comparison]) -> list[str]:
+    """Those with a time, in one order everywhere."""
+    names = dict.fromkeys(name for case in cases for name in case.timed)
+    return [name for name in dict.fromkeys([*COLOURS, *names]) if name in names]
+
+
+def bars(
+    axes: Axes,
+    cases: Sequence[Comparison],
+    value: Value = Comparison.share,
+    form: Callable[[float], str] = "{:.2f}".format,
+) -> None:
+    """A group of labelled bars a case, the first on top."""
+    order, centres, place = contenders(cases), [], 0.0
+    for case in cases:
+        names = [name for name in order if name in case.timed]
+        centres.append(place + (len(names) - 1) / 2)
+        for name in names:
+            if isfinite(length := value(case, name)):
+                bar = axes.barh(place, length, 0.92, color=colour(name), label=name)
+                axes.bar_label(bar, [form(length)], padding=2, fontsize=8)
+            place += 1
+        place += 1
+    axes.set_yticks(centres, [label(case) for case in cases], fontsize=9)
+    axes.set_ylim(place - 1, -1)
+    axes.margins(x=0.12)
+    axes.tick_params(axis="y", length=0)
+
+
+def bars_height(cases: Sequence[Comparison]) -> float:
+    return 1.9 + 0.16 * sum(max(2, len(case.timed)) + 1 for case in cases)
+
+
+def lines(
+    axes: Axes,
+    cases: Sequence[Comparison],
+    position: Callable[[Comparison], float],
+    value: Value = Comparison.share,
+) -> None:
+    """A line a contender, on a logarithmic axis."""
+    for name in contenders(cases):
+        points = sorted((position(c), value(c, name)) for c in cases if name in c.timed)
+        width, layer = (2.6, 3) if name == OURS else (1.3, 2)
+        style = {"color": colour(name), "label": name, "linewidth": width, "zorder": layer}
+        axes.plot(*zip(*points, strict=True), "o-", markersize=2 + width, **style)  # type: ignore[arg-type]
+    logarithmic(axes, "x")
+    axes.grid(alpha=0.25)
+
+
+def logarithmic(axes: Axes, which: str, base: int = 2) -> None:
+    """A logarithmic axis with plain numbers on it."""
+    getattr(axes, f"set_{which}scale")("log", base=base)
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}" if n >= 1 else f"{n:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def limit(axes: Axes, which: str) -> None:
+    """Name the axis of shares, and draw the copy limit on it."""
+    line = axes.axvline if which == "x" else axes.axhline
+    line(1, color=colour(COPY), linestyle="--", linewidth=1, label="copy limit", zorder=0.9)
+    axes.set(**{f"{which}label": SHARE, f"{which}lim": (0, None)})
+
+
+def label(case: Comparison) -> str:
+    operation, _, rest = case.case.case.partition(" ")
+    return f"{operation}\n{rest}"

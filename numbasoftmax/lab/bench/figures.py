@@ -1,0 +1,233 @@
+"""The figures, each with a title worked out from its data. Other modules may add to `FIGURES`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import isfinite, nan
+from pathlib import Path
+from statistics import median
+from textwrap import fill
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from numbasoftmax.lab.bench import charts
+from numbasoftmax.lab.bench.comparison import Comparison
+from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.results import OURS, Result
+
+Cases = Sequence[Comparison]
+Drawing = tuple[Figure, str] | None  # with its finding; None when there is nothing to show
+
+BEHIND = 1.05  # a peer is ahead when the library takes this many times as long
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Draws the cases that `takes` accepts, from the machine that has the most of them."""
+
+    device: str
+    takes: Callable[[Result], bool]
+    draw: Callable[[Cases], Drawing]
+
+    def cases(self, everything: Cases) -> list[Comparison]:
+        ours = [c for c in everything if c.case.device == self.device and OURS in c.timed]
+        taken = [case for case in ours if self.takes(case.case)]
+        rows = Counter(row.hardware for case in taken for row in case.rows if row.nanoseconds)
+        return [case for case in taken if case.case.hardware == rows.most_common(1)[0][0]]
+
+
+def save(drawing: Drawing, hardware: str, path: Path) -> str:
+    """Add the title, the hardware and the legend, write the picture, and return its finding."""
+    if not drawing:
+        return ""
+    figure, finding = drawing
+    figure.suptitle(fill(finding, 92), x=0.01, ha="left", fontsize=13, fontweight="bold")
+    keys: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, names = axes.get_legend_handles_labels()
+        keys |= dict(zip(names, handles, strict=True))
+    order = sorted(keys, key=lambda name: (not name.startswith(OURS), name == "copy limit"))
+    figure.legend(
+        [keys[name] for name in order],
+        order,
+        loc="outside lower center",
+        ncols=min(len(keys), 6),
+        frameon=False,
+        title=f"Measured on {hardware}",
+        fontsize=9,
+    )
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+    return finding
+
+
+def overview(cases: Cases) -> Drawing:
+    """Every case of a machine on a line, with a dot a contender."""
+    cases = [case for case in cases if isfinite(case.share())]
+    cases = [c for c in cases if c.case.suite not in ("cliffs", "widths")] or cases[:60]
+    if not cases:
+        return None
+    figure, (axes,) = charts.canvas(2 + 0.19 * len(cases))
+    for name in reversed(charts.contenders(cases)):
+        shares, size = [case.share(name) for case in cases], 7 if name == OURS else 5
+        axes.plot(shares, range(len(cases)), "o", markersize=size, color=colour(name), label=name)
+    axes.set_yticks(range(len(cases)), [case.case.case for case in cases], fontsize=8)
+    axes.set_ylim(len(cases), -1)
+    axes.grid(alpha=0.25)
+    charts.limit(axes, "x")
+    finding = f"In the median case, numbasoftmax runs at {median(c.share() for c in cases):.0%}"
+    finding += " of the copy limit"
+    if rivals := [case for case in cases if case.best_peer]:
+        finding += f". A peer is over 5% ahead in {len(_behind(rivals))} of {len(rivals)} cases"
+    return figure, finding
+
+
+def headline(cases: Cases) -> Drawing:
+    types = [t for t in ("float32", "bfloat16") if any(c.case.dtype == t for c in cases)]
+    figure, panels = charts.canvas(5, len(types), sharey=True)
+    for axes, dtype in zip(panels, types, strict=True):
+        charts.lines(axes, [case for case in cases if case.case.dtype == dtype], _width)
+        axes.set(title=dtype, xlabel="Columns")
+    for axes in panels:
+        charts.limit(axes, "y")
+        axes.label_outer()
+    widths = [_width(case) for case in cases]
+    finding = f"Softmax runs at {_span((c.share() for c in cases), '.0%')} of the copy limit"
+    finding += f" from {min(widths):,} to {max(widths):,} columns"
+    if peers := _span((case.share(case.best_peer) for case in cases), ".0%"):
+        finding += f"; the best peer at each width, at {peers}"
+    return figure, finding
+
+
+def shares(subject: str, cases: Cases) -> Drawing:
+    """Bars of the share of the copy limit, beside bars of peak memory where it was measured."""
+    weighed = any(row.peak_bytes is not None for case in cases for row in case.rows)
+    figure, panels = charts.canvas(charts.bars_height(cases), 1 + weighed, sharey=True)
+    charts.bars(panels[0], cases)
+    charts.limit(panels[0], "x")
+    if weighed:
+        charts.bars(panels[1], cases, _mebibytes, "{:,.0f}".format)
+        panels[1].set_xlabel("Peak memory beyond the inputs (MiB)")
+    finding = f"{subject} at {_span((case.share() for case in cases), '.0%')} of the copy limit"
+    if speedups := _span((case.speedup() for case in cases), ".2f"):
+        finding += f", {speedups} times as fast as the best peer"
+    return figure, finding
+
+
+def throughput(cases: Cases) -> Drawing:
+    """The CPU, where arithmetic counts too: into a buffer, and allocating the result."""
+    groups = {
+        "Into a buffer (out=)": [case for case in cases if case.case.case.endswith(" out")],
+        "Allocating the result": [case for case in cases if not case.case.case.endswith(" out")],
+    }
+    groups = {title: group for title, group in groups.items() if group}
+    figure, panels = charts.canvas(max(map(charts.bars_height, groups.values())), len(groups))
+    for axes, (title, group) in zip(panels, groups.items(), strict=True):
+        charts.bars(axes, group)
+        charts.limit(axes, "x")
+        axes.set_title(title)
+        axes.set_yticks(axes.get_yticks(), [case.case.case.split()[2] for case in group])
+    if speedups := _span((case.speedup() for case in cases), ".2f"):
+        return figure, f"On the CPU, float32 softmax is {speedups} times as fast as the best peer"
+    return (
+        figure,
+        f"On the CPU, softmax runs at {_span((c.share() for c in cases), '.0%')} of a copy",
+    )
+
+
+def training(cases: Cases) -> Drawing:
+    """Wall time against rows for each operation that was swept, and the loss's peak memory."""
+    sweeps: dict[tuple[str, int], list[Comparison]] = {}
+    for case in sorted(cases, key=_rows):
+        sweeps.setdefault((case.case.operation, _width(case)), []).append(case)
+    sweeps = {key: sweep for key, sweep in sweeps.items() if len(sweep) > 1}
+    if not sweeps:
+        return None
+    figure, panels = charts.canvas(4.8, len(sweeps) + 1)
+    findings = []
+    for axes, ((operation, width), sweep) in zip(panels, sweeps.items(), strict=False):
+        charts.lines(axes, sweep, _rows, lambda case, name: 1e6 * case.seconds(name))
+        charts.logarithmic(axes, "y", 10)
+        axes.set(title=operation, xlabel=f"Rows of {width:,}", ylabel="Wall time (µs)")
+        if isfinite(speedup := sweep[-1].speedup("PyTorch")):
+            lost = [_rows(case) for case in sweep if case.speedup("PyTorch") < 1]
+            small = f"PyTorch wins up to {max(lost):,} rows" if lost else "PyTorch never wins"
+            findings.append(f"{operation} {speedup:.1f} times ({small})")
+    charts.lines(panels[-1], sweep, _rows, _mebibytes)
+    panels[-1].set(title=f"{operation}: memory", xlabel=f"Rows of {width:,}")
+    panels[-1].set_ylabel("Peak beyond the inputs (MiB)")
+    lead = "Forward and backward on the largest batch, against eager PyTorch's speed: "
+    return figure, lead + "; ".join(findings) if findings else "Forward and backward, in wall time"
+
+
+def cliffs(cases: Cases) -> Drawing:
+    if not (cases := [case for case in cases if case.best_peer]):
+        return None
+    figure, (axes,) = charts.canvas(5.5)
+    for peer in sorted({case.best_peer for case in cases}):
+        for across, marker, where in ((False, "o", "last axis"), (True, "^", "another axis")):
+            cloud = [c for c in cases if c.best_peer == peer and ("axis=" in c.case.case) == across]
+            points = [_width(case) for case in cloud], [case.speedup() for case in cloud]
+            axes.plot(
+                *points, marker, color=colour(peer), alpha=0.75, label=f"over {peer}, {where}"
+            )
+    axes.axhline(1, color="black", linewidth=1, label="level")
+    charts.logarithmic(axes, "x")
+    charts.logarithmic(axes, "y")
+    axes.grid(alpha=0.25)
+    axes.set(xlabel="Length of the normalised axis", ylabel="Speedup over the faster peer (times)")
+    speedups = [case.speedup() for case in cases]
+    finding = f"A peer is over 5% ahead in {len(_behind(cases))} of {len(cases)} random cases"
+    return figure, f"{finding}. Speedup: median {median(speedups):.2f}, worst {min(speedups):.2f}"
+
+
+def _width(case: Comparison) -> int:
+    return case.case.width or 1
+
+
+def _rows(case: Comparison) -> int:
+    return (case.case.elements or 1) // _width(case)
+
+
+def _mebibytes(case: Comparison, contender: str) -> float:
+    row = case.row(contender)
+    return nan if not row or row.peak_bytes is None else row.peak_bytes / 2**20
+
+
+def _behind(cases: Cases) -> list[Comparison]:
+    return [case for case in cases if case.speedup() * BEHIND < 1]
+
+
+def _span(values: Iterable[float], form: str) -> str:
+    """Such as "93% to 99%"; "" for no values."""
+    known = sorted(filter(isfinite, values))
+    return " to ".join(dict.fromkeys(format(value, form) for value in known[:1] + known[-1:]))
+
+
+def _in(suite: str) -> Callable[[Result], bool]:
+    return lambda row: row.suite == suite
+
+
+def _swept(row: Result) -> bool:
+    """A plain softmax of many rows, whichever suite it belongs to."""
+    plain = row.operation == "softmax" and len(row.case.split()) == 3
+    return (
+        plain and row.suite in ("core", "hard", "widths") and row.dtype in ("float32", "bfloat16")
+    )
+
+
+def _packed(row: Result) -> bool:
+    return row.operation == "sequence_softmax"
+
+
+FIGURES = {
+    "headline": Plot("gpu", _swept, headline),
+    "cpu": Plot("cpu", _in("core"), throughput),
+    "hard": Plot("gpu", _in("hard"), partial(shares, "The hard shapes run")),
+    "sequences": Plot("gpu", _packed, partial(shares, "Packed sequences run")),
+    "dropout": Plot("gpu", _in("dropout"), partial(shares, "Dropout runs")),
+    "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
+    "training": Plot("gpu", _in("training"), training),
+    "cliffs": Plot("gpu", _in("cliffs"), cliffs),
+}

@@ -1,0 +1,89 @@
+"""A run of the benchmark: compile ahead, then measure and store one case at a time."""
+
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+
+from tqdm import tqdm
+
+import numbasoftmax
+from numbasoftmax.lab.bench.ahead import compile_ahead
+from numbasoftmax.lab.bench.contest import blank, failure
+from numbasoftmax.lab.bench.suites import Suite
+from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.contenders import Contender
+from numbasoftmax.lab.devices import Device
+from numbasoftmax.lab.results import OURS, Result, Store
+
+PACKAGES = {
+    "cpu": "numbasoftmax numba numpy torch torch_geometric onnxruntime jax scipy",
+    "gpu": "numbasoftmax numba-cuda torch triton liger_kernel torch_geometric",
+}
+
+
+def benchmark(
+    work: Sequence[tuple[Suite, Case]], device: Device, store: Store, *, peers: bool, commit: str
+) -> Iterator[Result]:
+    """The results, each case's stored before it is yielded."""
+
+    def field(suite: Suite) -> list[Contender]:
+        return [contender for contender in suite.contenders if peers or contender.strict]
+
+    start = time.perf_counter()
+    compile_ahead([(case, entry) for suite, case in work for entry in field(suite)], device)
+    compiled = time.perf_counter()
+    stamp = {"date": date.today().isoformat(), "commit": commit, "versions": _versions(device)}
+    with tqdm(work, "measuring", unit="case", leave=False, disable=None) as progress:
+        for suite, case in progress:
+            progress.set_postfix_str(case.name)
+            try:
+                with device.active():
+                    rows = suite.run(case, device, field(suite))
+            except Exception as error:
+                rows = [failure(blank(case, device, OURS), error, trace=True)]
+            rows = [replace(row, suite=suite.name, **stamp) for row in rows]  # type: ignore[arg-type]
+            store.add(rows)
+            yield from rows
+            if not _usable(device):
+                tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
+                return
+    spent = (
+        f"{compiled - start:.0f} s compiling ahead, {time.perf_counter() - compiled:.0f} s after"
+    )
+    print(f"{len(work)} cases: {spent}", file=sys.stderr)
+
+
+def checkout_commit() -> str:
+    """The commit that the library runs from, or "" when it is not in a checkout."""
+    root = Path(numbasoftmax.__file__).parents[1]
+    if (root / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+            return subprocess.check_output(command, cwd=root, text=True).strip()
+    return ""
+
+
+def _usable(device: Device) -> bool:
+    try:
+        device.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _versions(device: Device) -> str:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES[device.kind].split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    if hasattr(device, "torch"):
+        with suppress(RuntimeError):  # PyTorch refuses a cuDNN that it was not built for
+            versions["cudnn"] = device.torch.backends.cudnn.version()
+    return " ".join(f"{name}={version}" for name, version in versions.items())

@@ -1,0 +1,161 @@
+"""What the benchmark measures. `SUITES` is a table that other modules may add to."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from numbasoftmax.job import FLOATS
+from numbasoftmax.lab.bench import waiting
+from numbasoftmax.lab.bench.contest import contest
+from numbasoftmax.lab.cases import Case, read_logits
+from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
+from numbasoftmax.lab.devices import Device, Shape
+from numbasoftmax.lab.peers import PEERS
+from numbasoftmax.lab.results import Result
+
+TYPES = ("float32", "bfloat16")
+ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
+CLIFF_CASES = 208
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`cases` gives the work for a kind of device, "cpu" or "gpu"; `run` measures one case."""
+
+    name: str
+    cases: Callable[[str], Sequence[Case]]
+    contenders: Sequence[Contender] = LIBRARY + PEERS
+    run: Callable[[Case, Device, Sequence[Contender]], list[Result]] = contest
+    default: bool = True  # runs when no suite is named
+
+
+def rows_of(width: int, kind: str = "gpu") -> Shape:
+    return ELEMENTS[kind] // width, width
+
+
+def core(kind: str) -> list[Case]:
+    if kind == "cpu":
+        shapes = [(65536, 8), (65536, 10), (16384, 32), (4096, 128), (256, 1024)]
+        shapes += [(16384, 1024), (4096, 4096), (512, 50257)]
+        return [Case("softmax", shape, out=out) for out in (True, False) for shape in shapes]
+    widths = {
+        "softmax": (8, 128, 197, 1024, 4096, 32768, 50257, 65536, 131072),
+        "log_softmax": (8, 1024, 32768, 50257, 131072),
+        "softmax_backward": (128, 4096, 128256),
+        "log_softmax_backward": (4096, 128256),
+    }
+    return [Case(name, rows_of(w), t) for name in widths for t in TYPES for w in widths[name]]
+
+
+def hard(kind: str) -> list[Case]:
+    if kind == "cpu":
+        shape = (4096, 1024)
+        cases = [Case("softmax", (8, 128256)), Case("softmax", (1, 2**24))]
+        cases += [Case("softmax", (8, 21, 256, 256), axis=1)]
+        cases += [Case(name, shape) for name in ("log_softmax", *BACKWARD)]
+        cases += [Case("softmax", shape, dtype) for dtype in FLOATS if dtype != "float32"]
+        return [replace(case, out=True) for case in cases]
+    layouts = [(rows_of(width), -1) for width in (10, 2**18, 2**20)]
+    layouts += [((24, 21, 512, 512), 1), ((128, 1000, 1024), 1)]
+    layouts += [((65536, 2048), 0), ((1024, 65536, 2), 1)]
+    cases = [Case("softmax", shape, dtype, axis) for shape, axis in layouts for dtype in TYPES]
+    cases += [Case("softmax", rows_of(width), "float64") for width in (1024, 32000)]
+    return cases + [Case("softmax", (rows, 128256), cached=True) for rows in (1, 8, 64)]
+
+
+def dropout(kind: str) -> list[Case]:
+    shape = rows_of(4096) if kind == "gpu" else (1024, 4096)
+    return [Case("dropout", shape, dtype) for dtype in TYPES]
+
+
+def sequences(kind: str) -> list[Case]:
+    """Each kind of lengths at two sizes, ten times apart; and few enough sentences to loop over."""
+    total = 2**25 if kind == "gpu" else 2**22
+    kinds = [("1-40", 1), ("10-500", 1), ("zipf", 1), ("zipf", 8)]
+    cases = [
+        Case("sequence_softmax", (n // heads, heads)[: 1 + (heads > 1)], axis=0, lengths=lengths)
+        for n in (total, total // 10)
+        for lengths, heads in kinds
+    ]
+    cases += [replace(cases[1], shape=(2**18,))]
+    return cases + [replace(case, operation="sequence_softmax_backward") for case in cases[:4]]
+
+
+def fused(kind: str) -> list[Case]:
+    if kind == "gpu":
+        dtype, scores, batches = "bfloat16", (4, 16, 2048, 2048), [(8192, 50257), (4096, 128256)]
+    else:
+        dtype, scores, batches = "float32", (1, 12, 1024, 1024), [(256, 50257)]
+    cases = [Case(name, scores, dtype, causal=True) for name in ("softmax", "softmax_dropout")]
+    return cases + [Case("cross_entropy_with_grad", shape, dtype) for shape in batches]
+
+
+def widths(kind: str) -> list[Case]:
+    sweep = sorted([*(2**power for power in range(3, 21)), 10, 197, 50257])
+    chosen = {"float32": sweep, "bfloat16": sweep, "float16": (128, 197, 4096, 50257, 131072)}
+    return [Case("softmax", rows_of(w, kind), dtype) for dtype in chosen for w in chosen[dtype]]
+
+
+def training(kind: str) -> list[Case]:
+    """From one row up, to find the size below which the cost of the Python call decides."""
+    dtype, most = ("bfloat16", 8192) if kind == "gpu" else ("float32", 512)
+    counts = [rows for rows in (1, 8, 32, 128, 512, 2048, 8192) if rows <= most]
+    work = [(name, (rows, 50257)) for name in ("softmax", "cross_entropy") for rows in counts]
+    work += [("log_softmax", (most, 50257)), ("cross_entropy", (most // 2, 128256))]
+    return [Case(name, shape, dtype, wall=True, autograd=True) for name, shape in work]
+
+
+def cliffs(kind: str) -> list[Case]:
+    """Seeded random work that nobody tuned for."""
+    random, most = Random(0), 26 if kind == "gpu" else 22
+    cases = []
+    for _ in range(CLIFF_CASES):
+        width = round(2 ** random.uniform(0, 22))
+        if width > 8 and random.random() < 0.4:
+            width -= width % 8
+        rows = max(1, round(2 ** random.uniform(most - 10, most) / width))
+        inner = round(rows ** random.random()) if random.random() < 0.35 else 1
+        shape, axis = ((rows // inner, width, inner), 1) if inner > 1 else ((rows, width), -1)
+        name = random.choice((*FORWARD, *FORWARD, *BACKWARD, "logsumexp"))
+        cases.append(Case(name, shape, random.choice(FLOATS + TYPES), axis))
+    return cases
+
+
+def logits(path: Path) -> Suite:
+    """The suite for a file of real logits."""
+    values = read_logits(path)
+    plain = [Case(name, values.shape, values.dtype.name, logits=path) for name in FORWARD]
+    buffered = [replace(case, out=True) for case in plain]
+    return Suite("logits", lambda kind: plain + buffered if kind == "cpu" else plain)
+
+
+def _against(*names: str) -> tuple[Contender, ...]:
+    return LIBRARY + tuple(peer for peer in PEERS if peer.name in names)
+
+
+_with_memory = partial(contest, memory=True)
+_UNCOMPILED = _against("PyTorch", "cuDNN", "Liger", "ONNX Runtime")  # no seconds spent a shape
+SUITES = {
+    suite.name: suite
+    for suite in (
+        Suite("core", core),
+        Suite("hard", hard),
+        Suite("dropout", dropout),
+        Suite("sequences", sequences),
+        Suite("fused", fused, run=_with_memory),
+        Suite("waiting", waiting.cases, _against("PyTorch", "SciPy"), waiting.run),
+        Suite("widths", widths, _UNCOMPILED, default=False),
+        Suite("training", training, run=_with_memory, default=False),
+        Suite("cliffs", cliffs, _against("PyTorch", "cuDNN"), default=False),
+    )
+}
+
+
+def select(suites: Iterable[Suite], kind: str, pattern: str = "") -> list[tuple[Suite, Case]]:
+    """The suites' cases whose names match. A shared one belongs to the first in `SUITES`."""
+    owners = {case: suite for suite in reversed(SUITES.values()) for case in suite.cases(kind)}
+    chosen = {case: owners.get(case, suite) for suite in suites for case in suite.cases(kind)}
+    return [(suite, case) for case, suite in chosen.items() if re.search(pattern, case.name)]

@@ -1,0 +1,122 @@
+"""Results as Markdown tables, aligned so that they read in a terminal too."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import isnan
+
+from numbasoftmax.lab.bench.comparison import Comparison, comparisons
+from numbasoftmax.lab.results import OURS, Result
+
+WORST_CLIFFS = 10
+
+
+def report(results: Sequence[Result]) -> str:
+    """A table a suite for one machine's results, then who was left out and why."""
+    sections = []
+    for suite in dict.fromkeys(row.suite for row in results):
+        cases = comparisons(row for row in results if row.suite == suite)
+        lead = ""
+        if suite == "cliffs" and len(cases) > WORST_CLIFFS:
+            lead = f"The {WORST_CLIFFS} of {len(cases)} cases with the least speedup:\n\n"
+            ranked = sorted(cases, key=lambda c: c.seconds() if isnan(c.speedup()) else c.speedup())
+            cases = [case for case in ranked if OURS in case.timed][:WORST_CLIFFS]
+        parts = [lead + _times(cases), _memory(cases), _scaling(cases)]
+        sections += [f"## {suite}", *filter(None, parts)]
+    if absent := _absent(results):
+        sections += ["## Not timed", absent]
+    return "\n\n".join(sections)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Markdown, without the columns that are empty; "" for no rows."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    ruled = []
+    for name, *cells in columns:
+        width = max(3, *map(len, [name, *cells]))
+        ruled.append([text.ljust(width) for text in (name, "-" * width, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*ruled, strict=True))
+
+
+def duration(seconds: float) -> str:
+    if isnan(seconds):
+        return ""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+
+
+def _ratio(value: float) -> str:
+    return "" if isnan(value) else f"{value:.2f}"
+
+
+def _times(cases: Sequence[Comparison]) -> str:
+    rows = []
+    for case in cases:
+        ours, best = case.row(OURS), case.best_peer
+        if ours and ours.nanoseconds:
+            spread = (ours.spread_nanoseconds or 0) / ours.nanoseconds
+            time = duration(case.seconds()) + f" ±{spread / 2:.0%}"
+        else:
+            time = ours.status.upper() if ours else ""
+        peer = [best, duration(case.seconds(best)), _ratio(case.share(best))]
+        speedups = [_ratio(case.speedup()), _ratio(case.speedup("PyTorch"))]
+        rows.append([case.case.case, time, _ratio(case.share()), *peer, *speedups])
+    header = [
+        "Case",
+        OURS,
+        "Of copy",
+        "Best peer",
+        "Its time",
+        "Of copy",
+        "Speedup",
+        "Over PyTorch",
+    ]
+    return table(header, rows)
+
+
+def _memory(cases: Sequence[Comparison]) -> str:
+    names = list(dict.fromkeys(name for case in cases for name in case.timed))
+    peaks = [{row.contender: row.peak_bytes for row in case.rows} for case in cases]
+    rows = [
+        [
+            case.case.case,
+            *("" if (p := peak.get(n)) is None else f"{p / 2**20:,.1f}" for n in names),
+        ]
+        for case, peak in zip(cases, peaks, strict=True)
+        if peak.get(OURS) is not None
+    ]
+    return table(["Peak memory beyond the inputs, MiB", *names], rows)
+
+
+def _scaling(cases: Sequence[Comparison]) -> str:
+    """Sequences of the same kind, at ten times the elements."""
+    packed = [case for case in cases if "lengths=" in case.case.case]
+    rows = [
+        [large.case.case, _ratio(large.seconds() / small.seconds())]
+        for large in packed
+        for small in packed
+        if _kind(large) == _kind(small)
+        and round((large.case.elements or 0) / (small.case.elements or 1), 1) == 10
+    ]
+    return table(["Scaling", "Time over that of a tenth of the elements"], rows)
+
+
+def _kind(case: Comparison) -> tuple[object, ...]:
+    row = case.case
+    return row.operation, row.case.split()[-1], (row.elements or 0) // (row.width or 1)
+
+
+def _absent(results: Sequence[Result]) -> str:
+    skipped = Counter((row.contender, row.note) for row in results if row.status == "skipped")
+    lines = [
+        f"- {name} was skipped in {count} case{'s' * (count > 1)}: {note}"
+        for (name, note), count in skipped.items()
+    ]
+    return "\n".join(
+        lines
+        + [
+            f"- {row.contender} {'was wrong' if row.status == 'wrong' else 'failed'} "
+            f"on {row.case}: {row.note}"
+            for row in results
+            if row.status in ("wrong", "failed")
+        ]
+    )

@@ -1,0 +1,28 @@
+"""One colour a contender, in every figure."""
+
+from zlib import crc32
+
+from numbasoftmax.lab.results import COPY, IN_PLACE, OURS
+
+COLOURS = {
+    OURS: "#0b5cad",
+    IN_PLACE: "#56b4e9",
+    COPY: "#555555",
+    "PyTorch": "#d55e00",
+    "torch.compile": "#e6b400",
+    "cuDNN": "#009e73",
+    "Liger": "#cc79a7",
+    "PyG": "#7b4fb3",
+    "PyTorch loop": "#8c3b00",
+    "PyTorch padded": "#f2a16b",
+    "NumPy reduceat": "#8a9a1b",
+    "ONNX Runtime": "#1b9aa0",
+    "JAX": "#a23b72",
+    "SciPy": "#999999",
+}
+_SPARE = ("#332288", "#88ccee", "#44aa99", "#117733", "#999933", "#cc6677", "#882255", "#aa4499")
+
+
+def colour(contender: str) -> str:
+    """Its entry in `COLOURS`, which other modules may add to; else one that its name picks."""
+    return COLOURS.get(contender) or _SPARE[crc32(contender.encode()) % len(_SPARE)]

@@ -1,0 +1,177 @@
+"""Where a measurement runs: its arrays, its stream and its name.
+
+`open_device()` gives the GPU if there is one, else the CPU. A GPU holds PyTorch tensors when
+PyTorch can use it, and Numba device arrays otherwise. Do GPU work inside `with device.active():`.
+"""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from importlib.util import find_spec
+from math import prod
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Call = Callable[[], Any]
+Shape = tuple[int, ...]
+
+DEVIATION = 2.0  # of random logits: wide enough for a row to have a clear maximum
+
+
+class Device(Protocol):
+    """What the lab needs from a CPU or a GPU. Types are names, such as "bfloat16"."""
+
+    kind: str  # "cpu" or "gpu"
+    name: str  # the hardware, which identifies a machine's results
+
+    def active(self) -> Any:
+        """A context in which work goes to this device's stream. It frees memory at its end."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        """An array that holds anything."""
+
+    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+        """An array of normal logits, made without passing through the host."""
+
+    def put(self, values: NDArray[Any]) -> Any:
+        """A copy of a host array."""
+
+    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+        """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
+
+    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+        """The ways to copy an array. The fastest is the copy limit."""
+
+    def peak_bytes(self, call: Call) -> int | None:
+        """The most memory that a call adds, its result included; None if that is unknown."""
+
+
+class NoDevice(RuntimeError):
+    """The GPU that was asked for cannot be used."""
+
+
+@cache
+def open_device(kind: str | None = None) -> Device:
+    """The device of this kind, "cpu" or "gpu"; by default, the GPU if there is one."""
+    if kind == "cpu":
+        return Cpu()
+    if find_spec("numba_cuda"):
+        from numbasoftmax.lab.gpus import open_gpu
+
+        if gpu := open_gpu():
+            return gpu
+        problem = "no CUDA GPU was found"
+    else:
+        problem = "the GPU needs the cu12 or cu13 extra: pip install 'numbasoftmax[cu13]'"
+    if kind == "gpu":
+        raise NoDevice(problem)
+    return open_device("cpu")
+
+
+class Cpu:
+    """The host, with NumPy arrays and as many threads as Numba is allowed."""
+
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        self.threads = numba.config.NUMBA_NUM_THREADS
+        self.name = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self._pool = ThreadPoolExecutor(self.threads)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        yield
+
+    def synchronize(self) -> None:
+        pass
+
+    def empty(self, shape: Shape, dtype: str) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def random(self, shape: Shape, dtype: str, seed: int) -> NDArray[Any]:
+        return np.resize(noise(dtype, seed)[: prod(shape)], shape)
+
+    def put(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.copy()
+
+    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+        return as_numpy(array).reshape(-1)[index]
+
+    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+        parts = [np.array_split(array, self.threads) for array in (target, source)]
+        return partial(np.copyto, target, source), lambda: list(self._pool.map(np.copyto, *parts))
+
+    def peak_bytes(self, call: Call) -> int | None:
+        try:
+            Path("/proc/self/clear_refs").write_text("5")  # Linux: forget the high-water mark
+        except OSError:
+            return None
+        before = _high_water()
+        call()
+        return max(0, _high_water() - before)
+
+
+def noise(dtype: str, seed: int) -> NDArray[Any]:
+    """About a million normal logits, to be repeated: drawing 2^27 afresh would take seconds."""
+    return _normal(dtype)[seed % 4096 :][:1_048_573]  # a prime, so rows do not repeat
+
+
+def as_numpy(array: Any) -> NDArray[Any]:
+    """Any library's array on the host, with its type kept."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        if array.dtype == torch.bfloat16:
+            return as_numpy(array.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        array = array.detach().cpu()
+    return np.asarray(array)
+
+
+def as_tensor(array: Any) -> Any:
+    """A tensor as it is, or a NumPy array as a tensor on the same memory."""
+    import torch
+
+    if isinstance(array, np.ndarray) and array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+def cores() -> int:
+    """The processors that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@cache
+def _normal(dtype: str) -> NDArray[Any]:
+    return np.random.default_rng(0).normal(0, DEVIATION, 2**20 + 4096).astype(dtype)
+
+
+def _high_water() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _processor() -> str:
+    """The processor's model. Virtual machines often hide it, so LLVM's name for it is added."""
+    from llvmlite.binding import get_host_cpu_name
+
+    model = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            model = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        else:
+            model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    model = re.sub(r"\((R|TM)\)| CPU| Processor| @.*", "", model).strip()
+    return f"{model} ({get_host_cpu_name()})"

@@ -1,0 +1,221 @@
+"""A GPU as a `Device`, with PyTorch tensors or with Numba device arrays."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+from weakref import finalize
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from numbasoftmax.lab.devices import DEVIATION, Call, Device, Shape, as_numpy, as_tensor, noise
+
+COPY_THREADS, COPY_TILE = 256, 8
+
+
+def checked(reply: tuple[Any, ...]) -> Any:
+    """The value of a driver call that succeeded."""
+    status, *values = reply
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver answered {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def open_gpu() -> Device | None:
+    try:
+        checked(driver.cuInit(0))
+    except Exception:  # with no driver to load, each release of the bindings raises another type
+        return None
+    if find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            return TorchGpu()
+    return NumbaGpu()
+
+
+class Gpu:
+    """The part that needs only the driver. `stream` is the handle that all work is queued on."""
+
+    kind = "gpu"
+
+    def __init__(self, stream: int) -> None:
+        device = checked(driver.cuCtxGetDevice())
+        l2 = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+        self.stream = stream
+        self.name = checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
+        self.cache_bytes: int = checked(driver.cuDeviceGetAttribute(l2, device))
+        self.free_bytes: int = checked(driver.cuMemGetInfo())[0]
+
+    def synchronize(self) -> None:
+        checked(driver.cuCtxSynchronize())
+
+    def seconds(self, calls: Sequence[Call]) -> list[float]:
+        """The GPU's time for each call. All are queued first, so that it never runs dry."""
+        events = [checked(driver.cuEventCreate(0)) for _ in range(len(calls) + 1)]
+        try:
+            checked(driver.cuEventRecord(events[0], self.stream))
+            for call, end in zip(calls, events[1:], strict=True):
+                call()
+                checked(driver.cuEventRecord(end, self.stream))
+            self.synchronize()
+            return [checked(r) / 1e3 for r in map(driver.cuEventElapsedTime, events, events[1:])]
+        finally:
+            for event in events:
+                driver.cuEventDestroy(event)
+
+    def capture(self, call: Call) -> Call:
+        """Record a call's work in a CUDA graph, and return its replay."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(self.stream, relaxed))
+        try:
+            call()
+        finally:
+            ended = driver.cuStreamEndCapture(self.stream)
+        graph = checked(ended)
+        executable = checked(driver.cuGraphInstantiate(graph, 0))
+
+        def replay() -> None:
+            checked(driver.cuGraphLaunch(executable, self.stream))
+
+        finalize(replay, driver.cuGraphDestroy, graph)
+        finalize(replay, driver.cuGraphExecDestroy, executable)
+        return replay
+
+    def _copy(self, source: int, target: int, size: int) -> None:
+        checked(driver.cuMemcpyDtoDAsync(target, source, size, self.stream))
+
+
+class TorchGpu(Gpu):
+    def __init__(self) -> None:
+        import torch
+
+        self.torch, self._stream = torch, torch.cuda.Stream()
+        torch.cuda.synchronize()  # makes the context current
+        super().__init__(self._stream.cuda_stream)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.synchronize()
+        with self.torch.cuda.stream(self._stream):
+            yield
+        self.synchronize()
+        self.torch.cuda.empty_cache()  # nothing else returns a dead graph's memory
+
+    def capture(self, call: Call) -> Call:
+        # PyTorch's allocator and random generator must know of the capture.
+        graph = self.torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            call()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device="cuda")
+
+    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+        generator = self.torch.Generator("cuda").manual_seed(seed)
+        return self.empty(shape, dtype).normal_(0, DEVIATION, generator=generator)
+
+    def put(self, values: NDArray[Any]) -> Any:
+        return as_tensor(values).cuda()
+
+    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+        return as_numpy(array.reshape(-1)[self.put(index)])
+
+    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+        return partial(target.copy_, source), partial(self.torch.neg, source, out=target)
+
+    def peak_bytes(self, call: Call) -> int | None:
+        self.torch.cuda.reset_peak_memory_stats()
+        before = self.torch.cuda.memory_allocated()
+        call()
+        return int(self.torch.cuda.max_memory_allocated() - before)
+
+
+class NumbaGpu(Gpu):
+    def __init__(self) -> None:
+        from numba import cuda
+
+        self.cuda: Any = cuda
+        self._stream = self.cuda.stream()
+        super().__init__(int(self._stream))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.synchronize()
+        with self.cuda.defer_cleanup():  # a graph writes to results that Python has dropped
+            yield
+            self.synchronize()
+        self.cuda.current_context().deallocations.clear()
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return self.cuda.device_array(shape, np.dtype(dtype), stream=self._stream)
+
+    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+        array = self.empty(shape, dtype)
+        start, size = _address(array), array.size * array.dtype.itemsize
+        filled = self._upload(noise(dtype, seed)[: array.size], start)
+        while filled < size:
+            self._copy(start, start + filled, min(filled, size - filled))
+            filled *= 2
+        return array
+
+    def put(self, values: NDArray[Any]) -> Any:
+        array = self.empty(values.shape, values.dtype.name)
+        self._upload(np.ascontiguousarray(values), _address(array))
+        return array
+
+    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+        self.synchronize()
+        rows = []
+        for places in index:
+            first = int(places.min())
+            span = np.empty(places.max() + 1 - first, array.dtype)
+            source = _address(array) + first * span.itemsize
+            checked(driver.cuMemcpyDtoH(span.ctypes.data, source, span.nbytes))
+            rows.append(span[places - first])
+        return np.stack(rows)
+
+    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+        size = source.size * source.dtype.itemsize
+        blocks = -(-source.size // (COPY_THREADS * COPY_TILE))
+        kernel = _copy_kernel()[blocks, COPY_THREADS, self._stream]
+        by_driver = partial(self._copy, _address(source), _address(target), size)
+        return by_driver, partial(kernel, source, target)
+
+    def peak_bytes(self, call: Call) -> int | None:
+        return None
+
+    def _upload(self, values: NDArray[Any], target: int) -> int:
+        checked(driver.cuMemcpyHtoDAsync(target, values.ctypes.data, values.nbytes, self.stream))
+        self.synchronize()
+        return values.nbytes
+
+
+def _address(array: Any) -> int:
+    return int(array.device_ctypes_pointer.value)
+
+
+@cache
+def _copy_kernel() -> Any:
+    import numba.cuda
+
+    cuda: Any = numba.cuda
+
+    @cuda.jit
+    def copy(source: Any, target: Any) -> None:
+        first = cuda.blockIdx.x * COPY_THREADS * COPY_TILE + cuda.threadIdx.x
+        tile = cuda.local.array(COPY_TILE, np.float32)
+        for k in range(COPY_TILE):
+            tile[k] = source[min(first + k * COPY_THREADS, source.size - 1)]
+        for k in range(COPY_TILE):
+            if first + k * COPY_THREADS < source.size:
+                target[first + k * COPY_THREADS] = tile[k]
+
+    return copy

@@ -1,0 +1,128 @@
+"""Results on disk: a folder of CSV files, one a machine, with one row a case and contender."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+FORMAT = 1
+OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One row. Its numbers are whole, so no spreadsheet's decimal mark can change them."""
+
+    format: int = FORMAT
+    hardware: str
+    device: str
+    suite: str
+    case: str
+    contender: str
+    status: str = "ok"  # or "skipped", "failed" or "wrong", with a `note` and no time
+    nanoseconds: int | None = None
+    spread_nanoseconds: int | None = None
+    least_bytes: int | None = None
+    peak_bytes: int | None = None
+    operation: str = ""
+    dtype: str = ""
+    elements: int | None = None
+    width: int | None = None
+    note: str = ""
+    date: str = ""
+    commit: str = ""
+    versions: str = ""
+
+
+COLUMNS = [column.name for column in fields(Result)]
+_NUMBERS = {column.name for column in fields(Result) if column.type is not str}
+
+
+class Unreadable(ValueError):
+    """A file that is not results. The message is one line, and names the file."""
+
+
+def recorded() -> Path:
+    """The folder of the results that come with the library."""
+    packaged = Path(__file__).with_name("recorded")
+    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "figures" / "data"
+
+
+def read_folder(folder: Path) -> list[Result]:
+    return [result for path in sorted(folder.glob("*.csv")) for result in read(path)]
+
+
+def read(path: Path) -> list[Result]:
+    """The rows of one file, as written here or as saved again by a spreadsheet."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8 text; save it as CSV UTF-8"
+        raise Unreadable(f"cannot read {path}: {reason}") from None
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header = [name.strip().lower() for name in next(lines, [])]
+        return [_parse(header, cells) for cells in lines if any(map(str.strip, cells))]
+    except (ValueError, csv.Error) as error:
+        raise Unreadable(f"cannot read {path}, line {lines.line_num}: {error}") from None
+
+
+def slug(hardware: str) -> str:
+    """The stem of a machine's files."""
+    return re.sub(r"[^a-z0-9]+", "-", hardware.lower()).strip("-")
+
+
+class Store:
+    """One machine's file. It is whole after every `add`, so an interrupted run loses nothing."""
+
+    def __init__(self, folder: Path, hardware: str) -> None:
+        self.path = folder / f"{slug(hardware)}.csv"
+        self.cases = by_case(read(self.path) if self.path.exists() else [])
+
+    def add(self, results: Iterable[Result]) -> None:
+        """Replace these cases, all their contenders at once: a ratio holds only within a run."""
+        self.cases |= by_case(results)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                writer = csv.writer(file, lineterminator="\n")
+                writer.writerow(COLUMNS)
+                writer.writerows(vars(row).values() for case in self.cases.values() for row in case)
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
+    """The results under their hardware and case, in their order."""
+    cases: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        cases.setdefault((result.hardware, result.case), []).append(result)
+    return cases
+
+
+def _parse(header: Sequence[str], cells: Sequence[str]) -> Result:
+    row = dict(zip(header, map(str.strip, cells), strict=False))
+    if "format" in row and _whole("format", row["format"]) != FORMAT:
+        raise ValueError(f"the format is {row['format']!r}, and this release reads format {FORMAT}")
+    if missing := [name for name in COLUMNS if name not in row]:
+        raise ValueError(f"there is no {missing[0]!r}; the first line must name the columns")
+    result = Result(**{n: _whole(n, row[n]) if n in _NUMBERS else row[n] for n in COLUMNS})  # type: ignore[arg-type]
+    if result.status == "ok" and not result.nanoseconds:
+        raise ValueError("the status is ok, but there is no time")
+    return result
+
+
+def _whole(name: str, text: str) -> int | None:
+    if not text:
+        return None
+    if re.fullmatch(r"\d+|[1-9]\d{0,2}([,. ']\d{3})+", text := " ".join(text.split())):
+        return int(re.sub(r"\D", "", text))
+    if re.fullmatch(r"\d+([,.]\d+)?([eE]\+?\d{1,2})?", text):
+        return round(float(text.replace(",", ".")))
+    raise ValueError(f"{name} is {text!r}, but must be a whole number")

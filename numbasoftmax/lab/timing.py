@@ -1,0 +1,141 @@
+"""Interleaved timing of any callables, on the CPU or a GPU.
+
+A contender is a list of calls that do the same work on different buffers, and take no arguments.
+They run in turn, so that a call does not find its data in the cache; `buffer_sets` says how many
+it takes. Contenders take turns too, so that a drift in clock speed hits all alike.
+"""
+
+import time
+from collections import deque
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from math import ceil
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numbasoftmax.lab.devices import Call, Device
+
+Key = TypeVar("Key", bound=Hashable)
+
+MOST_SETS = 32  # work so small that this many sets fit in the cache is bound by latency anyway
+BATCH = 1e-3  # seconds: long enough to hide the events and the graph's own launch
+GPU_BUDGET, WALL_BUDGET = 0.015, 0.09  # seconds a contender
+LEAST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call: the median of the samples, and their interquartile range."""
+
+    median: float
+    spread: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Timing":
+        low, median, high = np.percentile(samples, [25, 50, 75])
+        return cls(float(median), float(high - low))
+
+
+def buffer_sets(device: Device, size: int) -> int:
+    """How many sets of buffers of `size` bytes exceed three times a GPU's L2 cache; 1 on a CPU."""
+    return min(MOST_SETS, 3 * getattr(device, "cache_bytes", 0) // size + 1)
+
+
+def measure(
+    contenders: Mapping[Key, Sequence[Call]],
+    device: Device,
+    *,
+    wall: bool = False,
+    uncaptured: Collection[Key] = (),
+) -> dict[Key, Timing | Exception]:
+    """Time each contender, inside `device.active()`. One that raises gets its exception instead.
+
+    On a GPU this is the GPU's own time, replayed from a CUDA graph: a call must queue its work on
+    `device.stream` (PyTorch's current stream) and never wait for it. Name those that do wait in
+    `uncaptured`. With `wall`, and on the CPU, it is the time on the clock, Python included.
+    """
+    on_gpu = device.kind == "gpu" and not wall
+    batches: dict[Key, _Batch] = {}
+    failures: dict[Key, Exception] = {}
+    for key, calls in contenders.items():
+        try:
+            batches[key] = _Batch(calls, device, on_gpu, on_gpu and key not in uncaptured)
+        except Exception as error:
+            failures[key] = error.with_traceback(None)  # whose frames would hold its arrays
+    samples = _gpu_samples(batches, device) if on_gpu else _wall_samples(batches, device)
+    timings = {key: Timing.of([s / batches[key].count for s in samples[key]]) for key in batches}
+    return {key: timings.get(key) or failures[key] for key in contenders}
+
+
+class _Batch:
+    """`count` calls in a row, which take about `seconds`."""
+
+    def __init__(self, calls: Sequence[Call], device: Device, on_gpu: bool, capture: bool) -> None:
+        _in_turn(calls, len(calls))
+        device.synchronize()
+        once = _clock(partial(_in_turn, calls, len(calls)), device)
+        laps = ceil(BATCH / once)
+        self.count, self.seconds = laps * len(calls), laps * once
+        self.run: Call = partial(_in_turn, calls, self.count)
+        gpu: Any = device
+        if capture:
+            self.run = gpu.capture(self.run)
+        if on_gpu:
+            self.seconds = gpu.seconds([self.run] * 2)[1]
+
+
+def _in_turn(calls: Sequence[Call], count: int) -> None:
+    # Results are held for a lap, or an allocator would hand every call the same cached memory.
+    results: deque[Any] = deque(maxlen=len(calls) - 1)
+    for call in islice(cycle(calls), count):
+        results.append(call())
+
+
+def _clock(call: Call, device: Device) -> float:
+    start = time.perf_counter()
+    call()
+    device.synchronize()
+    return max(time.perf_counter() - start, 1e-7)
+
+
+def _gpu_samples(batches: Mapping[Key, _Batch], gpu: Any) -> dict[Key, list[float]]:
+    """One queue of all the batches. A slow contender drops out once its budget is spent."""
+    order = [
+        key
+        for turn in range(round(GPU_BUDGET / BATCH))
+        for key, batch in batches.items()
+        if turn < LEAST_ROUNDS or turn * batch.seconds < GPU_BUDGET
+    ]
+    queue = [batches[key].run for key in order[:1] + order]  # the first finds the GPU idle
+    samples: dict[Key, list[float]] = {key: [] for key in batches}
+    for key, seconds in zip(order, gpu.seconds(queue)[1:], strict=True):
+        samples[key].append(seconds)
+    return samples
+
+
+def _wall_samples(batches: Mapping[Key, _Batch], device: Device) -> dict[Key, list[float]]:
+    budget = WALL_BUDGET if device.kind == "cpu" else 2 * GPU_BUDGET
+    samples: dict[Key, list[float]] = {key: [] for key in batches}
+    for _ in range(LEAST_ROUNDS):
+        for key, batch in batches.items():
+            if device.kind == "cpu":
+                _let_threads_sleep()
+            if batch.seconds < budget / LEAST_ROUNDS:
+                _clock(batch.run, device)  # wakes its threads, and brings its data back
+            end = time.perf_counter() + budget / LEAST_ROUNDS
+            while time.perf_counter() < end:
+                samples[key].append(_clock(batch.run, device))
+    return samples
+
+
+def _let_threads_sleep() -> None:
+    """Thread pools spin for a while after a call, and would slow the next library down."""
+    nap = 0.005
+    for _ in range(60):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 5:
+            return
