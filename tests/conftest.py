@@ -1,0 +1,53 @@
+"""Options, markers and the `device` fixture.
+
+Test names carry their device, so `-k cpu`, `-k simulator` and `-k gpu` select by it.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite("cases", "devices")
+
+MARKERS = {
+    "thorough": "one more kernel to compile; runs on a GPU, and elsewhere with --thorough",
+    "sanitize": "a compact set for compute-sanitizer that reaches every operation and strategy",
+    "huge": "arrays past 2^32 elements, on a GPU with about 20 GB free",
+    "soak": "100,000 calls; runs only with -m soak",
+    "model": "logits of a real language model; runs only with -m model",
+}
+OPT_IN = ("soak", "model")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="every combination on every device")
+    parser.addoption("--logits", help="-m model reads this .npz, and first writes it if missing")
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if any(name in marks and name not in config.option.markexpr for name in OPT_IN):
+            return False
+        if "thorough" not in marks:
+            return True
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        return config.option.thorough or str(device).startswith("gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture
+def device(request):
+    """A device of `devices.py`, with its strategy forced for the length of the test."""
+    if request.param.strategy is None:
+        yield request.param
+        return
+    from numbasoftmax.gpu.plan import forced
+
+    with forced(strategy=request.param.strategy):
+        yield request.param

@@ -1,0 +1,33 @@
+"""What importing the package loads and offers, and the examples in its docstrings."""
+
+import doctest
+import inspect
+import subprocess
+import sys
+
+import pytest
+from cases import EVERY_FUNCTION
+
+import numbasoftmax as ns
+from numbasoftmax import accuracy
+
+
+def test_importing_loads_no_framework_plotting_or_cuda():
+    code = "import sys, numbasoftmax; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda"} & set(loaded)
+    assert not [name for name in loaded if name.startswith("cuda.bindings")]
+
+
+def test_the_public_names():
+    assert sorted(ns.__all__) == sorted(EVERY_FUNCTION)
+
+
+@pytest.mark.parametrize(
+    "function", [*(getattr(ns, name) for name in ns.__all__), accuracy.mismatch]
+)
+def test_cpu_docstring_examples(function):
+    names = vars(inspect.getmodule(function))
+    (examples,) = doctest.DocTestFinder().find(function, globs=names)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted and not failed
