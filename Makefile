@@ -8,8 +8,8 @@ CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
 comma := ,
 
 .venv-run/ready: EXTRAS = lab$(if $(CUDA),$(comma)$(CUDA))
-# With no GPU, the CUDA compiler still serves the simulator and the PTX view.
-.venv-lab/ready: EXTRAS = lab,torch,$(or $(CUDA),cu13)
+# With no GPU, cu13 still serves the simulator and the PTX view. PyPI's PyTorch needs CUDA 13.
+.venv-lab/ready: EXTRAS = lab,$(if $(filter cu12,$(CUDA)),cu12,cu13$(comma)torch)
 .venv-test/ready: EXTRAS = dev
 
 .PHONY: run test lab

@@ -4,6 +4,7 @@
 PyTorch can use it, and Numba device arrays otherwise. Do GPU work inside `with device.active():`.
 """
 
+import ctypes
 import os
 import platform
 import re
@@ -117,8 +118,9 @@ class Cpu:
 
     def peak_bytes(self, call: Call) -> int | None:
         try:
+            ctypes.CDLL(None).malloc_trim(0)  # glibc: memory freed earlier would be reused unseen
             Path("/proc/self/clear_refs").write_text("5")  # Linux: forget the high-water mark
-        except OSError:
+        except (AttributeError, OSError, TypeError):
             return None
         before = _high_water()
         call()

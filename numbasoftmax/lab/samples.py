@@ -13,7 +13,8 @@ from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, labels, offsets
 Array = NDArray[Any]
 
 SAMPLE, REAL_SAMPLE = 2**16, 2**24  # elements, of random logits and of a file's
-PEER_BOUND = {"float64": 1e-9, "float32": 1e-3, "float16": 2**-7, "bfloat16": 2**-4}
+# Loose enough for one running float32 sum, which drifts by 1e-3 over a million terms.
+PEER_BOUND = {"float64": 1e-9, "float32": 1e-2, "float16": 1e-2, "bfloat16": 2**-4}
 
 
 class Sample:

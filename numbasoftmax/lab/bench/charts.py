@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from math import isfinite
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from numbasoftmax.lab.bench.comparison import Comparison
-from numbasoftmax.lab.colours import COLOURS, colour
+from numbasoftmax.lab.bench.comparison import Comparison, contenders
+from numbasoftmax.lab.colours import colour
 from numbasoftmax.lab.results import COPY, OURS
 
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
@@ -24,12 +25,6 @@ def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Fig
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
     return figure, row
-
-
-def contenders(cases: Sequence[Comparison]) -> list[str]:
-    """Those with a time, in one order everywhere."""
-    names = dict.fromkeys(name for case in cases for name in case.timed)
-    return [name for name in dict.fromkeys([*COLOURS, *names]) if name in names]
 
 
 def bars(
@@ -55,6 +50,25 @@ def bars(
     axes.tick_params(axis="y", length=0)
 
 
+def dots(cases: Sequence[Comparison]) -> Figure:
+    """A line a case, with a dot for each contender's share: for more cases than bars can hold."""
+    figure, (axes,) = canvas(2 + 0.21 * len(cases))
+    for name in contenders(cases):
+        size, layer = (8, 3) if name == OURS else (5.5, 4)
+        style: dict[str, Any] = {
+            "color": colour(name),
+            "label": name,
+            "markersize": size,
+            "zorder": layer,
+        }
+        axes.plot([case.share(name) for case in cases], range(len(cases)), "o", **style)
+    axes.set_yticks(range(len(cases)), [case.case.case for case in cases], fontsize=8)
+    axes.set_ylim(len(cases), -1)
+    axes.grid(alpha=0.25)
+    limit(axes, "x")
+    return figure
+
+
 def bars_height(cases: Sequence[Comparison]) -> float:
     return 1.9 + 0.16 * sum(max(2, len(case.timed)) + 1 for case in cases)
 
@@ -69,8 +83,13 @@ def lines(
     for name in contenders(cases):
         points = sorted((position(c), value(c, name)) for c in cases if name in c.timed)
         width, layer = (2.6, 3) if name == OURS else (1.3, 2)
-        style = {"color": colour(name), "label": name, "linewidth": width, "zorder": layer}
-        axes.plot(*zip(*points, strict=True), "o-", markersize=2 + width, **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {
+            "color": colour(name),
+            "label": name,
+            "linewidth": width,
+            "zorder": layer,
+        }
+        axes.plot(*zip(*points, strict=True), "o-", markersize=2 + width, **style)
     logarithmic(axes, "x")
     axes.grid(alpha=0.25)
 
@@ -79,7 +98,7 @@ def logarithmic(axes: Axes, which: str, base: int = 2) -> None:
     """A logarithmic axis with plain numbers on it."""
     getattr(axes, f"set_{which}scale")("log", base=base)
     axis = getattr(axes, f"{which}axis")
-    axis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}" if n >= 1 else f"{n:g}"))
+    axis.set_major_formatter(FuncFormatter(lambda n, _: _short(n)))
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -87,9 +106,17 @@ def limit(axes: Axes, which: str) -> None:
     """Name the axis of shares, and draw the copy limit on it."""
     line = axes.axvline if which == "x" else axes.axhline
     line(1, color=colour(COPY), linestyle="--", linewidth=1, label="copy limit", zorder=0.9)
-    axes.set(**{f"{which}label": SHARE, f"{which}lim": (0, None)})
+    top = max(1.08, getattr(axes, f"get_{which}lim")()[1])
+    axes.set(**{f"{which}label": SHARE, f"{which}lim": (0, top)})
 
 
 def label(case: Comparison) -> str:
     operation, _, rest = case.case.case.partition(" ")
     return f"{operation}\n{rest}"
+
+
+def _short(number: float) -> str:
+    for unit, size in ("M", 2**20), ("K", 2**10):
+        if number % size == 0:
+            return f"{number / size:.0f}{unit}"
+    return f"{number:,.0f}" if number >= 1 else f"{number:g}"

@@ -1,8 +1,9 @@
 """A case's results, read as ratios: to the copy limit, and to the best peer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from numbasoftmax.lab.colours import COLOURS
 from numbasoftmax.lab.results import COPY, IN_PLACE, OURS, Result, by_case
 
 
@@ -45,3 +46,9 @@ class Comparison:
 
 def comparisons(results: Iterable[Result]) -> list[Comparison]:
     return [Comparison(tuple(rows)) for rows in by_case(results).values()]
+
+
+def contenders(cases: Sequence[Comparison]) -> list[str]:
+    """Those with a time, in one order everywhere."""
+    names = dict.fromkeys(name for case in cases for name in case.timed)
+    return [name for name in dict.fromkeys([*COLOURS, *names]) if name in names]

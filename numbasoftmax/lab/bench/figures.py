@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.bench.comparison import Comparison
-from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.colours import COLOURS, colour
 from numbasoftmax.lab.results import OURS, Result
 
 Cases = Sequence[Comparison]
@@ -48,7 +48,7 @@ def save(drawing: Drawing, hardware: str, path: Path) -> str:
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
         keys |= dict(zip(names, handles, strict=True))
-    order = sorted(keys, key=lambda name: (not name.startswith(OURS), name == "copy limit"))
+    order = [name for name in dict.fromkeys([*COLOURS, *keys]) if name in keys]
     figure.legend(
         [keys[name] for name in order],
         order,
@@ -63,24 +63,16 @@ def save(drawing: Drawing, hardware: str, path: Path) -> str:
 
 
 def overview(cases: Cases) -> Drawing:
-    """Every case of a machine on a line, with a dot a contender."""
+    """A machine's named cases; failing those, the first of its sweeps."""
     cases = [case for case in cases if isfinite(case.share())]
     cases = [c for c in cases if c.case.suite not in ("cliffs", "widths")] or cases[:60]
     if not cases:
         return None
-    figure, (axes,) = charts.canvas(2 + 0.19 * len(cases))
-    for name in reversed(charts.contenders(cases)):
-        shares, size = [case.share(name) for case in cases], 7 if name == OURS else 5
-        axes.plot(shares, range(len(cases)), "o", markersize=size, color=colour(name), label=name)
-    axes.set_yticks(range(len(cases)), [case.case.case for case in cases], fontsize=8)
-    axes.set_ylim(len(cases), -1)
-    axes.grid(alpha=0.25)
-    charts.limit(axes, "x")
     finding = f"In the median case, numbasoftmax runs at {median(c.share() for c in cases):.0%}"
     finding += " of the copy limit"
     if rivals := [case for case in cases if case.best_peer]:
         finding += f". A peer is over 5% ahead in {len(_behind(rivals))} of {len(rivals)} cases"
-    return figure, finding
+    return charts.dots(cases), finding
 
 
 def headline(cases: Cases) -> Drawing:
@@ -95,8 +87,9 @@ def headline(cases: Cases) -> Drawing:
     widths = [_width(case) for case in cases]
     finding = f"Softmax runs at {_span((c.share() for c in cases), '.0%')} of the copy limit"
     finding += f" from {min(widths):,} to {max(widths):,} columns"
-    if peers := _span((case.share(case.best_peer) for case in cases), ".0%"):
-        finding += f"; the best peer at each width, at {peers}"
+    named = [case for case in cases if case.case.suite != "widths"]  # where every peer ran
+    if peers := _span((case.share(case.best_peer) for case in named), ".0%"):
+        finding += f"; the best peer at {peers}"
     return figure, finding
 
 
@@ -109,10 +102,11 @@ def shares(subject: str, cases: Cases) -> Drawing:
     if weighed:
         charts.bars(panels[1], cases, _mebibytes, "{:,.0f}".format)
         panels[1].set_xlabel("Peak memory beyond the inputs (MiB)")
-    finding = f"{subject} at {_span((case.share() for case in cases), '.0%')} of the copy limit"
-    if speedups := _span((case.speedup() for case in cases), ".2f"):
-        finding += f", {speedups} times as fast as the best peer"
-    return figure, finding
+    return figure, _finding(subject, cases)
+
+
+def hard(cases: Cases) -> Drawing:
+    return charts.dots(cases), _finding("The hard shapes run", cases)
 
 
 def throughput(cases: Cases) -> Drawing:
@@ -128,12 +122,7 @@ def throughput(cases: Cases) -> Drawing:
         charts.limit(axes, "x")
         axes.set_title(title)
         axes.set_yticks(axes.get_yticks(), [case.case.case.split()[2] for case in group])
-    if speedups := _span((case.speedup() for case in cases), ".2f"):
-        return figure, f"On the CPU, float32 softmax is {speedups} times as fast as the best peer"
-    return (
-        figure,
-        f"On the CPU, softmax runs at {_span((c.share() for c in cases), '.0%')} of a copy",
-    )
+    return figure, _finding("On the CPU, float32 softmax runs", cases)
 
 
 def training(cases: Cases) -> Drawing:
@@ -182,6 +171,13 @@ def cliffs(cases: Cases) -> Drawing:
     return figure, f"{finding}. Speedup: median {median(speedups):.2f}, worst {min(speedups):.2f}"
 
 
+def _finding(subject: str, cases: Cases) -> str:
+    finding = f"{subject} at {_span((case.share() for case in cases), '.0%')} of the copy limit"
+    if speedups := _span((case.speedup() for case in cases), ".2f"):
+        finding += f", {speedups} times as fast as the best peer"
+    return finding
+
+
 def _width(case: Comparison) -> int:
     return case.case.width or 1
 
@@ -224,7 +220,7 @@ def _packed(row: Result) -> bool:
 FIGURES = {
     "headline": Plot("gpu", _swept, headline),
     "cpu": Plot("cpu", _in("core"), throughput),
-    "hard": Plot("gpu", _in("hard"), partial(shares, "The hard shapes run")),
+    "hard": Plot("gpu", _in("hard"), hard),
     "sequences": Plot("gpu", _packed, partial(shares, "Packed sequences run")),
     "dropout": Plot("gpu", _in("dropout"), partial(shares, "Dropout runs")),
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from math import isnan
 
-from numbasoftmax.lab.bench.comparison import Comparison, comparisons
+from numbasoftmax.lab.bench.comparison import Comparison, comparisons, contenders
 from numbasoftmax.lab.results import OURS, Result
 
 WORST_CLIFFS = 10
@@ -49,32 +49,22 @@ def _ratio(value: float) -> str:
 
 
 def _times(cases: Sequence[Comparison]) -> str:
+    others = [name for name in contenders(cases) if name != OURS]
     rows = []
     for case in cases:
-        ours, best = case.row(OURS), case.best_peer
+        ours = case.row(OURS)
         if ours and ours.nanoseconds:
             spread = (ours.spread_nanoseconds or 0) / ours.nanoseconds
-            time = duration(case.seconds()) + f" ±{spread / 2:.0%}"
+            time = f"{duration(case.seconds())} ±{spread / 2:.0%}"
         else:
-            time = ours.status.upper() if ours else ""
-        peer = [best, duration(case.seconds(best)), _ratio(case.share(best))]
-        speedups = [_ratio(case.speedup()), _ratio(case.speedup("PyTorch"))]
-        rows.append([case.case.case, time, _ratio(case.share()), *peer, *speedups])
-    header = [
-        "Case",
-        OURS,
-        "Of copy",
-        "Best peer",
-        "Its time",
-        "Of copy",
-        "Speedup",
-        "Over PyTorch",
-    ]
-    return table(header, rows)
+            time = ours.status if ours else ""
+        ratios = _ratio(case.share()), _ratio(case.speedup())
+        rows.append([case.case.case, time, *ratios, *(duration(case.seconds(n)) for n in others)])
+    return table(["Case", OURS, "Of copy", "Speedup", *others], rows)
 
 
 def _memory(cases: Sequence[Comparison]) -> str:
-    names = list(dict.fromkeys(name for case in cases for name in case.timed))
+    names = contenders(cases)
     peaks = [{row.contender: row.peak_bytes for row in case.rows} for case in cases]
     rows = [
         [

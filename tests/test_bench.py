@@ -1,0 +1,274 @@
+"""The benchmark: its checks, its timing, its suites and its command."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import numpy as np
+import pytest
+
+from numbasoftmax import reference
+from numbasoftmax.__main__ import main
+from numbasoftmax.lab import timing
+from numbasoftmax.lab.bench import suites
+from numbasoftmax.lab.bench.contest import contest
+from numbasoftmax.lab.cases import DROPOUT, LONGEST, Case, make_inputs, offsets
+from numbasoftmax.lab.contenders import Contender
+from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.peers import PEERS
+from numbasoftmax.lab.results import COPY, OURS, read_folder
+from numbasoftmax.lab.samples import Sample
+
+CPU = open_device("cpu")
+SMALL = Case("softmax", (64, 100))
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(timing, "WALL_BUDGET", 1e-3)
+    monkeypatch.setattr(timing, "_let_threads_sleep", lambda: None)
+
+
+def entry(name, function, **options):
+    return Contender(name, lambda inputs: partial(function, inputs), ("softmax",), **options)
+
+
+def right(inputs):
+    return reference.softmax(inputs.x, inputs.case.axis).astype(np.float32)
+
+
+def outcomes(case, *contenders):
+    return {row.contender: row for row in contest(case, CPU, contenders)}
+
+
+def broken_in_the_last_row(inputs):
+    y = right(inputs)
+    y[-1, -1] = np.nan
+    return y
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        broken_in_the_last_row,
+        lambda inputs: np.zeros_like(inputs.x),
+        lambda inputs: right(inputs) * 1.1,
+        lambda inputs: reference.softmax(inputs.x, 0).astype(np.float32),
+    ],
+)
+def test_a_wrong_contender_gets_no_time(function, strict):
+    rows = outcomes(
+        SMALL, entry("right", right, strict=strict), entry("x", function, strict=strict)
+    )
+    assert (rows["x"].status, rows["x"].nanoseconds) == ("wrong", None)
+    assert rows["right"].nanoseconds and rows[COPY].nanoseconds
+
+
+def test_a_peer_may_be_less_accurate_than_the_library():
+    def rough(inputs):
+        return right(inputs) * np.float32(1.0001)
+
+    rows = outcomes(SMALL, entry("peer", rough), entry("ours", rough, strict=True))
+    assert (rows["peer"].status, rows["ours"].status) == ("ok", "wrong")
+
+
+def test_a_contender_that_writes_nothing_does_not_inherit_the_last_answer():
+    def writes(inputs):
+        inputs.out[...] = right(inputs)
+        return inputs.out
+
+    idle = entry("idle", lambda inputs: inputs.out)
+    rows = outcomes(replace(SMALL, out=True), entry("writes", writes), idle)
+    assert (rows["writes"].status, rows["idle"].status) == ("ok", "wrong")
+
+
+def test_a_missing_or_failing_peer_is_named_and_stops_nothing():
+    def fails(inputs):
+        raise OSError("no /home/someone/lib.so here\nand more")
+
+    missing = entry("missing", right, needs=("not_a_module",))
+    rows = outcomes(SMALL, missing, entry("fails", fails), entry("right", right))
+    assert rows["missing"].note == "not_a_module is not installed"
+    assert (rows["fails"].status, rows["fails"].note) == ("failed", "OSError: no <path> here")
+    assert rows["right"].nanoseconds
+
+
+@pytest.mark.parametrize(("p", "passes"), [(DROPOUT, True), (0.0, False), (0.2, False)])
+def test_dropout_must_drop_at_its_rate(p, passes):
+    inputs = make_inputs(Case("dropout", (64, 100)), CPU)
+    kept = np.random.default_rng(0).random(inputs.x.shape) >= p
+    result = np.float32(kept * inputs.x / (1 - DROPOUT))
+    assert (Sample(inputs).fault(result, strict=True) is None) == passes
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("softmax", (3, 50, 7), axis=1, out=True),
+        Case("log_softmax", (5, 33), "bfloat16"),
+        Case("softmax_backward", (5, 33), out=True),
+        Case("log_softmax_backward", (3, 50, 7), axis=1, out=True),
+        Case("logsumexp", (3, 50, 7), axis=1),
+        Case("dropout", (50, 33)),
+        Case("softmax_dropout", (2, 3, 16, 16), causal=True),
+        Case("cross_entropy_with_grad", (5, 33)),
+        Case("cross_entropy", (5, 33), wall=True, autograd=True),
+        Case("log_softmax", (5, 33), wall=True, autograd=True),
+        Case("sequence_softmax", (300,), axis=0, lengths="1-40"),
+        Case("sequence_softmax", (300, 8), axis=0, lengths="zipf"),
+    ],
+    ids=lambda case: case.name,
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_every_peer_computes_its_case(case):
+    pytest.importorskip("torch")
+    # JAX's threads would be alive when other tests fork. Each way of calling a peer counts.
+    peers = [replace(peer, name=str(k)) for k, peer in enumerate(PEERS) if peer.name != "JAX"]
+    rows = [row for row in contest(case, CPU, peers) if row.contender != COPY]
+    assert {row.status for row in rows} - {"skipped"} == {"ok"}, rows
+
+
+class Queue:
+    """Stands in for a GPU on which each call takes the seconds that it says."""
+
+    kind, cache_bytes = "gpu", 1000
+
+    def __init__(self):
+        self.log, self.captured = [], 0
+
+    def call(self, name, seconds):
+        return lambda: self.log.append((name, seconds))
+
+    def synchronize(self):
+        pass
+
+    def capture(self, call):
+        self.captured += 1
+        return call
+
+    def seconds(self, calls):
+        self.turns, times = [], []
+        for call in calls:
+            self.log.clear()
+            call()
+            self.turns.append(self.log[0][0])
+            times.append(sum(seconds for _, seconds in self.log))
+        return times
+
+
+def test_gpu_timing_interleaves_contenders_and_averages_over_their_buffers():
+    gpu = Queue()
+    calls = {"a": [gpu.call("a", 1e-6), gpu.call("a", 3e-6)], "b": [gpu.call("b", 1.0)]}
+    found = timing.measure(calls | {"bad": [lambda: 1 / 0]}, gpu, uncaptured=["b"])
+    assert (found["a"].median, found["b"].median) == pytest.approx((2e-6, 1.0))
+    assert isinstance(found["bad"], ZeroDivisionError)
+    assert "".join(gpu.turns[1:7]) == "ababab" and gpu.turns.count("b") == 3
+    assert gpu.captured == 1
+
+
+def test_buffers_exceed_three_times_the_cache():
+    assert [timing.buffer_sets(Queue(), size) for size in (3001, 3000, 400, 1)] == [1, 2, 8, 32]
+    assert timing.buffer_sets(CPU, 1) == 1
+
+
+def test_a_timing_is_a_median_and_an_interquartile_range():
+    assert timing.Timing.of([1, 2, 3, 4, 100]) == timing.Timing(3, 2)
+
+
+@pytest.mark.parametrize(
+    ("case", "size"),
+    [
+        (Case("softmax", (10, 10)), 800),
+        (Case("softmax_backward", (10, 10), "bfloat16"), 600),
+        (Case("logsumexp", (10, 10), "float64"), 800),
+        (Case("softmax", (10, 10), causal=True), 400 + 55 * 4),
+        (Case("sequence_softmax", (100,), axis=0, lengths="10-10"), 800 + 11 * 8),
+    ],
+)
+def test_least_bytes(case, size):
+    assert case.least_bytes == size
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_a_name_is_one_case_and_the_cliff_hunt_ranges_widely(kind):
+    work = suites.select(suites.SUITES.values(), kind)
+    assert len({case.name for _, case in work}) == len(work)
+    hunt = [case for suite, case in work if suite.name == "cliffs"]
+    assert len(hunt) >= 200 and hunt == list(dict.fromkeys(suites.cliffs(kind)))
+    assert min(case.width for case in hunt) == 1 and max(case.width for case in hunt) > 2**21
+    assert len({(case.operation, case.dtype, case.axis) for case in hunt}) > 30
+
+
+def test_sequences_fill_their_array_and_the_power_law_reaches_a_million():
+    for case in suites.sequences("cpu")[:4]:
+        lengths = np.diff(offsets(case))
+        assert lengths.sum() == case.shape[0] and lengths.min() > 0
+        assert (lengths.max() == LONGEST) >= (case.lengths == "zipf" and prod(case.shape[1:]) == 1)
+
+
+def test_bench_on_a_plain_install_leaves_a_table_and_names_the_extra(tmp_path):
+    np.save(tmp_path / "real.npy", np.random.default_rng(0).normal(size=(2, 4, 100)).astype(">f4"))
+    absent = ["torch", "scipy", "pandas", "matplotlib", "jax", "onnxruntime", "numba_cuda"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import runpy; "
+    program += "runpy.run_module('numbasoftmax', run_name='__main__')"
+    arguments = ["bench", "real.npy", "--match", "^softmax.*100 real", "--commit", "abc"]
+    command = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    assert "| softmax float32 8x100 real |" in done.stdout
+    assert "PyTorch was skipped in 1 case: torch is not installed" in done.stdout
+    assert "numbasoftmax[lab]" in done.stdout
+    rows = read_folder(tmp_path / "figures" / "data")
+    assert [row.contender for row in rows if row.nanoseconds] == [OURS, COPY]
+    assert {row.commit for row in rows} == {"abc"} and "numba=" in rows[0].versions
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs the command on a suite of two cases that another module has added."""
+
+    def run(*contenders):
+        added = suites.Suite("added", lambda _: [SMALL, Case("softmax", (3, 5))], contenders)
+        monkeypatch.setitem(suites.SUITES, "added", added)
+        return main(["bench", "--device", "cpu", "--suite", "added", "--out", str(tmp_path)])
+
+    return run
+
+
+def test_the_run_fails_when_the_library_is_wrong_but_not_when_a_peer_is(bench, tmp_path):
+    assert bench(entry(OURS, right, strict=True), entry("peer", broken_in_the_last_row)) == 0
+    assert len(list(tmp_path.glob("*.png"))) == 1
+    assert bench(entry(OURS, broken_in_the_last_row, strict=True)) == 1
+
+
+def test_an_interrupted_run_keeps_its_finished_cases(bench, tmp_path):
+    def interrupted(inputs):
+        if inputs.case != SMALL:
+            raise KeyboardInterrupt
+        return right(inputs)
+
+    assert bench(entry(OURS, interrupted)) == 130
+    assert {row.case for row in read_folder(tmp_path / "data")} == {SMALL.name}
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "No such file"),
+        (lambda path: path.mkdir(), "cannot read"),
+        (lambda path: path.write_bytes(b""), "not a whole .npy file"),
+        (lambda path: path.write_text("1,2,3,4,5,6"), "not a whole .npy file"),
+        (lambda path: np.save(path, np.array([{}])), "not a whole .npy file"),
+        (lambda path: np.save(path, np.arange(3)), "holds int64"),
+        (lambda path: np.save(path, np.zeros((0, 3))), "of shape (0, 3)"),
+    ],
+)
+def test_unreadable_logits_get_one_line_and_nothing_is_written(tmp_path, capsys, write, message):
+    write(path := tmp_path / "logits.npy")
+    assert main(["bench", str(path), "--out", str(tmp_path / "out")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and "logits.npy" in line
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,101 @@
+"""Tables and figures, drawn from made-up times whose findings are known."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from numbasoftmax.__main__ import main
+from numbasoftmax.lab import results
+from numbasoftmax.lab.bench import figures, suites, tables
+from numbasoftmax.lab.bench.comparison import comparisons
+from numbasoftmax.lab.bench.contest import blank
+from numbasoftmax.lab.results import COPY, OURS, Store
+
+SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
+
+
+def made_up(kind, hardware, *names):
+    """The library at 80% of the copy limit and every peer at 40%, in each case of the suites."""
+    device = SimpleNamespace(kind=kind, name=hardware)
+    rows = []
+    for suite, case in suites.select([suites.SUITES[name] for name in names], kind):
+        entered = [entry.name for entry in suite.contenders if entry.takes(case, device)]
+        for name in dict.fromkeys([OURS, *entered, *[COPY] * (not case.wall)]):
+            time = round(case.least_bytes * 4 * SLOWDOWN.get(name, 2.5))
+            row = replace(blank(case, device, name), suite=suite.name, nanoseconds=time)
+            rows.append(replace(row, peak_bytes=2**20) if suite.name == "fused" else row)
+    return rows
+
+
+def finding(name, rows):
+    plot = figures.FIGURES[name]
+    return plot.draw(plot.cases(comparisons(rows)))[1]
+
+
+def test_the_command_draws_every_figure_and_titles_state_the_data(tmp_path):
+    Store(tmp_path / "data", "A card").add(made_up("gpu", "A card", *suites.SUITES))
+    Store(tmp_path / "data", "A chip").add(made_up("cpu", "A chip", "core"))
+    assert main(["figures", "--out", str(tmp_path)]) == 0
+    index = (tmp_path / "README.md").read_text(encoding="utf-8")
+    for name in "headline", "cpu", "hard", "sequences", "dropout", "fused", "training", "cliffs":
+        assert f"({name}.png)" in index
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert "80% of the copy limit from 8 to 1,048,576 columns" in index
+    assert "Dropout runs at 80% of the copy limit, 2.00 times as fast" in index
+    assert "ahead in 0 of 208 random cases" in index
+    assert "[A card](a-card.md)" in index
+    assert "| 0.80    | 2.00 " in (tmp_path / "a-chip.md").read_text(encoding="utf-8")
+
+
+def test_titles_admit_losses():
+    rows = made_up("gpu", "A card", "cliffs")
+    rows[0] = replace(rows[0], nanoseconds=rows[0].nanoseconds * 4)
+    assert "ahead in 1 of 208 random cases. Speedup: median 2.00, worst 0.50" in finding(
+        "cliffs", rows
+    )
+
+
+def test_training_names_the_size_up_to_which_pytorch_wins():
+    rows = [
+        replace(row, nanoseconds=1)
+        if (row.contender, row.operation) == ("PyTorch", "softmax") and row.elements <= 32 * 50257
+        else row
+        for row in made_up("gpu", "A card", "training")
+    ]
+    assert "softmax 2.0 times (PyTorch wins up to 32 rows)" in finding("training", rows)
+
+
+def test_a_figure_comes_from_one_machine_the_one_with_most_results():
+    rows = made_up("gpu", "Few", "core") + made_up("gpu", "Many", "core", "widths")
+    cases = figures.FIGURES["headline"].cases(comparisons(rows))
+    assert {case.case.hardware for case in cases} == {"Many"}
+
+
+@pytest.mark.parametrize("name", figures.FIGURES)
+def test_results_without_peers_still_draw(name):
+    rows = [*made_up("gpu", "A card", *suites.SUITES), *made_up("cpu", "A chip", "core")]
+    plot = figures.FIGURES[name]
+    cases = plot.cases(comparisons(row for row in rows if row.contender in SLOWDOWN))
+    drawing = cases and plot.draw(cases)
+    assert not drawing or "nan" not in drawing[1]
+
+
+def test_the_report_shows_scaling_memory_and_who_has_no_time():
+    rows = made_up("gpu", "A card", "sequences", "fused")
+    absent = {"nanoseconds": None, "note": "a reason"}
+    rows[0] = replace(rows[0], status="wrong", **absent)
+    rows[1] = replace(rows[1], status="skipped", **absent)
+    report = tables.report(rows)
+    assert f"- {OURS} was wrong on {rows[0].case}: a reason" in report
+    assert "- PyG was skipped in 1 case: a reason" in report
+    assert "Peak memory" in report
+    scaling = report.split("| Scaling")[1].split("\n\n")[0].splitlines()[2:]
+    assert [round(float(line.split("|")[2])) for line in scaling[1:]] == [10, 10, 10]
+
+
+def test_a_folder_with_no_results_gets_the_recorded_ones(tmp_path, monkeypatch):
+    Store(tmp_path / "recorded", "A chip").add(made_up("cpu", "A chip", "dropout"))
+    monkeypatch.setattr(results, "recorded", lambda: tmp_path / "recorded")
+    assert main(["figures", "--out", str(tmp_path / "new")]) == 0
+    assert (tmp_path / "new" / "a-chip.png").exists()
