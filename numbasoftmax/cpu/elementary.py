@@ -18,11 +18,12 @@ class _Format(NamedTuple):
     log_terms: int
 
 
+_MINIMAX = 0.008290229, 0.041898392, 0.1666764, 0.49999145, 0.9999997, 1  # within 1e-7
+_TAYLOR = tuple(1 / math.factorial(k) for k in reversed(range(13)))
 _FORMATS = {
-    # A minimax fit, within 1e-7.
-    float32: _Format(uint32, 23, 127, (0.008290229, 0.041898392, 0.1666764, 0.49999145, 0.9999997, 1), 5),
-    float64: _Format(uint64, 52, 1023, tuple(1 / math.factorial(k) for k in range(12, -1, -1)), 10),
-}  # fmt: skip
+    float32: _Format(uint32, 23, 127, _MINIMAX, 5),
+    float64: _Format(uint64, 52, 1023, _TAYLOR, 10),
+}
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469058e-4
 

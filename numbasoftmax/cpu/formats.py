@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from numba.core.types import float16, float32, int64, uint16, uint32
+from numba.core.types import float16, float32, int64, none, uint16, uint32
 
 from .simd.compiler import by_type, inline
-from .simd.memory import Place, PlaceType, address, read, stream, write
+from .simd.frame import on_operand
+from .simd.memory import (
+    Place,
+    PlaceType,
+    address,
+    prefetch_ahead,
+    read,
+    read_columns,
+    read_one,
+    stream,
+    write,
+)
 from .simd.vectors import Mask, Vector, cast, every, view, where
 
 
@@ -45,17 +56,14 @@ def to_float16(value: Vector) -> Vector:
 
 @by_type
 def decode(place: PlaceType, stored: Any) -> Callable[..., Vector]:
-    """What `read` gave, with no loss: as float32, float64, int64 or a mask."""
-    if place.dtype == "bool":
-        return lambda place, stored: stored != 0
+    """What `read` gave, as numbers that LLVM can convert."""
     if place.dtype == "bfloat16":
         return lambda place, stored: from_bfloat16(stored)
     if place.dtype == "float16" and place.native_half:
         return lambda place, stored: cast(view(stored, float16), float32)
     if place.dtype == "float16":
         return lambda place, stored: from_float16(stored)
-    element = stored.element if stored.real else int64
-    return lambda place, stored: cast(stored, element)
+    return lambda place, stored: stored
 
 
 @by_type
@@ -71,35 +79,56 @@ def encode(place: PlaceType, value: Any) -> Callable[..., Vector]:
 
 
 @by_type
-def load(place: PlaceType, mask: Mask) -> Callable[..., Vector]:
-    """The lanes of an operand, 0 outside the mask. Floats come in the type of the arithmetic."""
-    if "float" not in place.dtype:
-        return lambda place, mask: decode(place, read(place, mask))
-    compute = place.compute.element
-    return lambda place, mask: cast(decode(place, read(place, mask)), compute)
+def _convert(place: PlaceType, stored: Any) -> Callable[..., Vector]:
+    if place.dtype == "bool":
+        return lambda place, stored: stored != 0
+    element = place.loaded.element
+    return lambda place, stored: cast(decode(place, stored), element)
 
 
 @inline
-def store(place: Place, value: Vector, mask: Mask) -> None:
+def _load(place: Place, mask: Mask) -> Vector:
+    return _convert(place, read(place, mask))
+
+
+@inline
+def _load_columns(place: Place, columns: Vector, mask: Mask) -> Vector:
+    return _convert(place, read_columns(place, columns, mask))
+
+
+@inline
+def _store(place: Place, value: Vector, mask: Mask) -> None:
     write(place, encode(place, value), mask)
 
 
 @by_type
-def unaligned(place: PlaceType) -> Callable[..., int]:
-    """The elements from a dense place to the next boundary of a whole vector."""
+def _unaligned(place: PlaceType) -> Callable[..., int]:
     itemsize, lanes = place.stored.bits // 8, place.stored.lanes
     return lambda place: (-address(place) & (itemsize * lanes - 1)) // itemsize
 
 
 @by_type
-def store_streaming(place: PlaceType, value: Vector, mask: Mask) -> Callable[..., None]:
-    """Like `store`, and past the caches where the vector is whole and aligned."""
+def _store_streaming(place: PlaceType, value: Vector, mask: Mask) -> Callable[..., None]:
     size = place.stored.bits // 8 * place.stored.lanes
 
     def streaming(place: Place, value: Vector, mask: Mask) -> None:
         if every(mask) and address(place) & (size - 1) == 0:
             stream(place, encode(place, value))
         else:
-            store(place, value, mask)
+            _store(place, value, mask)
 
     return streaming
+
+
+_lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _: none)
+
+# An operand that the job does not have reads as 0, and ignores what is written to it.
+load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
+load_columns = on_operand(
+    _load_columns, _lanes
+)  # (operand, columns, mask): from a column of each row
+load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
+store = on_operand(_store, _nothing)  # (operand, value, mask)
+store_streaming = on_operand(_store_streaming, _nothing)  # past the caches, if whole and aligned
+unaligned = on_operand(_unaligned, _number)  # (operand): the elements up to an aligned vector
+prefetch = on_operand(prefetch_ahead, _nothing)  # (operand, elements ahead)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from numba import float64, int64
 
-from .formats import decode, load
+from .formats import load
 from .simd.compiler import inline
 from .simd.frame import Cursor, restrict
-from .simd.memory import read
 from .simd.vectors import Mask, Vector, cast, fma, full_like, larger, smaller, where
 
 
@@ -41,7 +40,7 @@ def describe(at: Cursor) -> Row:
 
     temperature = full_like(cast(one, float64), job.temperature)
     if job.has_temperature:
-        temperature = cast(decode(at.temperature, read(at.temperature, at.inside)), float64)
+        temperature = load(at.temperature, at.inside)
     temperature = temperature + 0  # -0.0 is 0
     inverse = 1 / larger(temperature, 1)
     if job.has_bias:
@@ -63,7 +62,7 @@ def unmasked(at: Cursor) -> Cursor:
     if at.job.has_mask:
         at = restrict(at, load(at.mask, at.live))
     if at.job.has_bias:
-        at = restrict(at, decode(at.bias, read(at.bias, at.live)) != -math.inf)
+        at = restrict(at, load(at.bias, at.live) != -math.inf)
     return at
 
 

@@ -15,7 +15,7 @@ from ..job import ITEMSIZE, Job, Runner, Scalars
 from . import machine, pool, rows, segments
 from .plan import Plan, plan
 from .simd.compiler import build
-from .simd.frame import frame_type
+from .simd.frame import FrameType
 from .spec import FRAME, MERGE, SHAPE, SLOTS, SUMMARISE, WHOLE, WRITE, Spec
 
 PER_THREAD = 1 << 14  # elements: below this, handing work over costs more than doing it
@@ -27,8 +27,9 @@ _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 def module(spec: Spec) -> Any:
     """The optimised LLVM module of a kernel."""
-    kernel = segments.kernel if spec.segmented else rows.kernel
-    return build(kernel, (frame_type(spec), *[numba.int64] * 4), spec.machine, FRAME.itemsize)
+    kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else rows.kernel
+    job = FrameType(spec.compute, spec.lanes, spec.operation.sums)
+    return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 
 @functools.cache
@@ -70,7 +71,7 @@ def runner(job: Job) -> Runner:
 def _sizes(job: Job, chosen: Plan) -> dict[str, int]:
     """The numbers in the frame."""
     layout, spec = chosen.layout, chosen.spec
-    known, strips = spec.constants, chosen.strips
+    strips = chosen.strips
     across = -(-job.batch[-1] // (layout.span * (1 if spec.segmented else strips)))
     pieces = -(-job.columns // chosen.piece)
     x = job.operands[0]
@@ -93,7 +94,7 @@ def _sizes(job: Job, chosen: Plan) -> dict[str, int]:
         "block": chosen.block,
         "piece": chosen.piece,
         "pieces": pieces,
-        "pitch": known["size"] * (-(-strips // known["lanes"]) if spec.along else strips),
+        "pitch": spec.machine.vector_bytes * (-(-strips // spec.lanes) if spec.along else strips),
         "ahead": ahead,
     }
 

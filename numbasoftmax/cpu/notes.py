@@ -10,6 +10,7 @@ from numba import float64
 
 from .elementary import exp
 from .hooks import describe, sharpened
+from .operations import conclude, rebase
 from .simd.compiler import inline
 from .simd.frame import Cursor, Frame, cursor_across
 from .simd.memory import peek, poke, reduce_each
@@ -68,9 +69,7 @@ def finish(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at, note = _across(tile, group), tile.notes + group * job.size
         sums = peek(note + tile.pitch, job.zeros, tile.pitch)
-        poke(
-            note + tile.pitch, job.finish(at, describe(at), peek(note, job.zero), sums), tile.pitch
-        )
+        poke(note + tile.pitch, conclude(at, describe(at), peek(note, job.zero), sums), tile.pitch)
 
 
 @inline
@@ -88,7 +87,7 @@ def merge(tile: Tile, others: int, stride: int, count: int) -> None:
             own = peek(source, peak)
             fall = where(own == peak, 0, own - peak)
             sums = peek(source + tile.pitch, job.zeros, tile.pitch)
-            rebased = job.rebase(sums, 0 - fall, exp(sharpened(at, row, fall)))
+            rebased = rebase(at, sums, 0 - fall, exp(sharpened(at, row, fall)))
             total = plus(total, cast(rebased, float64))
         poke(note, peak)
         poke(note + tile.pitch, cast(total, peak), tile.pitch)

@@ -3,7 +3,7 @@
 An operation has up to four functions:
 
     terms(at, row, x, peak)        -> what to keep of each element, and what to add to each sum
-    rebase(sums, rise, factor)     -> a piece's sums, under a peak that is higher by `rise`
+    rebase(at, sums, rise, factor) -> a piece's sums, under a peak that is higher by `rise`
     finish(at, row, peak, sums)    -> what `write` needs of the row; it may store a row's results
     write(at, row, x, peak, state) -> the element of `out`
 
@@ -15,20 +15,21 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from numba import types
+
 from .elementary import exp, log1p
-from .formats import decode, load, store
+from .formats import load, load_columns, store
 from .hooks import Row, columns, input_gradient, sharpened
 from .philox import is_kept
 from .simd.compiler import inline
-from .simd.frame import Cursor
-from .simd.memory import read_columns
-from .simd.vectors import Vector, Vectors, cast, fma, full_like, where
+from .simd.frame import Cursor, of_operation
+from .simd.vectors import Vector, Vectors, fma, full_like, where
 
 Terms = tuple[Vector, Vectors]
 
 
 @inline
-def unchanged(sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
+def unchanged(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
     return sums
 
 
@@ -45,6 +46,13 @@ def no_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 @inline
 def copy(at: Cursor, row: Row, x: Vector, peak: Vector, state: Vectors) -> Vector:
     return x
+
+
+# What the strategies call. Each is the function of that name of the kernel's operation.
+terms = of_operation("terms", lambda job: types.Tuple((job.vector, job.sums)))
+rebase = of_operation("rebase", lambda job: job.sums)
+conclude = of_operation("finish", lambda job: job.sums)
+write = of_operation("write", lambda job: job.vector)
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ def exp_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 
 
 @inline
-def exp_rebase(sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
+def exp_rebase(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
     return (sums[0] * factor,)
 
 
@@ -105,7 +113,7 @@ def log_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 
 
 @inline
-def log_rebase(sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
+def log_rebase(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
     peaks, rest = sums[0], sums[1]
     return where(rise == 0, peaks, 0), where(rise == 0, rest, (peaks + rest) * factor)
 
@@ -117,7 +125,7 @@ def log_total(sums: Vectors) -> Vector:
 
 @inline
 def log_softmax_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
-    return (log_total(sums) + (peak - peak),)  # NaN for a peak of +inf
+    return full_like(sums, log_total(sums) + (peak - peak))  # NaN for a peak of +inf
 
 
 @inline
@@ -141,8 +149,8 @@ def gap_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 
 
 @inline
-def gap_rebase(sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
-    peaks, rest = log_rebase(sums, rise, factor)
+def gap_rebase(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
+    peaks, rest = log_rebase(at, sums, rise, factor)
     return peaks, rest, fma(sums[3], rise, sums[2]), sums[3]
 
 
@@ -158,12 +166,15 @@ def summary_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors
 @inline
 def loss_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
     job, counted = at.job, at.inside & (row.limit > 0)
-    gap = peak - cast(decode(at.x, read_columns(at.x, row.label, counted)), peak)
+    gap = peak - load_columns(at.x, row.label, counted)
     if job.smoothed:
         chosen = gap * (1 - job.smoothing) if job.smoothing < 1 else job.zero
         gap = fma(sums[-2] / sums[-1], job.smoothing, chosen)
-    store(at.result, where(counted, gap + log_total(sums) + (peak - peak), 0), at.inside)
-    return (1 / (sums[0] + sums[1]) + (peak - peak),)
+    logarithm = log_total(sums) + (peak - peak)
+    store(at.result, where(counted, gap + logarithm, 0), at.inside)
+    store(at.peak, peak, at.inside)
+    store(at.log_total, logarithm, at.inside)
+    return full_like(sums, 1 / (sums[0] + sums[1]) + (peak - peak))
 
 
 @inline
@@ -257,7 +268,7 @@ def dropped_backward_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Ter
 
 
 @inline
-def dropped_backward_rebase(sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
+def dropped_backward_rebase(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vectors:
     return sums[0] * factor, sums[1] * factor
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .formats import load, store, store_streaming
+from .formats import load, prefetch, store, store_streaming
 from .hooks import Row, logits
 from .notes import collect, finish
+from .operations import terms, write
 from .simd.compiler import by_type, inline
 from .simd.frame import Cursor
-from .simd.memory import peek, poke, prefetch
+from .simd.memory import peek, poke
 from .simd.vectors import Vector, Vectors, VectorType, full_like, larger, plus, where
 from .spec import SUMMARISE, WHOLE, WRITE
 from .tiles import Tile, sweep
@@ -36,17 +37,17 @@ def _terms_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
     if job.peaked:
         prefetch(at.x, job.ahead)
     x = peek(slot, job.zero) if job.staged else logits(at, row)
-    kept, terms = job.terms(at, row, x, known[0])
+    kept, sums = terms(at, row, x, known[0])
     if job.keeps:
         poke(slot, kept)
-    return terms
+    return sums
 
 
 @inline
 def _write_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
     job = at.job
     x = peek(slot, job.zero) if job.keeps or job.staged else logits(at, row)
-    value = where(at.live, job.write(at, row, x, known[0], known[1]), job.blank)
+    value = where(at.live, write(at, row, x, known[0], known[1]), job.blank)
     if job.accumulate:
         value = value + load(at.out, at.inside)
     if job.streams:

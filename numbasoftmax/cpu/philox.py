@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from numba import int64, uint32, uint64
+from numba import boolean, int64, uint32, uint64
 
+from .formats import load_one
 from .simd.compiler import by_type, inline
-from .simd.frame import Cursor
-from .simd.memory import PlaceType, address, peek, read
+from .simd.frame import Cursor, on_operand
+from .simd.memory import Place, PlaceType, read
 from .simd.vectors import (
     Mask,
     Vector,
@@ -96,9 +97,17 @@ def _words(index: PlaceType, *_: Any) -> Callable[..., Vector]:
 
 
 @inline
+def _reaches(index: Place, mask: Mask, offset: int, seed: int, threshold: int) -> Mask:
+    words = _words(index, mask, offset, seed)
+    return (words >= smaller(threshold, 0xFFFFFFFF)) & (threshold <= 0xFFFFFFFF)
+
+
+_word_reaches = on_operand(_reaches, lambda lanes: lanes.of(boolean))
+
+
+@inline
 def is_kept(at: Cursor) -> Mask:
     """The lanes whose random word reaches the threshold."""
     job = at.job
-    seed = peek(address(at.seed), job.seed) if job.has_seed else job.seed
-    words = _words(at.index, at.inside, job.offset, seed)
-    return (words >= smaller(job.threshold, 0xFFFFFFFF)) & (job.threshold <= 0xFFFFFFFF)
+    seed = uint64(load_one(at.seed)) if job.has_seed else job.seed
+    return _word_reaches(at.index, at.inside, job.offset, seed, job.threshold)

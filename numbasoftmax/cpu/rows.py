@@ -37,25 +37,25 @@ def _turn(job: Frame, stage: int, unit: int) -> tuple[int, int, int]:
 
 
 @inline
-def _split(job: Frame, scratch: int, stage: int, unit: int) -> None:
-    index, piece, stage = _turn(job, stage, unit)
+def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     size = (1 + job.sums) * job.pitch
-    notes = job.notes + (index * job.pieces + (piece if stage == SUMMARISE else 0)) * size
-    tile = _locate(job, scratch, index, piece, notes)
-    if stage == MERGE:
-        merge(tile, notes + size, size, job.pieces - 1)
-        finish(tile)
-    else:
-        process(tile, SUMMARISE if stage == SUMMARISE else WRITE)
+    for unit in range(first, last):
+        index, piece, todo = _turn(job, stage, unit)
+        notes = job.notes + (index * job.pieces + (piece if todo == SUMMARISE else 0)) * size
+        tile = _locate(job, scratch, index, piece, notes)
+        if todo == MERGE:
+            merge(tile, notes + size, size, job.pieces - 1)
+            finish(tile)
+        else:
+            process(tile, SUMMARISE if todo == SUMMARISE else WRITE)
+    if job.streams:
+        fence()
 
 
 @inline
 def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     for unit in range(first, last):
-        if job.split:
-            _split(job, scratch, stage, unit)
-        else:
-            index, piece = (unit, 0) if job.reduces else (unit // job.pieces, unit % job.pieces)
-            process(_locate(job, scratch, index, piece, scratch + PARTIALS), WHOLE)
+        index, piece = (unit, 0) if job.reduces else (unit // job.pieces, unit % job.pieces)
+        process(_locate(job, scratch, index, piece, scratch + PARTIALS), WHOLE)
     if job.streams:
         fence()

@@ -3,7 +3,8 @@
 In a kernel both are attributes of `job`. No size is in the spec, so few kernels serve all shapes.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -46,35 +47,35 @@ class Spec:
         return any(operand[0] == name for operand in self.operands)
 
     @property
-    def constants(self) -> dict[str, Any]:
-        """The attributes of `job` that the compiler sees through."""
-        itemsize, operation = ITEMSIZE[self.compute], self.operation
-        lanes = self.machine.vector_bytes // itemsize
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // ITEMSIZE[self.compute]
+
+    @functools.cached_property
+    def flags(self) -> dict[str, bool]:
+        """The value of each of `FLAGS`. The code under a false one is compiled out."""
         labelled = self.has("labels") and self.has("x")
-        known = {name: value for name, value in vars(self).items() if isinstance(value, bool)}
-        known |= {name: value for name, value in vars(operation).items() if value is not None}
-        known |= {f"has_{name}": self.has(name) for name in OPERANDS}
-        known |= {
-            "lanes": lanes,
-            "itemsize": itemsize,
-            "size": self.machine.vector_bytes,
-            "reduces": operation.sums > 0,
-            "keeps": operation.keeps and self.has("out"),
-            "labelled": labelled,
-            "limited": labelled or self.has("lengths") or self.has("causal"),
-        }
-        if not self.folded:
-            known |= {"depth": lanes, "span": 1} if self.along else {"depth": 1, "span": lanes}
-        return known
+        return (
+            vars(self)
+            | {f"has_{name}": self.has(name) for name in OPERANDS}
+            | {
+                "peaked": self.operation.peaked,
+                "reduces": self.operation.sums > 0,
+                "keeps": self.operation.keeps and self.has("out"),
+                "labelled": labelled,
+                "limited": labelled or self.has("lengths") or self.has("causal"),
+            }
+        )
 
 
-# What an operand's type would be, for the code that is compiled out without it.
+# The type in which a kernel loads each operand. None is the type of the arithmetic.
 OPERANDS = (
-    dict.fromkeys(("x", "dy", "bias", "out", "temperature", "weight"), "float32")
-    | dict.fromkeys(("result", "peak", "log_total", "gap"), "float32")
+    dict.fromkeys(("x", "dy", "bias", "out", "weight", "result", "peak", "log_total", "gap"))
     | dict.fromkeys(("lengths", "labels", "offsets", "seed", "causal", "index"), "int64")
-    | dict.fromkeys(("mask", "kept"), "bool")
+    | {"mask": "boolean", "kept": "boolean", "temperature": "float64"}
 )
+FLAGS = {field.name for field in fields(Spec) if field.type is bool}
+FLAGS |= {"peaked", "reduces", "keeps", "labelled", "limited"}
+FLAGS |= {f"has_{name}" for name in OPERANDS}
 
 # The part of the frame that changes at each call: the addresses, `Scalars`, and the shared notes.
 CALL = [

@@ -5,13 +5,11 @@ It is a few strips, and a strip is a run of vectors down one row, or down a few 
 
 from typing import Any, NamedTuple
 
-from numba import int64
-
-from .formats import unaligned
+from .formats import load_one, unaligned
 from .hooks import Row, columns, describe, unmasked
 from .simd.compiler import inline
 from .simd.frame import Cursor, Frame, cursor, restrict
-from .simd.memory import peek, peek_lane, poke, read_one
+from .simd.memory import peek, peek_lane, poke
 from .simd.vectors import Mask, Vector, Vectors, every, first, full_like, larger, smaller
 from .spec import NOTES, PARTIALS, SLOTS
 
@@ -45,7 +43,7 @@ def unravel(origin: Vector, axes: int, index: int) -> Vector:
 @inline
 def offset(job: Frame, sequence: int) -> int:
     at = cursor(job, job.origin, 0, sequence, job.everywhere, job.everywhere)
-    return int64(read_one(at.offsets))
+    return load_one(at.offsets)
 
 
 @inline

@@ -1,7 +1,9 @@
 """From Numba functions to one optimised LLVM module.
 
 `njit` optimises every function that a kernel calls and makes machine code of it, again at each
-level of inlining. Here Numba types and lowers each function, and LLVM runs once, on the whole.
+level of inlining, and starts over for each variant. Here Numba types and lowers a function once.
+What differs between kernels is declared `late` and defined when a kernel is linked. LLVM then runs
+once, on the whole, and folds those definitions in.
 """
 
 import functools
@@ -22,6 +24,12 @@ from ..machine import Machine
 Resolved = tuple[Any, Callable[..., Any]] | None
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
+_resolvers: dict[Any, Callable[..., Resolved]] = {}
+
+
+def meaning(key: Any, *arguments: Any) -> Resolved:
+    """What a call of `key` means, for the definition of another function."""
+    return _resolvers[key](*arguments)
 
 
 def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...]) -> None:
@@ -37,6 +45,7 @@ def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...
         value = resolved[1](context, builder, *values)
         return context.get_dummy_value() if signature.return_type == types.none else value
 
+    _resolvers[key] = resolve
     members = {"key": staticmethod(key), "generic": generic, "prefer_literal": True}
     template = type(key.__name__, (templates.AbstractTemplate,), members)
     templates.infer_global(key, types.Function(template))
@@ -53,18 +62,19 @@ def primitive(resolve: Callable[..., Resolved]) -> Any:
 def inline(function: Callable[..., Any]) -> Any:
     """A Numba function, compiled for each set of argument types and inlined where it is called."""
 
-    define(function, functools.partial(_inlined, function))
+    define(function, functools.partial(inlined, function))
     return function
 
 
 def by_type(choose: Callable[..., Callable[..., Any]]) -> Any:
     """Like `inline`, for the Numba function that `choose(*argument types)` returns."""
     chosen = functools.cache(choose)
-    define(choose, lambda *given: _inlined(chosen(*given), *given))
+    define(choose, lambda *given: inlined(chosen(*given), *given))
     return choose
 
 
-def _inlined(function: Callable[..., Any], *given: Any) -> Resolved:
+def inlined(function: Callable[..., Any], *given: Any) -> Resolved:
+    """A call of a Numba function."""
     result = _lower(function, tuple(types.unliteral(kind) for kind in given))
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
@@ -76,9 +86,20 @@ def _inlined(function: Callable[..., Any], *given: Any) -> Resolved:
 
 
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    """Call an LLVM intrinsic."""
+    """Call a function of LLVM's, or of another module, by name."""
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def late(symbol: str, result: Any, definition: Callable[[Any], Resolved]) -> Resolved:
+    """A call that means `definition(spec)` in the kernel that it is linked into."""
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        instruction = call(builder, symbol, context.get_value_type(result), *values)
+        context.active_code_library.wanted[symbol] = instruction.callee.ftype, result, definition
+        return instruction
+
+    return result, emit
 
 
 class _Unoptimised(codegen.CodeLibrary):
@@ -89,6 +110,7 @@ class _Unoptimised(codegen.CodeLibrary):
     def __init__(self, name: str) -> None:
         super().__init__(cpu_target.target_context.codegen(), name)
         self.callees: list[Any] = []
+        self.wanted: dict[str, Any] = {}  # what it needs defined `late`
 
     def add_ir_module(self, module: Any) -> None:
         self.text = str(module)
@@ -134,15 +156,45 @@ def _entry(result: Any, readable: int) -> Any:
     return library
 
 
-@global_compiler_lock
-def build(function: Any, arguments: tuple[Any, ...], machine: Machine, readable: int = 0) -> Any:
-    """The optimised module of a function. Its first argument may point at `readable` constants."""
-    target = machine.target()
-    module = llvm.parse_assembly("")
-    libraries = [_entry(_lower(function, arguments), readable)]
-    for library in libraries:
+def _definitions(wanted: dict[str, Any], spec: Any) -> Any:
+    context, library = cpu_target.target_context, _Unoptimised("late")
+    module = library.create_ir_module("late")
+    for symbol, (signature, result, definition) in wanted.items():
+        function = cgutils.get_or_insert_function(module, signature, symbol)
+        function.attributes.add("alwaysinline")
+        builder, (kind, emit) = ir.IRBuilder(function.append_basic_block()), definition(spec)
+        with context.push_code_library(library):
+            value = emit(context, builder, *function.args)
+        ignored = result == types.none
+        builder.ret(
+            context.get_dummy_value() if ignored else context.cast(builder, value, kind, result)
+        )
+    library.add_ir_module(module)
+    return library
+
+
+def _link(entry: Any, spec: Any) -> Any:
+    module, libraries = llvm.parse_assembly(""), [entry]
+    wanted: dict[str, Any] = {}
+    defined: set[str] = set()
+    for library in libraries:  # the list grows
         module.link_in(llvm.parse_assembly(library.get_llvm_str()))
         libraries += {c: c for c in getattr(library, "callees", ()) if c not in libraries}
+        wanted |= getattr(library, "wanted", {})
+        if library is libraries[-1] and (
+            missing := {s: wanted[s] for s in wanted if s not in defined}
+        ):
+            libraries.append(_definitions(missing, spec))
+            defined.update(missing)
+    return module
+
+
+@global_compiler_lock
+def build(
+    function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0
+) -> Any:
+    """The optimised module of a function. Its first argument may point at `readable` constants."""
+    module, target = _link(_entry(_lower(function, arguments), readable), spec), machine.target()
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != "entry":

@@ -1,82 +1,97 @@
 """`job` and `at`, through which a kernel sees its spec, its frame and its operands."""
 
-import functools
-import itertools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.imputils import lower_getattr_generic
-from numba.core.registry import cpu_target
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model
 from numba.np.numpy_support import from_dtype
 
 from ...job import ITEMSIZE
-from ..spec import ABSENT, DENSE, FRAME, OPERANDS, SCATTERED, SLOTS, UNIFORM, Spec
-from .compiler import I32, I64, POINTER, Resolved, primitive
+from ..spec import ABSENT, DENSE, FLAGS, FRAME, OPERANDS, SCATTERED, SLOTS, UNIFORM, Spec
+from .compiler import I32, I64, POINTER, Resolved, late, meaning, primitive
 from .memory import PlaceType
 from .vectors import VectorType, broadcast, indices
 
 Frame: TypeAlias = Any
 Cursor: TypeAlias = Any
 
-_serial = itertools.count()
+
+def _constant(kind: Any, value: Any) -> Resolved:
+    return kind, lambda context, *_: context.get_value_type(kind)(value)
+
+
+def _field(builder: Any, frame: Any, name: str, kind: Any, skip: int = 0) -> Any:
+    pointer = builder.gep(frame, [I64(FRAME.fields[name][1] + skip)])  # type: ignore[index]
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
 class FrameType(types.Type):
-    """A pointer to a frame. Its attributes are the frame's fields, the spec's constants, and
-    `zero`, `zeros` and `everywhere`: a vector, the operation's empty sums, and a full mask."""
+    """A pointer to a frame. Its attributes are the frame's fields, the spec's `FLAGS`, and those
+    in `known`. Kernels with the same vectors and number of sums share all their Numba code."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.constants, self.ir = spec, spec.constants, POINTER
-        self.vector = VectorType(getattr(types, spec.compute), self.constants["lanes"])
-        super().__init__(f"job{next(_serial)}")
+    def __init__(self, compute: str, lanes: int, sums: int) -> None:
+        self.ir, self.vector = POINTER, VectorType(getattr(types, compute), lanes)
+        self.sums = types.UniTuple(self.vector, max(sums, 1))
+        self.known = {
+            "lanes": (types.int64, lanes),
+            "itemsize": (types.int64, ITEMSIZE[compute]),
+            "size": (types.int64, lanes * ITEMSIZE[compute]),  # of a vector, in bytes
+            "sums": (types.int64, len(self.sums)),
+            "zero": (self.vector, None),
+            "zeros": (self.sums, None),  # the operation's sums, empty
+            "everywhere": (self.vector.of(types.boolean), 1),
+        }
+        super().__init__(f"job of {self.sums}")
 
     def attribute(self, name: str) -> Resolved:
-        if name in self.constants:
-            value = self.constants[name]
-            kind = cpu_target.typing_context.resolve_value_type(value)
-            return kind, lambda context, b, _: context.get_constant_generic(b, kind, value)
-        if name in ("zero", "zeros"):
-            sums = types.UniTuple(self.vector, max(self.constants["sums"], 1))
-            kind = self.vector if name == "zero" else sums
-            return kind, lambda context, *_: context.get_value_type(kind)(None)
-        if name == "everywhere":
-            return self.vector.of(types.boolean), lambda *_: self.vector.of(types.boolean).ir(1)
-        if name in ("lane_row", "lane_column") and not self.spec.folded:
-            kind = self.vector.of(types.int32)
-            counts = self.spec.along == (name == "lane_column")
-            return kind, lambda *_: indices(lane * counts for lane in range(kind.lanes))
-        return self.field(name)
+        if name in self.known:
+            return _constant(*self.known[name])
+        if name in FLAGS:
+            return late(
+                name, types.boolean, lambda spec: _constant(types.boolean, spec.flags[name])
+            )
+        if name == "blank":
+            return late(name, types.float64, lambda s: _constant(types.float64, s.operation.blank))
+        field = self.field(name)
+        if name in ("span", "depth", "lane_row", "lane_column"):
+            return late(
+                name, field[0], lambda spec: field if spec.folded else self.fixed(name, spec)
+            )
+        return field
 
-    def field(self, name: str) -> Resolved:
-        dtype, offset = FRAME[name], FRAME.fields[name][1]  # type: ignore[index]
+    def fixed(self, name: str, spec: Spec) -> Resolved:
+        """The shape of a vector that lies along a row, or along a column."""
+        lanes, counts = self.vector.lanes, spec.along == (name in ("depth", "lane_column"))
+        if name in ("span", "depth"):
+            return _constant(types.int64, lanes if counts else 1)
+        return _constant(self.vector.of(types.int32), [lane * counts for lane in range(lanes)])
+
+    def field(self, name: str) -> tuple[Any, Callable[..., Any]]:
+        dtype = FRAME[name]
         kind = from_dtype(dtype.base)
         if dtype.shape:
             kind = self.vector.of(kind) if kind == types.int32 else VectorType(kind, SLOTS)
         if dtype.ndim < 2:
-            return kind, lambda c, b, frame: _constant(b, frame, offset, c.get_value_type(kind))
-        starts = range(offset, offset + dtype.itemsize, dtype.itemsize // dtype.shape[0])
-        return (
-            types.UniTuple(kind, len(starts)),
-            lambda _, b, frame: cgutils.pack_array(
-                b, [_constant(b, frame, s, kind.ir) for s in starts]
-            ),
-        )
+            return kind, lambda context, b, frame: _field(
+                b, frame, name, context.get_value_type(kind)
+            )
+        skips = range(0, dtype.itemsize, dtype.itemsize // dtype.shape[0])
 
+        def rows(_: Any, builder: Any, frame: Any) -> Any:
+            return cgutils.pack_array(
+                builder, [_field(builder, frame, name, kind.ir, s) for s in skips]
+            )
 
-frame_type = functools.cache(FrameType)
-
-
-def _constant(builder: Any, frame: Any, offset: int, kind: Any) -> Any:
-    pointer = builder.bitcast(builder.gep(frame, [I64(offset)]), kind.as_pointer())
-    return builder.load(pointer, align=1)
+        return types.UniTuple(kind, len(skips)), rows
 
 
 class CursorType(types.Type):
-    """The place of one vector in the work. Its attributes are `MEMBERS`, and each operand's
-    `Place` by the operand's name. A cursor `across` a tile has one row in each lane."""
+    """The place of one vector in the work. Its attributes are `MEMBERS`, and the operands by
+    name. A cursor `across` a tile has one row in each lane."""
 
     MEMBERS = ("job", "origin", "row", "column", "inside", "live")
 
@@ -85,48 +100,85 @@ class CursorType(types.Type):
         mask, origin = job.vector.of(types.boolean), VectorType(types.int64, SLOTS)
         self.members = job, origin, types.int64, types.int64, mask, mask
         self.ir = ir.LiteralStructType([POINTER, origin.ir, I64, I64, mask.ir, mask.ir])
-        super().__init__(f"{'across' if across else 'at'} {job}")
+        super().__init__(f"{'across' if across else 'in'} {job}")
 
     def attribute(self, name: str) -> Resolved:
-        if name in self.MEMBERS:
-            k = self.MEMBERS.index(name)
-            return self.members[k], lambda _, builder, at: builder.extract_value(at, k)
-        spec = self.job.spec
-        native_half = spec.machine.converts_float16
-        for slot, (operand, dtype, access) in enumerate(spec.operands):
-            if operand == name:
-                place = PlaceType(
-                    dtype, SCATTERED if self.across else access, self.job.vector, native_half
-                )
-                return place, functools.partial(self.locate, place, slot)
-        place = PlaceType(OPERANDS[name], ABSENT, self.job.vector, native_half)
-        return place, lambda *_: place.ir(None)
+        if name in OPERANDS:
+            return OperandType(name, self), lambda _, __, at: at
+        k = self.MEMBERS.index(name)
+        return self.members[k], lambda _, builder, at: builder.extract_value(at, k)
 
-    def locate(self, place: PlaceType, slot: int, context: Any, builder: Any, at: Any) -> Any:
+
+class OperandType(types.Type):
+    """An operand at a cursor. How it is stored is known only when the kernel is linked."""
+
+    def __init__(self, operand: str, at: CursorType) -> None:
+        self.operand, self.at, self.ir = operand, at, at.ir
+        element = OPERANDS[operand]
+        self.loaded = at.job.vector.of(getattr(types, element)) if element else at.job.vector
+        super().__init__(f"{operand} {at}")
+
+    def place(self, spec: Spec) -> tuple[PlaceType, int]:
+        """Its storage and its slot in the frame."""
+        half = spec.machine.converts_float16
+        for slot, (operand, dtype, access) in enumerate(spec.operands):
+            if operand == self.operand:
+                return PlaceType(
+                    dtype, SCATTERED if self.at.across else access, self.loaded, half
+                ), slot
+        return PlaceType(self.loaded.element.name, ABSENT, self.loaded, half), 0
+
+    def locate(self, spec: Spec, context: Any, builder: Any, at: Any) -> Any:
+        (place, slot), job = self.place(spec), self.at.job
+        if place.access == ABSENT:
+            return place.ir(None)
         frame, origin, row, column = (builder.extract_value(at, k) for k in range(4))
-        along, lanes = self.job.spec.along, self.job.vector.lanes
-        batch_stride, row_stride = (
-            _constant(builder, frame, FRAME.fields[name][1] + 8 * slot, I64)  # type: ignore[index]
-            for name in ("batch_stride", "row_stride")
-        )
-        if along and place.access in (DENSE, UNIFORM):
+        batch_stride = _field(builder, frame, "batch_stride", I64, 8 * slot)
+        row_stride = _field(builder, frame, "row_stride", I64, 8 * slot)
+        if spec.along and place.access in (DENSE, UNIFORM):
             row_stride = I64(ITEMSIZE[place.dtype] * (place.access == DENSE))
 
         def spread(name: str, stride: Any) -> Any:
-            numbers = self.job.attribute(name)[1](context, builder, frame)  # type: ignore[index]
-            numbers = indices(range(lanes)) if self.across and along else numbers
-            return builder.mul(
-                builder.sext(numbers, place.offsets.ir), broadcast(builder, stride, lanes)
-            )
+            numbers = job.attribute(name)[1](context, builder, frame)  # type: ignore[index]
+            numbers = indices(range(job.vector.lanes)) if self.at.across and spec.along else numbers
+            numbers = builder.sext(numbers, place.offsets.ir)
+            return builder.mul(numbers, broadcast(builder, stride, job.vector.lanes))
 
         offsets = spread("lane_row", batch_stride)
-        if not self.across:
+        if not self.at.across:
             offsets = builder.add(offsets, spread("lane_column", row_stride))
-        start = builder.add(
-            builder.extract_element(origin, I32(slot)), builder.mul(row, batch_stride)
-        )
-        start = builder.add(start, builder.mul(column, row_stride))
+        start = builder.add(builder.mul(row, batch_stride), builder.mul(column, row_stride))
+        start = builder.add(builder.extract_element(origin, I32(slot)), start)
         return cgutils.make_anonymous_struct(builder, [start, offsets, row_stride])
+
+
+def on_operand(function: Any, result: Callable[[VectorType], Any]) -> Any:
+    """Make a function of an operand from one of its `Place`. `result` gives the type that
+    it returns, from the type in which the operand is loaded.
+    """
+
+    def resolve(operand: OperandType, *others: Any) -> Resolved:
+        def definition(spec: Spec) -> Resolved:
+            kind, emit = meaning(function, operand.place(spec)[0], *others)
+            return kind, lambda c, b, at, *values: emit(
+                c, b, operand.locate(spec, c, b, at), *values
+            )
+
+        return late(f"{function.__name__} {operand} {others}", result(operand.loaded), definition)
+
+    return primitive(resolve)
+
+
+def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
+    """Make a function of a cursor and more that calls the kernel's operation's function `name`."""
+
+    def resolve(at: CursorType, *others: Any) -> Resolved:
+        def definition(spec: Spec) -> Resolved:
+            return meaning(getattr(spec.operation, name), at, *others)
+
+        return late(f"operation's {name}", result(at.job), definition)
+
+    return primitive(resolve)
 
 
 def _register(kind: Any) -> None:
@@ -145,6 +197,7 @@ def _register(kind: Any) -> None:
 
 _register(FrameType)
 _register(CursorType)
+register_model(OperandType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.ir))
 
 
 def _pack(_: Any, builder: Any, *members: Any) -> Any:

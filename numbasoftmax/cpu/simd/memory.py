@@ -21,13 +21,13 @@ class PlaceType(types.Type):
     """Where the lanes of one operand lie: an address, each lane's offset from it, and the bytes
     from a column to the next."""
 
-    def __init__(self, dtype: str, access: str, compute: VectorType, native_half: bool) -> None:
-        self.dtype, self.access, self.compute = dtype, access, compute
+    def __init__(self, dtype: str, access: str, loaded: VectorType, native_half: bool) -> None:
+        self.dtype, self.access, self.loaded = dtype, access, loaded
         self.native_half = native_half
-        self.stored = compute.of(_STORED.get(dtype) or getattr(types, dtype))
-        self.offsets = compute.of(types.int64)
+        self.stored = loaded.of(_STORED.get(dtype) or getattr(types, dtype))
+        self.offsets = loaded.of(types.int64)
         self.ir = ir.LiteralStructType([I64, self.offsets.ir, I64])
-        super().__init__(f"{access} {dtype} as {compute} {native_half}")
+        super().__init__(f"{access} {dtype} as {loaded} {native_half}")
 
 
 register_model(PlaceType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.ir))
@@ -50,12 +50,6 @@ def _gather(builder: Any, addresses: Any, kind: VectorType, mask: Any) -> Any:
     pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, kind.lanes))
     name = f"llvm.masked.gather.{kind.suffix}.v{kind.lanes}p0"
     return call(builder, name, kind.ir, pointers, I32(1), mask, kind.ir(None))
-
-
-@primitive
-def present(place: PlaceType) -> Resolved:
-    """Whether the job has this operand. An absent one reads as 0 and ignores what is written."""
-    return types.boolean, lambda *_: ir.IntType(1)(place.access != ABSENT)
 
 
 @primitive
@@ -91,6 +85,8 @@ def read(place: PlaceType, mask: VectorType) -> Resolved:
 def read_one(place: PlaceType) -> Resolved:
     """The first lane, as a number."""
     element = place.stored.ir.element
+    if place.access == ABSENT:
+        return place.stored.element, lambda *_: element(0)
     return place.stored.element, lambda _, b, at: _read(b, b.extract_value(at, 0), element)
 
 
@@ -142,7 +138,7 @@ def fence() -> Resolved:
 
 
 @primitive
-def prefetch(place: PlaceType, ahead: Any) -> Resolved:
+def prefetch_ahead(place: PlaceType, ahead: Any) -> Resolved:
     """Ask for the line `ahead` elements past a dense place. It never faults."""
 
     def emit(_: Any, builder: Any, at: Any, elements: Any) -> None:
