@@ -2,9 +2,10 @@
 
 import multiprocessing
 import os
+import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
+from typing import Any
 
 from tqdm import tqdm
 
@@ -25,20 +26,27 @@ def compile_ahead(work: Sequence[tuple[Case, Contender]], device: Device) -> Non
     workers = min(workers, getattr(device, "free_bytes", workers * WORKER_BYTES) // WORKER_BYTES)
     if workers < LEAST_WORKERS:
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _hush)
-    try:
-        jobs = [pool.submit(_run_once, case, entry, device.kind) for case, entry in work]
-        for _ in tqdm(as_completed(jobs), "compiling", len(jobs), leave=False, disable=None):
-            pass
-    finally:
-        pool.shutdown(cancel_futures=True)
+    context = multiprocessing.get_context("spawn")
+    taken = context.Value("i", 0)
+    arguments = (work, taken, device.kind)
+    crew = [context.Process(target=_worker, args=arguments, daemon=True) for _ in range(workers)]
+    for process in crew:
+        process.start()
+    with tqdm(desc="compiling", total=len(work), leave=False, disable=None) as progress:
+        while any(process.is_alive() for process in crew):
+            time.sleep(0.1)
+            progress.update(min(taken.value, len(work)) - progress.n)
 
 
-def _hush() -> None:
+def _worker(work: Sequence[tuple[Case, Contender]], taken: Any, kind: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-
-
-def _run_once(case: Case, contender: Contender, kind: str) -> None:
     device = open_device(kind)
-    with suppress(Exception), device.active():
-        contender.call(make_inputs(case, device))()
+    while True:
+        with taken.get_lock():
+            place, taken.value = taken.value, taken.value + 1
+        if place >= len(work):
+            os._exit(0)  # the caches are written, and tearing the libraries down takes seconds
+        case, contender = work[place]
+        # A kernel that faults makes `active` raise, which leaves the rest to the other workers.
+        with device.active(), suppress(Exception):
+            contender.call(make_inputs(case, device))()
