@@ -13,7 +13,7 @@ Operations, with their operands ([optional]; "masks" are mask, lengths and causa
     logsumexp                 x, result, [mask]
     softmax_dropout           x, out, index, [masks, bias, temperature, seed]
     softmax_dropout_backward  x, dy, out, index, [masks, bias, temperature, seed]
-    cross_entropy             x, labels, result, [out (the gradient), weight]
+    cross_entropy             x, labels, result, [out (the gradient), weight, peak, log_total]
     label_weight              labels, result: 1 / (the labels in the row that are not ignored)
     total                     x, result, [weight]: the row's sum, times weight
     summary                   x, peak, log_total, [gap]

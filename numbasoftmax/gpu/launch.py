@@ -1,0 +1,35 @@
+"""Turn a job into a runner on a GPU, real or simulated."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ..arrays import Array, Layout, allocator
+from ..job import Job, Runner, Scalars
+from .access import Placed
+from .memory import device, keep_for_replay
+from .plan import Wish, wishes
+from .program import SCRATCH, build
+
+
+def prepare(job: Job, like: Layout) -> Runner:
+    gpu, stream_of, address_of = device(like.device), like.kind.stream, like.kind.address
+
+    @functools.lru_cache(maxsize=16)
+    def variant(wish: Wish, remainders: tuple[int, ...]) -> tuple[Any, ...]:
+        program = build(Placed(job, remainders), gpu.card, wish)
+        scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
+        return gpu.launcher(program), program.numbers, scratch
+
+    def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
+        queue, numbers, allocate = variant(wishes.get(), tuple([a & 15 for a in addresses]))
+        values = [stream_of(array), 0, *addresses]
+        if numbers:
+            values += numbers(scalars)
+        if allocate:
+            scratch = allocate(array)
+            values[SCRATCH] = address_of(scratch)
+            keep_for_replay(array, like, scratch)
+        queue(values)
+
+    return run

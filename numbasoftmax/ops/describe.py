@@ -98,7 +98,7 @@ def _public(name: str, request: Request) -> str:
 
 def _check_devices(request: Request, arrays: dict[str, Layout]) -> None:
     (first, x), *others = ((_public(name, request), array) for name, array in arrays.items())
-    if not x.device.startswith((HOST, "cuda", "simulator")):
+    if not x.device.startswith((HOST, "cuda", "simulator", "phantom")):
         raise TypeError(f"{first} is on {x.device}, but must be on the CPU or a CUDA GPU")
     for name, array in others:
         if array.device != x.device:

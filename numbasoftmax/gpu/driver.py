@@ -1,0 +1,165 @@
+"""A real GPU, through the CUDA driver.
+
+Numba's own launcher costs several times a small kernel, and cannot ask for a cluster. Here a launch
+is one `struct.pack_into` and one foreign call.
+"""
+
+import contextlib
+import ctypes
+import functools
+import operator
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from .compiler import to_cubin
+from .plan import Card
+from .program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
+
+_CODES = {"int64": "q", "float32": "f", "float64": "d"}
+_CONFIG = "7IPPQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
+_SIZE_AT = struct.calcsize(_CONFIG)  # the size of the parameters follows, and then the parameters
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned."""
+    if result[0]:
+        status = cu.CUresult(result[0])
+        full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise (MemoryError if full else RuntimeError)(f"the CUDA driver reports {status.name}")
+    return result[-1]
+
+
+class _Buffers(threading.local):
+    """Where this thread packs its launches."""
+
+    def __init__(self) -> None:
+        memory = (ctypes.c_uint64 * 512)()
+        start = ctypes.addressof(memory)
+        extra = (ctypes.c_void_p * 5)(1, start + _SIZE_AT + 8, 2, start + _SIZE_AT, 0)
+        current = ctypes.c_void_p()
+        self.all = memory, start, ctypes.addressof(extra), current, ctypes.addressof(current), extra
+
+
+_buffers = _Buffers()
+
+
+def _foreign(name: str, arguments: int) -> Any:
+    """A driver function that takes plain integers, which `cuda.bindings` would wrap and check."""
+    address = check(cu.cuGetProcAddress(name.encode(), 12000, 0)[:2])
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)(int(address))
+
+
+class Gpu:
+    def __init__(self, ordinal: int) -> None:
+        check(cu.cuInit(0))
+        device, which = check(cu.cuDeviceGet(ordinal)), cu.CUdevice_attribute
+        major, minor, processors = (
+            check(cu.cuDeviceGetAttribute(getattr(which, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+            for name in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MULTIPROCESSOR_COUNT",
+            )
+        )
+        if (major, minor) < (7, 5):
+            raise RuntimeError(f"the GPU has compute capability {major}.{minor}, but needs 7.5")
+        self.card = Card((major, minor), processors)
+        self.context = check(cu.cuDevicePrimaryCtxRetain(device))
+        self.functions: dict[Kernel, int] = {}
+        self.launch_kernel = _foreign("cuLaunchKernelEx", 4)
+        self.get_context = _foreign("cuCtxGetCurrent", 1)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        check(cu.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def load(self, kernel: Kernel, cluster: int) -> int:
+        if kernel not in self.functions:
+            entry, cubin = to_cubin(kernel)
+            with self.current():
+                function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(cubin)), entry))
+                if cluster > 8:
+                    allow = (
+                        cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                    )
+                    check(cu.cuFuncSetAttribute(function, allow, 1))
+            self.functions[kernel] = int(function)
+        return self.functions[kernel]
+
+    def launcher(self, program: Program) -> Callable[[list[Any]], None]:
+        """A function that queues the program, given the values for its blanks."""
+        steps = [self._packer(launch) for launch in program.launches]
+        context, zeroed = int(self.context), program.zeroed
+        launch_kernel, get_context = self.launch_kernel, self.get_context
+
+        def queue(values: list[Any]) -> None:
+            memory, config, extra, current, current_address, _ = _buffers.all
+            get_context(current_address)
+            if current.value != context:
+                with self.current():
+                    return queue(values)
+            if zeroed:
+                check(cu.cuMemsetD32Async(values[SCRATCH], 0, zeroed // 4, values[STREAM]))
+            for function, pack_into, pick, constants in steps:
+                pack_into(memory, 0, *pick(constants + values))
+                if status := launch_kernel(config, function, None, extra):
+                    check((status,))
+
+        return queue
+
+    def _packer(self, launch: Launch) -> tuple[int, Any, Any, list[int]]:
+        parameters = list(leaves(launch.work))
+        codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
+        attributes = (_cluster(launch.cluster).getPtr(), 1) if launch.cluster > 1 else (0, 0)
+        config = (launch.grid, 1, 1, launch.kernel.block_size, 1, 1, 0, Blank(STREAM), *attributes)
+        fields = [*config, struct.calcsize(codes), *parameters]
+        constants = [0 if isinstance(field, Blank) else field for field in fields]
+        places = (
+            len(fields) + f.index if isinstance(f, Blank) else i for i, f in enumerate(fields)
+        )
+        pack_into = struct.Struct(f"{_CONFIG}Q{codes}").pack_into
+        return (
+            self.load(launch.kernel, launch.cluster),
+            pack_into,
+            operator.itemgetter(*places),
+            constants,
+        )
+
+    def capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(check(cu.cuStreamIsCapturing(stream)))
+
+    def write(self, address: int, values: np.ndarray, stream: int) -> None:
+        """The driver takes its own copy of the values, except in a graph."""
+        with self.current():
+            check(cu.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, stream))
+
+    def follow(self, streams: Sequence[int], others: Sequence[int]) -> None:
+        """Make later work on `streams` wait for what `others` hold now. The host does not wait."""
+        with self.current():
+            for other in others:
+                event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                try:
+                    check(cu.cuEventRecord(event, other))
+                    for stream in streams:
+                        check(cu.cuStreamWaitEvent(stream, event, 0))
+                finally:
+                    cu.cuEventDestroy(event)
+
+
+@functools.cache
+def _cluster(blocks: int) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return attribute

@@ -1,0 +1,55 @@
+"""The options that act where a tile is loaded or stored, whatever the operation and strategy."""
+
+import math
+
+from .instructions import constant, fold_sum, scalar, where
+from .settings import ACCUMULATE, FLOAT, HAS_BIAS, HAS_MASK, MASKED, OP
+from .temperature import divided
+from .tile import cover, load, store
+from .values import Operand, Row, Span, Tile, Work
+
+
+def takes_part(work: Work, span: Span) -> Tile:
+    """What `mask` and `bias` leave. Columns past `lengths` and `causal` are not in the span."""
+    if HAS_MASK and HAS_BIAS:
+        return load(work, work.mask, span, False) & (load(work, work.bias, span, 0.0) != -math.inf)
+    if HAS_MASK:
+        return load(work, work.mask, span, False)
+    return load(work, work.bias, span, 0.0) != -math.inf
+
+
+def load_masked(work: Work, operand: Operand, span: Span, fill: float) -> Tile:
+    values = load(work, operand, span, fill)
+    if MASKED:
+        return where(takes_part(work, span), values, fill)
+    return values
+
+
+def load_logits(work: Work, span: Span) -> Tile:
+    """`x`, and -inf where it is masked. Beside a bias, `x / temperature + bias`."""
+    logits = load(work, work.x, span, -math.inf)
+    if HAS_BIAS:
+        bias = load(work, work.bias, span, 0.0)
+        logits = where(bias == -math.inf, bias, divided(logits, span.row) + bias)
+    if HAS_MASK:
+        logits = where(load(work, work.mask, span, False), logits, -math.inf)
+    return logits
+
+
+def store_result(work: Work, span: Span, values: Tile) -> None:
+    if MASKED:
+        # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.
+        # Reading the mask again in that rare case frees the registers that would remember it.
+        check = fold_sum(values)
+        if scalar(check != check):
+            values = where(takes_part(work, span), values, OP.masked)
+    if ACCUMULATE:
+        values = values + load(work, work.out, span, 0.0)
+    store(work, work.out, span, values)
+
+
+def store_cut_off(work: Work, row: Row, thread: int, chunk: int) -> None:
+    """Write the columns past `lengths` and `causal`, which are never read."""
+    if row.live and not ACCUMULATE:
+        span = cover(work, row, row.length, work.columns, thread, chunk)
+        store(work, work.out, span, constant(OP.masked, FLOAT))

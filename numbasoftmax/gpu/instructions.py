@@ -1,0 +1,279 @@
+"""The instructions that kernels are made of, each defined in NumPy.
+
+The simulator runs these definitions. On a GPU, Numba compiles their twins in `ptx.py` instead.
+Those that say "nested" also take tuples of tiles, such as a summary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..job import FLOATS, ITEMSIZE
+from . import machine
+from .values import Format, Operand, Summary, Tile, Work
+
+
+def nested(function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a function to matching leaves of tuples. A lone leaf goes with each of the others'."""
+    size = next((len(value) for value in values if isinstance(value, tuple)), None)
+    if size is None:
+        return function(*values)
+    columns = (value if isinstance(value, tuple) else (value,) * size for value in values)
+    return tuple(nested(function, *leaves) for leaves in zip(*columns, strict=True))
+
+
+# Making and reshaping tiles
+
+
+def arange(count: int) -> Tile:
+    return np.arange(count).reshape(-1, 1)
+
+
+def constant(value: float, kind: Format) -> Tile:
+    """A float for each row that the thread holds."""
+    return np.full((1, kind.pack), value, kind.compute)
+
+
+def repeat(tile: Tile, count: int) -> Tile:
+    return np.repeat(tile, count, axis=0)
+
+
+def spread(tile: Tile, count: int) -> Tile:
+    """Each integer, followed by the `count - 1` after it."""
+    return (tile + np.arange(count)).reshape(-1, 1)
+
+
+def every(tile: Tile, step: int) -> Tile:
+    return tile[::step]
+
+
+def join(first: Tile, second: Tile) -> Tile:
+    return np.concatenate([first, second])
+
+
+def interleave(tiles: tuple[Tile, ...]) -> Tile:
+    return np.hstack(tiles).reshape(-1, 1)
+
+
+def element(tile: Any, place: int) -> Any:
+    """One column; nested. A tile of one column is the same at every place."""
+    return nested(lambda leaf: leaf[[place % len(leaf)]], tile)
+
+
+def scalar(tile: Tile) -> Any:
+    """The first element as a plain number, to branch or loop on."""
+    return tile.flat[0].item()
+
+
+# Arithmetic; tiles have the usual operators too
+
+
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    """Nested."""
+    return nested(lambda a, b: np.where(condition, a, b), yes, no)
+
+
+def add(first: Any, second: Any) -> Any:
+    """Nested."""
+    return nested(np.add, first, second)
+
+
+def maximum(first: Any, second: Any) -> Tile:
+    """A NaN loses. The exponential of `x - peak` brings it back."""
+    return np.fmax(first, second)
+
+
+def exp2(tile: Tile) -> Tile:
+    """In float32, one hardware instruction, good to 2 units in the last place."""
+    return np.exp2(tile)
+
+
+def log1p(tile: Tile) -> Tile:
+    return np.log1p(tile)
+
+
+def reciprocal(tile: Tile) -> Tile:
+    """In float32, one hardware instruction, where `1 / tile` takes about ten."""
+    return 1 / tile
+
+
+def word(value: Any) -> Tile:
+    """The low 32 bits of integers, unsigned."""
+    return np.atleast_2d(value & 0xFFFFFFFF).astype(np.uint32)
+
+
+def multiply_wide(words: Tile, factor: int) -> tuple[Tile, Tile]:
+    """The high and the low word of each product."""
+    product = words.astype(np.uint64) * np.uint64(factor)
+    return (product >> np.uint64(32)).astype(np.uint32), product.astype(np.uint32)
+
+
+def narrow(value: int) -> int:
+    """Clamp to 32 bits, so that comparing with it takes one instruction instead of two."""
+    return max(-(2**31), min(value, 2**31 - 1))
+
+
+def fold_max(tile: Tile) -> Tile:
+    return np.fmax.reduce(tile, axis=0, keepdims=True)
+
+
+def fold_sum(tile: Any) -> Any:
+    """Nested."""
+    return nested(lambda leaf: leaf.sum(axis=0, keepdims=True), tile)
+
+
+def segment_max(tile: Tile, starts: Tile) -> Tile:
+    """For each element, the maximum of its segment. A segment begins wherever `starts` is true."""
+    return _segments(np.fmax, tile, starts)
+
+
+def segment_sum(tile: Tile, starts: Tile) -> Tile:
+    return _segments(np.add, tile, starts)
+
+
+def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
+    begins = np.concatenate([[True], starts[1:, 0]])
+    return function.reduceat(tile, np.flatnonzero(begins), axis=0)[np.cumsum(begins) - 1]
+
+
+# Memory
+
+
+def offset(index: Any, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """Where the element at a flat index lies, in an array with these sizes and strides."""
+    total = 0
+    for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
+        index, place = divmod(index, size)
+        total = total + place * stride
+    return total + index * strides[0]
+
+
+def pitch(operand: Operand) -> int:
+    """Bytes from one column to the next: a constant, when they are known to be contiguous."""
+    return operand.row[-1]
+
+
+def load(operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
+    """One element from each address, or `fill` where it is not inside."""
+    return _load(operand.format, np.atleast_2d(addresses), inside, fill)
+
+
+def store(operand: Operand, addresses: Any, inside: Any, tile: Tile, first: int) -> None:
+    """One element to each address that is inside, from column `first` of the tile on."""
+    _store(operand.format, np.atleast_2d(addresses), inside, tile, first)
+
+
+def load_vectors(operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
+    """A vector from each address, in one instruction when the operand is aligned."""
+    return _load(operand.format, *_elements(operand, addresses, inside), fill)
+
+
+def store_vectors(operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
+    _store(operand.format, *_elements(operand, addresses, inside), tile, 0)
+
+
+def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
+    kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
+    size = ITEMSIZE[kind.dtype]
+    if (
+        kind.access == "aligned"
+        and (addresses[inside] % min(16, kind.width * kind.pack * size)).any()
+    ):
+        raise ValueError("misaligned address")
+    if kind.access == "shifted":  # the GPU reads the whole of both vectors that this one straddles
+        machine.read(
+            np.concatenate([addresses[inside] & -16, addresses[inside] + 15 | 15]), "uint8"
+        )
+    along = (addresses + np.arange(kind.width) * operand.row[-1]).reshape(-1, 1)
+    return along + np.arange(kind.pack) * size, repeat(inside, kind.width)
+
+
+def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
+    register = kind.compute if kind.dtype in FLOATS else "bool" if kind.dtype == "bool" else "int64"
+    inside = np.broadcast_to(inside, addresses.shape)
+    tile = np.full(addresses.shape, fill, register)
+    tile[inside] = machine.read(addresses[inside], kind.dtype)
+    return tile
+
+
+def _store(kind: Format, addresses: Tile, inside: Any, tile: Tile, first: int) -> None:
+    tile = np.atleast_2d(tile)
+    values = tile if len(tile) == 1 else tile[first : first + len(addresses)]
+    inside, values = (np.broadcast_to(a, addresses.shape) for a in (inside, values))
+    machine.write(addresses[inside], values[inside].astype(kind.dtype))
+
+
+def copy_vectors(targets: Tile, sources: Tile, inside: Tile) -> None:
+    """Move 16 bytes from each source to each target, in global or shared memory."""
+    if ((targets | sources)[inside] % 16).any():
+        raise ValueError("misaligned address")
+    source, target = (spread(a[inside][:, None], 16)[:, 0] for a in (sources, targets))
+    machine.write(target, machine.read(source, "uint8"))
+
+
+def get(addresses: Any, inside: Any, kind: Format) -> Summary:
+    """The summaries stored at some addresses, past L1; where not inside, that of nothing."""
+    size = ITEMSIZE[kind.dtype]
+    places = np.atleast_2d(addresses) + np.arange(kind.pack) * size
+    sums = (_load(kind, places + (i + 1) * kind.pack * size, inside, 0) for i in range(kind.sums))
+    return _load(kind, places, inside, np.finfo(kind.dtype).min), tuple(sums)
+
+
+def put(address: int, summary: Summary, kind: Format) -> None:
+    values = np.concatenate([np.ravel(leaf) for leaf in (summary[0], *summary[1])])
+    machine.write(address + np.arange(len(values)) * values.itemsize, values.astype(kind.dtype))
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def redirect(work: Work, x: int, dy: int) -> Work:
+    """The same work with `x` and `out` at one other address, and `dy` at another."""
+    moved = {"x": x, "out": x, "dy": dy}
+    present = (name for name in moved if name in work._fields)
+    return work._replace(**{n: getattr(work, n)._replace(address=moved[n]) for n in present})
+
+
+def count_up(address: int) -> int:
+    """Add 1 to a 32-bit counter, after this thread's writes and before its reads: the old count."""
+    count = read_count(address)
+    machine.write(np.array([address]), np.array([count + 1], np.int32))
+    return count
+
+
+def read_count(address: int) -> int:
+    """Read a counter before this thread's later reads."""
+    return int(machine.read(np.array([address]), "int32")[0])
+
+
+# Other threads
+
+
+def shuffle_xor(value: Any, distance: int) -> Any:
+    """The value of the lane whose number differs from ours in the bits of `distance`; nested."""
+    return machine.shuffle(value, lambda lane: lane ^ distance)
+
+
+def shuffle_up(value: Any, distance: int) -> Any:
+    """The value of the lane `distance` below ours, or our own if there is none; nested."""
+    return machine.shuffle(value, lambda lane: lane - distance)
+
+
+def cluster_start() -> None:
+    """Say that this block is running, so that others may write to its shared memory."""
+
+
+def cluster_started() -> None:
+    """Wait until every block of the cluster has said so."""
+    machine.meet("cluster")
+
+
+def cluster_sync() -> None:
+    machine.meet("cluster")
+
+
+def in_block(address: int, rank: int) -> int:
+    """The same place in the shared memory of another block of the cluster."""
+    return machine.in_block(address, rank)

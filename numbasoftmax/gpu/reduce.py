@@ -1,0 +1,101 @@
+"""One reduction for every operation: from thread to warp, to block, to cluster.
+
+Each level finds the highest peak, rebases the sums to it once, and adds them. The order is fixed,
+so every thread of a row ends with the same bits, on every run.
+"""
+
+import numpy as np
+
+from .instructions import (
+    add,
+    address_of,
+    arange,
+    cluster_started,
+    cluster_sync,
+    fold_max,
+    fold_sum,
+    get,
+    in_block,
+    maximum,
+    put,
+    shuffle_xor,
+)
+from .settings import (
+    ACROSS,
+    BLOCK_READS,
+    BLOCK_SLOTS,
+    BLOCKS,
+    LANES,
+    OP,
+    PEAKED,
+    SLOT,
+    SUMMARY,
+    THREADS,
+    WARP_READS,
+    WARP_SLOTS,
+    WARPS,
+)
+from .toolchain import cuda
+from .values import Row, Summary
+
+READS = 8  # stored summaries that a thread has in flight
+
+
+def merge(row: Row, first: Summary, second: Summary) -> Summary:
+    if PEAKED:
+        peak = maximum(first[0], second[0])
+        return peak, add(OP.rebase(row, first, peak), OP.rebase(row, second, peak))
+    return first[0], add(first[1], second[1])
+
+
+def across_lanes(row: Row, summaries: Summary, lanes: int) -> Summary:
+    """Merge the summaries that each of some neighbouring threads of a warp holds."""
+    peak, sums = fold_max(summaries[0]), summaries[1]
+    if PEAKED:
+        for step in range(5):
+            if 1 << step < lanes:
+                peak = maximum(peak, shuffle_xor(peak, ACROSS << step))
+        sums = OP.rebase(row, summaries, peak)
+    totals = fold_sum(sums)
+    for step in range(5):
+        if 1 << step < lanes:
+            totals = add(totals, shuffle_xor(totals, ACROSS << step))
+    return peak, totals
+
+
+def across_row(row: Row, summary: Summary) -> Summary:
+    """Merge the summaries of all the threads that share a row."""
+    if LANES > 1:
+        summary = across_lanes(row, summary, LANES)
+    thread = cuda.threadIdx.x // ACROSS % THREADS
+    lane = thread % LANES
+    if WARPS > 1:
+        slots = address_of(cuda.shared.array(WARP_SLOTS, np.uint8, alignment=16))
+        slots += (
+            cuda.threadIdx.x // (ACROSS * THREADS) * WARPS * ACROSS + cuda.threadIdx.x % ACROSS
+        ) * SLOT
+        if lane == 0:
+            put(slots + thread // LANES * ACROSS * SLOT, summary, SUMMARY)
+        cuda.syncthreads()
+        places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
+        summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
+    if BLOCKS > 1:
+        slots = address_of(cuda.shared.array(BLOCK_SLOTS, np.uint8, alignment=16))
+        slots += cuda.threadIdx.x % ACROSS * SLOT
+        cluster_started()
+        for rank in range(thread, BLOCKS, THREADS):  # tell each block, in its own shared memory
+            put(in_block(slots + cuda.blockIdx.x % BLOCKS * ACROSS * SLOT, rank), summary, SUMMARY)
+        cluster_sync()
+        places = slots + (arange(BLOCK_READS) * LANES + lane % BLOCKS) * (ACROSS * SLOT)
+        summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, BLOCKS))
+    return summary
+
+
+def gather(row: Row, address: int, pitch: int, count: int, thread: int) -> Summary:
+    """Merge this thread's share of `count` stored summaries, `pitch` bytes apart."""
+    summary = get(0, False, SUMMARY)
+    for first in range(thread, count, THREADS * READS):
+        places = arange(READS) * THREADS + first
+        stored = get(address + places * pitch, places < count, SUMMARY)
+        summary = merge(row, summary, across_lanes(row, stored, 1))
+    return summary

@@ -1,0 +1,35 @@
+"""Rows that fit in registers: one read and one write.
+
+The same kernel runs with a slice of a warp, a warp, a block or a cluster to each row. For any axis
+but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loads stay coalesced.
+"""
+
+from .hooks import store_cut_off, store_result
+from .instructions import cluster_start
+from .reduce import across_row
+from .settings import ACROSS, BLOCKS, GROUPS, HAS_OUT, LIMITED, OP, PACK, REPORTS, THREADS
+from .tile import cover, locate
+from .toolchain import cuda
+from .values import Work
+
+
+def row_kernel(work: Work) -> None:
+    if BLOCKS > 1:
+        cluster_start()
+    block, place = cuda.blockIdx.x, cuda.threadIdx.x
+    group = block // BLOCKS * GROUPS + place // (ACROSS * THREADS)
+    thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
+    whole_row(work, (group * ACROSS + place % ACROSS) * PACK, thread)
+
+
+def whole_row(work: Work, number: int, thread: int) -> None:
+    row = locate(work, number)
+    if LIMITED:
+        store_cut_off(work, row, thread, 0)
+    span = cover(work, row, 0, row.length, thread, 0)
+    held, summary = OP.summarise(work, span)
+    summary = across_row(row, summary)
+    if HAS_OUT:
+        store_result(work, span, OP.finish(work, span, held, summary))
+    if REPORTS and thread == 0:
+        OP.report(work, row, summary)

@@ -1,0 +1,221 @@
+"""Packed sequences. Blocks get equal stretches of elements, so no sequence is too long or short.
+
+Four launches, whatever the offsets:
+
+1. `border_kernel` finds the sequence that lies over each border between stretches.
+2. `segment_kernel` finishes every sequence that lies inside a stretch, and summarises the pieces of
+   those that do not: the stretch's head and its tail.
+3. `link_kernel` merges the pieces of each such sequence into the tail where it starts.
+4. `mend_kernel` reads those pieces again and finishes them.
+
+Whatever the offsets hold, everything that becomes an address is clamped first.
+"""
+
+import numpy as np
+
+from .instructions import (
+    address_of,
+    arange,
+    element,
+    fold_sum,
+    get,
+    load,
+    narrow,
+    pitch,
+    put,
+    scalar,
+    shuffle_up,
+    store,
+    where,
+    word,
+)
+from .reduce import across_row, gather, merge
+from .settings import (
+    ACROSS,
+    BLOCK_SIZE,
+    GROUPS,
+    LANES,
+    OP,
+    RUN,
+    SEGMENT_SLOTS,
+    SLOT,
+    SUMMARY,
+    THREADS,
+    WARP_SLOTS,
+)
+from .tile import cover, locate, store_run
+from .tile import store as store_tile
+from .toolchain import cuda
+from .values import Row, Run, Summary, Tile, Work
+
+PROBES = 16  # a search narrows this many times with each trip to memory
+SEQUENCE, START, END = 0, 1, 2  # a border's first sequence at or after it, and the one across it
+
+
+def border(work: Work, number: int, field: int) -> int:
+    return scalar(load(work.borders, work.scratch + (number * 3 + field) * 8, True, 0))
+
+
+def open_ends(work: Work, stretch: int) -> tuple[int, int, int, int]:
+    """Where a stretch starts, its head ends, its tail starts, and it ends."""
+    low = stretch * work.stretch
+    high = min(low + work.stretch, work.columns)
+    head_end = min(border(work, stretch, END), high)
+    return low, head_end, max(border(work, stretch + 1, START), head_end), high
+
+
+def piece_slot(work: Work, stretch: int, head: int, is_tail: int) -> int:
+    borders = (work.parts + 1) * 24
+    return work.scratch + borders + ((stretch * work.rows + head) * 2 + is_tail) * SLOT
+
+
+def offsets_at(work: Work, places: Tile, inside: Tile) -> Tile:
+    return load(work.offsets, work.offsets.address + places * pitch(work.offsets), inside, 0)
+
+
+def border_kernel(work: Work) -> None:
+    number = cuda.blockIdx.x * BLOCK_SIZE + cuda.threadIdx.x
+    if number > work.parts:
+        return
+    target = min(number * work.stretch, work.columns)
+    low, high = 0, work.sequences + 1
+    while low < high:
+        step = (high - low + PROBES - 1) // PROBES
+        places = low + (arange(PROBES) + 1) * step - 1
+        below = (offsets_at(work, places, places < high) < target) & (places < high)
+        low += scalar(fold_sum(below)) * step
+        high = min(high, low + step - 1)
+    start, end = 0, work.columns
+    if low > 0:
+        start = max(0, min(scalar(offsets_at(work, low - 1, True)), target))
+    if low <= work.sequences:
+        end = max(target, min(scalar(offsets_at(work, low, True)), end))
+    if end == target or target == 0:
+        start = end = target
+    fields = where(arange(3) == SEQUENCE, low, where(arange(3) == START, start, end))
+    store(work.borders, work.scratch + (number * 3 + arange(3)) * 8, True, fields, 0)
+
+
+def segment_kernel(work: Work) -> None:
+    stretch, thread = cuda.blockIdx.x // work.sets, cuda.threadIdx.x // ACROSS
+    row = locate(work, cuda.blockIdx.x % work.sets * ACROSS + cuda.threadIdx.x % ACROSS)
+    first = (stretch * THREADS + thread) * RUN
+    _, head_end, tail_start, _ = open_ends(work, stretch)
+    marks = mark_starts(work, stretch, thread)
+    starts = (marks & word(1 << arange(RUN))) != 0
+    run = Run(row, first, 0, narrow(row.length - first), starts)
+    held, pieces = OP.summarise(work, run)
+
+    # Of the pieces of sequences in a run, the first and the last go on in other threads.
+    in_first = (marks & word((2 << arange(RUN)) - 1)) == 0
+    in_last = (marks >> word(arange(RUN))) <= 1
+    opening = where(element(in_first, 0), element(pieces, 0), get(0, False, SUMMARY))
+    before, after = link_threads(row, opening, element(pieces, -1), scalar(marks != 0), thread)
+    summaries = where(in_first, before, where(in_last, after, pieces))
+
+    closed = Run(
+        row, first, narrow(head_end - first), narrow(min(tail_start, row.length) - first), starts
+    )
+    store_run(work, work.out, closed, OP.finish(work, run, held, summaries))
+    if row.live and thread == 0:
+        put(piece_slot(work, stretch, row.number, 0), before, SUMMARY)
+    if row.live and thread == THREADS - 1:
+        put(piece_slot(work, stretch, row.number, 1), after, SUMMARY)
+
+
+def mark_starts(work: Work, stretch: int, thread: int) -> Tile:
+    """A word with a bit for each element of the thread's run that starts a sequence."""
+    marks = cuda.shared.array(THREADS, np.uint32)
+    low, high = border(work, stretch, SEQUENCE), border(work, stretch + 1, SEQUENCE)
+    if cuda.threadIdx.x < THREADS:
+        marks[cuda.threadIdx.x] = 0
+    cuda.syncthreads()
+    for sequence in range(low + cuda.threadIdx.x, high, BLOCK_SIZE):
+        place = scalar(offsets_at(work, sequence, True)) - stretch * THREADS * RUN
+        if 0 <= place < THREADS * RUN:
+            cuda.atomic.or_(marks, place // RUN, np.uint32(1 << place % RUN))
+    cuda.syncthreads()
+    return word(marks[thread])
+
+
+def link_threads(
+    row: Row, opening: Summary, closing: Summary, marked: bool, thread: int
+) -> tuple[Summary, Summary]:
+    """The block's summaries of the sequences that run into this thread, and out of it.
+
+    A scan carries each sequence forward with its origin: 1 + the thread where it starts, or 0 for
+    the stretch's head. The thread where it ends then posts the total under that origin.
+    """
+    lane, warp, head = thread % LANES, thread // LANES, cuda.threadIdx.x % ACROSS
+    carried, origin = closing, word(thread + 1 if marked else 0)
+    for step in range(5):
+        if 1 << step < LANES:
+            earlier, earlier_origin = shuffle_up((carried, origin), ACROSS << step)
+            extends = (origin == 0) & (lane >= 1 << step)
+            carried = where(extends, merge(row, earlier, carried), carried)
+            origin = where(extends, earlier_origin, origin)
+
+    ends = address_of(cuda.shared.array(WARP_SLOTS, np.uint8, alignment=16)) + head * SLOT
+    origins = cuda.shared.array(BLOCK_SIZE, np.uint32)
+    if lane == LANES - 1:
+        put(ends + warp * ACROSS * SLOT, carried, SUMMARY)
+        origins[warp * ACROSS + head] = scalar(origin)
+    cuda.syncthreads()
+    entering, entering_origin = get(0, False, SUMMARY), word(0)
+    while warp > 0 and scalar(entering_origin) == 0:
+        warp -= 1
+        entering = merge(row, get(ends + warp * ACROSS * SLOT, True, SUMMARY), entering)
+        entering_origin = word(origins[warp * ACROSS + head])
+    carried = where(origin == 0, merge(row, entering, carried), carried)
+    origin = where(origin == 0, entering_origin, origin)
+    previous = shuffle_up((carried, origin), ACROSS)
+    entering, entering_origin = where(lane == 0, (entering, entering_origin), previous)
+
+    totals = address_of(cuda.shared.array(SEGMENT_SLOTS, np.uint8, alignment=16)) + head * SLOT
+    before = totals + scalar(entering_origin) * (ACROSS * SLOT)
+    after = totals + scalar(origin) * (ACROSS * SLOT)
+    if marked:
+        put(before, merge(row, entering, opening), SUMMARY)
+    if thread == THREADS - 1:
+        put(after, carried, SUMMARY)
+    cuda.syncthreads()
+    return get(before, True, SUMMARY), get(after, True, SUMMARY)
+
+
+def link_kernel(work: Work) -> None:
+    """A warp to each stretch and head."""
+    number, thread = (
+        cuda.blockIdx.x * GROUPS + cuda.threadIdx.x // THREADS,
+        cuda.threadIdx.x % THREADS,
+    )
+    stretch, row = number // work.rows, locate(work, number % work.rows)
+    if stretch >= work.parts:
+        return
+    _, _, tail_start, high = open_ends(work, stretch)
+    if tail_start < high:
+        count = (border(work, stretch + 1, END) - 1) // work.stretch - stretch
+        heads = piece_slot(work, stretch + 1, row.number, 0)
+        later = across_row(row, gather(row, heads, work.rows * 2 * SLOT, count, thread))
+        if thread == 0:
+            tail = piece_slot(work, stretch, row.number, 1)
+            put(tail, merge(row, get(tail, True, SUMMARY), later), SUMMARY)
+
+
+def mend_kernel(work: Work) -> None:
+    """A warp to each end of each stretch: ends are mostly short, and a block would stand idle."""
+    number = cuda.blockIdx.x * GROUPS + cuda.threadIdx.x // (THREADS * ACROSS)
+    stretch, thread = number // 2 // work.sets, cuda.threadIdx.x // ACROSS % THREADS
+    row = locate(work, number // 2 % work.sets * ACROSS + cuda.threadIdx.x % ACROSS)
+    if stretch >= work.parts or not row.live:
+        return
+    low, head_end, tail_start, high = open_ends(work, stretch)
+    if number % 2:
+        low, owner = tail_start, stretch
+    else:
+        high, owner = head_end, border(work, stretch, START) // work.stretch
+    summary = get(piece_slot(work, owner, row.number, 1), True, SUMMARY)
+    for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN)):
+        span = cover(work, row, low, high, thread, chunk)
+        store_tile(
+            work, work.out, span, OP.finish(work, span, OP.summarise(work, span)[0], summary)
+        )

@@ -1,0 +1,57 @@
+"""The constants of one kernel, as template parameters are in C++.
+
+Kernels import these names, and `specialise` rebinds them before each compile. Numba prunes
+`if HAS_MASK:` before it types the branch, so an option that is off costs nothing. The values here
+only document the types.
+"""
+
+from typing import Any
+
+from .values import Format
+
+OP: Any = None  # the operation: a class from `operations`
+FLOAT = Format("float32")  # the type of the arithmetic
+SUMMARY = Format("float32")  # the shape of the operation's summary
+SLOT = 8  # bytes in a stored summary
+LOWEST = -3.4028234663852886e38  # the lowest finite FLOAT
+PEAKED = True  # the summary has a maximum, to which its sums are relative
+REPORTS = False  # the operation writes values that are one a row
+
+# A block is GROUPS x THREADS x ACROSS threads, and ACROSS counts fastest.
+THREADS = 32  # of a block, that share one row
+ACROSS = 1  # neighbouring threads hold neighbouring rows, when those lie together in memory
+GROUPS = 4  # independent sets of rows in a block
+BLOCKS = 1  # in a cluster, that share one row
+LANES = 32  # of a warp, that share one row
+WARPS = 1  # of a block, that share one row
+WARP_READS = 1  # summaries that a thread reads when warps meet
+BLOCK_READS = 1  # and when blocks do
+WARP_SLOTS = 8  # bytes of shared memory for each meeting
+BLOCK_SLOTS = 8
+SEGMENT_SLOTS = 8
+
+# A thread's tile is VECTORS x WIDTH + EDGES columns of PACK rows.
+VECTORS = 8
+WIDTH = 4  # elements that one instruction moves along the row
+RUN = 32  # VECTORS x WIDTH
+PACK = 1  # or across neighbouring rows
+EDGES = 0  # single elements, for the ends of a row that are not whole aligned vectors
+MARGIN = 0  # more columns at each end, so that shifted loads stay inside the row
+FOLDED = False  # the row runs over several axes
+ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
+SHARED_INDEX = False  # a whole row shares one
+
+COPIES = 4  # vectors that a thread stages in shared memory
+STAGE_BYTES = 8192
+SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
+BLOCK_SIZE = 128
+
+SCALED = False
+SMOOTHED = False
+ACCUMULATE = False
+LIMITED = False  # lengths or causal
+MASKED = False  # mask or bias
+
+# Which operands the job has: see `job.py`.
+HAS_BIAS = HAS_CAUSAL = HAS_DY = HAS_GAP = HAS_INDEX = HAS_KEPT = HAS_LABELS = False
+HAS_LENGTHS = HAS_MASK = HAS_OUT = HAS_PEAK = HAS_SEED = HAS_TEMPERATURE = HAS_WEIGHT = False

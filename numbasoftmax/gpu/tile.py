@@ -1,0 +1,154 @@
+"""Which columns a thread holds, and their trip between memory and its registers."""
+
+from typing import Any
+
+from . import instructions as do
+from .instructions import arange, join, offset, pitch, repeat, scalar, spread, where
+from .settings import (
+    BLOCKS,
+    EDGES,
+    FOLDED,
+    HAS_CAUSAL,
+    HAS_LENGTHS,
+    HAS_TEMPERATURE,
+    MARGIN,
+    RUN,
+    SCALED,
+    SEGMENTED,
+    THREADS,
+    VECTORS,
+    WIDTH,
+)
+from .temperature import heat_of
+from .values import Operand, Row, Run, Span, Tile, Work
+
+
+def row_address(work: Work, operand: Operand, number: int) -> int:
+    return operand.address + offset(number, work.sizes, operand.batch)
+
+
+def row_value(work: Work, operand: Operand, number: int) -> Tile:
+    """The value of an operand that has one a row."""
+    return do.load(operand, row_address(work, operand, number), True, 0)
+
+
+def set_row_value(work: Work, operand: Operand, row: Row, value: Tile) -> None:
+    do.store(operand, row_address(work, operand, row.number), row.live, value, 0)
+
+
+def locate(work: Work, number: int) -> Row:
+    """A row. Spare threads get one of length 0, so that they still join every shuffle."""
+    live = number < work.rows
+    number = number if live else 0
+    length = work.columns if live else 0
+    if HAS_CAUSAL:
+        length = max(0, min(length, row_address(work, work.causal, number)))
+    if HAS_LENGTHS:
+        length = max(0, min(length, scalar(row_value(work, work.lengths, number))))
+    if HAS_TEMPERATURE:
+        return Row(number, live, length, heat_of(row_value(work, work.temperature, number)))
+    if SCALED:
+        return Row(number, live, length, work.heat)
+    return Row(number, live, length, 0)
+
+
+def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int) -> Span:
+    """A thread's share of the columns from `low` to `high`: neighbours get neighbouring vectors.
+
+    Columns before the first 16-byte boundary and after the last are dealt out one by one, so odd
+    widths and misaligned rows keep their vectors. Longer rows take further chunks.
+    """
+    team, head, end = THREADS * BLOCKS, 0, high
+    leads = (thread == 0) & (chunk == 0)
+    if EDGES:
+        phase = work.phase + offset(row.number, work.sizes, work.phases) + low
+        head = min(high - low, (-phase & (WIDTH - 1)) + MARGIN)
+        end = low + head + (max(0, high - low - head - MARGIN) & -WIDTH)
+    first = low + head + (chunk * VECTORS * team + thread) * WIDTH
+    steps = arange(VECTORS) * (team * WIDTH)
+    inside = steps < do.narrow(end - first)
+    if EDGES:
+        place = arange(EDGES) * team + thread
+        edges = place + where(place < head, low, end - head)
+        return Span(row, first, steps, inside, edges, (edges < high) & (chunk == 0), leads)
+    return Span(row, first, steps, inside, 0, False, leads)
+
+
+def vector_addresses(work: Work, operand: Operand, span: Span) -> Tile:
+    start = row_address(work, operand, span.row.number)
+    if FOLDED:
+        return start + offset(span.steps + span.first, work.row_sizes, operand.row)
+    return start + span.first * pitch(operand) + span.steps * pitch(operand)
+
+
+def edge_addresses(work: Work, operand: Operand, span: Span) -> Tile:
+    return row_address(work, operand, span.row.number) + span.edges * pitch(operand)
+
+
+def load(work: Work, operand: Operand, span: Any, fill: Any) -> Tile:
+    """The thread's tile of an operand, with `fill` wherever the row has ended."""
+    if SEGMENTED:
+        return load_run(work, operand, span, fill)
+    tile = do.load_vectors(operand, vector_addresses(work, operand, span), span.inside, fill)
+    if EDGES:
+        edges = do.load(operand, edge_addresses(work, operand, span), span.edges_inside, fill)
+        return join(tile, edges)
+    return tile
+
+
+def store(work: Work, operand: Operand, span: Span, tile: Tile) -> None:
+    do.store_vectors(operand, vector_addresses(work, operand, span), span.inside, tile)
+    if EDGES:
+        do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, RUN)
+
+
+def load_run(work: Work, operand: Operand, run: Run, fill: Any) -> Tile:
+    start, places = (
+        row_address(work, operand, run.row.number) + run.first * pitch(operand),
+        arange(RUN),
+    )
+    if run.low <= 0 and run.high >= RUN:
+        return do.load_vectors(
+            operand, start + do.every(places, WIDTH) * pitch(operand), True, fill
+        )
+    inside = (places >= run.low) & (places < run.high)
+    return do.load(operand, start + places * pitch(operand), inside, fill)
+
+
+def store_run(work: Work, operand: Operand, run: Run, tile: Tile) -> None:
+    start, places = (
+        row_address(work, operand, run.row.number) + run.first * pitch(operand),
+        arange(RUN),
+    )
+    if run.low <= 0 and run.high >= RUN:
+        do.store_vectors(operand, start + do.every(places, WIDTH) * pitch(operand), True, tile)
+    elif run.high > max(run.low, 0):
+        inside = (places >= run.low) & (places < run.high)
+        do.store(operand, start + places * pitch(operand), inside, tile, 0)
+
+
+def present(span: Span) -> Tile:
+    """Whether each place of the tile holds a column."""
+    if EDGES:
+        return join(repeat(span.inside, WIDTH), span.edges_inside)
+    return repeat(span.inside, WIDTH)
+
+
+def is_column(span: Span, column: int) -> Tile:
+    matches = spread(span.steps, WIDTH) == do.narrow(column - span.first)
+    if EDGES:
+        return join(matches, span.edges == column)
+    return matches
+
+
+def tile_max(tile: Tile, span: Any) -> Tile:
+    """The maximum of what this thread holds of each row, or of each sequence."""
+    if SEGMENTED:
+        return do.segment_max(tile, span.starts)
+    return do.fold_max(tile)
+
+
+def tile_sum(tile: Tile, span: Any) -> Tile:
+    if SEGMENTED:
+        return do.segment_sum(tile, span.starts)
+    return do.fold_sum(tile)

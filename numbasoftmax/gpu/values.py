@@ -1,0 +1,75 @@
+"""What kernels pass around."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# A block of registers, shaped (columns, rows), that computes and broadcasts like a NumPy array.
+# A number beside a tile takes the tile's type, so float32 never widens by accident.
+Tile = Any
+Sums = tuple[Tile, ...]
+Summary = tuple[Tile, Sums]  # a peak, and sums relative to it
+
+# A kernel's one argument: a named tuple of the job's operands by name, then `sizes` (the batch),
+# `row_sizes`, `rows`, `columns`, and the numbers that the strategy and the operation need.
+Work = Any
+
+
+@dataclass(frozen=True)
+class Format:
+    """How an operand lies in memory. It is part of the operand's type, so it costs no register."""
+
+    dtype: str
+    compute: str = "float32"  # what floats become in a register
+    width: int = 1
+    pack: int = 1
+    access: str = "strided"  # or "aligned", or "shifted": contiguous, but off the 16-byte grid
+    space: str = "global"  # or "streaming", to leave L2 first, or "generic", for shared memory too
+    sums: int = 0  # of a stored summary
+    ampere: bool = True  # has instructions for bfloat16
+
+
+class Operand(NamedTuple):
+    """Strides count bytes."""
+
+    address: int
+    batch: tuple[int, ...]
+    row: tuple[int, ...]
+    format: Format
+
+
+class Heat(NamedTuple):
+    """1 / temperature as `coarse * fine`: the two factors span what one float cannot."""
+
+    coarse: Tile  # a power of two, so it adds no rounding
+    fine: Tile
+    exponent: Tile  # fine * log2(e), rounded once
+    slope: Tile  # fine, but 0 at temperature 0, where the gradient is 0
+
+
+class Row(NamedTuple):
+    number: int
+    live: bool  # False for the spare threads past the last row
+    length: int  # the columns that lengths and causal leave
+    heat: Any  # a Heat, or 0 when no temperature applies
+
+
+class Span(NamedTuple):
+    """The columns of a row that one thread holds."""
+
+    row: Row
+    first: int  # the column of its first vector
+    steps: Tile  # of each vector from there
+    inside: Tile  # whether each vector is in the row
+    edges: Tile  # the columns of its single elements
+    edges_inside: Tile
+    leads: bool  # true for one thread of the row
+
+
+class Run(NamedTuple):
+    """The consecutive elements of packed sequences that one thread holds."""
+
+    row: Row  # the head
+    first: int
+    low: int  # only the elements from low to high, counted from `first`, are touched
+    high: int
+    starts: Tile  # whether a sequence starts at each
