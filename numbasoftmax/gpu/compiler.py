@@ -39,33 +39,43 @@ def load_instructions() -> None:
     importlib.import_module(f"{__package__}.ptx_memory")
 
 
-def to_ptx(kernel: Kernel) -> str:
+def to_lto(kernel: Kernel) -> bytes:
     load_instructions()
-    from .extension import device_function, type_of
-    from .toolchain import cuda
+    from .extension import compile_lto, device_function, type_of
 
-    argument = type_of(filled(kernel.argument, [0]))
-    function = source(kernel, device_function)
-    options = {"cc": kernel.capability, "launch_bounds": kernel.block_size}
-    return cuda.compile_ptx(function, (argument,), **options)[0]
+    arguments = (type_of(filled(kernel.argument, [0])),)
+    blocks = (65536 // (kernel.registers * kernel.block_size),) if kernel.registers else ()
+    function, bounds = source(kernel, device_function), (kernel.block_size, *blocks)
+    return compile_lto(function, arguments, kernel.capability, launch_bounds=bounds)
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """A cubin. The driver would refuse PTX from a compiler newer than itself."""
+def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:
+    """The "ptx" or the "cubin".
+
+    From PTX the linker would make relocatable code, which takes up to twice the registers, and the
+    driver would refuse PTX from a compiler newer than itself. Hence link-time optimisation.
+    """
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    options = LinkerOptions(arch="sm_{}{}".format(*capability))
-    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+    arch = "sm_{}{}".format(*capability)
+    options = LinkerOptions(arch=arch, link_time_optimization=True, ptx=output == "ptx" or None)
+    return bytes(Linker(ObjectCode.from_ltoir(lto), options=options).link(output).code)
 
 
-def to_cubin(kernel: Kernel) -> tuple[bytes, bytes]:
-    """The name of the entry point, and the machine code. Edited kernels stay off the disk."""
+def to_ptx(kernel: Kernel) -> str:
+    return link(to_lto(kernel), kernel.capability, "ptx").rstrip(b"\0").decode()
+
+
+def to_cubin(kernel: Kernel) -> bytes:
+    """Edited kernels stay off the disk."""
 
     def build() -> bytes:
-        ptx = to_ptx(kernel)
-        entry = re.findall(r"\.entry (\w+)", ptx)[0]
-        return entry.encode() + b"\0" + assemble(ptx, kernel.capability)
+        return link(to_lto(kernel), kernel.capability, "cubin")
 
     key = f"{cache.fingerprint('gpu')} {require_toolchain()} {kernel}"
-    entry, _, cubin = (build() if kernel.edits else cache.fetch(key, build)).partition(b"\0")
-    return entry, cubin
+    return build() if kernel.edits else cache.fetch(key, build)
+
+
+def entry_point(cubin: bytes) -> bytes:
+    """The kernel's mangled name, from the section that holds its parameters."""
+    return re.findall(rb"\.nv\.constant0\.(\w+)", cubin)[0]

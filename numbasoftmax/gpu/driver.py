@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from .compiler import to_cubin
+from .compiler import entry_point, to_cubin
 from .plan import Card
 from .program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
 
@@ -84,9 +84,10 @@ class Gpu:
 
     def load(self, kernel: Kernel, cluster: int) -> int:
         if kernel not in self.functions:
-            entry, cubin = to_cubin(kernel)
+            cubin = to_cubin(kernel)
             with self.current():
-                function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(cubin)), entry))
+                module = check(cu.cuModuleLoadData(cubin))
+                function = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
                 if cluster > 8:
                     allow = (
                         cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED

@@ -5,7 +5,9 @@ It teaches Numba two types, tiles and compile-time constants, and hands `ptx.py`
 
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from llvmlite import ir
@@ -13,11 +15,13 @@ from llvmlite import ir
 from .toolchain import cuda
 
 # isort: split
-from numba.cuda import cgutils, types
+from numba.cuda import cgutils, dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.core.imputils import builtin_registry
+from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import (
     lower_builtin,
     models,
-    register_jitable,
     register_model,
     typeof_impl,
 )
@@ -51,16 +55,7 @@ class FormatType(types.Type):
 register_model(TileType)(lambda manager, t: models.PrimitiveModel(manager, t, t.llvm))
 register_model(FormatType)(lambda manager, t: models.StructModel(manager, t, []))
 typeof_impl.register(Format)(lambda value, _: FormatType(value))
-
-
-@functools.cache
-def _register_constants() -> None:
-    from numba.cuda.core.imputils import builtin_registry
-
-    builtin_registry.lower_constant(FormatType)(lambda c, b, t, _: c.get_value_type(t)(None))
-
-
-_register_constants()
+builtin_registry.lower_constant(FormatType)(lambda c, b, t, _: c.get_value_type(t)(None))
 
 
 def type_of(value: Any) -> Any:
@@ -93,7 +88,9 @@ def _unwrap(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> 
             _unwrap(context, builder, k, builder.extract_value(value, i))
             for i, k in enumerate(kind)
         ]
-        return kind.instance_class(*items) if hasattr(kind, "fields") else tuple(items)
+        return (
+            kind.instance_class(*items) if isinstance(kind, types.BaseNamedTuple) else tuple(items)
+        )
     if isinstance(kind, types.Array):
         return context.make_array(kind)(context, builder, value).data
     if isinstance(kind, types.Integer):
@@ -128,7 +125,7 @@ def compiles(function: Callable[..., Any], operator: bool = False) -> Callable[[
 
         @functools.cache
         def result_type(kinds: tuple[Any, ...]) -> Any:
-            context = cuda.descriptor.cuda_target.target_context
+            context = cuda_target.target_context
             shape = ir.FunctionType(ir.VoidType(), [context.get_value_type(k) for k in kinds])
             trial = ir.Function(ir.Module(), shape, "trial")
             return type_of(
@@ -161,4 +158,12 @@ def _operand_patterns() -> Iterator[tuple[Any, ...]]:
 
 
 def device_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    return register_jitable(forceinline=True)(function)
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
+def compile_lto(kernel: Any, arguments: Any, capability: tuple[int, int], **options: Any) -> bytes:
+    """`cuda.compile`, which would ask the current GPU what to compile device functions for."""
+    card = SimpleNamespace(compute_capability=capability)
+    options |= {"device": False, "abi": "numba", "output": "ltoir"}
+    with global_compiler_lock, patch.object(dispatcher, "get_current_device", lambda: card):
+        return bytes(cuda.compile(kernel, arguments, cc=capability, **options)[0])

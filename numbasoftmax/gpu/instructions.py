@@ -11,7 +11,7 @@ import numpy as np
 
 from ..job import FLOATS, ITEMSIZE
 from . import machine
-from .values import Format, Operand, Summary, Tile, Work
+from .values import Divisor, Format, Operand, Summary, Tile, Work
 
 
 def nested(function: Callable[..., Any], *values: Any) -> Any:
@@ -140,11 +140,16 @@ def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
 # Memory
 
 
-def offset(index: Any, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """Where the element at a flat index lies, in an array with these sizes and strides."""
+def divide(number: Any, by: Divisor) -> tuple[Any, Any]:
+    """`divmod` of a number that is not negative."""
+    return divmod(number, by.size)
+
+
+def offset(index: Any, sizes: tuple[Divisor, ...], strides: tuple[int, ...]) -> Any:
+    """Where the element at a flat index lies, given the sizes of all axes but the first."""
     total = 0
-    for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
-        index, place = divmod(index, size)
+    for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
+        index, place = divide(index, size)
         total = total + place * stride
     return total + index * strides[0]
 

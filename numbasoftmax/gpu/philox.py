@@ -49,18 +49,20 @@ def is_kept(work: Work, span: Span) -> Tile:
     seed = work.key
     if HAS_SEED:
         seed = scalar(load(work.seed, work.seed.address, True, 0))
-    starts = vector_addresses(work, work.index, span)
+    starts = vector_addresses(work, work.mask_index, span)
     if ALIGNED_INDEX:
         words = interleave(philox(every(spread(starts, WIDTH), 4) >> 2, work.offset, seed))
     elif SHARED_INDEX:
         words = repeat(
-            word_at(arange(1) + row_address(work, work.index, span.row.number), work.offset, seed),
+            word_at(
+                arange(1) + row_address(work, work.mask_index, span.row.number), work.offset, seed
+            ),
             RUN,
         )
     else:
-        along = spread(starts * 0, WIDTH) * work.index.row[-1]
+        along = spread(starts * 0, WIDTH) * work.mask_index.row[-1]
         words = word_at(repeat(starts, WIDTH) + along, work.offset, seed)
     if EDGES:
-        words = join(words, word_at(edge_addresses(work, work.index, span), work.offset, seed))
+        words = join(words, word_at(edge_addresses(work, work.mask_index, span), work.offset, seed))
     # A threshold of 2**32 is no word, and keeps nothing.
     return (words >= word(work.threshold)) & (work.threshold < 2**32)

@@ -44,6 +44,7 @@ class Plan:
     pack: int = 1
     groups: int = 1
     steps: int = 1  # chunks in a part of a split row, or rows that staged threads take in turn
+    registers: int = 0
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
 
     @property
@@ -63,6 +64,7 @@ class Wish(NamedTuple):
     pack: int | None = None
     block_size: int | None = None
     slack: int | None = None
+    registers: int | None = None
     edits: tuple[tuple[str, Any], ...] = ()
 
 
@@ -102,6 +104,11 @@ def power_of_two(n: int) -> int:
 
 
 def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
+    chosen = _choose(placed, card, wish)
+    return replace(chosen, registers=wish.registers or chosen.registers)
+
+
+def _choose(placed: Placed, card: Card, wish: Wish) -> Plan:
     if placed.job.get("offsets"):
         return _segments(placed, wish)
     if hasattr(OPERATIONS[placed.job.operation], "compute"):

@@ -14,7 +14,7 @@ from .access import STREAMED, Placed
 from .operations import OPERATIONS
 from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, plan
 from .temperature import host_heat
-from .values import Format, Heat, Operand, Work
+from .values import Format, Heat, Operand, Work, divisor
 
 STREAM, SCRATCH, ADDRESSES = 0, 1, 2  # where these lie among a call's values; its numbers follow
 Numbers = Callable[[Scalars], Sequence[Any]]
@@ -37,6 +37,7 @@ class Kernel:
     argument: Work  # with every integer 0
     fields: tuple[str, ...]
     block_size: int
+    registers: int  # the most that a thread may have, or 0 to leave it to the compiler
     capability: tuple[int, int]
     edits: tuple[tuple[str, Any], ...]
 
@@ -110,6 +111,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
             argument,
             work._fields,
             shape.block_size,
+            shape.registers,
             card.capability,
             wish.edits,
         )
@@ -124,7 +126,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         part_bytes = held * placed.itemsize * (2 if job.get("dy") else 1)
         lag = min(parts + chosen.slack // part_bytes, pieces) if job.get("out") else 0
         fields = {
-            "parts": parts,
+            "parts": divisor(parts),
             "steps": chosen.steps,
             "pieces": pieces,
             "lag": lag,
@@ -138,7 +140,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         launches = [launch("staged.staged_kernel", chosen, grid, steps=chosen.steps)]
     elif chosen.strategy == "pointwise":
         grid = ceil_div(job.rows * chunks, chosen.groups)
-        launches = [launch("pointwise.pointwise_kernel", chosen, grid, parts=chunks)]
+        launches = [launch("pointwise.pointwise_kernel", chosen, grid, parts=divisor(chunks))]
     elif chosen.strategy == "segments":
         stretch = chosen.threads * chosen.vectors * chosen.width
         parts = ceil_div(job.columns, stretch)
@@ -149,8 +151,9 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
             scratch=Blank(SCRATCH),
             borders=borders,
             parts=parts,
-            sets=sets,
-            stretch=stretch,
+            sets=divisor(sets),
+            heads=divisor(job.rows),
+            stretch=divisor(stretch),
             sequences=job.sequences,
         )
         warp = replace(chosen, threads=32, across=1, groups=4)
@@ -264,9 +267,11 @@ def _work(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Work:
     for place, (name, dtype, *strides) in enumerate(job.operands):
         batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)
         address: Any = Blank(ADDRESSES + place)
-        operands[name] = Operand(address, batch, row, formats[name])
-    sizes = {"sizes": job.batch, "row_sizes": job.row, "rows": job.rows, "columns": job.columns}
-    fields = operands | sizes | fields
+        field = "mask_index" if name == "index" else name  # a tuple has a method of that name
+        operands[field] = Operand(address, batch, row, formats[name])
+    sizes, row_sizes = (tuple(map(divisor, shape[1:])) for shape in (job.batch, job.row))
+    shapes = {"sizes": sizes, "row_sizes": row_sizes, "rows": job.rows, "columns": job.columns}
+    fields = operands | shapes | fields
     return work_type(tuple(fields))(**fields)
 
 

@@ -21,7 +21,7 @@ from .values import Format, Tile
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 REGISTERS = {"float32": F32, "float64": F64}
-_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+_CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
 def twin(emit: Callable[..., Any]) -> Callable[..., Any]:

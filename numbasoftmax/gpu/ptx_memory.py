@@ -11,8 +11,8 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
 from ..job import FLOATS, ITEMSIZE
-from .ptx import F32, F64, I1, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, twin
-from .values import Format, Operand, Summary, Tile
+from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, twin
+from .values import Divisor, Format, Operand, Summary, Tile
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _LOADS = {"global": "ld.global", "streaming": "ld.global", "generic": "ld", "fresh": "ld.volatile"}
@@ -24,6 +24,10 @@ def _registers(first: int, count: int) -> str:
     return f"{{{names}}}" if count > 1 else names
 
 
+def _only_if(flag: int, instruction: str) -> str:
+    return f"{{ .reg .pred p; setp.ne.u32 p, ${flag}, 0; @p {instruction}; }}"
+
+
 def read(
     b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: list[Any]
 ) -> list[Any]:
@@ -33,13 +37,13 @@ def read(
         return read(b, space, address, inside, 16, fill[:4]) + rest
     n = len(fill)
     text = "".join(f"mov.b32 ${i}, ${n + 2 + i}; " for i in range(n))
-    text += f"@${n + 1} {_LOADS[space]}.{_SHAPES[size]} {_registers(0, n)}, [${n}];"
-    return asm(b, text, [I32] * n, cast(b, address, I64), cast(b, inside, I1), *fill, memory=True)
+    text += _only_if(n + 1, f"{_LOADS[space]}.{_SHAPES[size]} {_registers(0, n)}, [${n}]")
+    return asm(b, text, [I32] * n, cast(b, address, I64), cast(b, inside, I32), *fill, memory=True)
 
 
 def write(b: IRBuilder, space: str, address: Any, inside: Any, size: int, words: list[Any]) -> None:
-    text = f"@$1 {_STORES[space]}.{_SHAPES[size]} [$0], {_registers(2, len(words))};"
-    asm(b, text, [], cast(b, address, I64), cast(b, inside, I1), *words, memory=True)
+    text = _only_if(1, f"{_STORES[space]}.{_SHAPES[size]} [$0], {_registers(2, len(words))}")
+    asm(b, text, [], cast(b, address, I64), cast(b, inside, I32), *words, memory=True)
 
 
 def unpack(b: IRBuilder, kind: Format, words: list[Any], count: int) -> list[Any]:
@@ -154,12 +158,20 @@ def _write_values(
 
 
 @twin
-def offset(b: IRBuilder, index: Any, sizes: tuple[Any, ...], strides: tuple[Any, ...]) -> Any:
+def divide(b: IRBuilder, number: Any, by: Divisor) -> tuple[Any, Any]:
+    number = cast(b, number, I64)
+    high = asm(b, "mul.hi.u64 $0, $1, $2;", [I64], b.shl(number, I64(1)), by.multiplier)[0]
+    quotient = b.lshr(high, by.shift)
+    return quotient, b.sub(number, b.mul(quotient, by.size))
+
+
+@twin
+def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[Any, ...]) -> Any:
     def one(index: Any) -> Any:
         index, total = cast(b, index, I64), I64(0)
-        for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
-            outer = b.udiv(index, size)
-            index, total = outer, b.add(total, b.mul(b.sub(index, b.mul(outer, size)), stride))
+        for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
+            index, place = divide(b, index, size)
+            total = b.add(total, b.mul(place, stride))
         return b.add(total, b.mul(index, strides[0]))
 
     return each(one, index) if isinstance(index, np.ndarray) else one(index)

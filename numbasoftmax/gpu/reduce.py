@@ -6,6 +6,7 @@ so every thread of a row ends with the same bits, on every run.
 
 import numpy as np
 
+from .grid import block_index, thread_index
 from .instructions import (
     add,
     address_of,
@@ -67,12 +68,12 @@ def across_row(row: Row, summary: Summary) -> Summary:
     """Merge the summaries of all the threads that share a row."""
     if LANES > 1:
         summary = across_lanes(row, summary, LANES)
-    thread = cuda.threadIdx.x // ACROSS % THREADS
+    thread = thread_index() // ACROSS % THREADS
     lane = thread % LANES
     if WARPS > 1:
         slots = address_of(cuda.shared.array(WARP_SLOTS, np.uint8, alignment=16))
         slots += (
-            cuda.threadIdx.x // (ACROSS * THREADS) * WARPS * ACROSS + cuda.threadIdx.x % ACROSS
+            thread_index() // (ACROSS * THREADS) * WARPS * ACROSS + thread_index() % ACROSS
         ) * SLOT
         if lane == 0:
             put(slots + thread // LANES * ACROSS * SLOT, summary, SUMMARY)
@@ -81,10 +82,10 @@ def across_row(row: Row, summary: Summary) -> Summary:
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
         slots = address_of(cuda.shared.array(BLOCK_SLOTS, np.uint8, alignment=16))
-        slots += cuda.threadIdx.x % ACROSS * SLOT
+        slots += thread_index() % ACROSS * SLOT
         cluster_started()
         for rank in range(thread, BLOCKS, THREADS):  # tell each block, in its own shared memory
-            put(in_block(slots + cuda.blockIdx.x % BLOCKS * ACROSS * SLOT, rank), summary, SUMMARY)
+            put(in_block(slots + block_index() % BLOCKS * ACROSS * SLOT, rank), summary, SUMMARY)
         cluster_sync()
         places = slots + (arange(BLOCK_READS) * LANES + lane % BLOCKS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, BLOCKS))

@@ -4,19 +4,19 @@ The same kernel runs with a slice of a warp, a warp, a block or a cluster to eac
 but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loads stay coalesced.
 """
 
+from .grid import block_index, thread_index
 from .hooks import store_cut_off, store_result
 from .instructions import cluster_start
 from .reduce import across_row
 from .settings import ACROSS, BLOCKS, GROUPS, HAS_OUT, LIMITED, OP, PACK, REPORTS, THREADS
 from .tile import cover, locate
-from .toolchain import cuda
 from .values import Work
 
 
 def row_kernel(work: Work) -> None:
     if BLOCKS > 1:
         cluster_start()
-    block, place = cuda.blockIdx.x, cuda.threadIdx.x
+    block, place = block_index(), thread_index()
     group = block // BLOCKS * GROUPS + place // (ACROSS * THREADS)
     thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
     whole_row(work, (group * ACROSS + place % ACROSS) * PACK, thread)

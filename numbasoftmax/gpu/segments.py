@@ -13,9 +13,11 @@ Whatever the offsets hold, everything that becomes an address is clamped first.
 
 import numpy as np
 
+from .grid import block_index, thread_index
 from .instructions import (
     address_of,
     arange,
+    divide,
     element,
     fold_sum,
     get,
@@ -58,8 +60,8 @@ def border(work: Work, number: int, field: int) -> int:
 
 def open_ends(work: Work, stretch: int) -> tuple[int, int, int, int]:
     """Where a stretch starts, its head ends, its tail starts, and it ends."""
-    low = stretch * work.stretch
-    high = min(low + work.stretch, work.columns)
+    low = stretch * work.stretch.size
+    high = min(low + work.stretch.size, work.columns)
     head_end = min(border(work, stretch, END), high)
     return low, head_end, max(border(work, stretch + 1, START), head_end), high
 
@@ -74,10 +76,10 @@ def offsets_at(work: Work, places: Tile, inside: Tile) -> Tile:
 
 
 def border_kernel(work: Work) -> None:
-    number = cuda.blockIdx.x * BLOCK_SIZE + cuda.threadIdx.x
+    number = block_index() * BLOCK_SIZE + thread_index()
     if number > work.parts:
         return
-    target = min(number * work.stretch, work.columns)
+    target = min(number * work.stretch.size, work.columns)
     low, high = 0, work.sequences + 1
     while low < high:
         step = (high - low + PROBES - 1) // PROBES
@@ -97,8 +99,8 @@ def border_kernel(work: Work) -> None:
 
 
 def segment_kernel(work: Work) -> None:
-    stretch, thread = cuda.blockIdx.x // work.sets, cuda.threadIdx.x // ACROSS
-    row = locate(work, cuda.blockIdx.x % work.sets * ACROSS + cuda.threadIdx.x % ACROSS)
+    (stretch, heads), thread = divide(block_index(), work.sets), thread_index() // ACROSS
+    row = locate(work, heads * ACROSS + thread_index() % ACROSS)
     first = (stretch * THREADS + thread) * RUN
     _, head_end, tail_start, _ = open_ends(work, stretch)
     marks = mark_starts(work, stretch, thread)
@@ -127,10 +129,10 @@ def mark_starts(work: Work, stretch: int, thread: int) -> Tile:
     """A word with a bit for each element of the thread's run that starts a sequence."""
     marks = cuda.shared.array(THREADS, np.uint32)
     low, high = border(work, stretch, SEQUENCE), border(work, stretch + 1, SEQUENCE)
-    if cuda.threadIdx.x < THREADS:
-        marks[cuda.threadIdx.x] = 0
+    if thread_index() < THREADS:
+        marks[thread_index()] = 0
     cuda.syncthreads()
-    for sequence in range(low + cuda.threadIdx.x, high, BLOCK_SIZE):
+    for sequence in range(low + thread_index(), high, BLOCK_SIZE):
         place = scalar(offsets_at(work, sequence, True)) - stretch * THREADS * RUN
         if 0 <= place < THREADS * RUN:
             cuda.atomic.or_(marks, place // RUN, np.uint32(1 << place % RUN))
@@ -146,7 +148,7 @@ def link_threads(
     A scan carries each sequence forward with its origin: 1 + the thread where it starts, or 0 for
     the stretch's head. The thread where it ends then posts the total under that origin.
     """
-    lane, warp, head = thread % LANES, thread // LANES, cuda.threadIdx.x % ACROSS
+    lane, warp, head = thread % LANES, thread // LANES, thread_index() % ACROSS
     carried, origin = closing, word(thread + 1 if marked else 0)
     for step in range(5):
         if 1 << step < LANES:
@@ -185,15 +187,16 @@ def link_threads(
 def link_kernel(work: Work) -> None:
     """A warp to each stretch and head."""
     number, thread = (
-        cuda.blockIdx.x * GROUPS + cuda.threadIdx.x // THREADS,
-        cuda.threadIdx.x % THREADS,
+        block_index() * GROUPS + thread_index() // THREADS,
+        thread_index() % THREADS,
     )
-    stretch, row = number // work.rows, locate(work, number % work.rows)
+    stretch, head = divide(number, work.heads)
+    row = locate(work, head)
     if stretch >= work.parts:
         return
     _, _, tail_start, high = open_ends(work, stretch)
     if tail_start < high:
-        count = (border(work, stretch + 1, END) - 1) // work.stretch - stretch
+        count = divide(border(work, stretch + 1, END) - 1, work.stretch)[0] - stretch
         heads = piece_slot(work, stretch + 1, row.number, 0)
         later = across_row(row, gather(row, heads, work.rows * 2 * SLOT, count, thread))
         if thread == 0:
@@ -203,16 +206,16 @@ def link_kernel(work: Work) -> None:
 
 def mend_kernel(work: Work) -> None:
     """A warp to each end of each stretch: ends are mostly short, and a block would stand idle."""
-    number = cuda.blockIdx.x * GROUPS + cuda.threadIdx.x // (THREADS * ACROSS)
-    stretch, thread = number // 2 // work.sets, cuda.threadIdx.x // ACROSS % THREADS
-    row = locate(work, number // 2 % work.sets * ACROSS + cuda.threadIdx.x % ACROSS)
+    number = block_index() * GROUPS + thread_index() // (THREADS * ACROSS)
+    (stretch, heads), thread = divide(number // 2, work.sets), thread_index() // ACROSS % THREADS
+    row = locate(work, heads * ACROSS + thread_index() % ACROSS)
     if stretch >= work.parts or not row.live:
         return
     low, head_end, tail_start, high = open_ends(work, stretch)
     if number % 2:
         low, owner = tail_start, stretch
     else:
-        high, owner = head_end, border(work, stretch, START) // work.stretch
+        high, owner = head_end, divide(border(work, stretch, START), work.stretch)[0]
     summary = get(piece_slot(work, owner, row.number, 1), True, SUMMARY)
     for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN)):
         span = cover(work, row, low, high, thread, chunk)

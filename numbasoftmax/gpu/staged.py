@@ -6,6 +6,7 @@ copies them back.
 
 import numpy as np
 
+from .grid import block_index, thread_index
 from .instructions import address_of, arange, copy_vectors, load, narrow, pitch, redirect, store
 from .rows import whole_row
 from .settings import BLOCK_SIZE, COPIES, GROUPS, HAS_DY, HAS_OUT, STAGE_BYTES, THREADS
@@ -14,7 +15,7 @@ from .values import Operand, Work
 
 
 def staged_kernel(work: Work) -> None:
-    first = cuda.blockIdx.x * work.steps * GROUPS
+    first = block_index() * work.steps * GROUPS
     skipped = first * work.x.batch[0]
     size = min(work.steps * GROUPS, work.rows - first) * work.x.batch[0]
     stage = dy_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
@@ -25,8 +26,8 @@ def staged_kernel(work: Work) -> None:
     cuda.syncthreads()
     staged = redirect(work, stage - skipped, dy_stage - skipped)
     for step in range(work.steps):
-        number = first + step * GROUPS + cuda.threadIdx.x // THREADS
-        whole_row(staged, number, cuda.threadIdx.x % THREADS)
+        number = first + step * GROUPS + thread_index() // THREADS
+        whole_row(staged, number, thread_index() % THREADS)
     if HAS_OUT:
         cuda.syncthreads()
         copy(work.x, work.out.address + skipped, stage, size)
@@ -34,8 +35,8 @@ def staged_kernel(work: Work) -> None:
 
 def copy(like: Operand, target: int, source: int, size: int) -> None:
     """The block moves `size` bytes. Only the last has elements left after its vectors."""
-    own, steps = cuda.threadIdx.x * 16, arange(COPIES) * (BLOCK_SIZE * 16)
+    own, steps = thread_index() * 16, arange(COPIES) * (BLOCK_SIZE * 16)
     copy_vectors(target + own + steps, source + own + steps, steps < narrow(size - own - 15))
-    left_over = (size & -16) + cuda.threadIdx.x * pitch(like)
+    left_over = (size & -16) + thread_index() * pitch(like)
     if left_over < size:
         store(like, target + left_over, True, load(like, source + left_over, True, 0.0), 0)

@@ -9,8 +9,8 @@ Tile = Any
 Sums = tuple[Tile, ...]
 Summary = tuple[Tile, Sums]  # a peak, and sums relative to it
 
-# A kernel's one argument: a named tuple of the job's operands by name, then `sizes` (the batch),
-# `row_sizes`, `rows`, `columns`, and the numbers that the strategy and the operation need.
+# A kernel's one argument: a named tuple of the job's operands by name, `rows`, `columns`, `sizes`
+# and `row_sizes` (of all axes but the first), and what else the strategy and the operation need.
 Work = Any
 
 
@@ -35,6 +35,20 @@ class Operand(NamedTuple):
     batch: tuple[int, ...]
     row: tuple[int, ...]
     format: Format
+
+
+class Divisor(NamedTuple):
+    """A size, and the multiplier and shift that divide by it: a GPU has no integer divider."""
+
+    size: int
+    multiplier: int
+    shift: int
+
+
+def divisor(size: int) -> Divisor:
+    """Exact for dividends below 2**63 (Granlund and Montgomery). The multiplier is kept signed."""
+    shift = (size - 1).bit_length()
+    return Divisor(size, -(-(1 << (63 + shift)) // size) - 2**64, shift)
 
 
 class Heat(NamedTuple):
