@@ -48,8 +48,13 @@ class Device:
         return np.asarray(array)
 
     def size(self, full, simulated):
-        """The simulator takes a block of threads as long as a GPU takes a gigabyte."""
+        """The simulator needs small inputs."""
         return simulated if self.name == "simulator" else full
+
+    @property
+    def width(self):
+        """An odd width that the forced strategy can hold."""
+        return 75 if self.strategy == "staged" else self.size(523, 75)
 
     def put(self, array):
         return Placed(self, array).array

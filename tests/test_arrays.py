@@ -130,7 +130,7 @@ def test_many_axes_that_do_not_merge(device):
 @on(CPU, *FORCED, sanitize=True)
 @pytest.mark.parametrize("operand", ["dy", "y", "out"])
 def test_each_operand_misaligned_on_its_own(device, operand):
-    x = normal((2, device.size(2048, 72)))
+    x = normal((2, device.width // 8 * 8))
     arguments = arguments_for("softmax_backward", x) | {"out": poisoned(x.shape)}
     device.check("softmax_backward", **arguments | {operand: shifted(arguments[operand])})
 
@@ -156,7 +156,7 @@ def test_every_function_with_each_operand_misaligned(device, name, dtype):
 @every_strategy
 @combinations("name", ["softmax", "softmax_backward", LOSSES[1]])
 def test_out_may_be_the_input_in_every_strategy(device, name):
-    arguments = arguments_for(name, normal((2, device.size(523, 75))))
+    arguments = arguments_for(name, normal((2, device.width)))
     device.check(name, **arguments, out=arguments[WRITES_OUT[name]])
 
 

@@ -47,7 +47,7 @@ def test_reductions_and_smoothing(device, name, reduction, label_smoothing):
 @every_strategy
 @combinations("dtype", FLOATS[:2], quick=lambda dtype: dtype == float32)
 def test_smoothing_in_place_with_labels_at_both_ends(device, dtype):
-    logits = normal((3, device.size(523, 75)), dtype)
+    logits = normal((3, device.width), dtype)
     labels = np.array([0, -100, logits.shape[1] - 1])
     logits[1] = nan
     device.check(WITH_GRAD, logits=logits, labels=labels, label_smoothing=0.1, out=logits)

@@ -173,7 +173,7 @@ def test_masks_are_independent_across_seeds_offsets_and_places(device):
 
 @every_strategy
 def test_the_fused_form_equals_dropout_of_softmax(device):
-    x = normal((3, device.size(523, 75)))
+    x = normal((3, device.width))
     two_steps = device.run("dropout", x=device.run("softmax", x=x), p=0.25, seed=7)
     assert_close(device.run("softmax_dropout", x=x, p=0.25, seed=7), two_steps)
 

@@ -54,7 +54,7 @@ def test_each_kind_alone(device, name, kind):
 @on(CPU, *FORCED, sanitize=True)
 @combinations("name", MASKED, quick=lambda name: name in ("softmax", "log_softmax_backward"))
 def test_masks_given_together_intersect(device, name):
-    x = normal(device.size((2, 3, 523), (1, 2, 75)))
+    x = normal((2, 2, device.width))
     arguments = arguments_for(name, x, temperature=0.7, **masks_for(x.shape))
     device.check(name, **spoil_what_is_masked(arguments))
 

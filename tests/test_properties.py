@@ -62,7 +62,7 @@ def check_random_call(device, seed):
     name, dtype = pick(rng, cases.EVERY_FUNCTION), pick(rng, cases.FLOATS)
     shape = [int(n) for n in rng.integers(1, device.size(6, 4), rng.integers(1, device.size(5, 4)))]
     long_axis = -1 if rng.random() < 0.7 else rng.integers(len(shape))
-    shape[long_axis] = int(2 ** rng.uniform(0, device.size(13, 6)))
+    shape[long_axis] = int(2 ** rng.uniform(0, device.size(13, 9)))
     x = normal(shape, dtype, seed)
     if name in cases.FORWARD and rng.random() < 0.3:
         x[~coin_flips(shape, seed + 1)] = -inf

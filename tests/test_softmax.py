@@ -31,6 +31,7 @@ from devices import (
     every_strategy,
     on,
 )
+from numbasoftmax.gpu.phantom import programs
 
 import numbasoftmax as ns
 
@@ -60,16 +61,22 @@ def test_known_values(device, case):
     assert_close(device.check(name, x=np.float32(x)), expected)
 
 
+@on(*FORCED)
+def test_forcing_a_strategy_takes_effect(device):
+    [program] = programs(ns.softmax, normal((2, device.width)))
+    assert program.plan.strategy == device.strategy
+
+
 @on(CPU, *FORCED, sanitize=True)
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_every_operation_in_every_strategy(device, name):
-    device.check(name, **arguments_for(name, normal(device.size((5, 523), (2, 75)))))
+    device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width))))
 
 
 @on(CPU, *FORCED if GPU else [GPU_CODE])
 @combinations("name dtype", ROW_WISE, FLOATS[1:])
 def test_every_type(device, name, dtype):
-    device.check(name, **arguments_for(name, normal(device.size((5, 523), (2, 75)), dtype)))
+    device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width), dtype)))
 
 
 @every_device
@@ -134,7 +141,7 @@ def test_enough_work_to_fill_the_device(device, name, shape):
 @every_strategy
 @pytest.mark.parametrize("name", [*FORWARD, "logsumexp"])
 def test_a_row_with_nan_or_inf_is_nan_and_spares_the_others(device, name):
-    x = normal((6, device.size(523, 75)))
+    x = normal((6, device.width))
     x[0, 2], x[1, -1], x[3, 40], x[4], x[5], x[5, 70] = nan, nan, inf, -inf, -inf, nan
     result = device.check(name, x=x)
     assert np.isfinite(result[2]).all()
@@ -156,7 +163,7 @@ def test_threads_that_see_only_minus_inf(device, width):
 def test_no_finite_number_stands_in_for_minus_inf(device, dtype):
     lowest = np.nextafter(dtype.type(-inf), dtype.type(0))
     levels = np.maximum([[-1e5], [-1e30], [float(lowest)]], float(lowest))
-    device.check("softmax", x=(levels + normal((3, device.size(523, 75)), float64)).astype(dtype))
+    device.check("softmax", x=(levels + normal((3, device.width), float64)).astype(dtype))
 
 
 @every_real_device
@@ -170,7 +177,7 @@ def test_long_sums_do_not_drift(device, name, dtype):
 
 @on(CPU, *GPU, *FORCED if GPU else [])
 def test_the_same_call_gives_the_same_bits(device):
-    x = device.put(normal((512, 1024 if device.strategy else 4096)))
+    x = device.put(normal((2048, device.width if device.strategy else 4096)))
     first = device.get(ns.softmax(x))
     for _ in range(30):
         assert_same_bits(device.get(ns.softmax(x)), first)
@@ -265,7 +272,7 @@ def test_a_huge_temperature_keeps_minus_inf_at_0(device):
 @every_strategy
 @combinations("name", FORWARD + BACKWARD[:1], quick=lambda name: name == "softmax")
 def test_a_temperature_for_each_row(device, name):
-    x = normal((3, device.size(523, 75)))
+    x = normal((3, device.width))
     x[1, [0, -1]] = 20
     device.check(name, **arguments_for(name, x, temperature=np.float32([[0.5], [0], [3]])))
 
@@ -295,7 +302,7 @@ def test_temperature_0_beside_a_bias_on_a_gpu_gives_a_row_of_nan(device):
 @every_strategy
 @combinations("name", BACKWARD, quick=lambda name: name == "softmax_backward")
 def test_accumulate_adds_to_out(device, name):
-    x = normal((2, device.size(523, 75)))
+    x = normal((2, device.width))
     device.check(name, **arguments_for(name, x), out=normal(x.shape, seed=3), accumulate=True)
 
 

@@ -21,7 +21,7 @@ from devices import FORCED, GPU, GPU_LIBRARIES, OnHost, every_real_device, on
 import numbasoftmax as ns
 from numbasoftmax import reference
 
-SHAPE = (5, 523)
+SHAPE = (5, 75)
 WITH_SCRATCH = ("softmax", "sequence_softmax", "cross_entropy_with_grad")
 
 
@@ -107,8 +107,8 @@ def test_a_graph_replays_in_every_strategy(device):
 
 @on(*GPU)
 def test_a_graph_keeps_the_small_arrays_that_came_from_the_host(device):
-    assert_replays(device, "softmax", lengths=[0, 523, 7, 100, 1])
-    assert_replays(device, "cross_entropy_with_grad", labels=[0, 522, -100, 7, 1])
+    assert_replays(device, "softmax", lengths=[0, 75, 7, 40, 1])
+    assert_replays(device, "cross_entropy_with_grad", labels=[0, 74, -100, 7, 1])
     assert_replays(device, "sequence_softmax", offsets=[0, 2, 2, 5])
 
 

@@ -1,0 +1,25 @@
+"""The softmax family for PyTorch models: autograd, `torch.compile` and sharded vocabularies."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "numbasoftmax.torch needs PyTorch: pip install 'numbasoftmax[torch]'", name=error.name
+    ) from error
+
+from ._dropout import dropout, softmax_dropout
+from ._loss import cross_entropy
+from ._sharded import sharded_cross_entropy, sharded_log_softmax
+from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
+
+__all__ = [
+    "cross_entropy",
+    "dropout",
+    "log_softmax",
+    "logsumexp",
+    "sequence_softmax",
+    "sharded_cross_entropy",
+    "sharded_log_softmax",
+    "softmax",
+    "softmax_dropout",
+]

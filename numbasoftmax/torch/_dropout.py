@@ -1,0 +1,175 @@
+"""Dropout, alone and fused into softmax. Both save a seed for the backward pass, never a mask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import numbasoftmax as ns
+
+from ..layout import resolve_axes
+from ..ops.arguments import hashable_axis, whole
+from ._operator import Context, like_first, like_second, operator, result_like
+from ._options import Dim, as_dims, bias_gradient, pack, unpack
+
+
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    *,
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    axis: Dim = None,
+    return_mask: bool = False,
+) -> Any:
+    """`numbasoftmax.dropout`, differentiable in `x`. By default it follows `torch.manual_seed`."""
+    if not training and mode == "upscale_in_train" and 0 <= p <= 1 and not return_mask:
+        return x
+    stream = _stream(x, seed if training else 0, offset)
+    apply = _dropout_with_mask if return_mask else _dropout
+    return apply(x, *stream, p, training, mode, as_dims(axis))
+
+
+def softmax_dropout(
+    x: Tensor,
+    p: float,
+    *,
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    lengths: Any = None,
+    causal: bool | str = False,
+) -> Tensor:
+    """`numbasoftmax.softmax_dropout`, differentiable in `x` and `bias`, which it saves."""
+    options = pack(bias, mask, lengths, temperature, causal)
+    return _softmax_dropout(x, *options, *_stream(x, seed, offset), p)
+
+
+def _stream(x: Tensor, seed: Any, offset: int) -> tuple[Tensor | None, int, int]:
+    """`stored_seed, seed, offset`. A stored seed takes the place of the number.
+
+    A fresh seed is drawn by PyTorch's own operator on the device of `x`. So `manual_seed`,
+    checkpoints and CUDA graphs all know of it, and the compiler never merges two draws.
+    """
+    if seed is None:
+        seed = torch.randint(2**62, (1,), device=x.device)
+    if isinstance(seed, Tensor):
+        return seed, 0, _signed("offset", offset)
+    return None, _signed("seed", seed), _signed("offset", offset)
+
+
+def _signed(name: str, number: Any) -> int:
+    """The same 64 bits as an integer that a schema can carry."""
+    if not isinstance(number, int):
+        number = whole(name, number, 0, 2**64)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{name} is {number}, but must lie in [0, {2**64})")
+    return number if number < 2**63 else number - 2**64
+
+
+def _unsigned(stored_seed: Tensor | None, seed: int, offset: int) -> dict[str, Any]:
+    return {"seed": seed % 2**64 if stored_seed is None else stored_seed, "offset": offset % 2**64}
+
+
+def _dropout_save(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
+    _, stored_seed, *ctx.options = inputs
+    ctx.save_for_backward(stored_seed)
+
+
+def _dropout_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
+    """Dropout is its own backward pass, so it has derivatives of every order."""
+    return [_dropout(dy, *ctx.saved_tensors, *ctx.options)]
+
+
+@operator(like_first, _dropout_save, _dropout_gradients)
+def _dropout(
+    x: Tensor,
+    stored_seed: Tensor | None,
+    seed: int,
+    offset: int,
+    p: float,
+    training: bool,
+    mode: str,
+    axis: Sequence[int] | None,
+) -> Tensor:
+    stream = _unsigned(stored_seed, seed, offset)
+    return ns.dropout(x, p, training=training, mode=mode, axis=axis, **stream)
+
+
+def _with_mask_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    varies = resolve_axes(hashable_axis(rest[-1]), x.ndim)
+    shape = [n if a in varies else 1 for a, n in enumerate(x.shape)]
+    return result_like(x), result_like(x, torch.bool, shape)
+
+
+@operator(_with_mask_fake, _dropout_save, _dropout_gradients)
+def _dropout_with_mask(
+    x: Tensor,
+    stored_seed: Tensor | None,
+    seed: int,
+    offset: int,
+    p: float,
+    training: bool,
+    mode: str,
+    axis: Sequence[int] | None,
+) -> tuple[Tensor, Tensor]:
+    options = _unsigned(stored_seed, seed, offset) | {"training": training, "mode": mode}
+    return ns.dropout(x, p, axis=axis, return_mask=True, **options)
+
+
+def _fused_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
+    *tensors, ctx.temperature, ctx.causal, stored_seed = inputs[:-3]
+    ctx.save_for_backward(*tensors, stored_seed)
+    ctx.numbers = inputs[-3:]
+
+
+def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
+    x, bias, mask, lengths, temperatures, stored_seed = ctx.saved_tensors
+    options = bias, mask, lengths, temperatures, ctx.temperature, ctx.causal
+    dx = _softmax_dropout_backward(dy, x, *options, stored_seed, *ctx.numbers)
+    if not ctx.needs_input_grad[1]:
+        return [dx]
+    return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]
+
+
+@operator(like_first, _fused_save, _fused_gradients)
+def _softmax_dropout(
+    x: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    temperatures: Tensor | None,
+    temperature: float,
+    causal: str,
+    stored_seed: Tensor | None,
+    seed: int,
+    offset: int,
+    p: float,
+) -> Tensor:
+    options = unpack(mask, lengths, temperatures, temperature, causal)
+    return ns.softmax_dropout(x, p, bias=bias, **options, **_unsigned(stored_seed, seed, offset))
+
+
+@operator(like_second)
+def _softmax_dropout_backward(
+    dy: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    temperatures: Tensor | None,
+    temperature: float,
+    causal: str,
+    stored_seed: Tensor | None,
+    seed: int,
+    offset: int,
+    p: float,
+) -> Tensor:
+    options = unpack(mask, lengths, temperatures, temperature, causal)
+    options |= _unsigned(stored_seed, seed, offset)
+    return ns.softmax_dropout_backward(dy, x, p, bias=bias, **options)

@@ -1,0 +1,456 @@
+"""`numbasoftmax.torch` under autograd, the compiler, autocast, checkpoints and CUDA graphs."""
+
+import gc
+import subprocess
+import sys
+from functools import partial
+from math import prod
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import assert_close, assert_right, assert_same_bits, inf, nan
+from devices import GPU, TORCH_CPU, on, to_numpy
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import numbasoftmax.torch as nst
+
+everywhere = on(TORCH_CPU, *GPU)
+SHAPE = (2, 3, 7)
+
+
+def randn(device, shape=SHAPE, dtype=torch.float64, seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return values.to(device.place, dtype).requires_grad_()
+
+
+def counting(x, shape):
+    return torch.arange(prod(shape), device=x.device).view(shape)
+
+
+def every_mask(x):
+    """Each kind at once. Every row keeps its first entry."""
+    return {
+        "mask": counting(x, x.shape[-1:]) != 2,
+        "lengths": 1 + counting(x, x.shape[:-1]) % x.shape[-1],
+        "causal": "bottom_right",
+        "temperature": 0.7,
+    }
+
+
+def finite(y):
+    return y.where(y > -inf, 0)
+
+
+def labels_for(x):
+    return counting(x, x.shape[:-1]) % x.shape[-1]
+
+
+# Each takes `x`, and a `bias` that lacks its first axis.
+CALLS = {
+    "softmax": lambda x, bias: nst.softmax(x),
+    "softmax, transposed": lambda x, bias: nst.softmax(x.transpose(1, 2), 1),
+    "softmax, masked": lambda x, bias: nst.softmax(x, bias=bias, **every_mask(x)),
+    "log_softmax": lambda x, bias: nst.log_softmax(x, (1, 2)),
+    "logsumexp": lambda x, bias: nst.logsumexp(x),
+    "logsumexp, keepdims": lambda x, bias: nst.logsumexp(x, (2, 1), keepdims=True),
+    "sequence_softmax": lambda x, bias: nst.sequence_softmax(x.flatten(), [0, 2, 2, x.numel()]),
+    "dropout": lambda x, bias: nst.dropout(x, 0.3, seed=2**64 - 1, offset=2**63),
+    "dropout, with mask": lambda x, bias: nst.dropout(x, 0.3, seed=1, return_mask=True)[0],
+    "softmax_dropout": lambda x, bias: nst.softmax_dropout(x, 0.3, seed=1, bias=bias),
+    "cross_entropy": lambda x, bias: nst.cross_entropy(x, labels_for(x), ignore_index=1),
+    "cross_entropy, smoothed": lambda x, bias: nst.cross_entropy(
+        x, labels_for(x), label_smoothing=0.1, reduction="none"
+    ),
+}
+MORE_CALLS = {
+    "log_softmax, masked": lambda x, bias: finite(nst.log_softmax(x, bias=bias, **every_mask(x))),
+    "softmax, a temperature a row": lambda x, bias: nst.softmax(
+        x, bias=bias, temperature=0.5 + counting(x, (*x.shape[:-1], 1)).to(x.dtype)
+    ),
+    "softmax, first axis": lambda x, bias: nst.softmax(x, 0),
+    "logsumexp, masked": lambda x, bias: nst.logsumexp(x, 1, mask=counting(x, x.shape) % 4 > 0),
+    "logsumexp of everything": lambda x, bias: nst.logsumexp(x, None),
+    "sequence_softmax, heads": lambda x, bias: nst.sequence_softmax(
+        x.flatten(0, 1), counting(x, (3,)) * x.shape[1], temperature=0.7
+    ),
+    "dropout, shared": lambda x, bias: nst.dropout(x.mT, seed=1, axis=(0, 1), return_mask=True)[0],
+    "dropout, inference": lambda x, bias: nst.dropout(x, training=False, mode="downscale_in_infer"),
+    "softmax_dropout, masked": lambda x, bias: nst.softmax_dropout(
+        x, 0.3, seed=1, bias=bias, **every_mask(x)
+    ),
+    "cross_entropy, sum": lambda x, bias: nst.cross_entropy(x, labels_for(x), reduction="sum"),
+}
+every_call = pytest.mark.parametrize(
+    "call",
+    [pytest.param(call, id=name) for name, call in CALLS.items()]
+    + [pytest.param(f, id=name, marks=pytest.mark.thorough) for name, f in MORE_CALLS.items()],
+)
+
+
+def inputs_on(device, shape=SHAPE, dtype=torch.float64, seed=0):
+    return randn(device, shape, dtype, seed), randn(device, shape[1:], dtype, seed + 1)
+
+
+def result_and_gradients(call, *inputs):
+    y = call(*inputs)
+    dy = (counting(y, y.shape) + 1).to(y.dtype).sin()
+    gradients = torch.autograd.grad(y, inputs, dy, allow_unused=True)
+    return [y.detach(), *(g for g in gradients if g is not None)]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+@everywhere
+@every_call
+def test_gradcheck(device, call):
+    """This also runs each backward pass twice, as `retain_graph` does, and wants the same bits."""
+    assert torch.autograd.gradcheck(call, inputs_on(device))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "numbasoftmax":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+@everywhere
+@every_call
+def test_opcheck(device, call):
+    with Recorder() as recorder:
+        result_and_gradients(call, *inputs_on(device))
+    (forward, args), (backward, backward_args) = recorder.calls
+    x = args[0].detach().requires_grad_()
+    detached = [
+        [a.detach() if torch.is_tensor(a) else a for a in given] for given in (args, backward_args)
+    ]
+    torch.library.opcheck(forward, (x, *detached[0][1:]))
+    torch.library.opcheck(backward, tuple(detached[1]))
+
+
+@everywhere
+@every_call
+def test_one_compiled_graph_serves_every_shape(device, call):
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape, stance in [((2, 3, 7), "default"), ((3, 4, 6), "fail_on_recompile")]:
+        inputs = inputs_on(device, shape)
+        with torch.compiler.set_stance(stance):
+            got = result_and_gradients(compiled, *inputs)
+        assert_same(got, result_and_gradients(call, *inputs))
+
+
+def attention_and_loss(x, bias):
+    weights = nst.softmax(2 * x, bias=bias, **every_mask(x))
+    return nst.cross_entropy(nst.dropout(weights, 0.3, seed=1) + x, labels_for(x))
+
+
+def two_draws(x):
+    return torch.stack([nst.dropout(x), nst.dropout(x)])
+
+
+@everywhere
+def test_inductor(device):
+    def model(x, bias):
+        return attention_and_loss(x, bias), two_draws(x.detach())
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    inputs = inputs_on(device)
+    got = result_and_gradients(lambda *inputs: compiled(*inputs)[0], *inputs)
+    assert_same(got, result_and_gradients(attention_and_loss, *inputs))
+    masks = [*compiled(*inputs)[1], *compiled(*inputs)[1]]
+    assert len({to_numpy(mask).tobytes() for mask in masks}) == 4
+
+
+@everywhere
+def test_the_compiler_keeps_two_draws_apart_and_follows_manual_seed(device):
+    compiled, x = torch.compile(two_draws, fullgraph=True, backend="aot_eager"), randn(device)
+    torch.manual_seed(0)
+    got = result_and_gradients(compiled, x)
+    torch.manual_seed(0)
+    assert_same(got, result_and_gradients(two_draws, x))
+    assert not torch.equal(*got[0])
+
+
+@everywhere
+def test_a_changing_offset_does_not_recompile(device):
+    def call(x, offset):
+        return nst.dropout(x, seed=7, offset=offset)
+
+    compiled, x = torch.compile(call, fullgraph=True, dynamic=True, backend="eager"), randn(device)
+    for offset in range(20, 24):
+        with torch.compiler.set_stance("fail_on_recompile" if offset > 20 else "default"):
+            assert_same(compiled(x, offset), call(x, offset))
+
+
+PYTORCH = {
+    "softmax": partial(torch.softmax, dim=-1),
+    "log_softmax": partial(torch.log_softmax, dim=-1),
+    "logsumexp": partial(torch.logsumexp, dim=-1),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", [*PYTORCH, "cross_entropy"])
+def test_results_and_gradients_match_pytorch(device, name):
+    ours, theirs, x = getattr(nst, name), PYTORCH.get(name), randn(device, (6, 7))
+    if name == "cross_entropy":
+        options = {"label_smoothing": 0.1, "ignore_index": 1}
+        ours = partial(ours, labels=labels_for(x), **options)
+        theirs = partial(F.cross_entropy, target=labels_for(x), **options)
+    assert_same(result_and_gradients(ours, x), result_and_gradients(theirs, x))
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("on_host", [False, True])
+def test_the_loss_in_narrow_types_keeps_the_bounds(device, dtype, on_host):
+    x, labels = randn(device, (3, 523), dtype), [522, -100, 0]
+    before = x.detach().clone()
+    loss = nst.cross_entropy(x, labels if on_host else torch.tensor(labels, device=x.device))
+    loss.backward()
+    arguments = {"logits": to_numpy(before), "labels": labels}
+    assert_right("cross_entropy_with_grad", arguments, (to_numpy(loss), to_numpy(x.grad)))
+    assert torch.equal(x, before)
+
+
+@everywhere
+def test_a_loss_with_every_label_ignored_has_gradient_0(device):
+    x = torch.full(SHAPE, nan, device=device.place, dtype=torch.float64, requires_grad=True)
+    loss = nst.cross_entropy(x, torch.full(SHAPE[:-1], -100, device=x.device))
+    loss.backward()
+    assert loss.isnan()
+    assert (x.grad == 0).all()
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_bias_of_minus_inf_masks_the_gradient_too(device, name):
+    x = torch.tensor([1, 1, nan], device=device.place, dtype=torch.float64, requires_grad=True)
+    bias = x.new_tensor([0, 0, -inf]).requires_grad_()
+    getattr(nst, name)(x, bias=bias).backward(x.new_tensor([1, 0, nan]))
+    step = 0.25 if name == "softmax" else 0.5
+    for gradient in (x.grad, bias.grad):
+        assert_close(to_numpy(gradient), [step, -step, 0])
+
+
+@everywhere
+@pytest.mark.parametrize("name", PYTORCH)
+def test_autocast_gives_the_types_that_pytorch_does(device, name):
+    x = randn(device, (3, 75), torch.bfloat16)
+    with torch.autocast(device.place, torch.bfloat16):
+        y, theirs = getattr(nst, name)(x), PYTORCH[name](x)
+    assert y.dtype == theirs.dtype
+    assert_close(to_numpy(y), to_numpy(PYTORCH[name](x.double())))
+    got = result_and_gradients(lambda _: y, x)[1]
+    expected = result_and_gradients(PYTORCH[name], x.double())[1]
+    assert got.dtype == torch.bfloat16
+    assert_close(to_numpy(got), to_numpy(expected), scale=2 * expected.abs().max().item())
+
+
+@everywhere
+def test_dtype_widens_the_result_and_not_the_gradient(device):
+    x = randn(device, (3, 75), torch.bfloat16)
+    y = nst.softmax(x, dtype=torch.float32)
+    dy = randn(device, y.shape, y.dtype, seed=1).detach()
+    y.backward(dy)
+    assert_right("softmax", {"x": to_numpy(x), "dtype": np.float32}, to_numpy(y))
+    arguments = {"dy": to_numpy(dy), "y": to_numpy(y), "dtype": to_numpy(x).dtype}
+    assert_right("softmax_backward", arguments, to_numpy(x.grad))
+
+
+RANDOM = {"dropout": nst.dropout, "softmax_dropout": partial(nst.softmax_dropout, p=0.5)}
+every_random = pytest.mark.parametrize("call", RANDOM.values(), ids=RANDOM)
+
+
+@everywhere
+@every_random
+def test_dropout_follows_manual_seed(device, call):
+    x = randn(device)
+    torch.manual_seed(0)
+    first, second = call(x), call(x)
+    torch.manual_seed(0)
+    assert torch.equal(call(x), first)
+    assert not torch.equal(first, second)
+
+
+@everywhere
+def test_a_seed_gives_the_mask_that_it_does_outside_pytorch(device):
+    x, options = randn(device), {"seed": 2**64 - 1, "offset": 2**63}
+    assert_right("dropout", {"x": to_numpy(x)} | options, to_numpy(nst.dropout(x, **options)))
+
+
+@everywhere
+def test_inference_draws_no_random_number(device):
+    x, generator = randn(device), getattr(torch, device.place.replace("cpu", "random"))
+    state = generator.get_rng_state()
+    assert nst.dropout(x, training=False) is x
+    assert nst.dropout(x, training=False, return_mask=True)[1].all()
+    assert torch.equal(generator.get_rng_state(), state)
+
+
+@everywhere
+@every_random
+@pytest.mark.parametrize("how", ["reentrant", "plain", "compiled"])
+def test_a_checkpoint_recomputes_the_same_mask(device, call, how):
+    def layer(x):
+        return call(x).square()
+
+    def checkpointed(x):
+        return checkpoint(layer, x, use_reentrant=how == "reentrant")
+
+    if how == "compiled":
+        checkpointed = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
+    gradients = []
+    for function in (layer, checkpointed):
+        x = randn(device)
+        torch.manual_seed(0)
+        function(x).sum().backward()
+        gradients.append(x.grad)
+    assert gradients[0].any()
+    assert_same(*gradients)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("name", "saves"),
+    [("softmax", "y"), ("dropout", ""), ("softmax_dropout", "x"), ("cross_entropy", "x")],
+)
+def test_only_what_is_needed_is_saved(device, name, saves):
+    (x, bias), saved = inputs_on(device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = CALLS[name](x, bias)
+    large = [tensor.data_ptr() for tensor in saved if tensor.numel() >= x.numel()]
+    assert large == [{"x": x, "y": y}[key].data_ptr() for key in saves]
+
+
+@everywhere
+@every_call
+def test_nothing_of_the_callers_is_overwritten(device, call):
+    inputs = inputs_on(device)
+    y = call(*inputs)
+    tensors = [*inputs, y, torch.rand_like(y)]
+    before = [to_numpy(tensor).copy() for tensor in tensors]
+    y.backward(tensors[-1])
+    for tensor, values in zip(tensors, before, strict=True):
+        assert_same_bits(to_numpy(tensor), values)
+
+
+@everywhere
+@every_call
+def test_second_derivatives_are_right_or_refused(device, call):
+    try:
+        assert torch.autograd.gradgradcheck(call, inputs_on(device), fast_mode=True)
+    except RuntimeError as error:
+        assert "no second derivatives" in str(error)
+
+
+@everywhere
+def test_what_cannot_be_differentiated_is_refused(device):
+    x = randn(device).detach()
+    with pytest.raises(RuntimeError, match="temperature"):
+        nst.softmax(x, temperature=randn(device, (3, 1)).exp())
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        nst.softmax(forward_ad.make_dual(x, x))
+
+
+@everywhere
+def test_a_gradient_of_zeros_with_no_memory_behind_it(device):
+    x = randn(device)
+    nst.softmax(x).sgn().sum().backward()
+    assert (x.grad == 0).all()
+
+
+@everywhere
+@pytest.mark.parametrize("shape", [(0, 7), (3, 0)], ids=str)
+def test_empty_tensors(device, shape):
+    for call in (nst.softmax, nst.logsumexp, nst.dropout):
+        assert result_and_gradients(call, randn(device, shape))[1].shape == shape
+
+
+def test_cpu_meta_tensors_give_shapes():
+    x = torch.empty(SHAPE, device="meta", dtype=torch.bfloat16)
+    assert nst.softmax(x).shape == SHAPE
+    assert nst.cross_entropy(x, labels_for(x)).dtype == torch.float32
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("softmax", {"temperature": -1}),
+        ("softmax", {"causal": True}),
+        ("dropout", {"p": 2, "training": False}),
+        ("dropout", {"seed": -1}),
+        ("dropout", {"offset": 2**64}),
+        ("cross_entropy", {"labels": [[0, 1, 7]] * 2}),
+    ],
+)
+def test_bad_arguments_are_named(device, name, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        getattr(nst, name)(randn(device), **options)
+
+
+def capture(step):
+    """Warm up on a side stream, as PyTorch asks, and record `step`."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    gc.collect()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, step()
+
+
+@on(*GPU)
+def test_a_cuda_graph_replays_forward_and_backward(device):
+    inputs = inputs_on(device)
+    graph, results = capture(lambda: result_and_gradients(attention_and_loss, *inputs))
+    fresh = inputs_on(device, seed=5)
+    for static, values in zip(inputs, fresh, strict=True):
+        static.detach().copy_(values.detach())
+    graph.replay()
+    assert_same(results, result_and_gradients(attention_and_loss, *fresh))
+
+
+@on(*GPU)
+@pytest.mark.parametrize("how", ["captured", "reduce-overhead"])
+def test_each_replay_draws_a_fresh_mask_and_its_backward_pass_agrees(device, how):
+    x, masks = randn(device, (4, 75)), set()
+    if how == "captured":
+        graph, results = capture(lambda: result_and_gradients(nst.dropout, x))
+    else:
+        compiled = torch.compile(nst.dropout, fullgraph=True, mode=how)
+    for _ in range(5):
+        if how == "captured":
+            graph.replay()
+        else:
+            torch.compiler.cudagraph_mark_step_begin()
+            results = result_and_gradients(compiled, x)
+        y, dx = map(to_numpy, results)
+        assert ((y == 0) == (dx == 0)).all()
+        masks.add(y.tobytes())
+    assert len(masks) == 5
+
+
+def test_a_missing_pytorch_names_the_extra():
+    code = "import sys; sys.modules['torch'] = None; import numbasoftmax.torch"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "numbasoftmax[torch]" in result.stderr

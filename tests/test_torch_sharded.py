@@ -1,0 +1,115 @@
+"""A vocabulary split over real processes, which talk over gloo."""
+
+from datetime import timedelta
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from cases import assert_close, bfloat16, float32, inf, nan, normal, scale_of
+from devices import GPU, TORCH_CPU, on, to_numpy
+
+import numbasoftmax.torch as nst
+from numbasoftmax import reference
+
+CLASSES = 75
+LABELS = np.array([[0, 74, -100, 5], [40, 41, 1, 0]])
+SPLITS = [(0, 5, 41, 75), (0, 0, 74, 75), (0, 41, 41, 75), (0, 75, 75, 75)]
+
+
+def logits_for(dtype, awkward):
+    x = normal((2, 4, CLASSES))
+    x[0, 0], x[0, 0, 0] = -20, 10  # a loss near 0
+    x[0, 1] += 1e4 if dtype == float32 else 0
+    x[0, 2] = nan  # ignored by the loss
+    if awkward:
+        x[0, 3, 41:], x[1, 0, :5], x[1, 1], x[1, 2, -1] = -inf, -inf, -inf, inf
+    return x.astype(dtype)
+
+
+def check_log_softmax(device, x, mine, group, function=nst.sharded_log_softmax):
+    dy, shard = normal(x.shape, x.dtype, seed=1), device.put(x[mine]).detach().requires_grad_()
+    y = function(shard, group=group)
+    y.backward(device.put(dy[mine]))
+    whole = {"dy": dy, "y": reference.log_softmax(x).astype(x.dtype)}
+    assert_close(to_numpy(y), reference.log_softmax(x)[mine])
+    scale = scale_of("log_softmax_backward", whole)[mine]
+    assert_close(to_numpy(shard.grad), reference.log_softmax_backward(**whole)[mine], scale)
+
+
+def check_loss(device, x, mine, group, function=nst.sharded_cross_entropy, **options):
+    shard = device.put(x[mine]).detach().requires_grad_()
+    loss = function(shard, device.put(LABELS), group=group, **options)
+    (2 * loss).sum().backward()
+    right, grad = reference.cross_entropy_with_grad(x, LABELS, **options)
+    scale = scale_of("cross_entropy_with_grad", {"logits": x, "labels": LABELS} | options)
+    assert_close(to_numpy(loss), right)
+    assert_close(to_numpy(shard.grad), 2 * grad[mine], 2 * scale[mine])
+    losses = [None] * dist.get_world_size(group)
+    dist.all_gather_object(losses, to_numpy(loss).tobytes(), group)
+    assert len(set(losses)) == 1
+
+
+def check_everything(device, cuts, group, dtype=float32):
+    rank = dist.get_rank(group)
+    mine = np.s_[..., cuts[rank] : cuts[rank + 1]]
+    for awkward in (False, True):
+        x = logits_for(dtype, awkward)
+        check_log_softmax(device, x, mine, group)
+        for reduction, smoothing in product(["mean", "sum", "none"], [0, 0.1]):
+            check_loss(device, x, mine, group, reduction=reduction, label_smoothing=smoothing)
+
+
+def check_refusals(device):
+    x = device.put(normal((2, 25)))
+    with pytest.raises(ValueError, match="labels"):
+        nst.sharded_cross_entropy(x, [0, CLASSES])
+    with pytest.raises(ValueError, match="labels"):
+        nst.sharded_cross_entropy(x, [0])
+    with pytest.raises(ValueError, match="reduction"):
+        nst.sharded_cross_entropy(x, [0, 1], reduction="average")
+    if x.is_cuda:
+        loss = nst.sharded_cross_entropy(x, device.put(np.array([CLASSES, 0])), reduction="none")
+        assert loss.isnan().tolist() == [True, False]
+
+
+def check_compiled(device):
+    cuts, rank = SPLITS[0], dist.get_rank()
+    mine, x = np.s_[..., cuts[rank] : cuts[rank + 1]], logits_for(float32, False)
+    for check, function in [
+        (check_log_softmax, nst.sharded_log_softmax),
+        (check_loss, nst.sharded_cross_entropy),
+    ]:
+        compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+        check(device, x, mine, None, compiled)
+
+
+def rank_main(rank, device, store):
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
+    )
+    for cuts in SPLITS:
+        check_everything(device, cuts, None)
+    pair = dist.new_group([0, 2])
+    if rank != 1:
+        check_everything(device, (0, 41, 75), pair, bfloat16 if device in GPU else float32)
+    check_refusals(device)
+    check_compiled(device)
+    dist.destroy_process_group()
+
+
+@on(TORCH_CPU, *GPU)
+def test_three_ranks_and_two_of_them_with_uneven_and_empty_slices(device, tmp_path):
+    """One test, since each process takes seconds to start. All ranks share one GPU."""
+    dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
+    try:
+        check_everything(device, (0, CLASSES), None)  # the other ranks then find kernels compiled
+    finally:
+        dist.destroy_process_group()
+    torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store"), nprocs=3)
+
+
+def test_cpu_no_process_group_is_a_clear_error():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        nst.sharded_log_softmax(torch.zeros(2, 3))
