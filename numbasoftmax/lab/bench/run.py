@@ -54,8 +54,8 @@ def benchmark(
             if not _usable(device):
                 tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
                 return
-    spent = f"{compiled - start:.0f} s compiling ahead, {time.perf_counter() - compiled:.0f} s measuring"
-    print(f"Time spent: {spent}", file=sys.stderr)
+    ahead, after = compiled - start, time.perf_counter() - compiled
+    print(f"Spent {ahead:.0f} s compiling ahead, and {after:.0f} s measuring", file=sys.stderr)
 
 
 def checkout_commit() -> str:
