@@ -140,7 +140,7 @@ class TorchGpu(Gpu):
 
 class NumbaGpu(Gpu):
     def __init__(self) -> None:
-        from numba import cuda
+        from numbasoftmax.gpu.toolchain import cuda
 
         self.cuda: Any = cuda
         self._stream = self.cuda.stream()
@@ -204,9 +204,7 @@ def _address(array: Any) -> int:
 
 @cache
 def _copy_kernel() -> Any:
-    import numba.cuda
-
-    cuda: Any = numba.cuda
+    from numbasoftmax.gpu.toolchain import cuda
 
     @cuda.jit
     def copy(source: Any, target: Any) -> None:
