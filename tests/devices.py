@@ -54,7 +54,7 @@ class Device:
     @property
     def width(self):
         """An odd width that the forced strategy can hold."""
-        return 75 if self.strategy == "staged" else self.size(523, 75)
+        return 43 if self.strategy == "staged" else self.size(523, 75)
 
     def put(self, array):
         return Placed(self, array).array

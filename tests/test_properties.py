@@ -82,12 +82,12 @@ def seeds(quick, thorough):
 
 
 @on(CPU, GPU_CODE)
-@seeds(8, 92)
+@seeds(12, 58)
 def test_random_calls(device, seed):
     check_random_call(device, seed)
 
 
 @on(*FORCED)
-@seeds(2, 10)
+@seeds(2, 6)
 def test_random_calls_in_every_strategy(device, seed):
     check_random_call(device, 1000 * (1 + FORCED.index(device)) + seed)

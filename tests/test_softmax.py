@@ -31,9 +31,9 @@ from devices import (
     every_strategy,
     on,
 )
-from numbasoftmax.gpu.phantom import programs
 
 import numbasoftmax as ns
+from numbasoftmax.gpu.phantom import programs
 
 LOG_HALF = -0.6931471805599453
 SIGMOID_1 = 0.7310585786300049
@@ -73,9 +73,24 @@ def test_every_operation_in_every_strategy(device, name):
     device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width))))
 
 
-@on(CPU, *FORCED if GPU else [GPU_CODE])
+@every_device
 @combinations("name dtype", ROW_WISE, FLOATS[1:])
-def test_every_type(device, name, dtype):
+def test_every_operation_in_every_type(device, name, dtype):
+    device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width), dtype)))
+
+
+@on(*FORCED)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("softmax", bfloat16),
+        ("cross_entropy_with_grad", bfloat16),
+        ("softmax_dropout_backward", float16),
+        ("log_softmax", float64),
+    ],
+    ids=str,
+)
+def test_every_type_in_every_strategy(device, name, dtype):
     device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width), dtype)))
 
 
@@ -109,7 +124,6 @@ WIDTHS = {"narrow": (0, 6), "medium": (6, 12), "wide": (12, 16), "vast": (16, 20
     ("name", "dtype"),
     [
         ("softmax", float32),
-        pytest.param("softmax", bfloat16, marks=pytest.mark.thorough),
         pytest.param("log_softmax", float16, marks=pytest.mark.thorough),
         pytest.param("softmax_backward", float64, marks=pytest.mark.thorough),
     ],
@@ -120,6 +134,18 @@ def test_widths_on_both_sides_of_every_threshold(device, name, dtype, widths):
         x = normal((3, width), dtype)
         x[0], x[1, 0], x[2, -1] = 0, 12, 12  # an end that is skipped or read twice must show
         device.check(name, **arguments_for(name, x))
+
+
+@on(*GPU)
+@pytest.mark.parametrize("widths", WIDTHS)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("softmax", bfloat16), ("softmax_backward", float32)], ids=str
+)
+def test_every_tile_size_with_rows_enough_to_fill_a_gpu(device, name, dtype, widths):
+    """A few rows are spread thinly over many threads, so only many reach the large tiles."""
+    for width in widths_around_thresholds(*WIDTHS[widths]):
+        if width % 4 != 3:
+            device.check(name, **arguments_for(name, normal((2**20 // width + 2, width), dtype)))
 
 
 @on(GPU_CODE)
@@ -142,7 +168,7 @@ def test_enough_work_to_fill_the_device(device, name, shape):
 @pytest.mark.parametrize("name", [*FORWARD, "logsumexp"])
 def test_a_row_with_nan_or_inf_is_nan_and_spares_the_others(device, name):
     x = normal((6, device.width))
-    x[0, 2], x[1, -1], x[3, 40], x[4], x[5], x[5, 70] = nan, nan, inf, -inf, -inf, nan
+    x[0, 2], x[1, -1], x[3, 20], x[4], x[5], x[5, -5] = nan, nan, inf, -inf, -inf, nan
     result = device.check(name, x=x)
     assert np.isfinite(result[2]).all()
     assert not np.isfinite(result[[0, 1, 3, 4, 5]]).any()

@@ -275,11 +275,10 @@ def test_dtype_widens_the_result_and_not_the_gradient(device):
 
 
 RANDOM = {"dropout": nst.dropout, "softmax_dropout": partial(nst.softmax_dropout, p=0.5)}
-every_random = pytest.mark.parametrize("call", RANDOM.values(), ids=RANDOM)
 
 
 @everywhere
-@every_random
+@pytest.mark.parametrize("call", RANDOM.values(), ids=RANDOM)
 def test_dropout_follows_manual_seed(device, call):
     x = randn(device)
     torch.manual_seed(0)
@@ -305,25 +304,19 @@ def test_inference_draws_no_random_number(device):
 
 
 @everywhere
-@every_random
+@pytest.mark.parametrize("name", RANDOM)
 @pytest.mark.parametrize("how", ["reentrant", "plain", "compiled"])
-def test_a_checkpoint_recomputes_the_same_mask(device, call, how):
+def test_a_checkpoint_recomputes_the_same_mask(device, name, how):
     def layer(x):
-        return call(x).square()
-
-    def checkpointed(x):
-        return checkpoint(layer, x, use_reentrant=how == "reentrant")
+        return checkpoint(lambda x: RANDOM[name](x).square(), x, use_reentrant=how == "reentrant")
 
     if how == "compiled":
-        checkpointed = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
-    gradients = []
-    for function in (layer, checkpointed):
-        x = randn(device)
-        torch.manual_seed(0)
-        function(x).sum().backward()
-        gradients.append(x.grad)
-    assert gradients[0].any()
-    assert_same(*gradients)
+        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    x = randn(device)
+    y = layer(x)
+    y.sum().backward()
+    survivors = 2 * (x if name == "dropout" else x.softmax(-1)) * (y != 0)
+    assert_same(x.grad, torch.autograd.grad(survivors.square().sum(), x)[0])
 
 
 @everywhere

@@ -1,5 +1,6 @@
 """A vocabulary split over real processes, which talk over gloo."""
 
+import sys
 from datetime import timedelta
 from itertools import product
 
@@ -74,8 +75,8 @@ def check_refusals(device):
         assert loss.isnan().tolist() == [True, False]
 
 
-def check_compiled(device):
-    cuts, rank = SPLITS[0], dist.get_rank()
+def check_compiled(device, cuts):
+    rank = dist.get_rank()
     mine, x = np.s_[..., cuts[rank] : cuts[rank + 1]], logits_for(float32, False)
     for check, function in [
         (check_log_softmax, nst.sharded_log_softmax),
@@ -85,7 +86,7 @@ def check_compiled(device):
         check(device, x, mine, None, compiled)
 
 
-def rank_main(rank, device, store):
+def rank_main(rank, device, store, thorough):
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
     )
@@ -95,19 +96,25 @@ def rank_main(rank, device, store):
     if rank != 1:
         check_everything(device, (0, 41, 75), pair, bfloat16 if device in GPU else float32)
     check_refusals(device)
-    check_compiled(device)
+    if thorough:
+        check_compiled(device, SPLITS[0])
     dist.destroy_process_group()
 
 
 @on(TORCH_CPU, *GPU)
-def test_three_ranks_and_two_of_them_with_uneven_and_empty_slices(device, tmp_path):
+def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
+    device, tmp_path, monkeypatch, request
+):
     """One test, since each process takes seconds to start. All ranks share one GPU."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
     try:
         check_everything(device, (0, CLASSES), None)  # the other ranks then find kernels compiled
+        check_compiled(device, (0, CLASSES))
     finally:
         dist.destroy_process_group()
-    torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store"), nprocs=3)
+    thorough = device in GPU or request.config.option.thorough
+    torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store", thorough), nprocs=3)
 
 
 def test_cpu_no_process_group_is_a_clear_error():

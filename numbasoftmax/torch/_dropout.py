@@ -97,8 +97,8 @@ def _dropout(
     mode: str,
     axis: Sequence[int] | None,
 ) -> Tensor:
-    stream = _unsigned(stored_seed, seed, offset)
-    return ns.dropout(x, p, training=training, mode=mode, axis=axis, **stream)
+    options: Any = {"training": training, "mode": mode, "axis": axis}
+    return ns.dropout(x, p, **options, **_unsigned(stored_seed, seed, offset))
 
 
 def _with_mask_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -118,8 +118,8 @@ def _dropout_with_mask(
     mode: str,
     axis: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor]:
-    options = _unsigned(stored_seed, seed, offset) | {"training": training, "mode": mode}
-    return ns.dropout(x, p, axis=axis, return_mask=True, **options)
+    options: Any = {"training": training, "mode": mode, "axis": axis, "return_mask": True}
+    return ns.dropout(x, p, **options, **_unsigned(stored_seed, seed, offset))
 
 
 def _fused_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
