@@ -81,6 +81,13 @@ class Placed:
             for operand in self.job.operands
         )
 
+    def parks(self, width: int, pack: int) -> bool:
+        """Whether `x` and `dy` are of one type, in vectors that asynchronous copies can move."""
+        inputs = [o for o in self.job.operands if o.name in ("x", "dy")]
+        aligned = all(self.access(o, width, pack) == "aligned" for o in inputs)
+        sizes = {width * pack * ITEMSIZE[o.dtype] for o in inputs}
+        return aligned and len(sizes) == 1 and min(sizes) >= 4
+
     def stageable(self) -> bool:
         """Whether the rows lie end to end, in one type, and all of each is read and written."""
         job, dtype = self.job, self.streamed[0].dtype

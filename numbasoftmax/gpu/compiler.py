@@ -44,7 +44,11 @@ def to_lto(kernel: Kernel) -> bytes:
     from .extension import compile_lto, device_function, type_of
 
     arguments = (type_of(filled(kernel.argument, [0])),)
-    blocks = (65536 // (kernel.registers * kernel.block_size),) if kernel.registers else ()
+    blocks = (
+        (min(65536 // (kernel.registers * kernel.block_size), 2048 // kernel.block_size, 32),)
+        if kernel.registers
+        else ()
+    )
     function, bounds = source(kernel, device_function), (kernel.block_size, *blocks)
     return compile_lto(function, arguments, kernel.capability, launch_bounds=bounds)
 

@@ -21,7 +21,7 @@ from .plan import Card
 from .program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}
-_CONFIG = "7IPPQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
+_CONFIG = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
 _SIZE_AT = struct.calcsize(_CONFIG)  # the size of the parameters follows, and then the parameters
 
 
@@ -82,23 +82,25 @@ class Gpu:
         finally:
             cu.cuCtxPopCurrent()
 
-    def load(self, kernel: Kernel, cluster: int) -> int:
-        if kernel not in self.functions:
-            cubin = to_cubin(kernel)
+    def load(self, launch: Launch) -> int:
+        if launch.kernel not in self.functions:
+            cubin = to_cubin(launch.kernel)
             with self.current():
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
-                if cluster > 8:
-                    allow = (
-                        cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-                    )
+                if launch.cluster > 8:
+                    allow = _attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED")
                     check(cu.cuFuncSetAttribute(function, allow, 1))
-            self.functions[kernel] = int(function)
-        return self.functions[kernel]
+                if launch.shared:
+                    fixed = check(cu.cuFuncGetAttribute(_attribute("SHARED_SIZE_BYTES"), function))
+                    allow = _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+                    check(cu.cuFuncSetAttribute(function, allow, self.card.shared - fixed))
+            self.functions[launch.kernel] = int(function)
+        return self.functions[launch.kernel]
 
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         """A function that queues the program, given the values for its blanks."""
-        steps = [self._packer(launch) for launch in program.launches]
+        steps = [(self.load(launch), *_packer(launch)) for launch in program.launches]
         context, zeroed = int(self.context), program.zeroed
         launch_kernel, get_context = self.launch_kernel, self.get_context
 
@@ -116,24 +118,6 @@ class Gpu:
                     check((status,))
 
         return queue
-
-    def _packer(self, launch: Launch) -> tuple[int, Any, Any, list[int]]:
-        parameters = list(leaves(launch.work))
-        codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
-        attributes = (_cluster(launch.cluster).getPtr(), 1) if launch.cluster > 1 else (0, 0)
-        config = (launch.grid, 1, 1, launch.kernel.block_size, 1, 1, 0, Blank(STREAM), *attributes)
-        fields = [*config, struct.calcsize(codes), *parameters]
-        constants = [0 if isinstance(field, Blank) else field for field in fields]
-        places = (
-            len(fields) + f.index if isinstance(f, Blank) else i for i, f in enumerate(fields)
-        )
-        pack_into = struct.Struct(f"{_CONFIG}Q{codes}").pack_into
-        return (
-            self.load(launch.kernel, launch.cluster),
-            pack_into,
-            operator.itemgetter(*places),
-            constants,
-        )
 
     def capturing(self, stream: int) -> bool:
         with self.current():
@@ -155,6 +139,32 @@ class Gpu:
                         check(cu.cuStreamWaitEvent(stream, event, 0))
                 finally:
                     cu.cuEventDestroy(event)
+
+
+def _packer(launch: Launch) -> tuple[Any, Any, list[Any]]:
+    """How to lay out a launch: `pack_into(memory, 0, *pick(constants + values))`."""
+    parameters = list(leaves(launch.work))
+    codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
+    attributes = (_cluster(launch.cluster).getPtr(), 1) if launch.cluster > 1 else (0, 0)
+    shape = launch.grid, 1, 1, launch.kernel.block_size, 1, 1, launch.shared
+    fields = [*shape, Blank(STREAM), *attributes, struct.calcsize(codes), *parameters]
+    codes = f"{_CONFIG}Q{codes}"
+    whole = struct.pack(codes, *(0 if isinstance(field, Blank) else field for field in fields))
+
+    # Whatever lies between two blanks is packed now, and copied as one string at each launch.
+    blanks = [(i, field) for i, field in enumerate(fields) if isinstance(field, Blank)]
+    layout, constants, places, done = "=", [], [], 0
+    for i, blank in blanks:
+        end = struct.calcsize(codes[: i + 1])
+        constants.append(whole[done : end - struct.calcsize(codes[i])])
+        places += [len(constants) - 1, len(blanks) + 1 + blank.index]
+        layout, done = f"{layout}{len(constants[-1])}s{codes[i]}", end
+    pack_into = struct.Struct(f"{layout}{len(whole) - done}s").pack_into
+    return pack_into, operator.itemgetter(*places, len(blanks)), [*constants, whole[done:]]
+
+
+def _attribute(name: str) -> Any:
+    return getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
 @functools.cache

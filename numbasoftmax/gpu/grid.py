@@ -4,7 +4,7 @@ The masks change no value. They prove that the index is not negative, so `//` an
 two compile to one instruction each, without Python's correction for signs.
 """
 
-from .settings import BLOCK_SIZE
+from .settings import ACROSS, BLOCK_SIZE, BLOCKS, GROUPS, PACK, THREADS
 from .toolchain import cuda
 
 
@@ -14,3 +14,11 @@ def thread_index() -> int:
 
 def block_index() -> int:
     return cuda.blockIdx.x & 0x7FFFFFFF
+
+
+def row_and_thread() -> tuple[int, int]:
+    """A thread's row, and its place among the threads of the block or cluster that share it."""
+    block, place = block_index(), thread_index()
+    group = block // BLOCKS * GROUPS + place // (ACROSS * THREADS)
+    thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
+    return (group * ACROSS + place % ACROSS) * PACK, thread

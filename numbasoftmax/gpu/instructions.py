@@ -11,7 +11,7 @@ import numpy as np
 
 from ..job import FLOATS, ITEMSIZE
 from . import machine
-from .values import Divisor, Format, Operand, Summary, Tile, Work
+from .values import Divisor, Format, Operand, Run, Span, Summary, Tile, Work
 
 
 def nested(function: Callable[..., Any], *values: Any) -> Any:
@@ -80,7 +80,7 @@ def add(first: Any, second: Any) -> Any:
 
 
 def maximum(first: Any, second: Any) -> Tile:
-    """A NaN loses. The exponential of `x - peak` brings it back."""
+    """Of floats. It may drop a NaN, which the exponential of `x - peak` brings back."""
     return np.fmax(first, second)
 
 
@@ -123,13 +123,16 @@ def fold_sum(tile: Any) -> Any:
     return nested(lambda leaf: leaf.sum(axis=0, keepdims=True), tile)
 
 
-def segment_max(tile: Tile, starts: Tile) -> Tile:
-    """For each element, the maximum of its segment. A segment begins wherever `starts` is true."""
-    return _segments(np.fmax, tile, starts)
+def tile_max(tile: Tile, span: Span | Run) -> Tile:
+    """The maximum of what this thread holds of each row.
+
+    Of packed sequences, each element gets that of its own sequence.
+    """
+    return _segments(np.fmax, tile, span.starts) if np.ndim(span.starts) else fold_max(tile)
 
 
-def segment_sum(tile: Tile, starts: Tile) -> Tile:
-    return _segments(np.add, tile, starts)
+def tile_sum(tile: Tile, span: Span | Run) -> Tile:
+    return _segments(np.add, tile, span.starts) if np.ndim(span.starts) else fold_sum(tile)
 
 
 def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
@@ -215,6 +218,21 @@ def copy_vectors(targets: Tile, sources: Tile, inside: Tile) -> None:
         raise ValueError("misaligned address")
     source, target = (spread(a[inside][:, None], 16)[:, 0] for a in (sources, targets))
     machine.write(target, machine.read(source, "uint8"))
+
+
+def early(operand: Operand) -> int:
+    """`Format.early`, as a constant."""
+    return operand.format.early
+
+
+def park_vectors(operand: Operand, targets: Tile, sources: Tile, inside: Tile) -> None:
+    """Start to copy vectors from global to shared memory, past the registers."""
+    source, target = (_elements(operand, a, inside) for a in (sources, targets))
+    _store(operand.format, *target, _load(operand.format, *source, 0), 0)
+
+
+def parked_wait() -> None:
+    """Wait for the copies that this thread has started."""
 
 
 def get(addresses: Any, inside: Any, kind: Format) -> Summary:

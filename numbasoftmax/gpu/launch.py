@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 from ..arrays import Array, Layout, allocator
 from ..job import Job, Runner, Scalars
 from .access import Placed
 from .memory import device, keep_for_replay
-from .plan import Wish, wishes
+from .plan import NO_WISH, Wish, wishes
 from .program import SCRATCH, build
 
 
@@ -21,8 +22,15 @@ def prepare(job: Job, like: Layout) -> Runner:
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
 
+    usual = functools.cache(lambda: variant(NO_WISH, (0,) * len(job.operands)))
+
     def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        queue, numbers, allocate = variant(wishes.get(), tuple([a & 15 for a in addresses]))
+        wish = wishes.get()
+        queue, numbers, allocate = (
+            usual()
+            if wish is NO_WISH and gcd(16, *addresses) == 16
+            else variant(wish, tuple([a & 15 for a in addresses]))
+        )
         values = [stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)

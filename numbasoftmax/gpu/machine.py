@@ -14,7 +14,10 @@ from typing import Any
 
 import numpy as np
 
-SHARED_BYTES = 48 * 1024
+FIXED_BYTES, SHARED_BYTES = (
+    48 * 1024,
+    275 * 1024,
+)  # a block's dynamic shared memory follows its fixed
 Region = tuple[int, int]  # the lowest address, and past the highest
 
 
@@ -122,6 +125,8 @@ def shuffle(value: Any, source: Callable[[int], int]) -> Any:
 def shared_array(key: Any, shape: Any, dtype: Any) -> np.ndarray:
     """The block's array for `key`. It starts as NaN, to expose a read before any write."""
     block = state.thread.block
+    if shape == 0:
+        return block.shared[FIXED_BYTES + -block.shared.ctypes.data % 16 :]
     if key not in block.arrays:
         start = block.used + -(block.shared.ctypes.data + block.used) % 16
         block.used = start + int(np.prod(shape)) * np.dtype(dtype).itemsize

@@ -24,17 +24,26 @@ MULTIPLIER_A, MULTIPLIER_C = 0xD2511F53, 0xCD9E8D57
 BUMP_LOW, BUMP_HIGH = 0x9E3779B9, 0xBB67AE85
 
 
+State = tuple[Tile, Tile, Tile, Tile, Tile, Tile]  # four words of counter and two of key
+
+
+def one_round(state: State) -> State:
+    a, b, c, d, low, high = state
+    a_high, a_low = multiply_wide(a, MULTIPLIER_A)
+    c_high, c_low = multiply_wide(c, MULTIPLIER_C)
+    return c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low, low + BUMP_LOW, high + BUMP_HIGH
+
+
+def five_rounds(state: State) -> State:
+    """Written out: the compiler leaves a loop over a whole tile rolled, at half as much again."""
+    return one_round(one_round(one_round(one_round(one_round(state)))))
+
+
 def philox(counters: Tile, offset: int, seed: int) -> tuple[Tile, Tile, Tile, Tile]:
     """Four random words for each 64-bit counter."""
     a, b = word(counters), word(counters >> 32)
     c, d = (a & 0) | word(offset), (a & 0) | word(offset >> 32)
-    low, high = word(seed), word(seed >> 32)
-    for _ in range(10):
-        a_high, a_low = multiply_wide(a, MULTIPLIER_A)
-        c_high, c_low = multiply_wide(c, MULTIPLIER_C)
-        a, b, c, d = c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low
-        low, high = low + BUMP_LOW, high + BUMP_HIGH
-    return a, b, c, d
+    return five_rounds(five_rounds((a, b, c, d, word(seed), word(seed >> 32))))[:4]
 
 
 def word_at(indices: Tile, offset: int, seed: int) -> Tile:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .access import Placed
 from .operations import OPERATIONS
 
-STRATEGIES = ("warp", "block", "cluster", "split", "staged")
+STRATEGIES = ("warp", "block", "cluster", "parked", "split", "staged")
 TILES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # vectors a thread: few, so few kernels compile
 MOST_PARTS = 4096  # of a split row: one block merges them all
 STAGE_VECTORS = 4
@@ -25,6 +25,15 @@ class Card(NamedTuple):
         if self.capability < (9, 0):
             return 1
         return 16 if self.capability[0] in (9, 10) and self.processors > 100 else 8
+
+    @property
+    def shared(self) -> int:
+        """Bytes of shared memory that a block can fill with asynchronous copies."""
+        if self.capability < (8, 0):
+            return 0
+        return 1024 * (
+            163 if self.capability == (8, 0) else 227 if self.capability[0] in (9, 10) else 99
+        )
 
 
 H100 = Card((9, 0), 132)
@@ -65,6 +74,7 @@ class Wish(NamedTuple):
     block_size: int | None = None
     slack: int | None = None
     registers: int | None = None
+    steps: int | None = None
     edits: tuple[tuple[str, Any], ...] = ()
 
 
@@ -136,6 +146,31 @@ def _rows(placed: Placed, card: Card, wish: Wish) -> Plan:
         pack = pack if placed.packs(pack) else 1
         across = wish.across or min(power_of_two(ceil_div(job.batch[-1], pack)), 32 // pack)
     needed = max(job.columns // width, 1)  # the peeled ends have places of their own
+    if wish.strategy == "parked":
+        if not placed.parks(width, pack) or not card.shared:
+            return _rows(placed, card, wish._replace(strategy=None))
+        threads, vectors, blocks = (
+            wish.threads or max(32 // across, 1),
+            wish.vectors or 2,
+            wish.blocks or 2,
+        )
+        lot = (
+            threads
+            * across
+            * vectors
+            * width
+            * pack
+            * placed.itemsize
+            * (2 if job.get("dy") else 1)
+        )
+        chunks = ceil_div(needed, threads * vectors * blocks)
+        steps = min(
+            wish.steps or chunks,
+            (card.shared - 2048 - 64 * across * pack * max(threads * across // 32, blocks) // 4)
+            // lot,
+            chunks,
+        )
+        return Plan("parked", "", threads, vectors, width, blocks, across, pack, steps=steps)
 
     # Registers that each vector fills. Threads do best with 32 full, and have room for 64.
     cost = width * pack * (2 if job.get("dy") else 1) * (2 if job.compute == "float64" else 1)
@@ -195,7 +230,7 @@ def _split(shape: Plan, needed: int, cost: int, wish: Wish) -> Plan:
         threads=max(threads, 32 // shape.across),
         vectors=vectors,
         blocks=1,
-        steps=ceil_div(ceil_div(needed, threads * vectors), MOST_PARTS),
+        steps=wish.steps or ceil_div(ceil_div(needed, threads * vectors), MOST_PARTS),
         slack=wish.slack or 4 << 20,
     )
 
@@ -232,6 +267,9 @@ def _segments(placed: Placed, wish: Wish) -> Plan:
     width, across = placed.widest(), min(power_of_two(placed.job.rows), 16)
     if across > 1 or any(o.row != (1,) or placed.phase(o) for o in placed.streamed):
         width = 1
-    threads, vectors = (wish.block_size or 256) // across, wish.vectors or 16 // width
+    threads, vectors = (
+        (wish.block_size or max(128, 16 * across)) // across,
+        wish.vectors or 16 // width,
+    )
     reason = "blocks share out elements, not sequences"
     return Plan("segments", reason, threads, vectors, width, across=across)

@@ -46,6 +46,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: int
     cluster: int
+    shared: int  # bytes, beyond the kernel's fixed arrays
     work: Work
 
 
@@ -94,7 +95,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
     chunks = ceil_div(max(job.columns // chosen.width, 1), chosen.threads * chosen.vectors)
     slot = _slot(job, chosen)
 
-    def launch(name: str, shape: Plan, grid: int, **fields: Any) -> Launch:
+    def launch(name: str, shape: Plan, grid: int, shared: int = 0, **fields: Any) -> Launch:
         if grid >= 2**31:
             raise ValueError(f"{job.rows} rows of {job.columns} are more than one launch can hold")
         formats = _formats(placed, shape, card)
@@ -115,7 +116,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
             card.capability,
             wish.edits,
         )
-        return Launch(kernel, grid, shape.blocks, work)
+        return Launch(kernel, grid, shape.blocks, shared, work)
 
     scratch = zeroed = 0
     if chosen.strategy == "split":
@@ -135,6 +136,12 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         launches = [
             launch("split.split_kernel", chosen, pieces + lag, scratch=Blank(SCRATCH), **fields)
         ]
+    elif chosen.strategy == "parked":
+        grid, shared = (
+            ceil_div(sets, chosen.groups) * chosen.blocks,
+            chosen.steps * _lot(job, chosen),
+        )
+        launches = [launch("parked.parked_kernel", chosen, grid, shared, steps=chosen.steps)]
     elif chosen.strategy == "staged":
         grid = ceil_div(job.rows, chosen.groups * chosen.steps)
         launches = [launch("staged.staged_kernel", chosen, grid, steps=chosen.steps)]
@@ -182,11 +189,22 @@ def _slot(job: Job, shape: Plan) -> int:
     return (getattr(OPERATIONS[job.operation], "sums", 0) + 1) * shape.pack * ITEMSIZE[job.compute]
 
 
+def _vector_bytes(job: Job, shape: Plan) -> int:
+    return shape.width * shape.pack * ITEMSIZE[job.operands[0].dtype]
+
+
+def _lot(job: Job, shape: Plan) -> int:
+    operands = 2 if job.get("dy") else 1
+    return operands * shape.vectors * shape.block_size * _vector_bytes(job, shape)
+
+
 def _formats(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
     formats = {}
     for operand in placed.job.operands:
-        space = "global"
-        if shape.strategy == "staged" and operand.name in STREAMED:
+        space, early = "global", {"x": 0, "dy": 1}.get(operand.name, -1)
+        if (shape.strategy == "staged" and operand.name in STREAMED) or (
+            shape.strategy == "parked" and early >= 0
+        ):
             space = "generic"
         elif shape.strategy == "split" and operand.name == "out":
             space = "streaming"
@@ -198,6 +216,7 @@ def _formats(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
             shape.pack,
             "strided" if operand.name == "offsets" else access,
             space,
+            early,
             ampere=card.capability >= (8, 0),
         )
     return formats
@@ -240,6 +259,10 @@ def _settings(name: str, placed: Placed, shape: Plan, formats: dict[str, Format]
         "VECTORS": shape.vectors,
         "WIDTH": shape.width,
         "RUN": shape.vectors * shape.width,
+        "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,
+        "PARKED": shape.strategy == "parked",
+        "VECTOR_BYTES": _vector_bytes(job, shape),
+        "LOT": _lot(job, shape),
         "PACK": shape.pack,
         "EDGES": ceil_div(edges, shape.threads * shape.blocks),
         "MARGIN": margin,

@@ -5,6 +5,7 @@ as an `i64`. Loads and stores are in `ptx_memory.py`.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from llvmlite.ir import IRBuilder
 from . import instructions
 from .extension import compiles
 from .instructions import nested
-from .values import Format, Tile
+from .values import Format, Run, Span, Tile
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
@@ -160,9 +161,9 @@ def _add(b: IRBuilder, u: Any, v: Any) -> Any:
 
 
 def _max(b: IRBuilder, u: Any, v: Any) -> Any:
-    if not is_float(u.type):
-        return b.select(b.icmp_signed(">", u, v), u, v)
-    return asm(b, f"max.f{32 if u.type == F32 else 64} $0, $1, $2;", [u.type], u, v)[0]
+    if u.type == F32:
+        return asm(b, "max.f32 $0, $1, $2;", [F32], u, v)[0]
+    return b.select(b.fcmp_ordered(">", u, v), u, v)  # `max.f64` takes twice the instructions
 
 
 @twin
@@ -175,10 +176,23 @@ def maximum(b: IRBuilder, first: Any, second: Any) -> Tile:
     return each(functools.partial(_max, b), *common(b, first, second))
 
 
+def _exp2_double(b: IRBuilder, x: Any) -> Any:
+    """Without libdevice's branches, so that a tile's exponentials overlap. Subnormals give 0."""
+    magic = F64(1.5 * 2**52)  # adding it rounds to an integer, and leaves that in the low bits
+    rounded = b.fadd(x, magic)
+    fraction, series = b.fsub(x, b.fsub(rounded, magic)), F64(0)
+    for n in range(12, -1, -1):
+        term = F64(math.log(2) ** n / math.factorial(n))
+        series = term if n == 12 else b.fadd(b.fmul(series, fraction), term)
+    power = b.bitcast(b.shl(b.add(b.bitcast(rounded, I64), I64(1023)), I64(52)), F64)
+    result = b.select(b.fcmp_ordered("<", x, F64(-1022)), F64(0), b.fmul(series, power))
+    return b.select(b.fcmp_ordered(">", x, F64(1023)), F64(math.inf), result)
+
+
 @twin
 def exp2(b: IRBuilder, tile: Tile) -> Tile:
     if tile.flat[0].type == F64:
-        return each(lambda v: libdevice(b, "exp2", v), tile)
+        return each(functools.partial(_exp2_double, b), tile)
     return each(lambda v: asm(b, "ex2.approx.ftz.f32 $0, $1;", [F32], v)[0], tile)
 
 
@@ -242,13 +256,13 @@ def _segments(b: IRBuilder, combine: Any, tile: Tile, starts: Tile) -> Tile:
 
 
 @twin
-def segment_max(b: IRBuilder, tile: Tile, starts: Tile) -> Tile:
-    return _segments(b, _max, tile, starts)
+def tile_max(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+    return _segments(b, _max, tile, span.starts) if np.ndim(span.starts) else fold_max(b, tile)
 
 
 @twin
-def segment_sum(b: IRBuilder, tile: Tile, starts: Tile) -> Tile:
-    return _segments(b, _add, tile, starts)
+def tile_sum(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+    return _segments(b, _add, tile, span.starts) if np.ndim(span.starts) else fold_sum(b, tile)
 
 
 def _shuffle(b: IRBuilder, mode: str, limit: int, value: Any, distance: Any) -> Any:

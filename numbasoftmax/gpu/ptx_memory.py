@@ -222,6 +222,30 @@ def copy_vectors(b: IRBuilder, targets: Tile, sources: Tile, inside: Tile) -> No
         write(b, "generic", target, flag, 16, words)
 
 
+@twin
+def early(b: IRBuilder, operand: Operand) -> Any:
+    return I64(operand.format.early)
+
+
+@twin
+def park_vectors(
+    b: IRBuilder, operand: Operand, targets: Tile, sources: Tile, inside: Tile
+) -> None:
+    kind = operand.format
+    size = kind.width * kind.pack * ITEMSIZE[kind.dtype]
+    copy = _only_if(
+        2, f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [place], [$1], {size}"
+    )
+    text = f"{{ .reg .u64 place; cvta.to.shared.u64 place, $0; {copy} }}"
+    for target, source, flag in zip(targets.flat, sources.flat, inside.flat, strict=True):
+        asm(b, text, [], target, source, cast(b, flag, I32), memory=True)
+
+
+@twin
+def parked_wait(b: IRBuilder) -> None:
+    asm(b, "cp.async.wait_all;", [], memory=True)
+
+
 def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
     """The addresses of the peak and of each sum, for each row of a pack."""
     steps = np.arange((kind.sums + 1) * kind.pack).reshape(-1, 1, kind.pack) * ITEMSIZE[kind.dtype]

@@ -4,11 +4,11 @@ The same kernel runs with a slice of a warp, a warp, a block or a cluster to eac
 but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loads stay coalesced.
 """
 
-from .grid import block_index, thread_index
+from .grid import row_and_thread
 from .hooks import store_cut_off, store_result
 from .instructions import cluster_start
 from .reduce import across_row
-from .settings import ACROSS, BLOCKS, GROUPS, HAS_OUT, LIMITED, OP, PACK, REPORTS, THREADS
+from .settings import BLOCKS, HAS_OUT, LIMITED, OP, REPORTS
 from .tile import cover, locate
 from .values import Work
 
@@ -16,17 +16,15 @@ from .values import Work
 def row_kernel(work: Work) -> None:
     if BLOCKS > 1:
         cluster_start()
-    block, place = block_index(), thread_index()
-    group = block // BLOCKS * GROUPS + place // (ACROSS * THREADS)
-    thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
-    whole_row(work, (group * ACROSS + place % ACROSS) * PACK, thread)
+    number, thread = row_and_thread()
+    whole_row(work, number, thread)
 
 
 def whole_row(work: Work, number: int, thread: int) -> None:
     row = locate(work, number)
     if LIMITED:
         store_cut_off(work, row, thread, 0)
-    span = cover(work, row, 0, row.length, thread, 0)
+    span = cover(work, row, 0, row.length, thread, 0, 0)
     held, summary = OP.summarise(work, span)
     summary = across_row(row, summary)
     if HAS_OUT:

@@ -11,6 +11,8 @@ Four launches, whatever the offsets:
 Whatever the offsets hold, everything that becomes an address is clamped first.
 """
 
+import math
+
 import numpy as np
 
 from .grid import block_index, thread_index
@@ -22,12 +24,14 @@ from .instructions import (
     fold_sum,
     get,
     load,
+    load_vectors,
     narrow,
     pitch,
     put,
     scalar,
     shuffle_up,
     store,
+    store_vectors,
     where,
     word,
 )
@@ -36,19 +40,23 @@ from .settings import (
     ACROSS,
     BLOCK_SIZE,
     GROUPS,
+    HAS_DY,
     LANES,
     OP,
+    PEAKED,
     RUN,
     SEGMENT_SLOTS,
     SLOT,
     SUMMARY,
     THREADS,
+    VECTORS,
     WARP_SLOTS,
+    WIDTH,
 )
-from .tile import cover, locate, store_run
+from .tile import cover, locate, row_address
 from .tile import store as store_tile
 from .toolchain import cuda
-from .values import Row, Run, Summary, Tile, Work
+from .values import Operand, Row, Run, Summary, Tile, Work
 
 PROBES = 16  # a search narrows this many times with each trip to memory
 SEQUENCE, START, END = 0, 1, 2  # a border's first sequence at or after it, and the one across it
@@ -102,33 +110,57 @@ def segment_kernel(work: Work) -> None:
     (stretch, heads), thread = divide(block_index(), work.sets), thread_index() // ACROSS
     row = locate(work, heads * ACROSS + thread_index() % ACROSS)
     first = (stretch * THREADS + thread) * RUN
-    _, head_end, tail_start, _ = open_ends(work, stretch)
-    marks = mark_starts(work, stretch, thread)
-    starts = (marks & word(1 << arange(RUN))) != 0
-    run = Run(row, first, 0, narrow(row.length - first), starts)
-    held, pieces = OP.summarise(work, run)
-
-    # Of the pieces of sequences in a run, the first and the last go on in other threads.
-    in_first = (marks & word((2 << arange(RUN)) - 1)) == 0
-    in_last = (marks >> word(arange(RUN))) <= 1
-    opening = where(element(in_first, 0), element(pieces, 0), get(0, False, SUMMARY))
-    before, after = link_threads(row, opening, element(pieces, -1), scalar(marks != 0), thread)
-    summaries = where(in_first, before, where(in_last, after, pieces))
-
-    closed = Run(
-        row, first, narrow(head_end - first), narrow(min(tail_start, row.length) - first), starts
-    )
-    store_run(work, work.out, closed, OP.finish(work, run, held, summaries))
+    x = dy = load_run(work, work.x, row, first)  # first, so that they arrive behind the offsets
+    if HAS_DY:
+        dy = load_run(work, work.dy, row, first)
+    low, high = border(work, stretch, SEQUENCE), border(work, stretch + 1, SEQUENCE)
+    _, head_end, tail_start, end = open_ends(work, stretch)
+    if head_end == end:  # inside one long sequence
+        before = after = across_row(row, OP.summarise(work, Run(row, (x, dy), False))[1])
+    else:
+        marks = mark_starts(work, stretch, low, high, thread)
+        run = Run(row, (x, dy), (marks & word(1 << arange(RUN))) != 0)
+        values, before, after = finish_run(work, run, marks, thread)
+        store_run(work, row, first, head_end, min(tail_start, row.length), values)
     if row.live and thread == 0:
         put(piece_slot(work, stretch, row.number, 0), before, SUMMARY)
     if row.live and thread == THREADS - 1:
         put(piece_slot(work, stretch, row.number, 1), after, SUMMARY)
 
 
-def mark_starts(work: Work, stretch: int, thread: int) -> Tile:
+def finish_run(work: Work, run: Run, marks: Tile, thread: int) -> tuple[Tile, Summary, Summary]:
+    """Of the pieces of sequences in a run, the first and the last go on in other threads."""
+    held, pieces = OP.summarise(work, run)
+    in_first = (marks & word((2 << arange(RUN)) - 1)) == 0
+    in_last = marks <= word((2 << arange(RUN)) - 1)
+    opening = where(element(in_first, 0), element(pieces, 0), get(0, False, SUMMARY))
+    before, after = link_threads(run.row, opening, element(pieces, -1), scalar(marks != 0), thread)
+    summaries = where(in_first, before, where(in_last, after, pieces))
+    return OP.finish(work, run, held, summaries), before, after
+
+
+def load_run(work: Work, operand: Operand, row: Row, first: int) -> Tile:
+    start = row_address(work, operand, row.number) + first * pitch(operand)
+    fill = -math.inf if PEAKED else 0.0
+    if first + RUN <= row.length:
+        return load_vectors(operand, start + arange(VECTORS) * WIDTH * pitch(operand), True, fill)
+    inside = arange(RUN) < narrow(row.length - first)
+    return load(operand, start + arange(RUN) * pitch(operand), inside, fill)
+
+
+def store_run(work: Work, row: Row, first: int, low: int, high: int, values: Tile) -> None:
+    """Store the elements of the run that lie from `low` to `high`."""
+    start = row_address(work, work.out, row.number) + first * pitch(work.out)
+    if low <= first and first + RUN <= high:
+        store_vectors(work.out, start + arange(VECTORS) * WIDTH * pitch(work.out), True, values)
+    elif max(low, first) < min(high, first + RUN):
+        inside = (arange(RUN) >= narrow(low - first)) & (arange(RUN) < narrow(high - first))
+        store(work.out, start + arange(RUN) * pitch(work.out), inside, values, 0)
+
+
+def mark_starts(work: Work, stretch: int, low: int, high: int, thread: int) -> Tile:
     """A word with a bit for each element of the thread's run that starts a sequence."""
     marks = cuda.shared.array(THREADS, np.uint32)
-    low, high = border(work, stretch, SEQUENCE), border(work, stretch + 1, SEQUENCE)
     if thread_index() < THREADS:
         marks[thread_index()] = 0
     cuda.syncthreads()
@@ -218,7 +250,7 @@ def mend_kernel(work: Work) -> None:
         high, owner = head_end, divide(border(work, stretch, START), work.stretch)[0]
     summary = get(piece_slot(work, owner, row.number, 1), True, SUMMARY)
     for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN)):
-        span = cover(work, row, low, high, thread, chunk)
+        span = cover(work, row, low, high, thread, chunk, 0)
         store_tile(
             work, work.out, span, OP.finish(work, span, OP.summarise(work, span)[0], summary)
         )

@@ -34,6 +34,7 @@ SEGMENT_SLOTS = 8
 VECTORS = 8
 WIDTH = 4  # elements that one instruction moves along the row
 RUN = 32  # VECTORS x WIDTH
+CHUNK = 1024  # columns that all the threads of a row hold at once
 PACK = 1  # or across neighbouring rows
 EDGES = 0  # single elements, for the ends of a row that are not whole aligned vectors
 MARGIN = 0  # more columns at each end, so that shifted loads stay inside the row
@@ -41,6 +42,9 @@ FOLDED = False  # the row runs over several axes
 ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
 SHARED_INDEX = False  # a whole row shares one
 
+PARKED = False  # x and dy wait in shared memory
+VECTOR_BYTES = 16
+LOT = 16384  # bytes that a block parks for each chunk
 COPIES = 4  # vectors that a thread stages in shared memory
 STAGE_BYTES = 8192
 SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences

@@ -16,8 +16,8 @@ from .values import Operand, Work
 
 def staged_kernel(work: Work) -> None:
     first = block_index() * work.steps * GROUPS
-    skipped = first * work.x.batch[0]
-    size = min(work.steps * GROUPS, work.rows - first) * work.x.batch[0]
+    skipped = first * work.x.batch[-1]
+    size = min(work.steps * GROUPS, work.rows - first) * work.x.batch[-1]
     stage = dy_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
     copy(work.x, stage, work.x.address + skipped, size)
     if HAS_DY:

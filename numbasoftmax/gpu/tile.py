@@ -5,6 +5,7 @@ from typing import Any
 from . import instructions as do
 from .instructions import arange, join, offset, pitch, repeat, scalar, spread, where
 from .settings import (
+    BLOCK_SIZE,
     BLOCKS,
     EDGES,
     FOLDED,
@@ -12,15 +13,17 @@ from .settings import (
     HAS_LENGTHS,
     HAS_TEMPERATURE,
     MARGIN,
+    PARKED,
     RUN,
     SCALED,
     SEGMENTED,
     THREADS,
+    VECTOR_BYTES,
     VECTORS,
     WIDTH,
 )
 from .temperature import heat_of
-from .values import Operand, Row, Run, Span, Tile, Work
+from .values import Operand, Row, Span, Tile, Work
 
 
 def row_address(work: Work, operand: Operand, number: int) -> int:
@@ -52,7 +55,7 @@ def locate(work: Work, number: int) -> Row:
     return Row(number, live, length, 0)
 
 
-def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int) -> Span:
+def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int, parked: int) -> Span:
     """A thread's share of the columns from `low` to `high`: neighbours get neighbouring vectors.
 
     Columns before the first 16-byte boundary and after the last are dealt out one by one, so odd
@@ -70,8 +73,10 @@ def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int) ->
     if EDGES:
         place = arange(EDGES) * team + thread
         edges = place + where(place < head, low, end - head)
-        return Span(row, first, steps, inside, edges, (edges < high) & (chunk == 0), leads)
-    return Span(row, first, steps, inside, 0, False, leads)
+        return Span(
+            row, first, steps, inside, edges, (edges < high) & (chunk == 0), leads, parked, False
+        )
+    return Span(row, first, steps, inside, 0, False, leads, parked, False)
 
 
 def vector_addresses(work: Work, operand: Operand, span: Span) -> Tile:
@@ -88,8 +93,11 @@ def edge_addresses(work: Work, operand: Operand, span: Span) -> Tile:
 def load(work: Work, operand: Operand, span: Any, fill: Any) -> Tile:
     """The thread's tile of an operand, with `fill` wherever the row has ended."""
     if SEGMENTED:
-        return load_run(work, operand, span, fill)
-    tile = do.load_vectors(operand, vector_addresses(work, operand, span), span.inside, fill)
+        return span.loaded[do.early(operand)]
+    if PARKED and do.early(operand) >= 0 and span.parked:
+        tile = do.load_vectors(operand, parking(operand, span), span.inside, fill)
+    else:
+        tile = do.load_vectors(operand, vector_addresses(work, operand, span), span.inside, fill)
     if EDGES:
         edges = do.load(operand, edge_addresses(work, operand, span), span.edges_inside, fill)
         return join(tile, edges)
@@ -102,29 +110,15 @@ def store(work: Work, operand: Operand, span: Span, tile: Tile) -> None:
         do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, RUN)
 
 
-def load_run(work: Work, operand: Operand, run: Run, fill: Any) -> Tile:
-    start, places = (
-        row_address(work, operand, run.row.number) + run.first * pitch(operand),
-        arange(RUN),
-    )
-    if run.low <= 0 and run.high >= RUN:
-        return do.load_vectors(
-            operand, start + do.every(places, WIDTH) * pitch(operand), True, fill
-        )
-    inside = (places >= run.low) & (places < run.high)
-    return do.load(operand, start + places * pitch(operand), inside, fill)
+def parking(operand: Operand, span: Span) -> Tile:
+    """Where the vectors wait in shared memory: next to those of neighbouring threads."""
+    places = do.early(operand) * VECTORS + arange(VECTORS)
+    return span.parked + places * (BLOCK_SIZE * VECTOR_BYTES)
 
 
-def store_run(work: Work, operand: Operand, run: Run, tile: Tile) -> None:
-    start, places = (
-        row_address(work, operand, run.row.number) + run.first * pitch(operand),
-        arange(RUN),
-    )
-    if run.low <= 0 and run.high >= RUN:
-        do.store_vectors(operand, start + do.every(places, WIDTH) * pitch(operand), True, tile)
-    elif run.high > max(run.low, 0):
-        inside = (places >= run.low) & (places < run.high)
-        do.store(operand, start + places * pitch(operand), inside, tile, 0)
+def park(work: Work, operand: Operand, span: Span) -> None:
+    sources = vector_addresses(work, operand, span)
+    do.park_vectors(operand, parking(operand, span), sources, span.inside)
 
 
 def present(span: Span) -> Tile:
@@ -139,16 +133,3 @@ def is_column(span: Span, column: int) -> Tile:
     if EDGES:
         return join(matches, span.edges == column)
     return matches
-
-
-def tile_max(tile: Tile, span: Any) -> Tile:
-    """The maximum of what this thread holds of each row, or of each sequence."""
-    if SEGMENTED:
-        return do.segment_max(tile, span.starts)
-    return do.fold_max(tile)
-
-
-def tile_sum(tile: Tile, span: Any) -> Tile:
-    if SEGMENTED:
-        return do.segment_sum(tile, span.starts)
-    return do.fold_sum(tile)

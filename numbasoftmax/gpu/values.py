@@ -24,6 +24,7 @@ class Format:
     pack: int = 1
     access: str = "strided"  # or "aligned", or "shifted": contiguous, but off the 16-byte grid
     space: str = "global"  # or "streaming", to leave L2 first, or "generic", for shared memory too
+    early: int = -1  # its place among the operands that a strategy fetches ahead
     sums: int = 0  # of a stored summary
     ampere: bool = True  # has instructions for bfloat16
 
@@ -77,13 +78,13 @@ class Span(NamedTuple):
     edges: Tile  # the columns of its single elements
     edges_inside: Tile
     leads: bool  # true for one thread of the row
+    parked: int  # where its vectors wait in shared memory, or 0
+    starts: bool  # False: all of it is one row, unlike a `Run`
 
 
 class Run(NamedTuple):
     """The consecutive elements of packed sequences that one thread holds."""
 
     row: Row  # the head
-    first: int
-    low: int  # only the elements from low to high, counted from `first`, are touched
-    high: int
-    starts: Tile  # whether a sequence starts at each
+    loaded: tuple[Tile, Tile]  # of x and of dy
+    starts: Tile  # whether a sequence starts at each; False where none does in the whole block

@@ -69,6 +69,8 @@ def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
     if not host:
         return taken, None
     keep = name == "offsets" and layout.dtype == "int32"  # these can be as many as the data
+    if layout.dtype == "uint64":
+        within(name, np.asarray(array), 2**63 - 1, "the range of int64")
     values = np.asarray(array, np.int32 if keep else np.int64, order="C")
     return take(name, values), values
 

@@ -15,16 +15,15 @@ import numpy as np
 from .. import cpu
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of
 from ..gpu import launch, memory
-from ..job import ITEMSIZE, Job, Runner, Scalars
+from ..job import FLOATS, ITEMSIZE, Runner, Scalars
 from ..layout import broadcast, extent
-from .arguments import Input
+from .arguments import Input, floats, layout_of
 from .describe import Request, describe
 
 DEFAULTS = Scalars()
 
 
 class Call(NamedTuple):
-    job: Job | None
     runner: Runner
     allocators: tuple[Callable[[Array], Array], ...]
     starts: tuple[int, ...]
@@ -68,6 +67,27 @@ def run(
     return results
 
 
+def run_plain(operation: str, x: Any, axis: int) -> Array:
+    """`run` for one array and no options, which on a small array is half of what `run` costs."""
+    kind = KINDS.get(type(x))
+    if kind is not None:
+        x = kind.adopt("x", x)
+        if plain := _prepare_plain(operation, axis, kind.signature(x)):
+            runner, allocate, address = plain
+            result = allocate(x)
+            runner((address(x), address(result)), DEFAULTS, x)
+            return result
+    return run(Request(operation, axis), {"x": floats("x", x)})[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_plain(operation: str, axis: int, signature: Signature) -> tuple[Any, ...] | None:
+    if layout_of(signature).dtype not in FLOATS:
+        return None
+    call = prepare(Request(operation, axis), None, ("x", signature))
+    return call.runner, *call.allocators, signature[0].address
+
+
 @functools.lru_cache(maxsize=4096)
 def prepare(request: Request, out: Signature | None, *inputs: tuple[str, Signature]) -> Call:
     layouts = {name: signature[0].layout(signature) for name, signature in inputs}
@@ -85,7 +105,7 @@ def prepare(request: Request, out: Signature | None, *inputs: tuple[str, Signatu
     one_stream = x.device == HOST or all(
         a.kind is x.kind and a.kind.has_current_stream for a in layouts.values()
     )
-    return Call(job, runner, allocators, starts, layouts, extents, one_stream)
+    return Call(runner, allocators, starts, layouts, extents, one_stream)
 
 
 def _target(out: Any) -> Input:

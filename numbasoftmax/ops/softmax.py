@@ -5,7 +5,7 @@ from typing import Any
 from ..arrays import Array, dtype_name
 from ..job import FLOATS, Scalars
 from .arguments import Input, floats, hashable_axis
-from .call import DEFAULTS, run
+from .call import DEFAULTS, run, run_plain
 from .describe import Request
 from .masks import add_masks, add_temperature, valid_causal
 
@@ -32,8 +32,7 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    inputs = {"x": floats("x", x)}
-    return rows("softmax", inputs, axis, temperature, mask, bias, lengths, causal, out, dtype)
+    return _forward("softmax", x, axis, temperature, mask, bias, lengths, causal, out, dtype)
 
 
 def log_softmax(
@@ -55,8 +54,7 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    inputs = {"x": floats("x", x)}
-    return rows("log_softmax", inputs, axis, temperature, mask, bias, lengths, causal, out, dtype)
+    return _forward("log_softmax", x, axis, temperature, mask, bias, lengths, causal, out, dtype)
 
 
 def softmax_backward(
@@ -116,6 +114,26 @@ def logsumexp(
     inputs, axis = {"x": floats("x", x)}, hashable_axis(axis)
     add_masks(inputs, axis, mask, None, None)
     return run(Request("logsumexp", axis, ("result",), keepdims=bool(keepdims)), inputs)[0]
+
+
+def _forward(
+    operation: str,
+    x: Any,
+    axis: Any,
+    temperature: Any,
+    mask: Any,
+    bias: Any,
+    lengths: Any,
+    causal: Any,
+    out: Any,
+    dtype: Any,
+) -> Array:
+    unmasked = mask is bias is lengths is None and causal is False
+    untempered = type(temperature) is float and temperature == 1
+    if unmasked and out is dtype is None and type(axis) is int and untempered:
+        return run_plain(operation, x, axis)
+    inputs = {"x": floats("x", x)}
+    return rows(operation, inputs, axis, temperature, mask, bias, lengths, causal, out, dtype)
 
 
 def rows(

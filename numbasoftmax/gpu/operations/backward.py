@@ -3,11 +3,10 @@
 import math
 
 from ..hooks import load_masked
-from ..instructions import constant, exp2, reciprocal, where
+from ..instructions import constant, exp2, reciprocal, tile_sum, where
 from ..philox import is_kept
 from ..settings import FLOAT
 from ..temperature import LOG2E, chain_rule, exp_tempered
-from ..tile import tile_sum
 from ..values import Row, Span, Summary, Sums, Tile, Work
 from .forward import Softmax
 

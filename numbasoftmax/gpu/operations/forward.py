@@ -8,11 +8,11 @@ which holds only -inf adds 0, not NaN.
 import math
 
 from ..hooks import load_logits
-from ..instructions import constant, log1p, maximum, reciprocal, where
+from ..instructions import constant, log1p, maximum, reciprocal, tile_max, tile_sum, where
 from ..philox import is_kept
 from ..settings import FLOAT, HAS_INDEX, HAS_WEIGHT, LOWEST
 from ..temperature import exp_tempered, tempered
-from ..tile import row_value, set_row_value, tile_max, tile_sum
+from ..tile import row_value, set_row_value
 from ..values import Row, Span, Summary, Sums, Tile, Work
 
 

@@ -3,10 +3,10 @@
 import math
 
 from ..hooks import load_logits
-from ..instructions import constant, load, maximum, reciprocal, scalar, where
+from ..instructions import constant, load, maximum, reciprocal, scalar, tile_max, tile_sum, where
 from ..settings import FLOAT, HAS_GAP, HAS_LABELS, HAS_PEAK, HAS_WEIGHT, LOWEST, SMOOTHED
 from ..temperature import exp_tempered
-from ..tile import is_column, present, row_address, row_value, set_row_value, tile_max, tile_sum
+from ..tile import is_column, present, row_address, row_value, set_row_value
 from ..tile import load as load_tile
 from ..values import Row, Span, Summary, Sums, Tile, Work
 from .forward import LogSoftmax, log_total
@@ -25,8 +25,9 @@ class CrossEntropy:
         logits = load_logits(work, span)
         if HAS_LABELS:
             label = scalar(row_value(work, work.labels, span.row.number))
-            place = row_address(work, work.x, span.row.number) + label * work.x.row[0]
-            picked = load(work.x, place, span.leads & (0 <= label < span.row.length), 0.0)
+            if span.leads and 0 <= label < span.row.length:
+                place = row_address(work, work.x, span.row.number) + label * work.x.row[0]
+                picked = load(work.x, place, True, 0.0)
         peak = maximum(tile_max(logits, span), LOWEST)
         exps = exp_tempered(logits - peak, span.row)
         rest = tile_sum(where(logits == peak, 0.0, exps), span)
