@@ -15,9 +15,9 @@ from cases import WRITES_OUT, assert_right, poisoned
 from numpy.lib.array_utils import byte_bounds
 
 import numbasoftmax as ns
+from numbasoftmax.gpu.plan import STRATEGIES
 
 HAS_GPU = torch.cuda.is_available()
-STRATEGIES = ("warp", "block", "cluster", "split", "staged")
 GUARD = 256  # bytes on each side of an operand
 POISON = 0xFF  # NaN in every float type
 

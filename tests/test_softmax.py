@@ -1,5 +1,7 @@
 """Softmax, log-softmax, their gradients and logsumexp: the numbers, at every shape."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from cases import (
@@ -115,7 +117,8 @@ def widths_around_thresholds(low, high):
     return sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
 
 
-WIDTHS = {"narrow": (0, 6), "medium": (6, 12), "wide": (12, 16), "vast": (16, 20)}
+# Short bands, so that parallel workers share the compiling evenly.
+WIDTHS = {f"to {2**high}": (low, high) for low, high in pairwise([0, 4, 6, 8, 10, 13, 16, 20])}
 
 
 @every_real_device

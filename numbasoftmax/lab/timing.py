@@ -23,6 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 MOST_SETS = 32  # work so small that this many sets fit in the cache is bound by latency anyway
 BATCH = 1e-3  # seconds: long enough to hide the events and the graph's own launch
 GPU_BUDGET, WALL_BUDGET = 0.015, 0.09  # seconds a contender
+LONGEST_LAP = 0.02  # seconds: a contender this slow gets fewer buffers, which can only help it
 LEAST_ROUNDS = 3
 
 
@@ -74,8 +75,10 @@ class _Batch:
     """`count` calls in a row, which take about `seconds`."""
 
     def __init__(self, calls: Sequence[Call], device: Device, on_gpu: bool, capture: bool) -> None:
-        _in_turn(calls, len(calls))
-        device.synchronize()
+        _clock(calls[0], device)  # may compile
+        calls = calls[: ceil(LONGEST_LAP / _clock(calls[0], device))]
+        if len(calls) > 1:
+            _clock(partial(_in_turn, calls, len(calls)), device)  # the allocator grows
         once = _clock(partial(_in_turn, calls, len(calls)), device)
         laps = ceil(BATCH / once)
         self.count, self.seconds = laps * len(calls), laps * once
