@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..job import ITEMSIZE, POSITION, Job, Operand
+from ..layout import dense_strides
 
 STREAMED = ("x", "dy", "out")
 
@@ -93,10 +94,8 @@ class Placed:
         job, dtype = self.job, self.streamed[0].dtype
         if job.accumulate or job.get("lengths") or job.get("causal") or not job.get("x"):
             return False
-        step, dense = job.columns, []
-        for size in reversed(job.batch):
-            step, dense = step * size, [step, *dense]
+        dense = dense_strides((*job.batch, job.columns))[:-1]
         return all(
-            (o.dtype, o.row, list(o.batch), self.phase(o)) == (dtype, (1,), dense, 0)
+            (o.dtype, o.row, o.batch, self.phase(o)) == (dtype, (1,), dense, 0)
             for o in self.streamed
         )

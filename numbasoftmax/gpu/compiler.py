@@ -9,8 +9,10 @@ from types import FunctionType
 from typing import Any
 
 from .. import cache
+from .instructions import wait_for_earlier_kernels
 from .program import Kernel, filled
 from .specialise import specialise
+from .values import Work
 
 
 @functools.cache
@@ -44,13 +46,22 @@ def to_lto(kernel: Kernel) -> bytes:
     from .extension import compile_lto, device_function, type_of
 
     arguments = (type_of(filled(kernel.argument, [0])),)
-    blocks = (
-        (min(65536 // (kernel.registers * kernel.block_size), 2048 // kernel.block_size, 32),)
-        if kernel.registers
-        else ()
-    )
-    function, bounds = source(kernel, device_function), (kernel.block_size, *blocks)
-    return compile_lto(function, arguments, kernel.capability, launch_bounds=bounds)
+    function, bounds = source(kernel, device_function), [kernel.block_size]
+    if kernel.starts_early:
+        function = _waiting_first(device_function(function))
+    if kernel.registers:  # as the number of blocks that must fit on a processor
+        threads = min(65536 // kernel.registers, 2048, 32 * kernel.block_size)
+        bounds.append(max(threads // kernel.block_size, 1))
+    return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
+
+
+def _waiting_first(kernel: Any) -> Callable[[Work], None]:
+    def entry(work: Work) -> None:
+        wait_for_earlier_kernels()
+        kernel(work)
+
+    entry.__qualname__ = kernel.__name__  # for profilers
+    return entry
 
 
 def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:

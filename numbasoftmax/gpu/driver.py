@@ -145,7 +145,8 @@ def _packer(launch: Launch) -> tuple[Any, Any, list[Any]]:
     """How to lay out a launch: `pack_into(memory, 0, *pick(constants + values))`."""
     parameters = list(leaves(launch.work))
     codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
-    attributes = (_cluster(launch.cluster).getPtr(), 1) if launch.cluster > 1 else (0, 0)
+    array, count = _launch_attributes(launch.cluster, launch.kernel.starts_early)
+    attributes = ctypes.addressof(array), count
     shape = launch.grid, 1, 1, launch.kernel.block_size, 1, 1, launch.shared
     fields = [*shape, Blank(STREAM), *attributes, struct.calcsize(codes), *parameters]
     codes = f"{_CONFIG}Q{codes}"
@@ -168,9 +169,11 @@ def _attribute(name: str) -> Any:
 
 
 @functools.cache
-def _cluster(blocks: int) -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    size = attribute.value.clusterDim
-    size.x, size.y, size.z = blocks, 1, 1
-    return attribute
+def _launch_attributes(cluster: int, early: bool) -> tuple[Any, int]:
+    """An array of CUlaunchAttribute, each an id, padding, and 64 bytes of value."""
+    ids, wanted = cu.CUlaunchAttributeID, []
+    if cluster > 1:
+        wanted.append((ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, cluster, 1, 1))
+    if early and check(cu.cuDriverGetVersion()) >= 12030:  # graphs refuse it before CUDA 12.3
+        wanted.append((ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1))
+    return (ctypes.c_uint32 * 18 * 2)(*(tuple(map(int, row)) for row in wanted)), len(wanted)

@@ -284,19 +284,33 @@ def shuffle_up(value: Any, distance: int) -> Any:
     return machine.shuffle(value, lambda lane: lane - distance)
 
 
-def cluster_start() -> None:
-    """Say that this block is running, so that others may write to its shared memory."""
+def wait_for_earlier_kernels() -> None:
+    """Until those before ours on the stream have ended, and their writes can be seen."""
 
 
-def cluster_started() -> None:
+def mailbox(size: int) -> int:
+    """Shared memory that is the same for every caller, which Numba's own arrays cannot be."""
+    return address_of(machine.shared_array("mailbox", size, np.uint8))
+
+
+def expect(barrier: int, size: int) -> None:
+    """Set up a barrier in shared memory that opens once `size` bytes have been sent to it."""
+
+
+def cluster_arrive() -> None:
+    """Say that this block is running, with its mailbox set up."""
+
+
+def cluster_wait() -> None:
     """Wait until every block of the cluster has said so."""
     machine.meet("cluster")
 
 
-def cluster_sync() -> None:
+def send(address: int, barrier: int, rank: int, summary: Summary, kind: Format) -> None:
+    """`put`, at the same place in the shared memory of any block of the cluster."""
+    put(machine.in_block(address, rank), summary, kind)
+
+
+def receive(barrier: int) -> None:
+    """Wait for the expected bytes. A cluster barrier would wait for a fence on all of memory."""
     machine.meet("cluster")
-
-
-def in_block(address: int, rank: int) -> int:
-    """The same place in the shared memory of another block of the cluster."""
-    return machine.in_block(address, rank)

@@ -14,10 +14,8 @@ from typing import Any
 
 import numpy as np
 
-FIXED_BYTES, SHARED_BYTES = (
-    48 * 1024,
-    275 * 1024,
-)  # a block's dynamic shared memory follows its fixed
+FIXED_BYTES = 48 * 1024  # of a block's shared memory; the dynamic part follows
+SHARED_BYTES = FIXED_BYTES + 227 * 1024
 Region = tuple[int, int]  # the lowest address, and past the highest
 
 
@@ -155,7 +153,6 @@ def _window(addresses: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndar
     low, high = min(places), max(places) + dtype.itemsize
     if not any(start <= low and high <= end for start, end in state.regions):
         raise IndexError(f"out of bounds: bytes {low:#x} to {high:#x} lie in no array")
-    memory = np.frombuffer(
-        (ctypes.c_char * 2**62).from_address(low), dtype, (high - low) // dtype.itemsize
-    )
+    everything: Any = (ctypes.c_char * 2**62).from_address(low)  # one type for every size
+    memory = np.frombuffer(everything, dtype, (high - low) // dtype.itemsize)
     return memory, (addresses - low) // dtype.itemsize

@@ -10,10 +10,9 @@ import numpy as np
 
 from .grid import row_and_thread, thread_index
 from .hooks import store_cut_off, store_result
-from .instructions import address_of, cluster_start, get, parked_wait
-from .reduce import across_row, merge
+from .instructions import address_of, get, parked_wait
+from .reduce import across_row, join_cluster, merge
 from .settings import (
-    BLOCKS,
     CHUNK,
     HAS_DY,
     HAS_OUT,
@@ -30,8 +29,7 @@ from .values import Row, Span, Work
 
 
 def parked_kernel(work: Work) -> None:
-    if BLOCKS > 1:
-        cluster_start()
+    join_cluster()
     number, thread = row_and_thread()
     row = locate(work, number)
     lot = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + thread_index() * VECTOR_BYTES

@@ -12,7 +12,8 @@ from ..job import ITEMSIZE, Job, Scalars
 from . import settings
 from .access import STREAMED, Placed
 from .operations import OPERATIONS
-from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, plan
+from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div
+from .planner import plan
 from .temperature import host_heat
 from .values import Format, Heat, Operand, Work, divisor
 
@@ -40,6 +41,11 @@ class Kernel:
     registers: int  # the most that a thread may have, or 0 to leave it to the compiler
     capability: tuple[int, int]
     edits: tuple[tuple[str, Any], ...]
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether its launch overlaps the end of the kernel before, which it then waits for."""
+        return self.capability >= (9, 0)
 
 
 class Launch(NamedTuple):
@@ -126,7 +132,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         held = chosen.block_size * chosen.steps * chosen.vectors * chosen.width * chosen.pack
         part_bytes = held * placed.itemsize * (2 if job.get("dy") else 1)
         lag = min(parts + chosen.slack // part_bytes, pieces) if job.get("out") else 0
-        fields = {
+        fields: dict[str, Any] = {
             "parts": divisor(parts),
             "steps": chosen.steps,
             "pieces": pieces,
@@ -254,7 +260,7 @@ def _settings(name: str, placed: Placed, shape: Plan, formats: dict[str, Format]
         "WARP_READS": ceil_div(warps, lanes),
         "BLOCK_READS": ceil_div(shape.blocks, lanes),
         "WARP_SLOTS": shape.groups * warps * shape.across * slot,
-        "BLOCK_SLOTS": shape.blocks * shape.across * slot,
+        "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,
         "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * slot,
         "VECTORS": shape.vectors,
         "WIDTH": shape.width,

@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
+from ..job import ITEMSIZE
 from . import instructions
 from .extension import compiles
 from .instructions import nested
@@ -124,9 +125,8 @@ compiles(operator.neg, operator=True)(
 )
 
 # These only move values about, so their definitions work on LLVM values too.
-for _same in (instructions.repeat, instructions.every, instructions.join):
-    compiles(_same)(functools.partial(lambda f, b, *values: f(*values), _same))
-for _same in (instructions.interleave, instructions.element, instructions.redirect):
+for _name in ("repeat", "every", "join", "interleave", "element", "redirect"):
+    _same = getattr(instructions, _name)
     compiles(_same)(functools.partial(lambda f, b, *values: f(*values), _same))
 
 
@@ -291,20 +291,57 @@ def shuffle_up(b: IRBuilder, value: Any, distance: Any) -> Any:
 
 
 @twin
-def cluster_start(b: IRBuilder) -> None:
+def wait_for_earlier_kernels(b: IRBuilder) -> None:
+    asm(b, "griddepcontrol.wait;", [], memory=True)
+
+
+def shared_address(b: IRBuilder, address: Any) -> Any:
+    return b.trunc(asm(b, "cvta.to.shared.u64 $0, $1;", [I64], address)[0], I32)
+
+
+@twin
+def mailbox(b: IRBuilder, size: int) -> Any:
+    if "mailbox" not in b.module.globals:
+        array = ir.GlobalVariable(b.module, ir.ArrayType(I8, size), "mailbox", addrspace=3)
+        array.linkage, array.align = "linkonce_odr", 16
+        array.initializer = array.value_type(ir.Undefined)
+    return b.ptrtoint(b.addrspacecast(b.module.globals["mailbox"], I8.as_pointer()), I64)
+
+
+@twin
+def expect(b: IRBuilder, barrier: Any, size: int) -> None:
+    text = (
+        "mbarrier.init.shared::cta.b64 [$0], 1; "
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; "
+        "fence.mbarrier_init.release.cluster;"
+    )
+    asm(b, text, [], shared_address(b, barrier), cast(b, size, I32), memory=True)
+
+
+@twin
+def cluster_arrive(b: IRBuilder) -> None:
     asm(b, "barrier.cluster.arrive.relaxed;", [], memory=True)
 
 
 @twin
-def cluster_started(b: IRBuilder) -> None:
+def cluster_wait(b: IRBuilder) -> None:
     asm(b, "barrier.cluster.wait;", [], memory=True)
 
 
 @twin
-def cluster_sync(b: IRBuilder) -> None:
-    asm(b, "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", [], memory=True)
+def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, summary: Any, kind: Format) -> None:
+    target, counter = (
+        asm(b, "mapa.shared::cluster.u32 $0, $1, $2;", [I32], place, cast(b, rank, I32))[0]
+        for place in (shared_address(b, address), shared_address(b, barrier))
+    )
+    size = ITEMSIZE[kind.dtype]
+    store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f{8 * size}"
+    for i, value in enumerate(np.concatenate([summary[0], *summary[1]]).flat):
+        asm(b, f"{store} [$0+{i * size}], $1, [$2];", [], target, value, counter, memory=True)
 
 
 @twin
-def in_block(b: IRBuilder, address: Any, rank: Any) -> Any:
-    return asm(b, "mapa.u64 $0, $1, $2;", [I64], address, cast(b, rank, I32))[0]
+def receive(b: IRBuilder, barrier: Any) -> None:
+    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], 0"
+    text = f"{{ .reg .pred p; again: {wait}; @!p bra again; }}"
+    asm(b, text, [], shared_address(b, barrier), memory=True)

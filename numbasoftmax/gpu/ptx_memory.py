@@ -11,7 +11,7 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
 from ..job import FLOATS, ITEMSIZE
-from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, twin
+from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
 from .values import Divisor, Format, Operand, Summary, Tile
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -233,12 +233,9 @@ def park_vectors(
 ) -> None:
     kind = operand.format
     size = kind.width * kind.pack * ITEMSIZE[kind.dtype]
-    copy = _only_if(
-        2, f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [place], [$1], {size}"
-    )
-    text = f"{{ .reg .u64 place; cvta.to.shared.u64 place, $0; {copy} }}"
+    text = _only_if(2, f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}")
     for target, source, flag in zip(targets.flat, sources.flat, inside.flat, strict=True):
-        asm(b, text, [], target, source, cast(b, flag, I32), memory=True)
+        asm(b, text, [], shared_address(b, target), source, cast(b, flag, I32), memory=True)
 
 
 @twin

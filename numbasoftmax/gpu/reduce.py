@@ -11,22 +11,25 @@ from .instructions import (
     add,
     address_of,
     arange,
-    cluster_started,
-    cluster_sync,
+    cluster_arrive,
+    cluster_wait,
+    expect,
     fold_max,
     fold_sum,
     get,
-    in_block,
+    mailbox,
     maximum,
     put,
+    receive,
+    send,
     shuffle_xor,
 )
 from .settings import (
     ACROSS,
     BLOCK_READS,
-    BLOCK_SLOTS,
     BLOCKS,
     LANES,
+    MAILBOX_BYTES,
     OP,
     PEAKED,
     SLOT,
@@ -64,6 +67,14 @@ def across_lanes(row: Row, summaries: Summary, lanes: int) -> Summary:
     return peak, totals
 
 
+def join_cluster() -> None:
+    """Comes first in a kernel, so that the blocks have met by the time that their rows arrive."""
+    if BLOCKS > 1:
+        if thread_index() == 0:
+            expect(mailbox(MAILBOX_BYTES), MAILBOX_BYTES - 16)
+        cluster_arrive()
+
+
 def across_row(row: Row, summary: Summary) -> Summary:
     """Merge the summaries of all the threads that share a row."""
     if LANES > 1:
@@ -72,21 +83,22 @@ def across_row(row: Row, summary: Summary) -> Summary:
     lane = thread % LANES
     if WARPS > 1:
         slots = address_of(cuda.shared.array(WARP_SLOTS, np.uint8, alignment=16))
-        slots += (
-            thread_index() // (ACROSS * THREADS) * WARPS * ACROSS + thread_index() % ACROSS
-        ) * SLOT
+        group = thread_index() // (ACROSS * THREADS)
+        slots += (group * WARPS * ACROSS + thread_index() % ACROSS) * SLOT
         if lane == 0:
             put(slots + thread // LANES * ACROSS * SLOT, summary, SUMMARY)
         cuda.syncthreads()
         places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
-        slots = address_of(cuda.shared.array(BLOCK_SLOTS, np.uint8, alignment=16))
-        slots += thread_index() % ACROSS * SLOT
-        cluster_started()
-        for rank in range(thread, BLOCKS, THREADS):  # tell each block, in its own shared memory
-            put(in_block(slots + block_index() % BLOCKS * ACROSS * SLOT, rank), summary, SUMMARY)
-        cluster_sync()
+        barrier = mailbox(MAILBOX_BYTES)  # and after it, a slot for each block
+        slots = barrier + 16 + thread_index() % ACROSS * SLOT
+        ours = slots + block_index() % BLOCKS * ACROSS * SLOT
+        cluster_wait()
+        for step in range(BLOCK_READS):  # tell each block, in its own shared memory
+            if thread < min(LANES, BLOCKS):
+                send(ours, barrier, step * LANES + thread, summary, SUMMARY)
+        receive(barrier)
         places = slots + (arange(BLOCK_READS) * LANES + lane % BLOCKS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, BLOCKS))
     return summary

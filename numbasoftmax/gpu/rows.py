@@ -6,16 +6,14 @@ but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loa
 
 from .grid import row_and_thread
 from .hooks import store_cut_off, store_result
-from .instructions import cluster_start
-from .reduce import across_row
-from .settings import BLOCKS, HAS_OUT, LIMITED, OP, REPORTS
+from .reduce import across_row, join_cluster
+from .settings import HAS_OUT, LIMITED, OP, REPORTS
 from .tile import cover, locate
 from .values import Work
 
 
 def row_kernel(work: Work) -> None:
-    if BLOCKS > 1:
-        cluster_start()
+    join_cluster()
     number, thread = row_and_thread()
     whole_row(work, number, thread)
 

@@ -27,7 +27,7 @@ WARPS = 1  # of a block, that share one row
 WARP_READS = 1  # summaries that a thread reads when warps meet
 BLOCK_READS = 1  # and when blocks do
 WARP_SLOTS = 8  # bytes of shared memory for each meeting
-BLOCK_SLOTS = 8
+MAILBOX_BYTES = 24
 SEGMENT_SLOTS = 8
 
 # A thread's tile is VECTORS x WIDTH + EDGES columns of PACK rows.

@@ -94,6 +94,7 @@ def prepare(request: Request, out: Signature | None, *inputs: tuple[str, Signatu
     given = out[0].layout(out) if out else None
     job, outputs, starts = describe(request, layouts, given)
     x = next(iter(layouts.values()))
+    runner: Runner
     if job is None:
         runner = functools.partial(_fill, request.operation, "weight" in layouts, outputs)
     else:

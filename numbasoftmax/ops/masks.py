@@ -18,7 +18,7 @@ def add_temperature(inputs: dict[str, Input], temperature: Any) -> float:
         return arguments.valid_temperature(float(temperature), biased)
     array, signature = inputs["temperature"] = arguments.floats("temperature", temperature)
     layout = layout_of(signature)
-    if layout.device == HOST and prod(layout.shape):
+    if layout.device == HOST and 0 not in layout.shape:
         with np.errstate(invalid="ignore"):
             for extreme in (array.min(), array.max()):
                 arguments.valid_temperature(float(extreme), biased)
