@@ -1,0 +1,57 @@
+"""The ladder's suite and its figure: each rung beside the library and PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numbasoftmax.lab.bench.comparison import Comparison
+from numbasoftmax.lab.bench.contest import contest
+from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.contenders import Contender
+from numbasoftmax.lab.devices import Device
+from numbasoftmax.lab.results import OURS, Result
+
+SHAPES = {"gpu": (16384, 4096), "cpu": (2048, 2048)}
+RUNG = "#8fb4d9"  # a paler shade of the library's colour
+
+
+def cases(kind: str) -> list[Case]:
+    work = [("softmax", 1.0), ("log_softmax", 1.0), ("softmax", 0.5)][: 3 if kind == "gpu" else 1]
+    return [Case(name, SHAPES[kind], out=True, temperature=heat) for name, heat in work]
+
+
+def run(case: Case, device: Device, contenders: Sequence[Contender]) -> list[Result]:
+    from numbasoftmax.lab.ladder import RUNGS  # other suites need not wait for numba.cuda
+
+    work = device.kind, case.operation, case.temperature
+    rungs = [r for r in RUNGS.values() if (r.device, r.operation, r.temperature) == work]
+    return contest(case, device, [*(rung.contender(case.operation) for rung in rungs), *contenders])
+
+
+def shade(name: str) -> str:
+    """Rungs and the user's kernels are named like Python functions, and share a colour."""
+    return RUNG if name.split()[0].islower() and "." not in name and name != OURS else colour(name)
+
+
+def draw(results: Sequence[Comparison]) -> tuple[Any, str]:
+    from numbasoftmax.lab.bench import charts  # measuring needs no matplotlib
+
+    figure, (axes,) = charts.canvas(1.8 + 0.26 * sum(len(case.timed) + 1 for case in results))
+    labels: list[str] = []
+    for case in results:
+        axes.text(0.005, len(labels), case.case.case.removesuffix(" out"), va="center", size=10)
+        labels.append("")
+        for name in case.timed:
+            bar = axes.barh(len(labels), case.share(name), color=shade(name))
+            axes.bar_label(bar, [f"{case.share(name):.0%}"], padding=3, fontsize=9)
+            labels.append(name)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels), -1)
+    axes.tick_params(axis="y", length=0)
+    axes.margins(x=0.08)
+    charts.limit(axes, "x")
+    first = results[0]
+    rungs = [name for name in first.timed if shade(name) == RUNG] or [OURS]
+    climb = " to ".join(f"{first.share(name):.0%}" for name in (rungs[0], rungs[-1]))
+    finding = f"One idea at a time, a plain kernel goes from {climb} of the copy limit"
+    return figure, f"{finding}. The library runs at {first.share():.0%}"

@@ -1,0 +1,1 @@
+"""What `numbasoftmax.lab` offers in a notebook."""

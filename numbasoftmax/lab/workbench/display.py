@@ -1,0 +1,79 @@
+"""Results as they look in a notebook."""
+
+from collections.abc import Mapping
+from io import BytesIO
+from textwrap import fill
+from typing import Any
+
+import pandas as pd
+from IPython.display import HTML, Image, display
+from matplotlib.figure import Figure
+
+from numbasoftmax.lab import results
+from numbasoftmax.lab.bench.comparison import comparisons
+from numbasoftmax.lab.bench.figures import FIGURES, save
+
+_FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
+_FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.1g}", "peak MiB": "{:,.0f}"}
+_STYLES: Any = [{"selector": "caption, th.row_heading", "props": "text-align: left"}]
+
+
+class Table(pd.DataFrame):
+    """A data frame that shows its `caption` and its `figure` too. What derives from it is plain."""
+
+    _metadata = ["caption", "figure"]  # noqa: RUF012
+    caption = ""
+    figure: Figure | None = None
+
+    @classmethod
+    def of(cls, rows: Mapping[Any, Mapping[str, Any]], caption: str = "") -> "Table":
+        table = cls(list(rows.values()), index=list(rows))
+        table.caption = caption
+        return table
+
+    def _ipython_display_(self) -> None:
+        formats: Any = {name: form for name, form in _FORMATS.items() if name in self}
+        words = [name for name in self if not pd.api.types.is_numeric_dtype(self[name])]
+        style = self.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
+        style.set_properties(words, **{"text-align": "left"}).set_table_styles(_STYLES)
+        html = style.format_index(escape="html").set_caption(self.caption).to_html()
+        display({"text/html": html, "text/plain": f"{self.caption}\n{self.to_string()}"}, raw=True)
+        if self.figure:
+            picture = BytesIO()
+            self.figure.savefig(picture, dpi=90)
+            display(Image(picture.getvalue(), alt=self.figure.get_suptitle()))
+
+
+class Text(str):
+    """Source, assembly or a diff: a string that a notebook shows with colours."""
+
+    language = "text"
+
+    @classmethod
+    def of(cls, text: str, language: str) -> "Text":
+        made = cls(text)
+        made.language = language
+        return made
+
+    def _repr_markdown_(self) -> str:
+        return f"```{self.language}\n{self}\n```"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def titled(figure: Figure, finding: str, hardware: str) -> Figure:
+    figure.suptitle(fill(finding, 92), x=0.01, ha="left", fontweight="bold")
+    figure.supxlabel(hardware, x=0.99, ha="right", fontsize=9, color="#555555")
+    return figure
+
+
+def figure(name: str) -> Any:
+    """One of the benchmark's figures, drawn from the results that come with the library."""
+    if name not in FIGURES:
+        raise ValueError(f"there is no figure {name!r}. Try: {', '.join(FIGURES)}")
+    plot, picture = FIGURES[name], BytesIO()
+    cases = plot.cases(comparisons(results.read_folder(results.recorded())))
+    if cases and (title := save(plot.draw(cases), f"{cases[0].case.hardware} (recorded)", picture)):
+        return Image(picture.getvalue(), alt=title, width=900)
+    return HTML("No results are recorded for this figure: run <code>numbasoftmax bench</code>.")

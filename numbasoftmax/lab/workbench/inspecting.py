@@ -1,0 +1,135 @@
+"""What the compiler made of a kernel. It needs no GPU."""
+
+import difflib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from math import ceil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from numbasoftmax.gpu.plan import Card
+from numbasoftmax.lab.bench.ladder import SHAPES
+from numbasoftmax.lab.workbench.display import Table, Text
+from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
+from numbasoftmax.lab.workbench.variant import Code, Variant, card
+
+# The warps, blocks and KiB of shared memory that a multiprocessor holds. All have 64K registers.
+_LIMITS = {(7, 5): (32, 16, 64), (8, 0): (64, 32, 164), (8, 6): (48, 16, 100)}
+_LIMITS |= {(8, 9): (48, 24, 100), (9, 0): (64, 32, 228), (11, 0): (48, 24, 228)}
+_LIMITS |= {(12, 0): (48, 24, 100)}
+_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
+
+
+def inspect(
+    *variants: Any,
+    show: str | None = None,
+    shape: tuple[int, ...] = SHAPES["gpu"],
+    dtype: str = "float32",
+    architecture: str | None = None,
+) -> Any:
+    """A table of registers, spills, occupancy and instructions; or, to `show`, "ptx" or "sass".
+
+    The library picks its kernel by `shape` and `dtype`. `architecture` is one such as "sm_80".
+    """
+    chosen, target = resolve_all(variants), card(architecture)
+    launches = {}
+    for variant in chosen:
+        for place, code in enumerate(_code(variant, chosen, shape, dtype, target)):
+            launches[variant.name + f", launch {place + 1}" * bool(place)] = code
+    if show:
+        return Text.of("\n".join(_listing(code, show) for code in launches.values()), "text")
+    caption = "Compiled for sm_{}{}.".format(*target.capability)
+    rows = {name: facts(code, target) for name, code in launches.items()}
+    return Table.of(rows, f"{caption} Instructions are counted in the code, not as they run.")
+
+
+def diff(
+    first: Any,
+    second: Any,
+    show: str = "source",
+    *,
+    shape: tuple[int, ...] = SHAPES["gpu"],
+    dtype: str = "float32",
+    architecture: str | None = None,
+) -> Text:
+    """How two variants differ in their "source", "ptx" or "sass", with registers unnumbered."""
+    from numbasoftmax.lab.workbench.forking import source
+
+    pair = resolve_all((first, second))
+
+    def lines(variant: Variant) -> list[str]:
+        if show == "source":
+            return source(variant).splitlines()
+        codes = _code(variant, pair, shape, dtype, card(architecture))
+        text = "\n".join(_listing(code, show) for code in codes)
+        text = re.sub(r"(%[a-z]+|\bU?[RP]|\$L__BB|\.L_x_)[\d_]+", r"\1", text)
+        return re.sub(r"\w*_ZN\w+", "name", text).splitlines()
+
+    changes = difflib.unified_diff(*map(lines, pair), pair[0].name, pair[1].name, lineterm="")
+    return Text.of("\n".join(changes) or "They are the same.", "diff")
+
+
+def facts(code: Code, target: Card) -> dict[str, Any]:
+    usage = _dump("cuobjdump", "-res-usage", code)
+    registers, stack, shared = (
+        int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK", "SHARED")
+    )
+    sass, shared = _listing(code, "sass"), shared + code.shared
+    return {
+        "block": code.block_size,
+        "registers": registers,
+        "spilled bytes": stack,
+        "shared bytes": shared,
+        "occupancy": occupancy(code.block_size, registers, shared, target.capability),
+        "loads": _widths(sass, "LDG"),
+        "stores": _widths(sass, "STG"),
+        "exponentials": sass.count("MUFU.EX2"),
+        "shuffles": sass.count("SHFL."),
+        "barriers": sass.count("BAR.SYNC"),
+        "instructions": sass.count(";") - sass.count("NOP"),
+    }
+
+
+def occupancy(threads: int, registers: int, shared: int, capability: tuple[int, int]) -> float:
+    """The share of a multiprocessor's warps that can be resident at once."""
+    most_warps, most_blocks, kibibytes = _LIMITS[max(c for c in _LIMITS if c <= capability)]
+    warps = ceil(threads / 32)
+    by_registers = 4 * (64 // ceil(registers / 8))  # four files; a warp takes 256 at a time
+    blocks = min(most_warps, by_registers) // warps
+    return min(blocks, most_blocks, kibibytes * 1024 // max(shared, 1)) * warps / most_warps
+
+
+def _code(variant: Variant, among: list[Variant], shape: Any, dtype: str, on: Card) -> list[Code]:
+    """The library does the operation of the variants beside it."""
+    operation = variant.operation or next((v.operation for v in among if v.operation), None)
+    return variant.code(case_for([variant], shape, dtype, operation=operation), on)
+
+
+def _widths(sass: str, instruction: str) -> str:
+    forms = (form.split(".") for form in re.findall(rf"\b{instruction}\.(\S+)", sass))
+    counts = Counter(next((_BITS[part] for part in form if part in _BITS), 32) for form in forms)
+    return ", ".join(f"{counts[bits]} of {bits // 8} B" for bits in sorted(counts, reverse=True))
+
+
+def _listing(code: Code, language: str) -> str:
+    if language == "ptx":
+        lines = code.link("ptx").decode().splitlines()
+        return "\n".join(line for line in lines if line.strip() and "//" not in line[:4])
+    if language != "sass":
+        raise ValueError(f"show is {language!r}, but must be 'ptx' or 'sass'")
+    sass = _dump("nvdisasm", "--print-code", code)
+    return "\n".join(a or b for a, b in re.findall(r"\*/\s+(.*;)|^(\.L_x_\d+:)", sass, re.M))
+
+
+def _dump(tool: str, flag: str, code: Code) -> str:
+    wheels = [str(path) for root in sys.path for path in Path(root).glob("nvidia/cu*/bin")]
+    if not (program := shutil.which(tool, path=os.pathsep.join(wheels + os.get_exec_path()))):
+        raise ImportError(f"{tool} comes with the lab extra: pip install 'numbasoftmax[lab]'")
+    with TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(code.link("cubin"))
+        return subprocess.check_output([program, flag, cubin], text=True)
