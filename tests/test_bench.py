@@ -116,6 +116,8 @@ def test_dropout_must_drop_at_its_rate(p, passes):
         Case("softmax_dropout", (2, 3, 16, 16), causal=True),
         Case("cross_entropy_with_grad", (5, 33)),
         Case("cross_entropy", (5, 33), wall=True, autograd=True),
+        Case("cross_entropy", (5, 33), wall=True, autograd=True, temporary=True),
+        Case("softmax", (5, 33), temperature=0.5, out=True),
         Case("log_softmax", (5, 33), wall=True, autograd=True),
         Case("sequence_softmax", (300,), axis=0, lengths="1-40"),
         Case("sequence_softmax", (300, 8), axis=0, lengths="zipf"),

@@ -13,6 +13,7 @@ from numbasoftmax.lab.bench.contest import blank
 from numbasoftmax.lab.results import COPY, OURS, Store
 
 SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
+WEIGHED = ("fused", "training")
 
 
 def made_up(kind, hardware, *names):
@@ -24,7 +25,7 @@ def made_up(kind, hardware, *names):
         for name in dict.fromkeys([OURS, *entered, *[COPY] * (not case.wall)]):
             time = round(case.least_bytes * 4 * SLOWDOWN.get(name, 2.5))
             row = replace(blank(case, device, name), suite=suite.name, nanoseconds=time)
-            rows.append(replace(row, peak_bytes=2**20) if suite.name == "fused" else row)
+            rows.append(replace(row, peak_bytes=2**20) if suite.name in WEIGHED else row)
     return rows
 
 

@@ -344,6 +344,67 @@ def test_nothing_of_the_callers_is_overwritten(device, call):
         assert_same_bits(to_numpy(tensor), values)
 
 
+def loss_step(x, hold=lambda logits: None, make=torch.clone, **options):
+    """The gradient of the logits, whether it lies where they did, and what `hold` kept of them."""
+    logits = make(x)
+    address, held, seen = logits.data_ptr(), hold(logits), []
+    logits.register_hook(lambda gradient: seen.append(gradient))
+    loss = nst.cross_entropy(logits.flatten(0, 1), labels_for(x).flatten())
+    del logits
+    loss /= 2
+    loss.backward(**options)
+    return seen[0], seen[0].data_ptr() == address, held
+
+
+@everywhere
+def test_the_gradient_takes_the_memory_of_logits_that_nobody_holds(device):
+    x = randn(device)
+    gradient, recycled, _ = loss_step(x)
+    assert recycled
+    loss = F.cross_entropy(x.flatten(0, 1), labels_for(x).flatten()) / 2
+    assert_same(gradient, torch.autograd.grad(loss, x)[0])
+
+
+HOLDERS = {
+    "the tensor": lambda logits: logits,
+    "a view": lambda logits: logits[0],
+    "an alias": lambda logits: logits.detach(),
+    "its data": lambda logits: logits.data,
+    "its storage": lambda logits: logits.untyped_storage(),
+    "another library": lambda logits: torch.from_dlpack(logits.detach()),
+    "another layer": lambda logits: logits.sin(),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_logits_that_anything_holds_are_left_alone(device, hold):
+    x = randn(device)
+    _, recycled, held = loss_step(x, hold)
+    assert not recycled
+    assert held.tolist() == hold(x).tolist()
+
+
+@everywhere
+def test_logits_that_can_still_be_read_are_left_alone(device):
+    x, packed = randn(device), []
+    assert not loss_step(x, retain_graph=True)[1]
+    assert not loss_step(x, make=torch.tanh)[1]  # saves its result
+    assert not loss_step(x, make=lambda x: x[:1, :1].clone().expand(SHAPE))[1]
+    assert not loss_step(x, make=lambda x: torch.from_dlpack(x.detach() * 0).add_(x))[1]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+        assert not loss_step(x)[1]
+
+
+@everywhere
+def test_a_second_derivative_of_the_loss_is_not_silently_left_out(device):
+    x = randn(device)
+    loss = nst.cross_entropy(x.clone(), labels_for(x)) + x.square().sum()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(gradient.sum(), x)
+
+
 @everywhere
 @every_call
 def test_second_derivatives_are_right_or_refused(device, call):

@@ -26,27 +26,34 @@ class Case:
     shape: Shape
     dtype: str = "float32"
     axis: int = -1
+    temperature: float = 1.0  # of a forward softmax or log-softmax
     causal: bool = False
     lengths: str = ""  # of sequences: a range such as "1-40", or "zipf"
     out: bool = False  # into a buffer that exists, for each contender that can
     cached: bool = False  # on the same buffers each time, so that they stay in the GPU's cache
     wall: bool = False  # on the clock, so that the Python call counts
     autograd: bool = False  # forward and backward, through PyTorch's autograd
+    temporary: bool = False  # each call first copies the logits, as a model's last layer makes them
     logits: Path | None = field(default=None, repr=False)  # a .npy file in place of random data
 
     @property
     def name(self) -> str:
         """Identifies the case among a machine's results."""
-        flags = ("causal", "out", "cached", "wall", "autograd")
+        flags = ("causal", "out", "cached", "wall", "autograd", "temporary")
         words = [self.operation, self.dtype, "x".join(map(str, self.shape))]
         words += [f"axis={self.axis}"] * (self.axis != -1 and not self.lengths)
         words += [f"lengths={self.lengths}"] * bool(self.lengths)
+        words += [f"temperature={self.temperature:g}"] * (self.temperature != 1)
         words += [flag for flag in flags if getattr(self, flag)]
         return " ".join([*words, self.logits.stem] if self.logits else words)
 
     @property
     def width(self) -> int:
         return self.shape[self.axis]
+
+    @property
+    def plain(self) -> bool:
+        return self.temperature == 1 and not self.causal
 
     @property
     def backward(self) -> bool:
@@ -58,6 +65,7 @@ class Case:
         passes = 1 if self.operation == "logsumexp" else 2 + self.backward
         if self.autograd and self.operation != "cross_entropy":
             passes += 3
+        passes += 2 * self.temporary
         size = prod(self.shape) * ITEMSIZE[self.dtype]
         unread = size * (self.width - 1) // (2 * self.width) if self.causal else 0
         return passes * size - unread + (offsets(self).nbytes if self.lengths else 0)

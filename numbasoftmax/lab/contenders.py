@@ -57,12 +57,14 @@ LOSS = ("cross_entropy_with_grad",)
 TRAINED = (*FORWARD, "cross_entropy")
 
 
-def gradient(function: Callable[[Any], Any], x: Any, dy: Any = None) -> Call:
-    """A call that runs `function(x)` and its backward pass through autograd."""
+def gradient(function: Callable[[Any], Any], inputs: Inputs) -> Call:
+    """A call that runs `function(inputs.x)` and its backward pass through autograd."""
     import torch
 
-    leaf = as_tensor(x).detach().requires_grad_()
-    upstream = None if dy is None else as_tensor(dy)
+    leaf = as_tensor(inputs.x).detach().requires_grad_()
+    upstream = None if inputs.dy is None else as_tensor(inputs.dy)
+    if inputs.case.temporary:
+        return lambda: torch.autograd.grad(function(leaf.clone()), leaf, upstream)[0]
     return lambda: torch.autograd.grad(function(leaf), leaf, upstream)[0]
 
 
@@ -72,6 +74,8 @@ def _ours(inputs: Inputs) -> Call:
     options: dict[str, Any] = {"out": inputs.out} if case.out else {}
     if case.causal:
         options["causal"] = True
+    if case.temperature != 1:
+        options["temperature"] = case.temperature
     if case.operation in LOSS:
         return lambda: function(*arguments, **options)[1]
     if case.operation in DROPPING:
@@ -91,7 +95,7 @@ def _trained(inputs: Inputs) -> Call:
 
     function = getattr(nst, inputs.case.operation)
     second = inputs.case.axis if inputs.labels is None else as_tensor(inputs.labels)
-    return gradient(lambda x: function(x, second), inputs.x, inputs.dy)
+    return gradient(lambda x: function(x, second), inputs)
 
 
 _entry = partial(Contender, strict=True, compiles=True)

@@ -1,6 +1,7 @@
 """Other libraries, each called in the fastest way that it offers. `PEERS` is the table."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from math import inf, prod
@@ -39,10 +40,12 @@ def _torch_function(case: Case) -> Callable[..., Any]:
     if case.backward:
         backward = getattr(torch.ops.aten, f"_{name}_data").default
         return lambda y, dy: backward(dy, y, axis, y.dtype)
-    drops = name == "softmax_dropout"
+    drops, temperature = name == "softmax_dropout", case.temperature
     forward = getattr(torch, name.removesuffix("_dropout"))
 
     def function(x: Any) -> Any:
+        if temperature != 1:
+            x = x / temperature
         if causal:
             place = torch.arange(width, device=x.device)
             x = x.masked_fill(place > place[:, None], -inf)
@@ -56,9 +59,9 @@ def _bind(function: Callable[..., Any], inputs: Inputs) -> Call:
     x = as_tensor(inputs.x)
     if inputs.labels is not None:
         labels = as_tensor(inputs.labels)
-        return gradient(lambda logits: function(logits, labels), x)
+        return gradient(lambda logits: function(logits, labels), inputs)
     if inputs.case.autograd:
-        return gradient(function, x, inputs.dy)
+        return gradient(function, inputs)
     return partial(function, x) if inputs.dy is None else partial(function, x, as_tensor(inputs.dy))
 
 
@@ -70,7 +73,7 @@ def _eager(inputs: Inputs) -> Call:
         into = {"grad_input" if case.operation == BACKWARD[0] else "out": as_tensor(inputs.out)}
         backward = getattr(torch, f"_{case.operation}_data")
         return partial(backward, as_tensor(inputs.dy), x, case.axis, x.dtype, **into)
-    if case.operation in FORWARD and not (case.causal or case.autograd):
+    if case.operation in FORWARD and case.plain and not case.autograd:
         into = {"out": as_tensor(inputs.out)} if case.out else {}
         return partial(getattr(torch, case.operation), x, case.axis, **into)
     return _bind(_torch_function(case), inputs)
@@ -95,8 +98,8 @@ def _cudnn(inputs: Inputs) -> Call:
     from numbasoftmax.lab import cudnn
 
     case, x = inputs.case, inputs.x
-    if case.causal:
-        raise Skip("it takes no mask")
+    if not case.plain:
+        raise Skip("it takes no mask or temperature")
     arrays = (x, inputs.dy) if case.backward else (x,)
     log = case.operation.startswith("log")
     return partial(cudnn.softmax, *arrays, out=x.new_empty(x.shape), axis=case.axis, log=log)
@@ -106,16 +109,18 @@ def _liger(inputs: Inputs) -> Call:
     from liger_kernel.ops import cross_entropy, softmax
 
     case, x = inputs.case, inputs.x
-    if case.axis != -1 or case.causal or case.dtype == "float64":
-        raise Skip("it computes in float32, along the last axis, with no mask")
+    if case.axis != -1 or not case.plain or case.dtype == "float64":
+        raise Skip("it computes in float32, along the last axis, with no mask or temperature")
     if case.operation in LOSS:  # the forward pass writes the gradient over the logits
         logits, options = x.clone().requires_grad_(), (None, -100, 0.0, 0.0, "mean", None, False)
         return lambda: cross_entropy.cross_entropy_forward(logits, inputs.labels, *options)[-1]
     if inputs.labels is not None:
         loss = cross_entropy.LigerCrossEntropyFunction.apply
-        return gradient(lambda logits: loss(logits, inputs.labels, None)[0], x.clone())
+        return gradient(
+            lambda logits: loss(logits, inputs.labels, None)[0], replace(inputs, x=x.clone())
+        )
     if case.autograd:
-        return gradient(softmax.LigerSoftmaxFunction.apply, x, inputs.dy)
+        return gradient(softmax.LigerSoftmaxFunction.apply, inputs)
     if case.backward:
         settings = softmax._softmax_forward(x[:1])[1:]
         return partial(softmax._softmax_backward, inputs.dy, x, *settings)
@@ -191,8 +196,8 @@ def _reduceat(inputs: Inputs) -> Call:
 
 
 def _plain_float(case: Case) -> None:
-    if case.causal or case.dtype != "float32":
-        raise Skip("it is timed in float32, with no mask")
+    if not case.plain or case.dtype != "float32":
+        raise Skip("it is timed in float32, with no mask or temperature")
 
 
 def _scipy(inputs: Inputs) -> Call:

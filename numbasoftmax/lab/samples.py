@@ -97,7 +97,7 @@ def _expected(case: Case, x: Array, dy: Any, rows: Array) -> tuple[Array, Array 
         scale = accuracy.gradient_scale(dy, x, log=name.startswith("log"))
         return getattr(reference, name)(dy, x), scale
     lengths = rows % case.width + 1 if case.causal else None
-    return getattr(reference, name)(x, lengths=lengths), None
+    return getattr(reference, name)(x, temperature=case.temperature, lengths=lengths), None
 
 
 def _wrong_rate(kept: Array) -> str | None:

@@ -10,7 +10,7 @@ from ..arrays import dtype_name
 from ..ops import partial
 from ..ops.arguments import beside, floats, integers
 from ..ops.loss import _loss
-from ._operator import Context, like_second, operator, result_like
+from ._operator import Context, is_spent, like_second, operator, result_like
 from ._options import as_tensor
 
 
@@ -39,10 +39,13 @@ def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 
 def loss_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
-    return [_cross_entropy_backward(dy, *ctx.saved_tensors, *ctx.options)]
+    saved = ctx.saved_tensors
+    if is_spent(ctx, saved[0], dy):
+        return [_gradient(saved[0], dy, *saved, *ctx.options)]
+    return [_cross_entropy_backward(dy, *saved, *ctx.options)]
 
 
-@operator(loss_fake, _save, loss_gradients)
+@operator(loss_fake, _save, loss_gradients, recycles=True)
 def _cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,6 +66,22 @@ def _cross_entropy_backward(
     smoothing: float,
     reduction: str,
 ) -> Tensor:
+    options = widths, ignore_index, smoothing, reduction
+    return _gradient(None, dy, logits, peak, log_total, labels, *options)
+
+
+def _gradient(
+    out: Tensor | None,
+    dy: Tensor,
+    logits: Tensor,
+    peak: Tensor,
+    log_total: Tensor,
+    labels: Tensor,
+    widths: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> Tensor:
     """`widths` are those of every rank's slice, when the logits are one of several."""
     labels = beside(floats("logits", logits), integers("labels", labels)[0])[0]
     if reduction == "mean":
@@ -72,4 +91,4 @@ def _cross_entropy_backward(
     if smoothing:
         classes = logits.shape[-1:].numel() if widths is None else int(widths.sum())
     options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "classes": classes}
-    return partial.exp_gradient(logits, peak, log_total, dy, labels=labels, **options)
+    return partial.exp_gradient(logits, peak, log_total, dy, labels=labels, out=out, **options)

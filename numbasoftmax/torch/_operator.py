@@ -1,5 +1,6 @@
 """Turn a function on tensors into a `torch.library` operator with a quick eager path."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backw
 Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("numbasoftmax", "DEF")
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def _save_nothing(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
@@ -26,12 +28,19 @@ def _refuse(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
 
 
 def operator(
-    fake: Function, save: Function = _save_nothing, gradients: Function = _refuse
+    fake: Function,
+    save: Function = _save_nothing,
+    gradients: Function = _refuse,
+    *,
+    recycles: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a kernel as `torch.ops.numbasoftmax.<name>`, with its annotations as the schema.
 
     `fake` gives empty outputs for tracing. `save(ctx, inputs, output)` follows the kernel, and
     `gradients(ctx, dy)` turns the first output's gradient into those of the leading inputs.
+
+    With `recycles`, an eager `save` gets a detached alias of the first input, for `is_spent`. It must
+    save the second output too, through which a second derivative still finds the graph.
     """
 
     def register(kernel: Function) -> Function:
@@ -40,11 +49,13 @@ def operator(
         def setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
             if isinstance(output, tuple):
-                ctx.mark_non_differentiable(*output[1:])
+                ctx.mark_non_differentiable(*output[1 + hasattr(ctx, "recycles") :])
             save(ctx, inputs, output)
 
         def forward(ctx: Context, *inputs: Any) -> Any:
             output = kernel(*inputs)
+            if recycles and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+                ctx.recycles, inputs = True, (inputs[0].detach(), *inputs[1:])
             setup(ctx, inputs, output)
             return output
 
@@ -60,6 +71,8 @@ def operator(
         torch.library.register_autograd(traced, backward, setup_context=setup, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         eager: Any = type(name, (torch.autograd.Function,), methods)
+        # `Function.apply` adds only what `torch.func` needs, and those calls are traced.
+        record = torch._C._FunctionBase.__dict__["apply"].__get__(None, eager)
 
         def call(*inputs: Any) -> Any:
             if torch.compiler.is_compiling():
@@ -69,7 +82,7 @@ def operator(
             if _is_watched(inputs[0]):
                 return traced(*inputs)
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-                return eager.apply(*inputs)
+                return record(*inputs)
             return kernel(*inputs)
 
         return call
@@ -80,12 +93,36 @@ def operator(
 def _is_watched(x: Tensor) -> bool:
     """Whether the call must go through the dispatcher, which costs more than a small kernel."""
     return bool(
-        type(x) not in (Tensor, torch.nn.Parameter)
+        type(x) not in _PLAIN
         or x.is_meta
         or x._is_zerotensor()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
+    )
+
+
+def _holders(x: Tensor) -> tuple[int, int]:
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+_SOLE_HOLDER = _holders(torch.empty(1, device="cpu"))
+
+
+def is_spent(ctx: Context, x: Tensor, dy: Tensor) -> bool:
+    """Whether a backward pass may write over the saved `x`, since nothing can read it again.
+
+    No other tensor may share its memory, be it the caller's or one that another layer saved.
+    """
+    return (
+        hasattr(ctx, "recycles")
+        and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+        and not (_is_watched(x) or _is_watched(dy))
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+        and x.is_contiguous()
+        and x.untyped_storage().resizable()  # or the memory is another library's
+        and _holders(x) == _SOLE_HOLDER
     )
 
 

@@ -9,9 +9,16 @@ from torch import Tensor
 
 Dim = int | Sequence[int] | None
 
+_BOOLEANS = {"False": False, "True": True}
+
 
 def as_dims(dim: Any) -> Sequence[int] | None:
-    return dim if dim is None or isinstance(dim, tuple | list) else (dim,)
+    return dim if dim is None or isinstance(dim, (tuple, list)) else (dim,)
+
+
+def as_axis(dims: Sequence[int] | None) -> Dim:
+    """One axis as a number, for which the library has a quicker path."""
+    return dims[0] if dims and len(dims) == 1 else dims
 
 
 def as_tensor(values: Any) -> Tensor | None:
@@ -22,7 +29,7 @@ def as_tensor(values: Any) -> Tensor | None:
 def pack(bias: Any, mask: Any, lengths: Any, temperature: Any, causal: Any) -> tuple[Any, ...]:
     """`bias, mask, lengths, temperatures, temperature, causal`: four tensors, a float, a string."""
     temperatures = None
-    if not isinstance(temperature, float | int):
+    if not isinstance(temperature, (float, int)):
         temperature, temperatures = 1.0, torch.as_tensor(temperature)
         if temperatures.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
@@ -50,7 +57,7 @@ def unpack(
         "mask": mask,
         "lengths": lengths,
         "temperature": temperature if temperatures is None else temperatures,
-        "causal": {"False": False, "True": True}.get(causal, causal),
+        "causal": _BOOLEANS.get(causal, causal),
     }
 
 

@@ -100,7 +100,7 @@ def _loss_save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     ctx.options = IGNORED, *inputs[-2:]
 
 
-@operator(_loss_fake, _loss_save, loss_gradients)
+@operator(_loss_fake, _loss_save, loss_gradients, recycles=True)
 def _sharded_cross_entropy(
     logits: Tensor, labels: Tensor, group: str, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

@@ -17,7 +17,7 @@ from ..ops.describe import Request
 from ..ops.masks import add_masks
 from ..ops.softmax import rows
 from ._operator import Context, like_first, like_second, operator, result_like
-from ._options import Dim, as_dims, as_tensor, bias_gradient, masked_by, pack, unpack
+from ._options import Dim, as_axis, as_dims, as_tensor, bias_gradient, masked_by, pack, unpack
 
 
 def softmax(
@@ -66,7 +66,7 @@ def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float = 1.0) -> Te
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
     """CUDA autocast makes PyTorch's own forms return float32. Ours do, with no copy of `x`."""
-    widen = torch.is_autocast_enabled("cuda") and x.is_cuda and x.dtype != torch.float64
+    widen = x.is_cuda and torch.is_autocast_enabled() and x.dtype != torch.float64
     return torch.float32 if widen else None
 
 
@@ -100,7 +100,7 @@ def _softmax(
 ) -> Tensor:
     options = unpack(mask, lengths, temperatures, temperature, causal)
     forward: Any = ns.log_softmax if log else ns.softmax
-    return forward(x, dim, bias=bias, dtype=dtype, **options)
+    return forward(x, as_axis(dim), bias=bias, dtype=dtype, **options)
 
 
 @operator(lambda dy, y, *rest: result_like(y, rest[-1]))
@@ -121,7 +121,7 @@ def _softmax_backward(
     inputs = {"x": floats("y", y), "dy": floats("dy", dy)}
     options = unpack(mask, lengths, temperatures, temperature, causal)
     options["dtype"] = None if dtype == y.dtype else dtype
-    return rows(operation, inputs, dim, bias=None, out=None, **options)
+    return rows(operation, inputs, as_axis(dim), bias=None, out=None, **options)
 
 
 def _logsumexp_fake(x: Tensor, mask: Any, dim: Any, keepdims: bool, dtype: Any) -> Tensor:

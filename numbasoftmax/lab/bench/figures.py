@@ -12,7 +12,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab.bench import charts
+from numbasoftmax.lab.bench import charts, ladder
 from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.colours import COLOURS, colour
 from numbasoftmax.lab.results import OURS, Result
@@ -64,7 +64,7 @@ def save(drawing: Drawing, hardware: str, path: Path) -> str:
 
 def overview(cases: Cases) -> Drawing:
     """A machine's named cases; failing those, the first of its sweeps."""
-    cases = [case for case in cases if isfinite(case.share())]
+    cases = [case for case in cases if isfinite(case.share()) and case.case.suite != "ladder"]
     cases = [c for c in cases if c.case.suite not in ("cliffs", "widths")] or cases[:60]
     if not cases:
         return None
@@ -128,7 +128,8 @@ def throughput(cases: Cases) -> Drawing:
 def training(cases: Cases) -> Drawing:
     """Wall time against rows for each operation that was swept, and the loss's peak memory."""
     sweeps: dict[tuple[str, int], list[Comparison]] = {}
-    for case in sorted(cases, key=_rows):
+    temporary = [case for case in cases if case.case.case.endswith(" temporary")]
+    for case in sorted((case for case in cases if case not in temporary), key=_rows):
         sweeps.setdefault((case.case.operation, _width(case)), []).append(case)
     sweeps = {key: sweep for key, sweep in sweeps.items() if len(sweep) > 1}
     if not sweeps:
@@ -143,9 +144,10 @@ def training(cases: Cases) -> Drawing:
             lost = [_rows(case) for case in sweep if case.speedup("PyTorch") < 1]
             small = f"PyTorch wins up to {max(lost):,} rows" if lost else "PyTorch never wins"
             findings.append(f"{operation} {speedup:.1f} times ({small})")
-    charts.lines(panels[-1], sweep, _rows, _mebibytes)
-    panels[-1].set(title=f"{operation}: memory", xlabel=f"Rows of {width:,}")
-    panels[-1].set_ylabel("Peak beyond the inputs (MiB)")
+    charts.bars(panels[-1], temporary, _mebibytes, "{:,.0f}".format)
+    shapes = [f"{_rows(case):,} rows\nof {_width(case):,}" for case in temporary]
+    panels[-1].set_yticks(panels[-1].get_yticks(), shapes)
+    panels[-1].set(title="cross_entropy", xlabel="Peak memory with the logits (MiB)")
     lead = "Forward and backward on the largest batch, against eager PyTorch's speed: "
     return figure, lead + "; ".join(findings) if findings else "Forward and backward, in wall time"
 
@@ -224,6 +226,8 @@ FIGURES = {
     "sequences": Plot("gpu", _packed, partial(shares, "Packed sequences run")),
     "dropout": Plot("gpu", _in("dropout"), partial(shares, "Dropout runs")),
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
+    "ladder": Plot("gpu", _in("ladder"), ladder.draw),
+    "ladder-cpu": Plot("cpu", _in("ladder"), ladder.draw),
     "training": Plot("gpu", _in("training"), training),
     "cliffs": Plot("gpu", _in("cliffs"), cliffs),
 }

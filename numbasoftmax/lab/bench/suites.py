@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.bench import waiting
+from numbasoftmax.lab.bench import ladder, waiting
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.cases import Case, read_logits
 from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
@@ -105,7 +105,8 @@ def training(kind: str) -> list[Case]:
     counts = [rows for rows in (1, 8, 32, 128, 512, 2048, 8192) if rows <= most]
     work = [(name, (rows, 50257)) for name in ("softmax", "cross_entropy") for rows in counts]
     work += [("log_softmax", (most, 50257)), ("cross_entropy", (most // 2, 128256))]
-    return [Case(name, shape, dtype, wall=True, autograd=True) for name, shape in work]
+    cases = [Case(name, shape, dtype, wall=True, autograd=True) for name, shape in work]
+    return cases + [replace(case, temporary=True) for case in (cases[-3], cases[-1])]
 
 
 def cliffs(kind: str) -> list[Case]:
@@ -149,6 +150,7 @@ SUITES = {
         Suite("waiting", waiting.cases, _against("PyTorch", "SciPy"), waiting.run),
         Suite("widths", widths, _UNCOMPILED, default=False),
         Suite("training", training, run=_with_memory, default=False),
+        Suite("ladder", ladder.cases, _against("PyTorch"), ladder.run, default=False),
         Suite("cliffs", cliffs, _against("PyTorch", "cuDNN"), default=False),
     )
 }
