@@ -23,10 +23,24 @@ def full(number: Any) -> Resolved:
     return _VECTOR, lambda context, b, value: coerce(context, b, value, number, _VECTOR)
 
 
-@primitive
-def load(row: Any, column: Any) -> Resolved:
+@njit(forceinline=True)
+def load(row: Any, column: int) -> Any:
     """The vector at a column, with -inf past the end of the row."""
+    if column + COUNT <= row.size:  # a constant count needs no mask, and AVX2's are slow
+        return _load(row, column, COUNT)
+    return _load(row, column, row.size - column)
 
+
+@njit(forceinline=True)
+def store(row: Any, column: int, vector: Any) -> None:
+    if column + COUNT <= row.size:
+        _store(row, column, COUNT, vector)
+    else:
+        _store(row, column, row.size - column, vector)
+
+
+@primitive
+def _load(row: Any, column: Any, count: Any) -> Resolved:
     def emit(context: Any, b: Any, *place: Any) -> Any:
         pointer, inside = _locate(context, b, row, *place)
         name, fill = f"llvm.masked.load.{_VECTOR.suffix}.p0", _VECTOR.ir([-math.inf] * COUNT)
@@ -36,9 +50,9 @@ def load(row: Any, column: Any) -> Resolved:
 
 
 @primitive
-def store(row: Any, column: Any, vector: Any) -> Resolved:
-    def emit(context: Any, b: Any, array: Any, start: Any, values: Any) -> None:
-        pointer, inside = _locate(context, b, row, array, start)
+def _store(row: Any, column: Any, count: Any, vector: Any) -> Resolved:
+    def emit(context: Any, b: Any, array: Any, start: Any, lanes: Any, values: Any) -> None:
+        pointer, inside = _locate(context, b, row, array, start, lanes)
         name = f"llvm.masked.store.{_VECTOR.suffix}.p0"
         call(b, name, ir.VoidType(), values, pointer, I32(4), inside)
 
@@ -57,9 +71,9 @@ def total(vector: Any) -> Resolved:
     return types.float32, lambda _, b, values: call(b, name, _FLOAT, _FLOAT(0), values)
 
 
-def _locate(context: Any, b: Any, kind: Any, row: Any, column: Any) -> tuple[Any, Any]:
-    """The address of a column, and which lanes from there lie in the row."""
+def _locate(context: Any, b: Any, kind: Any, row: Any, column: Any, count: Any) -> tuple[Any, Any]:
+    """The address of a column, and a mask of `count` lanes."""
     array = context.make_array(kind)(context, b, row)
-    left = broadcast(b, b.sub(array.nitems, column), COUNT)
+    left = broadcast(b, count, COUNT)
     inside = b.icmp_signed("<", ir.VectorType(I64, COUNT)(list(range(COUNT))), left)
     return b.bitcast(b.gep(array.data, [column]), POINTER), inside

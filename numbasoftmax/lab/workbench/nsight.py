@@ -62,6 +62,8 @@ def read_counters(report: str) -> list[dict[str, float]]:
 def _replay(work: Path) -> None:
     from cuda.bindings import driver
 
+    from numbasoftmax.gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
+
     case, variants = cloudpickle.loads(work.read_bytes())
     device = open_device("gpu")
     with device.active():

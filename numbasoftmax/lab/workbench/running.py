@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import numbasoftmax as ns
+from numbasoftmax.gpu.plan import forced
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Device, open_device
@@ -41,7 +42,7 @@ def _library(variant: Library, x: Any, device: Device, options: Mapping[str, Any
     from numbasoftmax.gpu.simulator import SimulatedArray
 
     function = getattr(ns, variant.operation or "softmax")
-    with device.active(), variant.active():
+    with device.active(), forced(**variant.wish()):
         if device.kind == "simulator":
             result = function(SimulatedArray(x), **options)
         else:

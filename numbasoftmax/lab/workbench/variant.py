@@ -107,18 +107,18 @@ class Library(Variant):
     edits: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
-        with self.active():  # refuses bad settings now
+        with plan.forced(**self.settings):  # refuses bad settings now
             pass
 
     def tuned(self, **settings: Any) -> Self:
         return replace(super().tuned(**settings), device="gpu")
 
-    def active(self) -> Any:
-        """A context in which the public functions run this variant on a GPU."""
+    def wish(self) -> dict[str, Any]:
+        """What `plan.forced` needs, for the public functions to run this variant on a GPU."""
         edits = tuple((edit.__name__, edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
             edits += (("", state_of(*self.edits)),)
-        return plan.forced(**self.settings, edits=edits)
+        return {**self.settings, "edits": edits}
 
     def bind(self, inputs: Inputs) -> Call:
         if simulated := inputs.device.kind == "simulator":
@@ -126,13 +126,13 @@ class Library(Variant):
 
             arrays: Any = {n: a for n, a in vars(inputs).items() if isinstance(a, np.ndarray)}
             inputs = replace(inputs, **{n: SimulatedArray(a) for n, a in arrays.items()})
-        plain = LIBRARY[0].prepare(inputs)
+        plain, wish = LIBRARY[0].prepare(inputs), self.wish()
         if not self.device and not simulated:
             return plain
 
         def call() -> Any:
             try:
-                with self.active():
+                with plan.forced(**wish):
                     return plain().host if simulated else plain()
             except ValueError as error:
                 raise Skip(str(error)) if "cannot hold" in str(error) else error from None
@@ -155,13 +155,13 @@ class Library(Variant):
             LIBRARY[0].prepare(Inputs(case, Simulator(), x, **extra))()
 
         x = phantom.Phantom(case.shape, case.dtype)
-        with self.active():
+        with plan.forced(**self.wish()):
             programs = phantom.programs(call, x, card=card)
         launches = [launch for program in programs for launch in program.launches]
         return [Code(n.kernel.block_size, partial(link, n.kernel), n.shared) for n in launches]
 
     def contender(self, operation: str) -> Contender:
-        return replace(super().contender(operation), strict=not self.device)
+        return replace(super().contender(operation), strict=True)
 
 
 def function(body: Any = None, /, *, device: str = "cpu", operation: str = "softmax") -> Any:
