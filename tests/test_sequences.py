@@ -17,6 +17,7 @@ from cases import (
 from devices import CPU, GPU_CODE, OnHost, every_device, every_real_device, on
 
 import numbasoftmax as ns
+from numbasoftmax.gpu.plan import forced
 
 rng = np.random.default_rng(0)
 SMALL = {
@@ -134,7 +135,8 @@ def test_garbage_offsets_on_a_gpu_stay_inside_the_arrays(device, name, offsets):
     """`run` checks the guard zones. What the result holds is not promised."""
     for shape in device.size([(300,), (300, 3), (20_000,)], [(300,)]):
         arguments = arguments_for(name, normal(shape)) | {"offsets": np.array(GARBAGE[offsets])}
-        assert device.run(name, **arguments).shape == shape
+        with forced(**device.size({}, {"block_size": 32, "vectors": 1})):  # several stretches
+            assert device.run(name, **arguments).shape == shape
 
 
 @every_real_device

@@ -10,6 +10,8 @@ from cases import (
     FLOATS,
     FORWARD,
     FUSED,
+    LOSSES,
+    MASKED,
     ROW_WISE,
     arguments_for,
     assert_close,
@@ -36,6 +38,7 @@ from devices import (
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.phantom import programs
+from numbasoftmax.gpu.plan import forced
 
 LOG_HALF = -0.6931471805599453
 SIGMOID_1 = 0.7310585786300049
@@ -73,6 +76,34 @@ def test_forcing_a_strategy_takes_effect(device):
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_every_operation_in_every_strategy(device, name):
     device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width))))
+
+
+def check_pieces(device, name, width):
+    """Each piece of a row has another maximum, and each option that leaves a trace in a summary."""
+    x = normal((3, width)) + np.linspace([0, 4, 0], [4, 0, 0], width, dtype=float32).T
+    options = {"label_smoothing": 0.1} if name in LOSSES else {}
+    if name in MASKED:
+        options = {"temperature": 0.7, "lengths": np.array([width, width - 1, width // 3])}
+    device.check(name, **arguments_for(name, x, **options))
+
+
+@on(CPU)
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_a_row_in_pieces_for_several_threads(device, name):
+    check_pieces(device, name, 40_003)
+
+
+SMALL_STEPS = {
+    "parked, with no room for the last chunks": {"strategy": "parked", "steps": 2},
+    "split, with several chunks to a part": {"strategy": "split", "steps": 2, "slack": 1},
+}
+
+
+@on(GPU_CODE, sanitize=True)
+@combinations("steps name", SMALL_STEPS, ROW_WISE, quick=lambda _, name: name in ROW_WISE[::2])
+def test_a_row_in_more_chunks_than_a_block_holds(device, steps, name):
+    with forced(**SMALL_STEPS[steps], threads=32, vectors=1):
+        check_pieces(device, name, 603)
 
 
 @every_device

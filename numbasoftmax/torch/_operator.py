@@ -39,8 +39,8 @@ def operator(
     `fake` gives empty outputs for tracing. `save(ctx, inputs, output)` follows the kernel, and
     `gradients(ctx, dy)` turns the first output's gradient into those of the leading inputs.
 
-    With `recycles`, an eager `save` gets a detached alias of the first input, for `is_spent`. It must
-    save the second output too, through which a second derivative still finds the graph.
+    With `recycles`, an eager `save` gets a detached alias of the first input, for `is_spent`.
+    It must save the second output too, through which a second derivative still finds the graph.
     """
 
     def register(kernel: Function) -> Function:

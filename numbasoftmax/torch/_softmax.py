@@ -66,7 +66,7 @@ def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float = 1.0) -> Te
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
     """CUDA autocast makes PyTorch's own forms return float32. Ours do, with no copy of `x`."""
-    widen = x.is_cuda and torch.is_autocast_enabled() and x.dtype != torch.float64
+    widen = torch.is_autocast_enabled() and x.is_cuda and x.dtype != torch.float64
     return torch.float32 if widen else None
 
 
