@@ -88,14 +88,25 @@ class Torch(Kind):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
         self.address = self.torch.Tensor.data_ptr  # type: ignore[method-assign]
+        self.forward_ad = self.torch.autograd.forward_ad
+        # `torch.cuda.current_stream` builds an object, which takes longer than the launch.
+        self.raw_stream: Any = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)
 
     def adopt(self, name: str, array: Array) -> Array:
-        if array.requires_grad and self.torch.is_grad_enabled():
+        if (array.requires_grad and self.torch.is_grad_enabled()) or (
+            self.forward_ad._current_level >= 0
+            and self.forward_ad.unpack_dual(array).tangent is not None
+        ):
             raise RuntimeError(
                 f"{name} requires a gradient, which this function would cut: "
                 "use numbasoftmax.torch for autograd, or detach the tensor"
             )
-        return array.resolve_neg() if array.is_neg() else array
+        try:
+            if array.data_ptr() or array.is_meta or not array.numel():
+                return array.resolve_neg() if array.is_neg() else array
+        except RuntimeError:
+            pass
+        raise ValueError(f"{name} is sparse or has no memory, but must be a dense tensor")
 
     def signature(self, array: Array) -> Signature:
         return self, array.dtype, array.shape, array.stride(), array.device
@@ -106,8 +117,7 @@ class Torch(Kind):
         return Layout(self, dtype_name(dtype), tuple(shape), strides, name)
 
     def stream(self, array: Array) -> int:
-        # `torch.cuda.current_stream` builds an object, which takes longer than the launch.
-        return self.torch._C._cuda_getCurrentRawStream(array.get_device())
+        return self.raw_stream(array.get_device())
 
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         if new == like:

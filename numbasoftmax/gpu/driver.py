@@ -42,16 +42,15 @@ class _Buffers(threading.local):
         start = ctypes.addressof(memory)
         extra = (ctypes.c_void_p * 5)(1, start + _SIZE_AT + 8, 2, start + _SIZE_AT, 0)
         current = ctypes.c_void_p()
-        self.all = memory, start, ctypes.addressof(extra), current, ctypes.addressof(current), extra
+        self.all = memory, ctypes.byref(memory), ctypes.byref(extra), current, ctypes.byref(current)
 
 
 _buffers = _Buffers()
 
 
-def _foreign(name: str, arguments: int) -> Any:
-    """A driver function that takes plain integers, which `cuda.bindings` would wrap and check."""
-    address = check(cu.cuGetProcAddress(name.encode(), 12000, 0)[:2])
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)(int(address))
+def _address(name: str) -> int:
+    """Of a driver function, to call with ready-made arguments that nothing converts or checks."""
+    return int(check(cu.cuGetProcAddress(name.encode(), 12000, 0)[:2]))
 
 
 class Gpu:
@@ -71,8 +70,8 @@ class Gpu:
         self.card = Card((major, minor), processors)
         self.context = check(cu.cuDevicePrimaryCtxRetain(device))
         self.functions: dict[Kernel, int] = {}
-        self.launch_kernel = _foreign("cuLaunchKernelEx", 4)
-        self.get_context = _foreign("cuCtxGetCurrent", 1)
+        self.launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_address("cuLaunchKernelEx"))
+        self.get_context = ctypes.PYFUNCTYPE(ctypes.c_int)(_address("cuCtxGetCurrent"))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -100,12 +99,13 @@ class Gpu:
 
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         """A function that queues the program, given the values for its blanks."""
-        steps = [(self.load(launch), *_packer(launch)) for launch in program.launches]
+        pointer = ctypes.c_void_p.from_param
+        steps = [(pointer(self.load(launch)), *_packer(launch)) for launch in program.launches]
         context, zeroed = int(self.context), program.zeroed
         launch_kernel, get_context = self.launch_kernel, self.get_context
 
         def queue(values: list[Any]) -> None:
-            memory, config, extra, current, current_address, _ = _buffers.all
+            memory, config, extra, current, current_address = _buffers.all
             get_context(current_address)
             if current.value != context:
                 with self.current():

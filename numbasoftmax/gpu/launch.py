@@ -22,15 +22,15 @@ def prepare(job: Job, like: Layout) -> Runner:
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
 
-    usual = functools.cache(lambda: variant(NO_WISH, (0,) * len(job.operands)))
+    usual = None  # the variant for aligned operands
 
     def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        wish = wishes.get()
-        queue, numbers, allocate = (
-            usual()
-            if wish is NO_WISH and gcd(16, *addresses) == 16
-            else variant(wish, tuple([a & 15 for a in addresses]))
-        )
+        nonlocal usual
+        if wishes.get() is NO_WISH and gcd(16, *addresses) == 16:
+            usual = usual or variant(NO_WISH, (0,) * len(addresses))
+            queue, numbers, allocate = usual
+        else:
+            queue, numbers, allocate = variant(wishes.get(), tuple([a & 15 for a in addresses]))
         values = [stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)

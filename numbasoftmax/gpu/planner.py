@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .access import Placed
-from .operations import OPERATIONS
+from .operations import operation_of
 from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, power_of_two
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
 BLOCK = 16384  # registers of data in a block that still shares its processor with another
 BUSY = 256  # threads to a processor, below which rows are spread thinner
-LOT = 48 * 1024  # bytes that a block parks, so that four take turns on a processor
+LOT = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
 MOST_PARTS = 4096  # of a split row: one block merges them all
 
 
@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     vectors: int  # in a row; its peeled ends have places of their own
     registers: int  # that a vector fills
     size: int  # bytes that a vector is read from
+    itemsize: int
 
     @property
     def held(self) -> int:
@@ -46,7 +47,7 @@ class Demand(NamedTuple):
 def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
     if placed.job.get("offsets"):
         chosen = _segments(placed, wish)
-    elif hasattr(OPERATIONS[placed.job.operation], "compute"):
+    elif hasattr(operation_of(placed.job), "compute"):
         chosen = _pointwise(placed, wish)
     else:
         chosen = _reducing(placed, card, wish)
@@ -78,10 +79,8 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
         return "registers", "split"
     if _mostly_ends(placed):
         return "staged", "registers", "split"
-    if few and row.held > card.cluster * BLOCK:
+    if few and row.read > card.cluster * LOT:
         return ("split",)  # only it can put every processor to work
-    if not few and placed.itemsize == 2 and row.held > 2 * BLOCK:
-        return "parked", "registers", "split"
     return "registers", "parked", "split"
 
 
@@ -104,8 +103,9 @@ def _demand(placed: Placed, wish: Wish) -> Demand:
         across = wish.across or min(power_of_two(ceil_div(job.batch[-1], pack)), most)
     values = width * pack * (2 if job.get("dy") else 1)
     sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
-    registers = values * (2 if job.compute == "float64" else 1)
-    return Demand(width, across, pack, sets, vectors, registers, values * placed.itemsize)
+    registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
+    size = placed.itemsize
+    return Demand(width, across, pack, sets, vectors, registers, values * size, size)
 
 
 def _tile(vectors: int) -> int:
@@ -153,31 +153,36 @@ def _team(row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
     wanted = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
     team, few = max(team, min(wanted, power_of_two(row.vectors))), wanted > team
     warp = max(32 // row.across, 1)
-    # A cluster's barrier is dear: it pays for rows of 4-byte values, or to spread a few rows.
-    limit = BLOCK if few or row.size == 4 * row.registers else 2 * BLOCK
     if wish.strategy == "warp":
         return min(team, warp), 1
     if wish.strategy == "block" or card.cluster == 1:
         return max(min(team, 16 * warp), 2 * warp if wish.strategy == "block" else 1), 1
-    if wish.strategy != "cluster" and row.held <= limit:
+    if wish.strategy != "cluster" and row.held <= BLOCK:
         return min(team, 16 * warp), 1
     threads = max(min(team // 2, 8 * warp), warp)
-    blocks = team // threads if few else power_of_two(ceil_div(row.held, BLOCK))
+    # 16-bit values fill their registers by half, so it takes a full tile to keep memory busy.
+    blocks = team // threads // (2 if row.itemsize == 2 and not few else 1)
     return threads, max(2, min(blocks, card.cluster))
 
 
 def _parked(row: Demand, card: Card, wish: Wish) -> Plan | None:
-    warps = 8 if row.read > 16384 else 1
-    threads = wish.threads or max(32 * warps // row.across, 1)
-    vectors = wish.vectors or max(TILE // row.registers // (1 + (row.size == 4 * row.registers)), 1)
     blocks = wish.blocks or min(max(power_of_two(ceil_div(row.read, LOT)), 2), card.cluster)
+    share = row.read // blocks
+    warps = 32 if share > 1.5 * LOT else 16 if share > LOT // 2 else 8 if share > 8192 else 1
+    threads = wish.threads or max(32 * warps // row.across, 1)
+    vectors = wish.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
     summaries = (threads // max(32 // row.across, 1) + blocks + 1) * row.across * row.pack * 48
-    room = (card.shared - summaries) // (threads * row.across * vectors * row.size)
+    chunk = threads * row.across * vectors * row.size
+    most = (
+        card.shared - summaries
+        if wish.steps
+        else min(card.shared - summaries, LOT * max(warps // 16, 1))
+    )
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
-    if room < 1 or (wish.strategy != "parked" and chunks > 1.25 * room):
+    steps = min(wish.steps or chunks, chunks, most // chunk)
+    if steps < 1 or (wish.strategy != "parked" and chunks > 1.5 * steps):
         return None
     reason = "shared memory holds more of the row than registers do"
-    steps = min(wish.steps or chunks, chunks, room)
     return row.plan("parked", reason, threads, vectors, blocks=blocks, steps=steps)
 
 
@@ -204,9 +209,9 @@ def _staged(placed: Placed, wish: Wish) -> Plan | None:
 
 
 def _pointwise(placed: Placed, wish: Wish) -> Plan:
-    width, block = _width(placed, wish), wish.block_size or 128
+    width, block = _width(placed, wish), wish.block_size or 256
     needed = max(placed.job.columns // width, 1)
-    vectors = wish.vectors or (8 if width == 1 and needed > 64 else 2)
+    vectors = wish.vectors or (1 if width > 1 else 8 if needed > 64 else 2)
     threads = wish.threads or min(power_of_two(ceil_div(needed, vectors)), block)
     reason = "nothing is reduced, so any thread can take any element"
     return Plan("pointwise", reason, threads, vectors, width, groups=max(block // threads, 1))

@@ -11,7 +11,7 @@ import numpy as np
 from ..job import ITEMSIZE, Job, Scalars
 from . import settings
 from .access import STREAMED, Placed
-from .operations import OPERATIONS
+from .operations import operation_of
 from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div
 from .planner import plan
 from .temperature import host_heat
@@ -169,21 +169,18 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
             stretch=divisor(stretch),
             sequences=job.sequences,
         )
-        warp = replace(chosen, threads=32, across=1, groups=4)
+        block = replace(chosen, threads=128, across=1)
         width = placed.widest() if chosen.across == 1 else 1
-        mend = replace(
-            warp,
-            threads=32 // chosen.across,
-            across=chosen.across,
-            width=width,
-            vectors=16 // width,
+        warps = replace(
+            chosen, threads=32 // chosen.across, groups=4, width=width, vectors=16 // width
         )
-        launches = [
-            step("segments.border_kernel", warp, ceil_div(parts + 1, warp.block_size)),
-            step("segments.segment_kernel", chosen, parts * sets),
-            step("segments.link_kernel", warp, ceil_div(parts * job.rows, warp.groups)),
-            step("segments.mend_kernel", mend, ceil_div(2 * parts * sets, mend.groups)),
-        ][: 2 if parts == 1 else 4]  # nothing runs past a single stretch
+        steps = [
+            ("segments.border_kernel", block, ceil_div(parts + 1, block.block_size)),
+            ("segments.segment_kernel", chosen, parts * sets),
+            ("segments.link_kernel", block, (parts - 1) // settings.NEAR * job.rows),
+            ("segments.mend_kernel", warps, ceil_div((parts - 1) * sets, warps.groups)),
+        ]
+        launches = [step(name, shape, grid) for name, shape, grid in steps if grid]
     else:
         launches = [
             launch("rows.row_kernel", chosen, ceil_div(sets, chosen.groups) * chosen.blocks)
@@ -192,7 +189,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
 
 
 def _slot(job: Job, shape: Plan) -> int:
-    return (getattr(OPERATIONS[job.operation], "sums", 0) + 1) * shape.pack * ITEMSIZE[job.compute]
+    return (getattr(operation_of(job), "sums", 0) + 1) * shape.pack * ITEMSIZE[job.compute]
 
 
 def _vector_bytes(job: Job, shape: Plan) -> int:
@@ -229,7 +226,7 @@ def _formats(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
 
 
 def _settings(name: str, placed: Placed, shape: Plan, formats: dict[str, Format]) -> dict[str, Any]:
-    job, operation = placed.job, OPERATIONS[placed.job.operation]
+    job, operation = placed.job, operation_of(placed.job)
     slot, lanes = _slot(job, shape), max(1, min(shape.threads, 32 // shape.across))
     warps, segmented = shape.threads // lanes, name == "segments.segment_kernel"
     margin = shape.width * any(kind.access == "shifted" for kind in formats.values())
@@ -258,6 +255,7 @@ def _settings(name: str, placed: Placed, shape: Plan, formats: dict[str, Format]
         "LANES": lanes,
         "WARPS": warps,
         "WARP_READS": ceil_div(warps, lanes),
+        "SCRATCH_READS": max(8 // shape.pack, 2),
         "BLOCK_READS": ceil_div(shape.blocks, lanes),
         "WARP_SLOTS": shape.groups * warps * shape.across * slot,
         "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,

@@ -32,6 +32,7 @@ from .settings import (
     MAILBOX_BYTES,
     OP,
     PEAKED,
+    SCRATCH_READS,
     SLOT,
     SUMMARY,
     THREADS,
@@ -41,8 +42,6 @@ from .settings import (
 )
 from .toolchain import cuda
 from .values import Row, Summary
-
-READS = 8  # stored summaries that a thread has in flight
 
 
 def merge(row: Row, first: Summary, second: Summary) -> Summary:
@@ -107,8 +106,8 @@ def across_row(row: Row, summary: Summary) -> Summary:
 def gather(row: Row, address: int, pitch: int, count: int, thread: int) -> Summary:
     """Merge this thread's share of `count` stored summaries, `pitch` bytes apart."""
     summary = get(0, False, SUMMARY)
-    for first in range(thread, count, THREADS * READS):
-        places = arange(READS) * THREADS + first
+    for first in range(thread, count, THREADS * SCRATCH_READS):
+        places = arange(SCRATCH_READS) * THREADS + first
         stored = get(address + places * pitch, places < count, SUMMARY)
         summary = merge(row, summary, across_lanes(row, stored, 1))
     return summary

@@ -1,12 +1,12 @@
 """Packed sequences. Blocks get equal stretches of elements, so no sequence is too long or short.
 
-Four launches, whatever the offsets:
+Up to four launches, whatever the offsets:
 
 1. `border_kernel` finds the sequence that lies over each border between stretches.
 2. `segment_kernel` finishes every sequence that lies inside a stretch, and summarises the pieces of
    those that do not: the stretch's head and its tail.
-3. `link_kernel` merges the pieces of each such sequence into the tail where it starts.
-4. `mend_kernel` reads those pieces again and finishes them.
+3. `link_kernel` merges the pieces of each long sequence into the tail where it starts.
+4. `mend_kernel` reads the pieces on both sides of each border again, and finishes them.
 
 Whatever the offsets hold, everything that becomes an address is clamped first.
 """
@@ -42,6 +42,7 @@ from .settings import (
     GROUPS,
     HAS_DY,
     LANES,
+    NEAR,
     OP,
     PEAKED,
     RUN,
@@ -58,7 +59,7 @@ from .tile import store as store_tile
 from .toolchain import cuda
 from .values import Operand, Row, Run, Summary, Tile, Work
 
-PROBES = 16  # a search narrows this many times with each trip to memory
+PROBES = 8  # a search narrows this many times with each trip to memory
 SEQUENCE, START, END = 0, 1, 2  # a border's first sequence at or after it, and the one across it
 
 
@@ -216,41 +217,47 @@ def link_threads(
     return get(before, True, SUMMARY), get(after, True, SUMMARY)
 
 
-def link_kernel(work: Work) -> None:
-    """A warp to each stretch and head."""
-    number, thread = (
-        block_index() * GROUPS + thread_index() // THREADS,
-        thread_index() % THREADS,
+def stretches_over(work: Work, number: int) -> tuple[int, int]:
+    """The stretch where the sequence over a border starts, and how many more it runs into."""
+    first = divide(border(work, number, START), work.stretch)[0]
+    return first, divide(max(border(work, number, END) - 1, 0), work.stretch)[0] - first
+
+
+def merge_pieces(work: Work, row: Row, first: int, more: int, thread: int) -> Summary:
+    tail = get(piece_slot(work, first, row.number, 1), True, SUMMARY)
+    heads = gather(
+        row, piece_slot(work, first + 1, row.number, 0), work.rows * 2 * SLOT, more, thread
     )
-    stretch, head = divide(number, work.heads)
-    row = locate(work, head)
-    if stretch >= work.parts:
-        return
-    _, _, tail_start, high = open_ends(work, stretch)
-    if tail_start < high:
-        count = divide(border(work, stretch + 1, END) - 1, work.stretch)[0] - stretch
-        heads = piece_slot(work, stretch + 1, row.number, 0)
-        later = across_row(row, gather(row, heads, work.rows * 2 * SLOT, count, thread))
-        if thread == 0:
-            tail = piece_slot(work, stretch, row.number, 1)
-            put(tail, merge(row, get(tail, True, SUMMARY), later), SUMMARY)
+    return merge(row, tail, across_row(row, heads))
+
+
+def link_kernel(work: Work) -> None:
+    """A block to each head at every NEAR-th border. The first inside a sequence does the work."""
+    place, head = divide(block_index(), work.heads)
+    row, number = locate(work, head), (place + 1) * NEAR
+    first, more = stretches_over(work, number)
+    if more > NEAR and first < number <= first + NEAR:
+        summary = merge_pieces(work, row, first, more, thread_index())
+        if thread_index() == 0:
+            put(piece_slot(work, first, row.number, 1), summary, SUMMARY)
 
 
 def mend_kernel(work: Work) -> None:
-    """A warp to each end of each stretch: ends are mostly short, and a block would stand idle."""
-    number = block_index() * GROUPS + thread_index() // (THREADS * ACROSS)
-    (stretch, heads), thread = divide(number // 2, work.sets), thread_index() // ACROSS % THREADS
-    row = locate(work, heads * ACROSS + thread_index() % ACROSS)
-    if stretch >= work.parts or not row.live:
+    """A warp to each border: the pieces there are mostly short, and a block would stand idle."""
+    warp, thread = thread_index() // (THREADS * ACROSS), thread_index() // ACROSS % THREADS
+    place, heads = divide(block_index() * GROUPS + warp, work.sets)
+    number = work.parts - 1 - place  # backwards, since L2 still holds the end
+    if number < 1:
         return
-    low, head_end, tail_start, high = open_ends(work, stretch)
-    if number % 2:
-        low, owner = tail_start, stretch
-    else:
-        high, owner = head_end, divide(border(work, stretch, START), work.stretch)[0]
-    summary = get(piece_slot(work, owner, row.number, 1), True, SUMMARY)
-    for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN)):
+    row = locate(work, heads * ACROSS + thread_index() % ACROSS)
+    first, more = stretches_over(work, number)
+    low, high, _, _ = open_ends(work, number)
+    if first == number - 1:
+        low = border(work, number, START)
+    if low >= high:
+        return
+    summary = merge_pieces(work, row, first, more if more <= NEAR else 0, thread)
+    for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN) if row.live else 0):
         span = cover(work, row, low, high, thread, chunk, 0)
-        store_tile(
-            work, work.out, span, OP.finish(work, span, OP.summarise(work, span)[0], summary)
-        )
+        values = OP.finish(work, span, OP.summarise(work, span)[0], summary)
+        store_tile(work, work.out, span, values)

@@ -26,6 +26,7 @@ LANES = 32  # of a warp, that share one row
 WARPS = 1  # of a block, that share one row
 WARP_READS = 1  # summaries that a thread reads when warps meet
 BLOCK_READS = 1  # and when blocks do
+SCRATCH_READS = 8  # and has in flight from scratch memory
 WARP_SLOTS = 8  # bytes of shared memory for each meeting
 MAILBOX_BYTES = 24
 SEGMENT_SLOTS = 8
@@ -48,6 +49,7 @@ LOT = 16384  # bytes that a block parks for each chunk
 COPIES = 4  # vectors that a thread stages in shared memory
 STAGE_BYTES = 8192
 SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
+NEAR = 16  # stretches of a sequence, up to which each piece's warp merges the summaries itself
 BLOCK_SIZE = 128
 
 SCALED = False

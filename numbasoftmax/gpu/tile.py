@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import instructions as do
-from .instructions import arange, join, offset, pitch, repeat, scalar, spread, where
+from .instructions import arange, fold_sum, join, offset, pitch, repeat, scalar, spread, where
 from .settings import (
     BLOCK_SIZE,
     BLOCKS,
@@ -62,7 +62,6 @@ def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int, pa
     widths and misaligned rows keep their vectors. Longer rows take further chunks.
     """
     team, head, end = THREADS * BLOCKS, 0, high
-    leads = (thread == 0) & (chunk == 0)
     if EDGES:
         phase = work.phase + offset(row.number, work.sizes, work.phases) + low
         head = min(high - low, (-phase & (WIDTH - 1)) + MARGIN)
@@ -73,10 +72,8 @@ def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int, pa
     if EDGES:
         place = arange(EDGES) * team + thread
         edges = place + where(place < head, low, end - head)
-        return Span(
-            row, first, steps, inside, edges, (edges < high) & (chunk == 0), leads, parked, False
-        )
-    return Span(row, first, steps, inside, 0, False, leads, parked, False)
+        return Span(row, first, steps, inside, edges, (edges < high) & (chunk == 0), parked, False)
+    return Span(row, first, steps, inside, 0, False, parked, False)
 
 
 def vector_addresses(work: Work, operand: Operand, span: Span) -> Tile:
@@ -126,6 +123,14 @@ def present(span: Span) -> Tile:
     if EDGES:
         return join(repeat(span.inside, WIDTH), span.edges_inside)
     return repeat(span.inside, WIDTH)
+
+
+def may_hold(span: Span, column: int) -> bool:
+    """False for most threads, at the cost of one comparison instead of one an element."""
+    near = (column - span.first) & (THREADS * BLOCKS * WIDTH - 1) < WIDTH
+    if EDGES:
+        return near | (scalar(fold_sum(span.edges == column)) > 0)
+    return near
 
 
 def is_column(span: Span, column: int) -> Tile:

@@ -77,7 +77,6 @@ class Span(NamedTuple):
     inside: Tile  # whether each vector is in the row
     edges: Tile  # the columns of its single elements
     edges_inside: Tile
-    leads: bool  # true for one thread of the row
     parked: int  # where its vectors wait in shared memory, or 0
     starts: bool  # False: all of it is one row, unlike a `Run`
 

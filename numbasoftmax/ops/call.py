@@ -170,7 +170,8 @@ def _fill(
     like: Array,
 ) -> None:
     """The runner of a job with no elements: a row of nothing still has a result."""
-    of_nothing = {"total": math.nan if weighted else 0, "label_weight": math.inf, "dropout": 1}
+    of_nothing = {"total": math.nan if weighted else 0, "label_weight": math.inf}
+    of_nothing["dropout"] = scalars.threshold < 2**32
     for (name, layout), address in zip(outputs.items(), addresses[-len(outputs) :], strict=True):
         if math.prod(layout.shape):
             value = 0 if name == "gap" else of_nothing.get(operation, -math.inf)

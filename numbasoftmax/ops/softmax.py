@@ -32,7 +32,11 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    return _forward("softmax", x, axis, temperature, mask, bias, lengths, causal, out, dtype)
+    plain = mask is bias is lengths is dtype is out is None and causal is False
+    if plain and type(axis) is int and type(temperature) is float and temperature == 1:
+        return run_plain("softmax", x, axis)
+    options = temperature, mask, bias, lengths, causal, out, dtype
+    return rows("softmax", {"x": floats("x", x)}, axis, *options)
 
 
 def log_softmax(
@@ -54,7 +58,11 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    return _forward("log_softmax", x, axis, temperature, mask, bias, lengths, causal, out, dtype)
+    plain = mask is bias is lengths is dtype is out is None and causal is False
+    if plain and type(axis) is int and type(temperature) is float and temperature == 1:
+        return run_plain("log_softmax", x, axis)
+    options = temperature, mask, bias, lengths, causal, out, dtype
+    return rows("log_softmax", {"x": floats("x", x)}, axis, *options)
 
 
 def softmax_backward(
@@ -114,26 +122,6 @@ def logsumexp(
     inputs, axis = {"x": floats("x", x)}, hashable_axis(axis)
     add_masks(inputs, axis, mask, None, None)
     return run(Request("logsumexp", axis, ("result",), keepdims=bool(keepdims)), inputs)[0]
-
-
-def _forward(
-    operation: str,
-    x: Any,
-    axis: Any,
-    temperature: Any,
-    mask: Any,
-    bias: Any,
-    lengths: Any,
-    causal: Any,
-    out: Any,
-    dtype: Any,
-) -> Array:
-    unmasked = mask is bias is lengths is None and causal is False
-    untempered = type(temperature) is float and temperature == 1
-    if unmasked and out is dtype is None and type(axis) is int and untempered:
-        return run_plain(operation, x, axis)
-    inputs = {"x": floats("x", x)}
-    return rows(operation, inputs, axis, temperature, mask, bias, lengths, causal, out, dtype)
 
 
 def rows(

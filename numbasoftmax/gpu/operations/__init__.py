@@ -14,9 +14,10 @@ An operation that reduces nothing has `compute(work, span) -> tile` alone.
 
 from typing import Any
 
+from ...job import Job
 from .backward import LogSoftmaxBackward, SoftmaxBackward, SoftmaxDropoutBackward
 from .forward import LogSoftmax, LogSumExp, Softmax
-from .loss import CrossEntropy, LabelWeight, RowSummary, Total
+from .loss import CrossEntropy, LabelWeight, SmoothedCrossEntropy, Total
 from .pointwise import Dropout, ExpGradient, Normalise
 
 OPERATIONS: dict[str, Any] = {
@@ -30,10 +31,16 @@ OPERATIONS: dict[str, Any] = {
     "softmax_dropout_backward": SoftmaxDropoutBackward,
     "sequence_softmax_backward": SoftmaxBackward,
     "cross_entropy": CrossEntropy,
-    "summary": RowSummary,
+    "summary": CrossEntropy,
     "label_weight": LabelWeight,
     "total": Total,
     "dropout": Dropout,
     "normalise": Normalise,
     "exp_gradient": ExpGradient,
 }
+
+
+def operation_of(job: Job) -> Any:
+    operation = OPERATIONS[job.operation]
+    smoothed = operation is CrossEntropy and (job.smoothed or job.get("gap"))
+    return SmoothedCrossEntropy if smoothed else operation
