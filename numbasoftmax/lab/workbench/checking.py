@@ -221,6 +221,8 @@ def _smallest(variant: Variant, device: Device, trial: Trial) -> Report:
                 else:
                     passing = middle[axis]
         fault = fails(trial) or fault
+    if trial.rows * trial.columns <= 8:
+        fault += f"\nx = {np.array2string(trial.logits(), separator=', ')}"
     kinds = trial.kinds[0] if len(trial.kinds) == 1 else "mixed logits"
     summary = f"is wrong on {device.name}. Smallest failing shape: {trial[:2]}, on {kinds}."
     return Report(variant.name, summary, fault, trial[:2])

@@ -72,7 +72,8 @@ def figure(name: str) -> Any:
     """One of the benchmark's figures, drawn from the results that come with the library."""
     if name not in FIGURES:
         raise ValueError(f"there is no figure {name!r}. Try: {', '.join(FIGURES)}")
-    plot, picture = FIGURES[name], BytesIO()
+    picture: Any = BytesIO()
+    plot = FIGURES[name]
     cases = plot.cases(comparisons(results.read_folder(results.recorded())))
     if cases and (title := save(plot.draw(cases), f"{cases[0].case.hardware} (recorded)", picture)):
         return Image(picture.getvalue(), alt=title, width=900)

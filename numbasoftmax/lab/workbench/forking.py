@@ -54,7 +54,7 @@ def cell(*names: Any) -> str:
 
 
 def _bodies(names: tuple[Any, ...]) -> list[Any]:
-    bodies = []
+    bodies: list[Any] = []
     for name in names:
         if isinstance(name, str):
             known = {

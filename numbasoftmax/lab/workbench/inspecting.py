@@ -70,7 +70,8 @@ def diff(
         text = re.sub(r"(%[a-z]+|\bU?[RP]|\$L__BB|\.L_x_)[\d_]+", r"\1", text)
         return re.sub(r"\w*_ZN\w+", "name", text).splitlines()
 
-    changes = difflib.unified_diff(*map(lines, pair), pair[0].name, pair[1].name, lineterm="")
+    old, new = pair
+    changes = difflib.unified_diff(lines(old), lines(new), old.name, new.name, lineterm="")
     return Text.of("\n".join(changes) or "They are the same.", "diff")
 
 
@@ -113,7 +114,7 @@ def _code(variant: Variant, among: list[Variant], shape: Any, dtype: str, on: Ca
 def _widths(sass: str, instruction: str) -> str:
     forms = (form.split(".") for form in re.findall(rf"\b{instruction}\.(\S+)", sass))
     counts = Counter(next((_BITS[part] for part in form if part in _BITS), 32) for form in forms)
-    return ", ".join(f"{counts[bits]} of {bits // 8} B" for bits in sorted(counts, reverse=True))
+    return ", ".join(f"{counts[bits]}x{bits // 8}B" for bits in sorted(counts, reverse=True))
 
 
 def _listing(code: Code, language: str) -> str:

@@ -18,7 +18,7 @@ from numbasoftmax.lab.workbench.comparing import buffered, time, verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
-from numbasoftmax.lab.workbench.variant import Variant, card, has_gpu
+from numbasoftmax.lab.workbench.variant import Function, Variant, card, has_gpu
 
 
 def sweep(
@@ -33,7 +33,7 @@ def sweep(
     if len(grid) not in (1, 2) or not all(grid.values()):
         raise ValueError("give the values of one or two settings, such as threads=[128, 256]")
     chosen.tuned(**{name: chosen.settings.get(name) for name in grid})  # refuses unknown names
-    kind = chosen.device or "gpu"
+    kind = chosen.device or ("cpu" if isinstance(chosen, Function) else "gpu")
     case = buffered(case_for([chosen], shape or SHAPES[kind], dtype))
     if fault := verdict(chosen, case, WIDTHS):
         raise ValueError(f"{chosen.name} {fault}")
@@ -83,7 +83,7 @@ def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: s
         ink = "white" if value < 0.6 * top else "black"
         axes.text(column, row, text, ha="center", va="center", color=ink)
     axes.set_xticks(range(len(grid[across])), grid[across])
-    axes.set_yticks(*((range(len(values)), grid[down[0]]) if down else ([],)))
+    axes.set_yticks(range(len(values)), grid[down[0]] if down else [""])
     axes.set(xlabel=across, ylabel="".join(down))
     with suppress(ValueError):  # no point has a value
         best = list(product(*grid.values()))[np.nanargmax(values)]

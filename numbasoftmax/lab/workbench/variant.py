@@ -124,8 +124,9 @@ class Library(Variant):
         if simulated := inputs.device.kind == "simulator":
             from numbasoftmax.gpu.simulator import SimulatedArray
 
-            arrays: Any = {n: a for n, a in vars(inputs).items() if isinstance(a, np.ndarray)}
-            inputs = replace(inputs, **{n: SimulatedArray(a) for n, a in arrays.items()})
+            hosts = [(n, a) for n, a in vars(inputs).items() if isinstance(a, np.ndarray)]
+            arrays: Any = {name: SimulatedArray(array) for name, array in hosts}
+            inputs = replace(inputs, **arrays)
         plain, wish = LIBRARY[0].prepare(inputs), self.wish()
         if not self.device and not simulated:
             return plain
