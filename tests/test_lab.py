@@ -23,6 +23,7 @@ from numbasoftmax.lab.workbench.inspecting import occupancy
 from numbasoftmax.lab.workbench.nsight import read_counters
 from numbasoftmax.lab.workbench.parts import library_parts
 
+libdevice = cuda.libdevice
 SMALL = {"shape": (64, 256)}
 no_gpu = pytest.mark.skipif(lab.has_gpu(), reason="a GPU would be used")
 
@@ -160,7 +161,7 @@ def test_an_edit_is_checked_in_the_strategy_that_uses_it(shell):
 def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):
     monkeypatch.setattr(lab, "check", lambda variant: variant, raising=False)
     start = set(shell.user_ns)
-    for name in [*RUNGS, *library_parts(), OURS]:
+    for name in [*RUNGS, *library_parts(), OURS, ns.cross_entropy_with_grad]:
         shell.drop_by_id({key: value for key, value in shell.user_ns.items() if key not in start})
         variant = shell.fork(name)
         assert lab.source(variant).replace("def my_", "def ") == lab.source(name)
@@ -265,6 +266,16 @@ def test_inspection_reads_the_machine_code():
     assert re.search(r"^\+.*LDG\.E\.128", lab.diff("warp_shuffles", "register_tile", "sass"), re.M)
 
 
+def test_fast_math_reaches_the_compiler_and_libdevice_runs_on_the_simulator():
+    @cuda.jit(fastmath=True)
+    def fast(x, y, threads=1):
+        y[0, 0] = math.exp(x[0, 0]) / libdevice.fast_expf(x[0, 1])
+
+    assert lab.run(fast, [1, 1], simulate=True)[0] == 1
+    assert "div.approx" in lab.inspect(fast, show="ptx")
+    assert "div.approx" not in lab.inspect(lab.kernel(fast.py_func), show="ptx")
+
+
 def test_inspection_shows_spills_on_another_architecture():
     def spills(x, y, threads=32):
         values = cuda.local.array(64, float32)
@@ -305,7 +316,8 @@ def test_explain_takes_arrays_and_shapes():
     assert lab.explain(*shapes, device="cpu").why.str.len().gt(0).all()
 
 
-def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not():
+def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(request):
+    import torch
     from torch.nn import functional
 
     import numbasoftmax.torch as nst
@@ -314,6 +326,8 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not():
     def ours(q, k, v, causal=True):
         return nst.softmax(q @ k.mT, temperature=q.shape[-1] ** 0.5, causal=causal) @ v
 
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # its threads spin, which is slow beside other tests
     sdpa = partial(functional.scaled_dot_product_attention, is_causal=True)
     recipes = {"PyTorch": (sdpa, functional.cross_entropy), "ours": (ours, nst.cross_entropy)}
     recipes["leaky"] = partial(sdpa, is_causal=False), functional.cross_entropy
@@ -333,6 +347,8 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not():
         (lambda: lab.compare("online", "log_direct"), "differ in operation"),
         (lambda: lab.compare("online", shape=(0, 4)), "positive integers"),
         (lambda: lab.compare("online", dtype="int8"), "dtype is 'int8'"),
+        (lambda: lab.compare("online", axis=2), "axis is 2"),
+        (lambda: lab.compare(OURS, operation="softmx"), "operation is 'softmx'"),
         (lambda: lab.sweep("online", tile=[4]), "no setting 'tile'"),
         (lambda: lab.inspect("plain_loop"), "not a Numba GPU kernel"),
         (lambda: lab.inspect("online", architecture="sm_60"), "'sm_75' or later"),

@@ -19,7 +19,15 @@ from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.lookup import resolve
-from numbasoftmax.lab.workbench.variant import Function, Library, Simulator, Variant, card, has_gpu
+from numbasoftmax.lab.workbench.variant import (
+    Function,
+    Library,
+    Simulator,
+    Variant,
+    card,
+    has_gpu,
+    timed,
+)
 
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 MOST_SIMULATED = 2**14  # columns: a simulated thread is a Python function
@@ -86,7 +94,7 @@ def check(variant: Any, *, columns: int | None = None) -> Report:
 
 def examine(variant: Variant, widths: tuple[int, ...], columns: int | None) -> Report:
     if variant.operation not in (None, *FORWARD):
-        return screen(variant, Case(variant.operation, (3, 1027)))
+        return screen(variant, Case(timed(variant.operation), (3, 1027)))
     if fault := _compile(variant, columns or WIDTHS[-1]):
         return Report(variant.name, "does not compile.", fault)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():

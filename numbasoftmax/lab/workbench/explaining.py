@@ -23,7 +23,7 @@ def explain(
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'gpu'")
     target, names, rows = card(architecture), [], []
     for given in arrays:
-        x = Phantom(given, dtype) if isinstance(given, tuple) else given
+        x = Phantom(tuple(given), dtype) if isinstance(given, tuple | list) else given
         for program in programs(function, x, card=target, **options):
             names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))

@@ -14,7 +14,7 @@ from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Text
-from numbasoftmax.lab.workbench.lookup import pick
+from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
 from numbasoftmax.lab.workbench.parts import defined_in, library_parts
 from numbasoftmax.lab.workbench.variant import Library, Variant
 
@@ -46,8 +46,7 @@ def cell(*names: Any) -> str:
             ending += f"lab.check({name})\n"
         texts.append(text)
     if edits:
-        named = [name for name, part in OPERATIONS.items() if part in bodies]
-        timed = [name for name in named if name in LIBRARY[0].operations]
+        timed = [name for name in LIBRARY[0].operations if _operation(name) in bodies]
         operation = f', operation="{timed[0]}"' if timed and timed[0] != "softmax" else ""
         ending += f"mine = lab.library({', '.join(edits)}{operation})\nlab.check(mine)\n"
     return "\n\n".join([_imports(bodies), *texts, ending]).strip()
@@ -64,12 +63,21 @@ def _bodies(names: tuple[Any, ...]) -> list[Any]:
                 OURS: Library(OURS, None, None),
             }
             name = pick(name, known)
-        if isinstance(name, Library):
-            bodies += name.edits or [library_parts()[part] for part in MAIN_PARTS]
+        name = resolve(name) if is_public(name) else name
+        if isinstance(name, Library) and (name.edits or name.operation):
+            bodies += name.edits or [_operation(name.operation or "")]
+        elif isinstance(name, Library):
+            bodies += [library_parts()[part] for part in MAIN_PARTS]
         else:
             body = vars(name)["body"] if isinstance(name, Variant) else name
             bodies.append(getattr(body, "py_func", body))
     return list(dict.fromkeys(bodies))
+
+
+def _operation(function: str) -> Any:
+    """The class behind a public function."""
+    aliases = {"cross_entropy_with_grad": "cross_entropy", "dropout_backward": "dropout"}
+    return OPERATIONS[aliases.get(function, function)]
 
 
 def _text(body: Any) -> str:

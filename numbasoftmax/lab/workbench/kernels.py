@@ -23,6 +23,13 @@ from numbasoftmax.lab.workbench.variant import Code, Variant, card, forward, set
 # As on a GPU, these keep float32 and overflow to inf, where Python's widen and raise.
 _LIKE_NUMPY = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt")}
 _MATH = SimpleNamespace(**vars(math) | _LIKE_NUMPY)
+# Outside compiled code, Numba's `libdevice` functions return None.
+_LIBDEVICE = SimpleNamespace(
+    **{f"{fast}{name}f": twin for name, twin in _LIKE_NUMPY.items() for fast in ("", "fast_")},
+    fast_fdividef=np.divide,
+    fmaxf=np.fmax,
+    frcp_rn=np.reciprocal,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,6 +37,7 @@ class Kernel(Variant):
     body: Any
     limit: Callable[..., int] | None = None
     then: "Kernel | None" = None
+    fastmath: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.block_size, int) or not 1 <= self.block_size <= 1024:
@@ -46,8 +54,8 @@ class Kernel(Variant):
         return min(own, self.then.widest) if self.then else own
 
     def code(self, case: Case, card: Card) -> list[Code]:
-        settings = tuple(self.settings.values())
-        source = _Source(self.body, state_of(self.body), settings, self.block_size, card.capability)
+        options = tuple(self.settings.values()), self.fastmath, self.block_size, card.capability
+        source = _Source(self.body, state_of(self.body), *options)
         own = Code(self.block_size, partial(_link, source))
         return [own, *(self.then.code(case, card) if self.then else ())]
 
@@ -75,7 +83,7 @@ class Kernel(Variant):
     def _simulation(self, grid: int, inputs: Inputs) -> Call:
         from numbasoftmax.gpu.simulator import simulate
 
-        body = specialise(self.body, {"math": _MATH})
+        body = specialise(self.body, {"math": _MATH, "libdevice": _LIBDEVICE})
         arguments = inputs.x, inputs.out, *self.settings.values()
         return partial(simulate, body, grid, self.block_size, arguments)
 
@@ -87,6 +95,7 @@ def kernel(
     operation: str = "softmax",
     widest: Callable[..., int] | None = None,
     then: Kernel | None = None,
+    fastmath: bool = False,
 ) -> Any:
     """Make a variant of `def name(x, y, threads=256, ...)`, which gets rows of float32.
 
@@ -95,7 +104,8 @@ def kernel(
     `widest` maps settings to the most columns that it holds. `then` runs next, in place on `y`.
     """
     if body is None:
-        return partial(kernel, operation=operation, widest=widest, then=then)
+        return partial(kernel, operation=operation, widest=widest, then=then, fastmath=fastmath)
+    fastmath = fastmath or bool(getattr(body, "targetoptions", {}).get("fastmath"))
     body = getattr(body, "py_func", body)
     settings = settings_of(body)
     if list(inspect.signature(body).parameters)[2:] != list(settings) or "threads" not in settings:
@@ -103,8 +113,8 @@ def kernel(
             f"{body.__name__} must take x, y, and then settings that have numbers as defaults, "
             f"threads among them: def {body.__name__}(x, y, threads=256)"
         )
-    name, operation = body.__name__, forward(operation)
-    return Kernel(name, "gpu", operation, settings, body=body, limit=widest, then=then)
+    fields = body.__name__, "gpu", forward(operation), settings
+    return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath)
 
 
 class _Source(NamedTuple):
@@ -113,6 +123,7 @@ class _Source(NamedTuple):
     body: FunctionType
     state: tuple[Any, ...]
     settings: tuple[Any, ...]
+    fastmath: bool
     block_size: int
     capability: tuple[int, int]
 
@@ -133,12 +144,14 @@ def _link(source: _Source, output: str) -> bytes:
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
     import_module("numbasoftmax.lab.ladder.wide_ptx")
-    from numbasoftmax.gpu.extension import compile_lto, device_function, types
+    from numbasoftmax.gpu.extension import compile_lto, types
+    from numbasoftmax.gpu.toolchain import cuda
 
     matrix = types.Array(types.float32, 2, "C")
     arguments = (matrix, matrix, *map(types.Omitted, source.settings))
-    body = specialise(source.body, {}, device_function)
-    return compile_lto(body, arguments, source.capability, launch_bounds=source.block_size)
+    inline = cuda.jit(device=True, forceinline=True, fastmath=source.fastmath)
+    options = {"launch_bounds": source.block_size, "fastmath": source.fastmath}
+    return compile_lto(specialise(source.body, {}, inline), arguments, source.capability, **options)
 
 
 def _launch(code: Code, grid: int, inputs: Inputs) -> Call:

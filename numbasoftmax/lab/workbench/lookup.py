@@ -13,7 +13,7 @@ from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Table
 from numbasoftmax.lab.workbench.kernels import kernel
-from numbasoftmax.lab.workbench.variant import Variant, function, library
+from numbasoftmax.lab.workbench.variant import Variant, function, library, timed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +38,7 @@ def variants() -> Table:
 def resolve(given: Any, *, peers: bool = False) -> Variant:
     if isinstance(given, Variant):
         return given
-    if any(given is getattr(ns, name) for name in ns.__all__):
+    if is_public(given):
         return replace(library(), operation=given.__name__)
     if callable(given):
         if type(given).__name__ == "CUDADispatcher":
@@ -48,6 +48,10 @@ def resolve(given: Any, *, peers: bool = False) -> Variant:
     if peers:
         known |= {peer.name: Peer(peer.name, None, None) for peer in PEERS}
     return pick(given, known)
+
+
+def is_public(given: Any) -> bool:
+    return any(given is getattr(ns, name) for name in ns.__all__)
 
 
 def resolve_all(given: tuple[Any, ...], *, peers: bool = False) -> list[Variant]:
@@ -78,9 +82,12 @@ def case_for(chosen: list[Variant], shape: Any, dtype: str, **options: Any) -> C
         raise ValueError(
             "these variants differ in operation or temperature, so they do not compare"
         )
-    if not shape or not all(isinstance(size, int) and size > 0 for size in shape):
+    sizes = shape if isinstance(shape, tuple | list) else ()
+    if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(f"shape is {shape!r}, but must be positive integers, such as (4096, 1024)")
-    operation = next(filter(None, operations), "softmax")
+    if not -len(shape) <= options.get("axis", -1) < len(shape):
+        raise ValueError(f"axis is {options['axis']}, but must be an axis of {shape}")
+    operation = timed(next(filter(None, operations), "softmax"))
     if dtype not in FLOATS:
         raise ValueError(f"dtype is {dtype!r}, but must be one of {FLOATS}")
     defaults: dict[str, Any] = {"temperature": heats.pop()}

@@ -188,8 +188,7 @@ def library(*edits: Any, name: str = "", operation: str | None = None, **setting
     """
     from numbasoftmax.lab.workbench.parts import library_parts
 
-    if operation not in (None, *LIBRARY[0].operations):
-        raise ValueError(f"operation is {operation!r}, but must be one of {LIBRARY[0].operations}")
+    operation = operation and timed(operation)
     for edit in edits:
         if getattr(edit, "__name__", None) not in library_parts():
             raise ValueError(f"{edit!r} replaces nothing: an edit keeps the name of its original")
@@ -217,6 +216,12 @@ def card(architecture: str | None = None) -> plan.Card:
     from numbasoftmax.gpu.memory import device
 
     return device("cuda:0").card
+
+
+def timed(operation: str) -> str:
+    if operation not in LIBRARY[0].operations:
+        raise ValueError(f"operation is {operation!r}, but must be one of {LIBRARY[0].operations}")
+    return operation
 
 
 def forward(operation: str) -> str:
