@@ -160,7 +160,7 @@ class Numba(Device):
     negative_strides = False
 
     def upload(self, buffer, stream=0):
-        from numba import cuda
+        from numbasoftmax.gpu.toolchain import cuda
 
         return cuda.to_device(buffer, stream)
 

@@ -40,7 +40,7 @@ def side_stream(device, arrays):
         return torch.cuda.ExternalStream(stream.ptr), stream
     stream = torch.cuda.Stream()
     if device.name == "gpu-numba":
-        from numba import cuda
+        from numbasoftmax.gpu.toolchain import cuda
 
         for array in arrays:
             if hasattr(array, "stream"):

@@ -55,7 +55,7 @@ def benchmark(
                 tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
                 return
     ahead, after = compiled - start, time.perf_counter() - compiled
-    print(f"Spent {ahead:.0f} s compiling ahead, and {after:.0f} s measuring", file=sys.stderr)
+    print(f"Took {ahead + after:.0f} s, {ahead:.0f} s of it compiling ahead\n", file=sys.stderr)
 
 
 def checkout_commit() -> str:
@@ -64,7 +64,8 @@ def checkout_commit() -> str:
     if (root / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-            return subprocess.check_output(command, cwd=root, text=True).strip()
+            done = subprocess.run(command, cwd=root, text=True, capture_output=True, check=True)
+            return done.stdout.strip()
     return ""
 
 
