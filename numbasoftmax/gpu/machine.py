@@ -42,6 +42,7 @@ class Thread:
     block: Block
     meetings: dict[str, Meeting]
     task: Any = None
+    copies: list[Any] = field(default_factory=list)  # asynchronous, and not yet waited for
 
 
 class _State(threading.local):

@@ -47,7 +47,7 @@ class Plan:
     across: int = 1
     pack: int = 1
     groups: int = 1
-    steps: int = 1  # chunks in a split part or a parked lot; rows that staged threads take in turn
+    steps: int = 1  # chunks that a block splits off or parks; staged rows in turn; borders a warp
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
 

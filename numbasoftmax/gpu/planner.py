@@ -13,10 +13,12 @@ from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, power_of_t
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
+CAP = 80  # registers in all, so that three blocks of full tiles take turns on a processor, not two
 BLOCK = 16384  # registers of data in a block that still shares its processor with another
 BUSY = 256  # threads to a processor, below which rows are spread thinner
 LOT = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
-MOST_PARTS = 4096  # of a split row: one block merges them all
+REREAD = 6 << 20  # bytes of a split row that are still in L2 when they are read again
+SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
 class Demand(NamedTuple):
@@ -27,9 +29,15 @@ class Demand(NamedTuple):
     pack: int
     sets: int
     vectors: int  # in a row; its peeled ends have places of their own
-    registers: int  # that a vector fills
-    size: int  # bytes that a vector is read from
+    values: int  # in a vector, over all the inputs
     itemsize: int
+    registers: int  # that a vector fills
+    writes: bool
+
+    @property
+    def size(self) -> int:
+        """Bytes that a vector is read from."""
+        return self.values * self.itemsize
 
     @property
     def held(self) -> int:
@@ -39,6 +47,11 @@ class Demand(NamedTuple):
     def read(self) -> int:
         return self.vectors * self.across * self.size
 
+    @property
+    def warp(self) -> int:
+        """The threads of a warp that share a row."""
+        return max(32 // self.across, 1)
+
     def plan(self, strategy: str, reason: str, threads: int, vectors: int, **rest: int) -> Plan:
         shape = {"width": self.width, "across": self.across, "pack": self.pack}
         return Plan(strategy, reason, threads, vectors, **shape, **rest)
@@ -46,7 +59,7 @@ class Demand(NamedTuple):
 
 def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
     if placed.job.get("offsets"):
-        chosen = _segments(placed, wish)
+        chosen = _segments(placed, card, wish)
     elif hasattr(operation_of(placed.job), "compute"):
         chosen = _pointwise(placed, wish)
     else:
@@ -60,28 +73,28 @@ def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
 
 
 def _reducing(placed: Placed, card: Card, wish: Wish) -> Plan:
-    row = _demand(placed, wish)
-    attempts = {
-        "staged": lambda: _staged(placed, wish),
-        "parked": lambda: _parked(row, card, wish) if placed.parks(row.width, row.pack) else None,
-        "split": lambda: _split(row, wish),
-    }
+    row = _demand(placed, card, wish)
+    attempts = {"staged": _staged, "parked": _parked, "split": _split}
     for strategy in [wish.strategy] if wish.strategy else _preferred(placed, row, card, wish):
-        if chosen := attempts.get(strategy, lambda: _in_registers(row, card, wish))():
+        if chosen := attempts.get(strategy, _in_registers)(placed, row, card, wish):
             return chosen
     return _reducing(placed, card, wish._replace(strategy=None))
 
 
 def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str, ...]:
-    """The strategies to try, in order. The last can always hold the row."""
+    """The strategies to try, in order. A split can hold any row."""
     few = row.sets * card.cluster < card.processors // 2
     if wish.threads or wish.vectors or wish.blocks or wish.width:
-        return "registers", "split"
+        return ("registers", "split")
     if _mostly_ends(placed):
-        return "staged", "registers", "split"
+        return ("staged", "registers", "split")
     if few and row.read > card.cluster * LOT:
         return ("split",)  # only it can put every processor to work
-    return "registers", "parked", "split"
+    if row.across > 2:
+        return ("registers", "split")
+    if not row.writes and row.itemsize == 2 and row.held > BLOCK and row.sets > 4 * card.processors:
+        return ("parked", "registers", "split")  # one block streams each row, and keeps nothing
+    return ("registers", "parked", "split") if row.writes else ("registers", "split")
 
 
 def _mostly_ends(placed: Placed) -> bool:
@@ -93,19 +106,34 @@ def _width(placed: Placed, wish: Wish) -> int:
     return min(placed.widest(), wish.width or (1 if _mostly_ends(placed) else 16))
 
 
-def _demand(placed: Placed, wish: Wish) -> Demand:
-    job, width, across, pack = placed.job, _width(placed, wish), 1, 1
-    if placed.lies_across():
-        width, pack = 1, wish.pack or 2
-        pack = pack if placed.packs(pack) else 1
-        # A short row leaves room for a whole warp's worth of neighbours.
-        most = 32 if job.columns <= 256 else 32 // pack
-        across = wish.across or min(power_of_two(ceil_div(job.batch[-1], pack)), most)
-    values = width * pack * (2 if job.get("dy") else 1)
-    sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
-    registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
-    size = placed.itemsize
-    return Demand(width, across, pack, sets, vectors, registers, values * size, size)
+def _demand(placed: Placed, card: Card, wish: Wish) -> Demand:
+    job = placed.job
+
+    def demand(width: int, across: int, pack: int) -> Demand:
+        pack = pack if pack > 1 and placed.packs(pack) else 1
+        across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
+        values = width * pack * (2 if job.get("dy") else 1)
+        registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
+        sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
+        writes = bool(job.get("out"))
+        return Demand(
+            width, across, pack, sets, vectors, values, placed.itemsize, registers, writes
+        )
+
+    if not placed.lies_across():
+        return demand(_width(placed, wish), 1, 1)
+    if wish.across:
+        return demand(1, wish.across, wish.pack or 2)
+    # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
+    row = demand(1, 32, wish.pack or 2)
+    if job.columns > 64:
+        row = demand(1, 32 // row.pack, row.pack)
+    most = BLOCK * min(card.cluster, 8)
+    while row.held > most and row.across * row.pack * row.itemsize > 32:
+        row = demand(1, row.across // 2, row.pack)
+    if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
+        return demand(1, 32, wish.pack or (4 if row.itemsize == 2 and placed.packs(4) else 2))
+    return row
 
 
 def _tile(vectors: int) -> int:
@@ -114,88 +142,99 @@ def _tile(vectors: int) -> int:
     return ceil_div(vectors, step) * step
 
 
-def _in_registers(row: Demand, card: Card, wish: Wish) -> Plan | None:
+def _in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
     threads, blocks = _team(row, card, wish)
     if wish.vectors:
         team = power_of_two(ceil_div(row.vectors, wish.vectors))
-        most = wish.threads or max(threads, 256 // row.across)
+        most = wish.threads or max(threads, 8 * row.warp)
         blocks = wish.blocks or max(min(team // most, card.cluster), 1)
         threads = max(team // blocks, 1)
     elif wish.threads:
         blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * wish.threads))
     elif wish.blocks:
-        threads = max(threads * blocks // wish.blocks, 32 // row.across, 1)
+        threads = max(threads * blocks // wish.blocks, row.warp)
     threads, blocks = wish.threads or threads, wish.blocks or blocks
     vectors = wish.vectors or _tile(ceil_div(row.vectors, threads * blocks))
+    tile = vectors * row.registers
 
-    chosen_by_hand = wish.threads or wish.vectors or wish.blocks
-    if not chosen_by_hand and vectors * row.registers > FULL_TILE:
+    room = TILE if row.itemsize == 8 and row.across == 1 and blocks > 1 else FULL_TILE
+    if tile > room and not (wish.threads or wish.vectors or wish.blocks):
         return None
-    if vectors * threads * blocks < row.vectors or vectors * row.registers > 4 * FULL_TILE:
+    if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
         raise ValueError(
             f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
             f"of {row.vectors} vectors in registers"
         )
+    lean = row.width == 8 and not any(map(placed.job.get, ("dy", "mask", "bias", "index")))
+    cap = CAP if lean and TILE < tile <= FULL_TILE and threads <= 256 else 0
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
-        return row.plan("cluster", reason, threads, vectors, blocks=blocks)
+        return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
     groups = max((wish.block_size or 128) // (threads * row.across), 1)
-    if threads > 1 and threads * row.across > 32:
-        return row.plan("block", "a block can hold the row", threads, vectors, groups=groups)
-    return row.plan("warp", "a warp can hold the row", threads, vectors, groups=groups)
+    name = "block" if threads > row.warp else "warp"
+    reason = f"a {name} can hold the row"
+    return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
 
 
 def _team(row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
     """The threads of a block, and the blocks, that share a row."""
     team = power_of_two(ceil_div(row.vectors * row.registers, TILE))
+    if row.itemsize == 2 and team * row.across > (32 if row.across == 1 else 256):
+        team = max(team // 2, 1)  # they fill registers by half: a full tile keeps memory busy
     if row.across == 1:
         team = max(team, min(power_of_two(row.vectors), 8))  # so that a warp reads whole lines
-    wanted = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
-    team, few = max(team, min(wanted, power_of_two(row.vectors))), wanted > team
-    warp = max(32 // row.across, 1)
+    busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
+    team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
     if wish.strategy == "warp":
         return min(team, warp), 1
-    if wish.strategy == "block" or card.cluster == 1:
-        return max(min(team, 16 * warp), 2 * warp if wish.strategy == "block" else 1), 1
-    if wish.strategy != "cluster" and row.held <= BLOCK:
+    if wish.strategy == "block":
+        return max(min(team, 16 * warp), 2 * warp), 1
+    if card.cluster == 1 or (row.held <= BLOCK and wish.strategy != "cluster"):
         return min(team, 16 * warp), 1
-    threads = max(min(team // 2, 8 * warp), warp)
-    # 16-bit values fill their registers by half, so it takes a full tile to keep memory busy.
-    blocks = team // threads // (2 if row.itemsize == 2 and not few else 1)
-    return threads, max(2, min(blocks, card.cluster))
+    overflows = row.held > card.cluster * BLOCK and row.itemsize == 4
+    threads = max(min(team // 2, (16 if overflows else 8) * warp), warp)
+    return threads, max(2, min(team // threads, card.cluster))
 
 
-def _parked(row: Demand, card: Card, wish: Wish) -> Plan | None:
-    blocks = wish.blocks or min(max(power_of_two(ceil_div(row.read, LOT)), 2), card.cluster)
-    share = row.read // blocks
-    warps = 32 if share > 1.5 * LOT else 16 if share > LOT // 2 else 8 if share > 8192 else 1
-    threads = wish.threads or max(32 * warps // row.across, 1)
+def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
+    blocks = min(max(power_of_two(ceil_div(row.read, LOT // 2)), 2), card.cluster)
+    blocks = wish.blocks or (blocks if row.writes else 1)
+    share = row.read // blocks if row.writes else min(row.read, LOT // 2)
+    warps = 32 if share > 1.5 * LOT else 16 if share > 0.7 * LOT else 8 if share > 8192 else 1
+    threads = wish.threads or warps * row.warp
     vectors = wish.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
-    summaries = (threads // max(32 // row.across, 1) + blocks + 1) * row.across * row.pack * 48
-    chunk = threads * row.across * vectors * row.size
-    most = (
-        card.shared - summaries
-        if wish.steps
-        else min(card.shared - summaries, LOT * max(warps // 16, 1))
-    )
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
-    steps = min(wish.steps or chunks, chunks, most // chunk)
-    if steps < 1 or (wish.strategy != "parked" and chunks > 1.5 * steps):
+    summaries = (threads // row.warp + blocks + 1) * row.across * row.pack * 48
+    room = min(card.shared - summaries, LOT * (3 if wish.steps else max(warps // 16, 1)))
+    steps = wish.steps or (chunks if row.writes else 1)
+    steps = min(steps, chunks, room // (threads * row.across * vectors * row.size))
+    overflows = row.writes and chunks > 1.5 * steps and wish.strategy != "parked"
+    if steps < 1 or overflows or not placed.parks(row.width, row.pack):
         return None
     reason = "shared memory holds more of the row than registers do"
+    if not row.writes:
+        reason = "the row need not be kept, so one block streams through it"
     return row.plan("parked", reason, threads, vectors, blocks=blocks, steps=steps)
 
 
-def _split(row: Demand, wish: Wish) -> Plan:
+def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
     small = row.vectors * row.across <= 4096
-    threads = wish.threads or max((64 if small else 256) // row.across, 1)
-    vectors = wish.vectors or (1 if small else max(TILE // row.registers, 1))
-    steps = wish.steps or ceil_div(row.vectors, threads * vectors * MOST_PARTS)
-    reason = "no block or cluster can hold the row, so it is read again from L2"
-    return row.plan("split", reason, threads, vectors, steps=steps, slack=wish.slack or 3 << 20)
+    threads = wish.threads or (2 if small else 8) * row.warp
+    tile = FULL_TILE if row.itemsize == 2 and row.across > 2 else TILE
+    vectors = wish.vectors or (1 if small else max(tile // row.registers, 1))
+    chunks = ceil_div(row.vectors, threads * vectors)
+    # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
+    steps = ceil_div(chunks, max(4 * card.processors // row.sets, 16 * threads))
+    if row.writes and row.read <= REREAD and row.across <= 2:
+        reason, slack = "no cluster can hold the row, so it is read again from L2", SLACK
+    else:  # long parts, which share the cost of meeting
+        reason, slack = "no cluster can hold the row, so it is read in long parts", 1 << 40
+        steps = max(steps, min(chunks * row.sets // (4 * card.processors + 1), chunks, 16))
+    steps, slack = wish.steps or steps, wish.slack or slack
+    return row.plan("split", reason, threads, vectors, steps=steps, slack=slack)
 
 
-def _staged(placed: Placed, wish: Wish) -> Plan | None:
+def _staged(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
     columns, block = placed.job.columns, wish.block_size or 128
     capacity = block * STAGE_VECTORS * placed.widest() // columns  # in rows
     threads = wish.threads or power_of_two(ceil_div(block, max(capacity, 1)))
@@ -217,7 +256,7 @@ def _pointwise(placed: Placed, wish: Wish) -> Plan:
     return Plan("pointwise", reason, threads, vectors, width, groups=max(block // threads, 1))
 
 
-def _segments(placed: Placed, wish: Wish) -> Plan:
+def _segments(placed: Placed, card: Card, wish: Wish) -> Plan:
     """Sixteen heads or fewer to a block keep the summaries under a twentieth of the input."""
     width, across = placed.widest(), min(power_of_two(placed.job.rows), 16)
     if across > 1 or any(o.row != (1,) or placed.phase(o) for o in placed.streamed):
@@ -227,4 +266,8 @@ def _segments(placed: Placed, wish: Wish) -> Plan:
     if vectors * width > 32:
         raise ValueError(f"vectors is {vectors}, but must be at most {32 // width} for sequences")
     reason = "blocks share out elements, not sequences"
-    return Plan("segments", reason, threads, vectors, width, across=across)
+    crowded = placed.job.columns // (threads * vectors * width) > 32 * card.processors
+    steps = min(
+        power_of_two(wish.steps or (4 if crowded else 1)), 32 // across
+    )  # borders that share a warp
+    return Plan("segments", reason, threads, vectors, width, across=across, steps=steps)

@@ -171,14 +171,18 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         )
         block = replace(chosen, threads=128, across=1)
         width = placed.widest() if chosen.across == 1 else 1
-        warps = replace(
-            chosen, threads=32 // chosen.across, groups=4, width=width, vectors=16 // width
+        teams = replace(
+            chosen,
+            threads=32 // chosen.across // chosen.steps,
+            groups=4 * chosen.steps,
+            width=width,
+            vectors=16 // width,
         )
         steps = [
             ("segments.border_kernel", block, ceil_div(parts + 1, block.block_size)),
             ("segments.segment_kernel", chosen, parts * sets),
             ("segments.link_kernel", block, (parts - 1) // settings.NEAR * job.rows),
-            ("segments.mend_kernel", warps, ceil_div((parts - 1) * sets, warps.groups)),
+            ("segments.mend_kernel", teams, ceil_div((parts - 1) * sets, teams.groups)),
         ]
         launches = [step(name, shape, grid) for name, shape, grid in steps if grid]
     else:

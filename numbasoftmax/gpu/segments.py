@@ -243,19 +243,15 @@ def link_kernel(work: Work) -> None:
 
 
 def mend_kernel(work: Work) -> None:
-    """A warp to each border: the pieces there are mostly short, and a block would stand idle."""
-    warp, thread = thread_index() // (THREADS * ACROSS), thread_index() // ACROSS % THREADS
-    place, heads = divide(block_index() * GROUPS + warp, work.sets)
-    number = work.parts - 1 - place  # backwards, since L2 still holds the end
-    if number < 1:
-        return
+    """A warp or less to each border: the pieces there are mostly short."""
+    team, thread = thread_index() // (THREADS * ACROSS), thread_index() // ACROSS % THREADS
+    place, heads = divide(block_index() * GROUPS + team, work.sets)
+    number = max(work.parts - 1 - place, 0)  # backwards, since L2 still holds the end
     row = locate(work, heads * ACROSS + thread_index() % ACROSS)
     first, more = stretches_over(work, number)
     low, high, _, _ = open_ends(work, number)
     if first == number - 1:
         low = border(work, number, START)
-    if low >= high:
-        return
     summary = merge_pieces(work, row, first, more if more <= NEAR else 0, thread)
     for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN) if row.live else 0):
         span = cover(work, row, low, high, thread, chunk, 0)

@@ -49,7 +49,7 @@ LOT = 16384  # bytes that a block parks for each chunk
 COPIES = 4  # vectors that a thread stages in shared memory
 STAGE_BYTES = 8192
 SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
-NEAR = 16  # stretches of a sequence, up to which each piece's warp merges the summaries itself
+NEAR = 16  # stretches of a sequence, up to which those who mend it merge the summaries too
 BLOCK_SIZE = 128
 
 SCALED = False

@@ -1,0 +1,106 @@
+"""The planner, as a table and over random shapes and cards; and launch shapes that only large
+inputs reach, forced onto small ones.
+"""
+
+import random
+
+import numpy as np
+import pytest
+from devices import GPU_CODE, on
+
+import numbasoftmax as ns
+from numbasoftmax.gpu.phantom import Phantom, programs
+from numbasoftmax.gpu.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.job import FLOATS
+
+CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12, 0), 170)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "strategy"),
+    [
+        ((2**20, 3), -1, "float32", "staged"),
+        ((2**20, 8), -1, "float32", "warp"),
+        ((2**16, 1024), -1, "float32", "warp"),
+        ((2**14, 4096), -1, "bfloat16", "block"),
+        ((2048, 50257), -1, "bfloat16", "cluster"),
+        ((1, 128256), -1, "float32", "cluster"),
+        ((128, 2**20), -1, "float32", "parked"),
+        ((128, 2**23), -1, "float32", "split"),
+        ((1, 2**20), -1, "float32", "split"),
+        ((24, 21, 512, 512), 1, "float32", "block"),
+        ((65536, 2048), 0, "float32", "split"),
+    ],
+)
+def test_the_strategy_for_a_shape(shape, axis, dtype, strategy):
+    [program] = programs(ns.softmax, Phantom(shape, dtype), axis)
+    assert program.plan.strategy == strategy
+
+
+@pytest.mark.parametrize("strategy", [None, *STRATEGIES])
+def test_every_plan_holds_its_row_and_fits_its_card(strategy):
+    draw = random.Random(strategy)
+    for _ in range(500):
+        outer, width, inner = (round(2 ** draw.uniform(0, top)) for top in (12, 22, 8))
+        shape = (outer, width, draw.choice((1, inner)))
+        x, card = Phantom(shape, draw.choice(FLOATS)), draw.choice(CARDS)
+        function, *args = draw.choice(
+            [(ns.softmax, x), (ns.logsumexp, x), (ns.softmax_backward, x, x)]
+        )
+        if np.prod(shape) > 2**34:
+            continue
+        with forced(strategy=strategy):
+            [program] = programs(function, *args, axis=1, card=card)
+        plan, [launch] = program.plan, program.launches
+        sizes = dict(launch.kernel.settings)
+        fixed = sizes["WARP_SLOTS"] * (sizes["WARPS"] > 1) + sizes["MAILBOX_BYTES"]
+        assert plan.block_size in (32, 64, 128, 256, 512, 1024), (shape, plan)
+        assert plan.blocks <= card.cluster
+        assert fixed <= 48 * 1024
+        assert not launch.shared or launch.shared + fixed <= card.shared
+        if plan.strategy not in ("split", "parked"):
+            assert plan.threads * plan.blocks * plan.vectors >= width // plan.width
+
+
+def test_a_growing_width_needs_few_kernels():
+    kernels = {
+        programs(ns.softmax, Phantom((32, width)))[0].launches[0].kernel
+        for width in range(512, 2049)
+    }
+    assert len(kernels) <= 8
+
+
+@pytest.mark.parametrize("heads", [(), (3,), (8,), (100,)])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sequences_need_little_scratch(heads, dtype):
+    x = Phantom((10**6, *heads), dtype)
+    [program] = programs(ns.sequence_softmax, x, Phantom((10**5,), "int64"))
+    assert program.scratch < 0.05 * np.prod(x.shape) * np.dtype(dtype).itemsize
+
+
+@pytest.mark.parametrize(
+    ("wish", "message"),
+    [
+        ({"strategy": "quick"}, "must be one of"),
+        ({"threads": 48}, "power of two"),
+        ({"vectors": 0}, "must lie in"),
+        ({"threads": 32, "vectors": 1, "blocks": 1}, "cannot hold"),
+        ({"threads": 32, "blocks": 32}, "cannot be launched"),
+    ],
+)
+def test_a_wish_that_cannot_be_met(wish, message):
+    with pytest.raises(ValueError, match=message), forced(**wish):
+        programs(ns.softmax, Phantom((8, 4096)))
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize("borders_a_warp", [1, 4])
+@pytest.mark.parametrize("heads", [(), (3,)])
+def test_sequences_over_many_stretches(device, heads, borders_a_warp):
+    """Both sides of the length at which `link_kernel` takes over."""
+    stretch = 32 // (4 if heads else 1)
+    lengths = [5, 16 * stretch, 3, 17 * stretch, 0, stretch - 8, stretch, 35 * stretch + 1, 2]
+    offsets = np.cumsum([0, *lengths])
+    x = np.random.default_rng(0).normal(0, 3, (offsets[-1], *heads)).astype(np.float32)
+    with forced(block_size=32, vectors=1, steps=borders_a_warp):  # strided: an element a thread
+        device.check("sequence_softmax", x=np.repeat(x, 2, axis=0)[::2], offsets=offsets)
