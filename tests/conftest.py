@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("cases", "devices")
 
 MARKERS = {
     "thorough": "one more kernel to compile; runs on a GPU, and elsewhere with --thorough",
-    "sanitize": "a compact set for compute-sanitizer that reaches every operation and strategy",
+    "sanitize": "for compute-sanitizer: every operation and strategy, on all but large inputs",
     "huge": "arrays past 2^32 elements, on a GPU with about 20 GB free",
     "soak": "100,000 calls; runs only with -m soak",
     "model": "logits of a real language model; runs only with -m model",

@@ -197,7 +197,7 @@ FORCED = [type(GPU_CODE)(GPU_CODE.name, strategy) for strategy in STRATEGIES]
 GPU = [GPU_CODE] if HAS_GPU else []
 GPU_LIBRARIES = [GPU_CODE, CuPy("gpu-cupy"), Numba("gpu-numba")] if HAS_GPU else []
 
-every_device = on(CPU, GPU_CODE)
-every_strategy = on(CPU, *FORCED)
+every_device = on(CPU, GPU_CODE, sanitize=True)
+every_strategy = on(CPU, *FORCED, sanitize=True)
 every_library = on(CPU, TORCH_CPU, *GPU_LIBRARIES or [GPU_CODE])
 every_real_device = on(CPU, *GPU)  # for inputs too large to simulate

@@ -26,7 +26,6 @@ from cases import (
 )
 from devices import (
     CPU,
-    FORCED,
     GPU,
     TORCH_CPU,
     every_device,
@@ -127,7 +126,7 @@ def test_many_axes_that_do_not_merge(device):
     device.check("softmax", x=normal((3,) * 6 + (5,))[(slice(2),) * 6], out=None)
 
 
-@on(CPU, *FORCED, sanitize=True)
+@every_strategy
 @pytest.mark.parametrize("operand", ["dy", "y", "out"])
 def test_each_operand_misaligned_on_its_own(device, operand):
     x = normal((2, device.width // 8 * 8))

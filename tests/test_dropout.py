@@ -17,7 +17,7 @@ from cases import (
     normal,
     shifted,
 )
-from devices import CPU, GPU_CODE, every_device, every_real_device, every_strategy, on
+from devices import CPU, GPU, every_device, every_real_device, every_strategy, on
 
 from numbasoftmax import reference
 
@@ -59,14 +59,14 @@ def test_every_bit_of_seed_and_offset_counts(device, seed, offset):
     device.check("dropout", x=normal(75), seed=seed, offset=offset, return_mask=True)
 
 
-@on(CPU, GPU_CODE, sanitize=True)
+@every_device
 @pytest.mark.parametrize("size", [1, 3, 4, 17, 1024, 2051])
 def test_any_size(device, size):
     device.check("dropout", x=normal(size), p=0.1, seed=7, return_mask=True)
     device.check("dropout", x=normal(size), p=0.1, seed=7)
 
 
-@every_real_device
+@on(CPU, *GPU, sanitize=True)
 def test_enough_work_to_fill_the_device(device):
     device.check("dropout", x=normal((1031, 2053)), p=0.1, seed=7, return_mask=True)
 
@@ -136,6 +136,11 @@ def test_a_dropped_entry_is_exactly_0(device, mode, p):
     assert (y[~mask] == 0).all()
     assert (mask.all(), mask.any()) == (p == 0, p < 1)
     device.check("dropout_backward", dy=x, p=p, mode=mode, mask=mask)
+
+
+@every_device
+def test_at_p_1_the_shared_mask_of_an_empty_array_keeps_nothing(device):
+    assert mask_of(device, (0, 3), p=1, axis=1, seed=7).tolist() == [[False] * 3]
 
 
 @every_device

@@ -5,6 +5,7 @@ import pytest
 import torch
 from cases import WRITES_OUT, arguments_for, coin_flips, inf, nan, normal, poisoned
 from devices import CPU, GPU, GPU_CODE, TORCH_CPU, OnHost, every_device, on
+from torch.autograd import forward_ad
 
 import numbasoftmax as ns
 
@@ -168,6 +169,24 @@ def test_nothing_is_converted_on_a_gpu(device, name, changes):
 )
 def test_operands_on_two_devices(device, name, changes):
     assert_refused(device, ValueError, name, changes)
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@on(TORCH_CPU, *GPU)
+@pytest.mark.parametrize("spoil", [freed, torch.Tensor.to_sparse])
+def test_a_tensor_with_no_dense_memory_is_refused(device, spoil):
+    with pytest.raises(ValueError, match="dense"):
+        ns.softmax(spoil(torch.ones(2, 3, device=device.place)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_cpu_a_forward_mode_tangent_is_never_dropped():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="gradient"):
+        ns.softmax(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
 
 
 def test_cpu_out_must_be_writable():

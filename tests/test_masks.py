@@ -16,7 +16,16 @@ from cases import (
     nan,
     normal,
 )
-from devices import CPU, FORCED, GPU_CODE, OnHost, every_device, every_real_device, on
+from devices import (
+    CPU,
+    FORCED,
+    GPU,
+    GPU_CODE,
+    OnHost,
+    every_device,
+    every_strategy,
+    on,
+)
 
 from numbasoftmax import reference
 
@@ -51,7 +60,7 @@ def test_each_kind_alone(device, name, kind):
     device.check(name, **spoil_what_is_masked(arguments))
 
 
-@on(CPU, *FORCED, sanitize=True)
+@every_strategy
 @combinations("name", MASKED, quick=lambda name: name in ("softmax", "log_softmax_backward"))
 def test_masks_given_together_intersect(device, name):
     x = normal((2, 2, device.width))
@@ -66,7 +75,7 @@ def test_masks_and_bias_in_other_types(device, dtype, bias_dtype):
     device.check("log_softmax", x=x, **masks_for(x.shape, bias_dtype))
 
 
-@every_real_device
+@on(CPU, *GPU, sanitize=True)
 @combinations("shape", [(2, 3, 197, 197), (3, 4, 50257), (50, 9, 10)])
 def test_masks_at_the_shapes_of_real_models(device, shape):
     arguments = arguments_for("softmax", normal(shape), temperature=0.7, **masks_for(shape))
@@ -89,7 +98,7 @@ NOTHING_LEFT = {
 }
 
 
-@on(CPU, *FORCED)
+@every_strategy
 @pytest.mark.parametrize("kind", NOTHING_LEFT)
 def test_a_row_with_nothing_left_gives_zeros(device, kind):
     y = device.run("softmax", x=np.zeros((2, 75), float32), **{kind: NOTHING_LEFT[kind]})
@@ -103,7 +112,7 @@ def test_a_row_with_nothing_left_has_log_minus_inf_and_gradient_0(device, name):
     assert (device.check(name, **arguments)[1] == (-inf if name == "log_softmax" else 0)).all()
 
 
-@on(CPU, *FORCED)
+@every_strategy
 def test_masked_entries_stay_0_in_a_row_of_nan(device):
     x, mask = normal((3, 75)), np.tile(np.arange(75) % 3 > 0, (3, 1))
     x[0, 1], x[1, 74], x[2, mask[2]] = nan, inf, -inf
@@ -193,7 +202,7 @@ def test_a_mask_over_several_axes(device):
     device.check("softmax", x=normal((3, 4, 5)), axis=(0, 2), mask=coin_flips((4, 5)))
 
 
-@on(CPU, *FORCED)
+@every_strategy
 def test_logsumexp_leaves_out_what_is_masked(device):
     mask = coin_flips((2, 75))
     mask[1] = False

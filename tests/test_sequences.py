@@ -14,7 +14,7 @@ from cases import (
     nan,
     normal,
 )
-from devices import CPU, GPU_CODE, OnHost, every_device, every_real_device, on
+from devices import CPU, GPU, GPU_CODE, OnHost, every_device, every_real_device, on
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.plan import forced
@@ -42,14 +42,14 @@ def packed(name, lengths, heads=(), dtype=float32, **options):
     return arguments_for(name, normal((offsets[-1], *heads), dtype), offsets=offsets, **options)
 
 
-@on(CPU, GPU_CODE, sanitize=True)
+@every_device
 @pytest.mark.parametrize("name", SEQUENCES)
 @pytest.mark.parametrize("lengths", SMALL)
 def test_small_batches(device, name, lengths):
     device.check(name, **packed(name, SMALL[lengths]))
 
 
-@every_real_device
+@on(CPU, *GPU, sanitize=True)
 @combinations("lengths name heads", LARGE, SEQUENCES, [(), (3,)])
 def test_large_batches(device, lengths, name, heads):
     device.check(name, **packed(name, LARGE[lengths], heads))

@@ -72,7 +72,7 @@ def test_forcing_a_strategy_takes_effect(device):
     assert program.plan.strategy == device.strategy
 
 
-@on(CPU, *FORCED, sanitize=True)
+@every_strategy
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_every_operation_in_every_strategy(device, name):
     device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width))))
@@ -112,7 +112,7 @@ def test_every_operation_in_every_type(device, name, dtype):
     device.check(name, **arguments_for(name, normal((device.size(5, 2), device.width), dtype)))
 
 
-@on(*FORCED)
+@on(*FORCED, sanitize=True)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -182,13 +182,13 @@ def test_every_tile_size_with_rows_enough_to_fill_a_gpu(device, name, dtype, wid
             device.check(name, **arguments_for(name, normal((2**20 // width + 2, width), dtype)))
 
 
-@on(GPU_CODE)
+@on(GPU_CODE, sanitize=True)
 @pytest.mark.parametrize("width", [1, 2, 3, 8, 10, 31, 33, 128, 197])
 def test_short_rows_in_numbers_that_leave_a_block_part_full(device, width):
     device.check("softmax", x=normal((device.size(1031, 700 // width + 2), width)))
 
 
-@every_real_device
+@on(CPU, *GPU, sanitize=True)
 @combinations(
     "name shape",
     ("softmax", "log_softmax_backward", "cross_entropy_with_grad"),
@@ -263,7 +263,7 @@ def test_any_axis(device, axes, name):
     device.check(name, **arguments_for(name, normal(shape), axis=axis))
 
 
-@on(CPU, *FORCED, sanitize=True)
+@every_strategy
 def test_columns_with_nan_and_inf(device):
     x = normal((2, device.size(523, 37), 6))
     x[0, 2, 0], x[0, -1, 1], x[0, 5, 2], x[1, :, 3], x[1, 1:, 4] = nan, nan, inf, -inf, -inf

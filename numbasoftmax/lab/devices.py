@@ -114,7 +114,11 @@ class Cpu:
 
     def copies(self, source: Any, target: Any) -> Sequence[Call]:
         parts = [np.array_split(array, self.threads) for array in (target, source)]
-        return partial(np.copyto, target, source), lambda: list(self._pool.map(np.copyto, *parts))
+        return (
+            partial(np.copyto, target, source),
+            lambda: list(self._pool.map(np.copyto, *parts)),
+            partial(_parallel_copy, source, target),  # starts far sooner than Python's threads
+        )
 
     def peak_bytes(self, call: Call) -> int | None:
         try:
@@ -159,6 +163,12 @@ def cores() -> int:
 @cache
 def _normal(dtype: str) -> NDArray[Any]:
     return np.random.default_rng(0).normal(0, DEVIATION, 2**20 + 4096).astype(dtype)
+
+
+@numba.njit(parallel=True)
+def _parallel_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+    for i in numba.prange(source.size):
+        target[i] = source[i]
 
 
 def _high_water() -> int:
