@@ -11,8 +11,9 @@ from numbasoftmax.lab.contenders import Contender
 from numbasoftmax.lab.devices import Device
 from numbasoftmax.lab.results import OURS, Result
 
-SHAPES = {"gpu": (16384, 4096), "cpu": (2048, 2048)}
+SHAPES = {"gpu": (16384, 4096), "cpu": (8192, 2048)}
 RUNG = "#8fb4d9"  # a paler shade of the library's colour
+BACKING = {"color": "white", "pad": 0.5}  # behind a label, which may lie on the limit's line
 
 
 def cases(kind: str) -> list[Case]:
@@ -43,7 +44,7 @@ def draw(results: Sequence[Comparison]) -> tuple[Any, str]:
         labels.append("")
         for name in case.timed:
             bar = axes.barh(len(labels), case.share(name), color=shade(name))
-            axes.bar_label(bar, [f"{case.share(name):.0%}"], padding=3, fontsize=9)
+            axes.bar_label(bar, [f"{case.share(name):.0%}"], padding=3, fontsize=9, bbox=BACKING)
             labels.append(name)
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels), -1)

@@ -14,31 +14,34 @@ NOTHING = float32("-inf")
 WHOLE_WARP = 0xFFFFFFFF
 
 
-def block_max(value: Any) -> Any:
-    """The maximum over the block, in every thread. Call it once a kernel."""
-    warps = cuda.shared.array(32, float32)
+def warp_max(value: Any) -> Any:
     for distance in (16, 8, 4, 2, 1):
         value = max(value, cuda.shfl_xor_sync(WHOLE_WARP, value, distance))
-    if cuda.laneid == 0:
-        warps[cuda.threadIdx.x // 32] = value
-    cuda.syncthreads()
-    for warp in range(cuda.blockDim.x // 32):
-        value = max(value, warps[warp])
     return value
+
+
+def warp_sum(value: Any) -> Any:
+    for distance in (16, 8, 4, 2, 1):
+        value += cuda.shfl_xor_sync(WHOLE_WARP, value, distance)
+    return value
+
+
+def block_max(value: Any) -> Any:
+    """The maximum over the block, in every thread. Call it once a kernel."""
+    warps, value = cuda.shared.array(32, float32), warp_max(value)
+    if cuda.laneid == 0:
+        warps[cuda.threadIdx.x >> 5] = value
+    cuda.syncthreads()
+    return warp_max(warps[cuda.laneid] if cuda.laneid < cuda.blockDim.x >> 5 else value)
 
 
 def block_sum(value: Any) -> Any:
     """The sum over the block, in every thread. Call it once a kernel."""
-    warps = cuda.shared.array(32, float32)
-    for distance in (16, 8, 4, 2, 1):
-        value += cuda.shfl_xor_sync(WHOLE_WARP, value, distance)
+    warps, value = cuda.shared.array(32, float32), warp_sum(value)
     if cuda.laneid == 0:
-        warps[cuda.threadIdx.x // 32] = value
+        warps[cuda.threadIdx.x >> 5] = value
     cuda.syncthreads()
-    total = float32(0)
-    for warp in range(cuda.blockDim.x // 32):
-        total += warps[warp]
-    return total
+    return warp_sum(warps[cuda.laneid] if cuda.laneid < cuda.blockDim.x >> 5 else float32(0))
 
 
 def row_max(values: Any) -> Any:

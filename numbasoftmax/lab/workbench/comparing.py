@@ -1,8 +1,9 @@
 """Times variants and peers in turn, once they have passed their checks."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from math import isnan, nan
+from math import nan
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -11,7 +12,7 @@ from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.bench.contest import contest
-from numbasoftmax.lab.bench.ladder import SHAPES, shade
+from numbasoftmax.lab.bench.ladder import BACKING, SHAPES, shade
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.contenders import FORWARD
 from numbasoftmax.lab.devices import Device, open_device
@@ -90,7 +91,8 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
             contenders.append(variant.contender(case.operation))
         else:
             contenders += [peer for peer in PEERS if peer.name == variant.name]
-    with device.active():
+    with device.active(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
         return contest(case, device, contenders)
 
 
@@ -143,7 +145,7 @@ def _plot(table: Table, title: str, where: str) -> Figure | None:
     shares = timed["of copy"]
     spread = shares * timed["± µs"] / timed["µs"]
     bars = axes.barh(timed.index, shares, xerr=spread, color=[*map(shade, timed.index)])
-    axes.bar_label(bars, [f"{share:.0%}" for share in shares if not isnan(share)], padding=4)
+    axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=4, bbox=BACKING)
     axes.invert_yaxis()
     axes.tick_params(axis="y", length=0)
     axes.margins(x=0.08)

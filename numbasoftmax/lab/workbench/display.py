@@ -14,7 +14,7 @@ from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.bench.figures import FIGURES, save
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
-_FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.1g}", "peak MiB": "{:,.0f}"}
+_FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
 _STYLES: Any = [{"selector": "caption, th.row_heading", "props": "text-align: left"}]
 
 

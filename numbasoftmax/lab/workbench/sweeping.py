@@ -1,6 +1,5 @@
 """A variant over a grid of its settings, as a heat map."""
 
-from contextlib import suppress
 from itertools import product
 from math import nan
 from typing import Any
@@ -77,7 +76,8 @@ def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: s
     figure, (axes,) = charts.canvas(1.6 + 0.6 * len(values))
     top = max(1, np.nanmax(values, initial=0))
     image = axes.imshow(values, cmap="viridis", vmin=0, vmax=top, aspect="auto")
-    figure.colorbar(image, label="Share of the copy limit" if name == "of copy" else "Occupancy")
+    label = "Share of the copy limit" if name == "of copy" else "Occupancy"
+    figure.colorbar(image, label=label)
     for (row, column), value in np.ndenumerate(values):
         text = "see its note" if np.isnan(value) else f"{value:.0%}"
         ink = "white" if value < 0.6 * top else "black"
@@ -85,7 +85,11 @@ def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: s
     axes.set_xticks(range(len(grid[across])), grid[across])
     axes.set_yticks(range(len(values)), grid[down[0]] if down else [""])
     axes.set(xlabel=across, ylabel="".join(down))
-    with suppress(ValueError):  # no point has a value
+    finding = "No point could run"
+    if not np.isnan(values).all():
         best = list(product(*grid.values()))[np.nanargmax(values)]
-        title += ": highest at " + ", ".join(f"{n}={v}" for n, v in zip(grid, best, strict=True))
-    return titled(figure, title, where)
+        point = ", ".join(f"{key}={value}" for key, value in zip(grid, best, strict=True))
+        finding = (
+            f"{label}: from {np.nanmin(values):.0%} to {np.nanmax(values):.0%}, highest at {point}"
+        )
+    return titled(figure, finding, f"{title}. {where}")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
+from itertools import cycle
 from math import nan
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.colours import COLOURS
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.timing import measure
 from numbasoftmax.lab.workbench.display import Table, titled
@@ -102,7 +103,7 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
         }
     shape = ", ".join(f"{key} {value:,}" for key, value in size._asdict().items())
     where = f"Measured on {device.name}"
-    notes = f"Gaps are from the loss of {first}; memory is beyond the weights and Adam's state"
+    notes = f"Gaps are from the run {first!r}; memory is beyond the weights and Adam's state"
     table = Table.of(rows, f"{shape.capitalize()}. {notes}. {where}.")
     table.figure = _plot(table, curves, where)
     return table
@@ -129,9 +130,10 @@ def _batches(size: Size, steps: int) -> Tensor:
 
 def _plot(table: Table, curves: Mapping[str, Tensor], where: str) -> Figure:
     figure, (losses, *panels) = charts.canvas(3.8, 3)
-    colours = [colour(name) for name in curves]
+    spare = cycle(("#999999", "#882255", "#44aa99", "#999933"))
+    colours = [COLOURS.get(name) or next(spare) for name in curves]
     for place, (name, curve) in enumerate(curves.items()):
-        width = 1.6 * (len(curves) - place) - 0.6  # so that curves which agree all show
+        width = 1.3 * (len(curves) - place) - 0.5  # so that curves which agree all show
         losses.plot(curve, color=colours[place], linewidth=width, label=name)
     losses.set(xlabel="Step", ylabel="Loss (nats a token)")
     losses.legend(frameon=False, fontsize=8)
@@ -143,4 +145,4 @@ def _plot(table: Table, curves: Mapping[str, Tensor], where: str) -> Figure:
         axes.margins(x=0.25)
     panels[0].set_yticks(range(len(table)), table.index, fontsize=9)
     gap, fastest = table["largest gap"].max(), table["ms a step"].idxmin()
-    return titled(figure, f"The losses differ by at most {gap:.1g}. Fastest step: {fastest}", where)
+    return titled(figure, f"The losses differ by at most {gap:.2g}. Fastest step: {fastest}", where)

@@ -1,0 +1,39 @@
+"""Every notebook runs from top to bottom, with or without a GPU."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+MEANT_TO_FAIL = {"07_your_own_kernel": 1}  # checks of a kernel that the notebook then mends
+
+
+def assert_clean(path, notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    texts = [output.data.get("text/plain", "") for output in outputs if "data" in output]
+    faults = ("is wrong", "wrong:", "failed:", "does not compile")
+    found = [text for text in texts if any(fault in text for fault in faults)]
+    assert len(found) == MEANT_TO_FAIL.get(path.stem, 0), found
+
+
+@each_notebook
+def test_a_notebook_runs(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning is slow beside other tests
+    monkeypatch.chdir(tmp_path)
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=600).execute()
+    assert_clean(path, notebook)
+
+
+@each_notebook
+def test_a_notebook_is_stored_with_its_results(path):
+    notebook = nbformat.read(path, 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in o.get("data", ()) for cell in cells for o in cell.outputs)
+    assert_clean(path, notebook)
