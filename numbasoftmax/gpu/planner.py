@@ -17,7 +17,6 @@ CAP = 80  # registers in all, so that three blocks of full tiles take turns on a
 BLOCK = 16384  # registers of data in a block that still shares its processor with another
 BUSY = 256  # threads to a processor, below which rows are spread thinner
 LOT = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
-REREAD = 6 << 20  # bytes of a split row that are still in L2 when they are read again
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
@@ -46,6 +45,11 @@ class Demand(NamedTuple):
     @property
     def read(self) -> int:
         return self.vectors * self.across * self.size
+
+    @property
+    def room(self) -> int:
+        """The largest tile in a cluster. Past 8 values in float64, parking does better."""
+        return TILE if self.itemsize == 8 and self.width > 1 else FULL_TILE
 
     @property
     def warp(self) -> int:
@@ -86,7 +90,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     few = row.sets * card.cluster < card.processors // 2
     if wish.threads or wish.vectors or wish.blocks or wish.width:
         return ("registers", "split")
-    if _mostly_ends(placed):
+    if _mostly_ends(placed) and placed.job.rows * placed.job.columns > 4096 * card.processors:
         return ("staged", "registers", "split")
     if few and row.read > card.cluster * LOT:
         return ("split",)  # only it can put every processor to work
@@ -125,9 +129,9 @@ def _demand(placed: Placed, card: Card, wish: Wish) -> Demand:
     if wish.across:
         return demand(1, wish.across, wish.pack or 2)
     # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
-    row = demand(1, 32, wish.pack or 2)
+    row = demand(1, 32, wish.pack or (1 if placed.itemsize == 8 else 2))
     if job.columns > 64:
-        row = demand(1, 32 // row.pack, row.pack)
+        row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
     most = BLOCK * min(card.cluster, 8)
     while row.held > most and row.across * row.pack * row.itemsize > 32:
         row = demand(1, row.across // 2, row.pack)
@@ -143,7 +147,7 @@ def _tile(vectors: int) -> int:
 
 
 def _in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
-    threads, blocks = _team(row, card, wish)
+    threads, blocks = _team(placed, row, card, wish)
     if wish.vectors:
         team = power_of_two(ceil_div(row.vectors, wish.vectors))
         most = wish.threads or max(threads, 8 * row.warp)
@@ -157,16 +161,19 @@ def _in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan |
     vectors = wish.vectors or _tile(ceil_div(row.vectors, threads * blocks))
     tile = vectors * row.registers
 
-    room = TILE if row.itemsize == 8 and row.across == 1 and blocks > 1 else FULL_TILE
-    if tile > room and not (wish.threads or wish.vectors or wish.blocks):
+    if tile > (row.room if blocks > 1 else FULL_TILE) and not (
+        wish.threads or wish.vectors or wish.blocks
+    ):
         return None
     if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
         raise ValueError(
             f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
             f"of {row.vectors} vectors in registers"
         )
-    lean = row.width == 8 and not any(map(placed.job.get, ("dy", "mask", "bias", "index")))
-    cap = CAP if lean and TILE < tile <= FULL_TILE and threads <= 256 else 0
+    lean = row.width > 1 and not any(map(placed.job.get, ("dy", "mask", "bias", "index")))
+    cap = CAP if lean and row.itemsize == 2 and TILE < tile <= FULL_TILE and threads <= 256 else 0
+    if tile <= TILE and threads == 512 and row.itemsize == 8 and lean:
+        cap = 64  # two blocks to a processor
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
         return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
@@ -176,12 +183,14 @@ def _in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan |
     return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
 
 
-def _team(row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
+def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
     """The threads of a block, and the blocks, that share a row."""
     team = power_of_two(ceil_div(row.vectors * row.registers, TILE))
-    if row.itemsize == 2 and team * row.across > (32 if row.across == 1 else 256):
-        team = max(team // 2, 1)  # they fill registers by half: a full tile keeps memory busy
+    if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
+        team //= 2  # each thread merges the summaries of many warps, so fewer do better
     if row.across == 1:
+        if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
+            team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         team = max(team, min(power_of_two(row.vectors), 8))  # so that a warp reads whole lines
     busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
     team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
@@ -191,7 +200,7 @@ def _team(row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
         return max(min(team, 16 * warp), 2 * warp), 1
     if card.cluster == 1 or (row.held <= BLOCK and wish.strategy != "cluster"):
         return min(team, 16 * warp), 1
-    overflows = row.held > card.cluster * BLOCK and row.itemsize == 4
+    overflows = row.itemsize > 2 and row.held > card.cluster * 256 * row.room
     threads = max(min(team // 2, (16 if overflows else 8) * warp), warp)
     return threads, max(2, min(team // threads, card.cluster))
 
@@ -225,7 +234,7 @@ def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
     chunks = ceil_div(row.vectors, threads * vectors)
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
     steps = ceil_div(chunks, max(4 * card.processors // row.sets, 16 * threads))
-    if row.writes and row.read <= REREAD and row.across <= 2:
+    if row.writes and row.across <= 2:
         reason, slack = "no cluster can hold the row, so it is read again from L2", SLACK
     else:  # long parts, which share the cost of meeting
         reason, slack = "no cluster can hold the row, so it is read in long parts", 1 << 40
@@ -266,8 +275,9 @@ def _segments(placed: Placed, card: Card, wish: Wish) -> Plan:
     if vectors * width > 32:
         raise ValueError(f"vectors is {vectors}, but must be at most {32 // width} for sequences")
     reason = "blocks share out elements, not sequences"
-    crowded = placed.job.columns // (threads * vectors * width) > 32 * card.processors
+    short = placed.job.columns < 32 * placed.job.sequences
+    crowded = across == 1 and placed.job.columns > 32 * card.processors * threads * vectors * width
     steps = min(
-        power_of_two(wish.steps or (4 if crowded else 1)), 32 // across
+        power_of_two(wish.steps or ((4 if short else 2) if crowded else 1)), 32 // across
     )  # borders that share a warp
     return Plan("segments", reason, threads, vectors, width, across=across, steps=steps)
