@@ -11,14 +11,15 @@ from .simd.memory import (
     Place,
     PlaceType,
     address,
-    prefetch_ahead,
+    prefetch_line,
     read,
     read_columns,
     read_one,
     stream,
     write,
 )
-from .simd.vectors import Mask, Vector, cast, every, view, where
+from .simd.vectors import Mask, Vector, cast, view, where
+from .spec import LINE
 
 
 @inline
@@ -97,38 +98,36 @@ def _load_columns(place: Place, columns: Vector, mask: Mask) -> Vector:
 
 
 @inline
-def _store(place: Place, value: Vector, mask: Mask) -> None:
-    write(place, encode(place, value), mask)
+def _store(place: Place, value: Vector) -> None:
+    write(place, encode(place, value))
+
+
+@inline
+def _store_streaming(place: Place, value: Vector) -> None:
+    stream(place, encode(place, value))
 
 
 @by_type
-def _unaligned(place: PlaceType) -> Callable[..., int]:
-    itemsize, lanes = place.stored.bits // 8, place.stored.lanes
-    return lambda place: (-address(place) & (itemsize * lanes - 1)) // itemsize
+def _past_line(place: PlaceType) -> Callable[..., int]:
+    itemsize = place.stored.bits // 8
+    return lambda place: address(place) % LINE // itemsize
 
 
 @by_type
-def _store_streaming(place: PlaceType, value: Vector, mask: Mask) -> Callable[..., None]:
-    size = place.stored.bits // 8 * place.stored.lanes
-
-    def streaming(place: Place, value: Vector, mask: Mask) -> None:
-        if every(mask) and address(place) & (size - 1) == 0:
-            stream(place, encode(place, value))
-        else:
-            _store(place, value, mask)
-
-    return streaming
+def _to_line(place: PlaceType) -> Callable[..., int]:
+    itemsize = place.stored.bits // 8
+    return lambda place: -address(place) % LINE // itemsize
 
 
 _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _: none)
 
 # An operand that the job does not have reads as 0, and ignores what is written to it.
 load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
-load_columns = on_operand(
-    _load_columns, _lanes
-)  # (operand, columns, mask): from a column of each row
+load_columns = on_operand(_load_columns, _lanes)  # (operand, columns, mask): one of each row
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
-store = on_operand(_store, _nothing)  # (operand, value, mask)
-store_streaming = on_operand(_store_streaming, _nothing)  # past the caches, if whole and aligned
-unaligned = on_operand(_unaligned, _number)  # (operand): the elements up to an aligned vector
-prefetch = on_operand(prefetch_ahead, _nothing)  # (operand, elements ahead)
+store = on_operand(_store, _nothing)  # (operand, value): the lanes that are inside
+store_streaming = on_operand(_store_streaming, _nothing)  # a whole, aligned vector, past the caches
+prefetch = on_operand(prefetch_line, _nothing)  # (operand)
+address_of = on_operand(address, _number)  # (operand)
+past_line = on_operand(_past_line, _number)  # (operand): the elements since a line of memory began
+to_line = on_operand(_to_line, _number)  # (operand): the elements until the next begins

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from numba import float64, int64
 
+from .elementary import exp, greatest
 from .formats import load
 from .simd.compiler import inline
 from .simd.frame import Cursor, restrict
-from .simd.vectors import Mask, Vector, cast, fma, full_like, larger, smaller, where
+from .simd.vectors import Mask, Vector, cast, first, fma, full_like, larger, smaller, where
 
 
 class Row(NamedTuple):
@@ -21,10 +22,11 @@ class Row(NamedTuple):
     sharpen: Vector  # 1 / temperature may overflow, so it is the product of two factors
     sharpen_more: Vector
     frozen: Mask  # the temperature is 0
+    words: int  # the address of the random word for column 0, where they are drawn ahead
 
 
 @inline
-def describe(at: Cursor) -> Row:
+def describe(at: Cursor, words: int) -> Row:
     job = at.job
     label = load(at.labels, at.inside) if job.labelled else cast(job.lane_row, int64)
     limit = full_like(label, job.width)
@@ -36,7 +38,7 @@ def describe(at: Cursor) -> Row:
         limit = where(label == job.ignore_index, 0, limit)
     one = full_like(job.zero, 1)
     if not job.scaled:
-        return Row(limit, label, one, one, one, one, one == 0)
+        return Row(limit, label, one, one, one, one, one == 0, words)
 
     temperature = full_like(cast(one, float64), job.temperature)
     if job.has_temperature:
@@ -47,13 +49,29 @@ def describe(at: Cursor) -> Row:
         temperature = smaller(temperature, 1)
     sharpen = smaller(larger(1 / temperature, 2.0**-120), 2.0**120)
     more = larger(1 / (temperature * sharpen), 2.0**-120)
-    factors = cast((temperature, inverse, sharpen, more), one)
-    return Row(limit, label, factors[0], factors[1], factors[2], factors[3], temperature == 0)
+    heat, damping, factor, other = cast((temperature, inverse, sharpen, more), one)
+    return Row(limit, label, heat, damping, factor, other, temperature == 0, words)
 
 
 @inline
-def columns(at: Cursor) -> Vector:
+def _columns(at: Cursor) -> Vector:
     return cast(at.job.lane_column, int64) + at.column
+
+
+@inline
+def _lane(at: Cursor, column: Vector) -> int:
+    """Along a row a column is one number, which saves comparing 64 bits in every lane."""
+    return larger(smaller(first(column) - at.column, at.job.lanes), -1)
+
+
+@inline
+def is_before(at: Cursor, column: Vector) -> Mask:
+    return at.job.lane_column < _lane(at, column) if at.job.along else _columns(at) < column
+
+
+@inline
+def is_at(at: Cursor, column: Vector) -> Mask:
+    return at.job.lane_column == _lane(at, column) if at.job.along else _columns(at) == column
 
 
 @inline
@@ -81,6 +99,14 @@ def sharpened(at: Cursor, row: Row, difference: Vector) -> Vector:
     if not at.job.scaled:
         return difference
     return where(difference == 0, 0, difference * row.sharpen * row.sharpen_more)
+
+
+@inline
+def tempered_exp(at: Cursor, row: Row, difference: Vector) -> Vector:
+    """`exp(sharpened(...))`, for which the greatest finite factor is as good as infinity."""
+    if not at.job.scaled:
+        return exp(difference)
+    return exp(difference * row.sharpen * smaller(row.sharpen_more, greatest(difference)))
 
 
 @inline

@@ -6,6 +6,7 @@ import mmap
 import struct
 import sys
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numba
@@ -13,13 +14,14 @@ import numpy as np
 
 from ..job import ITEMSIZE, Job, Runner, Scalars
 from . import machine, pool, rows, segments
-from .plan import Plan, plan
+from .plan import Plan, ceil_div, plan
 from .simd.compiler import build
 from .simd.frame import FrameType
-from .spec import FRAME, MERGE, SHAPE, SLOTS, SUMMARISE, WHOLE, WRITE, Spec
+from .spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, SUMMARISE, WHOLE, WRITE, Spec
 
 PER_THREAD = 1 << 14  # elements: below this, handing work over costs more than doing it
 GRAIN = 1 << 15  # elements that a thread takes at a time
+OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps nothing
 HUGE_PAGE = 1 << 21
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
@@ -27,75 +29,69 @@ _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 def module(spec: Spec) -> Any:
     """The optimised LLVM module of a kernel."""
-    kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else rows.kernel
+    kernel = rows.overlapped_kernel if spec.overlapped else rows.kernel
+    kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else kernel
     job = FrameType(spec.compute, spec.lanes, spec.operation.sums)
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 
 @functools.cache
 def _compiled(spec: Spec) -> int:
-    return machine.load(repr(spec), lambda: module(spec))
+    return machine.load(repr(spec), spec.machine, lambda: module(spec))
 
 
 def runner(job: Job) -> Runner:
     chosen = plan(job)
-    address = _compiled(chosen.spec)
-    kernel, axes = _Kernel(address), _outer_axes(job)
-    sizes = _sizes(job, chosen)
-    shape = _shape(job, chosen, sizes, axes)
-    count = len(job.operands)
+    job, sizes = chosen.job, _sizes(chosen)
+    address, axes = _compiled(chosen.spec), _outer_axes(chosen, sizes)
+    kernel, shape, count = _Kernel(address), _shape(job, sizes, axes), len(job.operands)
     pack = struct.Struct(f"={count}q{8 * (SLOTS - count)}xdqdQQqdqq{len(shape)}s").pack
     by_tile, by_piece = _stages(chosen, sizes)
-    notes_bytes, most_threads = _notes_bytes(chosen, sizes), job.rows * job.columns // PER_THREAD
-    scratch, units = pool.scratch, by_tile[0][1]
-    out = _untouched(job)
+    whole_tiles, single_pieces = pool.schedule(address, by_tile), pool.schedule(address, by_piece)
+    shared_bytes, most_threads = notes_bytes(chosen), job.rows * job.columns // PER_THREAD
+    scratch, (stage, units, _), out = pool.scratch, by_tile[0], _untouched(job)
 
+    # The frame has the addresses of `axes`, so each function keeps them alive.
     def run_small(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
         kernel(pack(*addresses, *scalars, 0, shape), scratch.address, stage, 0, units)
 
     def run(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
         if out:
             _ask_for_huge_pages(addresses[out[0]], out[1])
-        notes = np.empty(notes_bytes, np.uint8) if notes_bytes else None
-        frame = pack(*addresses, *scalars, 0 if notes is None else notes.ctypes.data, shape)
+        own = scratch.address
+        notes = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
+        shared = own + ROOMS + ROOM if notes is None else notes.ctypes.data  # pieces need one room
+        frame = pack(*addresses, *scalars, shared, shape)
         threads = min(pool.thread_count(), most_threads)
-        stages = by_tile if sizes["tiles"] >= 4 * threads else by_piece
-        if threads < 2 or not pool.run(address, frame, stages, threads):
+        schedule = whole_tiles if sizes["tiles"] >= 4 * threads else single_pieces
+        if threads < 2 or not pool.run(schedule, frame, own, threads):
             for stage, units, _ in by_tile:
-                kernel(frame, scratch.address, stage, 0, units)
+                kernel(frame, own, stage, 0, units)
 
-    stage = by_tile[0][0]
-    return run if notes_bytes or most_threads > 1 else run_small
+    return run if shared_bytes or most_threads > 1 else run_small
 
 
-def _sizes(job: Job, chosen: Plan) -> dict[str, int]:
+def _sizes(chosen: Plan) -> dict[str, int]:
     """The numbers in the frame."""
-    layout, spec = chosen.layout, chosen.spec
-    strips = chosen.strips
-    across = -(-job.batch[-1] // (layout.span * (1 if spec.segmented else strips)))
-    pieces = -(-job.columns // chosen.piece)
-    x = job.operands[0]
-    ahead = strips * layout.span * x.batch[-1]
-    if spec.segmented:
-        ahead = 2048
-    elif pieces > 1 and layout.name != "columns":
-        ahead = chosen.piece * x.row[-1]
+    job, spec, strips = chosen.job, chosen.spec, chosen.strips
+    step = spec.layout.span * (1 if spec.segmented else strips)
+    across, pieces = ceil_div(job.batch[-1], step), ceil_div(job.columns, chosen.piece)
+    groups = ceil_div(strips, spec.lanes) if spec.layout.span == 1 else strips
     return {
         "rows": job.batch[-1],
         "run": job.row[-1],
         "width": job.columns,
         "sequences": job.sequences,
-        "span": layout.span,
-        "depth": layout.depth,
-        "reciprocal": -(-(2**32) // layout.depth),
         "strips": strips,
         "tiles": job.rows // job.batch[-1] * across,
         "tiles_across": across,
+        "tiles_between": prod(job.batch[-1 - chosen.passed : -1]),
         "block": chosen.block,
         "piece": chosen.piece,
         "pieces": pieces,
-        "pitch": spec.machine.vector_bytes * (-(-strips // spec.lanes) if spec.along else strips),
-        "ahead": ahead,
+        "pitch": groups * spec.machine.vector_bytes,
+        "rows_ahead": chosen.ahead[0],
+        "columns_ahead": chosen.ahead[1],
     }
 
 
@@ -104,35 +100,23 @@ def _strides(job: Job, part: str, axis: int) -> list[int]:
     return strides + [0] * (SLOTS - len(strides))
 
 
-def _outer_axes(job: Job) -> dict[str, np.ndarray]:
-    """The tables that `tiles.unravel` reads."""
-    tables = {}
-    for part, shape in (("batch", job.batch), ("row", job.row)):
-        outer = reversed(range(len(shape) - 1))
-        table = [[shape[axis], *_strides(job, part, axis)] for axis in outer]
-        tables[f"{part}_axes"] = np.array(table, np.int64)
-    return tables
+def _outer_axes(chosen: Plan, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    """The tables that `tiles.unravel` reads. Tiles are counted in the order of memory."""
+
+    def table(part: str) -> list[list[int]]:
+        outer = reversed(list(enumerate(getattr(chosen.job, part)[:-1])))
+        return [[size, *_strides(chosen.job, part, axis)] for axis, size in outer]
+
+    batch = table("batch")
+    batch.insert(chosen.passed, [sizes["tiles_across"]] + [0] * SLOTS)
+    return {"batch_axes": np.array(batch, np.int64), "row_axes": np.array(table("row"), np.int64)}
 
 
-def _shape(job: Job, chosen: Plan, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> bytes:
+def _shape(job: Job, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> bytes:
     """The part of the frame that is the same at every call."""
-    lanes = chosen.layout.lanes
-    unused = SLOTS - len(lanes)
-    lane_of = {place: lane for lane, place in enumerate(lanes)}
-    partners = [
-        [lane_of.get((row, column + step), -1) for row, column in lanes] + [-1] * unused
-        for step in (4, 2, 1)
-    ]
-    partners.append([lane_of[row, 0] for row, _ in lanes] + [0] * unused)
-    fields = sizes | {name: table.ctypes.data for name, table in axes.items()}
-    tables = {
-        "batch_stride": _strides(job, "batch", -1),
-        "row_stride": _strides(job, "row", -1),
-        "lane_row": [row for row, _ in lanes] + [SLOTS] * unused,
-        "lane_column": [column for _, column in lanes] + [0] * unused,
-        "partners": partners,
-    }
-    return np.array(tuple((fields | tables)[field[0]] for field in SHAPE), _SHAPE).tobytes()
+    fields: dict[str, Any] = sizes | {name: table.ctypes.data for name, table in axes.items()}
+    fields |= {f"{part}_stride": _strides(job, part, -1) for part in ("batch", "row")}
+    return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes()
 
 
 _SHAPE = np.dtype(SHAPE)
@@ -144,26 +128,27 @@ def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:
     spec, tiles, pieces = chosen.spec, sizes["tiles"], sizes["pieces"]
     strips = 1 if spec.segmented else chosen.strips
     units = tiles * pieces
-    grain = max(1, min(GRAIN // (strips * chosen.layout.span * chosen.piece), units // 16))
+    grain = max(1, min(GRAIN // (strips * spec.layout.span * chosen.piece), units // 16))
     if spec.segmented:
         stages = [
             (stage, units, grain) for stage in (SUMMARISE, MERGE, WRITE)[: 3 if pieces > 1 else 1]
         ]
         return stages, stages
+    if spec.overlapped:
+        grain = max(grain, OVERLAPPED)
     if not spec.split:
         return [(WHOLE, units, grain)], [(WHOLE, units, grain)]
-    writes = spec.has("out")
-    turns = pieces * (1 + writes) + 1
     by_piece = [(SUMMARISE, units, grain), (MERGE, tiles, 1), (WRITE, units, grain)]
-    return [(WHOLE, tiles * turns, turns)], by_piece[: 2 + writes]
+    return [(WHOLE, tiles, 1)], by_piece[: 2 + spec.has("out")]
 
 
-def _notes_bytes(chosen: Plan, sizes: dict[str, int]) -> int:
-    spec = chosen.spec
+def notes_bytes(chosen: Plan) -> int:
+    """The memory that threads share, for the notes of pieces."""
+    spec, sizes = chosen.spec, _sizes(chosen)
     if sizes["pieces"] == 1 or not spec.operation.sums:
         return 0
     pitch = 2 * spec.machine.vector_bytes if spec.segmented else sizes["pitch"]
-    return sizes["tiles"] * sizes["pieces"] * (1 + spec.operation.sums) * pitch
+    return sizes["tiles"] * (1 + sizes["pieces"]) * (1 + spec.operation.sums) * pitch
 
 
 def _untouched(job: Job) -> tuple[int, int] | None:

@@ -8,14 +8,16 @@ from typing import Any
 
 from numba import float64
 
-from .elementary import exp
-from .hooks import describe, sharpened
+from .hooks import Row, describe, tempered_exp
 from .operations import conclude, rebase
 from .simd.compiler import inline
 from .simd.frame import Cursor, Frame, cursor_across
 from .simd.memory import peek, poke, reduce_each
-from .simd.vectors import Vectors, cast, full_like, larger, permute, plus, where
-from .tiles import Tile, rows_inside
+from .simd.vectors import Vector, Vectors, cast, full_like, larger, permute, plus, where
+from .spec import CARRIES
+from .tiles import Stretch, Tile, rows_inside
+
+_CARRY_EVERY = 16
 
 
 @inline
@@ -42,10 +44,26 @@ def _with_partner(values: Vectors, partner: Any, combine: Any) -> Vectors:
 @inline
 def fold(job: Frame, values: Vectors, combine: Any) -> Vectors:
     """Reduce the lanes of each row in three halvings, then give the result back to them all."""
-    values = _with_partner(values, job.partners[0], combine)
-    values = _with_partner(values, job.partners[1], combine)
-    values = _with_partner(values, job.partners[2], combine)
-    return permute(values, job.partners[3])
+    values = _with_partner(values, job.lane_4_on, combine)
+    values = _with_partner(values, job.lane_2_on, combine)
+    values = _with_partner(values, job.lane_1_on, combine)
+    return permute(values, larger(job.lane_first, 0))
+
+
+@inline
+def add_partial(tile: Tile, stretch: Stretch, result: Vectors, combine: Any) -> None:
+    """Join the result of a stretch to its strip's. Many would drift, so float64 takes them over."""
+    size, number = tile.job.size, stretch.number
+    place = stretch.strip * size * len(result)
+    if number % _CARRY_EVERY:
+        result = combine(peek(tile.scratch + place, result, size), result)
+    if number % _CARRY_EVERY == _CARRY_EVERY - 1 or (number >= _CARRY_EVERY and stretch.last):
+        carry, total = tile.scratch + CARRIES + 2 * place, cast(result, float64)
+        if number >= _CARRY_EVERY:
+            total = combine(peek(carry, total, 2 * size), total)
+        poke(carry, total, 2 * size)
+        result = cast(total, tile.job.zero)
+    poke(tile.scratch + place, result, size)
 
 
 @inline
@@ -69,25 +87,43 @@ def finish(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at, note = _across(tile, group), tile.notes + group * job.size
         sums = peek(note + tile.pitch, job.zeros, tile.pitch)
-        poke(note + tile.pitch, conclude(at, describe(at), peek(note, job.zero), sums), tile.pitch)
+        poke(
+            note + tile.pitch, conclude(at, describe(at, 0), peek(note, job.zero), sums), tile.pitch
+        )
 
 
 @inline
-def merge(tile: Tile, others: int, stride: int, count: int) -> None:
-    """Merge the notes of `count` more pieces into the tile's. Always in order, and in float64."""
+def _rise(at: Cursor, row: Row, own: Vector, peak: Vector) -> tuple[Vector, Vector]:
+    """How far a row's peak is above a piece's, and the factor for the piece's exponentials."""
+    fall = where(own == peak, 0, own - peak)
+    return 0 - fall, tempered_exp(at, row, fall)
+
+
+@inline
+def merge(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
+    """Merge the notes of a row's first piece and `count` more. Always in order, and in float64."""
     job = tile.job
     for group in range(_groups(tile)):
-        at, note = _across(tile, group), tile.notes + group * job.size
-        row, peak, rest = describe(at), peek(note, job.zero), others + group * job.size
+        at, skip = _across(tile, group), group * job.size
+        row, peak = describe(at, 0), peek(own + skip, job.zero)
         for piece in range(count):
-            peak = larger(peak, peek(rest + piece * stride, peak))
+            peak = larger(peak, peek(others + skip + piece * stride, peak))
         total = full_like(cast(job.zeros, float64), 0)
         for piece in range(-1, count):
-            source = note if piece < 0 else rest + piece * stride
-            own = peek(source, peak)
-            fall = where(own == peak, 0, own - peak)
+            source = skip + (own if piece < 0 else others + piece * stride)
+            rise, factor = _rise(at, row, peek(source, peak), peak)
             sums = peek(source + tile.pitch, job.zeros, tile.pitch)
-            rebased = rebase(at, sums, 0 - fall, exp(sharpened(at, row, fall)))
-            total = plus(total, cast(rebased, float64))
-        poke(note, peak)
-        poke(note + tile.pitch, cast(total, peak), tile.pitch)
+            total = plus(total, cast(rebase(at, sums, rise, factor), float64))
+        poke(tile.notes + skip, peak)
+        poke(tile.notes + skip + tile.pitch, cast(total, peak), tile.pitch)
+
+
+@inline
+def share_out(tile: Tile, merged: int) -> None:
+    """Give a parked piece the state of its rows, scaled for exponentials under its own peaks."""
+    job = tile.job
+    for group in range(_groups(tile)):
+        note, whole = tile.notes + group * job.size, merged + group * job.size
+        at = _across(tile, group)
+        _, factor = _rise(at, describe(at, 0), peek(note, job.zero), peek(whole, job.zero))
+        poke(note + tile.pitch, peek(whole + tile.pitch, job.zero) * factor)

@@ -19,7 +19,7 @@ from numba import types
 
 from .elementary import exp, log1p
 from .formats import load, load_columns, store
-from .hooks import Row, columns, input_gradient, sharpened
+from .hooks import Row, input_gradient, is_at, sharpened, tempered_exp
 from .philox import is_kept
 from .simd.compiler import inline
 from .simd.frame import Cursor, of_operation
@@ -61,6 +61,7 @@ class Operation:
     sums: int = 0  # how many `terms` returns
     peaked: bool = False  # the row's maximum is found first
     keeps: bool = False
+    sums_dropped: bool = False  # `terms` needs dropout's random words too
     blank: float = 0.0  # what a masked element is in `out`
     terms: Any = field(default=no_terms, repr=False)
     rebase: Any = field(default=unchanged, repr=False)
@@ -84,7 +85,7 @@ def exp_anywhere(x: Vector) -> Vector:
 
 @inline
 def exp_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
-    e = exp(sharpened(at, row, x - peak))
+    e = tempered_exp(at, row, x - peak)
     return e, (e,)
 
 
@@ -108,7 +109,7 @@ def softmax_write(at: Cursor, row: Row, e: Vector, peak: Vector, state: Vectors)
 
 @inline
 def log_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
-    e, zero = exp(sharpened(at, row, x - peak)), at.job.zero
+    e, zero = tempered_exp(at, row, x - peak), at.job.zero
     return e, (where(x == peak, 1, zero), where(x == peak, 0, e))
 
 
@@ -135,7 +136,7 @@ def log_softmax_write(at: Cursor, row: Row, x: Vector, peak: Vector, state: Vect
 
 @inline
 def logsumexp_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
-    store(at.result, peak + log_total(sums), at.inside)
+    store(at.result, peak + log_total(sums))
     return sums
 
 
@@ -157,9 +158,9 @@ def gap_rebase(at: Cursor, sums: Vectors, rise: Vector, factor: Vector) -> Vecto
 @inline
 def summary_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
     logarithm = log_total(sums) + (peak - peak)
-    store(at.peak, where(logarithm == -math.inf, logarithm, peak), at.inside)
-    store(at.log_total, logarithm, at.inside)
-    store(at.gap, sums[-2] / sums[-1], at.inside)
+    store(at.peak, where(logarithm == -math.inf, logarithm, peak))
+    store(at.log_total, logarithm)
+    store(at.gap, sums[-2] / sums[-1])
     return sums
 
 
@@ -171,9 +172,9 @@ def loss_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
         chosen = gap * (1 - job.smoothing) if job.smoothing < 1 else job.zero
         gap = fma(sums[-2] / sums[-1], job.smoothing, chosen)
     logarithm = log_total(sums) + (peak - peak)
-    store(at.result, where(counted, gap + logarithm, 0), at.inside)
-    store(at.peak, peak, at.inside)
-    store(at.log_total, logarithm, at.inside)
+    store(at.result, where(counted, gap + logarithm, 0))
+    store(at.peak, peak)
+    store(at.log_total, logarithm)
     return full_like(sums, 1 / (sums[0] + sums[1]) + (peak - peak))
 
 
@@ -181,7 +182,7 @@ def loss_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
 def target(at: Cursor, row: Row) -> Vector:
     smoothing = at.job.smoothing
     floor = smoothing / at.job.classes
-    return where(columns(at) == row.label, floor + (1 - smoothing), full_like(at.job.zero, floor))
+    return where(is_at(at, row.label), floor + (1 - smoothing), full_like(at.job.zero, floor))
 
 
 @inline
@@ -197,7 +198,7 @@ def label_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 
 @inline
 def label_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
-    store(at.result, 1 / sums[0], at.inside)
+    store(at.result, 1 / sums[0])
     return sums
 
 
@@ -208,7 +209,7 @@ def total_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
 
 @inline
 def total_finish(at: Cursor, row: Row, peak: Vector, sums: Vectors) -> Vectors:
-    store(at.result, sums[0] * weight(at), at.inside)
+    store(at.result, sums[0] * weight(at))
     return sums
 
 
@@ -251,9 +252,9 @@ def log_backward_write(at: Cursor, row: Row, y: Vector, peak: Vector, sums: Vect
 
 @inline
 def dropout(at: Cursor, row: Row, x: Vector, peak: Vector, state: Vectors) -> Vector:
-    kept = is_kept(at) if at.job.has_index else at.live
-    store(at.kept, kept, at.inside)
-    return where(kept & (at.job.scale != 0), x * at.job.scale, 0)
+    kept = is_kept(at, row.words) if at.job.has_index else at.live
+    store(at.kept, kept)
+    return where(kept, x * at.job.scale, 0) if at.job.scale != 0 else at.job.zero
 
 
 @inline
@@ -263,7 +264,7 @@ def dropped_write(at: Cursor, row: Row, e: Vector, peak: Vector, state: Vectors)
 
 @inline
 def dropped_backward_terms(at: Cursor, row: Row, x: Vector, peak: Vector) -> Terms:
-    e = exp(sharpened(at, row, x - peak))
+    e = tempered_exp(at, row, x - peak)
     return e, (e, e * dropout(at, row, load(at.dy, at.live), peak, (e,)))
 
 
@@ -317,6 +318,7 @@ OPERATIONS = {
             sums=2,
             peaked=True,
             keeps=True,
+            sums_dropped=True,
             terms=dropped_backward_terms,
             rebase=dropped_backward_rebase,
             finish=dropped_backward_finish,

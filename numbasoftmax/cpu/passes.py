@@ -1,26 +1,22 @@
-"""The three passes over a tile: find the peaks, add up the terms, write the result."""
+"""The three passes over a tile: find the peaks, add up the terms, write the result.
 
-from collections.abc import Callable
+A step handles one vector. Its `slot` is its place in the buffer, and `known` its rows' notes.
+"""
+
 from typing import Any
 
-import numpy as np
-
-from .formats import load, prefetch, store, store_streaming
+from .elementary import greatest
+from .formats import address_of, load, past_line, store, store_streaming, to_line
 from .hooks import Row, logits
-from .notes import collect, finish
+from .notes import add_partial, collect, finish
 from .operations import terms, write
-from .simd.compiler import by_type, inline
+from .simd.compiler import inline
 from .simd.frame import Cursor
 from .simd.memory import peek, poke
-from .simd.vectors import Vector, Vectors, VectorType, full_like, larger, plus, where
-from .spec import SUMMARISE, WHOLE, WRITE
-from .tiles import Tile, sweep
-
-
-@by_type
-def _least(like: VectorType) -> Callable[[Vector], Vector]:
-    least = float(np.finfo(like.element.name).min)
-    return lambda like: full_like(like, least)
+from .simd.vectors import Vector, Vectors, full_like, larger, plus, smaller, where
+from .spec import PEAKS, RESULT, SUMMARISE, TERMS, WHOLE, WRITE
+from .tiles import Stretch, Tile, cursor_at, cut, sweep, within
+from .walk import walk
 
 
 @inline
@@ -32,47 +28,111 @@ def _peak_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
 
 
 @inline
+def _peaks(tile: Tile, stretch: Stretch) -> None:
+    peaks, _ = walk(tile, stretch, PEAKS, _peak_step, larger, (0 - greatest(tile.job.zero),))
+    add_partial(tile, stretch, peaks, larger)
+
+
+@inline
+def find_peaks(tile: Tile) -> None:
+    if tile.job.peaked:
+        sweep(tile, _peaks, False)
+        collect(tile, (tile.job.zero,), larger, 0)
+
+
+@inline
 def _terms_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
     job = at.job
-    if job.peaked:
-        prefetch(at.x, job.ahead)
-    x = peek(slot, job.zero) if job.staged else logits(at, row)
-    kept, sums = terms(at, row, x, known[0])
-    if job.keeps:
+    kept, sums = terms(at, row, peek(slot, job.zero) if job.staged else logits(at, row), known[0])
+    if job.parks:
+        store(at.out, kept)
+    elif job.keeps and not job.split:
         poke(slot, kept)
     return sums
 
 
 @inline
-def _write_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
+def add_terms(tile: Tile, stretch: Stretch) -> None:
+    sums, _ = walk(tile, stretch, TERMS, _terms_step, plus, tile.job.zeros)
+    add_partial(tile, stretch, sums, plus)
+
+
+@inline
+def _result(at: Cursor, row: Row, slot: int, known: Any) -> Vector:
     job = at.job
-    x = peek(slot, job.zero) if job.keeps or job.staged else logits(at, row)
-    value = where(at.live, write(at, row, x, known[0], known[1]), job.blank)
-    if job.accumulate:
-        value = value + load(at.out, at.inside)
-    if job.streams:
-        store_streaming(at.out, value, at.inside)
+    if job.parks:
+        x = load(at.out, at.live)
+    elif job.buffered:
+        x = peek(slot, job.zero)
     else:
-        store(at.out, value, at.inside)
-    return (value,)
+        x = logits(at, row)
+        if job.keeps:
+            x = terms(at, row, x, known[0])[0]
+    value = where(at.live, write(at, row, x, known[0], known[1]), job.blank)
+    return value + load(at.out, at.inside) if job.accumulate else value
+
+
+@inline
+def _write_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
+    store(at.out, _result(at, row, slot, known))
+    return (at.job.zero,)
+
+
+@inline
+def _stream_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
+    store_streaming(at.out, _result(at, row, slot, known))
+    return (at.job.zero,)
+
+
+@inline
+def _write(tile: Tile, stretch: Stretch, streams: bool) -> None:
+    """The results, and then blanks from the row's limit on."""
+    job = tile.job
+    if streams:
+        _, column = walk(tile, stretch, RESULT, _stream_step, plus, (job.zero,))
+    else:
+        _, column = walk(tile, stretch, RESULT, _write_step, plus, (job.zero,))
+    while job.long and job.limited and column < stretch.stop:
+        inside = within(job, stretch.stop - column)
+        at, value = cursor_at(job, stretch, column, inside), full_like(job.zero, job.blank)
+        if streams:
+            store_streaming(at.out, value)
+        else:
+            store(at.out, value + load(at.out, inside) if job.accumulate else value)
+        column += job.depth
+
+
+@inline
+def write_out(tile: Tile, stretch: Stretch) -> None:
+    """Only whole lines of memory can go past the caches. In place, they are in them already."""
+    job = tile.job
+    if not job.streams:
+        _write(tile, stretch, False)
+        return
+    start, stop = stretch.start, stretch.stop
+    at = cursor_at(job, stretch, start, job.everywhere)
+    head = smaller(start + to_line(at.out), stop)
+    tail = larger(stop - past_line(cursor_at(job, stretch, stop, job.everywhere).out), head)
+    if address_of(at.out) == address_of(at.x):
+        tail = head
+    bounds = start, head, tail, stop
+    for part in range(3):
+        if bounds[part] < bounds[part + 1]:
+            _write(tile, cut(job, stretch, bounds[part], bounds[part + 1], 0), part == 1)
 
 
 @inline
 def process(tile: Tile, stage: int) -> None:
-    """Take a tile through a stage. To `WRITE` a piece, its buffer is first filled again."""
+    """Take a tile through a stage. To `WRITE` a piece of a sequence, its buffer is filled again."""
     job = tile.job
-    if job.peaked:
-        least = (_least(job.zero),)
-        if stage != WRITE or job.staged:
-            sweep(tile, _peak_step, larger, least, False)
-        if stage != WRITE:
-            collect(tile, least, larger, 0)
+    if stage != WRITE:
+        find_peaks(tile)
     if job.reduces:
-        if stage != WRITE or job.keeps:
-            sweep(tile, _terms_step, plus, job.zeros, False)
+        if stage != WRITE or (job.keeps and job.segmented):
+            sweep(tile, add_terms, True)
         if stage != WRITE:
             collect(tile, job.zeros, plus, 1)
         if stage == WHOLE:
             finish(tile)
     if job.has_out and stage != SUMMARISE:
-        sweep(tile, _write_step, plus, (job.zero,), True)
+        sweep(tile, write_out, job.draws)

@@ -1,113 +1,85 @@
 """Philox4x32-10 on vectors, and dropout's rule for what is kept."""
 
-from collections.abc import Callable
-from typing import Any
+from numba import int64, uint32, uint64
 
-from numba import boolean, int64, uint32, uint64
-
-from .formats import load_one
-from .simd.compiler import by_type, inline
-from .simd.frame import Cursor, on_operand
-from .simd.memory import Place, PlaceType, read
+from .formats import address_of, load, load_one
+from .simd.compiler import inline
+from .simd.frame import Cursor
+from .simd.memory import peek, poke
 from .simd.vectors import (
     Mask,
     Vector,
+    Vectors,
     cast,
-    first,
     full_like,
     lane_numbers,
-    permute,
     shuffle,
     smaller,
     view,
     where,
 )
-from .spec import DENSE, UNIFORM
 
+_LOW = 0xFFFFFFFF
 _interleave = shuffle(lambda n: [k // 2 + k % 2 * n for k in range(2 * n)])
-_reverse_fours = shuffle(lambda n: [k ^ 3 for k in range(n)])
-_first_quarter = shuffle(lambda n: range(n // 4))
-_evens = shuffle(lambda n: range(0, n, 2))
-_odds = shuffle(lambda n: range(1, n, 2))
+_low_halves = shuffle(lambda n: [k - k % 2 + k % 2 * n for k in range(n)])
 
 
 @inline
-def _pairs(like: Vector, u: int, v: int) -> Vector:
-    return _interleave(full_like(like, u), full_like(like, v))
+def _round(words: Vectors, seed: int, number: int) -> Vectors:
+    a, b, c, d = words
+    left, right = (a & _LOW) * 0xD2511F53, (c & _LOW) * 0xCD9E8D57
+    keys = seed + number * 0x9E3779B9, (seed >> 32) + number * 0xBB67AE85
+    return (right >> 32) ^ (b ^ keys[0]), right, (left >> 32) ^ (d ^ keys[1]), left
 
 
 @inline
-def _round(state: Vector, key: Vector, factors: Vector) -> Vector:
-    products = view((state & 0xFFFFFFFF) * factors, uint32)
-    return view(_reverse_fours(products, products), uint64) ^ (state >> 32) ^ (key & 0xFFFFFFFF)
-
-
-@inline
-def philox(counters: Vector, offset: int, seed: int) -> Vector:
-    """The four words of each uint64 counter, in order.
-
-    A counter's words are neighbours in the vector, so one multiplication makes both products of a
-    round, and the result needs no transposition.
-    """
-    state = _interleave(counters, full_like(counters, offset))
-    key = _pairs(counters, seed, uint64(seed) >> uint64(32))
-    factors = _pairs(counters, 0xD2511F53, 0xCD9E8D57)
-    bump = _pairs(counters, 0x9E3779B9, 0xBB67AE85)
-    state = _five_rounds(state, key, bump, factors)
-    return view(_five_rounds(state, key + bump * 5, bump, factors), uint32)
-
-
-@inline
-def _five_rounds(state: Vector, key: Vector, bump: Vector, factors: Vector) -> Vector:
+def _five_rounds(words: Vectors, seed: int, done: int) -> Vectors:
     """Written out, so that the keys are worked out once, outside the kernel's loop."""
-    state = _round(_round(state, key, factors), key + bump, factors)
-    state = _round(_round(state, key + bump * 2, factors), key + bump * 3, factors)
-    return _round(state, key + bump * 4, factors)
+    words = _round(_round(_round(words, seed, done), seed, done + 1), seed, done + 2)
+    return _round(_round(words, seed, done + 3), seed, done + 4)
 
 
 @inline
-def _consecutive(index: Vector, offset: int, seed: int) -> Vector:
-    counters = lane_numbers(_first_quarter(index, index)) + (first(index) >> uint64(2))
-    words = philox(counters, offset, seed)
-    skipped = int64(first(index)) & 3
-    if skipped == 0:
-        return words
-    lane = lane_numbers(words)  # each group of four lanes takes words from two counters
-    words = where((lane & 3) >= skipped, words, philox(counters + 1, offset, seed))
-    return permute(words, (lane & ~3) | ((lane + skipped) & 3))
+def _philox(at: Cursor, counters: Vector) -> Vectors:
+    """The four words of each counter. Each is the low half of a 64-bit lane, as products need."""
+    job = at.job
+    seed = load_one(at.seed) if job.has_seed else int64(job.seed)
+    offset = full_like(counters, job.offset)
+    words = counters, counters >> 32, offset, offset >> 32
+    return _five_rounds(_five_rounds(words, seed, 0), seed, 5)
 
 
 @inline
-def _scattered(index: Vector, offset: int, seed: int) -> Vector:
-    pairs = view(philox(index >> 2, offset, seed), uint64)
-    pair = where((index & 2) == 0, _evens(pairs, pairs), _odds(pairs, pairs))
-    return cast(pair >> ((index & 1) << 5), uint32)
+def _join(low: Vector, high: Vector) -> Vector:
+    return view(_low_halves(view(low, uint32), view(high, uint32)), uint64)
 
 
 @inline
-def _shared(index: Vector, offset: int, seed: int) -> Vector:
-    words = philox(_first_quarter(index, index) >> 2, offset, seed)
-    return permute(words, cast(index & 3, uint32))
-
-
-@by_type
-def _words(index: PlaceType, *_: Any) -> Callable[..., Vector]:
-    draw = {DENSE: _consecutive, UNIFORM: _shared}.get(index.access, _scattered)
-    return lambda index, mask, offset, seed: draw(cast(read(index, mask), uint64), offset, seed)
+def first_word(at: Cursor, memory: int) -> int:
+    """Where `draw` from this cursor would put the word of column 0."""
+    return memory + 4 * ((address_of(at.index) & 3) - at.column)
 
 
 @inline
-def _reaches(index: Place, mask: Mask, offset: int, seed: int, threshold: int) -> Mask:
-    words = _words(index, mask, offset, seed)
-    return (words >= smaller(threshold, 0xFFFFFFFF)) & (threshold <= 0xFFFFFFFF)
-
-
-_word_reaches = on_operand(_reaches, lambda lanes: lanes.of(boolean))
+def draw(at: Cursor, count: int, memory: int) -> None:
+    """Store the words of the next `count` elements. So no word is wasted, wherever a row starts."""
+    index, lanes = address_of(at.index), at.job.lanes
+    numbers = lane_numbers(cast(at.job.lane_row, uint64))
+    for counter in range(index >> 2, (index + count + 3) >> 2, lanes):
+        a, b, c, d = _philox(at, numbers + counter)
+        poke(memory, _interleave(_join(a, b), _join(c, d)))
+        memory += 16 * lanes
 
 
 @inline
-def is_kept(at: Cursor) -> Mask:
+def is_kept(at: Cursor, words: int) -> Mask:
     """The lanes whose random word reaches the threshold."""
     job = at.job
-    seed = uint64(load_one(at.seed)) if job.has_seed else job.seed
-    return _word_reaches(at.index, at.inside, job.offset, seed, job.threshold)
+    if job.draws:
+        word = peek(words + 4 * at.column, cast(job.lane_row, uint32))
+    else:
+        index = load(at.index, at.inside)
+        a, b, c, d = _philox(at, cast(index, uint64) >> 2)
+        even = (index & 1) == 0
+        word = cast(where((index & 2) == 0, where(even, a, b), where(even, c, d)), uint32)
+    return word & (_LOW if job.threshold <= _LOW else 0) >= smaller(job.threshold, _LOW)

@@ -3,25 +3,36 @@
 The number of threads plays no part, so it cannot change a result's bits.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from math import prod
 
-from ..job import ITEMSIZE, Job, Operand
+from ..job import ITEMSIZE, Job
 from .machine import Machine, host
 from .operations import OPERATIONS, Operation
-from .spec import BUFFER, DENSE, SCATTERED, STRIPS, UNIFORM, Spec
+from .spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
 
-# Sizes count elements.
-TILE = 1 << 12  # a tile's input, buffer and result fit the first cache together
-PIECE = 1 << 14  # so large that its notes are under 1% of it
-BLOCK = 64  # vectors in a running sum, and sums in a piece: float32 drifts by 4e-8 an addition
-COLUMN_BLOCK = 16  # the lines of memory that a tile reads side by side
-COLUMN_PIECE = 256  # vectors down a piece of a tall column
-SMALL = 256
-GATHER_COST = 4  # a gather or a scatter, over all else that is done to a vector
-FEW_ROWS = 8  # fewer long rows than this are cut into pieces, to share them between threads
-STREAM_FROM = 1 << 24  # bytes of `out`: more than the caches will keep for the caller
-STREAM_WIDTH = 256  # narrower rows have too few whole, aligned vectors
+# Sizes in elements.
+SMALL = 1 << 12  # a job that is not worth a kernel of its own
+TILE = 1 << 11  # its input, its buffer, its result and the next input fit the first cache
+COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of memory
+SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
+FEW_ROWS = 8
+
+# Sizes in vectors.
+LONG = 8  # in a shorter row, a mask costs less than a branch that is hard to foresee
+PIECE = 1 << 10  # so large that its notes are under 1% of it
+COLUMN_PIECE = 256
+COLUMN_BLOCK = 8  # the lines of memory that a tile reads side by side
+COLUMN_STRIPS = 64
+MOST_BLOCKS = 512  # in a piece: float64 drifts by 7e-17 an addition
+
+# Sizes in bytes.
+PAGE = 1 << 12
+STREAM_FROM = 1 << 24  # an `out` that is more than the caches will keep for the caller
+PARK_UP_TO = 1 << 23  # a tile that is still in cache when its sums are known
+
+# Costs, where the three passes over one vector cost 1.
+GATHER_COST, STRIP_COST, TILE_COST = 2, 1.5, 16
 
 REASONS = {
     "rows": "Each row is read along its length, a few rows at a time, and stays in cache.",
@@ -34,36 +45,20 @@ REASONS = {
 }
 
 
-class Layout(NamedTuple):
-    """How a vector lies over the work: the row and the column of each lane that is used."""
-
-    name: str
-    lanes: tuple[tuple[int, int], ...]
-
-    @property
-    def span(self) -> int:
-        return self.lanes[-1][0] + 1
-
-    @property
-    def depth(self) -> int:
-        return self.lanes[-1][1] + 1
-
-    def access(self, operand: Operand) -> str:
-        offsets = [row * operand.batch[-1] + column * operand.row[-1] for row, column in self.lanes]
-        if offsets == list(range(len(offsets))):
-            return DENSE
-        return SCATTERED if any(offsets) else UNIFORM
-
-
 @dataclass(frozen=True)
 class Plan:
     strategy: str
-    reason: str
     spec: Spec
-    layout: Layout
+    job: Job  # with the axis of the batch that tiles lie along moved to the end
+    passed: int  # the axes that it was moved past
     strips: int  # in a tile
     block: int  # columns
     piece: int  # columns
+    ahead: tuple[int, int]  # the rows and columns from a vector to the one that it prefetches
+
+    @property
+    def reason(self) -> str:
+        return REASONS[self.strategy]
 
 
 def plan(job: Job, machine: Machine | None = None) -> Plan:
@@ -71,38 +66,47 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     machine, operation = machine or host(), _operation(job)
     # The sums of a loss are few, and their terms may cancel.
     compute = "float64" if job.operation in ("total", "label_weight") else job.compute
-    lanes = machine.vector_bytes // ITEMSIZE[compute]
-    layout = _layout(job, lanes)
-    along, segmented = layout.name == "rows", job.get("offsets") is not None
-    strips, block, piece = _tile(job, layout, lanes, operation, segmented)
-    split = operation.sums > 0 and piece < job.columns and not segmented
-
-    access = {operand.name: layout.access(operand) for operand in job.operands}
+    lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
+    passed, layout = _arrange(job, lanes, segmented)
+    job = _moved(job, passed)
     if segmented:
-        access["offsets"] = SCATTERED
+        strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
+    else:
+        strips, block, piece = _tile(job, layout, operation, machine.vector_bytes)
+
+    access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
+    along, nested = layout.span == 1 and not segmented, len(job.row) > 1
+    split = operation.sums > 0 and piece < job.columns and not segmented
     out = job.get("out")
-    large = out is not None and job.rows * job.columns * ITEMSIZE[out.dtype] >= STREAM_FROM
-    cold = large and not (job.fresh or job.accumulate or segmented)
+    row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
+    parks = split and operation.name == "softmax" and out is not None and out.dtype == compute
+    parks = parks and 0 < strips * layout.span * row_bytes <= PARK_UP_TO
+    wide = along and job.row[-1] > block
+    cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
     plain = along and access.get("x") == DENSE and not {"mask", "bias"} & set(access)
     spec = Spec(
         operation,
         compute,
         tuple((operand.name, operand.dtype, access[operand.name]) for operand in job.operands),
+        layout,
         machine,
-        along=along,
-        folded=layout.name in ("packed", "interleaved"),
         segmented=segmented,
+        nested=nested,
+        long=along and job.row[-1] >= LONG * lanes,
+        blocked=segmented or nested or job.columns > block,
+        overlapped=wide and out is not None and operation.sums > 0 and not (split or nested),
         split=split,
-        nested=len(job.row) > 1,
-        staged=operation.peaked and not plain,
-        streams=cold and along and access["out"] == DENSE and job.row[-1] >= STREAM_WIDTH,
+        parks=parks,
+        staged=operation.peaked and not (plain or segmented),
+        streams=wide and cold,
         scaled=job.scaled,
         smoothed=job.smoothed,
         accumulate=job.accumulate,
     )
-    strategy = "split" if split else layout.name
-    strategy = "segments" if segmented else strategy if operation.sums else "pointwise"
-    return Plan(strategy, REASONS[strategy], spec, layout, strips, block, piece)
+    strategy = "split" if split else layout.name if operation.sums else "pointwise"
+    ahead = _ahead(job, spec, strips, block, piece)
+    strategy = "segments" if segmented else strategy
+    return Plan(strategy, spec, job, passed, strips, block, piece, ahead)
 
 
 def _operation(job: Job) -> Operation:
@@ -111,48 +115,87 @@ def _operation(job: Job) -> Operation:
     return OPERATIONS[f"smoothed {name}" if needs_gap else name]
 
 
-def _layout(job: Job, lanes: int) -> Layout:
-    """The layout that fills the most lanes with the fewest gathers."""
+def _moved(job: Job, passed: int) -> Job:
+    """The job with one axis of its batch moved to the end, past `passed` others."""
+
+    def move(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        axis = len(sizes) - 1 - passed
+        return (*sizes[:axis], *sizes[axis + 1 :], sizes[axis])
+
+    operands = tuple(operand._replace(batch=move(operand.batch)) for operand in job.operands)
+    return replace(job, batch=move(job.batch), operands=operands)
+
+
+def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
+    """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
+    if job.rows * job.columns <= SMALL:
+        return 0, _layouts(job, lanes, segmented)[0]
+    near = [k for k in range(len(job.batch)) if prod(job.batch[len(job.batch) - k :]) < STRIPS]
+    options = [(k, way) for k in near for way in _layouts(_moved(job, k), lanes, segmented)]
+    return min(options, key=lambda option: _cost(_moved(job, option[0]), option[1]))
+
+
+def _layouts(job: Job, lanes: int, segmented: bool) -> list[Layout]:
     rows, run = job.batch[-1], job.row[-1]
     layouts = [
         Layout("rows", tuple((0, column) for column in range(lanes))),
         Layout("columns", tuple((row, 0) for row in range(lanes))),
     ]
-    if 2 <= run <= lanes // 2 and len(job.row) == 1 and not job.get("offsets"):
+    if 2 <= run <= lanes // 2 and len(job.row) == 1 and not segmented:
         layouts.append(Layout("packed", tuple(divmod(k, run) for k in range(lanes // run * run))))
     if 2 <= rows <= lanes // 2:
         used = range(lanes // rows * rows)
         layouts.append(Layout("interleaved", tuple((k % rows, k // rows) for k in used)))
-
-    def cost(layout: Layout) -> float:
-        moving = [o for o in job.operands if o.name != "offsets" and (o.row[-1] or o.name == "x")]
-        gathers = sum(layout.access(operand) == SCATTERED for operand in moving)
-        filled = min(layout.span, rows) * min(layout.depth, run)
-        return (1 + GATHER_COST * gathers * filled / lanes) / filled
-
-    # A small job is not worth a kernel of its own.
-    return layouts[0] if job.rows * job.columns <= SMALL else min(layouts, key=cost)
+    return layouts
 
 
-def _tile(
-    job: Job, layout: Layout, lanes: int, operation: Operation, segmented: bool
-) -> tuple[int, int, int]:
-    """The strips in a tile, and the columns in a block and in a piece."""
-    width, depth = job.columns, layout.depth
-    side_by_side = layout.name == "columns"
-    block = depth * (COLUMN_BLOCK if side_by_side and not segmented else BLOCK)
-    if segmented:
-        return STRIPS, block, depth * PIECE // 16
-    # Each run of a nested row starts a vector, and a sum.
-    runs = width // job.row[-1]
-    vectors, sums = runs * -(-job.row[-1] // depth), runs * -(-job.row[-1] // block)
-    few = job.rows < FEW_ROWS * layout.span and vectors * lanes > 2 * PIECE
-    piece = width
-    if sums > BLOCK or few or (not operation.sums and vectors * lanes > PIECE):
-        vectors = COLUMN_PIECE if side_by_side else PIECE // 16
-        piece = min(vectors * depth, job.row[-1] * BLOCK)
+def _vectors(job: Job, layout: Layout) -> int:
+    """Down one strip. Each run of a nested row starts a vector."""
+    return job.columns // job.row[-1] * ceil_div(job.row[-1], layout.depth)
+
+
+def _cost(job: Job, layout: Layout) -> float:
+    """Of one row."""
+    moving = [o for o in job.operands if o.name != "offsets" and (o.row[-1] or o.name == "x")]
+    gathers = sum(layout.access(operand) == SCATTERED for operand in moving)
+    runs = job.columns // job.row[-1]
+    strip = _vectors(job, layout) * (1 + GATHER_COST * gathers) + runs * STRIP_COST
+    strips = ceil_div(job.batch[-1], layout.span)
+    return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) / job.batch[-1]
+
+
+def _tile(job: Job, layout: Layout, operation: Operation, size: int) -> tuple[int, int, int]:
+    """The strips in a tile, and the columns in a block and in a piece, for vectors of `size`."""
+    lanes, vectors, side_by_side = len(layout.lanes), _vectors(job, layout), layout.depth == 1
+    block = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK)
+    if side_by_side and _aliases(job):
+        block //= 4 if job.get("dy") else 2
+    blocks = job.columns // job.row[-1] * ceil_div(job.row[-1], block)
+    fits = blocks <= MOST_BLOCKS and vectors * size <= BUFFER // (16 if side_by_side else 1)
+    few = job.rows < FEW_ROWS * layout.span and vectors * lanes > SHARED_FROM
+    piece = job.columns
+    if few or not fits or (vectors > PIECE and not operation.sums):
+        vectors = COLUMN_PIECE if side_by_side else PIECE
+        piece = min(vectors * layout.depth, job.row[-1] * BLOCK)
+    strips = TILE // (vectors * lanes)
     if side_by_side:
-        strips = max(min(BUFFER // (vectors * lanes), 16), TILE // (vectors * lanes))
-    else:
-        strips = TILE // (vectors * lanes) if width <= block else 1
-    return max(1, min(strips, STRIPS, -(-job.batch[-1] // layout.span))), block, piece
+        strips = max(strips, min(COLUMN_TILE // (vectors * lanes), COLUMN_STRIPS))
+    return max(1, min(strips, STRIPS, ceil_div(job.batch[-1], layout.span))), block, piece
+
+
+def _aliases(job: Job) -> bool:
+    """Whether the elements of a row all fall in one set of the first cache, which holds eight."""
+    x = job.operands[0]
+    return x.row[-1] * ITEMSIZE[x.dtype] % PAGE == 0
+
+
+def _ahead(job: Job, spec: Spec, strips: int, block: int, piece: int) -> tuple[int, int]:
+    if spec.segmented:
+        return 0, ceil_div(TILE, job.rows)
+    if spec.layout.depth == 1:
+        return (8 * spec.lanes, 0) if _aliases(job) else (0, block)
+    return (0, piece) if piece < job.columns else (strips * spec.layout.span, 0)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

@@ -8,7 +8,9 @@ board for a moment after each job, since waking a thread costs as much as a smal
 import ctypes
 import functools
 import os
+import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -20,9 +22,10 @@ from .simd.memory import atomic_add, atomic_read, call_address, peek, poke
 from .simd.vectors import smaller
 from .spec import SCRATCH
 
-LINE = 128  # bytes between counters that different threads write
+APART = 128  # bytes between counters that different threads write
 # The board. `_POSTED` is odd while a job is open, and `_INSIDE` counts the helpers in it.
-_POSTED, _INSIDE, _JOB, _NEXT = 0, LINE, 2 * LINE, 3 * LINE
+# `_JOB` has the frame, the threads and the stage; `_NEXT` the units taken from each share.
+_POSTED, _INSIDE, _JOB, _NEXT = 0, APART, 2 * APART, 3 * APART
 _PATIENCE = 1 << 19  # looks at the board before a helper sleeps: some 200 microseconds
 
 
@@ -30,30 +33,33 @@ _PATIENCE = 1 << 19  # looks at the board before a helper sleeps: some 200 micro
 def _work(board: int, me: int, scratch: int) -> None:
     """Take turns of one's own share, which keeps it in one's own cache, then of the others'."""
     job = board + _JOB
-    kernel, frame, stage = peek(job, me), peek(job + 8, me), peek(job + 16, me)
-    units, grain, threads = peek(job + 24, me), peek(job + 32, me), peek(job + 40, me)
-    turns = (units + grain - 1) // grain
+    frame, threads, task = peek(job, me), peek(job + 8, me), peek(job + 16, me)
+    kernel, stage = peek(task, me), peek(task + 8, me)
+    units, grain = peek(task + 16, me), peek(task + 24, me)
     for k in range(threads if me < threads else 0):
         share = (me + k) % threads
+        start, stop = units * share // threads, units * (share + 1) // threads
         while True:
-            turn = turns * share // threads + atomic_add(board + _NEXT + share * LINE, 1)
-            if turn >= turns * (share + 1) // threads:
+            first = start + atomic_add(board + _NEXT + share * APART, grain)
+            if first >= stop:
                 break
-            last = smaller((turn + 1) * grain, units)
-            call_address(kernel, frame, scratch, stage, turn * grain, last)
+            call_address(kernel, frame, scratch, stage, first, smaller(first + grain, stop))
 
 
 @inline
-def _lead(board: int, scratch: int, job: tuple[int, ...]) -> None:
-    for k in range(len(job)):
-        poke(board + _JOB + 8 * k, job[k])
-    for share in range(job[-1]):
-        poke(board + _NEXT + share * LINE, 0)
-    atomic_add(board + _POSTED, 1)
-    _work(board, 0, scratch)
-    atomic_add(board + _POSTED, 1)
-    while atomic_read(board + _INSIDE):
-        pass
+def _lead(board: int, scratch: int, frame: int, schedule: int, threads: int) -> None:
+    poke(board + _JOB, frame)
+    poke(board + _JOB + 8, threads)
+    while peek(schedule, schedule):
+        poke(board + _JOB + 16, schedule)
+        for share in range(threads):
+            poke(board + _NEXT + share * APART, 0)
+        atomic_add(board + _POSTED, 1)
+        _work(board, 0, scratch)
+        atomic_add(board + _POSTED, 1)
+        while atomic_read(board + _INSIDE):
+            pass
+        schedule += 32
 
 
 @inline
@@ -65,45 +71,36 @@ def _help(board: int, me: int, scratch: int) -> None:
             atomic_add(board + _INSIDE, 1)
             if atomic_read(board + _POSTED) == posted:  # or it closed before we were counted
                 _work(board, me, scratch)
-                idle = 0 if me < peek(board + _JOB + 40, me) else idle
+                idle = 0 if me < peek(board + _JOB + 8, me) else idle
             atomic_add(board + _INSIDE, -1)
             done = posted
 
 
 @inline
-def _join(
-    board: int,
-    me: int,
-    scratch: int,
-    kernel: int,
-    frame: int,
-    stage: int,
-    units: int,
-    grain: int,
-    threads: int,
-) -> None:
+def _join(board: int, me: int, scratch: int, frame: int, schedule: int, threads: int) -> None:
     if me:
         _help(board, me, scratch)
     else:
-        _lead(board, scratch, (kernel, frame, stage, units, grain, threads))
+        _lead(board, scratch, frame, schedule, threads)
 
 
 @functools.cache
 def _compiled() -> Any:
-    address = machine.load("pool", lambda: build(_join, (numba.int64,) * 9, machine.host()))
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(None, *[word] * 4, ctypes.c_char_p, *[word] * 4)(address)
+    host = machine.host()
+    address = machine.load("pool", host, lambda: build(_join, (numba.int64,) * 6, host))
+    word, data = ctypes.c_int64, ctypes.c_char_p
+    return ctypes.CFUNCTYPE(None, word, word, word, data, data, word)(address)
 
 
 def _aligned(memory: np.ndarray) -> int:
-    return -(-memory.ctypes.data // LINE) * LINE
+    return -(-memory.ctypes.data // APART) * APART
 
 
 class _Scratch(threading.local):
     """A thread's own memory. Only the pages that its tiles touch are ever backed."""
 
     def __init__(self) -> None:
-        self.memory = np.empty(SCRATCH + LINE, np.uint8)
+        self.memory = np.empty(SCRATCH + APART, np.uint8)
         self.address = _aligned(self.memory)
 
 
@@ -121,14 +118,14 @@ def thread_count() -> int:
 
 class _Pool:
     def __init__(self) -> None:
-        self.memory = np.zeros(_NEXT + (numba.config.NUMBA_NUM_THREADS + 1) * LINE, np.uint8)
+        self.memory = np.zeros(_NEXT + (numba.config.NUMBA_NUM_THREADS + 1) * APART, np.uint8)
         self.board = _aligned(self.memory)
         self.busy = threading.Lock()
         self.bells: list[threading.Lock] = []  # a helper sleeps on its bell while that is locked
 
     def serve(self, me: int, bell: threading.Lock) -> None:
         while bell.acquire():
-            _compiled()(self.board, me, scratch.address, 0, None, 0, 0, 0, 0)
+            _compiled()(self.board, me, scratch.address, None, None, 0)
 
     def wake(self, helpers: int) -> None:
         while len(self.bells) < helpers:
@@ -153,13 +150,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_again)
 
 
-def run(kernel: int, frame: bytes, stages: Any, threads: int) -> bool:
-    """Run each `(stage, units, grain)` in turn. False when another caller has the helpers."""
+def schedule(kernel: int, stages: Sequence[tuple[int, int, int]]) -> bytes:
+    """What `run` takes: each `(stage, units, grain)` after its kernel's address, and then a 0."""
+    return b"".join(struct.pack("4q", kernel, *stage) for stage in stages) + bytes(8)
+
+
+def run(schedule: bytes, frame: bytes, own: int, threads: int) -> bool:
+    """Run the stages in turn, with `own` as scratch. False when another caller has the helpers."""
     pool, join = _pool, _compiled()
     if pool.busy.locked():
         return False
     with pool.busy:
         pool.wake(threads - 1)
-        for stage, units, grain in stages:
-            join(pool.board, 0, scratch.address, kernel, frame, stage, units, grain, threads)
+        join(pool.board, 0, own, frame, schedule, threads)
     return True

@@ -9,8 +9,8 @@ from .passes import process
 from .simd.compiler import inline
 from .simd.frame import Frame
 from .simd.vectors import larger, smaller
-from .spec import MERGE, PARTIALS, SUMMARISE, WHOLE
-from .tiles import Tile, offset, unravel
+from .spec import MERGE, NOTES, ROOMS, SUMMARISE, WHOLE
+from .tiles import Tile, offset, place
 
 
 @inline
@@ -36,16 +36,16 @@ def _short_ones(job: Frame, sequence: int, end: int) -> int:
 
 @inline
 def _share(job: Frame, scratch: int, stage: int, share: int, heads: int) -> None:
-    origin = unravel(job.origin, job.batch_axes, heads // job.tiles_across)
-    row, size = heads % job.tiles_across * job.span, (1 + job.sums) * job.size
+    origin, row = place(job, heads, job.span)
+    size = (1 + job.sums) * job.size
     ends = job.notes + 2 * heads * job.pieces * size
     starts = ends + job.pieces * size
-    begin = share * job.piece
+    room, begin = scratch + ROOMS, share * job.piece
     end = smaller(begin + job.piece, job.width)
     sequence = _containing(job, begin)
     while offset(job, sequence) < end:
         start, stop = offset(job, sequence), offset(job, sequence + 1)
-        strips, block, notes, todo = 1, job.block, scratch + PARTIALS, WHOLE
+        strips, block, notes, todo = 1, job.block, room, WHOLE
         if start < begin or stop > end:
             notes, todo = starts + start // job.piece * size, stage
             if start < begin and stage == SUMMARISE:
@@ -58,11 +58,24 @@ def _share(job: Frame, scratch: int, stage: int, share: int, heads: int) -> None
             stop = offset(job, sequence + strips)
         first, last = larger(start, begin), smaller(stop, end)
         pitch = job.pitch if todo == WHOLE else job.size
-        tile = Tile(job, origin, row, strips, first, last, block, sequence, notes, pitch, scratch)
+        tile = Tile(
+            job,
+            origin,
+            row,
+            strips,
+            first,
+            last,
+            block,
+            sequence,
+            notes,
+            pitch,
+            scratch,
+            room + NOTES,
+        )
         if todo != MERGE:
             process(tile, todo)
         elif start >= begin:
-            merge(tile, ends + (share + 1) * size, size, (stop - 1) // job.piece - share)
+            merge(tile, notes, ends + (share + 1) * size, size, (stop - 1) // job.piece - share)
             finish(tile)
         sequence += strips
 

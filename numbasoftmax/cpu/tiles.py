@@ -5,13 +5,12 @@ It is a few strips, and a strip is a run of vectors down one row, or down a few 
 
 from typing import Any, NamedTuple
 
-from .formats import load_one, unaligned
-from .hooks import Row, columns, describe, unmasked
+from .formats import load_one
 from .simd.compiler import inline
-from .simd.frame import Cursor, Frame, cursor, restrict
-from .simd.memory import peek, peek_lane, poke
-from .simd.vectors import Mask, Vector, Vectors, every, first, full_like, larger, smaller
-from .spec import NOTES, PARTIALS, SLOTS
+from .simd.frame import Cursor, Frame, cursor
+from .simd.memory import peek, peek_lane
+from .simd.vectors import Mask, Vector, Vectors, larger, smaller
+from .spec import SLOTS
 
 AXIS_BYTES = 8 + 8 * SLOTS
 
@@ -27,7 +26,21 @@ class Tile(NamedTuple):
     sequence: int  # the first, where the strips are sequences
     notes: int  # the address of each row's peak and sums
     pitch: int  # the bytes from one of those fields to the next
-    scratch: int  # the address of this thread's memory
+    scratch: int  # the address of this thread's running sums
+    buffer: int  # the address of what is kept between passes
+
+
+class Stretch(NamedTuple):
+    """One block of one strip."""
+
+    origin: Vector  # where rows are nested, at the outer axes of the row too
+    strip: int
+    row: int
+    start: int  # columns
+    stop: int
+    slot: int  # its place in the buffer
+    number: int  # of the block
+    last: bool  # of the blocks
 
 
 @inline
@@ -38,6 +51,13 @@ def unravel(origin: Vector, axes: int, index: int) -> Vector:
         origin = origin + peek(axes + 8, origin) * (index % size)
         index, axes = index // size, axes + AXIS_BYTES
     return origin
+
+
+@inline
+def place(job: Frame, index: int, step: int) -> tuple[Vector, int]:
+    """The origin and the first row of a tile, where tiles are `step` rows apart."""
+    row = index // job.tiles_between % job.tiles_across * step
+    return unravel(job.origin, job.batch_axes, index), row
 
 
 @inline
@@ -65,21 +85,11 @@ def recall(tile: Tile, strip: int) -> tuple[Vector, Vectors]:
 
 
 @inline
-def _enter(at: Cursor, row: Row, cut: bool) -> Cursor:
-    if at.job.limited and cut:
-        at = restrict(at, columns(at) < row.limit)
-    return unmasked(at)
-
-
-@inline
-def sweep(tile: Tile, step: Any, combine: Any, identity: Vectors, writes: bool) -> None:
-    """Call `step` on each vector, and leave what it returns, combined, in the partial results.
-
-    Entries past a row's limit are visited only by the pass that `writes`, and never read.
-    """
+def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
+    """Call `visit` on each stretch. Unless `by_block`, a row that has its own vectors is one."""
     job = tile.job
-    block = job.width if job.along and writes else tile.block
-    buffer, begin = tile.scratch + PARTIALS + NOTES, tile.start
+    block = tile.block if job.blocked and (by_block or not job.along) else tile.stop
+    slot, begin, number = tile.buffer, tile.start, 0
     while begin < tile.stop:
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
         if job.nested:
@@ -87,77 +97,37 @@ def sweep(tile: Tile, step: Any, combine: Any, identity: Vectors, writes: bool) 
             skipped = begin - begin % job.run
             end = smaller(end, skipped + job.run)
         for strip in range(tile.strips):
-            index, start, stop = tile.row + strip * job.span, begin - skipped, end - skipped
+            row, start, stop = tile.row + strip * job.span, begin - skipped, end - skipped
             if job.segmented:
-                index = tile.row
+                row = tile.row
                 start = larger(start, offset(job, tile.sequence + strip))
                 stop = smaller(stop, offset(job, tile.sequence + strip + 1))
-            rows = rows_inside(job, index)
-            at = cursor(job, origin, index, start, rows, rows)
-            result = _walk(at, stop, buffer, recall(tile, strip), step, combine, identity, writes)
-            if not writes:
-                partial = tile.scratch + strip * job.size * len(identity)
-                if begin > tile.start:
-                    result = combine(peek(partial, identity, job.size), result)
-                poke(partial, result, job.size)
-            buffer += _vectors(job, stop - start) * job.size
-        begin = end
+            visit(tile, Stretch(origin, strip, row, start, stop, slot, number, end == tile.stop))
+            slot += vectors(job, stop - start) * job.size
+        if not job.blocked:
+            break
+        begin, number = end, number + 1
 
 
 @inline
-def _vectors(job: Frame, count: int) -> int:
-    """The vectors that `count` columns take, with no division at run time."""
-    padded = count + job.depth - 1
-    return padded * job.reciprocal >> 32 if job.folded else padded // job.depth
+def vectors(job: Frame, count: int) -> int:
+    """How many `count` columns take."""
+    return (count + job.depth - 1) // job.depth
 
 
 @inline
-def _walk(
-    at: Cursor,
-    stop: int,
-    slot: int,
-    known: Any,
-    step: Any,
-    combine: Any,
-    result: Vectors,
-    writes: bool,
-) -> Vectors:
-    """One strip: whole vectors, then the ragged end, then what lies past the limit."""
-    job, origin, index, column, rows = at.job, at.origin, at.row, at.column, at.inside
-    row, reach, everywhere = describe(at), stop, job.everywhere
-    if job.along and job.limited:
-        reach = smaller(stop, first(row.limit))
-    if job.streams and job.along and writes:
-        head = smaller(unaligned(at.out), stop - column)
-        if head > 0:
-            inside = job.lane_column < head
-            step(
-                _enter(cursor(job, origin, index, column, inside, inside), row, True),
-                row,
-                slot,
-                known,
-            )
-            column, slot = column + head, slot + head * job.itemsize
-    if every(rows):
-        while column + job.depth <= reach:
-            here = _enter(
-                cursor(job, origin, index, column, everywhere, everywhere), row, not job.along
-            )
-            result = combine(result, step(here, row, slot, known))
-            column, slot = column + job.depth, slot + job.size
-    while column < reach:
-        inside = rows & (job.lane_column < smaller(stop - column, job.lanes))
-        here = _enter(cursor(job, origin, index, column, inside, inside), row, True)
-        result = combine(result, step(here, row, slot, known))
-        column, slot = column + job.depth, slot + job.size
-    if job.along and job.limited and writes:
-        while column < stop:
-            inside = job.lane_column < smaller(stop - column, job.lanes)
-            step(
-                cursor(job, origin, index, column, inside, full_like(inside, False)),
-                row,
-                slot,
-                known,
-            )
-            column += job.depth
-    return result
+def cut(job: Frame, whole: Stretch, start: int, stop: int, number: int) -> Stretch:
+    """Some columns of a stretch along a row."""
+    slot, last = whole.slot + (start - whole.start) * job.itemsize, stop == whole.stop
+    return Stretch(whole.origin, whole.strip, whole.row, start, stop, slot, number, last)
+
+
+@inline
+def cursor_at(job: Frame, stretch: Stretch, column: int, inside: Mask) -> Cursor:
+    return cursor(job, stretch.origin, stretch.row, column, inside, inside)
+
+
+@inline
+def within(job: Frame, count: int) -> Mask:
+    """The lanes in a vector's first `count` columns."""
+    return job.lane_column < smaller(count, job.lanes)

@@ -12,7 +12,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils, codegen, compiler, types
+from numba import types
+from numba.core import cgutils, codegen, compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
@@ -27,9 +28,11 @@ POINTER = I8.as_pointer()
 _resolvers: dict[Any, Callable[..., Resolved]] = {}
 
 
-def meaning(key: Any, *arguments: Any) -> Resolved:
+def meaning(key: Any, *arguments: Any) -> tuple[Any, Callable[..., Any]]:
     """What a call of `key` means, for the definition of another function."""
-    return _resolvers[key](*arguments)
+    resolved = _resolvers[key](*arguments)
+    assert resolved
+    return resolved
 
 
 def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...]) -> None:
@@ -40,9 +43,7 @@ def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...
         return resolved and templates.signature(resolved[0], *arguments)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        resolved = resolve(*signature.args)
-        assert resolved
-        value = resolved[1](context, builder, *values)
+        value = meaning(key, *signature.args)[1](context, builder, *values)
         return context.get_dummy_value() if signature.return_type == types.none else value
 
     _resolvers[key] = resolve

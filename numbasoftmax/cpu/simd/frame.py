@@ -4,17 +4,30 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.core.imputils import lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model
 from numba.np.numpy_support import from_dtype
 
 from ...job import ITEMSIZE
-from ..spec import ABSENT, DENSE, FLAGS, FRAME, OPERANDS, SCATTERED, SLOTS, UNIFORM, Spec
+from ..spec import (
+    ABSENT,
+    DENSE,
+    FLAGS,
+    FRAME,
+    LANES,
+    NUMBERS,
+    OPERANDS,
+    SCATTERED,
+    SLOTS,
+    UNIFORM,
+    Spec,
+)
 from .compiler import I32, I64, POINTER, Resolved, late, meaning, primitive
 from .memory import PlaceType
-from .vectors import VectorType, broadcast, indices
+from .vectors import VectorType, broadcast
 
 Frame: TypeAlias = Any
 Cursor: TypeAlias = Any
@@ -30,7 +43,7 @@ def _field(builder: Any, frame: Any, name: str, kind: Any, skip: int = 0) -> Any
 
 
 class FrameType(types.Type):
-    """A pointer to a frame. Its attributes are the frame's fields, the spec's `FLAGS`, and those
+    """A pointer to a frame. Its attributes are the frame's fields, the spec's constants, and those
     in `known`. Kernels with the same vectors and number of sums share all their Numba code."""
 
     def __init__(self, compute: str, lanes: int, sums: int) -> None:
@@ -43,50 +56,20 @@ class FrameType(types.Type):
             "sums": (types.int64, len(self.sums)),
             "zero": (self.vector, None),
             "zeros": (self.sums, None),  # the operation's sums, empty
-            "everywhere": (self.vector.of(types.boolean), 1),
         }
         super().__init__(f"job of {self.sums}")
 
     def attribute(self, name: str) -> Resolved:
         if name in self.known:
             return _constant(*self.known[name])
-        if name in FLAGS:
-            return late(
-                name, types.boolean, lambda spec: _constant(types.boolean, spec.flags[name])
-            )
-        if name == "blank":
-            return late(name, types.float64, lambda s: _constant(types.float64, s.operation.blank))
-        field = self.field(name)
-        if name in ("span", "depth", "lane_row", "lane_column"):
-            return late(
-                name, field[0], lambda spec: field if spec.folded else self.fixed(name, spec)
-            )
-        return field
-
-    def fixed(self, name: str, spec: Spec) -> Resolved:
-        """The shape of a vector that lies along a row, or along a column."""
-        lanes, counts = self.vector.lanes, spec.along == (name in ("depth", "lane_column"))
-        if name in ("span", "depth"):
-            return _constant(types.int64, lanes if counts else 1)
-        return _constant(self.vector.of(types.int32), [lane * counts for lane in range(lanes)])
-
-    def field(self, name: str) -> tuple[Any, Callable[..., Any]]:
-        dtype = FRAME[name]
-        kind = from_dtype(dtype.base)
-        if dtype.shape:
-            kind = self.vector.of(kind) if kind == types.int32 else VectorType(kind, SLOTS)
-        if dtype.ndim < 2:
-            return kind, lambda context, b, frame: _field(
-                b, frame, name, context.get_value_type(kind)
-            )
-        skips = range(0, dtype.itemsize, dtype.itemsize // dtype.shape[0])
-
-        def rows(_: Any, builder: Any, frame: Any) -> Any:
-            return cgutils.pack_array(
-                builder, [_field(builder, frame, name, kind.ir, s) for s in skips]
-            )
-
-        return types.UniTuple(kind, len(skips)), rows
+        kind = types.boolean if name in FLAGS else getattr(types, NUMBERS.get(name, "none"))
+        kind = self.vector.of(types.int32) if name in LANES else kind
+        kind = self.vector.of(types.boolean) if name == "everywhere" else kind
+        if kind != types.none:
+            return late(name, kind, lambda spec: _constant(kind, spec.constants[name]))
+        kind = from_dtype(FRAME[name].base)
+        kind = VectorType(kind, SLOTS) if FRAME[name].shape else kind
+        return kind, lambda context, b, frame: _field(b, frame, name, context.get_value_type(kind))
 
 
 class CursorType(types.Type):
@@ -120,36 +103,36 @@ class OperandType(types.Type):
 
     def place(self, spec: Spec) -> tuple[PlaceType, int]:
         """Its storage and its slot in the frame."""
-        half = spec.machine.converts_float16
         for slot, (operand, dtype, access) in enumerate(spec.operands):
             if operand == self.operand:
-                return PlaceType(
-                    dtype, SCATTERED if self.at.across else access, self.loaded, half
-                ), slot
-        return PlaceType(self.loaded.element.name, ABSENT, self.loaded, half), 0
+                access = SCATTERED if self.at.across else access
+                return PlaceType(dtype, access, self.loaded, spec), slot
+        return PlaceType(self.loaded.element.name, ABSENT, self.loaded, spec), 0
 
     def locate(self, spec: Spec, context: Any, builder: Any, at: Any) -> Any:
         (place, slot), job = self.place(spec), self.at.job
         if place.access == ABSENT:
             return place.ir(None)
-        frame, origin, row, column = (builder.extract_value(at, k) for k in range(4))
+        frame, origin, row, column, inside = (builder.extract_value(at, k) for k in range(5))
         batch_stride = _field(builder, frame, "batch_stride", I64, 8 * slot)
         row_stride = _field(builder, frame, "row_stride", I64, 8 * slot)
-        if spec.along and place.access in (DENSE, UNIFORM):
-            row_stride = I64(ITEMSIZE[place.dtype] * (place.access == DENSE))
+        along, folded = spec.constants["along"], spec.constants["folded"]
+        if place.access in (DENSE, UNIFORM) and not folded:
+            step = I64(ITEMSIZE[place.dtype] * (place.access == DENSE))
+            batch_stride, row_stride = (batch_stride, step) if along else (step, row_stride)
 
-        def spread(name: str, stride: Any) -> Any:
-            numbers = job.attribute(name)[1](context, builder, frame)  # type: ignore[index]
-            numbers = indices(range(job.vector.lanes)) if self.at.across and spec.along else numbers
-            numbers = builder.sext(numbers, place.offsets.ir)
-            return builder.mul(numbers, broadcast(builder, stride, job.vector.lanes))
+        def spread(numbers: Any, stride: Any) -> Any:
+            strides = broadcast(builder, stride, job.vector.lanes)
+            return builder.mul(place.offsets.ir(list(numbers)), strides)
 
-        offsets = spread("lane_row", batch_stride)
+        own_rows = self.at.across and along
+        rows = range(job.vector.lanes) if own_rows else spec.constants["lane_row"]
+        offsets = spread(rows, batch_stride)
         if not self.at.across:
-            offsets = builder.add(offsets, spread("lane_column", row_stride))
+            offsets = builder.add(offsets, spread(spec.constants["lane_column"], row_stride))
         start = builder.add(builder.mul(row, batch_stride), builder.mul(column, row_stride))
         start = builder.add(builder.extract_element(origin, I32(slot)), start)
-        return cgutils.make_anonymous_struct(builder, [start, offsets, row_stride])
+        return cgutils.make_anonymous_struct(builder, [start, offsets, row_stride, inside])
 
 
 def on_operand(function: Any, result: Callable[[VectorType], Any]) -> Any:

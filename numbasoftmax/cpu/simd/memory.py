@@ -1,15 +1,17 @@
 """Loads and stores: of an operand's lanes under a mask, and of a kernel's own scratch memory."""
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from ...job import POSITION
-from ..spec import ABSENT, DENSE, UNIFORM
+from ..spec import ABSENT, DENSE, UNIFORM, Spec
 from .compiler import I32, I64, POINTER, Resolved, call, primitive
-from .vectors import VectorType, broadcast
+from .vectors import VectorType, broadcast, indices
 
 Place: TypeAlias = Any
 
@@ -18,16 +20,20 @@ _STORED[POSITION] = types.int64
 
 
 class PlaceType(types.Type):
-    """Where the lanes of one operand lie: an address, each lane's offset from it, and the bytes
-    from a column to the next."""
+    """Where the lanes of one operand lie: an address, each lane's offset from it, the bytes from a
+    column to the next, and the lanes that exist. In a dense place those are the first few."""
 
-    def __init__(self, dtype: str, access: str, loaded: VectorType, native_half: bool) -> None:
+    def __init__(self, dtype: str, access: str, loaded: VectorType, spec: Spec) -> None:
         self.dtype, self.access, self.loaded = dtype, access, loaded
-        self.native_half = native_half
         self.stored = loaded.of(_STORED.get(dtype) or getattr(types, dtype))
         self.offsets = loaded.of(types.int64)
-        self.ir = ir.LiteralStructType([I64, self.offsets.ir, I64])
-        super().__init__(f"{access} {dtype} as {loaded} {native_half}")
+        self.ir = ir.LiteralStructType([I64, self.offsets.ir, I64, loaded.of(types.boolean).ir])
+        self.native_half = spec.machine.converts_float16
+        self.masks_loads = spec.machine.masks(self.stored.bits)
+        # AVX's masked store is slow on AMD, but quicker than branches that cannot be foreseen.
+        self.masks_stores = self.masks_loads and (spec.machine.has("avx512bw") or spec.segmented)
+        abilities = self.native_half, self.masks_loads, self.masks_stores
+        super().__init__(f"{access} {dtype} as {loaded} {abilities}")
 
 
 register_model(PlaceType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.ir))
@@ -46,10 +52,76 @@ def _addresses(builder: Any, place: Any, lanes: int) -> Any:
     return builder.add(start, builder.extract_value(place, 1))
 
 
+def _scattered(builder: Any, addresses: Any, mask: Any, one: Any, some: Any) -> None:
+    """Emit `one(lane, address)` for each lane where all are in the mask, and else `some(pointers)`.
+    Single moves are quicker than the instructions that gather and scatter."""
+    lanes = addresses.type.count
+    bits = builder.bitcast(mask, ir.IntType(lanes))
+    with builder.if_else(builder.icmp_signed("==", bits, bits.type(-1))) as (whole, ragged):
+        with whole:
+            for lane in map(I32, range(lanes)):
+                one(lane, builder.extract_element(addresses, lane))
+        with ragged:
+            some(builder.inttoptr(addresses, ir.VectorType(POINTER, lanes)))
+
+
 def _gather(builder: Any, addresses: Any, kind: VectorType, mask: Any) -> Any:
-    pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, kind.lanes))
-    name = f"llvm.masked.gather.{kind.suffix}.v{kind.lanes}p0"
-    return call(builder, name, kind.ir, pointers, I32(1), mask, kind.ir(None))
+    result = cgutils.alloca_once_value(builder, kind.ir(None))
+
+    def one(lane: Any, start: Any) -> None:
+        value = _read(builder, start, kind.ir.element)
+        builder.store(builder.insert_element(builder.load(result), value, lane), result)
+
+    def some(pointers: Any) -> None:
+        name = f"llvm.masked.gather.{kind.suffix}.v{kind.lanes}p0"
+        builder.store(call(builder, name, kind.ir, pointers, I32(1), mask, kind.ir(None)), result)
+
+    _scattered(builder, addresses, mask, one, some)
+    return builder.load(result)
+
+
+def _scatter(builder: Any, addresses: Any, kind: VectorType, mask: Any, vector: Any) -> None:
+    def one(lane: Any, start: Any) -> None:
+        _write(builder, start, builder.extract_element(vector, lane))
+
+    def some(pointers: Any) -> None:
+        name = f"llvm.masked.scatter.{kind.suffix}.v{kind.lanes}p0"
+        call(builder, name, ir.VoidType(), vector, pointers, I32(1), mask)
+
+    _scattered(builder, addresses, mask, one, some)
+
+
+def _parts(builder: Any, place: Any, kind: VectorType) -> Iterator[tuple[int, Any, Any]]:
+    """The lanes that exist as a sum of powers of two, the largest first: each power, whether it
+    is in the sum, and its address. LLVM's own stand-in for a masked move branches on each lane."""
+    bits = builder.bitcast(builder.extract_value(place, 3), ir.IntType(kind.lanes))
+    count = builder.ctpop(builder.zext(bits, I64))
+    for power in (kind.lanes >> k for k in range(kind.lanes.bit_length())):
+        before = builder.mul(builder.and_(count, I64(-2 * power)), I64(kind.bits // 8))
+        present = builder.icmp_unsigned("!=", builder.and_(count, I64(power)), I64(0))
+        yield power, present, builder.add(builder.extract_value(place, 0), before)
+
+
+def _read_in_parts(builder: Any, place: Any, kind: VectorType) -> Any:
+    result, lanes = cgutils.alloca_once_value(builder, kind.ir(None)), range(kind.lanes)
+    for power, present, start in reversed(list(_parts(builder, place, kind))):
+        with builder.if_then(present):
+            part = _read(builder, start, ir.VectorType(kind.ir.element, power))
+            part = builder.shuffle_vector(part, part, indices(k % power for k in lanes))
+            picks = indices(k if k < power else kind.lanes + k - power for k in lanes)
+            builder.store(builder.shuffle_vector(part, builder.load(result), picks), result)
+    return builder.load(result)
+
+
+def _write_in_parts(builder: Any, place: Any, kind: VectorType, vector: Any) -> None:
+    for power, present, start in _parts(builder, place, kind):
+        left = vector.type.count
+        part = builder.shuffle_vector(vector, vector, indices(range(power)))
+        with builder.if_then(present):
+            _write(builder, start, part)
+        if power < left:
+            rest = builder.shuffle_vector(vector, vector, indices(range(power, left)))
+            vector = builder.select(present, rest, part)
 
 
 @primitive
@@ -59,11 +131,12 @@ def address(place: PlaceType) -> Resolved:
 
 @primitive
 def read(place: PlaceType, mask: VectorType) -> Resolved:
-    """The lanes as they are stored. Those outside the mask are not touched."""
+    """The lanes as they are stored, and 0 outside the mask."""
     kind = place.stored
 
     def emit(_: Any, builder: Any, at: Any, lanes: Any) -> Any:
-        start, zeros = builder.extract_value(at, 0), kind.ir(None)
+        start, exist = builder.extract_value(at, 0), builder.extract_value(at, 3)
+        zeros = kind.ir(None)
         if place.access == ABSENT:
             return zeros
         if place.dtype == POSITION and place.access == UNIFORM:
@@ -72,11 +145,14 @@ def read(place: PlaceType, mask: VectorType) -> Resolved:
             return _addresses(builder, at, kind.lanes)
         if place.access == UNIFORM:
             value = broadcast(builder, _read(builder, start, kind.ir.element), kind.lanes)
-            return builder.select(lanes, value, zeros)
-        if place.access == DENSE:
+        elif place.access != DENSE:
+            value = _gather(builder, _addresses(builder, at, kind.lanes), kind, exist)
+        elif place.masks_loads:
             name, pointer = f"llvm.masked.load.{kind.suffix}.p0", builder.inttoptr(start, POINTER)
-            return call(builder, name, kind.ir, pointer, I32(1), lanes, zeros)
-        return _gather(builder, _addresses(builder, at, kind.lanes), kind, lanes)
+            value = call(builder, name, kind.ir, pointer, I32(1), exist, zeros)
+        else:
+            value = _read_in_parts(builder, at, kind)
+        return builder.select(lanes, value, zeros)
 
     return kind, emit
 
@@ -103,18 +179,19 @@ def read_columns(place: PlaceType, columns: VectorType, mask: VectorType) -> Res
 
 
 @primitive
-def write(place: PlaceType, values: VectorType, mask: VectorType) -> Resolved:
-    def emit(_: Any, builder: Any, at: Any, vector: Any, lanes: Any) -> None:
-        if place.access == DENSE:
+def write(place: PlaceType, values: VectorType) -> Resolved:
+    """Write the lanes that exist."""
+
+    def emit(_: Any, builder: Any, at: Any, vector: Any) -> None:
+        exist = builder.extract_value(at, 3)
+        if place.access == DENSE and place.masks_stores:
             name = f"llvm.masked.store.{values.suffix}.p0"
             target = builder.inttoptr(builder.extract_value(at, 0), POINTER)
-        elif place.access == ABSENT:
-            return
-        else:
-            name = f"llvm.masked.scatter.{values.suffix}.v{values.lanes}p0"
-            addresses = _addresses(builder, at, values.lanes)
-            target = builder.inttoptr(addresses, ir.VectorType(POINTER, values.lanes))
-        call(builder, name, ir.VoidType(), vector, target, I32(1), lanes)
+            call(builder, name, ir.VoidType(), vector, target, I32(1), exist)
+        elif place.access == DENSE:
+            _write_in_parts(builder, at, values, vector)
+        elif place.access != ABSENT:
+            _scatter(builder, _addresses(builder, at, values.lanes), values, exist, vector)
 
     return types.none, emit
 
@@ -138,13 +215,12 @@ def fence() -> Resolved:
 
 
 @primitive
-def prefetch_ahead(place: PlaceType, ahead: Any) -> Resolved:
-    """Ask for the line `ahead` elements past a dense place. It never faults."""
+def prefetch_line(place: PlaceType) -> Resolved:
+    """Ask for the line of memory at a dense place. It never faults."""
 
-    def emit(_: Any, builder: Any, at: Any, elements: Any) -> None:
+    def emit(_: Any, builder: Any, at: Any) -> None:
         if place.access == DENSE:
-            distance = builder.mul(elements, I64(place.stored.bits // 8))
-            pointer = builder.inttoptr(builder.add(builder.extract_value(at, 0), distance), POINTER)
+            pointer = builder.inttoptr(builder.extract_value(at, 0), POINTER)
             call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
     return types.none, emit
@@ -200,14 +276,25 @@ def reduce_each(at: Any, like: Any, combine: Any) -> Resolved:
 
     def emit(context: Any, builder: Any, start: Any, *_: Any) -> Any:
         merge = combine.typing_key(kind, kind)[1]
-        halves = [ir.VectorType(I32, kind.lanes)(list(range(k, 2 * kind.lanes, 2))) for k in (0, 1)]
+
+        def halves(count: int) -> list[Any]:
+            """Shuffles are quick within 16 bytes, so the first levels stay there."""
+            n, near = kind.lanes, 128 // kind.bits
+            if count <= near:
+                starts = [s + side for s in range(0, n, near) for side in (0, n)]
+                picks = [s + k for s in starts for k in range(0, near, 2)]
+                return [indices(picks), indices(k + 1 for k in picks)]
+            picks = [s + k for s in range(0, 2 * n, 2 * near) for k in range(near)]
+            return [indices(picks), indices(k + near for k in picks)]
 
         def tree(member: int, low: int, count: int) -> Any:
             if count == 1:
                 offset = I64((low * len(like) + member) * size)
                 return _read(builder, builder.add(start, offset), kind.ir)
             pair = tree(member, low, count // 2), tree(member, low + count // 2, count // 2)
-            return merge(context, builder, *(builder.shuffle_vector(*pair, h) for h in halves))
+            return merge(
+                context, builder, *(builder.shuffle_vector(*pair, h) for h in halves(count))
+            )
 
         return cgutils.pack_array(builder, [tree(k, 0, kind.lanes) for k in range(len(like))])
 

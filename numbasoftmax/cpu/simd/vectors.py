@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from .compiler import I32, Resolved, call, define, primitive
@@ -237,7 +238,7 @@ def permute(v: Any, picks: VectorType) -> Resolved:
 
     def emit(context: Any, builder: Any, values: Any, numbers: Any) -> Any:
         def one(builder: Any, kind: VectorType, value: Any) -> Any:
-            result = kind.ir(None)  # LLVM knows this pattern as one instruction
+            result = kind.ir(None)  # with constant picks, LLVM makes one shuffle of this
             for lane in map(I32, range(kind.lanes)):
                 picked = builder.extract_element(value, builder.extract_element(numbers, lane))
                 result = builder.insert_element(result, picked, lane)

@@ -1,0 +1,147 @@
+"""Which kernel the CPU takes for a shape, and that those for large shapes are right."""
+
+import numpy as np
+import pytest
+from cases import arguments_for, bfloat16, coin_flips, float32, normal, poisoned, shifted
+from devices import CPU
+
+import numbasoftmax as ns
+from numbasoftmax import cpu
+from numbasoftmax.cpu import plan as planning
+from numbasoftmax.cpu.launch import notes_bytes
+from numbasoftmax.cpu.machine import Machine
+from numbasoftmax.cpu.plan import plan
+from numbasoftmax.ops import call
+
+AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")
+AVX512 = AVX2._replace(name="skylake-avx512", features=AVX2.features + ",+avx512f,+avx512bw")
+TRAITS = {"long", "overlapped", "streams", "parks", "staged"}
+
+
+class Planned(Exception):
+    """Carries a job out of a call, in place of compiling it."""
+
+
+def job_of(function, *arguments, **options):
+    def stop(job):
+        raise Planned(job)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Planned) as planned:
+        patch.setattr(cpu, "prepare", stop)
+        patch.setattr(call, "prepare", call.prepare.__wrapped__)
+        function(*arguments, **options)
+    return planned.value.args[0]
+
+
+def softmax_job(shape, axis=-1, dtype=float32):
+    return job_of(ns.softmax, np.empty(shape, dtype), axis, out=np.empty(shape, dtype))
+
+
+def traits(spec):
+    return {name for name in TRAITS if getattr(spec, name)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "strategy", "layout", "expected"),
+    [
+        ((4, 3), -1, "rows", "rows", ""),
+        ((65536, 1), -1, "columns", "columns", "staged"),
+        ((65536, 3), -1, "packed", "packed", "staged"),
+        ((65536, 10), -1, "rows", "rows", ""),
+        ((4096, 197), -1, "rows", "rows", "long"),
+        ((256, 2048), -1, "rows", "rows", "long overlapped"),
+        ((512, 50257), -1, "rows", "rows", "long overlapped streams"),
+        ((8, 262144), -1, "rows", "rows", "long overlapped"),
+        ((1, 128256), -1, "split", "rows", "long parks"),
+        ((1, 2**24), -1, "split", "rows", "long streams"),
+        ((8, 21, 65536), 1, "columns", "columns", "staged"),
+        ((64, 1000, 2), 1, "interleaved", "interleaved", "staged"),
+        ((65536, 2, 3), 1, "columns", "columns", "staged"),
+        ((65536, 2048), 0, "split", "columns", "staged"),
+    ],
+)
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=["avx2", "avx512"])
+def test_the_plan_for_a_shape(machine, shape, axis, strategy, layout, expected):
+    chosen = plan(softmax_job(shape, axis), machine)
+    assert (chosen.strategy, chosen.spec.layout.name) == (strategy, layout)
+    assert traits(chosen.spec) == set(expected.split())
+
+
+@pytest.mark.parametrize(("rows", "most"), [(1, 3), (16, 4), (1000, 12)])
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=["avx2", "avx512"])
+def test_a_growing_width_needs_few_kernels(machine, rows, most):
+    assert len({plan(softmax_job((rows, w)), machine).spec for w in range(2, 1200)}) <= most
+
+
+@pytest.mark.parametrize("heads", [1, 2, 3, 8, 9, 64])
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=["avx2", "avx512"])
+def test_the_scratch_for_sequences_is_under_5_percent(machine, heads):
+    x = np.empty((100_000, heads), bfloat16)
+    chosen = plan(job_of(ns.sequence_softmax, x, np.array([0, 7, len(x)])), machine)
+    assert 0 < notes_bytes(chosen) < 0.05 * x.nbytes
+
+
+@pytest.fixture
+def specs(monkeypatch):
+    """The specs that a test's calls are planned with. Small results are streamed too."""
+    prepare, planned = cpu.prepare, []
+    monkeypatch.setattr(planning, "STREAM_FROM", 1 << 16)
+    monkeypatch.setattr(call, "prepare", call.prepare.__wrapped__)
+    monkeypatch.setattr(cpu, "prepare", lambda job: planned.append(plan(job).spec) or prepare(job))
+    return planned
+
+
+WIDE = (37, 1101)
+OPTIONS = {
+    "plain": {},
+    "mask": {"mask": coin_flips(WIDE), "temperature": np.linspace(0, 2, 37)[:, None]},
+    "lengths": {"lengths": np.linspace(0, 1101, 37).astype(int)},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("softmax", float32, "plain"),
+        ("softmax", bfloat16, "mask"),
+        ("softmax_backward", float32, "plain"),
+        ("softmax_dropout", float32, "lengths"),
+    ],
+)
+def test_overlapped_rows_are_streamed_to_any_alignment_and_in_place(specs, name, dtype, options):
+    arguments = arguments_for(name, normal(WIDE, dtype), **OPTIONS[options])
+    for out in (shifted(poisoned(WIDE, dtype), 3), arguments.get("x", arguments.get("dy"))):
+        CPU.check(name, **arguments, out=out)
+    assert all(spec.overlapped and spec.streams for spec in specs)
+
+
+def test_the_bits_do_not_depend_on_where_out_lies(specs):
+    x = normal(WIDE)
+    results = {ns.softmax(x, out=shifted(poisoned(WIDE), by)).tobytes() for by in range(17)}
+    assert len(results) == 1 and specs[0].streams
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 70_001), -1), ((5000, 37), 0)])
+def test_parked_pieces_with_far_apart_peaks(specs, shape, axis):
+    x = normal(shape)
+    rows = np.moveaxis(x, axis, -1)
+    rows[0] += np.linspace(0, 30, shape[axis], dtype=float32)
+    rows[1, :-3], rows[2, -1], rows[3] = -np.inf, np.nan, -np.inf
+    CPU.check("softmax", x=x, axis=axis, out=x)
+    assert specs[0].parks
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "layout"),
+    [((3001, 3), -1, "packed"), ((7, 1001, 3), 1, "interleaved"), ((3, 1001, 2, 3), 2, "columns")],
+)
+def test_short_axes_fill_the_lanes(specs, shape, axis, layout):
+    CPU.check("softmax", x=normal(shape), axis=axis)
+    assert specs[0].layout.name == layout
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((8, 262_144), -1), ((2000, 80), 0)])
+def test_many_blocks_of_equal_terms_do_not_drift(shape, axis):
+    x = np.full(shape, -0.1, float32)
+    np.moveaxis(x, axis, -1)[:, 0] = 0
+    CPU.check("softmax", x=x, axis=axis)

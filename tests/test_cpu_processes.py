@@ -1,0 +1,148 @@
+"""The CPU kernels under threads and `fork`, and their cache on disk."""
+
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
+import numba
+import numpy as np
+import pytest
+from cases import arguments_for, assert_right, normal
+
+import numbasoftmax as ns
+from numbasoftmax.cpu import launch
+from numbasoftmax.ops import call
+
+PROLOGUE = """
+import os, threading, numba, numpy as np, numbasoftmax as ns
+from numbasoftmax import reference
+x = np.random.default_rng(0).normal(size=(2000, 100)).astype("float32")
+def check():
+    np.testing.assert_allclose(ns.softmax(x), reference.softmax(x), 1e-5)
+def helpers():
+    return sum(thread.name == "numbasoftmax" for thread in threading.enumerate())
+"""
+
+
+def start(program, cache, **variables):
+    variables |= {"NUMBASOFTMAX_CACHE_DIR": str(cache), "NUMBA_NUM_THREADS": "4"}
+    command = [sys.executable, "-c", PROLOGUE + dedent(program)]
+    return subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
+
+
+def succeed(*processes):
+    errors = [process.communicate(timeout=300)[1] for process in processes]
+    assert not any(process.returncode for process in processes), "".join(errors)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """A cold cache, once two processes have filled it at the same time."""
+    folder = tmp_path_factory.mktemp("cache")
+    succeed(start("check()", folder), start("check()", folder))
+    return folder
+
+
+def test_a_later_process_compiles_nothing(cache):
+    program = """
+        from numbasoftmax.cpu import launch, pool
+        launch.build = pool.build = None
+        check()
+    """
+    succeed(start(program, cache))
+    assert len(list(cache.iterdir())) == 2  # the kernel and the pool, with no drafts left over
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_starts_its_own_threads_even_during_a_call(cache):
+    program = """
+        def again():
+            while True:
+                ns.softmax(x)
+
+        numba.set_num_threads(4)
+        check()
+        threading.Thread(target=again, daemon=True).start()
+        for _ in range(5):
+            if not os.fork():
+                check()
+                os._exit(helpers() != 3)
+            assert os.wait()[1] == 0
+    """
+    succeed(start(program, cache))
+
+
+@pytest.mark.parametrize("module", ["workqueue", "omppool", "tbbpool"])
+def test_four_python_threads_under_each_threading_layer(cache, module):
+    pytest.importorskip(f"numba.np.ufunc.{module}", exc_type=ImportError)
+    layer = module.removesuffix("pool")
+    program = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        numba.set_num_threads(4)
+        assert numba.threading_layer() == {layer!r}
+        check()
+        inputs = [x * k for k in range(1, 9)]
+        expected = [ns.softmax(each) for each in inputs]
+        with ThreadPoolExecutor(4) as threads:
+            for k, result in enumerate(threads.map(ns.softmax, inputs * 25)):
+                assert np.array_equal(result, expected[k % 8])
+    """
+    succeed(start(program, cache, NUMBA_THREADING_LAYER=layer))
+
+
+def test_numbas_thread_count_is_respected(cache):
+    program = """
+        results = set()
+        for count in range(1, 5):
+            numba.set_num_threads(count)
+            results.add(ns.softmax(x).tobytes())
+            assert helpers() == count - 1
+        assert len(results) == 1
+    """
+    succeed(start(program, cache))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("softmax", (67, 2001), {}),
+        ("softmax", (3, 70_001), {}),
+        ("softmax", (9, 270_001), {}),
+        ("softmax", (5000, 37), {"axis": 0}),
+        ("sequence_softmax", (200_001,), {}),
+    ],
+)
+def test_the_same_bits_with_any_number_of_threads(monkeypatch, name, shape, options):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 7)
+    monkeypatch.setattr(launch.pool, "_pool", launch.pool._Pool())
+    arguments, results = arguments_for(name, normal(shape), **options), []
+    for count in (1, 2, 3, 7):
+        monkeypatch.setattr(launch.pool, "thread_count", lambda count=count: count)
+        results.append(getattr(ns, name)(**arguments))
+    assert_right(name, arguments, results[0])
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def as_a_new_process(monkeypatch, folder):
+    """Call softmax with no kernel in memory."""
+    monkeypatch.setenv("NUMBASOFTMAX_CACHE_DIR", str(folder))
+    monkeypatch.setattr(call, "prepare", getattr(call.prepare, "__wrapped__", call.prepare))
+    launch._compiled.cache_clear()
+    arguments = {"x": normal((3, 5)), "axis": (1,)}
+    assert_right("softmax", arguments, ns.softmax(**arguments))
+
+
+def test_a_truncated_cache_file_is_built_again(monkeypatch, tmp_path):
+    as_a_new_process(monkeypatch, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    size = entry.stat().st_size
+    os.truncate(entry, size // 2)
+    as_a_new_process(monkeypatch, tmp_path)
+    assert entry.stat().st_size > size // 2
+
+
+def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()  # stops root too, which a read-only folder would not
+    as_a_new_process(monkeypatch, tmp_path / "file" / "cache")
+    assert os.listdir(tmp_path) == ["file"]
