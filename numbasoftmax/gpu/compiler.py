@@ -9,8 +9,9 @@ from types import FunctionType
 from typing import Any
 
 from .. import cache
+from .argument import filled
 from .instructions import wait_for_earlier_kernels
-from .program import Kernel, filled
+from .program import Kernel
 from .specialise import specialise
 from .values import Work
 

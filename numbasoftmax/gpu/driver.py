@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
+from .argument import SCRATCH, STREAM, Blank, leaves
 from .compiler import entry_point, to_cubin
 from .plan import Card
-from .program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
+from .program import Kernel, Launch, Program
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}
 _CONFIG = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
@@ -171,9 +172,11 @@ def _attribute(name: str) -> Any:
 @functools.cache
 def _launch_attributes(cluster: int, early: bool) -> tuple[Any, int]:
     """An array of CUlaunchAttribute, each an id, padding, and 64 bytes of value."""
-    ids, wanted = cu.CUlaunchAttributeID, []
+    ids = cu.CUlaunchAttributeID
+    wanted: list[Any] = []
     if cluster > 1:
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, cluster, 1, 1))
     if early and check(cu.cuDriverGetVersion()) >= 12030:  # graphs refuse it before CUDA 12.3
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1))
-    return (ctypes.c_uint32 * 18 * 2)(*(tuple(map(int, row)) for row in wanted)), len(wanted)
+    rows: list[Any] = [tuple(map(int, row)) for row in wanted]
+    return (ctypes.c_uint32 * 18 * 2)(*rows), len(rows)

@@ -228,13 +228,14 @@ def early(operand: Operand) -> int:
 def park_vectors(operand: Operand, targets: Tile, sources: Tile, inside: Tile) -> None:
     """Start to copy vectors from global to shared memory, past the registers."""
     source, target = (_elements(operand, a, inside) for a in (sources, targets))
-    machine.state.thread.copies.append((operand.format, *target, _load(operand.format, *source, 0)))
+    values = _load(operand.format, *source, 0)
+    machine.state.thread.copies.append((operand.format, *target, values, 0))
 
 
 def parked_wait() -> None:
     """Wait for the copies that this thread has started."""
     while machine.state.thread.copies:
-        _store(*machine.state.thread.copies.pop(), 0)
+        _store(*machine.state.thread.copies.pop())
 
 
 def get(addresses: Any, inside: Any, kind: Format) -> Summary:

@@ -8,9 +8,10 @@ from typing import Any
 from ..arrays import Array, Layout, allocator
 from ..job import Job, Runner, Scalars
 from .access import Placed
+from .argument import SCRATCH
 from .memory import device, keep_for_replay
 from .plan import NO_WISH, Wish, wishes
-from .program import SCRATCH, build
+from .program import build
 
 
 def prepare(job: Job, like: Layout) -> Runner:

@@ -72,6 +72,10 @@ class Wish(NamedTuple):
     steps: int | None = None
     edits: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def sets_shape(self) -> bool:
+        return bool(self.threads or self.vectors or self.blocks)
+
 
 NO_WISH = Wish()
 _RANGES = {"vectors": (1, 128), "registers": (16, 255), "steps": (1, 2**31), "slack": (1, 2**40)}

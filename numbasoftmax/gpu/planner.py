@@ -5,60 +5,15 @@ table serves every type, operation and axis.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from .access import Placed
+from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
 from .operations import operation_of
 from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, power_of_two
+from .teams import in_registers, rounded
 
-TILE = 32  # registers of data that a thread does best with
-FULL_TILE = 64  # and has room for
-CAP = 80  # registers in all, so that three blocks of full tiles take turns on a processor, not two
-BLOCK = 16384  # registers of data in a block that still shares its processor with another
-BUSY = 256  # threads to a processor, below which rows are spread thinner
 LOT = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
-
-
-class Demand(NamedTuple):
-    """What a set of `across * pack` rows asks of the threads that share it."""
-
-    width: int
-    across: int
-    pack: int
-    sets: int
-    vectors: int  # in a row; its peeled ends have places of their own
-    values: int  # in a vector, over all the inputs
-    itemsize: int
-    registers: int  # that a vector fills
-    writes: bool
-
-    @property
-    def size(self) -> int:
-        """Bytes that a vector is read from."""
-        return self.values * self.itemsize
-
-    @property
-    def held(self) -> int:
-        return self.vectors * self.across * self.registers
-
-    @property
-    def read(self) -> int:
-        return self.vectors * self.across * self.size
-
-    @property
-    def room(self) -> int:
-        """The largest tile in a cluster. Past 8 values in float64, parking does better."""
-        return TILE if self.itemsize == 8 and self.width > 1 else FULL_TILE
-
-    @property
-    def warp(self) -> int:
-        """The threads of a warp that share a row."""
-        return max(32 // self.across, 1)
-
-    def plan(self, strategy: str, reason: str, threads: int, vectors: int, **rest: int) -> Plan:
-        shape = {"width": self.width, "across": self.across, "pack": self.pack}
-        return Plan(strategy, reason, threads, vectors, **shape, **rest)
 
 
 def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
@@ -77,10 +32,10 @@ def plan(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Plan:
 
 
 def _reducing(placed: Placed, card: Card, wish: Wish) -> Plan:
-    row = _demand(placed, card, wish)
+    row = demand_of(placed, card, wish)
     attempts = {"staged": _staged, "parked": _parked, "split": _split}
     for strategy in [wish.strategy] if wish.strategy else _preferred(placed, row, card, wish):
-        if chosen := attempts.get(strategy, _in_registers)(placed, row, card, wish):
+        if chosen := attempts.get(strategy, in_registers)(placed, row, card, wish):
             return chosen
     return _reducing(placed, card, wish._replace(strategy=None))
 
@@ -88,9 +43,9 @@ def _reducing(placed: Placed, card: Card, wish: Wish) -> Plan:
 def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str, ...]:
     """The strategies to try, in order. A split can hold any row."""
     few = row.sets * card.cluster < card.processors // 2
-    if wish.threads or wish.vectors or wish.blocks or wish.width:
+    if wish.sets_shape or wish.width:
         return ("registers", "split")
-    if _mostly_ends(placed) and placed.job.rows * placed.job.columns > 4096 * card.processors:
+    if mostly_ends(placed) and placed.job.rows * placed.job.columns > 4096 * card.processors:
         return ("staged", "registers", "split")
     if few and row.read > card.cluster * LOT:
         return ("split",)  # only it can put every processor to work
@@ -101,116 +56,12 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     return ("registers", "parked", "split") if row.writes else ("registers", "split")
 
 
-def _mostly_ends(placed: Placed) -> bool:
-    """Whether rows are so short that peeling their ends would leave few vectors."""
-    return placed.peeled(placed.widest()) and placed.job.columns < 8 * placed.widest()
-
-
-def _width(placed: Placed, wish: Wish) -> int:
-    return min(placed.widest(), wish.width or (1 if _mostly_ends(placed) else 16))
-
-
-def _demand(placed: Placed, card: Card, wish: Wish) -> Demand:
-    job = placed.job
-
-    def demand(width: int, across: int, pack: int) -> Demand:
-        pack = pack if pack > 1 and placed.packs(pack) else 1
-        across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
-        values = width * pack * (2 if job.get("dy") else 1)
-        registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
-        sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
-        writes = bool(job.get("out"))
-        return Demand(
-            width, across, pack, sets, vectors, values, placed.itemsize, registers, writes
-        )
-
-    if not placed.lies_across():
-        return demand(_width(placed, wish), 1, 1)
-    if wish.across:
-        return demand(1, wish.across, wish.pack or 2)
-    # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
-    row = demand(1, 32, wish.pack or (1 if placed.itemsize == 8 else 2))
-    if job.columns > 64:
-        row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
-    most = BLOCK * min(card.cluster, 8)
-    while row.held > most and row.across * row.pack * row.itemsize > 32:
-        row = demand(1, row.across // 2, row.pack)
-    if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
-        return demand(1, 32, wish.pack or (4 if row.itemsize == 2 and placed.packs(4) else 2))
-    return row
-
-
-def _tile(vectors: int) -> int:
-    """Rounded up to three significant bits, so that a growing width compiles few kernels."""
-    step = max(power_of_two(vectors) // 8, 1)
-    return ceil_div(vectors, step) * step
-
-
-def _in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
-    threads, blocks = _team(placed, row, card, wish)
-    if wish.vectors:
-        team = power_of_two(ceil_div(row.vectors, wish.vectors))
-        most = wish.threads or max(threads, 8 * row.warp)
-        blocks = wish.blocks or max(min(team // most, card.cluster), 1)
-        threads = max(team // blocks, 1)
-    elif wish.threads:
-        blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * wish.threads))
-    elif wish.blocks:
-        threads = max(threads * blocks // wish.blocks, row.warp)
-    threads, blocks = wish.threads or threads, wish.blocks or blocks
-    vectors = wish.vectors or _tile(ceil_div(row.vectors, threads * blocks))
-    tile = vectors * row.registers
-
-    if tile > (row.room if blocks > 1 else FULL_TILE) and not (
-        wish.threads or wish.vectors or wish.blocks
-    ):
-        return None
-    if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
-        raise ValueError(
-            f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
-            f"of {row.vectors} vectors in registers"
-        )
-    lean = row.width > 1 and not any(map(placed.job.get, ("dy", "mask", "bias", "index")))
-    cap = CAP if lean and row.itemsize == 2 and TILE < tile <= FULL_TILE and threads <= 256 else 0
-    if tile <= TILE and threads == 512 and row.itemsize == 8 and lean:
-        cap = 64  # two blocks to a processor
-    if blocks > 1:
-        reason = "the row needs the registers of several blocks"
-        return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
-    groups = max((wish.block_size or 128) // (threads * row.across), 1)
-    name = "block" if threads > row.warp else "warp"
-    reason = f"a {name} can hold the row"
-    return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
-
-
-def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
-    """The threads of a block, and the blocks, that share a row."""
-    team = power_of_two(ceil_div(row.vectors * row.registers, TILE))
-    if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
-        team //= 2  # each thread merges the summaries of many warps, so fewer do better
-    if row.across == 1:
-        if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
-            team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
-        team = max(team, min(power_of_two(row.vectors), 8))  # so that a warp reads whole lines
-    busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
-    team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
-    if wish.strategy == "warp":
-        return min(team, warp), 1
-    if wish.strategy == "block":
-        return max(min(team, 16 * warp), 2 * warp), 1
-    if card.cluster == 1 or (row.held <= BLOCK and wish.strategy != "cluster"):
-        return min(team, 16 * warp), 1
-    overflows = row.itemsize > 2 and row.held > card.cluster * 256 * row.room
-    threads = max(min(team // 2, (16 if overflows else 8) * warp), warp)
-    return threads, max(2, min(team // threads, card.cluster))
-
-
 def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
     blocks = min(max(power_of_two(ceil_div(row.read, LOT // 2)), 2), card.cluster)
     blocks = wish.blocks or (blocks if row.writes else 1)
     share = row.read // blocks if row.writes else min(row.read, LOT // 2)
     warps = 32 if share > 1.5 * LOT else 16 if share > 0.7 * LOT else 8 if share > 8192 else 1
-    threads = wish.threads or warps * row.warp
+    threads = wish.threads or (min(warps, 8) if row.across > 2 else warps) * row.warp
     vectors = wish.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
     summaries = (threads // row.warp + blocks + 1) * row.across * row.pack * 48
@@ -252,12 +103,12 @@ def _staged(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
     if not placed.stageable() or threads > 32 or not 8 <= groups <= capacity:
         return None
     reason = "rows this short hold few whole vectors, so many go through shared memory at once"
-    vectors = _tile(ceil_div(columns, threads))
+    vectors = rounded(ceil_div(columns, threads))
     return Plan("staged", reason, threads, vectors, groups=groups, steps=capacity // groups)
 
 
 def _pointwise(placed: Placed, wish: Wish) -> Plan:
-    width, block = _width(placed, wish), wish.block_size or 256
+    width, block = width_of(placed, wish), wish.block_size or 256
     needed = max(placed.job.columns // width, 1)
     vectors = wish.vectors or (1 if width > 1 else 8 if needed > 64 else 2)
     threads = wish.threads or min(power_of_two(ceil_div(needed, vectors)), block)
@@ -277,7 +128,6 @@ def _segments(placed: Placed, card: Card, wish: Wish) -> Plan:
     reason = "blocks share out elements, not sequences"
     short = placed.job.columns < 32 * placed.job.sequences
     crowded = across == 1 and placed.job.columns > 32 * card.processors * threads * vectors * width
-    steps = min(
-        power_of_two(wish.steps or ((4 if short else 2) if crowded else 1)), 32 // across
-    )  # borders that share a warp
+    borders = power_of_two(wish.steps or ((4 if short else 2) if crowded else 1))  # to a warp
+    steps = min(borders, 32 // across)
     return Plan("segments", reason, threads, vectors, width, across=across, steps=steps)

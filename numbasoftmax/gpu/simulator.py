@@ -18,10 +18,11 @@ from .. import arrays
 from ..job import ITEMSIZE, POSITION
 from ..layout import extent
 from . import machine, toolchain  # noqa: F401  (toolchain must load before numba.cuda)
+from .argument import ADDRESSES, SCRATCH, filled
 from .compiler import source
 from .memory import DEVICES
 from .plan import Card
-from .program import ADDRESSES, SCRATCH, Program, filled
+from .program import Program
 from .specialise import specialise
 
 # isort: split

@@ -67,25 +67,30 @@ def run(
     return results
 
 
-def run_plain(operation: str, x: Any, axis: int) -> Array:
+def run_plain(operation: str, x: Any, axis: int, out: Any) -> Array:
     """`run` for one array and no options, which on a small array is half of what `run` costs."""
-    kind = KINDS.get(type(x))
-    if kind is not None:
+    if kind := KINDS.get(type(x)):
         x = kind.adopt("x", x)
-        if plain := _prepare_plain(operation, axis, kind.signature(x)):
-            runner, allocate, address = plain
-            result = allocate(x)
-            runner((address(x), address(result)), DEFAULTS, x)
-            return result
-    return run(Request(operation, axis), {"x": floats("x", x)})[0]
+        signature = kind.signature(x)
+        if out is None and (call := _prepare_plain(operation, axis, signature, None)):
+            out = call.allocators[0](x)
+            call.runner((kind.address(x), kind.address(out)), DEFAULTS, x)
+            return out
+        ready = type(out) is type(x) and kind.writable(out) and kind.adopt("out", out) is out
+        if ready and (call := _prepare_plain(operation, axis, signature, kind.signature(out))):
+            addresses = kind.address(x), kind.address(out)
+            _check_overlap(call, addresses)
+            call.runner(addresses, DEFAULTS, x)
+            kind.written(out)
+            return out
+    return run(Request(operation, axis), {"x": floats("x", x)}, out=out)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare_plain(operation: str, axis: int, signature: Signature) -> tuple[Any, ...] | None:
-    if layout_of(signature).dtype not in FLOATS:
+def _prepare_plain(operation: str, axis: int, x: Signature, out: Signature | None) -> Call | None:
+    if layout_of(x).dtype not in FLOATS or (out and not x[0].has_current_stream):
         return None
-    call = prepare(Request(operation, axis), None, ("x", signature))
-    return call.runner, *call.allocators, signature[0].address
+    return prepare(Request(operation, axis), out, ("x", x))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -122,9 +127,10 @@ def _target(out: Any) -> Input:
 
 def _check_overlap(call: Call, addresses: Sequence[int]) -> None:
     start, (low, high) = addresses[-1], call.extents[-1]
-    for i, name in enumerate(call.layouts):
-        address, (lowest, highest) = addresses[i], call.extents[i]
-        if name == "out" or address + highest <= start + low or start + high <= address + lowest:
+    for name, address, (lowest, highest) in zip(
+        call.layouts, addresses[:-1], call.extents, strict=False
+    ):
+        if address + highest <= start + low or start + high <= address + lowest:
             continue
         array, out = call.layouts[name], call.layouts["out"]
         in_place = name in ("x", "dy") and address == start and _same_places(array, out)

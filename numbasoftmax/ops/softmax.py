@@ -32,9 +32,9 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    plain = mask is bias is lengths is dtype is out is None and causal is False
+    plain = mask is bias is lengths is dtype is None and causal is False
     if plain and type(axis) is int and type(temperature) is float and temperature == 1:
-        return run_plain("softmax", x, axis)
+        return run_plain("softmax", x, axis, out)
     options = temperature, mask, bias, lengths, causal, out, dtype
     return rows("softmax", {"x": floats("x", x)}, axis, *options)
 
@@ -58,9 +58,9 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    plain = mask is bias is lengths is dtype is out is None and causal is False
+    plain = mask is bias is lengths is dtype is None and causal is False
     if plain and type(axis) is int and type(temperature) is float and temperature == 1:
-        return run_plain("log_softmax", x, axis)
+        return run_plain("log_softmax", x, axis, out)
     options = temperature, mask, bias, lengths, causal, out, dtype
     return rows("log_softmax", {"x": floats("x", x)}, axis, *options)
 

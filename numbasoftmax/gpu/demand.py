@@ -1,0 +1,88 @@
+"""What a job's rows ask of a card, in registers and bytes: the planner's one measure of a shape."""
+
+from typing import NamedTuple
+
+from .access import Placed
+from .plan import Card, Plan, Wish, ceil_div, power_of_two
+
+TILE = 32  # registers of data that a thread does best with
+FULL_TILE = 64  # and has room for
+BLOCK = 16384  # registers of data in a block that still shares its processor with another
+
+
+class Demand(NamedTuple):
+    """What a set of `across * pack` rows asks of the threads that share it."""
+
+    width: int
+    across: int
+    pack: int
+    sets: int
+    vectors: int  # in a row; its peeled ends have places of their own
+    values: int  # in a vector, over all the inputs
+    itemsize: int
+    registers: int  # that a vector fills
+    writes: bool
+
+    @property
+    def size(self) -> int:
+        """Bytes that a vector is read from."""
+        return self.values * self.itemsize
+
+    @property
+    def held(self) -> int:
+        return self.vectors * self.across * self.registers
+
+    @property
+    def read(self) -> int:
+        return self.vectors * self.across * self.size
+
+    @property
+    def room(self) -> int:
+        """The largest tile in a cluster. Past 8 values in float64, parking does better."""
+        return TILE if self.itemsize == 8 and self.width > 1 else FULL_TILE
+
+    @property
+    def warp(self) -> int:
+        """The threads of a warp that share a row."""
+        return max(32 // self.across, 1)
+
+    def plan(self, strategy: str, reason: str, threads: int, vectors: int, **rest: int) -> Plan:
+        shape = {"width": self.width, "across": self.across, "pack": self.pack}
+        return Plan(strategy, reason, threads, vectors, **shape, **rest)
+
+
+def mostly_ends(placed: Placed) -> bool:
+    """Whether rows are so short that peeling their ends would leave few vectors."""
+    return placed.peeled(placed.widest()) and placed.job.columns < 8 * placed.widest()
+
+
+def width_of(placed: Placed, wish: Wish) -> int:
+    return min(placed.widest(), wish.width or (1 if mostly_ends(placed) else 16))
+
+
+def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
+    job = placed.job
+
+    def demand(width: int, across: int, pack: int) -> Demand:
+        pack = pack if pack > 1 and placed.packs(pack) else 1
+        across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
+        values = width * pack * (2 if job.get("dy") else 1)
+        registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
+        sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
+        size, writes = placed.itemsize, bool(job.get("out"))
+        return Demand(width, across, pack, sets, vectors, values, size, registers, writes)
+
+    if not placed.lies_across():
+        return demand(width_of(placed, wish), 1, 1)
+    if wish.across:
+        return demand(1, wish.across, wish.pack or 2)
+    # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
+    row = demand(1, 32, wish.pack or (1 if placed.itemsize == 8 else 2))
+    if job.columns > 64:
+        row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
+    most = BLOCK * min(card.cluster, 8)
+    while row.held > most and row.across * row.pack * row.itemsize > 32:
+        row = demand(1, row.across // 2, row.pack)
+    if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
+        return demand(1, 32, wish.pack or (4 if row.itemsize == 2 and placed.packs(4) else 2))
+    return row

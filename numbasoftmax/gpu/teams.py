@@ -1,0 +1,77 @@
+"""The launch shape for rows that stay in registers: how many threads and blocks share each."""
+
+from .access import Placed
+from .demand import BLOCK, FULL_TILE, TILE, Demand
+from .plan import Card, Plan, Wish, ceil_div, power_of_two
+
+BUSY = 256  # threads to a processor, below which rows are spread thinner
+
+
+def rounded(vectors: int) -> int:
+    """Rounded up to three significant bits, so that a growing width compiles few kernels."""
+    step = max(power_of_two(vectors) // 8, 1)
+    return ceil_div(vectors, step) * step
+
+
+def in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
+    threads, blocks = _team(placed, row, card, wish)
+    if wish.vectors:
+        team = power_of_two(ceil_div(row.vectors, wish.vectors))
+        most = wish.threads or max(threads, 8 * row.warp)
+        blocks = wish.blocks or max(min(team // most, card.cluster), 1)
+        threads = max(team // blocks, 1)
+    elif wish.threads:
+        blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * wish.threads))
+    elif wish.blocks:
+        threads = max(threads * blocks // wish.blocks, row.warp)
+    threads, blocks = wish.threads or threads, wish.blocks or blocks
+    vectors = wish.vectors or rounded(ceil_div(row.vectors, threads * blocks))
+    tile = vectors * row.registers
+    if tile > (row.room if blocks > 1 else FULL_TILE) and not wish.sets_shape:
+        return None
+    if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
+        raise ValueError(
+            f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
+            f"of {row.vectors} vectors in registers"
+        )
+    cap = _cap(placed, row, threads, tile)
+    if blocks > 1:
+        reason = "the row needs the registers of several blocks"
+        return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
+    groups = max((wish.block_size or 128) // (threads * row.across), 1)
+    name = "block" if threads > row.warp else "warp"
+    reason = f"a {name} can hold the row"
+    return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
+
+
+def _cap(placed: Placed, row: Demand, threads: int, tile: int) -> int:
+    """A limit on registers, where the compiler would take a few too many for one more block."""
+    if row.width == 1 or any(map(placed.job.get, ("dy", "mask", "bias", "index"))):
+        return 0
+    if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
+        return 80  # three blocks to a processor, not two
+    if row.itemsize == 8 and threads == 512 and tile <= TILE:
+        return 64  # two, not one
+    return 0
+
+
+def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
+    """The threads of a block, and the blocks, that share a row."""
+    team = power_of_two(ceil_div(row.vectors * row.registers, TILE))
+    if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
+        team //= 2  # each thread merges the summaries of many warps, so fewer do better
+    if row.across == 1:
+        if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
+            team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
+        team = max(team, min(power_of_two(row.vectors), 8))  # so that a warp reads whole lines
+    busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
+    team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
+    if wish.strategy == "warp":
+        return min(team, warp), 1
+    if wish.strategy == "block":
+        return max(min(team, 16 * warp), 2 * warp), 1
+    if card.cluster == 1 or (row.held <= BLOCK and wish.strategy != "cluster"):
+        return min(team, 16 * warp), 1
+    overflows = row.itemsize > 2 and row.held > card.cluster * 256 * row.room
+    threads = max(min(team // 2, (16 if overflows else 8) * warp), warp)
+    return threads, max(2, min(team // threads, card.cluster))
