@@ -3,12 +3,15 @@ inputs reach, forced onto small ones.
 """
 
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import GPU_CODE, on
+from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
+from numbasoftmax import reference
 from numbasoftmax.gpu.phantom import Phantom, programs
 from numbasoftmax.gpu.plan import H100, STRATEGIES, Card, forced
 from numbasoftmax.job import FLOATS
@@ -25,6 +28,7 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((2**14, 4096), -1, "bfloat16", "block"),
         ((2048, 50257), -1, "bfloat16", "cluster"),
         ((1, 128256), -1, "float32", "cluster"),
+        ((128, 2**19 + 12), -1, "float32", "parked"),
         ((128, 2**20), -1, "float32", "parked"),
         ((128, 2**23), -1, "float32", "split"),
         ((1, 2**20), -1, "float32", "split"),
@@ -104,3 +108,13 @@ def test_sequences_over_many_stretches(device, heads, borders_a_warp):
     x = np.random.default_rng(0).normal(0, 3, (offsets[-1], *heads)).astype(np.float32)
     with forced(block_size=32, vectors=1, steps=borders_a_warp):  # strided: an element a thread
         device.check("sequence_softmax", x=np.repeat(x, 2, axis=0)[::2], offsets=offsets)
+
+
+@on(*FORCED)
+def test_the_manuals_new_operation(device):
+    manual = (Path(__file__).parents[1] / "docs" / "gpu.md").read_text()
+    names = {"__name__": "manual"}
+    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
+    x = np.random.default_rng(0).normal(0, 3, (9, device.width)).astype(np.float32)
+    got = device.get(names["collision"](device.put(x)))
+    np.testing.assert_allclose(got, (reference.softmax(x) ** 2).sum(-1), rtol=1e-5)

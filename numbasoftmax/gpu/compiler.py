@@ -83,13 +83,14 @@ def to_ptx(kernel: Kernel) -> str:
 
 
 def to_cubin(kernel: Kernel) -> bytes:
-    """Edited kernels stay off the disk."""
+    """The key covers only this package's source, so other people's code stays off the disk."""
 
     def build() -> bytes:
         return link(to_lto(kernel), kernel.capability, "cubin")
 
     key = f"{cache.fingerprint('gpu')} {require_toolchain()} {kernel}"
-    return build() if kernel.edits else cache.fetch(key, build)
+    ours = dict(kernel.settings)["OP"].__module__.startswith(f"{__package__}.")
+    return cache.fetch(key, build) if ours and not kernel.edits else build()
 
 
 def entry_point(cubin: bytes) -> bytes:

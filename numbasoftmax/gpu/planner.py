@@ -60,7 +60,7 @@ def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
     blocks = min(max(power_of_two(ceil_div(row.read, LOT // 2)), 2), card.cluster)
     blocks = wish.blocks or (blocks if row.writes else 1)
     share = row.read // blocks if row.writes else min(row.read, LOT // 2)
-    warps = 32 if share > 1.5 * LOT else 16 if share > 0.7 * LOT else 8 if share > 8192 else 1
+    warps = 32 if share > 128 * 1024 else 16 if share > 64 * 1024 else 8 if share > 8192 else 1
     threads = wish.threads or (min(warps, 8) if row.across > 2 else warps) * row.warp
     vectors = wish.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
