@@ -51,5 +51,5 @@ def store_result(work: Work, span: Span, values: Tile) -> None:
 def store_cut_off(work: Work, row: Row, thread: int, chunk: int) -> None:
     """Write the columns past `lengths` and `causal`, which are never read."""
     if row.live and not ACCUMULATE:
-        span = cover(work, row, row.length, work.columns, thread, chunk, 0)
+        span = cover(work, row, row.length, work.columns, thread, chunk, parked=0)
         store(work, work.out, span, constant(OP.masked, FLOAT))

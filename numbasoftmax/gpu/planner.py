@@ -12,7 +12,8 @@ from .operations import operation_of
 from .plan import NO_WISH, STAGE_VECTORS, Card, Plan, Wish, ceil_div, power_of_two
 from .teams import in_registers, rounded
 
-LOT = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
+PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
+LARGEST_SUMMARY = 48  # bytes
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
@@ -41,31 +42,36 @@ def _reducing(placed: Placed, card: Card, wish: Wish) -> Plan:
 
 
 def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str, ...]:
-    """The strategies to try, in order. A split can hold any row."""
-    few = row.sets * card.cluster < card.processors // 2
+    """The strategies to try, in order; "held" is warp, block or cluster. A split takes any row."""
     if wish.sets_shape or wish.width:
-        return ("registers", "split")
+        return ("held", "split")
     if mostly_ends(placed) and placed.job.rows * placed.job.columns > 4096 * card.processors:
-        return ("staged", "registers", "split")
-    if few and row.read > card.cluster * LOT:
-        return ("split",)  # only it can put every processor to work
+        return ("staged", "held", "split")
+    if _leaves_card_idle(row, card):
+        return ("split",)
     if row.across > 2:
-        return ("registers", "split")
+        return ("held", "split")
     if not row.writes and row.itemsize == 2 and row.held > BLOCK and row.sets > 4 * card.processors:
-        return ("parked", "registers", "split")  # one block streams each row, and keeps nothing
-    return ("registers", "parked", "split") if row.writes else ("registers", "split")
+        return ("parked", "held", "split")  # one block streams each row, and keeps nothing
+    return ("held", "parked", "split") if row.writes else ("held", "split")
+
+
+def _leaves_card_idle(row: Demand, card: Card) -> bool:
+    """Whether a cluster to each row would give much work to few processors."""
+    return row.sets * card.cluster < card.processors // 2 and row.read > card.cluster * PARKING
 
 
 def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
-    blocks = min(max(power_of_two(ceil_div(row.read, LOT // 2)), 2), card.cluster)
+    blocks = min(max(power_of_two(ceil_div(row.read, PARKING // 2)), 2), card.cluster)
     blocks = wish.blocks or (blocks if row.writes else 1)
-    share = row.read // blocks if row.writes else min(row.read, LOT // 2)
+    share = row.read // blocks if row.writes else min(row.read, PARKING // 2)
+    # The more that a block parks, the fewer share a processor, so the more warps each needs.
     warps = 32 if share > 128 * 1024 else 16 if share > 64 * 1024 else 8 if share > 8192 else 1
     threads = wish.threads or (min(warps, 8) if row.across > 2 else warps) * row.warp
     vectors = wish.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
-    summaries = (threads // row.warp + blocks + 1) * row.across * row.pack * 48
-    room = min(card.shared - summaries, LOT * (3 if wish.steps else max(warps // 16, 1)))
+    summaries = (threads // row.warp + blocks + 1) * row.across * row.pack * LARGEST_SUMMARY
+    room = min(card.shared - summaries, PARKING * (3 if wish.steps else max(warps // 16, 1)))
     steps = wish.steps or (chunks if row.writes else 1)
     steps = min(steps, chunks, room // (threads * row.across * vectors * row.size))
     overflows = row.writes and chunks > 1.5 * steps and wish.strategy != "parked"
@@ -85,10 +91,12 @@ def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
     chunks = ceil_div(row.vectors, threads * vectors)
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
     steps = ceil_div(chunks, max(4 * card.processors // row.sets, 16 * threads))
-    if row.writes and row.across <= 2:
-        reason, slack = "no cluster can hold the row, so it is read again from L2", SLACK
-    else:  # long parts, which share the cost of meeting
-        reason, slack = "no cluster can hold the row, so it is read in long parts", 1 << 40
+    reason = "no block or cluster holds the row"
+    if _leaves_card_idle(row, card):
+        reason = "so few rows fill the card only when they are split"
+    slack = SLACK
+    if not row.writes or row.across > 2:  # L2 cannot help, so long parts share the cost of meeting
+        slack = 1 << 40
         steps = max(steps, min(chunks * row.sets // (4 * card.processors + 1), chunks, 16))
     steps, slack = wish.steps or steps, wish.slack or slack
     return row.plan("split", reason, threads, vectors, steps=steps, slack=slack)

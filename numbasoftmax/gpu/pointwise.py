@@ -11,5 +11,5 @@ def pointwise_kernel(work: Work) -> None:
     piece = block_index() * GROUPS + thread_index() // THREADS
     number, chunk = divide(piece, work.parts)
     row = locate(work, number)
-    span = cover(work, row, 0, row.length, thread_index() % THREADS, chunk, 0)
+    span = cover(work, row, 0, row.length, thread_index() % THREADS, chunk, parked=0)
     store(work, work.out, span, OP.compute(work, span))

@@ -90,7 +90,7 @@ def across_row(row: Row, summary: Summary) -> Summary:
         places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
-        barrier = mailbox(MAILBOX_BYTES)  # and after it, a slot for each block
+        barrier = mailbox(MAILBOX_BYTES)  # 16 bytes, and then a slot for each block
         slots = barrier + 16 + thread_index() % ACROSS * SLOT
         ours = slots + block_index() % BLOCKS * ACROSS * SLOT
         cluster_wait()

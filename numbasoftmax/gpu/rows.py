@@ -22,7 +22,7 @@ def whole_row(work: Work, number: int, thread: int) -> None:
     row = locate(work, number)
     if LIMITED:
         store_cut_off(work, row, thread, 0)
-    span = cover(work, row, 0, row.length, thread, 0, 0)
+    span = cover(work, row, 0, row.length, thread, chunk=0, parked=0)
     held, summary = OP.summarise(work, span)
     summary = across_row(row, summary)
     if HAS_OUT:

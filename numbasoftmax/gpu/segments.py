@@ -254,6 +254,6 @@ def mend_kernel(work: Work) -> None:
         low = border(work, number, START)
     summary = merge_pieces(work, row, first, more if more <= NEAR else 0, thread)
     for chunk in range((high - low + THREADS * RUN - 1) // (THREADS * RUN) if row.live else 0):
-        span = cover(work, row, low, high, thread, chunk, 0)
+        span = cover(work, row, low, high, thread, chunk, parked=0)
         values = OP.finish(work, span, OP.summarise(work, span)[0], summary)
         store_tile(work, work.out, span, values)

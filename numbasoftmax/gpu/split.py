@@ -37,7 +37,7 @@ def summarise_part(work: Work, group: int, part: int) -> None:
     row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
     summary = get(0, False, SUMMARY)
     for chunk in range(part * work.steps, (part + 1) * work.steps):
-        span = cover(work, row, 0, row.length, thread, chunk, 0)
+        span = cover(work, row, 0, row.length, thread, chunk, parked=0)
         summary = merge(row, summary, OP.summarise(work, span)[1])
     summary = across_row(row, summary)
     if thread == 0:
@@ -67,5 +67,5 @@ def finish_part(work: Work, group: int, part: int) -> None:
     for chunk in range(part * work.steps, (part + 1) * work.steps):
         if LIMITED:
             store_cut_off(work, row, thread, chunk)
-        span = cover(work, row, 0, row.length, thread, chunk, 0)
+        span = cover(work, row, 0, row.length, thread, chunk, parked=0)
         store_result(work, span, OP.finish(work, span, OP.summarise(work, span)[0], summary))
