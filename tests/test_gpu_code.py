@@ -10,7 +10,7 @@ from numbasoftmax.gpu.phantom import Phantom, programs
 from numbasoftmax.gpu.plan import H100, STRATEGIES, Card, forced
 
 T4, A100, RTX_5090 = Card((7, 5), 40), Card((8, 0), 108), Card((12, 0), 170)
-ROWS = 8192
+ROWS = 65536
 
 
 def kernels(function, *args, **options):
