@@ -22,6 +22,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 MOST_SETS = 32  # work so small that this many sets fit in the cache is bound by latency anyway
 BATCH = 1e-3  # seconds: long enough to hide the events and the graph's own launch
+QUEUE = 0.01  # seconds of a GPU's calls on the clock: Python runs ahead, as it does in training
 GPU_BUDGET, WALL_BUDGET = 0.015, 0.09  # seconds a contender
 LONGEST_LAP = 0.02  # seconds: a contender this slow gets fewer buffers, which can only help it
 LEAST_ROUNDS = 3
@@ -80,7 +81,7 @@ class _Batch:
         if len(calls) > 1:
             _clock(partial(_in_turn, calls, len(calls)), device)  # the allocator grows
         once = _clock(partial(_in_turn, calls, len(calls)), device)
-        laps = ceil(BATCH / once)
+        laps = ceil((BATCH if on_gpu or device.kind == "cpu" else QUEUE) / once)
         self.count, self.seconds = laps * len(calls), laps * once
         self.run: Call = partial(_in_turn, calls, self.count)
         gpu: Any = device
@@ -120,15 +121,15 @@ def _gpu_samples(batches: Mapping[Key, _Batch], gpu: Any) -> dict[Key, list[floa
 
 
 def _wall_samples(batches: Mapping[Key, _Batch], device: Device) -> dict[Key, list[float]]:
-    budget = WALL_BUDGET if device.kind == "cpu" else 2 * GPU_BUDGET
+    turn = WALL_BUDGET / LEAST_ROUNDS
     samples: dict[Key, list[float]] = {key: [] for key in batches}
     for _ in range(LEAST_ROUNDS):
         for key, batch in batches.items():
             if device.kind == "cpu":
                 _let_threads_sleep()
-            if batch.seconds < budget / LEAST_ROUNDS:
+            if batch.seconds < turn:
                 _clock(batch.run, device)  # wakes its threads, and brings its data back
-            end = time.perf_counter() + budget / LEAST_ROUNDS
+            end = time.perf_counter() + turn
             while time.perf_counter() < end:
                 samples[key].append(_clock(batch.run, device))
     return samples

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..arrays import dtype_name
 from ..ops import partial
-from ..ops.arguments import beside, floats, integers
-from ..ops.loss import _loss
+from ..ops.arguments import beside, choice, floats, integers
+from ..ops.loss import REDUCTIONS, _loss
 from ._operator import Context, is_spent, like_second, operator, result_like
 from ._options import as_tensor
 
@@ -26,32 +26,53 @@ def cross_entropy(
     return _cross_entropy(logits, as_tensor(labels), ignore_index, label_smoothing, reduction)[0]
 
 
-def loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, then `peak` and `log_total`."""
+def loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, then `peak`, `log_total` and the weight of a row."""
     dtype = torch.promote_types(result_like(logits).dtype, torch.float32)
     peak = logits.new_empty(logits.shape[:-1], dtype=dtype)
-    return peak.new_empty(peak.shape if rest[-1] == "none" else ()), peak, torch.empty_like(peak)
+    loss = peak.new_empty(peak.shape if rest[-1] == "none" else ())
+    return loss, peak, torch.empty_like(peak), peak.new_empty(())
+
+
+def reduced(
+    losses: Tensor, labels: Tensor, ignore_index: int, reduction: str
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the weight of each row in it."""
+    if reduction != "mean":
+        return losses if reduction == "none" else partial.total(losses, None), losses.new_ones(())
+    weight = partial.label_weight(_beside(losses, labels), ignore_index, dtype_name(losses.dtype))
+    weight = torch.as_tensor(weight)  # labels on the host give a NumPy weight
+    return partial.total(losses, None, weight=weight), weight
+
+
+def _beside(x: Tensor, labels: Tensor) -> Any:
+    if labels.is_cuda or not x.is_cuda:
+        return labels
+    return beside(floats("logits", x), integers("labels", labels)[0])[0]
 
 
 def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    logits, labels, *ctx.options = inputs
+    logits, labels, *ctx.options, _ = inputs
     ctx.save_for_backward(logits, *output[1:], labels, None)
 
 
 def loss_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
-    saved = ctx.saved_tensors
-    if is_spent(ctx, saved[0], dy):
-        return [_gradient(saved[0], dy, *saved, *ctx.options)]
-    return [_cross_entropy_backward(dy, *saved, *ctx.options)]
+    logits, peak, log_total, weight, labels, widths = ctx.saved_tensors
+    inputs = dy * weight, logits, peak, log_total, labels, widths, *ctx.options
+    if is_spent(ctx, logits, dy):
+        return [_gradient(*inputs, out=logits)]
+    return [_cross_entropy_backward(*inputs)]
 
 
 @operator(loss_fake, _save, loss_gradients, recycles=True)
 def _cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    choice("reduction", reduction, REDUCTIONS)
     outputs = "peak", "log_total", "result"
-    loss, peak, log_total = _loss(outputs, logits, labels, ignore_index, smoothing, reduction, None)
-    return loss, peak, log_total
+    losses, peak, log_total = _loss(outputs, logits, labels, ignore_index, smoothing, "none", None)
+    loss, weight = reduced(losses, labels, ignore_index, reduction)
+    return loss, peak, log_total, weight
 
 
 @operator(like_second)
@@ -64,31 +85,16 @@ def _cross_entropy_backward(
     widths: Tensor | None,
     ignore_index: int,
     smoothing: float,
-    reduction: str,
 ) -> Tensor:
-    options = widths, ignore_index, smoothing, reduction
-    return _gradient(None, dy, logits, peak, log_total, labels, *options)
+    return _gradient(dy, logits, peak, log_total, labels, widths, ignore_index, smoothing)
 
 
-def _gradient(
-    out: Tensor | None,
-    dy: Tensor,
-    logits: Tensor,
-    peak: Tensor,
-    log_total: Tensor,
-    labels: Tensor,
-    widths: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-) -> Tensor:
+def _gradient(*inputs: Any, out: Tensor | None = None) -> Tensor:
     """`widths` are those of every rank's slice, when the logits are one of several."""
-    labels = beside(floats("logits", logits), integers("labels", labels)[0])[0]
-    if reduction == "mean":
-        weight = partial.label_weight(labels, ignore_index, dtype_name(peak.dtype))
-        dy = dy * torch.as_tensor(weight)  # labels on the host give a NumPy weight
+    dy, logits, peak, log_total, labels, widths, ignore_index, smoothing = inputs
     classes = 1
     if smoothing:
         classes = logits.shape[-1:].numel() if widths is None else int(widths.sum())
     options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "classes": classes}
+    labels = _beside(logits, labels)
     return partial.exp_gradient(logits, peak, log_total, dy, labels=labels, out=out, **options)

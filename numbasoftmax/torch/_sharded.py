@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..arrays import dtype_name
 from ..ops import arguments, partial
 from ..ops.loss import REDUCTIONS
-from ._loss import loss_fake, loss_gradients
+from ._loss import loss_fake, loss_gradients, reduced
 from ._operator import Context, like_first, like_second, operator
 from ._options import as_tensor
 
@@ -97,14 +96,14 @@ def _loss_fake(logits: Tensor, labels: Tensor, group: str, *options: Any) -> tup
 
 def _loss_save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(inputs[0], *output[1:])
-    ctx.options = IGNORED, *inputs[-2:]
+    ctx.options = IGNORED, inputs[-2]
 
 
 @operator(_loss_fake, _loss_save, loss_gradients, recycles=True)
 def _sharded_cross_entropy(
     logits: Tensor, labels: Tensor, group: str, ignore_index: int, smoothing: float, reduction: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The loss; `peak` and `log_total`; the labels as columns of this slice; every rank's width."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """What `loss_fake` names; the labels as columns of this slice; every rank's width."""
     arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
     arguments.fraction("label_smoothing", smoothing)
     arguments.choice("reduction", reduction, REDUCTIONS)
@@ -136,12 +135,8 @@ def _sharded_cross_entropy(
         below += smoothing * _mean_gap(gaps[0] + (peak - peaks), peaks, widths)
     known = (labels >= 0) & (labels < widths.sum())
     loss = (below + log_total).where(known, nan).masked_fill(ignored, 0)
-    if reduction == "mean":
-        weight = partial.label_weight(labels, ignore_index, dtype_name(loss.dtype))
-        loss = partial.total(loss, None, weight=weight)
-    elif reduction == "sum":
-        loss = partial.total(loss, None)
-    return loss, peak, log_total, columns.masked_fill(ignored, IGNORED), widths
+    loss, weight = reduced(loss, labels, ignore_index, reduction)
+    return loss, peak, log_total, weight, columns.masked_fill(ignored, IGNORED), widths
 
 
 def _mean_gap(gaps: Tensor, peaks: Tensor, widths: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """The few kinds of chart that the figures are made of."""
 
+import re
 from collections.abc import Callable, Sequence
 from math import isfinite
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from numbasoftmax.lab.bench.comparison import Comparison, contenders
 from numbasoftmax.lab.colours import colour
@@ -15,6 +15,7 @@ from numbasoftmax.lab.results import COPY, OURS
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
 
 SHARE = "Share of the copy limit (higher is faster)"
+TIMES = " \N{MULTIPLICATION SIGN} "
 WIDTH = 10  # inches
 
 
@@ -41,7 +42,8 @@ def bars(
         for name in names:
             if isfinite(length := value(case, name)):
                 bar = axes.barh(place, length, 0.92, color=colour(name), label=name)
-                axes.bar_label(bar, [form(length)], padding=2, fontsize=8)
+                clear = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # of the limit's line
+                axes.bar_label(bar, [form(length)], padding=3, fontsize=8, bbox=clear)
             place += 1
         place += 1
     axes.set_yticks(centres, [label(case) for case in cases], fontsize=9)
@@ -54,15 +56,9 @@ def dots(cases: Sequence[Comparison]) -> Figure:
     """A line a case, with a dot for each contender's share: for more cases than bars can hold."""
     figure, (axes,) = canvas(2 + 0.21 * len(cases))
     for name in contenders(cases):
-        size, layer = (8, 3) if name == OURS else (5.5, 4)
-        style: dict[str, Any] = {
-            "color": colour(name),
-            "label": name,
-            "markersize": size,
-            "zorder": layer,
-        }
-        axes.plot([case.share(name) for case in cases], range(len(cases)), "o", **style)
-    axes.set_yticks(range(len(cases)), [case.case.case for case in cases], fontsize=8)
+        shares, size = [case.share(name) for case in cases], 8 if name == OURS else 5.5
+        axes.plot(shares, range(len(cases)), "o", color=colour(name), label=name, markersize=size)
+    axes.set_yticks(range(len(cases)), [spelled(case.case.case) for case in cases], fontsize=8)
     axes.set_ylim(len(cases), -1)
     axes.grid(alpha=0.25)
     limit(axes, "x")
@@ -83,13 +79,8 @@ def lines(
     for name in contenders(cases):
         points = sorted((position(c), value(c, name)) for c in cases if name in c.timed)
         width, layer = (2.6, 3) if name == OURS else (1.3, 2)
-        style: dict[str, Any] = {
-            "color": colour(name),
-            "label": name,
-            "linewidth": width,
-            "zorder": layer,
-        }
-        axes.plot(*zip(*points, strict=True), "o-", markersize=2 + width, **style)
+        (line,) = axes.plot(*zip(*points, strict=True), "o-", color=colour(name), label=name)
+        line.set(linewidth=width, markersize=2 + width, zorder=layer)
     logarithmic(axes, "x")
     axes.grid(alpha=0.25)
 
@@ -98,6 +89,8 @@ def logarithmic(axes: Axes, which: str, base: int = 2) -> None:
     """A logarithmic axis with plain numbers on it."""
     getattr(axes, f"set_{which}scale")("log", base=base)
     axis = getattr(axes, f"{which}axis")
+    if base == 10:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda n, _: _short(n)))
     axis.set_minor_formatter(NullFormatter())
 
@@ -112,7 +105,13 @@ def limit(axes: Axes, which: str) -> None:
 
 def label(case: Comparison) -> str:
     operation, _, rest = case.case.case.partition(" ")
-    return f"{operation}\n{rest}"
+    return f"{operation}\n{spelled(rest)}"
+
+
+def spelled(name: str) -> str:
+    """A case's name with its shape as a reader would write it."""
+    shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
+    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name)
 
 
 def _short(number: float) -> str:

@@ -43,7 +43,7 @@ def save(drawing: Drawing, hardware: str, path: Path) -> str:
     if not drawing:
         return ""
     figure, finding = drawing
-    figure.suptitle(fill(finding, 92), x=0.01, ha="left", fontsize=13, fontweight="bold")
+    figure.suptitle(fill(finding, 88), x=0.01, ha="left", fontsize=13, fontweight="bold")
     keys: dict[str, Any] = {}
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
@@ -118,11 +118,14 @@ def throughput(cases: Cases) -> Drawing:
     groups = {title: group for title, group in groups.items() if group}
     figure, panels = charts.canvas(max(map(charts.bars_height, groups.values())), len(groups))
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
-        charts.bars(axes, group)
-        charts.limit(axes, "x")
-        axes.set_title(title)
-        axes.set_yticks(axes.get_yticks(), [case.case.case.split()[2] for case in group])
-    return figure, _finding("On the CPU, float32 softmax runs", cases)
+        charts.bars(axes, group, _billions)
+        axes.set(title=title, xlabel="Billion elements a second (higher is faster)")
+        shapes = [charts.spelled(case.case.case.split()[2]) for case in group]
+        axes.set_yticks(axes.get_yticks(), shapes)
+    if speedups := _span((case.speedup() for case in cases), ".2f"):
+        return figure, f"On the CPU, float32 softmax runs {speedups} times as fast as the best peer"
+    rates = _span((_billions(case, OURS) for case in cases), ".2f")
+    return figure, f"On the CPU, float32 softmax takes {rates} billion elements a second"
 
 
 def training(cases: Cases) -> Drawing:
@@ -148,7 +151,7 @@ def training(cases: Cases) -> Drawing:
     shapes = [f"{_rows(case):,} rows\nof {_width(case):,}" for case in temporary]
     panels[-1].set_yticks(panels[-1].get_yticks(), shapes)
     panels[-1].set(title="cross_entropy", xlabel="Peak memory with the logits (MiB)")
-    lead = "Forward and backward on the largest batch, against eager PyTorch's speed: "
+    lead = f"Speed through autograd at {_rows(sweep[-1]):,} rows, over eager PyTorch's: "
     return figure, lead + "; ".join(findings) if findings else "Forward and backward, in wall time"
 
 
@@ -186,6 +189,10 @@ def _width(case: Comparison) -> int:
 
 def _rows(case: Comparison) -> int:
     return (case.case.elements or 1) // _width(case)
+
+
+def _billions(case: Comparison, contender: str) -> float:
+    return (case.case.elements or 0) / case.seconds(contender) / 1e9
 
 
 def _mebibytes(case: Comparison, contender: str) -> float:
