@@ -256,6 +256,11 @@ def test_a_sweep_of_a_gpu_kernel_says_why_a_point_is_missing():
     assert "1 to 1024" in table.note.iloc[2]
 
 
+@pytest.mark.parametrize("settings", [{"blocks": 64}, {"threads": 1, "vectors": 1, "blocks": 1}])
+def test_settings_that_the_planner_refuses_are_not_called_wrong(settings):
+    assert "is wrong" not in repr(lab.check(lab.library(**settings)))
+
+
 def test_inspection_reads_the_machine_code():
     facts = lab.inspect("warp_shuffles", "register_tile")
     assert "16B" not in facts.loads["warp_shuffles"]

@@ -26,6 +26,7 @@ from numbasoftmax.lab.workbench.variant import (
     Variant,
     card,
     has_gpu,
+    is_refusal,
     timed,
 )
 
@@ -139,7 +140,7 @@ def _compile(variant: Variant, columns: int) -> str:
         for code in variant.code(case, card()):
             code.link("cubin")
     except Exception as error:
-        return "" if "cannot hold" in str(error) else _describe(error)
+        return "" if is_refusal(error) else _describe(error)
     return ""
 
 

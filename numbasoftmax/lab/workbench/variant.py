@@ -136,7 +136,9 @@ class Library(Variant):
                 with plan.forced(**wish):
                     return plain().host if simulated else plain()
             except ValueError as error:
-                raise Skip(str(error)) if "cannot hold" in str(error) else error from None
+                if is_refusal(error):
+                    raise Skip(str(error)) from None
+                raise
 
         return call
 
@@ -216,6 +218,11 @@ def card(architecture: str | None = None) -> plan.Card:
     from numbasoftmax.gpu.memory import device
 
     return device("cuda:0").card
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the planner turned down forced settings, which is no fault of the code's."""
+    return any(words in str(error) for words in ("cannot hold", "cannot be launched"))
 
 
 def timed(operation: str) -> str:
