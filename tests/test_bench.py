@@ -171,6 +171,25 @@ def test_gpu_timing_interleaves_contenders_and_averages_over_their_buffers():
     assert gpu.captured == 1
 
 
+def test_a_very_slow_gpu_call_is_timed_once(monkeypatch):
+    monkeypatch.setattr(timing, "_clock", lambda call, gpu: gpu.seconds([call])[0])
+    gpu, made = Queue(), []
+    found = timing.measure({"slow": [lambda: made.append(gpu.call("slow", 0.7)())] * 8}, gpu)
+    assert (found["slow"].median, len(made), gpu.captured) == (0.7, 2, 0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax_backward", "logsumexp"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_ends_of_a_very_long_row_are_checked(name, strict):
+    inputs = make_inputs(Case(name, (1, 100_003)), CPU)
+    result = np.float32(
+        getattr(reference, name)(*[a for a in (inputs.dy, inputs.x) if a is not None])
+    )
+    assert Sample(inputs).fault(result, strict=strict) is None
+    result.flat[-1] = np.nan
+    assert Sample(inputs).fault(result, strict=strict)
+
+
 def test_buffers_exceed_three_times_the_cache():
     assert [timing.buffer_sets(Queue(), size) for size in (3001, 3000, 400, 1)] == [1, 2, 8, 32]
     assert timing.buffer_sets(CPU, 1) == 1

@@ -49,6 +49,7 @@ class Gpu:
         self.name = checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
         self.cache_bytes: int = checked(driver.cuDeviceGetAttribute(l2, device))
         self.free_bytes: int = checked(driver.cuMemGetInfo())[0]
+        self.spare_bytes = 0  # that may stay cached after `active`, to save allocating them again
 
     def synchronize(self) -> None:
         checked(driver.cuCtxSynchronize())
@@ -94,6 +95,7 @@ class TorchGpu(Gpu):
         import torch
 
         self.torch, self._stream = torch, torch.cuda.Stream()
+        self._first_graph: Any = None  # keeps alive the pool of memory that later graphs share
         torch.cuda.synchronize()  # makes the context current
         super().__init__(self._stream.cuda_stream)
 
@@ -103,16 +105,21 @@ class TorchGpu(Gpu):
         with self.torch.cuda.stream(self._stream):
             yield
         self.synchronize()
-        self.torch.cuda.empty_cache()  # nothing else returns a dead graph's memory
+        if self.torch.cuda.memory_reserved() > self.spare_bytes:
+            self._first_graph = None
+            self.torch.cuda.empty_cache()  # nothing else returns a dead graph's memory
 
     def capture(self, call: Call) -> Call:
         # PyTorch's allocator and random generator must know of the capture.
         graph = self.torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="relaxed")
+        first, self._first_graph = self._first_graph, None  # a failed capture spoils its pool
+        pool = None if first is None else first.pool()
+        graph.capture_begin(pool=pool, capture_error_mode="relaxed")
         try:
             call()
         finally:
             graph.capture_end()
+        self._first_graph = graph if first is None else first
         return graph.replay
 
     def empty(self, shape: Shape, dtype: str) -> Any:

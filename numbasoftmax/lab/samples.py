@@ -28,7 +28,7 @@ class Sample:
             dy = None if inputs.dy is None else self.device.gather(inputs.dy, index)
             rows = _row_numbers(self.case, index)
             places = rows[:, None] if self.case.operation == "logsumexp" else index
-            self.blocks.append((places, *_expected(self.case, x, dy, rows)))
+            self.blocks.append(_thinned(places, *_expected(self.case, x, dy, rows)))
 
     def fault(self, result: Any, *, strict: bool) -> str | None:
         """What is wrong with a result, if anything.
@@ -51,6 +51,15 @@ class Sample:
             if fault:
                 return fault
         return None
+
+
+def _thinned(places: Array, expected: Array, scale: Array | None) -> tuple[Array, Array, Any]:
+    """Of a very long row: both ends, the largest term, and columns at random."""
+    if (width := places.shape[1]) <= SAMPLE:
+        return places, expected, scale
+    size = np.abs(expected) if scale is None else np.fmax(np.abs(expected), scale)
+    chosen = np.r_[:256, width - 256 : width, size.argmax(1), _choose(width, SAMPLE // 4)]
+    return places[:, chosen], expected[:, chosen], None if scale is None else scale[:, chosen]
 
 
 def _rows(case: Case) -> list[Array]:

@@ -23,8 +23,9 @@ Key = TypeVar("Key", bound=Hashable)
 MOST_SETS = 32  # work so small that this many sets fit in the cache is bound by latency anyway
 BATCH = 1e-3  # seconds: long enough to hide the events and the graph's own launch
 QUEUE = 0.01  # seconds of a GPU's calls on the clock: Python runs ahead, as it does in training
-GPU_BUDGET, WALL_BUDGET = 0.015, 0.09  # seconds a contender
+GPU_BUDGET, WALL_BUDGET = 0.01, 0.09  # seconds a contender
 LONGEST_LAP = 0.02  # seconds: a contender this slow gets fewer buffers, which can only help it
+SLOW = 0.05  # seconds: a GPU call this long is timed once, since nothing else counts beside it
 LEAST_ROUNDS = 3
 
 
@@ -77,7 +78,11 @@ class _Batch:
 
     def __init__(self, calls: Sequence[Call], device: Device, on_gpu: bool, capture: bool) -> None:
         _clock(calls[0], device)  # may compile
-        calls = calls[: ceil(LONGEST_LAP / _clock(calls[0], device))]
+        self.count, self.seconds = 1, _clock(calls[0], device)
+        self.timed = on_gpu and self.seconds > SLOW
+        if self.timed:
+            return
+        calls = calls[: ceil(LONGEST_LAP / self.seconds)]
         if len(calls) > 1:
             _clock(partial(_in_turn, calls, len(calls)), device)  # the allocator grows
         once = _clock(partial(_in_turn, calls, len(calls)), device)
@@ -111,10 +116,10 @@ def _gpu_samples(batches: Mapping[Key, _Batch], gpu: Any) -> dict[Key, list[floa
         key
         for turn in range(round(GPU_BUDGET / BATCH))
         for key, batch in batches.items()
-        if turn < LEAST_ROUNDS or turn * batch.seconds < GPU_BUDGET
+        if not batch.timed and (turn < LEAST_ROUNDS or turn * batch.seconds < GPU_BUDGET)
     ]
     queue = [batches[key].run for key in order[:1] + order]  # the first finds the GPU idle
-    samples: dict[Key, list[float]] = {key: [] for key in batches}
+    samples = {key: [batch.seconds] * batch.timed for key, batch in batches.items()}
     for key, seconds in zip(order, gpu.seconds(queue)[1:], strict=True):
         samples[key].append(seconds)
     return samples

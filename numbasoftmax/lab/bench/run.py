@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import date
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,6 +23,7 @@ from numbasoftmax.lab.contenders import Contender
 from numbasoftmax.lab.devices import Device
 from numbasoftmax.lab.results import OURS, Result, Store
 
+ROOM = 16 * 2**30  # of GPU memory, for the largest case and its graphs
 PACKAGES = {
     "cpu": "numbasoftmax numba numpy torch torch_geometric onnxruntime jax scipy",
     "gpu": "numbasoftmax numba-cuda torch triton liger_kernel torch_geometric",
@@ -36,9 +38,18 @@ def benchmark(
     def field(suite: Suite) -> list[Contender]:
         return [contender for contender in suite.contenders if peers or contender.strict]
 
+    def report(stage: str) -> None:
+        nonlocal start
+        tqdm.write(f"{stage}: {time.perf_counter() - start:.0f} s", sys.stderr)
+        start = time.perf_counter()
+
     start = time.perf_counter()
     compile_ahead([(case, entry) for suite, case in work for entry in field(suite)], device)
-    compiled = time.perf_counter()
+    report("compiling ahead")
+    if device.kind == "gpu":
+        gpu: Any = device
+        gpu.spare_bytes = (gpu.free_bytes - ROOM) // 2
+    last = {suite.name: case for suite, case in work}
     stamp = {"date": date.today().isoformat(), "commit": commit, "versions": _versions(device)}
     with tqdm(work, "measuring", unit="case", leave=False, disable=None) as progress:
         for suite, case in progress:
@@ -54,8 +65,8 @@ def benchmark(
             if not _usable(device):
                 tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
                 return
-    ahead, after = compiled - start, time.perf_counter() - compiled
-    print(f"Took {ahead + after:.0f} s, {ahead:.0f} s of it compiling ahead\n", file=sys.stderr)
+            if case == last[suite.name]:
+                report(suite.name)
 
 
 def checkout_commit() -> str:
