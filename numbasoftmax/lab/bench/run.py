@@ -34,6 +34,7 @@ def benchmark(
     work: Sequence[tuple[Suite, Case]], device: Device, store: Store, *, peers: bool, commit: str
 ) -> Iterator[Result]:
     """The results, each case's stored before it is yielded."""
+    start = time.perf_counter()
 
     def field(suite: Suite) -> list[Contender]:
         return [contender for contender in suite.contenders if peers or contender.strict]
@@ -43,7 +44,6 @@ def benchmark(
         tqdm.write(f"{stage}: {time.perf_counter() - start:.0f} s", sys.stderr)
         start = time.perf_counter()
 
-    start = time.perf_counter()
     compile_ahead([(case, entry) for suite, case in work for entry in field(suite)], device)
     report("compiling ahead")
     if device.kind == "gpu":
