@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from cases import bfloat16, float16, float32, normal
 from devices import CPU
-from test_cpu_plan import AVX2, AVX512, softmax_job
+from test_cpu_plan import AVX2, AVX512, plan_afresh, softmax_job
 
 import numbasoftmax as ns
 from numbasoftmax.cpu import launch, machine, plan
-from numbasoftmax.ops import call
 
 ARM = machine.Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 SSE2 = machine.Machine(AVX2.triple, "x86-64", "")
@@ -53,7 +52,7 @@ def test_float16_calls_no_library_without_f16c():
 def test_every_float16_is_converted_without_f16c(monkeypatch):
     oldest = SSE2._replace(triple=machine.host().triple)
     monkeypatch.setattr(plan, "host", lambda: oldest)
-    monkeypatch.setattr(call, "prepare", call.prepare.__wrapped__)
+    plan_afresh(monkeypatch)
     x = np.arange(1 << 16, dtype=np.uint16).view(float16)
     got = ns.dropout(x, 0.25, training=False, mode="downscale_in_infer")
     with np.errstate(invalid="ignore"):

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from cases import arguments_for, bfloat16, coin_flips, float32, normal, poisoned, shifted
+import torch
+from cases import (
+    arguments_for,
+    assert_right,
+    bfloat16,
+    coin_flips,
+    float32,
+    normal,
+    poisoned,
+    shifted,
+)
 from devices import CPU
 
 import numbasoftmax as ns
@@ -22,13 +32,20 @@ class Planned(Exception):
     """Carries a job out of a call, in place of compiling it."""
 
 
+def plan_afresh(patch):
+    """Make every call plan again, and leave the cached plans as they are."""
+    for name, function in list(vars(call).items()):
+        if hasattr(function, "cache_clear"):
+            patch.setattr(call, name, function.__wrapped__)
+
+
 def job_of(function, *arguments, **options):
     def stop(job):
         raise Planned(job)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Planned) as planned:
         patch.setattr(cpu, "prepare", stop)
-        patch.setattr(call, "prepare", call.prepare.__wrapped__)
+        plan_afresh(patch)
         function(*arguments, **options)
     return planned.value.args[0]
 
@@ -51,7 +68,8 @@ def traits(spec):
         ((4096, 197), -1, "rows", "rows", "long"),
         ((256, 2048), -1, "rows", "rows", "long overlapped"),
         ((512, 50257), -1, "rows", "rows", "long overlapped streams"),
-        ((8, 262144), -1, "rows", "rows", "long overlapped"),
+        ((64, 262144), -1, "rows", "rows", "long overlapped streams"),
+        ((8, 128256), -1, "split", "rows", "long parks"),
         ((1, 128256), -1, "split", "rows", "long parks"),
         ((1, 2**24), -1, "split", "rows", "long streams"),
         ((8, 21, 65536), 1, "columns", "columns", "staged"),
@@ -67,7 +85,7 @@ def test_the_plan_for_a_shape(machine, shape, axis, strategy, layout, expected):
     assert traits(chosen.spec) == set(expected.split())
 
 
-@pytest.mark.parametrize(("rows", "most"), [(1, 3), (16, 4), (1000, 12)])
+@pytest.mark.parametrize(("rows", "most"), [(1, 3), (16, 5), (1000, 12)])
 @pytest.mark.parametrize("machine", [AVX2, AVX512], ids=["avx2", "avx512"])
 def test_a_growing_width_needs_few_kernels(machine, rows, most):
     assert len({plan(softmax_job((rows, w)), machine).spec for w in range(2, 1200)}) <= most
@@ -86,7 +104,7 @@ def specs(monkeypatch):
     """The specs that a test's calls are planned with. Small results are streamed too."""
     prepare, planned = cpu.prepare, []
     monkeypatch.setattr(planning, "STREAM_FROM", 1 << 16)
-    monkeypatch.setattr(call, "prepare", call.prepare.__wrapped__)
+    plan_afresh(monkeypatch)
     monkeypatch.setattr(cpu, "prepare", lambda job: planned.append(plan(job).spec) or prepare(job))
     return planned
 
@@ -121,6 +139,14 @@ def test_the_bits_do_not_depend_on_where_out_lies(specs):
     assert len(results) == 1 and specs[0].streams
 
 
+def test_a_tensor_that_starts_between_elements_is_not_streamed_to(specs):
+    x = normal(WIDE)
+    out = torch.frombuffer(bytearray(x.nbytes + 1), dtype=torch.float32, offset=1).view(WIDE)
+    ns.softmax(torch.from_numpy(x), out=out)
+    assert specs[0].streams
+    assert_right("softmax", {"x": x}, out.numpy())
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((5, 70_001), -1), ((5000, 37), 0)])
 def test_parked_pieces_with_far_apart_peaks(specs, shape, axis):
     x = normal(shape)
@@ -140,7 +166,7 @@ def test_short_axes_fill_the_lanes(specs, shape, axis, layout):
     assert specs[0].layout.name == layout
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((8, 262_144), -1), ((2000, 80), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((16, 262_144), -1), ((2000, 160), 0)])
 def test_many_blocks_of_equal_terms_do_not_drift(shape, axis):
     x = np.full(shape, -0.1, float32)
     np.moveaxis(x, axis, -1)[:, 0] = 0

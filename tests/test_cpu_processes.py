@@ -9,10 +9,10 @@ import numba
 import numpy as np
 import pytest
 from cases import arguments_for, assert_right, normal
+from test_cpu_plan import plan_afresh
 
 import numbasoftmax as ns
 from numbasoftmax.cpu import launch
-from numbasoftmax.ops import call
 
 PROLOGUE = """
 import os, threading, numba, numpy as np, numbasoftmax as ns
@@ -73,6 +73,20 @@ def test_a_forked_child_starts_its_own_threads_even_during_a_call(cache):
     succeed(start(program, cache))
 
 
+def test_python_exits_cleanly_while_a_daemon_thread_is_in_a_kernel(cache):
+    program = """
+        large, started = np.tile(x, (100, 1)), threading.Event()
+        def again():
+            while True:
+                ns.softmax(large)
+                started.set()
+
+        threading.Thread(target=again, daemon=True).start()
+        started.wait()
+    """
+    succeed(start(program, cache))
+
+
 @pytest.mark.parametrize("module", ["workqueue", "omppool", "tbbpool"])
 def test_four_python_threads_under_each_threading_layer(cache, module):
     pytest.importorskip(f"numba.np.ufunc.{module}", exc_type=ImportError)
@@ -127,9 +141,9 @@ def test_the_same_bits_with_any_number_of_threads(monkeypatch, name, shape, opti
 def as_a_new_process(monkeypatch, folder):
     """Call softmax with no kernel in memory."""
     monkeypatch.setenv("NUMBASOFTMAX_CACHE_DIR", str(folder))
-    monkeypatch.setattr(call, "prepare", getattr(call.prepare, "__wrapped__", call.prepare))
+    plan_afresh(monkeypatch)
     launch._compiled.cache_clear()
-    arguments = {"x": normal((3, 5)), "axis": (1,)}
+    arguments = {"x": normal((3, 5))}
     assert_right("softmax", arguments, ns.softmax(**arguments))
 
 

@@ -24,6 +24,8 @@ GRAIN = 1 << 15  # elements that a thread takes at a time
 OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps nothing
 HUGE_PAGE = 1 << 21
 
+Stages = list[tuple[int, int, int]]
+_SHAPE = np.dtype(SHAPE)
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 
@@ -53,12 +55,13 @@ def runner(job: Job) -> Runner:
 
     # The frame has the addresses of `axes`, so each function keeps them alive.
     def run_small(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
-        kernel(pack(*addresses, *scalars, 0, shape), scratch.address, stage, 0, units)
+        own, _memory = scratch.held
+        kernel(pack(*addresses, *scalars, 0, shape), own, stage, 0, units)
 
     def run(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
         if out:
             _ask_for_huge_pages(addresses[out[0]], out[1])
-        own = scratch.address
+        own, _memory = scratch.held
         notes = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
         shared = own + ROOMS + ROOM if notes is None else notes.ctypes.data  # pieces need one room
         frame = pack(*addresses, *scalars, shared, shape)
@@ -119,10 +122,6 @@ def _shape(job: Job, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> byte
     return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes()
 
 
-_SHAPE = np.dtype(SHAPE)
-Stages = list[tuple[int, int, int]]
-
-
 def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:
     """Each stage with its units and grain: where a thread takes whole tiles, and where pieces."""
     spec, tiles, pieces = chosen.spec, sizes["tiles"], sizes["pieces"]
@@ -130,9 +129,8 @@ def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:
     units = tiles * pieces
     grain = max(1, min(GRAIN // (strips * spec.layout.span * chosen.piece), units // 16))
     if spec.segmented:
-        stages = [
-            (stage, units, grain) for stage in (SUMMARISE, MERGE, WRITE)[: 3 if pieces > 1 else 1]
-        ]
+        stages = [(SUMMARISE, units, grain)]
+        stages += [(MERGE, units, grain), (WRITE, units, grain)] * (pieces > 1)
         return stages, stages
     if spec.overlapped:
         grain = max(grain, OVERLAPPED)

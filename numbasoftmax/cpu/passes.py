@@ -14,7 +14,7 @@ from .simd.compiler import inline
 from .simd.frame import Cursor
 from .simd.memory import peek, poke
 from .simd.vectors import Vector, Vectors, full_like, larger, plus, smaller, where
-from .spec import PEAKS, RESULT, SUMMARISE, TERMS, WHOLE, WRITE
+from .spec import LINE, PEAKS, RESULT, SUMMARISE, TERMS, WHOLE, WRITE
 from .tiles import Stretch, Tile, cursor_at, cut, sweep, within
 from .walk import walk
 
@@ -113,7 +113,8 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
     at = cursor_at(job, stretch, start, job.everywhere)
     head = smaller(start + to_line(at.out), stop)
     tail = larger(stop - past_line(cursor_at(job, stretch, stop, job.everywhere).out), head)
-    if address_of(at.out) == address_of(at.x):
+    aligned = address_of(cursor_at(job, stretch, head, job.everywhere).out) % LINE == 0
+    if address_of(at.out) == address_of(at.x) or not aligned:  # a tensor may start at any byte
         tail = head
     bounds = start, head, tail, stop
     for part in range(3):

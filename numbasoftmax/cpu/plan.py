@@ -12,18 +12,19 @@ from .operations import OPERATIONS, Operation
 from .spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
-SMALL = 1 << 12  # a job that is not worth a kernel of its own
+TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and for their sizes
 TILE = 1 << 11  # its input, its buffer, its result and the next input fit the first cache
 COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of memory
 SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
-FEW_ROWS = 8
+
+FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
 
 # Sizes in vectors.
 LONG = 8  # in a shorter row, a mask costs less than a branch that is hard to foresee
 PIECE = 1 << 10  # so large that its notes are under 1% of it
 COLUMN_PIECE = 256
 COLUMN_BLOCK = 8  # the lines of memory that a tile reads side by side
-COLUMN_STRIPS = 64
+COLUMN_RUN = 4  # the fewest strips side by side, when tiles are narrowed to share them out
 MOST_BLOCKS = 512  # in a piece: float64 drifts by 7e-17 an addition
 
 # Sizes in bytes.
@@ -47,14 +48,21 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Plan:
-    strategy: str
     spec: Spec
     job: Job  # with the axis of the batch that tiles lie along moved to the end
     passed: int  # the axes that it was moved past
     strips: int  # in a tile
-    block: int  # columns
-    piece: int  # columns
+    block: int  # the columns in a running sum
+    piece: int  # the columns in a unit of work
     ahead: tuple[int, int]  # the rows and columns from a vector to the one that it prefetches
+
+    @property
+    def strategy(self) -> str:
+        if self.spec.segmented:
+            return "segments"
+        if self.spec.split:
+            return "split"
+        return self.spec.layout.name if self.spec.operation.sums else "pointwise"
 
     @property
     def reason(self) -> str:
@@ -79,8 +87,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     split = operation.sums > 0 and piece < job.columns and not segmented
     out = job.get("out")
     row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
-    parks = split and operation.name == "softmax" and out is not None and out.dtype == compute
-    parks = parks and 0 < strips * layout.span * row_bytes <= PARK_UP_TO
+    parks = split and _can_park(job, layout) and strips * layout.span * row_bytes <= PARK_UP_TO
     wide = along and job.row[-1] > block
     cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
     plain = along and access.get("x") == DENSE and not {"mask", "bias"} & set(access)
@@ -103,10 +110,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         smoothed=job.smoothed,
         accumulate=job.accumulate,
     )
-    strategy = "split" if split else layout.name if operation.sums else "pointwise"
-    ahead = _ahead(job, spec, strips, block, piece)
-    strategy = "segments" if segmented else strategy
-    return Plan(strategy, spec, job, passed, strips, block, piece, ahead)
+    return Plan(spec, job, passed, strips, block, piece, _ahead(job, spec, strips, block, piece))
 
 
 def _operation(job: Job) -> Operation:
@@ -128,8 +132,9 @@ def _moved(job: Job, passed: int) -> Job:
 
 def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
     """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
-    if job.rows * job.columns <= SMALL:
-        return 0, _layouts(job, lanes, segmented)[0]
+    if (size := job.rows * job.columns) <= SMALL:
+        general = _layouts(job, lanes, segmented)[: 1 if size <= TINY else 2]
+        return 0, min(general, key=lambda layout: _cost(job, layout))
     near = [k for k in range(len(job.batch)) if prod(job.batch[len(job.batch) - k :]) < STRIPS]
     options = [(k, way) for k in near for way in _layouts(_moved(job, k), lanes, segmented)]
     return min(options, key=lambda option: _cost(_moved(job, option[0]), option[1]))
@@ -167,20 +172,36 @@ def _cost(job: Job, layout: Layout) -> float:
 def _tile(job: Job, layout: Layout, operation: Operation, size: int) -> tuple[int, int, int]:
     """The strips in a tile, and the columns in a block and in a piece, for vectors of `size`."""
     lanes, vectors, side_by_side = len(layout.lanes), _vectors(job, layout), layout.depth == 1
-    block = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK)
+    block, piece = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK), job.columns
     if side_by_side and _aliases(job):
         block //= 4 if job.get("dy") else 2
-    blocks = job.columns // job.row[-1] * ceil_div(job.row[-1], block)
-    fits = blocks <= MOST_BLOCKS and vectors * size <= BUFFER // (16 if side_by_side else 1)
-    few = job.rows < FEW_ROWS * layout.span and vectors * lanes > SHARED_FROM
-    piece = job.columns
-    if few or not fits or (vectors > PIECE and not operation.sums):
+    if _is_cut(job, layout, block, size) or (vectors > PIECE and not operation.sums):
         vectors = COLUMN_PIECE if side_by_side else PIECE
         piece = min(vectors * layout.depth, job.row[-1] * BLOCK)
     strips = TILE // (vectors * lanes)
     if side_by_side:
-        strips = max(strips, min(COLUMN_TILE // (vectors * lanes), COLUMN_STRIPS))
+        shared = job.rows * ceil_div(job.columns, piece) // (lanes * ENOUGH_TILES)
+        strips = max(strips, min(COLUMN_TILE // (vectors * lanes), max(shared, COLUMN_RUN)))
     return max(1, min(strips, STRIPS, ceil_div(job.batch[-1], layout.span))), block, piece
+
+
+def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
+    vectors = _vectors(job, layout)
+    kept = vectors * size  # the bytes of a strip in the buffer
+    return (
+        kept > (BUFFER // 16 if layout.depth == 1 else BUFFER)  # columns need a wide tile
+        or job.columns // job.row[-1] * ceil_div(job.row[-1], block) > MOST_BLOCKS
+        or (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM)
+        # A buffer this large leaves the second cache, so `out` is as good a place, if it is cached.
+        or (kept > BUFFER // 4 and job.rows * kept < STREAM_FROM and _can_park(job, layout))
+    )
+
+
+def _can_park(job: Job, layout: Layout) -> bool:
+    out = job.get("out")
+    if job.operation != "softmax" or out is None:
+        return False
+    return out.dtype == job.compute and layout.access(out) == DENSE
 
 
 def _aliases(job: Job) -> bool:

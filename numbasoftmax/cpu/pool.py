@@ -97,11 +97,15 @@ def _aligned(memory: np.ndarray) -> int:
 
 
 class _Scratch(threading.local):
-    """A thread's own memory. Only the pages that its tiles touch are ever backed."""
+    """A thread's own memory. Only the pages that its tiles touch are ever backed.
+
+    A caller holds the array beside its address: at exit, Python frees a daemon thread's
+    `threading.local` even while that thread is in a kernel.
+    """
 
     def __init__(self) -> None:
-        self.memory = np.empty(SCRATCH + APART, np.uint8)
-        self.address = _aligned(self.memory)
+        memory = np.empty(SCRATCH + APART, np.uint8)
+        self.held = _aligned(memory), memory
 
 
 scratch = _Scratch()
@@ -124,8 +128,9 @@ class _Pool:
         self.bells: list[threading.Lock] = []  # a helper sleeps on its bell while that is locked
 
     def serve(self, me: int, bell: threading.Lock) -> None:
+        own, _memory = scratch.held
         while bell.acquire():
-            _compiled()(self.board, me, scratch.address, None, None, 0)
+            _compiled()(self.board, me, own, None, None, 0)
 
     def wake(self, helpers: int) -> None:
         while len(self.bells) < helpers:

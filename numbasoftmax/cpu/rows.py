@@ -103,7 +103,7 @@ def _turn(job: Frame, stage: int, number: int) -> tuple[int, int, int]:
         return index, turn, SUMMARISE
     if turn == job.pieces:
         return index, 0, MERGE
-    return index, turn - job.pieces - 1, WRITE
+    return index, 2 * job.pieces - turn, WRITE  # backwards, since the last pieces are in cache
 
 
 @inline
