@@ -28,11 +28,16 @@ def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Fig
     return figure, row
 
 
+def number(value: float) -> str:
+    """Two decimals; fewer for a large value, and more for one that would read as 0."""
+    return f"{value:.{0 if value >= 10 else 2 if value >= 0.01 else 3}f}"
+
+
 def bars(
     axes: Axes,
     cases: Sequence[Comparison],
     value: Value = Comparison.share,
-    form: Callable[[float], str] = "{:.2f}".format,
+    form: Callable[[float], str] = number,
 ) -> None:
     """A group of labelled bars a case, the first on top."""
     order, centres, place = contenders(cases), [], 0.0

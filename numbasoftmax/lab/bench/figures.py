@@ -88,7 +88,7 @@ def headline(cases: Cases) -> Drawing:
     finding = f"Softmax runs at {_span((c.share() for c in cases), '.0%')} of the copy limit"
     finding += f" from {min(widths):,} to {max(widths):,} columns"
     named = [case for case in cases if case.case.suite != "widths"]  # where every peer ran
-    if peers := _span((case.share(case.best_peer) for case in named), ".0%"):
+    if peers := _span((case.share(case.best_peer) for case in named), "{:.0%}".format):
         finding += f"; the best peer at {peers}"
     return figure, finding
 
@@ -122,9 +122,9 @@ def throughput(cases: Cases) -> Drawing:
         axes.set(title=title, xlabel="Billion elements a second (higher is faster)")
         shapes = [charts.spelled(case.case.case.split()[2]) for case in group]
         axes.set_yticks(axes.get_yticks(), shapes)
-    if speedups := _span((case.speedup() for case in cases), ".2f"):
+    if speedups := _span((case.speedup() for case in cases), charts.number):
         return figure, f"On the CPU, float32 softmax runs {speedups} times as fast as the best peer"
-    rates = _span((_billions(case, OURS) for case in cases), ".2f")
+    rates = _span((_billions(case, OURS) for case in cases), charts.number)
     return figure, f"On the CPU, float32 softmax takes {rates} billion elements a second"
 
 
@@ -178,7 +178,7 @@ def cliffs(cases: Cases) -> Drawing:
 
 def _finding(subject: str, cases: Cases) -> str:
     finding = f"{subject} at {_span((case.share() for case in cases), '.0%')} of the copy limit"
-    if speedups := _span((case.speedup() for case in cases), ".2f"):
+    if speedups := _span((case.speedup() for case in cases), charts.number):
         finding += f", {speedups} times as fast as the best peer"
     return finding
 
@@ -204,10 +204,10 @@ def _behind(cases: Cases) -> list[Comparison]:
     return [case for case in cases if case.speedup() * BEHIND < 1]
 
 
-def _span(values: Iterable[float], form: str) -> str:
+def _span(values: Iterable[float], form: Callable[[float], str]) -> str:
     """Such as "93% to 99%"; "" for no values."""
     known = sorted(filter(isfinite, values))
-    return " to ".join(dict.fromkeys(format(value, form) for value in known[:1] + known[-1:]))
+    return " to ".join(dict.fromkeys(form(value) for value in known[:1] + known[-1:]))
 
 
 def _in(suite: str) -> Callable[[Result], bool]:
