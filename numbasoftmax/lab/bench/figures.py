@@ -85,10 +85,10 @@ def headline(cases: Cases) -> Drawing:
         charts.limit(axes, "y")
         axes.label_outer()
     widths = [_width(case) for case in cases]
-    finding = f"Softmax runs at {_span((c.share() for c in cases), '.0%')} of the copy limit"
+    finding = f"Softmax runs at {_span((c.share() for c in cases), _percent)} of the copy limit"
     finding += f" from {min(widths):,} to {max(widths):,} columns"
     named = [case for case in cases if case.case.suite != "widths"]  # where every peer ran
-    if peers := _span((case.share(case.best_peer) for case in named), "{:.0%}".format):
+    if peers := _span((case.share(case.best_peer) for case in named), _percent):
         finding += f"; the best peer at {peers}"
     return figure, finding
 
@@ -177,7 +177,7 @@ def cliffs(cases: Cases) -> Drawing:
 
 
 def _finding(subject: str, cases: Cases) -> str:
-    finding = f"{subject} at {_span((case.share() for case in cases), '.0%')} of the copy limit"
+    finding = f"{subject} at {_span((case.share() for case in cases), _percent)} of the copy limit"
     if speedups := _span((case.speedup() for case in cases), charts.number):
         finding += f", {speedups} times as fast as the best peer"
     return finding
@@ -202,6 +202,10 @@ def _mebibytes(case: Comparison, contender: str) -> float:
 
 def _behind(cases: Cases) -> list[Comparison]:
     return [case for case in cases if case.speedup() * BEHIND < 1]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}"
 
 
 def _span(values: Iterable[float], form: Callable[[float], str]) -> str:
