@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from .layout import Shape, dense_strides, slowest_first
@@ -60,7 +59,7 @@ class Kind:
 
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         """A function that makes an array with the dense layout `new`, beside its argument."""
-        dtype, order = np.dtype(new.dtype), slowest_first(new.shape, new.strides)
+        dtype, order = numpy_dtype(new.dtype), slowest_first(new.shape, new.strides)
         shape, back = tuple(new.shape[a] for a in order), tuple(map(int, np.argsort(order)))
         if order == sorted(order):
             return lambda array: self.empty(array, shape, dtype)
@@ -196,7 +195,7 @@ class NumbaDevice(DeviceKind):
         return int(array.stream)
 
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
-        dtype, ordinal = np.dtype(new.dtype), int(new.device.removeprefix("cuda:"))
+        dtype, ordinal = numpy_dtype(new.dtype), int(new.device.removeprefix("cuda:"))
         strides = tuple(stride * dtype.itemsize for stride in new.strides)
 
         def allocate(array: Array) -> Array:
@@ -228,11 +227,19 @@ def kind_of(array: Any) -> Kind | None:
     return KINDS.get(cls)
 
 
+def numpy_dtype(dtype: Any) -> np.dtype:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes  # only now: it takes longer to import than Numba
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype)
+
+
 def dtype_name(dtype: Any) -> str:
     """The name of a NumPy or PyTorch type."""
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return np.dtype(dtype).name
+    return numpy_dtype(dtype).name
 
 
 def allocator(like: Layout, shape: Shape, dtype: str) -> Callable[[Array], Array]:

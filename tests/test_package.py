@@ -15,8 +15,13 @@ from numbasoftmax import accuracy
 def test_importing_loads_no_framework_plotting_or_cuda():
     code = "import sys, numbasoftmax; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda"} & set(loaded)
+    assert not {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda", "ml_dtypes"} & set(loaded)
     assert not [name for name in loaded if name.startswith("cuda.bindings")]
+
+
+def test_cpu_bfloat16_needs_no_import_of_the_callers():
+    code = "import numbasoftmax as ns; print(ns.softmax([0.0, 0.0], dtype='bfloat16').dtype)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "bfloat16\n"
 
 
 def test_the_public_names():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import cpu
-from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of
+from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
 from ..gpu import launch, memory
 from ..job import FLOATS, ITEMSIZE, Runner, Scalars
 from ..layout import broadcast, extent
@@ -181,7 +181,7 @@ def _fill(
     for (name, layout), address in zip(outputs.items(), addresses[-len(outputs) :], strict=True):
         if math.prod(layout.shape):
             value = 0 if name == "gap" else of_nothing.get(operation, -math.inf)
-            values = np.full(layout.shape, value, layout.dtype)
+            values = np.full(layout.shape, value, numpy_dtype(layout.dtype))
             if layout.device == HOST:
                 ctypes.memmove(address, values.ctypes.data, values.nbytes)
             else:
