@@ -65,6 +65,7 @@ def recorded(tmp_path, monkeypatch):
     times = {"online": 4000, "register_tile": 2000, OURS: 1990, COPY: 1000}
     rows = [row(contender=name, nanoseconds=time) for name, time in times.items()]
     results.Store(tmp_path, "Test card").add(rows)
+    results.Store(tmp_path, "Part").add(replace(row, hardware="Part") for row in rows[2:])
     monkeypatch.setattr(results, "recorded", lambda: tmp_path)
 
 

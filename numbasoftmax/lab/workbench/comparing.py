@@ -97,13 +97,13 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
 
 
 def _recorded(case: Case, variants: Sequence[Variant]) -> list[Result]:
-    """The rows of one card. A variant of the user's never borrows the time of its namesake."""
+    """From the card with the most of them. A user's variant never borrows its namesake's time."""
     known = [v for v in variants if v.device is None or v in RUNGS.values()]
     names = {COPY, *(variant.name for variant in known)}
     for stored in (case, replace(case, out=False)):
         rows = [r for r in results.read_folder(results.recorded()) if r.case == stored.name]
         if rows := [row for row in rows if row.device == "gpu" and row.contender in names]:
-            return [row for row in rows if row.hardware == rows[0].hardware]
+            return max(results.by_case(rows).values(), key=len)
     return []
 
 
