@@ -15,7 +15,8 @@ from numbasoftmax import accuracy
 def test_importing_loads_no_framework_plotting_or_cuda():
     code = "import sys, numbasoftmax; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda", "ml_dtypes"} & set(loaded)
+    heavy = {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda", "ml_dtypes"}
+    assert not heavy & set(loaded)
     assert not [name for name in loaded if name.startswith("cuda.bindings")]
 
 
