@@ -43,7 +43,7 @@ def test_the_command_draws_every_figure_and_titles_state_the_data(tmp_path):
         assert f"({name}.png)" in index
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert "80% of the copy limit from 8 to 1,048,576 columns" in index
-    assert "Dropout runs at 80% of the copy limit, 2.00 times as fast" in index
+    assert "Dropout runs at 80% of the copy limit, 2.00 times as fast as PyTorch" in index
     assert "ahead in 0 of 208 random cases" in index
     assert "[A card](a-card.md)" in index
     assert "| 0.80    | 2.00 " in (tmp_path / "a-chip.md").read_text(encoding="utf-8")

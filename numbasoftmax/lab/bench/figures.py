@@ -179,7 +179,8 @@ def cliffs(cases: Cases) -> Drawing:
 def _finding(subject: str, cases: Cases) -> str:
     finding = f"{subject} at {_span((case.share() for case in cases), _percent)} of the copy limit"
     if speedups := _span((case.speedup() for case in cases), charts.number):
-        finding += f", {speedups} times as fast as the best peer"
+        peer, *others = {case.best_peer for case in cases} - {""}
+        finding += f", {speedups} times as fast as {'the best peer' if others else peer}"
     return finding
 
 

@@ -18,9 +18,10 @@ def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -
     """The tables of one machine's results, and its overview plot."""
     hardware = results[0].hardware
     page, picture = (folder / f"{slug(hardware)}{suffix}" for suffix in (".md", ".png"))
-    runs = dict.fromkeys((row.date, row.commit, row.versions) for row in results)
+    timed = [row for row in results if row.nanoseconds]
+    runs = dict.fromkeys((row.date, row.commit, row.versions, row.note) for row in timed)
     parts = [NOTICE, f"# {hardware}", KEY, tables.report(results), "## Runs"]
-    parts.append(tables.table(["Date", "Commit", "Versions"], list(runs)))
+    parts.append(tables.table(["Date", "Commit", "Versions", "Note"], list(runs)))
     written = [page]
     if plots:
         from numbasoftmax.lab.bench.figures import overview, save
