@@ -16,6 +16,7 @@ TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and f
 TILE = 1 << 11  # its input, its buffer, its result and the next input fit the first cache
 COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of memory
 SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
+STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
 
 FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
 
@@ -105,7 +106,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         split=split,
         parks=parks,
         staged=operation.peaked and not (plain or segmented),
-        streams=wide and cold,
+        streams=along and job.row[-1] >= STREAM_RUN and cold,
         scaled=job.scaled,
         smoothed=job.smoothed,
         accumulate=job.accumulate,
