@@ -8,6 +8,7 @@ from cases import (
     assert_right,
     bfloat16,
     coin_flips,
+    combinations,
     float32,
     normal,
     poisoned,
@@ -66,6 +67,7 @@ def traits(spec):
         ((65536, 3), -1, "packed", "packed", "staged"),
         ((65536, 10), -1, "rows", "rows", ""),
         ((4096, 197), -1, "rows", "rows", "long"),
+        ((16384, 512), -1, "rows", "rows", "long streams"),
         ((256, 2048), -1, "rows", "rows", "long overlapped"),
         ((512, 50257), -1, "rows", "rows", "long overlapped streams"),
         ((64, 262144), -1, "rows", "rows", "long overlapped streams"),
@@ -164,6 +166,21 @@ def test_parked_pieces_with_far_apart_peaks(specs, shape, axis):
 def test_short_axes_fill_the_lanes(specs, shape, axis, layout):
     CPU.check("softmax", x=normal(shape), axis=axis)
     assert specs[0].layout.name == layout
+
+
+def crowded(array):
+    """A transposed copy whose columns are 1,024 elements apart."""
+    copy = np.empty((array.shape[1], 1024), array.dtype).T[: len(array)]
+    copy[...] = array
+    return copy
+
+
+@combinations("name width", ["softmax_backward", "softmax", "cross_entropy_with_grad"], [333, 4200])
+def test_rows_take_turns_when_a_transposed_operand_crowds_the_cache(specs, name, width):
+    arguments = arguments_for(name, normal((70, width)), out=poisoned((70, width)))
+    key = next(key for key in ("dy", "x", "logits") if key in arguments)
+    CPU.check(name, **arguments | {key: crowded(arguments[key])})
+    assert [spec.split for spec in specs if spec.crossed] == [width > 4096]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((16, 262_144), -1), ((2000, 160), 0)])

@@ -6,7 +6,7 @@ The number of threads plays no part, so it cannot change a result's bits.
 from dataclasses import dataclass, replace
 from math import prod
 
-from ..job import ITEMSIZE, Job
+from ..job import ITEMSIZE, POSITION, Job
 from .machine import Machine, host
 from .operations import OPERATIONS, Operation
 from .spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
@@ -16,6 +16,7 @@ TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and f
 TILE = 1 << 11  # its input, its buffer, its result and the next input fit the first cache
 COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of memory
 SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
+CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second cache holds
 STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
 
 FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
@@ -34,7 +35,7 @@ STREAM_FROM = 1 << 24  # an `out` that is more than the caches will keep for the
 PARK_UP_TO = 1 << 23  # a tile that is still in cache when its sums are known
 
 # Costs, where the three passes over one vector cost 1.
-GATHER_COST, STRIP_COST, TILE_COST = 2, 1.5, 16
+GATHER_COST, SCATTER_COST, STRIP_COST, TILE_COST = 2, 2.2, 1.5, 16
 
 REASONS = {
     "rows": "Each row is read along its length, a few rows at a time, and stays in cache.",
@@ -78,8 +79,12 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
     passed, layout = _arrange(job, lanes, segmented)
     job = _moved(job, passed)
+    crossed = not segmented and _is_crossed(job, layout)
     if segmented:
         strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
+    elif crossed:
+        strips, block = min(STRIPS, job.batch[-1]), CROSS_BLOCK
+        piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
     else:
         strips, block, piece = _tile(job, layout, operation, machine.vector_bytes)
 
@@ -89,7 +94,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     out = job.get("out")
     row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
     parks = split and _can_park(job, layout) and strips * layout.span * row_bytes <= PARK_UP_TO
-    wide = along and job.row[-1] > block
+    run = job.row[-1] if along and not crossed else 0  # what is walked without a break
     cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
     plain = along and access.get("x") == DENSE and not {"mask", "bias"} & set(access)
     spec = Spec(
@@ -101,12 +106,13 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         segmented=segmented,
         nested=nested,
         long=along and job.row[-1] >= LONG * lanes,
+        crossed=crossed,
         blocked=segmented or nested or job.columns > block,
-        overlapped=wide and out is not None and operation.sums > 0 and not (split or nested),
+        overlapped=run > block and out is not None and operation.sums > 0 and not (split or nested),
         split=split,
         parks=parks,
         staged=operation.peaked and not (plain or segmented),
-        streams=along and job.row[-1] >= STREAM_RUN and cold,
+        streams=run >= STREAM_RUN and cold,
         scaled=job.scaled,
         smoothed=job.smoothed,
         accumulate=job.accumulate,
@@ -163,9 +169,10 @@ def _vectors(job: Job, layout: Layout) -> int:
 def _cost(job: Job, layout: Layout) -> float:
     """Of one row."""
     moving = [o for o in job.operands if o.name != "offsets" and (o.row[-1] or o.name == "x")]
-    gathers = sum(layout.access(operand) == SCATTERED for operand in moving)
+    scattered = [operand.name for operand in moving if layout.access(operand) == SCATTERED]
+    moves = sum(SCATTER_COST if name == "out" else GATHER_COST for name in scattered)
     runs = job.columns // job.row[-1]
-    strip = _vectors(job, layout) * (1 + GATHER_COST * gathers) + runs * STRIP_COST
+    strip = _vectors(job, layout) * (1 + moves) + runs * STRIP_COST
     strips = ceil_div(job.batch[-1], layout.span)
     return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) / job.batch[-1]
 
@@ -184,6 +191,15 @@ def _tile(job: Job, layout: Layout, operation: Operation, size: int) -> tuple[in
         shared = job.rows * ceil_div(job.columns, piece) // (lanes * ENOUGH_TILES)
         strips = max(strips, min(COLUMN_TILE // (vectors * lanes), max(shared, COLUMN_RUN)))
     return max(1, min(strips, STRIPS, ceil_div(job.batch[-1], layout.span))), block, piece
+
+
+def _is_crossed(job: Job, layout: Layout) -> bool:
+    """Whether an operand is transposed, with a stride that crowds a row into a few sets of the
+    caches. Its lines would be gone before the next row came for its part of them."""
+    if layout.name != "rows" or len(job.row) > 1 or job.rows * job.columns <= SMALL:
+        return False
+    across = (o for o in job.operands if o.dtype != POSITION and abs(o.batch[-1]) == 1)
+    return any(o.row[-1] and o.row[-1] * ITEMSIZE[o.dtype] % (PAGE // 4) == 0 for o in across)
 
 
 def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
@@ -214,6 +230,8 @@ def _aliases(job: Job) -> bool:
 def _ahead(job: Job, spec: Spec, strips: int, block: int, piece: int) -> tuple[int, int]:
     if spec.segmented:
         return 0, ceil_div(TILE, job.rows)
+    if spec.crossed:
+        return 0, 2 * block
     if spec.layout.depth == 1:
         return (8 * spec.lanes, 0) if _aliases(job) else (0, block)
     return (0, piece) if piece < job.columns else (strips * spec.layout.span, 0)

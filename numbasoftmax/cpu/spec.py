@@ -69,6 +69,7 @@ class Spec:
     nested: bool  # a row has several axes
     long: bool  # rows are walked two vectors at a time, and no further than their limits
     blocked: bool  # a strip may have several blocks
+    crossed: bool  # an operand is transposed, so a tile's rows take turns, a short block each
     overlapped: bool  # a tile is written while the next is summed
     split: bool  # rows are cut into pieces
     parks: bool  # the exponentials of a piece wait in `out` until the sums are known

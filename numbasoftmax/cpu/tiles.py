@@ -86,9 +86,9 @@ def recall(tile: Tile, strip: int) -> tuple[Vector, Vectors]:
 
 @inline
 def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
-    """Call `visit` on each stretch. Unless `by_block`, a row that has its own vectors is one."""
+    """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one."""
     job = tile.job
-    block = tile.block if job.blocked and (by_block or not job.along) else tile.stop
+    block = tile.block if job.blocked and (by_block or job.crossed or not job.along) else tile.stop
     slot, begin, number = tile.buffer, tile.start, 0
     while begin < tile.stop:
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
