@@ -75,7 +75,7 @@ MORE_CALLS = {
     "logsumexp, masked": lambda x, bias: nst.logsumexp(x, 1, mask=counting(x, x.shape) % 4 > 0),
     "logsumexp of everything": lambda x, bias: nst.logsumexp(x, None),
     "sequence_softmax, heads": lambda x, bias: nst.sequence_softmax(
-        x.flatten(0, 1), counting(x, (3,)) * x.shape[1], temperature=0.7
+        x.flatten(0, 1), counting(x, (x.shape[0] + 1,)) * x.shape[1], temperature=0.7
     ),
     "dropout, shared": lambda x, bias: nst.dropout(x.mT, seed=1, axis=(0, 1), return_mask=True)[0],
     "dropout, inference": lambda x, bias: nst.dropout(x, training=False, mode="downscale_in_infer"),
