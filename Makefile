@@ -1,6 +1,10 @@
 # Each target makes its own environment, and makes it again when pyproject.toml changes.
 PYTHON ?= python3
 
+# Most installed modules are never imported, so Python compiles them on first use and pip does not.
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 # The extra for the newest CUDA that the NVIDIA driver can run; none without a driver.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
@@ -29,5 +33,5 @@ lab: .venv-lab/ready
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	$(@D)/bin/python $(PIP) --editable ".[$(EXTRAS)]"
 	touch $@

@@ -73,11 +73,16 @@ def test_a_figure_comes_from_one_machine_the_one_with_most_results():
     assert {case.case.hardware for case in cases} == {"Many"}
 
 
-@pytest.mark.parametrize("name", figures.FIGURES)
-def test_results_without_peers_still_draw(name):
+@pytest.fixture(scope="module")
+def without_peers():
     rows = [*made_up("gpu", "A card", *suites.SUITES), *made_up("cpu", "A chip", "core")]
+    return comparisons(row for row in rows if row.contender in SLOWDOWN)
+
+
+@pytest.mark.parametrize("name", figures.FIGURES)
+def test_results_without_peers_still_draw(name, without_peers):
     plot = figures.FIGURES[name]
-    cases = plot.cases(comparisons(row for row in rows if row.contender in SLOWDOWN))
+    cases = plot.cases(without_peers)
     drawing = cases and plot.draw(cases)
     assert not drawing or "nan" not in drawing[1]
 

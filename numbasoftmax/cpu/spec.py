@@ -134,13 +134,8 @@ OPERANDS = (
     | {"mask": "boolean", "kept": "boolean", "temperature": "float64"}
 )
 FLAGS = {field.name for field in fields(Spec) if field.type is bool}
-FLAGS |= {
-    "along",
-    "folded",
-    "packed",
-    "side_by_side",
-    "buffered",
-}  # the lanes lie along one row; over a few columns of a few rows
+FLAGS |= {"along", "folded"}  # the lanes lie along one row; over a few columns of a few rows
+FLAGS |= {"packed", "side_by_side", "buffered"}
 FLAGS |= {"peaked", "reduces", "keeps", "draws", "sums_dropped", "labelled", "limited"}
 FLAGS |= {f"has_{name}" for name in OPERANDS}
 NUMBERS = {"blank": "float64", "span": "int64", "depth": "int64"}
