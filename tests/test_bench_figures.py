@@ -7,7 +7,7 @@ import pytest
 
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
-from numbasoftmax.lab.bench import figures, suites, tables
+from numbasoftmax.lab.bench import figures, pages, suites, tables
 from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.bench.contest import blank
 from numbasoftmax.lab.results import COPY, OURS, Store
@@ -105,3 +105,12 @@ def test_a_folder_with_no_results_gets_the_recorded_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "recorded", lambda: tmp_path / "recorded")
     assert main(["figures", "--out", str(tmp_path / "new")]) == 0
     assert (tmp_path / "new" / "a-chip.png").exists()
+
+
+def test_a_page_names_a_run_with_no_times(tmp_path):
+    failed = {"status": "failed", "nanoseconds": None, "note": "a reason", "commit": "abc1234"}
+    row = replace(made_up("cpu", "A chip", "dropout")[0], **failed)
+    (page,) = pages.write_machine([row], tmp_path, plots=False)
+    runs = page.read_text(encoding="utf-8").split("## Runs")[1]
+    assert "abc1234" in runs
+    assert "a reason" not in runs

@@ -18,8 +18,9 @@ def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -
     """The tables of one machine's results, and its overview plot."""
     hardware = results[0].hardware
     page, picture = (folder / f"{slug(hardware)}{suffix}" for suffix in (".md", ".png"))
-    timed = [row for row in results if row.nanoseconds]
-    runs = dict.fromkeys((row.date, row.commit, row.versions, row.note) for row in timed)
+    runs = dict.fromkeys(  # the report has the notes of rows with no time
+        (row.date, row.commit, row.versions, row.note if row.nanoseconds else "") for row in results
+    )
     parts = [NOTICE, f"# {hardware}", KEY, tables.report(results), "## Runs"]
     parts.append(tables.table(["Date", "Commit", "Versions", "Note"], list(runs)))
     written = [page]
