@@ -81,7 +81,8 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
         with torch.device("cuda" if on_gpu else "cpu"):
             model, batches = Gpt(size), _batches(size, steps)
         start, curves, steppers = deepcopy(model.state_dict()), {}, {}
-        optimiser = torch.optim.AdamW(model.parameters(), 1e-4 if on_gpu else 3e-3, fused=True)
+        rate = 0.08 / size.width  # a wider model needs smaller steps
+        optimiser = torch.optim.AdamW(model.parameters(), rate, fused=True)
         for name, recipe in recipes.items():
             model.load_state_dict(start)
             optimiser.state.clear()
