@@ -332,11 +332,14 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(re
     def ours(q, k, v, causal=True):
         return nst.softmax(q @ k.mT, temperature=q.shape[-1] ** 0.5, causal=causal) @ v
 
+    def loss(logits, labels):  # under autocast, PyTorch would round log-probabilities to bfloat16
+        return functional.cross_entropy(logits.float(), labels)
+
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # its threads spin, which is slow beside other tests
     sdpa = partial(functional.scaled_dot_product_attention, is_causal=True)
-    recipes = {"PyTorch": (sdpa, functional.cross_entropy), "ours": (ours, nst.cross_entropy)}
-    recipes["leaky"] = partial(sdpa, is_causal=False), functional.cross_entropy
+    recipes = {"PyTorch": (sdpa, loss), "ours": (ours, nst.cross_entropy)}
+    recipes["leaky"] = partial(sdpa, is_causal=False), loss
     table = lab.train(recipes, size=TINY)
     assert table["last loss"].max() < math.log(TINY.vocabulary) - 1
     assert table["largest gap"]["ours"] < table["largest gap"]["leaky"] / 10
