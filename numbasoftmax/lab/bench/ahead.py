@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,6 +41,7 @@ def compile_ahead(work: Sequence[tuple[Case, Contender]], device: Device) -> Non
 
 def _worker(work: Sequence[tuple[Case, Contender]], taken: Any, kind: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which `os._exit` would leak
     device = open_device(kind)
     while True:
         with taken.get_lock():

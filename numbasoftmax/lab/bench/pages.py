@@ -18,11 +18,9 @@ def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -
     """The tables of one machine's results, and its overview plot."""
     hardware = results[0].hardware
     page, picture = (folder / f"{slug(hardware)}{suffix}" for suffix in (".md", ".png"))
-    runs = dict.fromkeys(  # the report has the notes of rows with no time
-        (row.date, row.commit, row.versions, row.note if row.nanoseconds else "") for row in results
-    )
+    runs = dict.fromkeys((row.date, row.commit, row.versions) for row in results)
     parts = [NOTICE, f"# {hardware}", KEY, tables.report(results), "## Runs"]
-    parts.append(tables.table(["Date", "Commit", "Versions", "Note"], list(runs)))
+    parts.append(tables.table(["Date", "Commit", "Versions"], list(runs)))
     written = [page]
     if plots:
         from numbasoftmax.lab.bench.figures import overview, save
