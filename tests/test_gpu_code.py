@@ -39,7 +39,7 @@ MARKS = {
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_strategy_moves_whole_vectors(strategy):
     width, *instructions = MARKS[strategy]
-    x = Phantom((ROWS, width))
+    x = Phantom((max(ROWS, 2**24 // width), width))
     assert programs(ns.softmax, x)[0].plan.strategy == strategy
     text = ptx_of(ns.softmax, x)
     assert [name for name in instructions if name not in text] == []

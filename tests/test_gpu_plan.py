@@ -22,7 +22,8 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype", "strategy"),
     [
-        ((2**20, 3), -1, "float32", "staged"),
+        ((2**22, 3), -1, "float32", "staged"),
+        ((2**18, 3), -1, "float32", "warp"),
         ((2**20, 8), -1, "float32", "warp"),
         ((2**16, 1024), -1, "float32", "warp"),
         ((2**14, 4096), -1, "bfloat16", "block"),

@@ -188,6 +188,29 @@ def test_short_rows_in_numbers_that_leave_a_block_part_full(device, width):
     device.check("softmax", x=normal((device.size(1031, 700 // width + 2), width)))
 
 
+@on(GPU_CODE, sanitize=True)
+@combinations("name width", ROW_WISE, (6, 12))
+def test_short_rows_in_vectors_narrower_than_16_bytes(device, name, width):
+    options = {"mask": normal((37, width), seed=5) > -2} if name in MASKED else {}
+    device.check(name, **arguments_for(name, normal((37, width), bfloat16), **options))
+
+
+@every_device
+@combinations("name rows", FORWARD + BACKWARD, (260, 262, 263))
+def test_rows_of_one_column_stay_apart(device, name, rows):
+    """A vector holds four, two or one of them, as their number allows."""
+    x = normal((rows, 1), float16)
+    x[[1, 6, -1], 0] = nan, inf, -inf
+    device.check(name, **arguments_for(name, x))
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize("width", [1, 5, 30])
+def test_a_block_stages_rows_for_several_turns(device, width):
+    with forced(strategy="staged", steps=3):
+        device.check("softmax", x=normal((2001 // width + 2, width), bfloat16))
+
+
 @on(CPU, *GPU, sanitize=True)
 @combinations(
     "name shape",

@@ -76,7 +76,7 @@ class Placed:
                     self.phase(operand),
                     self.job.batch[-1],
                     *operand.batch[:-1],
-                    *operand.row,
+                    *(operand.row if self.job.columns > 1 else ()),
                 )
             )
             for operand in self.job.operands

@@ -57,7 +57,11 @@ def mostly_ends(placed: Placed) -> bool:
 
 
 def width_of(placed: Placed, wish: Wish) -> int:
-    return min(placed.widest(), wish.width or (1 if mostly_ends(placed) else 16))
+    """A short row takes the widest vector that divides it, and so has no ends."""
+    width = min(placed.widest(), wish.width or 16)
+    while not wish.width and mostly_ends(placed) and placed.peeled(width):
+        width //= 2
+    return width
 
 
 def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
@@ -72,6 +76,8 @@ def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
         size, writes = placed.itemsize, bool(job.get("out"))
         return Demand(width, across, pack, sets, vectors, values, size, registers, writes)
 
+    if job.columns == 1 and placed.packs(2):  # a vector can only hold neighbouring rows
+        return demand(1, 1, wish.pack or (4 if placed.packs(4) else 2))
     if not placed.lies_across():
         return demand(width_of(placed, wish), 1, 1)
     if wish.across:
@@ -81,8 +87,12 @@ def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
     if job.columns > 64:
         row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
     most = BLOCK * min(card.cluster, 8)
+    ragged = row.itemsize == 4 and job.batch[-1] > 64 and placed.streamed[0].row[-1] % 8
     while row.held > most and row.across * row.pack * row.itemsize > 32:
+        if ragged and row.across * row.pack == 16 and row.held <= 2 * BLOCK * card.cluster:
+            return row  # off the grid of sectors, a set half as wide would still touch two
         row = demand(1, row.across // 2, row.pack)
     if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
-        return demand(1, 32, wish.pack or (4 if row.itemsize == 2 and placed.packs(4) else 2))
+        many = row.itemsize == 2 and job.batch[-1] >= 1024  # or one block would merge them all
+        return demand(1, 32, wish.pack or (4 if many and placed.packs(4) else 2))
     return row

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
 from ..arrays import Array, Layout, allocator
 from ..job import Job, Runner, Scalars
-from .access import Placed
+from .access import STREAMED, Placed
 from .argument import SCRATCH
 from .memory import device, keep_for_replay
 from .plan import NO_WISH, Wish, wishes
@@ -16,6 +17,9 @@ from .program import build
 
 def prepare(job: Job, like: Layout) -> Runner:
     gpu, stream_of, address_of = device(like.device), like.kind.stream, like.kind.address
+    if job.columns == 1:  # any stride will do, and 1 lets such rows pass as contiguous
+        operands = (o._replace(row=(1,)) if o.name in STREAMED else o for o in job.operands)
+        job = replace(job, operands=tuple(operands))
 
     @functools.lru_cache(maxsize=16)
     def variant(wish: Wish, remainders: tuple[int, ...]) -> tuple[Any, ...]:

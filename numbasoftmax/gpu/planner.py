@@ -6,6 +6,7 @@ table serves every type, operation and axis.
 
 from dataclasses import replace
 
+from ..job import Job
 from .access import Placed
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
 from .operations import operation_of
@@ -45,7 +46,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     """The strategies to try, in order; "held" is warp, block or cluster. A split takes any row."""
     if wish.sets_shape or wish.width:
         return ("held", "split")
-    if mostly_ends(placed) and placed.job.rows * placed.job.columns > 4096 * card.processors:
+    if mostly_ends(placed) and _repays_staging(placed.job, row, card):
         return ("staged", "held", "split")
     if _leaves_card_idle(row, card):
         return ("split",)
@@ -54,6 +55,12 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     if not row.writes and row.itemsize == 2 and row.held > BLOCK and row.sets > 4 * card.processors:
         return ("parked", "held", "split")  # one block streams each row, and keeps nothing
     return ("held", "parked", "split") if row.writes else ("held", "split")
+
+
+def _repays_staging(job: Job, row: Demand, card: Card) -> bool:
+    """Whether narrow loads would keep too few bytes in flight, for long enough to matter."""
+    narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
+    return narrow and job.rows * job.columns > 2**14 * row.values**2 * card.processors
 
 
 def _leaves_card_idle(row: Demand, card: Card) -> bool:
@@ -90,14 +97,16 @@ def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
     vectors = wish.vectors or (1 if small else max(tile // row.registers, 1))
     chunks = ceil_div(row.vectors, threads * vectors)
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
-    steps = ceil_div(chunks, max(4 * card.processors // row.sets, 16 * threads))
+    enough = (2 if row.across > 2 else 4) * card.processors
+    steps = ceil_div(chunks, max(enough // row.sets, 16 * threads))
     reason = "no block or cluster holds the row"
     if _leaves_card_idle(row, card):
         reason = "so few rows fill the card only when they are split"
     slack = SLACK
     if not row.writes or row.across > 2:  # L2 cannot help, so long parts share the cost of meeting
         slack = 1 << 40
-        steps = max(steps, min(chunks * row.sets // (4 * card.processors + 1), chunks, 16))
+        share = chunks * row.sets // (enough + 1) + (row.across > 2)
+        steps = max(steps, min(share, chunks, 16))
     steps, slack = wish.steps or steps, wish.slack or slack
     return row.plan("split", reason, threads, vectors, steps=steps, slack=slack)
 
@@ -112,7 +121,9 @@ def _staged(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
         return None
     reason = "rows this short hold few whole vectors, so many go through shared memory at once"
     vectors = rounded(ceil_div(columns, threads))
-    return Plan("staged", reason, threads, vectors, groups=groups, steps=capacity // groups)
+    to_fill_card = ceil_div(placed.job.rows, 16 * groups * card.processors or 1)
+    steps = min(wish.steps or to_fill_card, capacity // groups)
+    return Plan("staged", reason, threads, vectors, groups=groups, steps=steps)
 
 
 def _pointwise(placed: Placed, wish: Wish) -> Plan:

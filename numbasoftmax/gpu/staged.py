@@ -16,8 +16,8 @@ from .values import Operand, Work
 
 def staged_kernel(work: Work) -> None:
     first = block_index() * work.steps * GROUPS
-    skipped = first * work.x.batch[-1]
-    size = min(work.steps * GROUPS, work.rows - first) * work.x.batch[-1]
+    end = min(first + work.steps * GROUPS, work.rows)
+    skipped, size = first * work.x.batch[-1], (end - first) * work.x.batch[-1]
     stage = dy_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
     copy(work.x, stage, work.x.address + skipped, size)
     if HAS_DY:
@@ -25,9 +25,9 @@ def staged_kernel(work: Work) -> None:
         copy(work.x, dy_stage, work.dy.address + skipped, size)
     cuda.syncthreads()
     staged = redirect(work, stage - skipped, dy_stage - skipped)
-    for step in range(work.steps):
-        number = first + step * GROUPS + thread_index() // THREADS
-        whole_row(staged, number, thread_index() % THREADS)
+    while first < end:  # the bookkeeping of a `range` would show beside rows this short
+        whole_row(staged, first + thread_index() // THREADS, thread_index() % THREADS)
+        first += GROUPS
     if HAS_OUT:
         cuda.syncthreads()
         copy(work.x, work.out.address + skipped, stage, size)

@@ -34,25 +34,34 @@ def in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | 
             f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
             f"of {row.vectors} vectors in registers"
         )
-    cap = _cap(placed, row, threads, tile)
+    cap = _cap(placed, row, threads, blocks, tile)
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
         return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
-    groups = max((wish.block_size or 128) // (threads * row.across), 1)
+    block = 256 if vectors * row.size < 16 else 128  # blocks can only be started so fast
+    groups = max((wish.block_size or block) // (threads * row.across), 1)
     name = "block" if threads > row.warp else "warp"
     reason = f"a {name} can hold the row"
     return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
 
 
-def _cap(placed: Placed, row: Demand, threads: int, tile: int) -> int:
+def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> int:
     """A limit on registers, where the compiler would take a few too many for one more block."""
     if row.width == 1 or any(map(placed.job.get, ("dy", "mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
-        return 80  # three blocks to a processor, not two
+        two_suffice = tile == FULL_TILE and blocks <= 4 and not placed.peeled(row.width)
+        return 0 if two_suffice else 80  # three blocks to a processor, at the risk of a spill
     if row.itemsize == 8 and threads == 512 and tile <= TILE:
         return 64  # two, not one
     return 0
+
+
+def _to_read_lines(row: Demand) -> int:
+    """The fewest threads to a row with which a warp still makes good use of each cache line."""
+    if row.width * row.pack * row.itemsize < 16:  # L1 serves up to four loads and 28 bytes a thread
+        return min(power_of_two(max(ceil_div(row.vectors, 4), ceil_div(row.read, 28))), 8)
+    return min(power_of_two(row.vectors), 16 if row.itemsize == 4 and row.vectors >= 32 else 8)
 
 
 def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
@@ -63,7 +72,7 @@ def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int
     if row.across == 1:
         if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
-        team = max(team, min(power_of_two(row.vectors), 8))  # so that a warp reads whole lines
+        team = max(team, _to_read_lines(row))
     busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
     team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
     if wish.strategy == "warp":
