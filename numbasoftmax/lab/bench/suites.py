@@ -110,7 +110,7 @@ def training(kind: str) -> list[Case]:
 
 
 def cliffs(kind: str) -> list[Case]:
-    """Seeded random work that nobody tuned for."""
+    """Seeded random work, to find the kinds of shape that the planner serves badly."""
     random, most = Random(0), 26 if kind == "gpu" else 22
     cases = []
     for _ in range(CLIFF_CASES):
