@@ -16,17 +16,22 @@ comma := ,
 .venv-lab/ready: EXTRAS = lab,$(if $(filter cu12,$(CUDA)),cu12,cu13$(comma)torch)
 .venv-test/ready: EXTRAS = dev
 
-.PHONY: run test lab
+.PHONY: run test lint suite lab
 
 # Check and benchmark the kernels on this machine, for example with ARGS="--suite all".
 run: .venv-run/ready
 	.venv-run/bin/numbasoftmax bench $(ARGS)
 
 test: .venv-test/ready
+	$(MAKE) --jobs=2 lint suite
+
+lint: .venv-test/ready
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
-	.venv-test/bin/pytest -n logical $(ARGS)
+
+suite: .venv-test/ready
+	.venv-test/bin/pytest -n logical --dist worksteal $(ARGS)
 
 lab: .venv-lab/ready
 	.venv-lab/bin/jupyter lab notebooks $(ARGS)

@@ -3,12 +3,14 @@
 Test names carry their device, so `-k cpu`, `-k simulator` and `-k gpu` select by it.
 """
 
+import gc
+
 import pytest
 
 pytest.register_assert_rewrite("cases", "devices")
 
 MARKERS = {
-    "thorough": "one more kernel to compile; runs on a GPU, and elsewhere with --thorough",
+    "thorough": "more to compile; runs on a GPU, and elsewhere with --thorough",
     "sanitize": "for compute-sanitizer: every operation and strategy, on all but large inputs",
     "huge": "arrays past 2^32 elements, on a GPU with about 20 GB free",
     "soak": "100,000 calls; runs only with -m soak",
@@ -39,6 +41,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_collection_finish():
+    """The compilers make many objects, and each collection would walk all of PyTorch's too."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cases import combinations
 from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
@@ -99,8 +100,7 @@ def test_a_wish_that_cannot_be_met(wish, message):
 
 
 @on(GPU_CODE, sanitize=True)
-@pytest.mark.parametrize("borders_a_warp", [1, 4])
-@pytest.mark.parametrize("heads", [(), (3,)])
+@combinations("heads borders_a_warp", [(), (3,)], [4, 1])
 def test_sequences_over_many_stretches(device, heads, borders_a_warp):
     """Both sides of the length at which `link_kernel` takes over."""
     stretch = 32 // (4 if heads else 1)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from devices import GPU, TORCH_CPU, on
 from numpy import float32
 
 import numbasoftmax as ns
@@ -322,7 +323,9 @@ def test_explain_takes_arrays_and_shapes():
     assert lab.explain(*shapes, device="cpu").why.str.len().gt(0).all()
 
 
-def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(request):
+@pytest.mark.thorough
+@on(*GPU or [TORCH_CPU])  # as `train` chooses
+def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(device, request):
     import torch
     from torch.nn import functional
 

@@ -26,7 +26,8 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning is slow beside other tests
     monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=600).execute()
+    rarely_collect = "--IPKernelApp.exec_lines=import gc; gc.set_threshold(50_000, 20, 100)"
+    NotebookClient(notebook, timeout=600, extra_arguments=[rarely_collect]).execute()
     assert_clean(path, notebook)
 
 

@@ -88,7 +88,7 @@ def check_pieces(device, name, width):
 
 
 @on(CPU)
-@pytest.mark.parametrize("name", ROW_WISE)
+@combinations("name", ROW_WISE, quick=lambda name: name in ROW_WISE[::2])
 def test_a_row_in_pieces_for_several_threads(device, name):
     check_pieces(device, name, 40_003)
 

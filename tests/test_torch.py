@@ -164,6 +164,7 @@ def two_draws(x):
     return torch.stack([nst.dropout(x), nst.dropout(x)])
 
 
+@pytest.mark.thorough
 @everywhere
 def test_inductor(device):
     def model(x, bias):

@@ -107,13 +107,14 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
 ):
     """One test, since each process takes seconds to start. All ranks share one GPU."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    thorough = device in GPU or request.config.option.thorough
     dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
     try:
         check_everything(device, (0, CLASSES), None)  # the other ranks then find kernels compiled
-        check_compiled(device, (0, CLASSES))
+        if thorough:
+            check_compiled(device, (0, CLASSES))
     finally:
         dist.destroy_process_group()
-    thorough = device in GPU or request.config.option.thorough
     torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store", thorough), nprocs=3)
 
 
