@@ -58,9 +58,12 @@ def mostly_ends(placed: Placed) -> bool:
 
 def width_of(placed: Placed, wish: Wish) -> int:
     """A short row takes the widest vector that divides it, and so has no ends."""
-    width = min(placed.widest(), wish.width or 16)
-    while not wish.width and mostly_ends(placed) and placed.peeled(width):
-        width //= 2
+    width = placed.widest()
+    if wish.width:
+        return min(width, wish.width)
+    if mostly_ends(placed):
+        while placed.peeled(width):
+            width //= 2
     return width
 
 

@@ -6,7 +6,6 @@ table serves every type, operation and axis.
 
 from dataclasses import replace
 
-from ..job import Job
 from .access import Placed
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
 from .operations import operation_of
@@ -46,7 +45,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     """The strategies to try, in order; "held" is warp, block or cluster. A split takes any row."""
     if wish.sets_shape or wish.width:
         return ("held", "split")
-    if mostly_ends(placed) and _repays_staging(placed.job, row, card):
+    if _repays_staging(placed, row, card):
         return ("staged", "held", "split")
     if _leaves_card_idle(row, card):
         return ("split",)
@@ -57,10 +56,11 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
     return ("held", "parked", "split") if row.writes else ("held", "split")
 
 
-def _repays_staging(job: Job, row: Demand, card: Card) -> bool:
+def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
     """Whether narrow loads would keep too few bytes in flight, for long enough to matter."""
     narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
-    return narrow and job.rows * job.columns > 2**14 * row.values**2 * card.processors
+    many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.processors
+    return mostly_ends(placed) and narrow and many
 
 
 def _leaves_card_idle(row: Demand, card: Card) -> bool:
@@ -91,21 +91,21 @@ def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
 
 
 def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
-    small = row.vectors * row.across <= 4096
+    small, side_by_side = row.vectors * row.across <= 4096, row.across > 2
     threads = wish.threads or (2 if small else 8) * row.warp
-    tile = FULL_TILE if row.itemsize == 2 and row.across > 2 else TILE
+    tile = FULL_TILE if row.itemsize == 2 and side_by_side else TILE
     vectors = wish.vectors or (1 if small else max(tile // row.registers, 1))
     chunks = ceil_div(row.vectors, threads * vectors)
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
-    enough = (2 if row.across > 2 else 4) * card.processors
+    enough = (2 if side_by_side else 4) * card.processors
     steps = ceil_div(chunks, max(enough // row.sets, 16 * threads))
     reason = "no block or cluster holds the row"
     if _leaves_card_idle(row, card):
         reason = "so few rows fill the card only when they are split"
     slack = SLACK
-    if not row.writes or row.across > 2:  # L2 cannot help, so long parts share the cost of meeting
+    if not row.writes or side_by_side:  # L2 cannot help, so long parts share the cost of meeting
         slack = 1 << 40
-        share = chunks * row.sets // (enough + 1) + (row.across > 2)
+        share = chunks * row.sets // (enough + 1) + (1 if side_by_side else 0)
         steps = max(steps, min(share, chunks, 16))
     steps, slack = wish.steps or steps, wish.slack or slack
     return row.plan("split", reason, threads, vectors, steps=steps, slack=slack)
