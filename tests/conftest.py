@@ -55,7 +55,7 @@ def device(request):
     if request.param.strategy is None:
         yield request.param
         return
-    from numbasoftmax.gpu.plan import forced
+    from numbasoftmax.gpu.planning.plan import forced
 
     with forced(strategy=request.param.strategy):
         yield request.param

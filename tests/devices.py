@@ -15,7 +15,7 @@ from cases import WRITES_OUT, assert_right, poisoned
 from numpy.lib.array_utils import byte_bounds
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.plan import STRATEGIES
+from numbasoftmax.gpu.planning.plan import STRATEGIES
 
 HAS_GPU = torch.cuda.is_available()
 GUARD = 256  # bytes on each side of an operand
@@ -114,7 +114,7 @@ class Placed:
 
 class Simulator(Device):
     def upload(self, buffer):
-        from numbasoftmax.gpu.simulator import SimulatedArray
+        from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 
         return SimulatedArray(buffer)
 

@@ -10,7 +10,9 @@ from devices import CPU
 from test_cpu_plan import AVX2, AVX512, plan_afresh, softmax_job
 
 import numbasoftmax as ns
-from numbasoftmax.cpu import launch, machine, plan
+from numbasoftmax.cpu.compiling import machine
+from numbasoftmax.cpu.planning import plan
+from numbasoftmax.cpu.runtime import launch
 
 ARM = machine.Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 SSE2 = machine.Machine(AVX2.triple, "x86-64", "")

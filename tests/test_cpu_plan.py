@@ -18,10 +18,10 @@ from devices import CPU
 
 import numbasoftmax as ns
 from numbasoftmax import cpu
-from numbasoftmax.cpu import plan as planning
-from numbasoftmax.cpu.launch import notes_bytes
-from numbasoftmax.cpu.machine import Machine
-from numbasoftmax.cpu.plan import plan
+from numbasoftmax.cpu.compiling.machine import Machine
+from numbasoftmax.cpu.planning import plan as planning
+from numbasoftmax.cpu.planning.plan import plan
+from numbasoftmax.cpu.runtime.launch import notes_bytes
 from numbasoftmax.ops import call
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")

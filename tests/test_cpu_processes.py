@@ -12,7 +12,7 @@ from cases import arguments_for, assert_right, normal
 from test_cpu_plan import plan_afresh
 
 import numbasoftmax as ns
-from numbasoftmax.cpu import launch
+from numbasoftmax.cpu.runtime import launch
 
 PROLOGUE = """
 import os, threading, numba, numpy as np, numbasoftmax as ns
@@ -46,7 +46,7 @@ def cache(tmp_path_factory):
 
 def test_a_later_process_compiles_nothing(cache):
     program = """
-        from numbasoftmax.cpu import launch, pool
+        from numbasoftmax.cpu.runtime import launch, pool
         launch.build = pool.build = None
         check()
     """

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import numbasoftmax as ns
-from numbasoftmax.gpu import compiler
-from numbasoftmax.gpu.phantom import Phantom, programs
-from numbasoftmax.gpu.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.compiling import compiler
+from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 
 T4, A100, RTX_5090 = Card((7, 5), 40), Card((8, 0), 108), Card((12, 0), 170)
 ROWS = 65536

@@ -13,8 +13,8 @@ from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.gpu.phantom import Phantom, programs
-from numbasoftmax.gpu.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.job import FLOATS
 
 CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12, 0), 170)]

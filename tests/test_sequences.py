@@ -17,7 +17,7 @@ from cases import (
 from devices import CPU, GPU, GPU_CODE, OnHost, every_device, every_real_device, on
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.plan import forced
+from numbasoftmax.gpu.planning.plan import forced
 
 rng = np.random.default_rng(0)
 SMALL = {

@@ -37,8 +37,8 @@ from devices import (
 )
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.phantom import programs
-from numbasoftmax.gpu.plan import forced
+from numbasoftmax.gpu.planning.plan import forced
+from numbasoftmax.gpu.runtime.phantom import programs
 
 LOG_HALF = -0.6931471805599453
 SIGMOID_1 = 0.7310585786300049

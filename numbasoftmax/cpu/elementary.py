@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, float64, uint32, uint64
 
-from .simd.compiler import by_type
-from .simd.vectors import Vector, VectorType, cast, fma, full_like, larger, polynomial, view, where
+from .compiling.compiler import by_type
+from .compiling.vectors import (
+    Vector,
+    VectorType,
+    cast,
+    fma,
+    full_like,
+    larger,
+    polynomial,
+    view,
+    where,
+)
 
 
 class _Format(NamedTuple):

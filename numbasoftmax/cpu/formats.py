@@ -5,9 +5,9 @@ from typing import Any
 
 from numba.core.types import float16, float32, int64, none, uint16, uint32
 
-from .simd.compiler import by_type, inline
-from .simd.frame import on_operand
-from .simd.memory import (
+from .compiling.compiler import by_type, inline
+from .compiling.frame import on_operand
+from .compiling.memory import (
     Place,
     PlaceType,
     address,
@@ -18,7 +18,7 @@ from .simd.memory import (
     stream,
     write,
 )
-from .simd.vectors import Mask, Vector, cast, view, where
+from .compiling.vectors import Mask, Vector, cast, view, where
 from .spec import LINE
 
 

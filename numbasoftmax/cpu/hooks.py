@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from numba import float64, int64
 
+from .compiling.compiler import inline
+from .compiling.frame import Cursor, restrict
+from .compiling.vectors import Mask, Vector, cast, first, fma, full_like, larger, smaller, where
 from .elementary import exp, greatest
 from .formats import load
-from .simd.compiler import inline
-from .simd.frame import Cursor, restrict
-from .simd.vectors import Mask, Vector, cast, first, fma, full_like, larger, smaller, where
 
 
 class Row(NamedTuple):

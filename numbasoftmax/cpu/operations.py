@@ -17,13 +17,13 @@ from typing import Any
 
 from numba import types
 
+from .compiling.compiler import inline
+from .compiling.frame import Cursor, of_operation
+from .compiling.vectors import Vector, Vectors, fma, full_like, where
 from .elementary import exp, log1p
 from .formats import load, load_columns, store
 from .hooks import Row, input_gradient, is_at, sharpened, tempered_exp
 from .philox import is_kept
-from .simd.compiler import inline
-from .simd.frame import Cursor, of_operation
-from .simd.vectors import Vector, Vectors, fma, full_like, where
 
 Terms = tuple[Vector, Vectors]
 

@@ -2,11 +2,10 @@
 
 from numba import int64, uint32, uint64
 
-from .formats import address_of, load, load_one
-from .simd.compiler import inline
-from .simd.frame import Cursor
-from .simd.memory import peek, poke
-from .simd.vectors import (
+from .compiling.compiler import inline
+from .compiling.frame import Cursor
+from .compiling.memory import peek, poke
+from .compiling.vectors import (
     Mask,
     Vector,
     Vectors,
@@ -18,6 +17,7 @@ from .simd.vectors import (
     view,
     where,
 )
+from .formats import address_of, load, load_one
 
 _LOW = 0xFFFFFFFF
 _interleave = shuffle(lambda n: [k // 2 + k % 2 * n for k in range(2 * n)])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..job import ITEMSIZE, POSITION, Operand
-from .machine import Machine
+from .compiling.machine import Machine
 
 # How an operand's lanes lie in memory.
 ABSENT, DENSE, UNIFORM, SCATTERED = "absent", "dense", "uniform", "scattered"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..job import FLOATS, ITEMSIZE
-from . import machine
+from .runtime import machine
 from .values import Divisor, Format, Operand, Run, Span, Summary, Tile, Work
 
 

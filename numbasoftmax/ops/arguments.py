@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of
-from ..gpu import memory
+from ..gpu.runtime import memory
 from ..job import FLOATS, INTEGERS
 
 Input = tuple[Array, Signature]

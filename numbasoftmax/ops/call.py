@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import cpu
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
-from ..gpu import launch, memory
+from ..gpu.runtime import launch, memory
 from ..job import FLOATS, ITEMSIZE, Runner, Scalars
 from ..layout import broadcast, extent
 from .arguments import Input, floats, layout_of

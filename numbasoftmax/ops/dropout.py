@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from ..arrays import HOST, Array, kind_of
-from ..gpu import memory
+from ..gpu.runtime import memory
 from ..job import Scalars
 from . import arguments
 from .arguments import Input, floats, layout_of

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..arrays import HOST, Array
-from ..gpu import memory
+from ..gpu.runtime import memory
 from ..job import Scalars
 from . import arguments, partial
 from .arguments import floats, layout_of

@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import njit, types
 
 from numbasoftmax.cpu import elementary
-from numbasoftmax.cpu.simd.compiler import I32, I64, POINTER, Resolved, call, primitive
-from numbasoftmax.cpu.simd.vectors import VectorType, broadcast, coerce
-from numbasoftmax.cpu.simd.vectors import larger as larger
+from numbasoftmax.cpu.compiling.compiler import I32, I64, POINTER, Resolved, call, primitive
+from numbasoftmax.cpu.compiling.vectors import VectorType, broadcast, coerce
+from numbasoftmax.cpu.compiling.vectors import larger as larger
 
 COUNT = 16  # LLVM splits a vector over as many registers as the processor needs
 _VECTOR = VectorType(types.float32, COUNT)

@@ -5,9 +5,9 @@ from typing import Any
 
 from llvmlite.ir import IRBuilder
 
-from numbasoftmax.gpu.extension import compiles
-from numbasoftmax.gpu.ptx import F32, I32, I64, cast
-from numbasoftmax.gpu.ptx_memory import read, write
+from numbasoftmax.gpu.compiling.extension import compiles
+from numbasoftmax.gpu.compiling.ptx import F32, I32, I64, cast
+from numbasoftmax.gpu.compiling.ptx_memory import read, write
 from numbasoftmax.lab.ladder import wide
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasoftmax import accuracy, reference
-from numbasoftmax.gpu.plan import STRATEGIES
+from numbasoftmax.gpu.planning.plan import STRATEGIES
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.cases import Case, Inputs, make_inputs
 from numbasoftmax.lab.contenders import FORWARD, Skip

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.cpu.plan import plan as cpu_plan
-from numbasoftmax.gpu.phantom import Phantom, programs
+from numbasoftmax.cpu.planning.plan import plan as cpu_plan
+from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.lab.workbench.display import Table
 from numbasoftmax.lab.workbench.variant import card
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from numbasoftmax.gpu.plan import Card
+from numbasoftmax.gpu.planning.plan import Card
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.workbench.display import Table, Text
 from numbasoftmax.lab.workbench.lookup import case_for, resolve_all

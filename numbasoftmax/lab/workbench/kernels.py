@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasoftmax import cache as disk
-from numbasoftmax.gpu import compiler
-from numbasoftmax.gpu.plan import Card, ceil_div
-from numbasoftmax.gpu.specialise import specialise
+from numbasoftmax.gpu.compiling import compiler
+from numbasoftmax.gpu.compiling.specialise import specialise
+from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Call
@@ -81,7 +81,7 @@ class Kernel(Variant):
         return call
 
     def _simulation(self, grid: int, inputs: Inputs) -> Call:
-        from numbasoftmax.gpu.simulator import simulate
+        from numbasoftmax.gpu.runtime.simulator import simulate
 
         body = specialise(self.body, {"math": _MATH, "libdevice": _LIBDEVICE})
         arguments = inputs.x, inputs.out, *self.settings.values()
@@ -144,7 +144,7 @@ def _link(source: _Source, output: str) -> bytes:
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
     import_module("numbasoftmax.lab.ladder.wide_ptx")
-    from numbasoftmax.gpu.extension import compile_lto, types
+    from numbasoftmax.gpu.compiling.extension import compile_lto, types
     from numbasoftmax.gpu.toolchain import cuda
 
     matrix = types.Array(types.float32, 2, "C")

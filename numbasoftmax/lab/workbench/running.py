@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.plan import forced
+from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Device, open_device
@@ -39,7 +39,7 @@ def run(variant: Any, x: Any, *, simulate: bool = False, **options: Any) -> Any:
 
 
 def _library(variant: Library, x: Any, device: Device, options: Mapping[str, Any]) -> Any:
-    from numbasoftmax.gpu.simulator import SimulatedArray
+    from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 
     function = getattr(ns, variant.operation or "softmax")
     with device.active(), forced(**variant.wish()):

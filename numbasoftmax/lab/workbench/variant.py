@@ -14,8 +14,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from numbasoftmax.gpu import compiler, phantom, plan
-from numbasoftmax.gpu.specialise import specialise
+from numbasoftmax.gpu.compiling import compiler
+from numbasoftmax.gpu.compiling.specialise import specialise
+from numbasoftmax.gpu.planning import plan
+from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import FORWARD, LIBRARY, Contender, Skip
 from numbasoftmax.lab.devices import Call, Cpu, open_device
@@ -122,7 +124,7 @@ class Library(Variant):
 
     def bind(self, inputs: Inputs) -> Call:
         if simulated := inputs.device.kind == "simulator":
-            from numbasoftmax.gpu.simulator import SimulatedArray
+            from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 
             hosts = [(n, a) for n, a in vars(inputs).items() if isinstance(a, np.ndarray)]
             arrays: Any = {name: SimulatedArray(array) for name, array in hosts}
@@ -215,7 +217,7 @@ def card(architecture: str | None = None) -> plan.Card:
         return plan.H100._replace(capability=divmod(int(digits), 10))
     if not has_gpu():
         return plan.H100
-    from numbasoftmax.gpu.memory import device
+    from numbasoftmax.gpu.runtime.memory import device
 
     return device("cuda:0").card
 

@@ -1,0 +1,208 @@
+"""From Numba functions to one optimised LLVM module.
+
+`njit` optimises every function that a kernel calls and makes machine code of it, again at each
+level of inlining, and starts over for each variant. Here Numba types and lowers a function once.
+What differs between kernels is declared `late` and defined when a kernel is linked. LLVM then runs
+once, on the whole, and folds those definitions in.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+from numba.extending import lower_builtin
+
+from .machine import Machine
+
+# The result's type and `emit(context, builder, *values)`, or None when the types do not fit.
+Resolved = tuple[Any, Callable[..., Any]] | None
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+POINTER = I8.as_pointer()
+_resolvers: dict[Any, Callable[..., Resolved]] = {}
+
+
+def meaning(key: Any, *arguments: Any) -> tuple[Any, Callable[..., Any]]:
+    """What a call of `key` means, for the definition of another function."""
+    resolved = _resolvers[key](*arguments)
+    assert resolved
+    return resolved
+
+
+def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...]) -> None:
+    """Let compiled code call `key`, with the meaning that `resolve(*argument types)` gives it."""
+
+    def generic(_: Any, arguments: tuple[Any, ...], __: Any) -> Any:
+        resolved = resolve(*arguments)
+        return resolved and templates.signature(resolved[0], *arguments)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = meaning(key, *signature.args)[1](context, builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.none else value
+
+    _resolvers[key] = resolve
+    members = {"key": staticmethod(key), "generic": generic, "prefer_literal": True}
+    template = type(key.__name__, (templates.AbstractTemplate,), members)
+    templates.infer_global(key, types.Function(template))
+    for pattern in patterns or [(types.VarArg(types.Any),)]:
+        lower_builtin(key, *pattern)(lower)
+
+
+def primitive(resolve: Callable[..., Resolved]) -> Any:
+    """A function written in LLVM IR. `resolve` takes the types of the arguments."""
+    define(resolve, resolve)
+    return resolve
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A Numba function, compiled for each set of argument types and inlined where it is called."""
+
+    define(function, functools.partial(inlined, function))
+    return function
+
+
+def by_type(choose: Callable[..., Callable[..., Any]]) -> Any:
+    """Like `inline`, for the Numba function that `choose(*argument types)` returns."""
+    chosen = functools.cache(choose)
+    define(choose, lambda *given: inlined(chosen(*given), *given))
+    return choose
+
+
+def inlined(function: Callable[..., Any], *given: Any) -> Resolved:
+    """A call of a Numba function."""
+    result = _lower(function, tuple(types.unliteral(kind) for kind in given))
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        context.add_linking_libs([result.library])
+        invoke = context.call_internal_no_propagate
+        return invoke(builder, result.fndesc, result.signature, values)[1]
+
+    return result.signature.return_type, emit
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    """Call a function of LLVM's, or of another module, by name."""
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def late(symbol: str, result: Any, definition: Callable[[Any], Resolved]) -> Resolved:
+    """A call that means `definition(spec)` in the kernel that it is linked into."""
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        instruction = call(builder, symbol, context.get_value_type(result), *values)
+        context.active_code_library.wanted[symbol] = instruction.callee.ftype, result, definition
+        return instruction
+
+    return result, emit
+
+
+class _Unoptimised(codegen.CodeLibrary):
+    """Keeps a function's IR as Numba wrote it, and the libraries that it calls."""
+
+    has_dynamic_globals = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.callees: list[Any] = []
+        self.wanted: dict[str, Any] = {}  # what it needs defined `late`
+
+    def add_ir_module(self, module: Any) -> None:
+        self.text = str(module)
+
+    def add_linking_library(self, library: Any) -> None:
+        self.callees.append(library)
+
+    def get_llvm_str(self) -> str:
+        return self.text
+
+    def finalize(self, *_: Any) -> None:
+        pass
+
+    get_function = get_asm_str = finalize
+
+
+@functools.cache
+def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.forceinline = flags.no_rewrites = True
+    flags.error_model = "numpy"  # never fastmath, which assumes away NaN and inf
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = _Unoptimised(function.__name__)
+    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+
+
+def _entry(result: Any, readable: int) -> Any:
+    """`void entry(...)`, which C can call, around a function with Numba's calling convention."""
+    context, library = cpu_target.target_context, _Unoptimised("entry")
+    module = library.create_ir_module("entry")
+    parameters = [context.get_value_type(kind) for kind in result.signature.args]
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "entry")
+    entry.attributes.add("nounwind")
+    if readable:
+        entry.args[0].add_attribute("noalias")
+        entry.args[0].attributes.dereferenceable = readable
+    builder = ir.IRBuilder(entry.append_basic_block())
+    context.call_internal_no_propagate(builder, result.fndesc, result.signature, entry.args)
+    builder.ret_void()
+    library.add_ir_module(module)
+    library.add_linking_library(result.library)
+    return library
+
+
+def _definitions(wanted: dict[str, Any], spec: Any) -> Any:
+    context, library = cpu_target.target_context, _Unoptimised("late")
+    module = library.create_ir_module("late")
+    for symbol, (signature, result, definition) in wanted.items():
+        function = cgutils.get_or_insert_function(module, signature, symbol)
+        function.attributes.add("alwaysinline")
+        builder, (kind, emit) = ir.IRBuilder(function.append_basic_block()), definition(spec)
+        with context.push_code_library(library):
+            value = emit(context, builder, *function.args)
+        ignored = result == types.none
+        builder.ret(
+            context.get_dummy_value() if ignored else context.cast(builder, value, kind, result)
+        )
+    library.add_ir_module(module)
+    return library
+
+
+def _link(entry: Any, spec: Any) -> Any:
+    module, libraries = llvm.parse_assembly(""), [entry]
+    wanted: dict[str, Any] = {}
+    defined: set[str] = set()
+    for library in libraries:  # the list grows
+        module.link_in(llvm.parse_assembly(library.get_llvm_str()))
+        libraries += {c: c for c in getattr(library, "callees", ()) if c not in libraries}
+        wanted |= getattr(library, "wanted", {})
+        if library is libraries[-1] and (
+            missing := {s: wanted[s] for s in wanted if s not in defined}
+        ):
+            libraries.append(_definitions(missing, spec))
+            defined.update(missing)
+    return module
+
+
+@global_compiler_lock
+def build(
+    function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0
+) -> Any:
+    """The optimised module of a function. Its first argument may point at `readable` constants."""
+    module, target = _link(_entry(_lower(function, arguments), readable), spec), machine.target()
+    module.triple, module.data_layout = machine.triple, str(target.target_data)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != "entry":
+            symbol.linkage = "internal"
+
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(target, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module

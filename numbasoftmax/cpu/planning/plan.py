@@ -1,0 +1,241 @@
+"""From a job to a strategy and the sizes of its tiles. A pure function of the job and the machine.
+
+The number of threads plays no part, so it cannot change a result's bits.
+"""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from ...job import ITEMSIZE, POSITION, Job
+from ..compiling.machine import Machine, host
+from ..operations import OPERATIONS, Operation
+from ..spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
+
+# Sizes in elements.
+TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and for their sizes
+TILE = 1 << 11  # its input, its buffer, its result and the next input fit the first cache
+COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of memory
+SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
+CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second cache holds
+STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
+
+FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
+
+# Sizes in vectors.
+LONG = 8  # in a shorter row, a mask costs less than a branch that is hard to foresee
+PIECE = 1 << 10  # so large that its notes are under 1% of it
+COLUMN_PIECE = 256
+COLUMN_BLOCK = 8  # the lines of memory that a tile reads side by side
+COLUMN_RUN = 4  # the fewest strips side by side, when tiles are narrowed to share them out
+MOST_BLOCKS = 512  # in a piece: float64 drifts by 7e-17 an addition
+
+# Sizes in bytes.
+PAGE = 1 << 12
+STREAM_FROM = 1 << 24  # an `out` that is more than the caches will keep for the caller
+PARK_UP_TO = 1 << 23  # a tile that is still in cache when its sums are known
+
+# Costs, where the three passes over one vector cost 1.
+GATHER_COST, SCATTER_COST, STRIP_COST, TILE_COST = 2, 2.2, 1.5, 16
+
+REASONS = {
+    "rows": "Each row is read along its length, a few rows at a time, and stays in cache.",
+    "packed": "The rows are so short that several share a vector.",
+    "columns": "Neighbouring rows lie side by side in memory, so each lane takes one.",
+    "interleaved": "A few rows are interleaved in memory, so a vector takes some of each.",
+    "split": "The rows are too long for the cache, or too few for the threads, so they are cut up.",
+    "pointwise": "Nothing is reduced, so the elements are shared out equally.",
+    "segments": "Each thread takes equal shares of the elements, whatever sequences they are in.",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    job: Job  # with the axis of the batch that tiles lie along moved to the end
+    passed: int  # the axes that it was moved past
+    strips: int  # in a tile
+    block: int  # the columns in a running sum
+    piece: int  # the columns in a unit of work
+    ahead: tuple[int, int]  # the rows and columns from a vector to the one that it prefetches
+
+    @property
+    def strategy(self) -> str:
+        if self.spec.segmented:
+            return "segments"
+        if self.spec.split:
+            return "split"
+        return self.spec.layout.name if self.spec.operation.sums else "pointwise"
+
+    @property
+    def reason(self) -> str:
+        return REASONS[self.strategy]
+
+
+def plan(job: Job, machine: Machine | None = None) -> Plan:
+    """How a job will run on a machine, by default this one."""
+    machine, operation = machine or host(), _operation(job)
+    # The sums of a loss are few, and their terms may cancel.
+    compute = "float64" if job.operation in ("total", "label_weight") else job.compute
+    lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
+    passed, layout = _arrange(job, lanes, segmented)
+    job = _moved(job, passed)
+    crossed = not segmented and _is_crossed(job, layout)
+    if segmented:
+        strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
+    elif crossed:
+        strips, block = min(STRIPS, job.batch[-1]), CROSS_BLOCK
+        piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
+    else:
+        strips, block, piece = _tile(job, layout, operation, machine.vector_bytes)
+
+    access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
+    along, nested = layout.span == 1 and not segmented, len(job.row) > 1
+    split = operation.sums > 0 and piece < job.columns and not segmented
+    out = job.get("out")
+    row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
+    parks = split and _can_park(job, layout) and strips * layout.span * row_bytes <= PARK_UP_TO
+    run = job.row[-1] if along and not crossed else 0  # what is walked without a break
+    cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
+    plain = along and access.get("x") == DENSE and not {"mask", "bias"} & set(access)
+    spec = Spec(
+        operation,
+        compute,
+        tuple((operand.name, operand.dtype, access[operand.name]) for operand in job.operands),
+        layout,
+        machine,
+        segmented=segmented,
+        nested=nested,
+        long=along and job.row[-1] >= LONG * lanes,
+        crossed=crossed,
+        blocked=segmented or nested or job.columns > block,
+        overlapped=run > block and out is not None and operation.sums > 0 and not (split or nested),
+        split=split,
+        parks=parks,
+        staged=operation.peaked and not (plain or segmented),
+        streams=run >= STREAM_RUN and cold,
+        scaled=job.scaled,
+        smoothed=job.smoothed,
+        accumulate=job.accumulate,
+    )
+    return Plan(spec, job, passed, strips, block, piece, _ahead(job, spec, strips, block, piece))
+
+
+def _operation(job: Job) -> Operation:
+    name = job.operation.removeprefix("sequence_")
+    needs_gap = job.get("gap") or (job.smoothed and name == "cross_entropy")
+    return OPERATIONS[f"smoothed {name}" if needs_gap else name]
+
+
+def _moved(job: Job, passed: int) -> Job:
+    """The job with one axis of its batch moved to the end, past `passed` others."""
+
+    def move(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        axis = len(sizes) - 1 - passed
+        return (*sizes[:axis], *sizes[axis + 1 :], sizes[axis])
+
+    operands = tuple(operand._replace(batch=move(operand.batch)) for operand in job.operands)
+    return replace(job, batch=move(job.batch), operands=operands)
+
+
+def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
+    """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
+    if (size := job.rows * job.columns) <= SMALL:
+        general = _layouts(job, lanes, segmented)[: 1 if size <= TINY else 2]
+        return 0, min(general, key=lambda layout: _cost(job, layout))
+    near = [k for k in range(len(job.batch)) if prod(job.batch[len(job.batch) - k :]) < STRIPS]
+    options = [(k, way) for k in near for way in _layouts(_moved(job, k), lanes, segmented)]
+    return min(options, key=lambda option: _cost(_moved(job, option[0]), option[1]))
+
+
+def _layouts(job: Job, lanes: int, segmented: bool) -> list[Layout]:
+    rows, run = job.batch[-1], job.row[-1]
+    layouts = [
+        Layout("rows", tuple((0, column) for column in range(lanes))),
+        Layout("columns", tuple((row, 0) for row in range(lanes))),
+    ]
+    if 2 <= run <= lanes // 2 and len(job.row) == 1 and not segmented:
+        layouts.append(Layout("packed", tuple(divmod(k, run) for k in range(lanes // run * run))))
+    if 2 <= rows <= lanes // 2:
+        used = range(lanes // rows * rows)
+        layouts.append(Layout("interleaved", tuple((k % rows, k // rows) for k in used)))
+    return layouts
+
+
+def _vectors(job: Job, layout: Layout) -> int:
+    """Down one strip. Each run of a nested row starts a vector."""
+    return job.columns // job.row[-1] * ceil_div(job.row[-1], layout.depth)
+
+
+def _cost(job: Job, layout: Layout) -> float:
+    """Of one row."""
+    moving = [o for o in job.operands if o.name != "offsets" and (o.row[-1] or o.name == "x")]
+    scattered = [operand.name for operand in moving if layout.access(operand) == SCATTERED]
+    moves = sum(SCATTER_COST if name == "out" else GATHER_COST for name in scattered)
+    runs = job.columns // job.row[-1]
+    strip = _vectors(job, layout) * (1 + moves) + runs * STRIP_COST
+    strips = ceil_div(job.batch[-1], layout.span)
+    return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) / job.batch[-1]
+
+
+def _tile(job: Job, layout: Layout, operation: Operation, size: int) -> tuple[int, int, int]:
+    """The strips in a tile, and the columns in a block and in a piece, for vectors of `size`."""
+    lanes, vectors, side_by_side = len(layout.lanes), _vectors(job, layout), layout.depth == 1
+    block, piece = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK), job.columns
+    if side_by_side and _aliases(job):
+        block //= 4 if job.get("dy") else 2
+    if _is_cut(job, layout, block, size) or (vectors > PIECE and not operation.sums):
+        vectors = COLUMN_PIECE if side_by_side else PIECE
+        piece = min(vectors * layout.depth, job.row[-1] * BLOCK)
+    strips = TILE // (vectors * lanes)
+    if side_by_side:
+        shared = job.rows * ceil_div(job.columns, piece) // (lanes * ENOUGH_TILES)
+        strips = max(strips, min(COLUMN_TILE // (vectors * lanes), max(shared, COLUMN_RUN)))
+    return max(1, min(strips, STRIPS, ceil_div(job.batch[-1], layout.span))), block, piece
+
+
+def _is_crossed(job: Job, layout: Layout) -> bool:
+    """Whether an operand is transposed, with a stride that crowds a row into a few sets of the
+    caches. Its lines would be gone before the next row came for its part of them."""
+    if layout.name != "rows" or len(job.row) > 1 or job.rows * job.columns <= SMALL:
+        return False
+    across = (o for o in job.operands if o.dtype != POSITION and abs(o.batch[-1]) == 1)
+    return any(o.row[-1] and o.row[-1] * ITEMSIZE[o.dtype] % (PAGE // 4) == 0 for o in across)
+
+
+def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
+    vectors = _vectors(job, layout)
+    kept = vectors * size  # the bytes of a strip in the buffer
+    return (
+        kept > (BUFFER // 16 if layout.depth == 1 else BUFFER)  # columns need a wide tile
+        or job.columns // job.row[-1] * ceil_div(job.row[-1], block) > MOST_BLOCKS
+        or (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM)
+        # A buffer this large leaves the second cache, so `out` is as good a place, if it is cached.
+        or (kept > BUFFER // 4 and job.rows * kept < STREAM_FROM and _can_park(job, layout))
+    )
+
+
+def _can_park(job: Job, layout: Layout) -> bool:
+    out = job.get("out")
+    if job.operation != "softmax" or out is None:
+        return False
+    return out.dtype == job.compute and layout.access(out) == DENSE
+
+
+def _aliases(job: Job) -> bool:
+    """Whether the elements of a row all fall in one set of the first cache, which holds eight."""
+    x = job.operands[0]
+    return x.row[-1] * ITEMSIZE[x.dtype] % PAGE == 0
+
+
+def _ahead(job: Job, spec: Spec, strips: int, block: int, piece: int) -> tuple[int, int]:
+    if spec.segmented:
+        return 0, ceil_div(TILE, job.rows)
+    if spec.crossed:
+        return 0, 2 * block
+    if spec.layout.depth == 1:
+        return (8 * spec.lanes, 0) if _aliases(job) else (0, block)
+    return (0, piece) if piece < job.columns else (strips * spec.layout.span, 0)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

@@ -1,0 +1,1 @@
+"""What runs a plan: the frame and the threads."""

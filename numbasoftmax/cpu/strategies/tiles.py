@@ -1,0 +1,133 @@
+"""A tile is the work that one thread takes through all passes while it is in cache.
+
+It is a few strips, and a strip is a run of vectors down one row, or down a few rows side by side.
+"""
+
+from typing import Any, NamedTuple
+
+from ..compiling.compiler import inline
+from ..compiling.frame import Cursor, Frame, cursor
+from ..compiling.memory import peek, peek_lane
+from ..compiling.vectors import Mask, Vector, Vectors, larger, smaller
+from ..formats import load_one
+from ..spec import SLOTS
+
+AXIS_BYTES = 8 + 8 * SLOTS
+
+
+class Tile(NamedTuple):
+    job: Frame
+    origin: Vector  # the address of each operand, at the outer axes of the batch
+    row: int  # the first, on the last axis of the batch
+    strips: int
+    start: int  # columns
+    stop: int
+    block: int  # a running sum takes this many columns, and is then added to the strip's
+    sequence: int  # the first, where the strips are sequences
+    notes: int  # the address of each row's peak and sums
+    pitch: int  # the bytes from one of those fields to the next
+    scratch: int  # the address of this thread's running sums
+    buffer: int  # the address of what is kept between passes
+
+
+class Stretch(NamedTuple):
+    """One block of one strip."""
+
+    origin: Vector  # where rows are nested, at the outer axes of the row too
+    strip: int
+    row: int
+    start: int  # columns
+    stop: int
+    slot: int  # its place in the buffer
+    number: int  # of the block
+    last: bool  # of the blocks
+
+
+@inline
+def unravel(origin: Vector, axes: int, index: int) -> Vector:
+    """Move each operand to a flat index. `axes` lists a size and strides for each, last first."""
+    while index > 0:
+        size = peek(axes, index)
+        origin = origin + peek(axes + 8, origin) * (index % size)
+        index, axes = index // size, axes + AXIS_BYTES
+    return origin
+
+
+@inline
+def place(job: Frame, index: int, step: int) -> tuple[Vector, int]:
+    """The origin and the first row of a tile, where tiles are `step` rows apart."""
+    row = index // job.tiles_between % job.tiles_across * step
+    return unravel(job.origin, job.batch_axes, index), row
+
+
+@inline
+def offset(job: Frame, sequence: int) -> int:
+    at = cursor(job, job.origin, 0, sequence, job.everywhere, job.everywhere)
+    return load_one(at.offsets)
+
+
+@inline
+def rows_inside(job: Frame, row: int) -> Mask:
+    return job.everywhere if job.along else job.lane_row < smaller(job.rows - row, job.span)
+
+
+@inline
+def recall(tile: Tile, strip: int) -> tuple[Vector, Vectors]:
+    """The peak and the sums of the row that each lane of a strip is in."""
+    job = tile.job
+    if job.along:
+        note = tile.notes + strip * job.itemsize
+        return peek_lane(note, (job.zero,), 0)[0], peek_lane(
+            note + tile.pitch, job.zeros, tile.pitch
+        )
+    note = tile.notes + strip * job.size
+    return peek(note, job.zero), peek(note + tile.pitch, job.zeros, tile.pitch)
+
+
+@inline
+def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
+    """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one."""
+    job = tile.job
+    block = tile.block if job.blocked and (by_block or job.crossed or not job.along) else tile.stop
+    slot, begin, number = tile.buffer, tile.start, 0
+    while begin < tile.stop:
+        origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
+        if job.nested:
+            origin = unravel(origin, job.row_axes, begin // job.run)
+            skipped = begin - begin % job.run
+            end = smaller(end, skipped + job.run)
+        for strip in range(tile.strips):
+            row, start, stop = tile.row + strip * job.span, begin - skipped, end - skipped
+            if job.segmented:
+                row = tile.row
+                start = larger(start, offset(job, tile.sequence + strip))
+                stop = smaller(stop, offset(job, tile.sequence + strip + 1))
+            visit(tile, Stretch(origin, strip, row, start, stop, slot, number, end == tile.stop))
+            slot += vectors(job, stop - start) * job.size
+        if not job.blocked:
+            break
+        begin, number = end, number + 1
+
+
+@inline
+def vectors(job: Frame, count: int) -> int:
+    """How many `count` columns take."""
+    return (count + job.depth - 1) // job.depth
+
+
+@inline
+def cut(job: Frame, whole: Stretch, start: int, stop: int, number: int) -> Stretch:
+    """Some columns of a stretch along a row."""
+    slot, last = whole.slot + (start - whole.start) * job.itemsize, stop == whole.stop
+    return Stretch(whole.origin, whole.strip, whole.row, start, stop, slot, number, last)
+
+
+@inline
+def cursor_at(job: Frame, stretch: Stretch, column: int, inside: Mask) -> Cursor:
+    return cursor(job, stretch.origin, stretch.row, column, inside, inside)
+
+
+@inline
+def within(job: Frame, count: int) -> Mask:
+    """The lanes in a vector's first `count` columns."""
+    return job.lane_column < smaller(count, job.lanes)

@@ -1,0 +1,347 @@
+"""The compiled twins of `instructions.py`: each emits LLVM IR or a line of PTX.
+
+A tile arrives as a NumPy array of LLVM values, a literal as a Python number, and any other integer
+as an `i64`. Loads and stores are in `ptx_memory.py`.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from llvmlite.ir import IRBuilder
+
+from ...job import ITEMSIZE
+from .. import instructions
+from ..instructions import nested
+from ..values import Format, Run, Span, Tile
+from .extension import compiles
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
+REGISTERS = {"float32": F32, "float64": F64}
+_CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+
+
+def twin(emit: Callable[..., Any]) -> Callable[..., Any]:
+    return compiles(getattr(instructions, emit.__name__))(emit)
+
+
+def asm(b: IRBuilder, text: str, results: Sequence[Any], *inputs: Any, memory: bool = False) -> Any:
+    """Inline PTX, whose `$n` count the results and then the inputs. Returns a list of results."""
+    letters = [f"=&{_CONSTRAINTS[str(result)]}" for result in results]
+    letters += [_CONSTRAINTS[str(value.type)] for value in inputs] + ["~{memory}"] * memory
+    returned = ir.LiteralStructType(results) if len(results) > 1 else (*results, VOID)[0]
+    shape = ir.FunctionType(returned, [value.type for value in inputs])
+    pure = () if memory else ("readnone", "nounwind")  # so that an unused result costs nothing
+    code = ir.InlineAsm(shape, text, ",".join(letters), side_effect=memory)
+    value = b.call(code, inputs, attrs=pure)
+    return [b.extract_value(value, i) for i in range(len(results))] if len(results) > 1 else [value]
+
+
+def libdevice(b: IRBuilder, name: str, value: Any) -> Any:
+    name = f"__nv_{name}{'f' if value.type == F32 else ''}"
+    shape = ir.FunctionType(value.type, [value.type])
+    return b.call(b.module.globals.get(name) or ir.Function(b.module, shape, name), [value])
+
+
+def is_float(kind: ir.Type) -> bool:
+    return kind in (F32, F64)
+
+
+def cast(b: IRBuilder, value: Any, kind: ir.Type) -> Any:
+    """Floats round, `i64` is signed, and narrower integers are not."""
+    if not isinstance(value, ir.Value):
+        return kind(float(value) if is_float(kind) else int(value))
+    if value.type == kind:
+        return value
+    if is_float(value.type):
+        return b.fptrunc(value, kind) if kind == F32 else b.fpext(value, kind)
+    if is_float(kind):
+        return b.sitofp(value, kind) if value.type == I64 else b.uitofp(value, kind)
+    return b.trunc(value, kind) if kind.width < value.type.width else b.zext(value, kind)
+
+
+def as_tile(value: Any) -> Tile:
+    return value if isinstance(value, np.ndarray) else np.fromiter([value], object).reshape(1, 1)
+
+
+def each(function: Callable[..., Any], *values: Any) -> Tile:
+    return np.frompyfunc(function, len(values), 1)(*map(as_tile, values))
+
+
+def common(b: IRBuilder, *values: Any) -> list[Tile]:
+    """Values of one type: a tile's before a number's, and a float's before an integer's."""
+    tiles = [value.flat[0].type for value in values if isinstance(value, np.ndarray)]
+    numbers = [value.type for value in values if isinstance(value, ir.Value)]
+    kind = next(filter(is_float, tiles + numbers), (*tiles, *numbers, I64)[0])
+    return [each(lambda item: cast(b, item, kind), value) for value in values]
+
+
+def define_operator(function: Any, for_floats: str | None, for_integers: str | None) -> None:
+    def apply(b: IRBuilder, u: Any, v: Any) -> Any:
+        name = for_floats if is_float(u.type) else for_integers
+        if name is None:
+            raise TypeError(f"{function.__name__} is not defined on tiles of {u.type}")
+        if name[0].isalpha():
+            return getattr(b, name)(u, v)
+        if is_float(u.type):
+            return (b.fcmp_unordered if name == "!=" else b.fcmp_ordered)(name, u, v)
+        return (b.icmp_signed if u.type == I64 else b.icmp_unsigned)(name, u, v)
+
+    def emit(b: IRBuilder, *values: Any) -> Tile:
+        return each(functools.partial(apply, b), *common(b, *values))
+
+    compiles(function, operator=True)(emit)
+    if in_place := getattr(operator, f"i{function.__name__.rstrip('_')}", None):
+        compiles(in_place, operator=True)(emit)
+
+
+for _name, _names in {
+    "add": ("fadd", "add"),
+    "sub": ("fsub", "sub"),
+    "mul": ("fmul", "mul"),
+    "truediv": ("fdiv", None),
+    "and_": (None, "and_"),
+    "or_": (None, "or_"),
+    "xor": (None, "xor"),
+    "lshift": (None, "shl"),
+    "rshift": (None, "lshr"),
+    "lt": ("<", "<"),
+    "le": ("<=", "<="),
+    "gt": (">", ">"),
+    "ge": (">=", ">="),
+    "eq": ("==", "=="),
+    "ne": ("!=", "!="),
+}.items():
+    define_operator(getattr(operator, _name), *_names)
+
+compiles(operator.invert, operator=True)(lambda b, tile: each(b.not_, tile))
+compiles(operator.neg, operator=True)(
+    lambda b, tile: each(lambda v: b.fsub(v.type(-0.0), v) if is_float(v.type) else b.neg(v), tile)
+)
+
+# These only move values about, so their definitions work on LLVM values too.
+for _name in ("repeat", "every", "join", "interleave", "element", "redirect"):
+    _same = getattr(instructions, _name)
+    compiles(_same)(functools.partial(lambda f, b, *values: f(*values), _same))
+
+
+@twin
+def arange(b: IRBuilder, count: int) -> Tile:
+    return each(I64, np.arange(count).astype(object).reshape(-1, 1))
+
+
+@twin
+def constant(b: IRBuilder, value: Any, kind: Format) -> Tile:
+    return as_tile(cast(b, value, REGISTERS[kind.compute])).repeat(kind.pack, axis=1)
+
+
+@twin
+def spread(b: IRBuilder, tile: Tile, count: int) -> Tile:
+    return each(b.add, tile, arange(b, count).T).reshape(-1, 1)
+
+
+@twin
+def scalar(b: IRBuilder, tile: Tile) -> Any:
+    return tile.flat[0]
+
+
+@twin
+def where(b: IRBuilder, condition: Any, yes: Any, no: Any) -> Any:
+    condition = each(lambda item: cast(b, item, I1), condition)
+    return nested(lambda u, v: each(b.select, condition, *common(b, u, v)), yes, no)
+
+
+def _add(b: IRBuilder, u: Any, v: Any) -> Any:
+    return b.fadd(u, v) if is_float(u.type) else b.add(u, v)
+
+
+def _max(b: IRBuilder, u: Any, v: Any) -> Any:
+    if u.type == F32:
+        return asm(b, "max.f32 $0, $1, $2;", [F32], u, v)[0]
+    return b.select(b.fcmp_ordered(">", u, v), u, v)  # `max.f64` takes twice the instructions
+
+
+@twin
+def add(b: IRBuilder, first: Any, second: Any) -> Any:
+    return nested(lambda u, v: each(functools.partial(_add, b), *common(b, u, v)), first, second)
+
+
+@twin
+def maximum(b: IRBuilder, first: Any, second: Any) -> Tile:
+    return each(functools.partial(_max, b), *common(b, first, second))
+
+
+def _exp2_double(b: IRBuilder, x: Any) -> Any:
+    """Without libdevice's branches, so that a tile's exponentials overlap. Subnormals give 0."""
+    magic = F64(1.5 * 2**52)  # adding it rounds to an integer, and leaves that in the low bits
+    rounded = b.fadd(x, magic)
+    fraction, series = b.fsub(x, b.fsub(rounded, magic)), F64(0)
+    for n in range(12, -1, -1):
+        term = F64(math.log(2) ** n / math.factorial(n))
+        series = term if n == 12 else b.fadd(b.fmul(series, fraction), term)
+    power = b.bitcast(b.shl(b.add(b.bitcast(rounded, I64), I64(1023)), I64(52)), F64)
+    result = b.select(b.fcmp_ordered("<", x, F64(-1022)), F64(0), b.fmul(series, power))
+    return b.select(b.fcmp_ordered(">", x, F64(1023)), F64(math.inf), result)
+
+
+@twin
+def exp2(b: IRBuilder, tile: Tile) -> Tile:
+    if tile.flat[0].type == F64:
+        return each(functools.partial(_exp2_double, b), tile)
+    return each(lambda v: asm(b, "ex2.approx.ftz.f32 $0, $1;", [F32], v)[0], tile)
+
+
+@twin
+def log1p(b: IRBuilder, tile: Tile) -> Tile:
+    return each(lambda v: libdevice(b, "log1p", v), tile)
+
+
+@twin
+def reciprocal(b: IRBuilder, tile: Tile) -> Tile:
+    if tile.flat[0].type == F64:
+        return each(lambda v: b.fdiv(F64(1), v), tile)
+    return each(lambda v: asm(b, "rcp.approx.ftz.f32 $0, $1;", [F32], v)[0], tile)
+
+
+@twin
+def word(b: IRBuilder, value: Any) -> Tile:
+    return each(lambda v: cast(b, v, I32), value)
+
+
+@twin
+def multiply_wide(b: IRBuilder, words: Tile, factor: int) -> tuple[Tile, Tile]:
+    text = f"{{ .reg .b64 p; mul.wide.u32 p, $2, {factor}; mov.b64 {{$1, $0}}, p; }}"
+    return np.frompyfunc(lambda v: tuple(asm(b, text, [I32, I32], v)), 1, 2)(words)
+
+
+@twin
+def narrow(b: IRBuilder, value: Any) -> Any:
+    return b.sext(asm(b, "cvt.sat.s32.s64 $0, $1;", [I32], cast(b, value, I64))[0], I64)
+
+
+def _fold(combine: Callable[[Any, Any], Any], tile: Tile) -> Tile:
+    """Four chains: short enough to overlap, and few enough to leave the registers to the tile."""
+    chains = [tile[i::4] for i in range(min(4, len(tile)))]
+    step = functools.partial(each, combine)
+    return functools.reduce(step, (functools.reduce(step, chain[:, None]) for chain in chains))
+
+
+@twin
+def fold_max(b: IRBuilder, tile: Tile) -> Tile:
+    return _fold(functools.partial(_max, b), tile)
+
+
+@twin
+def fold_sum(b: IRBuilder, tile: Any) -> Any:
+    def total(leaf: Tile) -> Tile:
+        counted = each(lambda v: b.zext(v, I64) if v.type == I1 else v, leaf)
+        return _fold(functools.partial(_add, b), counted)
+
+    return nested(total, tile)
+
+
+def _segments(b: IRBuilder, combine: Any, tile: Tile, starts: Tile) -> Tile:
+    """Scan forwards, then carry each segment's last value back."""
+    values, begins = tile[:, 0].copy(), starts[:, 0]
+    for i in range(1, len(values)):
+        values[i] = b.select(begins[i], values[i], combine(b, values[i - 1], values[i]))
+    for i in range(len(values) - 1, 0, -1):
+        values[i - 1] = b.select(begins[i], values[i - 1], values[i])
+    return values[:, None]
+
+
+@twin
+def tile_max(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+    return _segments(b, _max, tile, span.starts) if np.ndim(span.starts) else fold_max(b, tile)
+
+
+@twin
+def tile_sum(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+    return _segments(b, _add, tile, span.starts) if np.ndim(span.starts) else fold_sum(b, tile)
+
+
+def _shuffle(b: IRBuilder, mode: str, limit: int, value: Any, distance: Any) -> Any:
+    text = f"shfl.sync.{mode}.b32 $0, $1, $2, {limit}, -1;"
+
+    def move(item: Any) -> Any:
+        if item.type in (F32, I32):
+            return asm(b, text, [item.type], item, cast(b, distance, I32), memory=True)[0]
+        bits = b.bitcast(item, I64)
+        low, high = (b.zext(move(b.trunc(b.lshr(bits, I64(s)), I32)), I64) for s in (0, 32))
+        return b.bitcast(b.or_(low, b.shl(high, I64(32))), item.type)
+
+    return nested(
+        lambda leaf: each(move, leaf) if isinstance(leaf, np.ndarray) else move(leaf), value
+    )
+
+
+@twin
+def shuffle_xor(b: IRBuilder, value: Any, distance: Any) -> Any:
+    return _shuffle(b, "bfly", 31, value, distance)
+
+
+@twin
+def shuffle_up(b: IRBuilder, value: Any, distance: Any) -> Any:
+    return _shuffle(b, "up", 0, value, distance)
+
+
+@twin
+def wait_for_earlier_kernels(b: IRBuilder) -> None:
+    asm(b, "griddepcontrol.wait;", [], memory=True)
+
+
+def shared_address(b: IRBuilder, address: Any) -> Any:
+    return b.trunc(asm(b, "cvta.to.shared.u64 $0, $1;", [I64], address)[0], I32)
+
+
+@twin
+def mailbox(b: IRBuilder, size: int) -> Any:
+    if "mailbox" not in b.module.globals:
+        array = ir.GlobalVariable(b.module, ir.ArrayType(I8, size), "mailbox", addrspace=3)
+        array.linkage, array.align = "linkonce_odr", 16
+        array.initializer = array.value_type(ir.Undefined)
+    return b.ptrtoint(b.addrspacecast(b.module.globals["mailbox"], I8.as_pointer()), I64)
+
+
+@twin
+def expect(b: IRBuilder, barrier: Any, size: int) -> None:
+    text = (
+        "mbarrier.init.shared::cta.b64 [$0], 1; "
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; "
+        "fence.mbarrier_init.release.cluster;"
+    )
+    asm(b, text, [], shared_address(b, barrier), cast(b, size, I32), memory=True)
+
+
+@twin
+def cluster_arrive(b: IRBuilder) -> None:
+    asm(b, "barrier.cluster.arrive.relaxed;", [], memory=True)
+
+
+@twin
+def cluster_wait(b: IRBuilder) -> None:
+    asm(b, "barrier.cluster.wait;", [], memory=True)
+
+
+@twin
+def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, summary: Any, kind: Format) -> None:
+    target, counter = (
+        asm(b, "mapa.shared::cluster.u32 $0, $1, $2;", [I32], place, cast(b, rank, I32))[0]
+        for place in (shared_address(b, address), shared_address(b, barrier))
+    )
+    size = ITEMSIZE[kind.dtype]
+    store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f{8 * size}"
+    for i, value in enumerate(np.concatenate([summary[0], *summary[1]]).flat):
+        asm(b, f"{store} [$0+{i * size}], $1, [$2];", [], target, value, counter, memory=True)
+
+
+@twin
+def receive(b: IRBuilder, barrier: Any) -> None:
+    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], 0"
+    text = f"{{ .reg .pred p; again: {wait}; @!p bra again; }}"
+    asm(b, text, [], shared_address(b, barrier), memory=True)

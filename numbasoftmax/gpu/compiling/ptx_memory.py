@@ -1,0 +1,286 @@
+"""The compiled twins of the loads and stores in `instructions.py`.
+
+Every access is predicated, not branched around, so that all of a thread's loads are in flight at
+once. Between memory and a tile, values are 32-bit words.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from llvmlite.ir import IRBuilder
+
+from ...job import FLOATS, ITEMSIZE
+from ..values import Divisor, Format, Operand, Summary, Tile
+from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
+
+_SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_LOADS = {"global": "ld.global", "streaming": "ld.global", "generic": "ld", "fresh": "ld.volatile"}
+_STORES = {"global": "st.global", "streaming": "st.global.cs", "generic": "st"}
+
+
+def _registers(first: int, count: int) -> str:
+    names = ", ".join(f"${i}" for i in range(first, first + count))
+    return f"{{{names}}}" if count > 1 else names
+
+
+def _only_if(flag: int, instruction: str) -> str:
+    return f"{{ .reg .pred p; setp.ne.u32 p, ${flag}, 0; @p {instruction}; }}"
+
+
+def read(
+    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: list[Any]
+) -> list[Any]:
+    """`size` bytes as words, or the words of `fill` when not inside."""
+    if size > 16:
+        rest = read(b, space, b.add(address, I64(16)), inside, size - 16, fill[4:])
+        return read(b, space, address, inside, 16, fill[:4]) + rest
+    n = len(fill)
+    text = "".join(f"mov.b32 ${i}, ${n + 2 + i}; " for i in range(n))
+    text += _only_if(n + 1, f"{_LOADS[space]}.{_SHAPES[size]} {_registers(0, n)}, [${n}]")
+    return asm(b, text, [I32] * n, cast(b, address, I64), cast(b, inside, I32), *fill, memory=True)
+
+
+def write(b: IRBuilder, space: str, address: Any, inside: Any, size: int, words: list[Any]) -> None:
+    text = _only_if(1, f"{_STORES[space]}.{_SHAPES[size]} [$0], {_registers(2, len(words))}")
+    asm(b, text, [], cast(b, address, I64), cast(b, inside, I32), *words, memory=True)
+
+
+def unpack(b: IRBuilder, kind: Format, words: list[Any], count: int) -> list[Any]:
+    size = ITEMSIZE[kind.dtype]
+
+    def value(i: int) -> Any:
+        if size == 8:
+            low, high = (b.zext(w, I64) for w in words[2 * i : 2 * i + 2])
+            bits = b.or_(low, b.shl(high, I64(32)))
+            return b.bitcast(bits, F64) if kind.dtype == "float64" else bits
+        word, shift = words[i * size // 4], i * size % 4 * 8
+        if kind.dtype == "float32":
+            return b.bitcast(word, F32)
+        if kind.dtype == "bfloat16":
+            return b.bitcast(b.and_(word, I32(-65536)) if shift else b.shl(word, I32(16)), F32)
+        if kind.dtype == "float16":
+            half = "high" if shift else "low"
+            text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; cvt.f32.f16 $0, {half}; }}"
+            return asm(b, text, [F32], word)[0]
+        if kind.dtype == "bool":
+            return b.icmp_unsigned("!=", b.and_(word, I32(0xFF << shift)), I32(0))
+        bits = b.trunc(b.lshr(word, I32(shift)), ir.IntType(8 * size))
+        return b.zext(bits, I64) if kind.dtype.startswith("u") else b.sext(bits, I64)
+
+    values = [value(i) for i in range(count)]
+    return [cast(b, v, REGISTERS[kind.compute]) for v in values] if kind.dtype in FLOATS else values
+
+
+def pack(b: IRBuilder, kind: Format, values: list[Any]) -> list[Any]:
+    size = ITEMSIZE[kind.dtype]
+    if kind.dtype in ("float16", "bfloat16"):
+        singles = [cast(b, v, F32) for v in values + values[: len(values) % 2]]
+        return [_halves(b, kind, *singles[i : i + 2]) for i in range(0, len(singles), 2)]
+    integer = ir.IntType(8 * size)
+    if kind.dtype in FLOATS:
+        bits = [b.bitcast(cast(b, v, REGISTERS[kind.dtype]), integer) for v in values]
+    else:
+        bits = [cast(b, v, integer) for v in values]
+    if size == 8:
+        return [b.trunc(b.lshr(v, I64(shift)), I32) for v in bits for shift in (0, 32)]
+    words = [I32(0)] * -(-len(bits) * size // 4)
+    for i, v in enumerate(bits):
+        word, byte = divmod(i * size, 4)
+        words[word] = b.or_(words[word], b.shl(cast(b, v, I32), I32(8 * byte)))
+    return words
+
+
+def _halves(b: IRBuilder, kind: Format, low: Any, high: Any) -> Any:
+    """Two float32 values, rounded to 16 bits each, in one word."""
+    if kind.ampere:
+        name = "f16x2" if kind.dtype == "float16" else "bf16x2"
+        return asm(b, f"cvt.rn.{name}.f32 $0, $1, $2;", [I32], high, low)[0]
+
+    def half(value: Any) -> Any:
+        if kind.dtype == "float16":
+            return b.zext(asm(b, "cvt.rn.f16.f32 $0, $1;", [I16], value)[0], I32)
+        bits = b.bitcast(value, I32)
+        to_even = b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+        rounded = b.lshr(b.add(bits, to_even), I32(16))
+        return b.select(b.fcmp_unordered("uno", value, value), I32(0x7FFF), rounded)
+
+    return b.or_(half(low), b.shl(half(high), I32(16)))
+
+
+def _read_values(
+    b: IRBuilder, kind: Format, space: str, addresses: Any, inside: Any, fill: Any, count: int
+) -> Tile:
+    """`count` contiguous values from each address, along a new last axis."""
+    size, filler = count * ITEMSIZE[kind.dtype], pack(b, kind, [fill] * count)
+    places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
+    fetch = _read_shifted if kind.access == "shifted" and count > 1 else read
+    words = [
+        fetch(b, space, *pair, size, filler) for pair in zip(places.flat, flags.flat, strict=True)
+    ]
+    values = [value for vector in words for value in unpack(b, kind, vector, count)]
+    return np.fromiter(values, object).reshape(*places.shape, count)
+
+
+def _read_shifted(
+    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: list[Any]
+) -> list[Any]:
+    """Sixteen bytes at any address, cut out of the two aligned vectors that they straddle."""
+    aligned, skip = b.and_(address, I64(-16)), b.trunc(address, I32)
+    words = read(b, space, aligned, inside, 16, fill)
+    words += read(b, space, b.add(aligned, I64(16)), inside, 16, fill)
+    for step in (2, 1):
+        moved = b.icmp_unsigned("!=", b.and_(skip, I32(4 * step)), I32(0))
+        words = [b.select(moved, far, near) for near, far in zip(words, words[step:], strict=False)]
+    bits = b.shl(b.and_(skip, I32(3)), I32(3))
+    return [
+        asm(b, "shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *words[i : i + 2], bits)[0]
+        for i in range(4)
+    ]
+
+
+def _strided(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
+    """The address and the predicate of each element of some vectors."""
+    steps = [b.mul(operand.row[-1], I64(k)) for k in range(operand.format.width)]
+    places = each(b.add, addresses, np.fromiter(steps, object)[None])
+    return places.reshape(-1, 1), np.broadcast_to(as_tile(inside), places.shape).reshape(-1, 1)
+
+
+def _write_values(
+    b: IRBuilder, kind: Format, addresses: Any, inside: Any, tile: Any, first: int, count: int
+) -> None:
+    places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
+    tile, total = as_tile(tile), places.size * count
+    values = list(tile.flat)[first : first + total] if len(tile) > 1 else list(tile.flat) * total
+    for i, pair in enumerate(zip(places.flat, flags.flat, strict=True)):
+        words = pack(b, kind, values[i * count : (i + 1) * count])
+        write(b, kind.space, *pair, count * ITEMSIZE[kind.dtype], words)
+
+
+@twin
+def divide(b: IRBuilder, number: Any, by: Divisor) -> tuple[Any, Any]:
+    number = cast(b, number, I64)
+    high = asm(b, "mul.hi.u64 $0, $1, $2;", [I64], b.shl(number, I64(1)), by.multiplier)[0]
+    quotient = b.lshr(high, by.shift)
+    return quotient, b.sub(number, b.mul(quotient, by.size))
+
+
+@twin
+def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[Any, ...]) -> Any:
+    def one(index: Any) -> Any:
+        index, total = cast(b, index, I64), I64(0)
+        for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
+            index, place = divide(b, index, size)
+            total = b.add(total, b.mul(place, stride))
+        return b.add(total, b.mul(index, strides[0]))
+
+    return each(one, index) if isinstance(index, np.ndarray) else one(index)
+
+
+@twin
+def pitch(b: IRBuilder, operand: Operand) -> Any:
+    kind = operand.format
+    contiguous = kind.access != "strided" and kind.pack == 1
+    return I64(ITEMSIZE[kind.dtype]) if contiguous else operand.row[-1]
+
+
+@twin
+def load(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
+    return _read_values(b, operand.format, operand.format.space, addresses, inside, fill, 1)[..., 0]
+
+
+@twin
+def store(
+    b: IRBuilder, operand: Operand, addresses: Any, inside: Any, tile: Any, first: int
+) -> None:
+    _write_values(b, operand.format, addresses, inside, tile, first, 1)
+
+
+@twin
+def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
+    kind = operand.format
+    if kind.access == "strided":
+        return load(b, operand, *_strided(b, operand, addresses, inside), fill)
+    count = kind.width * kind.pack
+    return _read_values(b, kind, kind.space, addresses, inside, fill, count).reshape(-1, kind.pack)
+
+
+@twin
+def store_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
+    kind = operand.format
+    if kind.access == "strided":
+        store(b, operand, *_strided(b, operand, addresses, inside), tile, 0)
+    else:
+        _write_values(b, kind, addresses, inside, tile, 0, kind.width * kind.pack)
+
+
+@twin
+def copy_vectors(b: IRBuilder, targets: Tile, sources: Tile, inside: Tile) -> None:
+    pairs = zip(sources.flat, inside.flat, strict=True)
+    vectors = [read(b, "generic", *pair, 16, [I32(0)] * 4) for pair in pairs]
+    for target, flag, words in zip(targets.flat, inside.flat, vectors, strict=True):
+        write(b, "generic", target, flag, 16, words)
+
+
+@twin
+def early(b: IRBuilder, operand: Operand) -> Any:
+    return I64(operand.format.early)
+
+
+@twin
+def park_vectors(
+    b: IRBuilder, operand: Operand, targets: Tile, sources: Tile, inside: Tile
+) -> None:
+    kind = operand.format
+    size = kind.width * kind.pack * ITEMSIZE[kind.dtype]
+    text = _only_if(2, f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}")
+    for target, source, flag in zip(targets.flat, sources.flat, inside.flat, strict=True):
+        asm(b, text, [], shared_address(b, target), source, cast(b, flag, I32), memory=True)
+
+
+@twin
+def parked_wait(b: IRBuilder) -> None:
+    asm(b, "cp.async.wait_all;", [], memory=True)
+
+
+def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
+    """The addresses of the peak and of each sum, for each row of a pack."""
+    steps = np.arange((kind.sums + 1) * kind.pack).reshape(-1, 1, kind.pack) * ITEMSIZE[kind.dtype]
+    return [
+        each(lambda a, step: b.add(cast(b, a, I64), I64(step)), addresses, part.astype(object))
+        for part in steps
+    ]
+
+
+@twin
+def get(b: IRBuilder, addresses: Any, inside: Any, kind: Format) -> Summary:
+    fills = [float(np.finfo(kind.dtype).min)] + [0.0] * kind.sums
+    peak, *sums = (
+        _read_values(b, kind, "fresh", places, inside, fill, 1)[..., 0]
+        for places, fill in zip(_parts(b, addresses, kind), fills, strict=True)
+    )
+    return peak, tuple(sums)
+
+
+@twin
+def put(b: IRBuilder, address: Any, summary: Summary, kind: Format) -> None:
+    for places, tile in zip(_parts(b, address, kind), (summary[0], *summary[1]), strict=True):
+        _write_values(b, kind, places, True, tile, 0, 1)
+
+
+@twin
+def address_of(b: IRBuilder, pointer: Any) -> Any:
+    return b.ptrtoint(pointer, I64)
+
+
+@twin
+def count_up(b: IRBuilder, address: Any) -> Any:
+    text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;"
+    return b.zext(asm(b, text, [I32], address, memory=True)[0], I64)
+
+
+@twin
+def read_count(b: IRBuilder, address: Any) -> Any:
+    return b.zext(
+        asm(b, "ld.acquire.gpu.global.u32 $0, [$1];", [I32], address, memory=True)[0], I64
+    )

@@ -1,0 +1,111 @@
+"""A kernel's one argument, with blanks for the values that change from call to call."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...job import ITEMSIZE, Job, Scalars
+from ..temperature import host_heat
+from ..values import Format, Heat, Operand, Work, divisor
+
+STREAM, SCRATCH, ADDRESSES = 0, 1, 2  # where these lie among a call's values; its numbers follow
+Numbers = Callable[[Scalars], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A place in a kernel's argument for one of the values that change with each call."""
+
+    index: int
+    dtype: str = "int64"
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The integers and blanks of an argument, in the order of the kernel's parameters."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    elif not isinstance(value, Format):
+        yield value
+
+
+def transform(value: Any, change: Callable[[Any], Any]) -> Any:
+    """An argument with `change` applied to each leaf."""
+    if not isinstance(value, tuple):
+        return value if isinstance(value, Format) else change(value)
+    items = [transform(item, change) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+def filled(work: Work, values: Sequence[Any]) -> Work:
+    """An argument as its kernel sees it: floats are tiles."""
+
+    def fill(leaf: Any) -> Any:
+        if not isinstance(leaf, Blank):
+            return leaf
+        value = values[leaf.index]
+        return value if leaf.dtype == "int64" else np.full((1, 1), value, leaf.dtype)
+
+    return transform(work, fill)
+
+
+@functools.cache
+def work_type(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Work", fields)  # type: ignore[misc]
+
+
+def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Work:
+    operands = {}
+    for place, (name, dtype, *strides) in enumerate(job.operands):
+        batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)
+        address: Any = Blank(ADDRESSES + place)
+        field = "mask_index" if name == "index" else name  # a tuple has a method of that name
+        operands[field] = Operand(address, batch, row, formats[name])
+    sizes, row_sizes = (tuple(map(divisor, shape[1:])) for shape in (job.batch, job.row))
+    shapes = {"sizes": sizes, "row_sizes": row_sizes, "rows": job.rows, "columns": job.columns}
+    fields = operands | shapes | fields
+    return work_type(tuple(fields))(**fields)
+
+
+def numbers_of(job: Job) -> tuple[dict[str, Any], Numbers | None]:
+    """The fields that come from a call's scalars, and a function that works out their values."""
+    fields: dict[str, Any] = {}
+    sources: list[Numbers] = []
+    count, compute, columns = ADDRESSES + len(job.operands), job.compute, job.columns
+
+    def add(names: str, dtype: str, source: Numbers) -> None:
+        for name in names.split():
+            fields[name] = Blank(count + len(fields), dtype)
+        sources.append(source)
+
+    if job.get("index"):
+        add(
+            "key offset threshold",
+            "int64",
+            lambda s: (_signed(s.seed), _signed(s.offset), s.threshold),
+        )
+    if "dropout" in job.operation:
+        add("scale", compute, lambda s: (s.scale,))
+    if job.get("labels"):
+        add("ignore_index", "int64", lambda s: (s.ignore_index,))
+        add(
+            "confidence smoothing floor",
+            compute,
+            lambda s: (1 - s.smoothing, s.smoothing, s.smoothing / s.classes),
+        )
+    if job.smoothed or job.get("gap"):
+        add("per_column", compute, lambda s: (1 / columns,))
+    if job.scaled and not job.get("temperature"):
+        add(" ".join(Heat._fields), compute, lambda s: host_heat(s.temperature, compute))
+        fields["heat"] = Heat(*map(fields.pop, Heat._fields))
+    if not sources:
+        return fields, None
+    return fields, lambda scalars: [number for source in sources for number in source(scalars)]
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)

@@ -1,0 +1,146 @@
+"""From a plan to its launches: which kernels run, on what grid, with how much scratch memory."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from .. import settings
+from ..values import Format, Operand, Work, divisor
+from .access import Placed
+from .argument import SCRATCH, Blank, Numbers, numbers_of, transform, work_of
+from .constants import formats_of, lot_bytes, settings_of, slot_bytes
+from .plan import NO_WISH, Card, Plan, Wish, ceil_div
+from .planner import plan
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that compiled code depends on. Sizes and strides are not part of it."""
+
+    name: str  # "module.function"
+    settings: tuple[tuple[str, Any], ...]
+    argument: Work  # with every integer 0
+    fields: tuple[str, ...]
+    block_size: int
+    registers: int  # the most that a thread may have, or 0 to leave it to the compiler
+    capability: tuple[int, int]
+    edits: tuple[tuple[str, Any], ...]
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether its launch overlaps the end of the kernel before, which it then waits for."""
+        return self.capability >= (9, 0)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: int
+    cluster: int
+    shared: int  # bytes, beyond the kernel's fixed arrays
+    work: Work
+
+
+class Program(NamedTuple):
+    placed: Placed
+    plan: Plan
+    launches: tuple[Launch, ...]
+    numbers: Numbers | None
+    scratch: int  # bytes
+    zeroed: int  # of which this many must start as 0
+
+
+class _Step(NamedTuple):
+    """A launch, as a strategy asks for it. `fields` join the kernel's argument."""
+
+    name: str
+    shape: Plan
+    grid: int
+    fields: dict[str, Any]
+    shared: int = 0
+
+
+def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
+    job, chosen = placed.job, plan(placed, card, wish)
+    blanks, numbers = numbers_of(job)
+    steps, scratch, zeroed = _steps(placed, chosen)
+
+    def launch(step: _Step) -> Launch:
+        if step.grid >= 2**31:
+            raise ValueError(f"{job.rows} rows of {job.columns} are more than one launch can hold")
+        shape, fields = step.shape, blanks | step.fields
+        formats = formats_of(placed, shape, card)
+        constants = settings_of(step.name, placed, shape, formats)
+        if constants["EDGES"]:
+            fields |= {"phase": placed.phase(placed.anchor), "phases": placed.anchor.batch}
+        work = work_of(job, formats, fields)
+        kernel = Kernel(
+            step.name,
+            tuple(constants.items()),
+            transform(work, lambda leaf: replace(leaf, index=0) if isinstance(leaf, Blank) else 0),
+            work._fields,
+            shape.block_size,
+            shape.registers,
+            card.capability,
+            wish.edits,
+        )
+        return Launch(kernel, step.grid, shape.blocks, step.shared, work)
+
+    return Program(placed, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
+
+
+def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
+    """The launches, the bytes of scratch memory, and how many of those must start as 0."""
+    job, sets = placed.job, ceil_div(placed.job.rows, shape.across * shape.pack)
+    chunks = ceil_div(max(job.columns // shape.width, 1), shape.threads * shape.vectors)
+    grid, steps = ceil_div(sets, shape.groups) * shape.blocks, {"steps": shape.steps}
+    match shape.strategy:
+        case "split":
+            return _split(placed, shape, sets, chunks)
+        case "segments":
+            return _segments(placed, shape, sets)
+        case "parked":
+            shared = shape.steps * lot_bytes(job, shape)
+            step = _Step("parked.parked_kernel", shape, grid, steps, shared)
+        case "staged":
+            step = _Step("staged.staged_kernel", shape, ceil_div(grid, shape.steps), steps)
+        case "pointwise":
+            grid = ceil_div(sets * chunks, shape.groups)
+            step = _Step("pointwise.pointwise_kernel", shape, grid, {"parts": divisor(chunks)})
+        case _:
+            step = _Step("rows.row_kernel", shape, grid, {})
+    return [step], 0, 0
+
+
+def _split(placed: Placed, shape: Plan, sets: int, chunks: int) -> tuple[list[_Step], int, int]:
+    job, parts = placed.job, ceil_div(chunks, shape.steps)
+    pieces, zeroed = sets * parts, ceil_div(sets, 4) * 16
+    part_bytes = shape.steps * lot_bytes(job, shape)
+    lag = min(parts + shape.slack // part_bytes, pieces) if job.get("out") else 0
+    fields = {"parts": divisor(parts), "steps": shape.steps, "pieces": pieces, "lag": lag}
+    fields |= {"scratch": Blank(SCRATCH), "zeroed": zeroed}
+    scratch = zeroed + sets * (parts + 1) * shape.across * slot_bytes(job, shape)
+    return [_Step("split.split_kernel", shape, pieces + lag, fields)], scratch, zeroed
+
+
+def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int, int]:
+    job, stretch = placed.job, shape.threads * shape.vectors * shape.width
+    parts = ceil_div(job.columns, stretch)
+    fields = {
+        "scratch": Blank(SCRATCH),
+        "borders": Operand(0, (0,), (0,), Format("int64")),
+        "parts": parts,
+        "sets": divisor(sets),
+        "heads": divisor(job.rows),
+        "stretch": divisor(stretch),
+        "sequences": job.sequences,
+    }
+    block = replace(shape, threads=128, across=1)
+    width, lanes = placed.widest() if shape.across == 1 else 1, 32 // shape.across // shape.steps
+    teams = replace(shape, threads=lanes, groups=4 * shape.steps, width=width, vectors=16 // width)
+    steps = [
+        _Step("segments.border_kernel", block, ceil_div(parts + 1, block.block_size), fields),
+        _Step("segments.segment_kernel", shape, parts * sets, fields),
+        _Step("segments.link_kernel", block, (parts - 1) // settings.NEAR * job.rows, fields),
+        _Step("segments.mend_kernel", teams, ceil_div((parts - 1) * sets, teams.groups), fields),
+    ]
+    scratch = (parts + 1) * 24 + parts * job.rows * 2 * slot_bytes(job, shape)
+    return [step for step in steps if step.grid], scratch, 0

@@ -1,0 +1,1 @@
+"""What runs a program: the CUDA driver, the simulator, or a recorder."""
