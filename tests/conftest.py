@@ -59,3 +59,13 @@ def device(request):
 
     with forced(strategy=request.param.strategy):
         yield request.param
+
+
+@pytest.fixture
+def one_rank():
+    """A default process group of this process alone."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
