@@ -4,8 +4,10 @@ Test names carry their device, so `-k cpu`, `-k simulator` and `-k gpu` select b
 """
 
 import gc
+import re
 
 import pytest
+from left_out import REASON, Tally
 
 pytest.register_assert_rewrite("cases", "devices")
 
@@ -27,20 +29,30 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.register(Tally())
+
+
+def why_left_out(item, options):
+    marks = {mark.name for mark in item.iter_markers()}
+    for name in OPT_IN:
+        if name in marks and name not in options.markexpr:
+            return f"marked {name}; run with -m {name}"
+    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    if "thorough" in marks and not (options.thorough or str(device).startswith("gpu")):
+        return "marked thorough; run with --thorough"
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
-    def wanted(item):
-        marks = {mark.name for mark in item.iter_markers()}
-        if any(name in marks and name not in config.option.markexpr for name in OPT_IN):
-            return False
-        if "thorough" not in marks:
-            return True
-        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
-        return config.option.thorough or str(device).startswith("gpu")
-
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    for item in items:
+        if reason := why_left_out(item, config.option):
+            item.stash[REASON] = reason
+        # Only the lists of GPU devices can be empty.
+        skips = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skip")]
+        if any(re.match(r"got empty parameter set\b.*\bdevice\b", text) for text in skips):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"), append=False)
+    config.hook.pytest_deselected(items=[item for item in items if REASON in item.stash])
+    items[:] = [item for item in items if REASON not in item.stash]
 
 
 def pytest_collection_finish():
