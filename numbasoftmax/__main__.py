@@ -1,6 +1,7 @@
 """The command line: `numbasoftmax bench` and `numbasoftmax figures`."""
 
 import argparse
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -10,16 +11,20 @@ from pathlib import Path
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import pages, run, suites, tables
 from numbasoftmax.lab.devices import NoDevice, open_device
+from numbasoftmax.lab.files import locked
+from numbasoftmax.lab.names import one_line
 
 NO_PLOTS = "Plots need the lab extra: pip install 'numbasoftmax[lab]'"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.command(options))
     except (ValueError, OSError, NoDevice) as error:
-        print(f"numbasoftmax: {error}", file=sys.stderr)
+        print(f"numbasoftmax: {one_line(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("numbasoftmax: interrupted; every finished case is saved", file=sys.stderr)
@@ -29,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def bench(options: argparse.Namespace) -> int:
     """Check and time the kernels on this machine, beside the copy limit and the peers."""
     named = options.suite or []
-    chosen = [suites.logits(options.logits)] if options.logits else []
+    if options.key is not None and not options.logits:
+        raise ValueError("--key picks an array of a file of logits, but no file is named")
+    chosen = [suites.logits(options.logits, options.key)] if options.logits else []
     chosen += [suite for name, suite in suites.SUITES.items() if name in named or "all" in named]
     chosen = chosen or [suite for suite in suites.SUITES.values() if suite.default]
     device = open_device(options.device)
@@ -42,8 +49,9 @@ def bench(options: argparse.Namespace) -> int:
     rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
     print(tables.report(rows), end="\n\n")
     plots = bool(find_spec("matplotlib"))
-    for path in store.path, *pages.write_machine(results.read(store.path), options.out, plots):
-        print(f"Wrote {path}")
+    with locked(options.out):  # so the last run to write has read every other's results
+        outcome = pages.write_machine(results.read(store.path), options.out, plots)
+    _report({store.path: True} | outcome)
     if not plots:
         print(NO_PLOTS)
     strict = {entry.name for suite, _ in work for entry in suite.contenders if entry.strict}
@@ -54,15 +62,21 @@ def figures(options: argparse.Namespace) -> int:
     """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
     if not find_spec("matplotlib"):
         raise ValueError(NO_PLOTS)
-    folder = options.out / "data"
-    if not any(folder.glob("*.csv")):
-        print(f"No results in {folder}: drawing those that come with the library.")
-        folder = results.recorded()
-    if not (rows := results.read_folder(folder)):
-        raise ValueError("there are no results yet: run `numbasoftmax bench`")
-    for path in pages.write_all(rows, options.out):
-        print(f"Wrote {path}")
+    with locked(options.out):
+        folder = options.out / "data"
+        if not any(folder.glob("*.csv")):
+            print(f"No results in {folder}: drawing those that come with the library.")
+            folder = results.recorded()
+        if not (rows := results.read_folder(folder)):
+            raise ValueError("there are no results yet: run `numbasoftmax bench`")
+        _report(pages.write_all(rows, options.out))
     return 0
+
+
+def _report(outcome: pages.Outcome) -> None:
+    for path, written in outcome.items():
+        kept = f"Kept {path}, which numbasoftmax did not write: move it, or choose another --out"
+        print(f"Wrote {path}" if written else kept)
 
 
 def _pattern(text: str) -> str:
@@ -82,7 +96,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
         add = sub.add_argument
         add("--out", type=Path, default="figures", metavar="FOLDER", help="default: ./figures")
-    add("logits", nargs="?", type=Path, metavar="LOGITS.npy", help="time these, not the suites")
+    formats = "a .npy, .npz, .pt or .safetensors file to time, in place of the suites"
+    add("logits", nargs="?", type=Path, metavar="LOGITS", help=formats)
+    add("--key", metavar="NAME", help="which array of LOGITS, if it has several")
     add("--device", choices=("cpu", "gpu"), help="default: the GPU if there is one")
     usual = ", ".join(name for name, suite in suites.SUITES.items() if suite.default)
     add("--suite", action="append", choices=[*suites.SUITES, "all"], help=f"default: {usual}")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from numbasoftmax.lab import results
+from numbasoftmax.lab.files import LOCK
 from numbasoftmax.lab.results import Store, Unreadable, read, read_folder
 
 VERSION_1 = Path(__file__).parent / "data" / "results_v1.csv"
@@ -62,6 +63,7 @@ def test_a_file_still_reads_after_a_spreadsheet_saved_it(tmp_path, text):
     [
         (b"\x89PNG\xff\x00", "not UTF-8"),
         (b"a,b\n1,2\n", "line 2: there is no 'format'"),
+        (b"a note of my own\n", "line 1: there is no 'format'"),
         (TEXT.replace("\n1,", "\n2,").encode(), "the format is '2'"),
         (TEXT.replace("89395", "fast").encode(), "line 2: nanoseconds is 'fast'"),
         (TEXT.replace("89395", "").encode(), "no time"),
@@ -98,7 +100,7 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(csv, "writer", interrupt)
     with pytest.raises(KeyboardInterrupt):
         store.add([replace(old[0], nanoseconds=7)])
-    assert list(tmp_path.iterdir()) == [store.path] and read(store.path) == old
+    assert set(tmp_path.iterdir()) == {store.path, tmp_path / LOCK} and read(store.path) == old
 
 
 def test_the_recorded_results_read_and_name_no_path():

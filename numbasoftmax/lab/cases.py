@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 import numbasoftmax as ns
 from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.devices import Device, Shape
+from numbasoftmax.lab.logits import read_logits
+from numbasoftmax.lab.names import one_line
 
 DROPOUT = 0.1  # the rate in every case that drops
 LONGEST = 1_000_000  # sequence, under the power law
@@ -34,7 +36,8 @@ class Case:
     wall: bool = False  # on the clock, so that the Python call counts
     autograd: bool = False  # forward and backward, through PyTorch's autograd
     temporary: bool = False  # each call first copies the logits, as a model's last layer makes them
-    logits: Path | None = field(default=None, repr=False)  # a .npy file in place of random data
+    logits: Path | None = field(default=None, repr=False)  # a file in place of random data
+    key: str | None = field(default=None, repr=False)  # which of that file's arrays
 
     @property
     def name(self) -> str:
@@ -45,7 +48,9 @@ class Case:
         words += [f"lengths={self.lengths}"] * bool(self.lengths)
         words += [f"temperature={self.temperature:g}"] * (self.temperature != 1)
         words += [flag for flag in flags if getattr(self, flag)]
-        return " ".join([*words, self.logits.stem] if self.logits else words)
+        if self.logits:
+            words.append(one_line(self.logits.stem + (f":{self.key}" if self.key else "")))
+        return " ".join(words).strip()
 
     @property
     def width(self) -> int:
@@ -89,7 +94,7 @@ def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     seed = crc32(case.name.encode()) + 2 * number
     arrays = {}
     if case.logits:
-        x = device.put(np.array(read_logits(case.logits), case.dtype, order="C"))
+        x = device.put(np.array(read_logits(case.logits, case.key), case.dtype, order="C"))
     else:
         x = device.random(case.shape, case.dtype, seed)
     if case.lengths:
@@ -103,19 +108,6 @@ def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     if case.out:
         arrays["out"] = device.empty(case.shape, case.dtype)
     return Inputs(case, device, x, **arrays)
-
-
-def read_logits(path: Path) -> NDArray[Any]:
-    """A .npy file of floats as rows of its last axis, without loading it."""
-    try:
-        values = np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or "it is not a whole .npy file of numbers"
-        raise ValueError(f"cannot read {path}: {reason}") from None
-    if values.dtype.name not in ("float16", "float32", "float64") or not values.size:
-        found = f"{values.dtype} of shape {values.shape}"
-        raise ValueError(f"{path} holds {found}, but must hold float16, float32 or float64 logits")
-    return values.reshape(-1, values.shape[-1] if values.ndim else 1)
 
 
 def labels(case: Case) -> NDArray[np.int64]:

@@ -2,11 +2,13 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+
+from numbasoftmax.lab.files import locked, write_whole
+from numbasoftmax.lab.names import from_cell, to_cell
 
 FORMAT = 1
 OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
@@ -66,14 +68,17 @@ def read(path: Path) -> list[Result]:
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = [name.strip().lower() for name in next(lines, [])]
-        return [_parse(header, cells) for cells in lines if any(map(str.strip, cells))]
+        rows = [_parse(header, cells) for cells in lines if any(map(str.strip, cells))]
+        if header and "format" not in header:  # a file of one line, which a run must not replace
+            raise ValueError("there is no 'format'; the first line must name the columns")
+        return rows
     except (ValueError, csv.Error) as error:
         raise Unreadable(f"cannot read {path}, line {lines.line_num}: {error}") from None
 
 
 def slug(hardware: str) -> str:
     """The stem of a machine's files."""
-    return re.sub(r"[^a-z0-9]+", "-", hardware.lower()).strip("-")
+    return re.sub(r"[\W_]+", "-", hardware.lower()).strip("-")
 
 
 class Store:
@@ -81,21 +86,19 @@ class Store:
 
     def __init__(self, folder: Path, hardware: str) -> None:
         self.path = folder / f"{slug(hardware)}.csv"
-        self.cases = by_case(read(self.path) if self.path.exists() else [])
+        self._cases()  # an unreadable file is refused before anything is measured
 
     def add(self, results: Iterable[Result]) -> None:
         """Replace these cases, all their contenders at once: a ratio holds only within a run."""
-        self.cases |= by_case(results)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(f".{os.getpid()}.tmp")
-        try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                writer = csv.writer(file, lineterminator="\n")
-                writer.writerow(COLUMNS)
-                writer.writerows(vars(row).values() for case in self.cases.values() for row in case)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with locked(self.path.parent):
+            cases = self._cases() | by_case(results)  # another run may have added some
+            writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+            writer.writerow(COLUMNS)
+            writer.writerows(_cells(row) for case in cases.values() for row in case)
+            write_whole(self.path, text.getvalue().encode(errors="backslashreplace"))
+
+    def _cases(self) -> dict[tuple[str, str], list[Result]]:
+        return by_case(read(self.path) if self.path.exists() else [])
 
 
 def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -106,8 +109,12 @@ def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     return cases
 
 
+def _cells(row: Result) -> list[object]:
+    return [to_cell(value) if isinstance(value, str) else value for value in vars(row).values()]
+
+
 def _parse(header: Sequence[str], cells: Sequence[str]) -> Result:
-    row = dict(zip(header, map(str.strip, cells), strict=False))
+    row = {name: from_cell(cell.strip()) for name, cell in zip(header, cells, strict=False)}
     if "format" in row and _whole("format", row["format"]) != FORMAT:
         raise ValueError(f"the format is {row['format']!r}, and this release reads format {FORMAT}")
     if missing := [name for name in COLUMNS if name not in row]:

@@ -114,9 +114,9 @@ def label(case: Comparison) -> str:
 
 
 def spelled(name: str) -> str:
-    """A case's name with its shape as a reader would write it."""
+    """A case's name with its shape as a reader would write it. A file's name stays as it is."""
     shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
-    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name)
+    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
 
 
 def _short(number: float) -> str:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite, nan
-from pathlib import Path
 from statistics import median
 from textwrap import fill
-from typing import Any
+from typing import Any, BinaryIO
 
 from matplotlib.figure import Figure
 
 from numbasoftmax.lab.bench import charts, ladder
 from numbasoftmax.lab.bench.comparison import Comparison
+from numbasoftmax.lab.bench.lettering import make_legible
 from numbasoftmax.lab.colours import COLOURS, colour
 from numbasoftmax.lab.results import OURS, Result
 
@@ -38,7 +38,7 @@ class Plot:
         return [case for case in taken if case.case.hardware == rows.most_common(1)[0][0]]
 
 
-def save(drawing: Drawing, hardware: str, path: Path) -> str:
+def save(drawing: Drawing, hardware: str, file: BinaryIO) -> str:
     """Add the title, the hardware and the legend, write the picture, and return its finding."""
     if not drawing:
         return ""
@@ -58,7 +58,8 @@ def save(drawing: Drawing, hardware: str, path: Path) -> str:
         title=f"Measured on {hardware}",
         fontsize=9,
     )
-    figure.savefig(path, dpi=110, metadata={"Software": None})
+    make_legible(figure)
+    figure.savefig(file, format="png", dpi=110, metadata={"Software": OURS})
     return finding
 
 

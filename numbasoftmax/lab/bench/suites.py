@@ -10,9 +10,10 @@ from random import Random
 from numbasoftmax.job import FLOATS
 from numbasoftmax.lab.bench import ladder, waiting
 from numbasoftmax.lab.bench.contest import contest
-from numbasoftmax.lab.cases import Case, read_logits
+from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
 from numbasoftmax.lab.devices import Device, Shape
+from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.results import Result
 
@@ -125,10 +126,10 @@ def cliffs(kind: str) -> list[Case]:
     return cases
 
 
-def logits(path: Path) -> Suite:
+def logits(path: Path, key: str | None = None) -> Suite:
     """The suite for a file of real logits."""
-    values = read_logits(path)
-    plain = [Case(name, values.shape, values.dtype.name, logits=path) for name in FORWARD]
+    values = read_logits(path, key)
+    plain = [Case(name, values.shape, values.dtype.name, logits=path, key=key) for name in FORWARD]
     buffered = [replace(case, out=True) for case in plain]
     return Suite("logits", lambda kind: plain + buffered if kind == "cpu" else plain)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import isnan
 
 from numbasoftmax.lab.bench.comparison import Comparison, comparisons, contenders
+from numbasoftmax.lab.names import markdown
 from numbasoftmax.lab.results import OURS, Result
 
 WORST_CLIFFS = 10
@@ -21,7 +22,7 @@ def report(results: Sequence[Result]) -> str:
             ranked = sorted(cases, key=lambda c: c.seconds() if isnan(c.speedup()) else c.speedup())
             cases = [case for case in ranked if OURS in case.timed][:WORST_CLIFFS]
         parts = [lead + _times(cases), _memory(cases), _scaling(cases)]
-        sections += [f"## {suite}", *filter(None, parts)]
+        sections += [f"## {markdown(suite)}", *filter(None, parts)]
     if absent := _absent(results):
         sections += ["## Not timed", absent]
     return "\n\n".join(sections)
@@ -31,7 +32,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Markdown, without the columns that are empty; "" for no rows."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     ruled = []
-    for name, *cells in columns:
+    for column in columns:
+        name, *cells = (markdown(text).replace("|", r"\|") for text in column)
         width = max(3, *map(len, [name, *cells]))
         ruled.append([text.ljust(width) for text in (name, "-" * width, *cells)])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*ruled, strict=True))
@@ -101,12 +103,10 @@ def _absent(results: Sequence[Result]) -> str:
         f"- {name} was skipped in {count} case{'s' * (count > 1)}: {note}"
         for (name, note), count in skipped.items()
     ]
-    return "\n".join(
-        lines
-        + [
-            f"- {row.contender} {'was wrong' if row.status == 'wrong' else 'failed'} "
-            f"on {row.case}: {row.note}"
-            for row in results
-            if row.status in ("wrong", "failed")
-        ]
-    )
+    lines += [
+        f"- {row.contender} {'was wrong' if row.status == 'wrong' else 'failed'} "
+        f"on {row.case}: {row.note}"
+        for row in results
+        if row.status in ("wrong", "failed")
+    ]
+    return "\n".join(map(markdown, lines))

@@ -1,6 +1,7 @@
 """Results as they look in a notebook."""
 
 from collections.abc import Mapping
+from html import escape
 from io import BytesIO
 from textwrap import fill
 from typing import Any
@@ -12,6 +13,8 @@ from matplotlib.figure import Figure
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.bench.figures import FIGURES, save
+from numbasoftmax.lab.bench.lettering import make_legible
+from numbasoftmax.lab.names import fence
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
@@ -36,7 +39,10 @@ class Table(pd.DataFrame):
         words = [name for name in self if not pd.api.types.is_numeric_dtype(self[name])]
         style = self.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
         style.set_properties(words, **{"text-align": "left"}).set_table_styles(_STYLES)
-        html = style.format_index(escape="html").set_caption(self.caption).to_html()
+        style.format_index(escape="html").format_index(escape="html", axis="columns")
+        # Jupyter would typeset whatever lies between two dollar signs.
+        style.set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
+        html = style.set_caption(escape(self.caption, quote=False)).to_html()
         display({"text/html": html, "text/plain": f"{self.caption}\n{self.to_string()}"}, raw=True)
         if self.figure:
             picture = BytesIO()
@@ -56,7 +62,7 @@ class Text(str):
         return made
 
     def _repr_markdown_(self) -> str:
-        return f"```{self.language}\n{self}\n```"
+        return f"{fence(self, 3)}{self.language}\n{self}\n{fence(self, 3)}"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -65,6 +71,7 @@ class Text(str):
 def titled(figure: Figure, finding: str, hardware: str) -> Figure:
     figure.suptitle(fill(finding, 92), x=0.01, ha="left", fontweight="bold")
     figure.supxlabel(hardware, x=0.99, ha="right", fontsize=9, color="#555555")
+    make_legible(figure)
     return figure
 
 
