@@ -1,7 +1,8 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
-from . import released  # noqa: F401  (serves the import paths of earlier releases)
+from . import released as _released
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
+from .ops.formula import expectation, rowwise
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
 from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
@@ -11,9 +12,11 @@ __all__ = [
     "cross_entropy_with_grad",
     "dropout",
     "dropout_backward",
+    "expectation",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "rowwise",
     "sequence_softmax",
     "sequence_softmax_backward",
     "softmax",
@@ -21,3 +24,5 @@ __all__ = [
     "softmax_dropout",
     "softmax_dropout_backward",
 ]
+
+_released.install()

@@ -4,56 +4,43 @@ A `Job` holds no addresses and no numbers, so a device plans it once and runs it
 work is a batch of rows. Every operand has a stride on each axis of the batch and of the row, 0
 where it is broadcast, so no layout needs a copy.
 
-Operations, with their operands ([optional]; "masks" are mask, lengths and causal):
+An operation's own operands go by its own names, and the engine knows them only by their roles.
+The first output is `out`, and may be an input itself. The options have fixed names:
 
-    softmax                   x, out, [masks, bias, temperature, weight]
-    log_softmax               x, out, [masks, bias, temperature]
-    softmax_backward          x (the forward result), dy, out, [masks, temperature]
-    log_softmax_backward      the same
-    logsumexp                 x, result, [mask]
-    softmax_dropout           x, out, index, [masks, bias, temperature, seed]
-    softmax_dropout_backward  x, dy, out, index, [masks, bias, temperature, seed]
-    cross_entropy             x, labels, result, [out (the gradient), weight, peak, log_total]
-    label_weight              labels, result: 1 / (the labels in the row that are not ignored)
-    total                     x, result, [weight]: the row's sum, times weight
-    summary                   x, peak, log_total, [gap]
-    normalise                 x, peak, log_total, out: (x - peak) - log_total
-    exp_gradient              x, peak, log_total, weight, out, [dy, labels]: see below
-    dropout                   x, out, [index or mask, kept, seed]: with neither, all is kept
-    sequence_softmax          x, out, offsets: the row is axis 0, the batch is the heads
-    sequence_softmax_backward x, dy, out, offsets
+    mask              booleans, one an element
+    bias              floats, one an element, which mask where they are -inf
+    lengths           integers, one a row
+    temperature       floats, one a row, in place of `Scalars.temperature`
+    offsets           int32 or int64; `Job.sequences` + 1 of them. The row is then axis 0 and the
+                      batch is the heads; what is one a row steps along `row` once a sequence
+    seed              one int64 in the device's memory, in place of `Scalars.seed`
+    causal, index     positions, not memory: the value is `start + strides . coordinates`.
+                      `causal` is the length to keep, to be clamped to the row. `index` is the
+                      element's place in the dropout mask
 
-`summary` gives a row's maximum, `log(sum(exp(x - peak)))` accurate near 0, and `mean(peak - x)`.
-For a row of only -inf, peak and log_total are -inf; with NaN or +inf, log_total is NaN.
-
-`exp_gradient` is `dy + weight * (exp((x - peak) - log_total) - target)`. With no labels the target
-is 0. With labels it is `smoothing / classes`, plus `1 - smoothing` in the label's column; a label
-outside the row matches no column, and a row whose label is `ignore_index` is all zeros.
-
-Operands:
-
-    x, dy, bias, out          floats, one an element. `out` may be `x` or `dy` itself.
-    mask, kept                booleans, one an element; `kept` is written
-    temperature, weight       floats, one a row. `weight` multiplies what is written to `out`.
-    result, peak, log_total, gap     floats, one a row
-    lengths, labels           integers, one a row; int64 on the host
-    offsets                   int32 or int64, contiguous; `Job.sequences` + 1 of them
-    seed                      one int64 in the device's memory, in place of `Scalars.seed`
-    causal, index             positions, not memory: the value is `start + strides . coordinates`.
-                              `causal` is the length to keep, to be clamped to the row. `index` is
-                              the element's place in the dropout mask.
+A row value that is one Python number is no memory either: its bits stand where an address would.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from .graph.rounds import Operation
+
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 POSITION = "position"  # the type of an operand that is a number worked out from the coordinates
+BITS = {"float32": "float32 bits", "float64": "float64 bits"}  # and of a float passed as a number
+IMMEDIATE = (POSITION, *BITS.values())
 ITEMSIZE = {name: int(name.lstrip("bfloatuin")) // 8 for name in FLOATS + INTEGERS}
-ITEMSIZE |= {"bool": 1, POSITION: 1}
+ITEMSIZE |= dict.fromkeys(("bool", *IMMEDIATE), 1)
+
+# The roles: read or written, one an element or one a row. A tally is an output that is added up
+# over the rows, into `Job.teams` partial totals.
+INPUT, OUTPUT, VALUE, RESULT, TALLY = "input", "output", "value", "result", "tally"
+OPTION, UNUSED = "option", "unused"
 
 
 class Operand(NamedTuple):
@@ -63,10 +50,15 @@ class Operand(NamedTuple):
     dtype: str
     batch: tuple[int, ...]
     row: tuple[int, ...]
+    role: str = OPTION
+
+    @property
+    def per_row(self) -> bool:
+        return self.role in (VALUE, RESULT)
 
 
 class Scalars(NamedTuple):
-    """The numbers that may change from call to call of one job."""
+    """The numbers of the options, which may change from call to call of one job."""
 
     temperature: float = 1.0  # read when `Job.scaled` and there is no temperature operand
     threshold: int = 0  # an element is kept when its random word is at least this; up to 2**32
@@ -74,28 +66,30 @@ class Scalars(NamedTuple):
     seed: int = 0
     offset: int = 0
     ignore_index: int = -100
-    smoothing: float = 0.0
-    classes: int = 1  # over all ranks
+    smoothing: float = 0.0  # these two serve only hand-written losses
+    classes: int = 1
 
 
 @dataclass(frozen=True)
 class Job:
     """An operation over `batch` rows. Both shapes have an axis or more, and no size is 0.
 
-    Axes are merged wherever every operand allows it, and sorted so that `x` moves fastest along
-    the last. `row` has several axes only for a tuple of axes that do not merge. Dropout reduces
-    nothing, so its row is the axis along which `x` moves fastest.
+    Axes are merged wherever every operand allows it, and sorted so that the first input moves
+    fastest along the last. `row` has several axes only for a tuple of axes that do not merge.
+    Where nothing depends on the rows, the row is the axis along which that input moves fastest.
     """
 
-    operation: str
+    operation: Operation | str  # or the name of a hand-written one
     batch: tuple[int, ...]
     row: tuple[int, ...]
     operands: tuple[Operand, ...]
+    compute: str = "float32"  # the type of the arithmetic
     scaled: bool = False  # a temperature applies, as a number or as an operand
     smoothed: bool = False  # label smoothing is above 0
     accumulate: bool = False  # add to `out`
     fresh: bool = False  # `out` was allocated for this call, so its pages are untouched
     sequences: int = 0
+    teams: int = 0
 
     @property
     def rows(self) -> int:
@@ -105,17 +99,25 @@ class Job:
     def columns(self) -> int:
         return prod(self.row)
 
-    @property
-    def compute(self) -> str:
-        """The type of the arithmetic."""
-        wide = any(o.dtype == "float64" for o in self.operands if o.name in _DECIDE_COMPUTE)
-        return "float64" if wide else "float32"
-
     def get(self, name: str) -> Operand | None:
         return next((operand for operand in self.operands if operand.name == name), None)
 
+    def having(self, *roles: str) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role in roles]
 
-_DECIDE_COMPUTE = ("x", "dy", "out", "result")
+    @functools.cached_property
+    def sources(self) -> list[Operand]:
+        """The inputs that carry the traffic: not those that are broadcast, unless all are."""
+        inputs = self.having(INPUT)
+        whole = (o for o in inputs if any(o.batch) or self.rows == 1)
+        return [o for o in whole if any(o.row) or self.columns == 1] or inputs[:1]
+
+
+def rounds_of(operation: Any) -> list[Any]:
+    """The classes of a device's operation, one for each round, first to last."""
+    earlier = getattr(operation, "earlier", None)
+    return [*(rounds_of(earlier) if earlier else ()), operation]
+
 
 # A planned job. It takes the address of each operand's first element (a position's start), in the
 # order of `Job.operands`; the scalars; and the first input, whose stream and allocator a GPU uses.

@@ -21,7 +21,7 @@ from numbasoftmax import cpu
 from numbasoftmax.cpu.compiling.machine import Machine
 from numbasoftmax.cpu.planning import plan as planning
 from numbasoftmax.cpu.planning.plan import plan
-from numbasoftmax.cpu.runtime.launch import notes_bytes
+from numbasoftmax.cpu.runtime.launch import statistics_bytes
 from numbasoftmax.ops import call
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")
@@ -98,7 +98,7 @@ def test_a_growing_width_needs_few_kernels(machine, rows, most):
 def test_the_scratch_for_sequences_is_under_5_percent(machine, heads):
     x = np.empty((100_000, heads), bfloat16)
     chosen = plan(job_of(ns.sequence_softmax, x, np.array([0, 7, len(x)])), machine)
-    assert 0 < notes_bytes(chosen) < 0.05 * x.nbytes
+    assert 0 < statistics_bytes(chosen) < 0.05 * x.nbytes
 
 
 @pytest.fixture

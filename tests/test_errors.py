@@ -54,6 +54,7 @@ BAD_VALUES = [
     ("sequence_softmax", {"offsets": []}),
     ("sequence_softmax", {"offsets": np.array([[0, 3]])}),
     ("sequence_softmax", {"temperature": -1}),
+    ("sequence_softmax", {"temperature": np.ones((3, 1))}),
     ("sequence_softmax_backward", {"dy": normal((3, 4))}),
     ("dropout", {"p": -0.1}),
     ("dropout", {"p": 1.1}),
@@ -92,7 +93,6 @@ BAD_TYPES = [
     ("softmax", {"temperature": "hot"}),
     ("softmax", {"mask": normal(SHAPE)}),
     ("softmax", {"out": [[0.0] * 5] * 3}),
-    ("sequence_softmax", {"temperature": np.ones((3, 1))}),
     ("dropout", {"seed": 1.5}),
     ("dropout", {"p": "half"}),
     (WITH_GRAD, {"ignore_index": 0.5}),
@@ -161,7 +161,6 @@ def test_nothing_is_converted_on_a_gpu(device, name, changes):
     [
         ("softmax", {"mask": coin_flips(SHAPE).view(OnHost)}),
         ("softmax", {"bias": normal(SHAPE).view(OnHost)}),
-        ("softmax", {"temperature": np.ones((3, 1)).view(OnHost)}),
         ("softmax", {"out": poisoned(SHAPE).view(OnHost)}),
         ("softmax_backward", {"dy": normal(SHAPE).view(OnHost)}),
         (WITH_GRAD, {"labels": np.array([0, 1, 2]), "logits": normal(SHAPE).view(OnHost)}),

@@ -85,7 +85,7 @@ def test_sequences_need_little_scratch(heads, dtype):
 
 
 @pytest.mark.parametrize(
-    ("wish", "message"),
+    ("overrides", "message"),
     [
         ({"strategy": "quick"}, "must be one of"),
         ({"threads": 48}, "power of two"),
@@ -94,8 +94,8 @@ def test_sequences_need_little_scratch(heads, dtype):
         ({"threads": 32, "blocks": 32}, "cannot be launched"),
     ],
 )
-def test_a_wish_that_cannot_be_met(wish, message):
-    with pytest.raises(ValueError, match=message), forced(**wish):
+def test_a_wish_that_cannot_be_met(overrides, message):
+    with pytest.raises(ValueError, match=message), forced(**overrides):
         programs(ns.softmax, Phantom((8, 4096)))
 
 

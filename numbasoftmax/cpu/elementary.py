@@ -1,21 +1,23 @@
-"""The exponential and the logarithm, on vectors."""
+"""The elementary functions, on vectors."""
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, float64, uint32, uint64
+from numba import float32, float64, int32, uint32, uint64
 
-from .compiling.compiler import by_type
+from .compiling.compiler import by_type, inline
 from .compiling.vectors import (
     Vector,
     VectorType,
+    absolute,
     cast,
     fma,
     full_like,
     larger,
     polynomial,
+    smaller,
     view,
     where,
 )
@@ -52,7 +54,7 @@ def greatest(like: VectorType) -> Callable[[Vector], Vector]:
 
 
 @by_type
-def exp(x: VectorType) -> Callable[[Vector], Vector]:
+def exp_gap(x: VectorType) -> Callable[[Vector], Vector]:
     """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
     whole, bits, bias, coefficients, _ = _FORMATS[x.element]
     series = polynomial(*coefficients)
@@ -70,19 +72,89 @@ def exp(x: VectorType) -> Callable[[Vector], Vector]:
 
 
 @by_type
-def log1p(x: VectorType) -> Callable[[Vector], Vector]:
-    """`log(1 + x)` for a finite x >= 0, NaN or -1."""
-    whole, bits, bias, _, terms = _FORMATS[x.element]
+def exp(x: VectorType) -> Callable[[Vector], Vector]:
+    """For any x. Near overflow, `exp_gap` would need a power of two that is past the floats."""
+    top = math.floor(_FORMATS[x.element].bias * _LN2)
+
+    def exponential(x: Vector) -> Vector:
+        high = x > top
+        result = exp_gap(where(high, smaller(x - 2, top), x))
+        return where(high, result * math.e**2, result)
+
+    return exponential
+
+
+@by_type
+def expm1(x: VectorType) -> Callable[[Vector], Vector]:
+    series = polynomial(*_FORMATS[x.element].exp)
+    return lambda x: where(absolute(x) < _LN2 / 2, x * series(x), exp(x) - 1)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    grown = expm1(smaller(larger(x + x, -80), 80))
+    return grown / (grown + 2)
+
+
+@by_type
+def _logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], Vector]:
+    """`log(u)` for a u that is not subnormal, where `excess` is `u - 1` before rounding."""
+    whole, bits, bias, _, terms = _FORMATS[u.element]
     series = polynomial(*(2 / (2 * k + 1) for k in reversed(range(terms))))
     shift = int((2 - math.sqrt(2)) * 2**bits)  # carries into the exponent from sqrt(2) up
 
-    def logarithm(x: Vector) -> Vector:
-        u = x + 1
+    def logarithm(u: Vector, excess: Vector) -> Vector:
         exponent = ((view(u, whole) + shift) >> bits) - bias
-        fraction = view(view(u, whole) - (exponent << bits), x)  # between sqrt(1/2) and sqrt(2)
-        f = where(exponent == 0, x, fraction - 1)  # 1 + x would round a small x away
+        fraction = view(view(u, whole) - (exponent << bits), u)  # between sqrt(1/2) and sqrt(2)
+        f = where(exponent == 0, excess, fraction - 1)
         s = f / (f + 2)
-        result = fma(cast(cast(exponent, uint32), x), _LN2, s * series(s * s))
-        return where(u > 0, result, u - math.inf)
+        result = fma(cast(cast(exponent, int32), u), _LN2, s * series(s * s))
+        special = where(u == 0, -math.inf, where(u < 0, math.nan, u))
+        return where((u > 0) & (u < math.inf), result, special)
 
     return logarithm
+
+
+@inline
+def log1p(x: Vector) -> Vector:
+    return _logarithm(x + 1, x)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    tiny = x < 2.0**-126
+    u = where(tiny, x * 2.0**64, x)
+    return _logarithm(u, u - 1) - where(tiny, 64 * _LN2, full_like(x, 0))
+
+
+@by_type
+def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], Vector]:
+    rounder = 2.0 ** _FORMATS[base.element].fraction_bits  # floats from here up are whole
+
+    def raised(base: Vector, exponent: Vector) -> Vector:
+        size, count = absolute(base), absolute(exponent)
+        whole = (count >= rounder) | (count + rounder - rounder == count)
+        odd = whole & (count < 2 * rounder) & (count / 2 + rounder - rounder != count / 2)
+        result = where((size == 1) & (count == count), 1, exp(exponent * log(size)))
+        result = where(base < 0, where(odd, -result, result), result)
+        result = where((base < 0) & (size < math.inf) & ~whole, math.nan, result)
+        return where((exponent == 0) | (base == 1), 1, result)
+
+    return raised
+
+
+@inline
+def reciprocal(x: Vector) -> Vector:
+    return 1 / x
+
+
+@inline
+def weighted(weight: Vector, value: Vector) -> Vector:
+    """`weight * value`, but 0 where the weight is 0, whatever the value."""
+    return weight * where(weight == 0, 0, value)
+
+
+@inline
+def log_total(total: Vector, rest: Vector) -> Vector:
+    """`log(total)`. A total near 1 has a single maximum, so `rest` is all that it has above 1."""
+    return log1p(where((total > 0.5) & (total < 1.5), rest, total - 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numba.core.types import float16, float32, int64, none, uint16, uint32
+from numba.core.types import boolean, float16, float32, int64, none, uint16, uint32
 
 from .compiling.compiler import by_type, inline
 from .compiling.frame import on_operand
@@ -13,7 +13,6 @@ from .compiling.memory import (
     address,
     prefetch_line,
     read,
-    read_columns,
     read_one,
     stream,
     write,
@@ -81,7 +80,7 @@ def encode(place: PlaceType, value: Any) -> Callable[..., Vector]:
 
 @by_type
 def _convert(place: PlaceType, stored: Any) -> Callable[..., Vector]:
-    if place.dtype == "bool":
+    if place.loaded.element == boolean:
         return lambda place, stored: stored != 0
     element = place.loaded.element
     return lambda place, stored: cast(decode(place, stored), element)
@@ -90,11 +89,6 @@ def _convert(place: PlaceType, stored: Any) -> Callable[..., Vector]:
 @inline
 def _load(place: Place, mask: Mask) -> Vector:
     return _convert(place, read(place, mask))
-
-
-@inline
-def _load_columns(place: Place, columns: Vector, mask: Mask) -> Vector:
-    return _convert(place, read_columns(place, columns, mask))
 
 
 @inline
@@ -123,7 +117,7 @@ _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _:
 
 # An operand that the job does not have reads as 0, and ignores what is written to it.
 load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
-load_columns = on_operand(_load_columns, _lanes)  # (operand, columns, mask): one of each row
+load_integers = on_operand(_load, _lanes, "int64")
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
 store = on_operand(_store, _nothing)  # (operand, value): the lanes that are inside
 store_streaming = on_operand(_store_streaming, _nothing)  # a whole, aligned vector, past the caches

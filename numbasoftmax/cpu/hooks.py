@@ -1,4 +1,4 @@
-"""Masks, bias and temperature: what happens to an element before an operation sees it."""
+"""What an operation sees of a row: its masks, its temperature and its statistics."""
 
 import math
 from typing import NamedTuple
@@ -7,50 +7,83 @@ from numba import float64, int64
 
 from .compiling.compiler import inline
 from .compiling.frame import Cursor, restrict
-from .compiling.vectors import Mask, Vector, cast, first, fma, full_like, larger, smaller, where
-from .elementary import exp, greatest
+from .compiling.memory import peek, peek_lane, poke
+from .compiling.vectors import Mask, Vector, cast, first, full_like, larger, smaller, where
+from .elementary import exp_gap, greatest
 from .formats import load
+
+
+class Known(NamedTuple):
+    """Where the statistics of some rows lie."""
+
+    summary: int  # the address of the present round's peaks, and then its sums
+    state: int  # and of what the rounds so far have remembered
+    pitch: int  # the bytes from one of those fields to the next
+    turn: int  # the present round
 
 
 class Row(NamedTuple):
     """What each lane needs to know of its row."""
 
     limit: Vector  # the columns from here on are masked
-    label: Vector
-    heat: Vector  # with a bias, the logits are (x * damping + bias * heat) / heat
-    damping: Vector
     sharpen: Vector  # 1 / temperature may overflow, so it is the product of two factors
     sharpen_more: Vector
     frozen: Mask  # the temperature is 0
     words: int  # the address of the random word for column 0, where they are drawn ahead
+    start: int  # the column where a sequence does
+    known: Known
 
 
 @inline
-def describe(at: Cursor, words: int) -> Row:
-    job = at.job
-    label = load(at.labels, at.inside) if job.labelled else cast(job.lane_row, int64)
-    limit = full_like(label, job.width)
+def describe(at: Cursor, known: Known, words: int, start: int) -> Row:
+    job, one = at.job, full_like(at.job.zero, 1)
+    limit = full_like(cast(job.lane_row, int64), job.width)
     if job.has_lengths:
         limit = load(at.lengths, at.inside)
     if job.has_causal:
         limit = smaller(limit, load(at.causal, at.inside))
-    if job.labelled:
-        limit = where(label == job.ignore_index, 0, limit)
-    one = full_like(job.zero, 1)
     if not job.scaled:
-        return Row(limit, label, one, one, one, one, one == 0, words)
+        return Row(limit, one, one, one == 0, words, start, known)
 
     temperature = full_like(cast(one, float64), job.temperature)
     if job.has_temperature:
         temperature = load(at.temperature, at.inside)
     temperature = temperature + 0  # -0.0 is 0
-    inverse = 1 / larger(temperature, 1)
-    if job.has_bias:
-        temperature = smaller(temperature, 1)
     sharpen = smaller(larger(1 / temperature, 2.0**-120), 2.0**120)
-    more = larger(1 / (temperature * sharpen), 2.0**-120)
-    heat, damping, factor, other = cast((temperature, inverse, sharpen, more), one)
-    return Row(limit, label, heat, damping, factor, other, temperature == 0, words)
+    factor, other = cast((sharpen, larger(1 / (temperature * sharpen), 2.0**-120)), one)
+    return Row(limit, factor, other, temperature == 0, words, start, known)
+
+
+# Statistics
+
+
+@inline
+def _field(at: Cursor, address: int) -> Vector:
+    job = at.job
+    return peek_lane(address, job.zero) if job.along and not at.across else peek(address, job.zero)
+
+
+@inline
+def peak_of(at: Cursor, row: Row, number: int) -> Vector:
+    return _field(at, row.known.summary + number * row.known.pitch)
+
+
+@inline
+def sum_of(at: Cursor, row: Row, number: int) -> Vector:
+    return peak_of(at, row, at.job.peaks + number)
+
+
+@inline
+def recall(at: Cursor, row: Row, number: int) -> Vector:
+    return _field(at, row.known.state + number * row.known.pitch)
+
+
+@inline
+def remember(row: Row, number: int, value: Vector) -> None:
+    poke(row.known.state + number * row.known.pitch, value)
+
+
+# Masks
 
 
 @inline
@@ -70,8 +103,19 @@ def is_before(at: Cursor, column: Vector) -> Mask:
 
 
 @inline
-def is_at(at: Cursor, column: Vector) -> Mask:
+def is_column(at: Cursor, row: Row, index: Vector) -> Mask:
+    column = index + row.start
     return at.job.lane_column == _lane(at, column) if at.job.along else _columns(at) == column
+
+
+@inline
+def is_inside(at: Cursor, index: Vector) -> Mask:
+    return (index >= 0) & (index < at.job.width)
+
+
+@inline
+def position(at: Cursor, index: int) -> Vector:
+    return full_like(cast(at.job.lane_row, int64), index)
 
 
 @inline
@@ -84,36 +128,33 @@ def unmasked(at: Cursor) -> Cursor:
     return at
 
 
-@inline
-def logits(at: Cursor, row: Row) -> Vector:
-    """The logits before `sharpened`, and -inf in the lanes that take no part."""
-    x = load(at.x, at.live)
-    if at.job.has_bias:
-        x = fma(x, row.damping, load(at.bias, at.live) * row.heat)
-    return where(at.live, x, -math.inf)
+# Temperature
 
 
 @inline
-def sharpened(at: Cursor, row: Row, difference: Vector) -> Vector:
-    """A difference of logits over the temperature. 0 stays 0, even at temperature 0."""
+def load_logits(at: Cursor, row: Row) -> Vector:
+    """`x / temperature + bias`, and -inf in the lanes that take no part."""
+    logits = tempered(at, row, load(at.x, at.live)) + load(at.bias, at.live)
+    return where(at.live, logits, -math.inf)
+
+
+@inline
+def tempered(at: Cursor, row: Row, values: Vector) -> Vector:
+    """`values / temperature`. 0 stays 0, even at temperature 0."""
     if not at.job.scaled:
-        return difference
-    return where(difference == 0, 0, difference * row.sharpen * row.sharpen_more)
+        return values
+    return where(values == 0, 0, values * row.sharpen * row.sharpen_more)
 
 
 @inline
-def tempered_exp(at: Cursor, row: Row, difference: Vector) -> Vector:
-    """`exp(sharpened(...))`, for which the greatest finite factor is as good as infinity."""
+def exp_tempered(at: Cursor, row: Row, gaps: Vector) -> Vector:
+    """`exp(tempered(...))`, for which the greatest finite factor is as good as infinity."""
     if not at.job.scaled:
-        return exp(difference)
-    return exp(difference * row.sharpen * smaller(row.sharpen_more, greatest(difference)))
+        return exp_gap(gaps)
+    return exp_gap(gaps * row.sharpen * smaller(row.sharpen_more, greatest(gaps)))
 
 
 @inline
-def input_gradient(at: Cursor, row: Row, gradient: Vector) -> Vector:
-    """A gradient in the logits as a gradient in `x`."""
-    if not at.job.scaled:
-        return gradient
-    if at.job.has_bias:
-        gradient = gradient * row.damping
-    return where(row.frozen, 0, sharpened(at, row, gradient))
+def chain_rule(at: Cursor, row: Row, gradient: Vector) -> Vector:
+    """From the gradient of the logits to that of `x`."""
+    return where(row.frozen, 0, tempered(at, row, gradient)) if at.job.scaled else gradient

@@ -9,29 +9,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..job import ITEMSIZE, POSITION, Operand
+from ..job import ITEMSIZE, POSITION, Operand, rounds_of
 from .compiling.machine import Machine
 
 # How an operand's lanes lie in memory.
 ABSENT, DENSE, UNIFORM, SCATTERED = "absent", "dense", "uniform", "scattered"
 
 # What a call of a kernel does. Rows that are cut into pieces take the last three in turn.
-WHOLE, SUMMARISE, MERGE, WRITE = range(4)
+STAGES = 4  # a kernel gets its stage plus this many for each earlier round
+WHOLE, SUMMARISE, MERGE, WRITE = range(STAGES)
 
 # The passes over a tile.
 PEAKS, TERMS, RESULT = range(3)
 
-SLOTS = 16  # the most operands, and the most lanes
+SLOTS = 32  # the most operands
+MOST_SUMS, MOST_FIELDS = 64, 192  # in a round; and of a row's statistics, with what is remembered
 STRIPS = 64  # the most strips in a tile
 BLOCK = 64  # the most vectors in a running sum: float32 drifts by 4e-8 an addition
 LINE = 64  # the bytes of a line of memory, and of the widest vector
 
 # A thread's scratch memory, as offsets in bytes. It starts with a tile's running sums.
-CARRIES = STRIPS * 4 * LINE  # a tile's running sums in float64
-WORDS = CARRIES + STRIPS * 8 * LINE  # the random words for one block
-ROOMS = WORDS + 2 * BLOCK * LINE  # two tiles each have a room, for their notes and their buffer
-NOTES, BUFFER = STRIPS * 5 * LINE, 1 << 20
-ROOM = NOTES + BUFFER + STRIPS * LINE
+CARRIES = STRIPS * MOST_SUMS * LINE  # a tile's running sums in float64
+WORDS = CARRIES + 2 * CARRIES  # the random words for one block
+ROOMS = (
+    WORDS + 2 * BLOCK * LINE
+)  # two tiles each have a room, for their statistics and their buffer
+STATISTICS, BUFFER = STRIPS * MOST_FIELDS * LINE, 1 << 20
+ROOM = STATISTICS + BUFFER + STRIPS * LINE
 SCRATCH = ROOMS + 2 * ROOM
 
 
@@ -60,12 +64,15 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    operation: Any
+    operation: Any  # a class, as `operations.py` describes
     compute: str
     operands: tuple[tuple[str, str, str], ...]  # the name, type and access of each
+    sources: tuple[str, ...]  # the inputs that are worth prefetching
     layout: Layout
     machine: Machine
     segmented: bool
+    per_sequence: bool  # some operand has a value for each sequence
+    drops_terms: bool  # `terms` needs dropout's random words too
     nested: bool  # a row has several axes
     long: bool  # rows are walked two vectors at a time, and no further than their limits
     blocked: bool  # a strip may have several blocks
@@ -76,7 +83,6 @@ class Spec:
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
     scaled: bool
-    smoothed: bool
     accumulate: bool
 
     def has(self, name: str) -> bool:
@@ -87,10 +93,23 @@ class Spec:
         return self.machine.vector_bytes // ITEMSIZE[self.compute]
 
     @functools.cached_property
+    def rounds(self) -> list[Any]:
+        return rounds_of(self.operation) if hasattr(self.operation, "sums") else []
+
+    def most(self, what: str) -> int:
+        """Of "peaks" or of "sums", in any round."""
+        return max((getattr(each, what, 0) for each in self.rounds), default=0)
+
+    @property
+    def fields(self) -> int:
+        """Of a row's statistics: a round's peaks and sums, and then what is remembered."""
+        return self.most("peaks") + self.most("sums") + getattr(self.operation, "state", 0)
+
+    @functools.cached_property
     def constants(self) -> dict[str, Any]:
         """The value of each of `FLAGS`, `NUMBERS` and `LANES`. LLVM drops what they rule out."""
-        labelled, layout = self.has("labels") and self.has("x"), self.layout
-        keeps = self.operation.keeps and self.has("out")
+        layout, keeps = self.layout, getattr(self.operation, "keeps", False)
+        peaked = [bool(getattr(each, "peaks", 0)) for each in self.rounds]
         unused = self.lanes - len(layout.lanes)
         lane_of = {place: lane for lane, place in enumerate(layout.lanes)}
 
@@ -99,21 +118,23 @@ class Spec:
 
         return (
             vars(self)
-            | {f"has_{name}": self.has(name) for name in OPERANDS}
+            | {f"has_{name}": self.has(name) for name in OPTIONS}
             | {
                 "along": layout.span == 1,
                 "folded": layout.span > 1 and layout.depth > 1,
                 "packed": layout.name == "packed",
                 "side_by_side": layout.name == "columns" and not self.segmented,
                 "buffered": not self.split and (self.staged or keeps),
-                "peaked": self.operation.peaked,
-                "reduces": self.operation.sums > 0,
+                "peaked": sum(flag << turn for turn, flag in enumerate(peaked)),
+                "rounds": len(self.rounds),
+                "peaks": self.most("peaks"),
+                "sums": self.most("sums"),
+                "fields": self.fields,
+                "reduces": bool(self.rounds),
                 "keeps": keeps,
                 "draws": layout.span == 1 and ("index", POSITION, DENSE) in self.operands,
-                "sums_dropped": self.operation.sums_dropped,
-                "labelled": labelled,
-                "limited": labelled or self.has("lengths") or self.has("causal"),
-                "blank": self.operation.blank,
+                "limited": self.has("lengths") or self.has("causal"),
+                "blank": getattr(self.operation, "masked", 0.0),
                 "span": layout.span,
                 "depth": layout.depth,
                 "everywhere": [1] * len(layout.lanes) + [0] * unused,
@@ -127,22 +148,23 @@ class Spec:
         )
 
 
-# The type in which a kernel loads each operand. None is the type of the arithmetic.
-OPERANDS = (
-    dict.fromkeys(("x", "dy", "bias", "out", "weight", "result", "peak", "log_total", "gap"))
-    | dict.fromkeys(("lengths", "labels", "offsets", "seed", "causal", "index"), "int64")
-    | {"mask": "boolean", "kept": "boolean", "temperature": "float64"}
+# The type in which a kernel loads each option. None, as for any other operand, is the arithmetic's.
+OPTIONS = (
+    dict.fromkeys(("bias", "out"))
+    | dict.fromkeys(("lengths", "offsets", "seed", "causal", "index"), "int64")
+    | {"mask": "boolean", "temperature": "float64"}
 )
 FLAGS = {field.name for field in fields(Spec) if field.type is bool}
 FLAGS |= {"along", "folded"}  # the lanes lie along one row; over a few columns of a few rows
 FLAGS |= {"packed", "side_by_side", "buffered"}
-FLAGS |= {"peaked", "reduces", "keeps", "draws", "sums_dropped", "labelled", "limited"}
-FLAGS |= {f"has_{name}" for name in OPERANDS}
-NUMBERS = {"blank": "float64", "span": "int64", "depth": "int64"}
+FLAGS |= {"reduces", "keeps", "draws", "limited"}
+FLAGS |= {f"has_{name}" for name in OPTIONS}
+NUMBERS = dict.fromkeys(("span", "depth", "rounds", "peaks", "sums", "fields"), "int64")
+NUMBERS |= {"blank": "float64", "peaked": "int64"}  # a bit for each round that has a peak
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}
 
-# The part of the frame that changes at each call: the addresses, `Scalars`, and the shared notes.
+# The part of the frame that changes at each call: the addresses, `Scalars`, and the shared statistics.
 CALL = [
     ("origin", "i8", SLOTS),
     ("temperature", "f8"),
@@ -153,13 +175,14 @@ CALL = [
     ("ignore_index", "i8"),
     ("smoothing", "f8"),
     ("classes", "i8"),
-    ("notes", "i8"),
+    ("statistics", "i8"),
 ]
 
 # The part that the plan fixes. Strides count bytes.
 SHAPE = [
     ("batch_stride", "i8", SLOTS),  # of each operand, on the last axis of the batch
     ("row_stride", "i8", SLOTS),  # and on the last axis of the row
+    ("sequence_stride", "i8", SLOTS),  # and from a sequence to the next, if it is one a row
     ("batch_axes", "i8"),  # the address of the other axes: see `tiles.unravel`
     ("row_axes", "i8"),
     ("rows", "i8"),  # on the last axis of the batch
@@ -173,7 +196,7 @@ SHAPE = [
     ("block", "i8"),  # the columns in a block
     ("piece", "i8"),  # the columns in a piece
     ("pieces", "i8"),  # in a row
-    ("pitch", "i8"),  # the bytes of one field of a tile's notes
+    ("pitch", "i8"),  # the bytes of one field of a tile's statistics
     ("rows_ahead", "i8"),  # from a unit of work to the next
     ("columns_ahead", "i8"),
 ]

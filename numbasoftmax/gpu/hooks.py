@@ -2,10 +2,10 @@
 
 import math
 
-from .instructions import constant, fold_sum, scalar, where
+from .instructions import constant, fold_sum, log1p, scalar, where
 from .settings import ACCUMULATE, FLOAT, HAS_BIAS, HAS_MASK, MASKED, OP
 from .temperature import divided
-from .tile import cover, load, store
+from .tile import cover, load, present, store
 from .values import Operand, Row, Span, Tile, Work
 
 
@@ -16,6 +16,32 @@ def takes_part(work: Work, span: Span) -> Tile:
     if HAS_MASK:
         return load(work, work.mask, span, False)
     return load(work, work.bias, span, 0.0) != -math.inf
+
+
+def live_places(work: Work, span: Span) -> Tile:
+    """The places of the tile that hold an element which takes part."""
+    if MASKED:
+        return present(span) & takes_part(work, span)
+    return present(span)
+
+
+def blanked(work: Work, span: Span, values: Tile) -> Tile:
+    """For a result that arithmetic alone would not make right where it is masked."""
+    if MASKED:
+        return where(takes_part(work, span), values, OP.masked)
+    return values
+
+
+def log_total(total: Tile, rest: Tile) -> Tile:
+    """`log(total)`. A total near 1 has a single maximum, so `rest` is all that it has above 1."""
+    return log1p(where((total > 0.5) & (total < 1.5), rest, total - 1))
+
+
+def zero_rows(condition: Tile, values: Tile) -> Tile:
+    """`where(condition, 0, values)` for a condition on the row that is rare."""
+    if scalar(condition):
+        values = where(condition, 0.0, values)
+    return values
 
 
 def load_masked(work: Work, operand: Operand, span: Span, fill: float) -> Tile:

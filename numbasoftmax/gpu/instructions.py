@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..job import FLOATS, ITEMSIZE
+from ..job import BITS, FLOATS, IMMEDIATE, ITEMSIZE, POSITION
 from .runtime import machine
-from .values import Divisor, Format, Operand, Run, Span, Summary, Tile, Work
+from .values import Divisor, Format, InformedRow, Operand, Run, Span, Summary, Tile, Work
 
 
 def nested(function: Callable[..., Any], *values: Any) -> Any:
@@ -80,8 +80,8 @@ def add(first: Any, second: Any) -> Any:
 
 
 def maximum(first: Any, second: Any) -> Tile:
-    """Of floats. It may drop a NaN, which the exponential of `x - peak` brings back."""
-    return np.fmax(first, second)
+    """Of floats; nested. It may drop a NaN, which the exponential of `x - peak` brings back."""
+    return nested(np.fmax, first, second)
 
 
 def exp2(tile: Tile) -> Tile:
@@ -91,6 +91,48 @@ def exp2(tile: Tile) -> Tile:
 
 def log1p(tile: Tile) -> Tile:
     return np.log1p(tile)
+
+
+def exp(tile: Tile) -> Tile:
+    return np.exp(tile)
+
+
+def expm1(tile: Tile) -> Tile:
+    return np.expm1(tile)
+
+
+def log(tile: Tile) -> Tile:
+    return np.log(tile)
+
+
+def tanh(tile: Tile) -> Tile:
+    return np.tanh(tile)
+
+
+def sqrt(tile: Tile) -> Tile:
+    return np.sqrt(tile)
+
+
+def power(base: Tile, exponent: Tile) -> Tile:
+    return np.power(base, exponent)
+
+
+def absolute(tile: Tile) -> Tile:
+    return np.absolute(tile)
+
+
+def weighted(weight: Tile, value: Tile) -> Tile:
+    """`weight * value`, but 0 where the weight is 0, whatever the value."""
+    return np.where(weight == 0, 0, weight * value)
+
+
+def quotient(first: Tile, second: Tile) -> Tile:
+    """`first / second`. In float32 it is good to 2 units in the last place, and has no branch."""
+    return first / second
+
+
+def as_float(tile: Tile, kind: Format) -> Tile:
+    return tile.astype(kind.compute)
 
 
 def reciprocal(tile: Tile) -> Tile:
@@ -115,7 +157,8 @@ def narrow(value: int) -> int:
 
 
 def fold_max(tile: Tile) -> Tile:
-    return np.fmax.reduce(tile, axis=0, keepdims=True)
+    """Nested."""
+    return nested(lambda leaf: np.fmax.reduce(leaf, axis=0, keepdims=True), tile)
 
 
 def fold_sum(tile: Any) -> Any:
@@ -151,6 +194,8 @@ def divide(number: Any, by: Divisor) -> tuple[Any, Any]:
 def offset(index: Any, sizes: tuple[Divisor, ...], strides: tuple[int, ...]) -> Any:
     """Where the element at a flat index lies, given the sizes of all axes but the first."""
     total = 0
+    if not strides:  # a number, in place of an array
+        return total
     for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
         index, place = divide(index, size)
         total = total + place * stride
@@ -181,6 +226,12 @@ def store_vectors(operand: Operand, addresses: Tile, inside: Any, tile: Tile) ->
     _store(operand.format, *_elements(operand, addresses, inside), tile, 0)
 
 
+def store_tallies(operands: tuple[Operand, ...], places: Tile, inside: Tile, joined: Tile) -> None:
+    """Store each operand's part of some joined tiles, at the same elements of each."""
+    for k, operand in enumerate(operands):
+        store(operand, operand.address + places * operand.row[-1], inside, joined, k * len(places))
+
+
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
     kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
     size = ITEMSIZE[kind.dtype]
@@ -198,6 +249,9 @@ def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Til
 
 
 def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
+    if kind.dtype in IMMEDIATE:
+        whole = addresses.astype(np.int32 if kind.dtype == BITS["float32"] else np.int64)
+        return whole if kind.dtype == POSITION else whole.view(kind.compute)
     register = kind.compute if kind.dtype in FLOATS else "bool" if kind.dtype == "bool" else "int64"
     inside = np.broadcast_to(inside, addresses.shape)
     tile = np.full(addresses.shape, fill, register)
@@ -242,12 +296,28 @@ def get(addresses: Any, inside: Any, kind: Format) -> Summary:
     """The summaries stored at some addresses, past L1; where not inside, that of nothing."""
     size = ITEMSIZE[kind.dtype]
     places = np.atleast_2d(addresses) + np.arange(kind.pack) * size
-    sums = (_load(kind, places + (i + 1) * kind.pack * size, inside, 0) for i in range(kind.sums))
-    return _load(kind, places, inside, np.finfo(kind.dtype).min), tuple(sums)
+    fills = enumerate(neutrals(kind))
+    return as_summary(
+        [_load(kind, places + i * kind.pack * size, inside, v) for i, v in fills], kind
+    )
+
+
+def neutrals(kind: Format) -> list[float]:
+    """The summary of nothing."""
+    return [float(np.finfo(kind.dtype).min)] * kind.peaks + [0.0] * kind.sums
+
+
+def as_summary(tiles: list[Tile], kind: Format) -> Summary:
+    return tiles[0] if kind.peaks == 1 else tuple(tiles[: kind.peaks]), tuple(tiles[kind.peaks :])
+
+
+def tiles_of(summary: Summary, kind: Format) -> list[Tile]:
+    peaks = summary[0] if kind.peaks > 1 else summary[:1]
+    return [np.broadcast_to(tile, (1, kind.pack)) for tile in (*peaks, *summary[1])]
 
 
 def put(address: int, summary: Summary, kind: Format) -> None:
-    values = np.concatenate([np.ravel(leaf) for leaf in (summary[0], *summary[1])])
+    values = np.concatenate(tiles_of(summary, kind), axis=None)
     machine.write(address + np.arange(len(values)) * values.itemsize, values.astype(kind.dtype))
 
 
@@ -255,11 +325,44 @@ def address_of(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-def redirect(work: Work, x: int, dy: int) -> Work:
-    """The same work with `x` and `out` at one other address, and `dy` at another."""
-    moved = {"x": x, "out": x, "dy": dy}
-    present = (name for name in moved if name in work._fields)
-    return work._replace(**{n: getattr(work, n)._replace(address=moved[n]) for n in present})
+def fetched(work: Work, place: int) -> Operand:
+    """The first or the second of the inputs that a strategy fetches ahead."""
+    return next(each for each in work if isinstance(each, Operand) and each.format.early == place)
+
+
+def redirect(work: Work, first: int, second: int) -> Work:
+    """The same work with `out` and the first input at one other address, and the second at another."""
+
+    def moved(name: str, field: Any) -> Any:
+        place = 0 if name == "out" else field.format.early if isinstance(field, Operand) else -1
+        return field._replace(address=(first, second)[place]) if place >= 0 else field
+
+    return type(work)(*map(moved, work._fields, work))
+
+
+def advance(work: Work, sequence: int, start: int, step: Any = lambda a, n, by: a + n * by) -> Work:
+    """The same work, seen from a sequence that begins at element `start`."""
+
+    def moved(name: str, field: Any) -> Any:
+        if name == "phase":
+            return step(field, start, 1)
+        if not isinstance(field, Operand) or not field.row or name == "offsets":
+            return field
+        count = sequence if field.format.per_row else start
+        return field._replace(address=step(field.address, count, field.row[-1]))
+
+    return type(work)(*map(moved, work._fields, work))
+
+
+def informed(place: Any, summary: Summary) -> Any:
+    """A row, or a span of one, that also knows the whole row's summary of one more round."""
+    if isinstance(place, Span):
+        return place._replace(row=informed(place.row, summary))
+    return InformedRow(*place[:4], (*getattr(place, "summaries", ()), summary))
+
+
+def prefetch(addresses: Tile, inside: Tile) -> None:
+    """Start to bring some lines of memory into L2."""
 
 
 def count_up(address: int) -> int:
@@ -291,9 +394,9 @@ def wait_for_earlier_kernels() -> None:
     """Until those before ours on the stream have ended, and their writes can be seen."""
 
 
-def mailbox(size: int) -> int:
+def mailbox(size: int, number: int = 0) -> int:
     """Shared memory that is the same for every caller, which Numba's own arrays cannot be."""
-    return address_of(machine.shared_array("mailbox", size, np.uint8))
+    return address_of(machine.shared_array(("mailbox", number), size, np.uint8))
 
 
 def expect(barrier: int, size: int) -> None:

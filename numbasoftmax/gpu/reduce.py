@@ -4,6 +4,8 @@ Each level finds the highest peak, rebases the sums to it once, and adds them. T
 so every thread of a row ends with the same bits, on every run.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .grid import block_index, thread_index
@@ -32,6 +34,7 @@ from .settings import (
     MAILBOX_BYTES,
     OP,
     PEAKED,
+    ROUND,
     SCRATCH_READS,
     SLOT,
     SUMMARY,
@@ -41,7 +44,7 @@ from .settings import (
     WARPS,
 )
 from .toolchain import cuda
-from .values import Row, Summary
+from .values import EachEarlierRound, Row, Summary, Work
 
 
 def merge(row: Row, first: Summary, second: Summary) -> Summary:
@@ -70,8 +73,18 @@ def join_cluster() -> None:
     """Comes first in a kernel, so that the blocks have met by the time that their rows arrive."""
     if BLOCKS > 1:
         if thread_index() == 0:
-            expect(mailbox(MAILBOX_BYTES), MAILBOX_BYTES - 16)
+            expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
+            if ROUND:
+                open_earlier_mailboxes(0, 0)
         cluster_arrive()
+
+
+def open_mailbox(work: Work, state: int) -> int:
+    expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
+    return state
+
+
+open_earlier_mailboxes: Any = EachEarlierRound(open_mailbox)
 
 
 def across_row(row: Row, summary: Summary) -> Summary:
@@ -90,10 +103,11 @@ def across_row(row: Row, summary: Summary) -> Summary:
         places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
-        barrier = mailbox(MAILBOX_BYTES)  # 16 bytes, and then a slot for each block
+        barrier = mailbox(MAILBOX_BYTES, ROUND)  # 16 bytes, and then a slot for each block
         slots = barrier + 16 + thread_index() % ACROSS * SLOT
         ours = slots + block_index() % BLOCKS * ACROSS * SLOT
-        cluster_wait()
+        if ROUND == 0:
+            cluster_wait()
         for step in range(BLOCK_READS):  # tell each block, in its own shared memory
             if thread < min(LANES, BLOCKS):
                 send(ours, barrier, step * LANES + thread, summary, SUMMARY)

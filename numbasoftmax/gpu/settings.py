@@ -9,7 +9,8 @@ from typing import Any
 
 from .values import Format
 
-OP: Any = None  # the operation: a class from `operations`
+OP: Any = None  # the operation, or its present round: see `operations`
+ROUND = 0  # how many rounds come before
 FLOAT = Format("float32")  # the type of the arithmetic
 SUMMARY = Format("float32")  # the shape of the operation's summary
 SLOT = 8  # bytes in a stored summary
@@ -43,13 +44,17 @@ FOLDED = False  # the row runs over several axes
 ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
 SHARED_INDEX = False  # a whole row shares one
 
-PARKED = False  # x and dy wait in shared memory
+TWO_INPUTS = False  # the strategy fetches two ahead, and not one
+PARKED = False  # those wait in shared memory
 VECTOR_BYTES = 16
 LOT = 16384  # bytes that a block parks for each chunk
 COPIES = 4  # vectors that a thread stages in shared memory
 STAGE_BYTES = 8192
 SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
 NEAR = 16  # stretches of a sequence, up to which those who mend it merge the summaries too
+LONG = False  # the launch takes the sequences that are too long for a team
+TALLY_VECTORS = 0  # that a thread has, of the outputs that are added up over the rows
+TALLY_BYTES = 16
 BLOCK_SIZE = 128
 
 SCALED = False

@@ -7,15 +7,15 @@ import numpy as np
 
 from .instructions import constant, exp2, where
 from .settings import FLOAT, HAS_BIAS, LOWEST, SCALED
-from .values import Heat, Row, Tile
+from .values import Row, Temperature, Tile
 
 LOG2E = math.log2(math.e)
 BOOST = 2.0**64  # brings a tiny temperature to where its reciprocal is finite
 
 
 @functools.lru_cache(maxsize=64)
-def host_heat(temperature: float, dtype: str) -> tuple[float, ...]:
-    """The fields of `Heat` for a number."""
+def host_temperature(temperature: float, dtype: str) -> tuple[float, ...]:
+    """The fields of `Temperature` for a number."""
     top = int(np.finfo(dtype).maxexp) - 2
     if temperature == 0:
         return 2.0**top, 2.0**top, 2.0**top, 0.0
@@ -25,7 +25,7 @@ def host_heat(temperature: float, dtype: str) -> tuple[float, ...]:
     return 2.0**first, fine, fine * LOG2E, fine
 
 
-def heat_of(temperature: Tile) -> Heat:
+def temperature_of(temperature: Tile) -> Temperature:
     """The same for a row's own temperature. One that is not allowed makes the row NaN."""
     frozen, one = temperature == 0, constant(1.0, FLOAT)
     allowed = (temperature >= 0) & (temperature <= -LOWEST)
@@ -34,13 +34,13 @@ def heat_of(temperature: Tile) -> Heat:
     coarse = where(frozen, one * -LOWEST, where(temperature < 1 / BOOST, one * BOOST, one))
     boosted = where(allowed, where(frozen, one * (4 / -LOWEST), temperature * coarse), math.nan)
     fine = 1 / boosted
-    return Heat(coarse, fine, LOG2E / boosted, where(frozen & allowed, 0.0, fine))
+    return Temperature(coarse, fine, LOG2E / boosted, where(frozen & allowed, 0.0, fine))
 
 
 def divided(values: Tile, row: Row) -> Tile:
     """`values / temperature`."""
     if SCALED:
-        return values * row.heat.coarse * row.heat.fine
+        return values * row.temperature.coarse * row.temperature.fine
     return values
 
 
@@ -54,15 +54,20 @@ def tempered(gaps: Tile, row: Row) -> Tile:
     return divided(gaps, row)
 
 
+def exp_gap(gaps: Tile) -> Tile:
+    """`exp` of what is not above 0."""
+    return exp2(gaps * LOG2E)
+
+
 def exp_tempered(gaps: Tile, row: Row) -> Tile:
     """`exp(tempered(gaps))`."""
     if SCALED and not HAS_BIAS:
-        return exp2(gaps * row.heat.coarse * row.heat.exponent)
+        return exp2(gaps * row.temperature.coarse * row.temperature.exponent)
     return exp2(gaps * LOG2E)
 
 
 def chain_rule(gradient: Tile, row: Row) -> Tile:
     """From the gradient of the logits to that of `x`."""
     if SCALED:
-        return gradient * row.heat.slope * row.heat.coarse
+        return gradient * row.temperature.slope * row.temperature.coarse
     return gradient

@@ -8,11 +8,13 @@ from .settings import (
     BLOCK_SIZE,
     BLOCKS,
     EDGES,
+    FLOAT,
     FOLDED,
     HAS_CAUSAL,
     HAS_LENGTHS,
     HAS_TEMPERATURE,
     MARGIN,
+    PACK,
     PARKED,
     RUN,
     SCALED,
@@ -22,7 +24,7 @@ from .settings import (
     VECTORS,
     WIDTH,
 )
-from .temperature import heat_of
+from .temperature import temperature_of
 from .values import Operand, Row, Span, Tile, Work
 
 
@@ -36,7 +38,16 @@ def row_value(work: Work, operand: Operand, number: int) -> Tile:
 
 
 def set_row_value(work: Work, operand: Operand, row: Row, value: Tile) -> None:
-    do.store(operand, row_address(work, operand, row.number), row.live, value, 0)
+    address = row_address(work, operand, row.number)
+    if PACK > 1:
+        do.store_vectors(operand, arange(1) + address, row.live, value)
+    else:
+        do.store(operand, address, row.live, value, 0)
+
+
+def load_value(work: Work, operand: Operand, row: Row) -> Tile:
+    """A row value of any type, as a float."""
+    return do.as_float(row_value(work, operand, row.number), FLOAT)
 
 
 def locate(work: Work, number: int) -> Row:
@@ -49,9 +60,9 @@ def locate(work: Work, number: int) -> Row:
     if HAS_LENGTHS:
         length = max(0, min(length, scalar(row_value(work, work.lengths, number))))
     if HAS_TEMPERATURE:
-        return Row(number, live, length, heat_of(row_value(work, work.temperature, number)))
+        return Row(number, live, length, temperature_of(row_value(work, work.temperature, number)))
     if SCALED:
-        return Row(number, live, length, work.heat)
+        return Row(number, live, length, work.temperature)
     return Row(number, live, length, 0)
 
 
@@ -138,3 +149,22 @@ def is_column(span: Span, column: int) -> Tile:
     if EDGES:
         return join(matches, span.edges == column)
     return matches
+
+
+def pick(tile: Tile, span: Span, index: Tile) -> Tile:
+    """The element in a column, from the one thread that holds it. The others give 0."""
+    picked, column = do.constant(0.0, FLOAT), scalar(index)
+    if may_hold(span, column):
+        picked = do.tile_sum(where(is_column(span, column) & present(span), tile, 0.0), span)
+    return picked
+
+
+def at_column(span: Span, index: Tile, there: Tile, elsewhere: Tile) -> Tile:
+    """`where(is_column(...), there, elsewhere)`, which most threads skip."""
+    if may_hold(span, scalar(index)):
+        elsewhere = where(is_column(span, scalar(index)), there, elsewhere)
+    return elsewhere
+
+
+def is_inside(row: Row, index: Tile) -> Tile:
+    return (index >= 0) & (index < row.length)

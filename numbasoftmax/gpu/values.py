@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # A number beside a tile takes the tile's type, so float32 never widens by accident.
 Tile = Any
 Sums = tuple[Tile, ...]
-Summary = tuple[Tile, Sums]  # a peak, and sums relative to it
+Summary = tuple[Any, Sums]  # a peak, or a tuple of several; and sums relative to them
 
 # A kernel's one argument: a named tuple of the job's operands by name, `rows`, `columns`, `sizes`
 # and `row_sizes` (of all axes but the first), and what else the strategy and the operation need.
@@ -27,6 +27,8 @@ class Format:
     early: int = -1  # its place among the operands that a strategy fetches ahead
     sums: int = 0  # of a stored summary
     ampere: bool = True  # has instructions for bfloat16
+    peaks: int = 1  # of a stored summary
+    per_row: bool = False
 
 
 class Operand(NamedTuple):
@@ -52,7 +54,7 @@ def divisor(size: int) -> Divisor:
     return Divisor(size, -(-(1 << (63 + shift)) // size) - 2**64, shift)
 
 
-class Heat(NamedTuple):
+class Temperature(NamedTuple):
     """1 / temperature as `coarse * fine`: the two factors span what one float cannot."""
 
     coarse: Tile  # a power of two, so it adds no rounding
@@ -65,7 +67,26 @@ class Row(NamedTuple):
     number: int
     live: bool  # False for the spare threads past the last row
     length: int  # the columns that lengths and causal leave
-    heat: Any  # a Heat, or 0 when no temperature applies
+    temperature: Any  # a Temperature, or 0 when no temperature applies
+
+
+class InformedRow(NamedTuple):
+    """A row in a later round."""
+
+    number: int
+    live: bool
+    length: int
+    temperature: Any
+    summaries: tuple[Summary, ...]  # of the whole row, from each round so far
+
+
+class EachEarlierRound(NamedTuple):
+    """In a kernel, a function `f(work, state)` that runs `step` for each round before this one.
+
+    Each `step(work, state)` has the settings of its own round, and gives the next one's state.
+    """
+
+    step: Any
 
 
 class Span(NamedTuple):
@@ -85,5 +106,5 @@ class Run(NamedTuple):
     """The consecutive elements of packed sequences that one thread holds."""
 
     row: Row  # the head
-    loaded: tuple[Tile, Tile]  # of x and of dy
+    loaded: tuple[Tile, Tile]  # of the first two inputs
     starts: Tile  # whether a sequence starts at each; False where none does in the whole block

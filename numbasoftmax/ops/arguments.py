@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of
+from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, dtype_name, kind_of, numpy_dtype
 from ..gpu.runtime import memory
 from ..job import FLOATS, INTEGERS
 
@@ -76,11 +76,37 @@ def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
 
 
 def beside(x: Input, small: Input) -> Input:
-    """Host-side integers, moved to the GPU that holds `x`."""
+    """A small array, moved to the GPU that holds `x` if it is on the host."""
     like = layout_of(x[1])
     if like.device == HOST or layout_of(small[1]).device != HOST:
         return small
-    return take("", memory.upload(small[0], x[0], like))
+    return take("", memory.upload(on_host(small), x[0], like))
+
+
+def is_plain_number(value: Any) -> bool:
+    return type(value) in (float, int, bool)
+
+
+def as_row(number: float, like: Input) -> Input:
+    """A Python number as an array that broadcasts against `like`, and does not widen it."""
+    return beside(like, take("a number", np.asarray(number, numpy_dtype(layout_of(like[1]).dtype))))
+
+
+def on_host(taken: Input) -> np.ndarray:
+    """The values of an array on the host, of any kind."""
+    array, layout = taken[0], layout_of(taken[1])
+    if layout.dtype == "bfloat16" and layout.kind is not NUMPY:
+        array = layout.kind.to_float64(array)
+    return np.asarray(array.detach() if hasattr(array, "detach") else array)
+
+
+def result_type(dtype: Any) -> str:
+    try:
+        if (name := dtype_name(dtype)) in FLOATS:
+            return name
+    except TypeError:
+        pass
+    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
 
 
 def within(name: str, values: np.ndarray, top: int, what: str) -> None:

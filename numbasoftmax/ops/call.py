@@ -3,11 +3,10 @@
 `run` is on the path of every call, so all that can be is worked out once, in `prepare`.
 """
 
-import ctypes
+import array as packing
 import functools
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,103 +14,147 @@ import numpy as np
 from .. import cpu
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
 from ..gpu.runtime import launch, memory
-from ..job import FLOATS, ITEMSIZE, Runner, Scalars
-from ..layout import broadcast, extent
-from .arguments import Input, floats, layout_of
-from .describe import Request, describe
+from ..graph.nodes import Graph
+from ..job import FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Job, Runner, Scalars
+from ..layout import Shape, extent
+from .arguments import Input, beside, floats, layout_of, take
+from .describe import Request, describe, public
+from .overlap import Extent, check_overlap
 
 DEFAULTS = Scalars()
 
 
 class Call(NamedTuple):
-    runner: Runner
-    allocators: tuple[Callable[[Array], Array], ...]
+    runner: Runner | None  # None when there are no elements
+    allocators: tuple[Callable[[Array], Array] | None, ...]  # of each output that is not given
     starts: tuple[int, ...]
-    layouts: dict[str, Layout]  # the inputs, then `out` when the caller gave it
-    extents: tuple[tuple[int, int], ...]  # of the same
+    layouts: tuple[Layout, ...]  # the inputs, then the outputs that the caller gave
+    extents: tuple[Extent, ...]  # of the same
     one_stream: bool  # all arrays are of a kind that has a current stream, or on the host
+    encoders: tuple[Callable[[Any], int], ...]  # turn each number into its bits
+    shape: Shape
 
 
 def run(
-    request: Request, inputs: dict[str, Input], scalars: Scalars = DEFAULTS, out: Any = None
+    request: Request,
+    inputs: dict[str, Input],
+    scalars: Scalars = DEFAULTS,
+    out: Any = None,
+    numbers: Sequence[float] = (),
 ) -> list[Array]:
-    """The outputs that the request names. The caller's `out` stands for the first."""
+    """The operation's outputs. `out` stands for the first, or is a tuple with None for any to make.
+
+    `numbers` are the values of `request.numbers`.
+    """
     key, addresses, arrays = [], [], []
     for name, (array, signature) in inputs.items():
         key.append((name, signature))
         addresses.append(signature[0].address(array))
         arrays.append(array)
-    like = arrays[0]
+    like, address_of = arrays[0], key[0][1][0].address
     if out is None:
-        call, results = prepare(request, None, *key), []
+        call, results = prepare(request, (), *key), []
+        for allocate in call.allocators:
+            results.append(result := allocate(like))  # type: ignore[misc]
+            addresses.append(address_of(result))
     else:
-        target, signature = _target(out)
-        call, results = prepare(request, signature, *key), [out]
-        addresses.append(signature[0].address(target))
-        arrays.append(target)
-        _check_overlap(call, addresses)
-    for allocate in call.allocators:
-        result = allocate(like)
-        results.append(result)
-        addresses.append(key[0][1][0].address(result))
+        outs = out if type(out) is tuple else (out,)
+        targets = [None if each is None else _target(each) for each in outs]
+        call = prepare(request, tuple([target and target[1] for target in targets]), *key)
+        given = [(*target, target[1][0].address(target[0])) for target in targets if target]
+        check_overlap(call.extents, addresses + [address for _, _, address in given])
+        arrays += [target for target, _, _ in given]
+        results, remaining = [], iter(given)
+        for place, allocate in enumerate(call.allocators):
+            results.append(allocate(like) if allocate else outs[place])
+            addresses.append(address_of(results[-1]) if allocate else next(remaining)[2])
     addresses += call.starts
+    if numbers:
+        addresses += [encode(number) for encode, number in zip(call.encoders, numbers, strict=True)]
+    if call.runner is None:
+        _run_empty(request, inputs, scalars, results, numbers, call.shape)
+        return results
     if call.one_stream:
         call.runner(addresses, scalars, like)
     else:
-        with memory.in_order(arrays, list(call.layouts.values())):
+        with memory.in_order(arrays, call.layouts):
             call.runner(addresses, scalars, like)
     if out is not None:
-        if target is not out:
-            out[...] = target
-        signature[0].written(out)
+        for each, target in zip(outs, targets, strict=True):
+            if target:
+                if target[0] is not each:
+                    each[...] = target[0]
+                target[1][0].written(each)
     return results
 
 
-def run_plain(operation: str, x: Any, axis: int, out: Any) -> Array:
-    """`run` for one array and no options, which on a small array is half of what `run` costs."""
+def run_plain(request: Request, x: Any, out: Any) -> Array:
+    """`run` for one array, one result and no options: on a small array, half of what `run` costs."""
     if kind := KINDS.get(type(x)):
         x = kind.adopt("x", x)
         signature = kind.signature(x)
-        if out is None and (call := _prepare_plain(operation, axis, signature, None)):
+        if out is None and (call := _prepare_plain(request, signature, None)):
             out = call.allocators[0](x)
             call.runner((kind.address(x), kind.address(out)), DEFAULTS, x)
             return out
         ready = type(out) is type(x) and kind.writable(out) and kind.adopt("out", out) is out
-        if ready and (call := _prepare_plain(operation, axis, signature, kind.signature(out))):
+        if ready and (call := _prepare_plain(request, signature, kind.signature(out))):
             addresses = kind.address(x), kind.address(out)
-            _check_overlap(call, addresses)
+            check_overlap(call.extents, addresses)
             call.runner(addresses, DEFAULTS, x)
             kind.written(out)
             return out
-    return run(Request(operation, axis), {"x": floats("x", x)}, out=out)[0]
+    name = request.operation.inputs[0]  # type: ignore[union-attr]
+    return run(request, {name: floats(public(name, request), x)}, out=out)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare_plain(operation: str, axis: int, x: Signature, out: Signature | None) -> Call | None:
-    if layout_of(x).dtype not in FLOATS or (out and not x[0].has_current_stream):
+def _prepare_plain(request: Request, x: Signature, out: Signature | None) -> Any:
+    layout = layout_of(x)
+    if layout.dtype not in FLOATS or 0 in layout.shape or (out and not x[0].has_current_stream):
         return None
-    return prepare(Request(operation, axis), out, ("x", x))
+    return prepare(request, (out,) if out else (), (request.operation.inputs[0], x))  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=4096)
-def prepare(request: Request, out: Signature | None, *inputs: tuple[str, Signature]) -> Call:
+def prepare(
+    request: Request, outs: tuple[Signature | None, ...], *inputs: tuple[str, Signature]
+) -> Call:
     layouts = {name: signature[0].layout(signature) for name, signature in inputs}
-    given = out[0].layout(out) if out else None
-    job, outputs, starts = describe(request, layouts, given)
+    given = [out[0].layout(out) if out else None for out in outs]
+    job, outputs, starts, shape = describe(request, layouts, given)
     x = next(iter(layouts.values()))
-    runner: Runner
-    if job is None:
-        runner = functools.partial(_fill, request.operation, "weight" in layouts, outputs)
-    else:
-        runner = cpu.prepare(job) if x.device == HOST else launch.prepare(job, x)
-    allocators = tuple(x.kind.allocator(new, x) for new in outputs.values() if new is not given)
-    if given:
-        layouts["out"] = given
-    extents = tuple(extent(a.shape, a.strides, ITEMSIZE[a.dtype]) for a in layouts.values())
+    runner = job and (cpu.prepare(job) if x.device == HOST else launch.prepare(job, x))
+    own = [name for name, out in zip(outputs, given, strict=False) if out]
+    allocators = tuple(
+        None if name in own else x.kind.allocator(new, x) for name, new in outputs.items()
+    )
+    layouts |= {name: outputs[name] for name in own}
+    elements = {operand.name for operand in job.having(INPUT, OUTPUT)} if job else set()
+    extents = tuple(
+        Extent(
+            public(name, request),
+            a,
+            *extent(a.shape, a.strides, ITEMSIZE[a.dtype]),
+            name in own,
+            name in elements,
+        )
+        for name, a in layouts.items()
+    )
     one_stream = x.device == HOST or all(
         a.kind is x.kind and a.kind.has_current_stream for a in layouts.values()
     )
-    return Call(runner, allocators, starts, layouts, extents, one_stream)
+    encoders = tuple(_encoder(job, name) for name in request.numbers)
+    return Call(
+        runner, allocators, starts, tuple(layouts.values()), extents, one_stream, encoders, shape
+    )
+
+
+def _encoder(job: Job | None, name: str) -> Callable[[Any], int]:
+    if job is None or job.get(name).dtype == POSITION:  # type: ignore[union-attr]
+        return lambda number: number
+    real, whole = ("d", "q") if job.compute == "float64" else ("f", "i")
+    return lambda number: packing.array(whole, packing.array(real, (number,)).tobytes())[0]
 
 
 def _target(out: Any) -> Input:
@@ -125,64 +168,35 @@ def _target(out: Any) -> Input:
     return target, kind.signature(target)
 
 
-def _check_overlap(call: Call, addresses: Sequence[int]) -> None:
-    start, (low, high) = addresses[-1], call.extents[-1]
-    for name, address, (lowest, highest) in zip(
-        call.layouts, addresses[:-1], call.extents, strict=False
-    ):
-        if address + highest <= start + low or start + high <= address + lowest:
-            continue
-        array, out = call.layouts[name], call.layouts["out"]
-        in_place = name in ("x", "dy") and address == start and _same_places(array, out)
-        if not in_place and _share_memory(_unread(array, address), _unread(out, start)):
-            raise ValueError(
-                f"out overlaps {name}, but must be that very array or lie apart from it"
-            )
-
-
-def _same_places(a: Layout, b: Layout) -> bool:
-    return ITEMSIZE[a.dtype] == ITEMSIZE[b.dtype] and (
-        a.strides == b.strides
-        or broadcast(a.shape, a.strides, a.shape) == broadcast(b.shape, b.strides, b.shape)
-    )
-
-
-def _unread(layout: Layout, address: int) -> np.ndarray:
-    """A NumPy array over any device's memory, good only for arithmetic on addresses."""
-    size = ITEMSIZE[layout.dtype]
-    interface = {
-        "version": 3,
-        "typestr": f"|V{size}",
-        "data": (address, True),
-        "shape": layout.shape,
-        "strides": tuple(stride * size for stride in layout.strides),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def _share_memory(a: np.ndarray, b: np.ndarray) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _fill(
-    operation: str,
-    weighted: bool,
-    outputs: dict[str, Layout],
-    addresses: Sequence[int],
+def _run_empty(
+    request: Request,
+    inputs: dict[str, Input],
     scalars: Scalars,
-    like: Array,
+    results: list[Array],
+    numbers: Sequence[float],
+    shape: Shape,
 ) -> None:
-    """The runner of a job with no elements: a row of nothing still has a result."""
-    of_nothing = {"total": math.nan if weighted else 0, "label_weight": math.inf}
-    of_nothing["dropout"] = scalars.threshold < 2**32
-    for (name, layout), address in zip(outputs.items(), addresses[-len(outputs) :], strict=True):
-        if math.prod(layout.shape):
-            value = 0 if name == "gap" else of_nothing.get(operation, -math.inf)
-            values = np.full(layout.shape, value, numpy_dtype(layout.dtype))
-            if layout.device == HOST:
-                ctypes.memmove(address, values.ctypes.data, values.nbytes)
-            else:
-                memory.write(address, values, like, layout)
+    """A row of nothing still has results: those of a row of one element that is masked."""
+    outs = tuple(r if math.prod(layout_of(take("out", r)[1]).shape) else None for r in results)
+    if all(out is None for out in outs):
+        return
+    first, graph = next(iter(inputs.values())), request.operation
+    if "offsets" in inputs:
+        sequences = layout_of(inputs["offsets"][1]).shape[0] - 1
+        shape, request = (sequences, 0, *shape[1:]), request._replace(axis=1, keepdims=False)
+    shape = tuple(max(size, 1) for size in shape)
+
+    def zeros(shape: Shape, dtype: str) -> Input:
+        return beside(first, take("x", np.zeros(shape, numpy_dtype(dtype))))
+
+    rows = graph.inputs if isinstance(graph, Graph) else ("x", "dy")
+    options = ("bias", "lengths", "offsets", "mask")
+    standing = {name: given for name, given in inputs.items() if name not in options}
+    standing |= {n: zeros(shape, layout_of(inputs[n][1]).dtype) for n in rows if n in inputs}
+    if request.varies is None:  # dropout's mask may have elements where its input has none
+        standing["mask"] = zeros((), "bool")
+    like = tuple(
+        (dtype, own if out is not None else None)
+        for (dtype, own), out in zip(request.like, outs, strict=False)
+    )
+    run(request._replace(like=like), standing, scalars, outs, numbers)

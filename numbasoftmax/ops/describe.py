@@ -1,103 +1,177 @@
 """From the layouts of a call's arrays to its job. Whatever depends on shapes is checked here."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import layout as geometry
 from ..arrays import HOST, Layout
-from ..job import POSITION, Job, Operand
+from ..graph.nodes import Graph
+from ..graph.rounds import Operation, schedule
+from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
 from ..layout import Shape
 
-PER_ELEMENT = ("x", "dy", "out", "mask", "bias", "kept")
+_LIMITS = {"mask", "bias", "lengths", "offsets"}
+_OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed"), OPTION)
+_OPTIONS |= dict.fromkeys(("lengths", "temperature"), VALUE)
+_HAND_WRITTEN = {"x": INPUT, "dy": INPUT, "out": OUTPUT}  # its other operands are one a row
 
 
 class Request(NamedTuple):
     """A call, less its arrays and numbers."""
 
-    operation: str
-    axis: int | Shape | None = -1  # for dropout, the axes along which the mask varies
-    outputs: tuple[str, ...] = ("out",)
+    operation: Graph | str  # or the name of a hand-written one
+    axis: int | Shape | None = -1
+    outputs: tuple[str, ...] = ("out",)  # of a hand-written operation
     scaled: bool = False
     causal: bool | str = False
-    dtype: str | None = None  # of `out`; by default that of the first input
+    dtype: str | None = None  # of the outputs; by default that of the inputs
     accumulate: bool = False
     random: bool = False
     smoothed: bool = False
     keepdims: bool = False
-    row_dtype: str | None = None  # the same, for the outputs that are one a row
+    row_dtype: str | None = None  # the same, for the results that are one a row
+    numbers: tuple[str, ...] = ()  # the row values that are Python numbers
+    varies: Shape | None = None  # the axes along which dropout's mask does; by default all
+    broadcasts: bool = False  # the inputs do, against each other
+    like: tuple[tuple[str, Shape | None], ...] = ()  # the type and shape of each, for gradients
+    tallies: tuple[str, ...] = ()  # the outputs that are added up over the rows
+    teams: int = 0  # into so many partial totals
 
 
 class Description(NamedTuple):
     job: Job | None  # None when there are no elements
     outputs: dict[str, Layout]
-    starts: tuple[int, ...]  # of the positions, which follow the inputs and outputs in the job
+    starts: tuple[int, ...]  # of the positions, which follow the arrays; then come the numbers
+    shape: Shape
 
 
-def describe(request: Request, inputs: dict[str, Layout], out: Layout | None) -> Description:
-    """The first input sets the shape, the device and the kind of the outputs."""
-    x = next(iter(inputs.values()))
-    _check_devices(request, inputs | ({"out": out} if out else {}))
-    axes = geometry.resolve_axes(request.axis, len(x.shape))
-    varying = tuple(n if a in axes else 1 for a, n in enumerate(x.shape))
-    outputs = {name: _output(name, request, x, axes, varying, out) for name in request.outputs}
-    arrays = inputs | outputs
-    strides = {name: _spread(name, array, request, x.shape, axes) for name, array in arrays.items()}
+class ArgumentTypeError(TypeError, ValueError):
+    """A wrong type for `out`: NumPy raises the one for this, and SciPy the other."""
+
+
+def describe(
+    request: Request, inputs: dict[str, Layout], outs: Sequence[Layout | None]
+) -> Description:
+    """The first input sets the device and the kind of the outputs. `outs` are the caller's own."""
+    graph = request.operation if isinstance(request.operation, Graph) else None
+    operation = (
+        schedule(graph, bool(request.causal or _LIMITS & inputs.keys()), "offsets" in inputs)
+        if graph
+        else None
+    )
+    roles = _roles(request, operation, inputs)
+    given = [("out", out) for out in outs if out]
+    _check_devices([(public(name, request), array) for name, array in inputs.items()] + given)
+    work = _Work(request, inputs, roles)
+    written = list(graph.results if graph else request.outputs)
+    padded = [*outs, *[None] * (len(written) - len(outs))]
+    outputs = {
+        name: work.output(name, padded[place], *request.like[place] if request.like else ())
+        for place, name in enumerate(written)
+    }
+    arrays, shape, axes = inputs | outputs, work.shape, work.axes
+    strides = {name: work.spread(name, array) for name, array in arrays.items()}
+    wide = (
+        a.dtype == "float64" for name, a in arrays.items() if roles[name] not in (VALUE, OPTION)
+    )
+    compute = "float64" if any(wide) else "float32"
+    dtypes = {name: array.dtype for name, array in arrays.items()}
 
     starts = []
     if request.causal:
-        starts.append(_first_causal_length(request.causal, x.shape, axes))
-        strides["causal"] = (0,) * (len(x.shape) - 2) + (1, 0)
+        starts.append(_first_causal_length(request.causal, shape, axes))
+        strides["causal"] = (0,) * (len(shape) - 2) + (1, 0)
     if request.random:
-        shape = varying if request.operation == "dropout" else x.shape
         starts.append(0)
-        strides["index"] = geometry.broadcast(shape, geometry.dense_strides(shape), x.shape) or ()
-    if not prod(x.shape):
-        return Description(None, outputs, ())
+        dense = geometry.dense_strides(work.varying)
+        strides["index"] = geometry.broadcast(work.varying, dense, shape) or ()
+    for name in request.numbers:
+        strides[name], roles[name] = (0,) * len(shape), VALUE
+        dtypes[name] = POSITION if graph and name in graph.indices else BITS[compute]
+    if not prod(shape):
+        return Description(None, outputs, (), shape)
 
-    order, steps = geometry.slowest_first(x.shape, x.strides), list(strides.values())
-    if request.operation == "dropout":
-        loops = geometry.merge(x.shape, order, steps)
+    steps = list(strides.values())
+    if operation and not work.sequenced and _ignores_rows(request, operation, inputs):
+        loops = geometry.merge(shape, work.order, steps)
         batch, row = loops[:-1], loops[-1:]
     else:
-        batch = geometry.merge(x.shape, [a for a in order if a not in axes], steps)
-        row = geometry.merge(x.shape, [a for a in order if a in axes], steps)
+        batch = geometry.merge(shape, [a for a in work.order if a not in axes], steps)
+        row = geometry.merge(shape, [a for a in work.order if a in axes], steps)
+    if work.sequenced:  # one element has a stride too, from a sequence to the next
+        row = [(shape[0], *(step[0] for step in steps))]
     single = [(1,) + (0,) * len(steps)]
     sizes, *batch_strides = zip(*batch or single, strict=True)
     width, *row_strides = zip(*row or single, strict=True)
     operands = tuple(
-        Operand(
-            name,
-            arrays[name].dtype if name in arrays else POSITION,
-            across,
-            inputs[name].strides if name == "offsets" else along,
-        )
+        Operand(name, dtypes.get(name, POSITION), across, along, roles.get(name, OPTION))
         for name, across, along in zip(strides, batch_strides, row_strides, strict=True)
     )
     job = Job(
-        request.operation,
+        operation or str(request.operation),
         sizes,
         width,
         operands,
+        compute,
         scaled=request.scaled,
         smoothed=request.smoothed,
         accumulate=request.accumulate,
-        fresh=out is None and "out" in outputs,
-        sequences=inputs["offsets"].shape[0] - 1 if "offsets" in inputs else 0,
+        fresh="out" in outputs and outputs["out"] not in outs,
+        sequences=work.sequences,
+        teams=request.teams,
     )
-    return Description(job, outputs, tuple(starts))
+    return Description(job, outputs, tuple(starts), shape)
 
 
-def _public(name: str, request: Request) -> str:
+def public(name: str, request: Request) -> str:
     """What the caller calls an operand."""
-    if name == "x" and request.operation == "cross_entropy":
-        return "logits"
-    if name == "x" and request.operation.endswith("softmax_backward"):
-        return "y"
-    return name
+    return getattr(request.operation, "public", {}).get(name, name)
 
 
-def _check_devices(request: Request, arrays: dict[str, Layout]) -> None:
-    (first, x), *others = ((_public(name, request), array) for name, array in arrays.items())
+def common_shape(shapes: Sequence[tuple[str, Shape]]) -> Shape:
+    try:
+        return np.broadcast_shapes(*(shape for _, shape in shapes))
+    except ValueError:
+        listed = " and ".join(f"{name} has shape {shape}" for name, shape in shapes)
+        raise ValueError(f"{listed}, but they must broadcast against each other") from None
+
+
+def common_type(dtypes: Sequence[str]) -> str:
+    """float16 beside bfloat16 is float32. Integers count for nothing."""
+    floats = {dtype for dtype in dtypes if "float" in dtype}
+    return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
+
+
+def _roles(
+    request: Request, operation: Operation | None, inputs: dict[str, Layout]
+) -> dict[str, str]:
+    if operation is None:
+        roles = dict.fromkeys(inputs, VALUE) | dict.fromkeys(request.outputs, RESULT)
+        return roles | _HAND_WRITTEN | _OPTIONS
+    graph = operation.graph
+    roles = {name: INPUT if name in operation.operands else UNUSED for name in graph.inputs}
+    if INPUT not in roles.values():
+        roles[graph.inputs[0]] = INPUT  # a strategy follows the layout of some input
+    roles |= {name: OUTPUT if name in graph.rows else RESULT for name in graph.results}
+    return (
+        roles
+        | dict.fromkeys(request.tallies, TALLY)
+        | dict.fromkeys(graph.values, VALUE)
+        | _OPTIONS
+    )
+
+
+def _ignores_rows(request: Request, operation: Operation, inputs: dict[str, Layout]) -> bool:
+    by_row = {*operation.graph.values, "temperature", "lengths"} & inputs.keys()
+    uses_rows = operation.rounds or operation.uses("size", "is_column", "is_inside")
+    return not (by_row or uses_rows or request.causal or request.tallies)
+
+
+def _check_devices(arrays: list[tuple[str, Layout]]) -> None:
+    (first, x), *others = arrays
     if not x.device.startswith((HOST, "cuda", "simulator", "phantom")):
         raise TypeError(f"{first} is on {x.device}, but must be on the CPU or a CUDA GPU")
     for name, array in others:
@@ -105,56 +179,90 @@ def _check_devices(request: Request, arrays: dict[str, Layout]) -> None:
             raise ValueError(f"{name} is on {array.device}, but must be on {x.device} with {first}")
 
 
-def _output(
-    name: str, request: Request, x: Layout, axes: Shape, varying: Shape, out: Layout | None
-) -> Layout:
-    dtype, order = request.dtype or x.dtype, geometry.slowest_first(x.shape, x.strides)
-    if name == "out" and out:
-        if out.shape != x.shape:
-            raise ValueError(f"out has shape {out.shape}, but must have shape {x.shape}")
+class _Work:
+    """The shape that a call works on, and how each operand lies over it."""
+
+    def __init__(self, request: Request, inputs: dict[str, Layout], roles: dict[str, str]) -> None:
+        self.request, self.roles, self.first = request, roles, next(iter(inputs.values()))
+        rows = {name: array for name, array in inputs.items() if roles[name] in (INPUT, UNUSED)}
+        self.shape, self.dtype = self.first.shape, self.first.dtype
+        if request.broadcasts:
+            self.shape = common_shape([(public(n, request), a.shape) for n, a in rows.items()])
+            self.dtype = common_type([array.dtype for array in rows.values()])
+        whole = next((array for array in rows.values() if array.shape == self.shape), None)
+        steps = whole.strides if whole else geometry.dense_strides(self.shape)
+        self.order = geometry.slowest_first(self.shape, steps)
+        self.axes = geometry.resolve_axes(request.axis, len(self.shape))
+        self.varying = self.only(geometry.resolve_axes(request.varies, len(self.shape)))
+        self.sequenced = "offsets" in inputs
+        self.sequences = inputs["offsets"].shape[0] - 1 if self.sequenced else 0
+        # The two shapes of what is one a row: with size 1 on the axes, and without them.
+        self.kept = self.only([a for a in range(len(self.shape)) if a not in self.axes])
+        self.dropped = tuple(n for a, n in enumerate(self.shape) if a not in self.axes)
+        if self.sequenced:
+            self.kept = self.dropped = (self.sequences, *self.shape[1:])
+
+    def only(self, axes: Sequence[int]) -> Shape:
+        return tuple(n if a in axes else 1 for a, n in enumerate(self.shape))
+
+    def output(
+        self, name: str, out: Layout | None, dtype: str | None = None, own: Shape | None = None
+    ) -> Layout:
+        """Its `own` shape differs from the usual one only in axes of size 1."""
+        request, role = self.request, self.roles[name]
+        shape, order = self.shape, self.order
+        if role == RESULT:
+            wide = common_type([self.dtype, "float32"]) if request.broadcasts else self.dtype
+            dtype = dtype or request.row_dtype or wide
+            shape = self.kept if request.keepdims else self.dropped
+            order = list(range(len(shape)))
+        elif role == TALLY:
+            shape, order = (request.teams, self.shape[self.axes[0]]), [0, 1]
+        elif isinstance(request.operation, Graph) and request.operation.results[name].boolean:
+            shape, dtype = self.varying, "bool"
+        if own is not None and own != shape:
+            shape, order = own, list(range(len(own)))
+        dtype = dtype or request.dtype or self.dtype
+        if not out:
+            strides = geometry.dense_strides(shape, order)
+            return self.first._replace(dtype=dtype, shape=shape, strides=strides)
+        if out.shape != shape:
+            raise ValueError(f"out has shape {out.shape}, but must have shape {shape}")
         if out.dtype != dtype:
             raise ArgumentTypeError(f"out is {out.dtype}, but must be {dtype}")
         if geometry.overlaps_itself(out.shape, out.strides):
             raise ValueError(f"out has strides {out.strides}, but must not overlap itself")
         return out
-    if name == "out":
-        return x._replace(dtype=dtype, strides=geometry.dense_strides(x.shape, order))
-    if name == "kept":
-        return x._replace(
-            dtype="bool", shape=varying, strides=geometry.dense_strides(varying, order)
-        )
-    shape = tuple(
-        1 if a in axes else n for a, n in enumerate(x.shape) if request.keepdims or a not in axes
-    )
-    dtype = request.row_dtype or x.dtype
-    return x._replace(dtype=dtype, shape=shape, strides=geometry.dense_strides(shape))
 
-
-class ArgumentTypeError(TypeError, ValueError):
-    """A wrong type for `out`: NumPy raises the one for this, and SciPy the other."""
-
-
-def _spread(name: str, array: Layout, request: Request, shape: Shape, axes: Shape) -> Shape:
-    """An operand's stride along each axis of the work."""
-    if name in ("offsets", "seed"):
-        return (0,) * len(shape)
-    if name == "lengths" and len(axes) > 1:
-        raise ValueError(f"axis is {axes}, but must be a single axis beside lengths")
-    if name in PER_ELEMENT or (name, request.operation) == ("labels", "label_weight"):
-        target = shape
-    elif name == "temperature" or request.keepdims:
-        target = tuple(1 if a in axes else n for a, n in enumerate(shape))
-    else:
-        target = tuple(n for a, n in enumerate(shape) if a not in axes)
-    if name in ("dy", "labels") and array.shape != target:
-        raise ValueError(f"{name} has shape {array.shape}, but must have shape {target}")
-    strides = geometry.broadcast(array.shape, array.strides, target)
-    if strides is None:
-        raise ValueError(f"{name} has shape {array.shape}, but must broadcast to {target}")
-    if len(target) == len(shape):
-        return strides
-    remaining = iter(strides)
-    return tuple(0 if a in axes else next(remaining) for a in range(len(shape)))
+    def spread(self, name: str, array: Layout) -> Shape:
+        """An operand's stride along each axis of the work."""
+        request, role, rank = self.request, self.roles[name], len(self.shape)
+        if name in ("offsets", "seed"):
+            return (array.strides * (name == "offsets") + (0,) * rank)[:rank]
+        if role == TALLY:
+            return tuple(int(a in self.axes) for a in range(rank))
+        if role == RESULT and request.like:
+            moving = (step for size, step in zip(*array[2:4], strict=True) if size != 1)
+            return tuple(0 if size == 1 else next(moving) for size in self.kept)
+        if name == "lengths" and len(self.axes) > 1:
+            raise ValueError(f"axis is {self.axes}, but must be a single axis beside lengths")
+        is_index = name in getattr(request.operation, "indices", ("labels",))
+        exact = not request.broadcasts and (is_index or role in (INPUT, UNUSED))
+        target = self.shape
+        if role in (VALUE, RESULT):
+            lacks_axes = exact or name == "lengths" or array.shape == self.dropped
+            target = self.dropped if lacks_axes else self.kept
+        strides = geometry.broadcast(array.shape, array.strides, target)
+        if strides is None or (exact and array.shape != target):
+            must = "have shape" if exact else "broadcast to"
+            either = f"have shape {self.dropped} or " * (role == VALUE and target != self.dropped)
+            raise ValueError(
+                f"{public(name, request)} has shape {array.shape}, but must {either}{must} {target}"
+            )
+        if len(target) == rank:
+            return strides
+        remaining = iter(strides)
+        return tuple(0 if a in self.axes else next(remaining) for a in range(rank))
 
 
 def _first_causal_length(causal: bool | str, shape: Shape, axes: Shape) -> int:

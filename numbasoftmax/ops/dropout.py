@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from ..arrays import HOST, Array, kind_of
+from ..formulas import dropout as formulas
 from ..gpu.runtime import memory
 from ..job import Scalars
 from . import arguments
@@ -38,9 +39,7 @@ def dropout(
     """
     inputs = {"x": floats("x", x)}
     scalars = _numbers(inputs, p, seed, offset, training, mode, draws=bool(training))
-    outputs = ("out", "kept") if return_mask else ("out",)
-    request = Request("dropout", arguments.hashable_axis(axis), outputs, random=bool(training))
-    results = run(request, inputs, scalars, out)
+    results = _drop(inputs, axis, scalars, out, bool(training), bool(return_mask))
     return tuple(results) if return_mask else results[0]
 
 
@@ -69,8 +68,20 @@ def dropout_backward(
     scalars = _numbers(inputs, p, seed, offset, training, mode, draws)
     if training and mask is not None:
         inputs["mask"] = arguments.booleans("mask", mask)
-    request = Request("dropout", arguments.hashable_axis(axis), random=draws)
-    return run(request, inputs, scalars, out)[0]
+    return _drop(inputs, axis, scalars, out, draws)[0]
+
+
+def _drop(
+    inputs: dict[str, Input],
+    axis: Any,
+    scalars: Scalars,
+    out: Any,
+    draws: bool,
+    with_mask: bool = False,
+) -> list[Array]:
+    graph = formulas.dropout.graph(*["draws"] * draws, *["with_mask"] * with_mask)
+    varies = arguments.hashable_axis(axis)
+    return run(Request(graph, None, random=draws, varies=varies), inputs, scalars, out)
 
 
 def softmax_dropout(
@@ -93,8 +104,8 @@ def softmax_dropout(
     """
     inputs = {"x": floats("x", x)}
     scalars = _numbers(inputs, p, seed, offset)
-    options = temperature, mask, bias, lengths, causal, out
-    return rows("softmax_dropout", inputs, -1, *options, dropout=scalars)
+    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
+    return rows(formulas.softmax_dropout, inputs, -1, temperature, dropout=scalars, **options)
 
 
 def softmax_dropout_backward(
@@ -120,8 +131,9 @@ def softmax_dropout_backward(
         raise ValueError("seed is None, but must be the seed of the forward pass")
     inputs = {"x": floats("x", x), "dy": floats("dy", dy)}
     scalars = _numbers(inputs, p, seed, offset)
-    options = temperature, mask, bias, lengths, causal, out
-    return rows("softmax_dropout_backward", inputs, -1, *options, dropout=scalars)
+    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
+    backward = formulas.softmax_dropout_backward
+    return rows(backward, inputs, -1, temperature, dropout=scalars, **options)
 
 
 def _numbers(

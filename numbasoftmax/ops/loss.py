@@ -3,12 +3,12 @@
 from typing import Any
 
 from ..arrays import HOST, Array
+from ..formulas import loss as formulas
 from ..gpu.runtime import memory
 from ..job import Scalars
 from . import arguments, partial
+from .apply import apply
 from .arguments import floats, layout_of
-from .call import run
-from .describe import Request
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -29,7 +29,7 @@ def cross_entropy(
     >>> cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -100], reduction="none").round(4)
     array([0.6931, 0.    ])
     """
-    return _loss(("result",), logits, labels, ignore_index, label_smoothing, reduction, None)[0]
+    return _loss("", logits, labels, ignore_index, label_smoothing, reduction, None)[0]
 
 
 def cross_entropy_with_grad(
@@ -48,12 +48,12 @@ def cross_entropy_with_grad(
     array([[ 0.5, -0.5]])
     """
     options = ignore_index, label_smoothing, reduction, out
-    loss, grad = _loss(("out", "result"), logits, labels, *options)
+    loss, grad = _loss("with_gradient", logits, labels, *options)
     return loss, grad
 
 
 def _loss(
-    outputs: tuple[str, ...],
+    switch: str,
     logits: Any,
     labels: Any,
     ignore_index: Any,
@@ -69,19 +69,20 @@ def _loss(
     classes = layout.shape[-1] if layout.shape else 1
     if not classes:
         raise ValueError(f"logits has shape {layout.shape}, but must have a class or more")
-    taken, values = arguments.integers("labels", labels)
-    if values is not None:
-        counted = values[values != ignore_index]
+    taken, known = arguments.integers("labels", labels)
+    if known is not None:
+        counted = known[known != ignore_index]
         arguments.within("labels", counted, classes - 1, f"a class, or else {ignore_index}")
 
-    inputs, weight = {"x": x, "labels": arguments.beside(x, taken)}, None
+    labels, weight = arguments.beside(x, taken)[0], None
     if reduction == "mean":
-        weight = partial.label_weight(inputs["labels"][0], ignore_index, dtype)
-        if "out" in outputs:
-            inputs["weight"] = floats("weight", weight)
-    request = Request("cross_entropy", -1, outputs, row_dtype=dtype, smoothed=smoothing > 0)
+        weight = partial.label_weight(labels, ignore_index, dtype)
+    values = {"labels": labels, "label_smoothing": smoothing or None}
+    values["weight"] = weight if switch == "with_gradient" else None
+    graph = formulas.cross_entropy.graph(switch, *partial.present(values))
     scalars = Scalars(ignore_index=ignore_index, smoothing=smoothing, classes=classes)
-    *grad, losses = run(request, inputs, scalars, out)
+    options = {"row_dtype": dtype, "smoothed": smoothing > 0, "scalars": scalars, "out": out}
+    *grad, losses = apply(graph, {"x": x}, values, -1, **options)
     if reduction == "none":
         return [losses, *grad]
     if layout.device != HOST:

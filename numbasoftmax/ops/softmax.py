@@ -1,13 +1,17 @@
 """Softmax, log-softmax, their gradients, and logsumexp."""
 
+import functools
 from typing import Any
 
-from ..arrays import Array, dtype_name
-from ..job import FLOATS, Scalars
-from .arguments import Input, floats, hashable_axis
-from .call import DEFAULTS, run, run_plain
+from ..arrays import Array
+from ..formulas import softmax as formulas
+from ..graph import softmaxes as traced
+from ..graph.builtin import Builtin
+from ..graph.tracing import Value
+from .apply import apply
+from .arguments import Input, floats, layout_of
+from .call import run_plain
 from .describe import Request
-from .masks import add_masks, add_temperature, valid_causal
 
 Axis = int | tuple[int, ...] | None
 
@@ -32,11 +36,13 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    plain = mask is bias is lengths is dtype is None and causal is False
+    plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
     if plain and type(axis) is int and type(temperature) is float and temperature == 1:
-        return run_plain("softmax", x, axis, out)
-    options = temperature, mask, bias, lengths, causal, out, dtype
-    return rows("softmax", {"x": floats("x", x)}, axis, *options)
+        return run_plain(_plain(formulas.softmax, axis), x, out)
+    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
+    if type(x) is Value:
+        return traced.softmax(x, axis, temperature=temperature, out=out, **options)
+    return rows(formulas.softmax, {"x": floats("x", x)}, axis, temperature, out=out, **options)
 
 
 def log_softmax(
@@ -58,11 +64,13 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    plain = mask is bias is lengths is dtype is None and causal is False
+    plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
     if plain and type(axis) is int and type(temperature) is float and temperature == 1:
-        return run_plain("log_softmax", x, axis, out)
-    options = temperature, mask, bias, lengths, causal, out, dtype
-    return rows("log_softmax", {"x": floats("x", x)}, axis, *options)
+        return run_plain(_plain(formulas.log_softmax, axis), x, out)
+    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
+    if type(x) is Value:
+        return traced.log_softmax(x, axis, temperature=temperature, out=out, **options)
+    return rows(formulas.log_softmax, {"x": floats("x", x)}, axis, temperature, out=out, **options)
 
 
 def softmax_backward(
@@ -84,9 +92,9 @@ def softmax_backward(
     >>> softmax_backward([1.0, 0.0], [0.5, 0.5])
     array([ 0.25, -0.25])
     """
-    inputs = {"x": floats("y", y), "dy": floats("dy", dy)}
-    options = temperature, mask, None, lengths, causal, out, None, accumulate
-    return rows("softmax_backward", inputs, axis, *options)
+    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
+    options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
+    return rows(formulas.softmax_backward, inputs, axis, temperature, out=out, **options)
 
 
 def log_softmax_backward(
@@ -106,9 +114,9 @@ def log_softmax_backward(
     >>> log_softmax_backward([1.0, 0.0], log_softmax([3.0, 3.0]))
     array([ 0.5, -0.5])
     """
-    inputs = {"x": floats("y", y), "dy": floats("dy", dy)}
-    options = temperature, mask, None, lengths, causal, out, None, accumulate
-    return rows("log_softmax_backward", inputs, axis, *options)
+    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
+    options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
+    return rows(formulas.log_softmax_backward, inputs, axis, temperature, out=out, **options)
 
 
 def logsumexp(
@@ -119,49 +127,21 @@ def logsumexp(
     >>> logsumexp([[1000.0, 1000.0]]).round(4)
     array([1000.6931])
     """
-    inputs, axis = {"x": floats("x", x)}, hashable_axis(axis)
-    add_masks(inputs, axis, mask, None, None)
-    return run(Request("logsumexp", axis, ("result",), keepdims=bool(keepdims)), inputs)[0]
+    if type(x) is Value:
+        return traced.logsumexp(x, axis, mask)
+    taken = floats("x", x)
+    options = {"mask": mask, "keepdims": keepdims, "row_dtype": layout_of(taken[1]).dtype}
+    return apply(formulas.logsumexp.graph(), {"x": taken}, {}, axis, **options)[0]
 
 
 def rows(
-    operation: str,
-    inputs: dict[str, Input],
-    axis: Any,
-    temperature: Any,
-    mask: Any,
-    bias: Any,
-    lengths: Any,
-    causal: Any,
-    out: Any,
-    dtype: Any = None,
-    accumulate: bool = False,
-    dropout: Scalars | None = None,
+    formula: Builtin, inputs: dict[str, Input], axis: Any, temperature: Any, **options: Any
 ) -> Array:
-    """Any softmax over rows. Each test here lets a plain call skip an option's checks."""
-    scalars, scaled = dropout or DEFAULTS, False
-    if type(axis) is not int:
-        axis = hashable_axis(axis)
-    if mask is not None or bias is not None or lengths is not None:
-        add_masks(inputs, axis, mask, bias, lengths)
-    if type(temperature) is not float or temperature != 1:
-        scalars = Scalars(add_temperature(inputs, temperature), *scalars[1:])
-        scaled = scalars.temperature != 1 or "temperature" in inputs
-    if causal is not False:
-        causal = valid_causal(causal)
-    if dtype is not None:
-        dtype = _result_type(dtype)
-    if accumulate and out is None:
-        raise ValueError("out is None, but must be an array when accumulate is True")
-    random = dropout is not None
-    request = Request(operation, axis, ("out",), scaled, causal, dtype, bool(accumulate), random)
-    return run(request, inputs, scalars, out)[0]
+    """Any formula with a temperature, and perhaps a bias, that gives one row."""
+    graph = formula.graph() if options.get("bias") is None else formula.graph("bias")
+    return apply(graph, inputs, {"temperature": temperature}, axis, **options)[0]
 
 
-def _result_type(dtype: Any) -> str:
-    try:
-        if (name := dtype_name(dtype)) in FLOATS:
-            return name
-    except TypeError:
-        pass
-    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
+@functools.lru_cache(maxsize=64)
+def _plain(formula: Builtin, axis: int) -> Request:
+    return Request(formula.graph(), axis)

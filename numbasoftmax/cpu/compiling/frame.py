@@ -19,13 +19,13 @@ from ..spec import (
     FRAME,
     LANES,
     NUMBERS,
-    OPERANDS,
+    OPTIONS,
     SCATTERED,
     SLOTS,
     UNIFORM,
     Spec,
 )
-from .compiler import I32, I64, POINTER, Resolved, late, meaning, primitive
+from .compiler import I32, I64, POINTER, Resolved, inlined, late, meaning, primitive
 from .memory import PlaceType
 from .vectors import VectorType, broadcast
 
@@ -44,20 +44,22 @@ def _field(builder: Any, frame: Any, name: str, kind: Any, skip: int = 0) -> Any
 
 class FrameType(types.Type):
     """A pointer to a frame. Its attributes are the frame's fields, the spec's constants, and those
-    in `known`. Kernels with the same vectors and number of sums share all their Numba code."""
+    in `known`. Kernels with the same vectors and bundle share all their Numba code.
 
-    def __init__(self, compute: str, lanes: int, sums: int) -> None:
+    A bundle has room for a round's peaks, or its sums. LLVM drops the members that none stores.
+    """
+
+    def __init__(self, compute: str, lanes: int, most: int) -> None:
         self.ir, self.vector = POINTER, VectorType(getattr(types, compute), lanes)
-        self.sums = types.UniTuple(self.vector, max(sums, 1))
+        self.bundle = types.UniTuple(self.vector, next(n for n in (4, 16, 64) if n >= most))
         self.known = {
             "lanes": (types.int64, lanes),
             "itemsize": (types.int64, ITEMSIZE[compute]),
             "size": (types.int64, lanes * ITEMSIZE[compute]),  # of a vector, in bytes
-            "sums": (types.int64, len(self.sums)),
             "zero": (self.vector, None),
-            "zeros": (self.sums, None),  # the operation's sums, empty
+            "zeros": (self.bundle, None),
         }
-        super().__init__(f"job of {self.sums}")
+        super().__init__(f"job of {self.bundle}")
 
     def attribute(self, name: str) -> Resolved:
         if name in self.known:
@@ -86,7 +88,9 @@ class CursorType(types.Type):
         super().__init__(f"{'across' if across else 'in'} {job}")
 
     def attribute(self, name: str) -> Resolved:
-        if name in OPERANDS:
+        if name == "across":
+            return _constant(types.boolean, self.across)
+        if name not in self.MEMBERS:
             return OperandType(name, self), lambda _, __, at: at
         k = self.MEMBERS.index(name)
         return self.members[k], lambda _, builder, at: builder.extract_value(at, k)
@@ -95,16 +99,17 @@ class CursorType(types.Type):
 class OperandType(types.Type):
     """An operand at a cursor. How it is stored is known only when the kernel is linked."""
 
-    def __init__(self, operand: str, at: CursorType) -> None:
+    def __init__(self, operand: str, at: CursorType, element: str | None = None) -> None:
         self.operand, self.at, self.ir = operand, at, at.ir
-        element = OPERANDS[operand]
+        element = element or OPTIONS.get(operand)
         self.loaded = at.job.vector.of(getattr(types, element)) if element else at.job.vector
-        super().__init__(f"{operand} {at}")
+        super().__init__(f"{operand} as {self.loaded} {at}")
 
     def place(self, spec: Spec) -> tuple[PlaceType, int]:
         """Its storage and its slot in the frame."""
+        sources = dict(zip(("first_source", "second_source"), spec.sources, strict=False))
         for slot, (operand, dtype, access) in enumerate(spec.operands):
-            if operand == self.operand:
+            if operand == sources.get(self.operand, self.operand):
                 access = SCATTERED if self.at.across else access
                 return PlaceType(dtype, access, self.loaded, spec), slot
         return PlaceType(self.loaded.element.name, ABSENT, self.loaded, spec), 0
@@ -127,7 +132,11 @@ class OperandType(types.Type):
 
         own_rows = self.at.across and along
         rows = range(job.vector.lanes) if own_rows else spec.constants["lane_row"]
-        offsets = spread(rows, batch_stride)
+        sequences = own_rows and spec.segmented  # each lane has a sequence of the same head
+        apart = (
+            _field(builder, frame, "sequence_stride", I64, 8 * slot) if sequences else batch_stride
+        )
+        offsets = spread(rows, apart)
         if not self.at.across:
             offsets = builder.add(offsets, spread(spec.constants["lane_column"], row_stride))
         start = builder.add(builder.mul(row, batch_stride), builder.mul(column, row_stride))
@@ -135,12 +144,16 @@ class OperandType(types.Type):
         return cgutils.make_anonymous_struct(builder, [start, offsets, row_stride, inside])
 
 
-def on_operand(function: Any, result: Callable[[VectorType], Any]) -> Any:
+def on_operand(
+    function: Any, result: Callable[[VectorType], Any], element: str | None = None
+) -> Any:
     """Make a function of an operand from one of its `Place`. `result` gives the type that
-    it returns, from the type in which the operand is loaded.
+    it returns, from the type in which the operand is loaded, which `element` may set.
     """
 
     def resolve(operand: OperandType, *others: Any) -> Resolved:
+        operand = OperandType(operand.operand, operand.at, element)
+
         def definition(spec: Spec) -> Resolved:
             kind, emit = meaning(function, operand.place(spec)[0], *others)
             return kind, lambda c, b, at, *values: emit(
@@ -153,15 +166,57 @@ def on_operand(function: Any, result: Callable[[VectorType], Any]) -> Any:
 
 
 def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
-    """Make a function of a cursor and more that calls the kernel's operation's function `name`."""
+    """Make `f(turn, at, ...)`, which calls the function `name` of that round of the operation.
 
-    def resolve(at: CursorType, *others: Any) -> Resolved:
+    Where the round has no such function, the result is zeros.
+    """
+
+    def resolve(_: Any, at: CursorType, *others: Any) -> Resolved:
+        kind, others = result(at.job), tuple(map(types.unliteral, others))
+
         def definition(spec: Spec) -> Resolved:
-            return meaning(getattr(spec.operation, name), at, *others)
+            def emit(context: Any, builder: Any, turn: Any, *values: Any) -> Any:
+                found = cgutils.alloca_once_value(builder, context.get_value_type(kind)(None))
+                for number, each in enumerate(spec.rounds or [spec.operation]):
+                    if hasattr(each, name):
+                        with builder.if_then(builder.icmp_signed("==", turn, I64(number))):
+                            call = inlined(getattr(each, name), at, *others)[1]  # type: ignore[index]
+                            builder.store(call(context, builder, *values), found)
+                return builder.load(found)
 
-        return late(f"operation's {name}", result(at.job), definition)
+            return kind, emit
+
+        return late(f"operation's {name}", kind, definition)
 
     return primitive(resolve)
+
+
+@primitive
+def each_round(function: Any, *others: Any) -> Resolved:
+    """`function(*others, turn)` for each round, written out so that `turn` is a constant."""
+    others = tuple(map(types.unliteral, others))
+
+    def definition(spec: Spec) -> Resolved:
+        def emit(context: Any, builder: Any, _: Any, *values: Any) -> None:
+            for turn in range(len(spec.rounds)):
+                meaning(function.typing_key, *others, types.int64)[1](
+                    context, builder, *values, I64(turn)
+                )
+
+        return types.none, emit
+
+    return late(f"each round's {function.typing_key.__name__}", types.none, definition)
+
+
+@primitive
+def bundled(at: CursorType, values: Any) -> Resolved:
+    """Some vectors as the first members of a bundle."""
+
+    def emit(_: Any, builder: Any, __: Any, members: Any) -> Any:
+        spare = [at.job.vector.ir(None)] * (len(at.job.bundle) - len(values))
+        return cgutils.pack_array(builder, cgutils.unpack_tuple(builder, members) + spare)
+
+    return at.job.bundle, emit
 
 
 def _register(kind: Any) -> None:

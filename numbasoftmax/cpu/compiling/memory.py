@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from ...job import POSITION
+from ...job import BITS, POSITION
 from ..spec import ABSENT, DENSE, UNIFORM, Spec
 from .compiler import I32, I64, POINTER, Resolved, call, primitive
 from .vectors import VectorType, broadcast, indices
@@ -16,7 +16,7 @@ from .vectors import VectorType, broadcast, indices
 Place: TypeAlias = Any
 
 _STORED = {"bool": types.uint8, "float16": types.uint16, "bfloat16": types.uint16}
-_STORED[POSITION] = types.int64
+_STORED |= {POSITION: types.int64} | {bits: getattr(types, name) for name, bits in BITS.items()}
 
 
 class PlaceType(types.Type):
@@ -139,6 +139,9 @@ def read(place: PlaceType, mask: VectorType) -> Resolved:
         zeros = kind.ir(None)
         if place.access == ABSENT:
             return zeros
+        if place.dtype in BITS.values():
+            bits = builder.trunc(start, ir.IntType(kind.bits))
+            return broadcast(builder, builder.bitcast(bits, kind.ir.element), kind.lanes)
         if place.dtype == POSITION and place.access == UNIFORM:
             return broadcast(builder, start, kind.lanes)
         if place.dtype == POSITION:
@@ -164,18 +167,6 @@ def read_one(place: PlaceType) -> Resolved:
     if place.access == ABSENT:
         return place.stored.element, lambda *_: element(0)
     return place.stored.element, lambda _, b, at: _read(b, b.extract_value(at, 0), element)
-
-
-@primitive
-def read_columns(place: PlaceType, columns: VectorType, mask: VectorType) -> Resolved:
-    """Like `read`, with each lane moved along its row by `columns`."""
-
-    def emit(_: Any, builder: Any, at: Any, steps: Any, lanes: Any) -> Any:
-        moves = builder.mul(steps, broadcast(builder, builder.extract_value(at, 2), mask.lanes))
-        addresses = builder.add(_addresses(builder, at, mask.lanes), moves)
-        return _gather(builder, addresses, place.stored, lanes)
-
-    return place.stored, emit
 
 
 @primitive
@@ -240,41 +231,38 @@ def peek(at: Any, like: Any, pitch: Any = None) -> Resolved:
 
 
 @primitive
-def peek_lane(at: Any, like: Any, pitch: Any) -> Resolved:
-    """Like `peek` of a tuple, where each vector is one number in all its lanes."""
-
-    def emit(_: Any, builder: Any, start: Any, __: Any, step: Any) -> Any:
-        starts = (builder.add(start, builder.mul(step, I64(k))) for k in range(len(like)))
-        numbers = (_read(builder, s, like.dtype.ir.element) for s in starts)
-        return cgutils.pack_array(
-            builder, [broadcast(builder, n, like.dtype.lanes) for n in numbers]
-        )
-
-    return like, emit
+def peek_lane(at: Any, like: VectorType) -> Resolved:
+    """One number from an address, in every lane."""
+    return like, lambda _, b, start, __: broadcast(b, _read(b, start, like.ir.element), like.lanes)
 
 
 @primitive
-def poke(at: Any, value: Any, pitch: Any = None) -> Resolved:
-    def emit(_: Any, builder: Any, start: Any, values: Any, step: Any = None) -> None:
+def poke(at: Any, value: Any, pitch: Any = None, count: Any = None) -> Resolved:
+    """Store a value; or the first `count` members of a tuple, `pitch` bytes apart."""
+
+    def emit(
+        _: Any, builder: Any, start: Any, values: Any, step: Any = None, end: Any = None
+    ) -> None:
         if pitch is None:
             _write(builder, start, values)
             return
         for k, member in enumerate(cgutils.unpack_tuple(builder, values)):
-            _write(builder, builder.add(start, builder.mul(step, I64(k))), member)
+            with builder.if_then(builder.icmp_signed("<", I64(k), end)):
+                _write(builder, builder.add(start, builder.mul(step, I64(k))), member)
 
     return types.none, emit
 
 
 @primitive
-def reduce_each(at: Any, like: Any, combine: Any) -> Resolved:
-    """Reduce as many consecutive tuples as a vector has lanes: tuple `i` gives lane `i`.
+def reduce_each(at: Any, like: Any, combine: Any, members: Any) -> Resolved:
+    """Reduce as many stored tuples of `members` as a vector has lanes: tuple `i` gives lane `i`.
 
     It takes three instructions a vector, where reducing them one by one takes eight.
     """
     kind = like.dtype
     size = kind.lanes * kind.bits // 8
 
-    def emit(context: Any, builder: Any, start: Any, *_: Any) -> Any:
+    def emit(context: Any, builder: Any, start: Any, _: Any, __: Any, stride: Any) -> Any:
         merge = combine.typing_key(kind, kind)[1]
 
         def halves(count: int) -> list[Any]:
@@ -289,7 +277,7 @@ def reduce_each(at: Any, like: Any, combine: Any) -> Resolved:
 
         def tree(member: int, low: int, count: int) -> Any:
             if count == 1:
-                offset = I64((low * len(like) + member) * size)
+                offset = builder.add(builder.mul(stride, I64(low * size)), I64(member * size))
                 return _read(builder, builder.add(start, offset), kind.ir)
             pair = tree(member, low, count // 2), tree(member, low + count // 2, count // 2)
             return merge(

@@ -113,6 +113,24 @@ for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").ite
     _define_operator(getattr(operator, _name), _comparison(_sign), types.boolean)
 
 
+def _define_unary(key: Any, emit: Callable[..., Any]) -> None:
+    define(key, lambda v: _lanewise((v,), emit), (VectorType,))
+
+
+_define_unary(operator.neg, lambda builder, _, v: builder.fneg(v))
+_define_unary(operator.invert, lambda builder, _, v: builder.not_(v))
+
+
+def _intrinsic(name: str) -> Any:
+    def emit(builder: Any, kind: VectorType, v: Any) -> Any:
+        return call(builder, f"llvm.{name}.{kind.suffix}", kind.ir, v)
+
+    return primitive(lambda v: _lanewise((v,), emit))
+
+
+absolute, sqrt = _intrinsic("fabs"), _intrinsic("sqrt")
+
+
 def _extreme(sign: str) -> Callable[..., Any]:
     return lambda builder, kind, u, v: builder.select(_comparison(sign)(builder, kind, v, u), v, u)
 

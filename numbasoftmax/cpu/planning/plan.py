@@ -5,10 +5,12 @@ The number of threads plays no part, so it cannot change a result's bits.
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
-from ...job import ITEMSIZE, POSITION, Job
+from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, UNUSED, Job, rounds_of
+from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
-from ..operations import OPERATIONS, Operation
+from ..operations import OPERATIONS
 from ..spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
@@ -23,7 +25,7 @@ FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
 
 # Sizes in vectors.
 LONG = 8  # in a shorter row, a mask costs less than a branch that is hard to foresee
-PIECE = 1 << 10  # so large that its notes are under 1% of it
+PIECE = 1 << 10  # so large that its statistics are under 1% of it
 COLUMN_PIECE = 256
 COLUMN_BLOCK = 8  # the lines of memory that a tile reads side by side
 COLUMN_RUN = 4  # the fewest strips side by side, when tiles are narrowed to share them out
@@ -57,6 +59,7 @@ class Plan:
     block: int  # the columns in a running sum
     piece: int  # the columns in a unit of work
     ahead: tuple[int, int]  # the rows and columns from a vector to the one that it prefetches
+    sequence_strides: tuple[int, ...]  # of each operand that is one a sequence, and else 0
 
     @property
     def strategy(self) -> str:
@@ -64,7 +67,7 @@ class Plan:
             return "segments"
         if self.spec.split:
             return "split"
-        return self.spec.layout.name if self.spec.operation.sums else "pointwise"
+        return self.spec.layout.name if self.spec.rounds else "pointwise"
 
     @property
     def reason(self) -> str:
@@ -74,8 +77,12 @@ class Plan:
 def plan(job: Job, machine: Machine | None = None) -> Plan:
     """How a job will run on a machine, by default this one."""
     machine, operation = machine or host(), _operation(job)
-    # The sums of a loss are few, and their terms may cancel.
-    compute = "float64" if job.operation in ("total", "label_weight") else job.compute
+    formula = None if isinstance(job.operation, str) else job.operation
+    compute = "float64" if formula and formula.graph.exact_sums else job.compute
+    reduces, once = hasattr(operation, "sums"), len(rounds_of(operation)) == 1
+    sequence_strides = tuple(o.row[-1] * o.per_row for o in job.operands)
+    operands = (o._replace(row=(0,) * len(o.row)) if o.per_row else o for o in job.operands)
+    job = replace(job, operands=tuple(operands))
     lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
     passed, layout = _arrange(job, lanes, segmented)
     job = _moved(job, passed)
@@ -86,44 +93,66 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         strips, block = min(STRIPS, job.batch[-1]), CROSS_BLOCK
         piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
     else:
-        strips, block, piece = _tile(job, layout, operation, machine.vector_bytes)
+        strips, block, piece = _tile(job, layout, reduces, machine.vector_bytes)
 
     access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
     along, nested = layout.span == 1 and not segmented, len(job.row) > 1
-    split = operation.sums > 0 and piece < job.columns and not segmented
+    split = reduces and piece < job.columns and not segmented
     out = job.get("out")
     row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
     parks = split and _can_park(job, layout) and strips * layout.span * row_bytes <= PARK_UP_TO
     run = job.row[-1] if along and not crossed else 0  # what is walked without a break
     cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
-    plain = along and access.get("x") == DENSE and not {"mask", "bias"} & set(access)
+    plain = (
+        along
+        and getattr(operation, "loads_logits", False)
+        and access[job.sources[0].name] == DENSE
+        and not {"mask", "bias"} & set(access)
+    )
     spec = Spec(
         operation,
         compute,
         tuple((operand.name, operand.dtype, access[operand.name]) for operand in job.operands),
+        tuple(source.name for source in job.sources[:2]),
         layout,
         machine,
         segmented=segmented,
+        per_sequence=segmented
+        and (
+            not formula
+            or formula.uses("pick", "is_column")
+            or any(o.per_row and o.dtype not in IMMEDIATE for o in job.operands)
+        ),
+        drops_terms=getattr(operation, "drops_terms", False),
         nested=nested,
         long=along and job.row[-1] >= LONG * lanes,
         crossed=crossed,
         blocked=segmented or nested or job.columns > block,
-        overlapped=run > block and out is not None and operation.sums > 0 and not (split or nested),
+        overlapped=run > block
+        and len(job.having(OUTPUT)) == 1
+        and reduces
+        and once
+        and not (split or nested),
         split=split,
         parks=parks,
-        staged=operation.peaked and not (plain or segmented),
+        staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=run >= STREAM_RUN and cold,
         scaled=job.scaled,
-        smoothed=job.smoothed,
         accumulate=job.accumulate,
     )
-    return Plan(spec, job, passed, strips, block, piece, _ahead(job, spec, strips, block, piece))
+    ahead = _ahead(job, spec, strips, block, piece)
+    return Plan(spec, job, passed, strips, block, piece, ahead, sequence_strides)
 
 
-def _operation(job: Job) -> Operation:
-    name = job.operation.removeprefix("sequence_")
-    needs_gap = job.get("gap") or (job.smoothed and name == "cross_entropy")
-    return OPERATIONS[f"smoothed {name}" if needs_gap else name]
+def _operation(job: Job) -> Any:
+    if not isinstance(job.operation, str):
+        return generated(job.operation)
+    if job.operation not in OPERATIONS:
+        raise TypeError(
+            f"the operation {job.operation!r} has no CPU form: pass it arrays on a GPU, or write "
+            "it with numbasoftmax.rowwise, which serves both devices"
+        )
+    return OPERATIONS[job.operation]
 
 
 def _moved(job: Job, passed: int) -> Job:
@@ -168,22 +197,26 @@ def _vectors(job: Job, layout: Layout) -> int:
 
 def _cost(job: Job, layout: Layout) -> float:
     """Of one row."""
-    moving = [o for o in job.operands if o.name != "offsets" and (o.row[-1] or o.name == "x")]
-    scattered = [operand.name for operand in moving if layout.access(operand) == SCATTERED]
-    moves = sum(SCATTER_COST if name == "out" else GATHER_COST for name in scattered)
+    moving = [
+        o
+        for o in job.operands
+        if o.name != "offsets" and o.role != UNUSED and (o.row[-1] or o is job.sources[0])
+    ]
+    scattered = [operand.role for operand in moving if layout.access(operand) == SCATTERED]
+    moves = sum(SCATTER_COST if role == OUTPUT else GATHER_COST for role in scattered)
     runs = job.columns // job.row[-1]
     strip = _vectors(job, layout) * (1 + moves) + runs * STRIP_COST
     strips = ceil_div(job.batch[-1], layout.span)
     return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) / job.batch[-1]
 
 
-def _tile(job: Job, layout: Layout, operation: Operation, size: int) -> tuple[int, int, int]:
+def _tile(job: Job, layout: Layout, reduces: bool, size: int) -> tuple[int, int, int]:
     """The strips in a tile, and the columns in a block and in a piece, for vectors of `size`."""
     lanes, vectors, side_by_side = len(layout.lanes), _vectors(job, layout), layout.depth == 1
     block, piece = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK), job.columns
     if side_by_side and _aliases(job):
-        block //= 4 if job.get("dy") else 2
-    if _is_cut(job, layout, block, size) or (vectors > PIECE and not operation.sums):
+        block //= 4 if len(job.sources) > 1 else 2
+    if _is_cut(job, layout, block, size) or (vectors > PIECE and not reduces):
         vectors = COLUMN_PIECE if side_by_side else PIECE
         piece = min(vectors * layout.depth, job.row[-1] * BLOCK)
     strips = TILE // (vectors * lanes)
@@ -198,7 +231,7 @@ def _is_crossed(job: Job, layout: Layout) -> bool:
     caches. Its lines would be gone before the next row came for its part of them."""
     if layout.name != "rows" or len(job.row) > 1 or job.rows * job.columns <= SMALL:
         return False
-    across = (o for o in job.operands if o.dtype != POSITION and abs(o.batch[-1]) == 1)
+    across = (o for o in job.operands if o.dtype not in IMMEDIATE and abs(o.batch[-1]) == 1)
     return any(o.row[-1] and o.row[-1] * ITEMSIZE[o.dtype] % (PAGE // 4) == 0 for o in across)
 
 
@@ -216,14 +249,14 @@ def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
 
 def _can_park(job: Job, layout: Layout) -> bool:
     out = job.get("out")
-    if job.operation != "softmax" or out is None:
+    if not getattr(_operation(job), "scales", False) or out is None:
         return False
     return out.dtype == job.compute and layout.access(out) == DENSE
 
 
 def _aliases(job: Job) -> bool:
     """Whether the elements of a row all fall in one set of the first cache, which holds eight."""
-    x = job.operands[0]
+    x = job.sources[0]
     return x.row[-1] * ITEMSIZE[x.dtype] % PAGE == 0
 
 

@@ -17,7 +17,7 @@ from ..compiling import machine
 from ..compiling.compiler import build
 from ..compiling.frame import FrameType
 from ..planning.plan import Plan, ceil_div, plan
-from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, SUMMARISE, WHOLE, WRITE, Spec
+from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, STAGES, SUMMARISE, WHOLE, WRITE, Spec
 from ..strategies import rows, segments
 from . import pool
 
@@ -35,7 +35,7 @@ def module(spec: Spec) -> Any:
     """The optimised LLVM module of a kernel."""
     kernel = rows.overlapped_kernel if spec.overlapped else rows.kernel
     kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else kernel
-    job = FrameType(spec.compute, spec.lanes, spec.operation.sums)
+    job = FrameType(spec.compute, spec.lanes, max(spec.most("peaks"), spec.most("sums")))
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 
@@ -48,11 +48,11 @@ def runner(job: Job) -> Runner:
     chosen = plan(job)
     job, sizes = chosen.job, _sizes(chosen)
     address, axes = _compiled(chosen.spec), _outer_axes(chosen, sizes)
-    kernel, shape, count = _Kernel(address), _shape(job, sizes, axes), len(job.operands)
+    kernel, shape, count = _Kernel(address), _shape(chosen, sizes, axes), len(job.operands)
     pack = struct.Struct(f"={count}q{8 * (SLOTS - count)}xdqdQQqdqq{len(shape)}s").pack
     by_tile, by_piece = _stages(chosen, sizes)
     whole_tiles, single_pieces = pool.schedule(address, by_tile), pool.schedule(address, by_piece)
-    shared_bytes, most_threads = notes_bytes(chosen), job.rows * job.columns // PER_THREAD
+    shared_bytes, most_threads = statistics_bytes(chosen), job.rows * job.columns // PER_THREAD
     scratch, (stage, units, _), out = pool.scratch, by_tile[0], _untouched(job)
 
     # The frame has the addresses of `axes`, so each function keeps them alive.
@@ -64,8 +64,10 @@ def runner(job: Job) -> Runner:
         if out:
             _ask_for_huge_pages(addresses[out[0]], out[1])
         own, _memory = scratch.held
-        notes = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
-        shared = own + ROOMS + ROOM if notes is None else notes.ctypes.data  # pieces need one room
+        statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
+        shared = (
+            own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
+        )  # pieces need one room
         frame = pack(*addresses, *scalars, shared, shape)
         threads = min(pool.thread_count(), most_threads)
         schedule = whole_tiles if sizes["tiles"] >= 4 * threads else single_pieces
@@ -101,8 +103,12 @@ def _sizes(chosen: Plan) -> dict[str, int]:
 
 
 def _strides(job: Job, part: str, axis: int) -> list[int]:
-    strides = [getattr(o, part)[axis] * ITEMSIZE[o.dtype] for o in job.operands]
-    return strides + [0] * (SLOTS - len(strides))
+    return _in_bytes(job, [getattr(o, part)[axis] for o in job.operands])
+
+
+def _in_bytes(job: Job, strides: Sequence[int]) -> list[int]:
+    steps = [step * ITEMSIZE[o.dtype] for step, o in zip(strides, job.operands, strict=True)]
+    return steps + [0] * (SLOTS - len(steps))
 
 
 def _outer_axes(chosen: Plan, sizes: dict[str, int]) -> dict[str, np.ndarray]:
@@ -117,10 +123,11 @@ def _outer_axes(chosen: Plan, sizes: dict[str, int]) -> dict[str, np.ndarray]:
     return {"batch_axes": np.array(batch, np.int64), "row_axes": np.array(table("row"), np.int64)}
 
 
-def _shape(job: Job, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> bytes:
+def _shape(chosen: Plan, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> bytes:
     """The part of the frame that is the same at every call."""
     fields: dict[str, Any] = sizes | {name: table.ctypes.data for name, table in axes.items()}
-    fields |= {f"{part}_stride": _strides(job, part, -1) for part in ("batch", "row")}
+    fields |= {f"{part}_stride": _strides(chosen.job, part, -1) for part in ("batch", "row")}
+    fields["sequence_stride"] = _in_bytes(chosen.job, chosen.sequence_strides)
     return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes()
 
 
@@ -130,25 +137,28 @@ def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:
     strips = 1 if spec.segmented else chosen.strips
     units = tiles * pieces
     grain = max(1, min(GRAIN // (strips * spec.layout.span * chosen.piece), units // 16))
+    merges = (units, grain) if spec.segmented else (tiles, 1)
+    by_piece = []
+    for earlier in range(0, STAGES * len(spec.rounds), STAGES):
+        by_piece += [(earlier + SUMMARISE, units, grain), (earlier + MERGE, *merges)]
+    by_piece += [(STAGES * (len(spec.rounds) - 1) + WRITE, units, grain)] * spec.has("out")
     if spec.segmented:
-        stages = [(SUMMARISE, units, grain)]
-        stages += [(MERGE, units, grain), (WRITE, units, grain)] * (pieces > 1)
+        stages = by_piece if pieces > 1 else by_piece[:1]
         return stages, stages
     if spec.overlapped:
         grain = max(grain, OVERLAPPED)
     if not spec.split:
         return [(WHOLE, units, grain)], [(WHOLE, units, grain)]
-    by_piece = [(SUMMARISE, units, grain), (MERGE, tiles, 1), (WRITE, units, grain)]
-    return [(WHOLE, tiles, 1)], by_piece[: 2 + spec.has("out")]
+    return [(WHOLE, tiles, 1)], by_piece
 
 
-def notes_bytes(chosen: Plan) -> int:
-    """The memory that threads share, for the notes of pieces."""
+def statistics_bytes(chosen: Plan) -> int:
+    """The memory that threads share, for the statistics of pieces."""
     spec, sizes = chosen.spec, _sizes(chosen)
-    if sizes["pieces"] == 1 or not spec.operation.sums:
+    if sizes["pieces"] == 1 or not spec.rounds:
         return 0
     pitch = 2 * spec.machine.vector_bytes if spec.segmented else sizes["pitch"]
-    return sizes["tiles"] * (1 + sizes["pieces"]) * (1 + spec.operation.sums) * pitch
+    return sizes["tiles"] * (1 + sizes["pieces"]) * spec.fields * pitch
 
 
 def _untouched(job: Job) -> tuple[int, int] | None:

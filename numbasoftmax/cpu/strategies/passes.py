@@ -1,52 +1,51 @@
 """The three passes over a tile: find the peaks, add up the terms, write the result.
 
-A step handles one vector. Its `slot` is its place in the buffer, and `known` its rows' notes.
+A step handles one vector. Its `slot` is its place in the buffer.
 """
 
-from typing import Any
-
 from ..compiling.compiler import inline
-from ..compiling.frame import Cursor
+from ..compiling.frame import Cursor, each_round
 from ..compiling.memory import peek, poke
 from ..compiling.vectors import Vector, Vectors, full_like, larger, plus, smaller, where
 from ..elementary import greatest
 from ..formats import address_of, load, past_line, store, store_streaming, to_line
-from ..hooks import Row, logits
-from ..operations import terms, write
+from ..hooks import Row
+from ..operations import logits, maxima, terms, write
 from ..spec import LINE, PEAKS, RESULT, SUMMARISE, TERMS, WHOLE, WRITE
 from .statistics import add_partial, collect, finish
-from .tiles import Stretch, Tile, cursor_at, cut, sweep, within
+from .tiles import Stretch, Tile, cursor_at, cut, in_round, sweep, within
 from .walk import walk
 
 
 @inline
-def _peak_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
-    x = logits(at, row)
+def _peak_step(at: Cursor, row: Row, slot: int) -> Vectors:
+    x = logits(row.known.turn, at, row)
     if at.job.staged:
         poke(slot, x)
-    return (x,)
+    return maxima(row.known.turn, at, row, x)
 
 
 @inline
 def _peaks(tile: Tile, stretch: Stretch) -> None:
-    peaks, _ = walk(tile, stretch, PEAKS, _peak_step, larger, (0 - greatest(tile.job.zero),))
-    add_partial(tile, stretch, peaks, larger)
+    lowest = full_like(tile.job.zeros, -greatest(tile.job.zero))
+    peaks, _ = walk(tile, stretch, PEAKS, _peak_step, larger, lowest)
+    add_partial(tile, stretch, peaks, larger, tile.job.peaks)
 
 
 @inline
 def find_peaks(tile: Tile) -> None:
-    if tile.job.peaked:
+    if tile.job.peaked >> tile.turn & 1:
         sweep(tile, _peaks, False)
-        collect(tile, (tile.job.zero,), larger, 0)
+        collect(tile, larger, 0, tile.job.peaks)
 
 
 @inline
-def _terms_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
-    job = at.job
-    kept, sums = terms(at, row, peek(slot, job.zero) if job.staged else logits(at, row), known[0])
+def _terms_step(at: Cursor, row: Row, slot: int) -> Vectors:
+    job, turn = at.job, row.known.turn
+    kept, sums = terms(turn, at, row, peek(slot, job.zero) if job.staged else logits(turn, at, row))
     if job.parks:
         store(at.out, kept)
-    elif job.keeps and not job.split:
+    elif job.keeps and not job.split and turn == job.rounds - 1:
         poke(slot, kept)
     return sums
 
@@ -54,33 +53,33 @@ def _terms_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
 @inline
 def add_terms(tile: Tile, stretch: Stretch) -> None:
     sums, _ = walk(tile, stretch, TERMS, _terms_step, plus, tile.job.zeros)
-    add_partial(tile, stretch, sums, plus)
+    add_partial(tile, stretch, sums, plus, tile.job.sums)
 
 
 @inline
-def _result(at: Cursor, row: Row, slot: int, known: Any) -> Vector:
-    job = at.job
+def _result(at: Cursor, row: Row, slot: int) -> Vector:
+    job, last = at.job, larger(at.job.rounds - 1, 0)
     if job.parks:
         x = load(at.out, at.live)
     elif job.buffered:
         x = peek(slot, job.zero)
     else:
-        x = logits(at, row)
+        x = logits(last, at, row)
         if job.keeps:
-            x = terms(at, row, x, known[0])[0]
-    value = where(at.live, write(at, row, x, known[0], known[1]), job.blank)
+            x = terms(last, at, row, x)[0]
+    value = where(at.live, write(last, at, row, x), job.blank)
     return value + load(at.out, at.inside) if job.accumulate else value
 
 
 @inline
-def _write_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
-    store(at.out, _result(at, row, slot, known))
+def _write_step(at: Cursor, row: Row, slot: int) -> Vectors:
+    store(at.out, _result(at, row, slot))
     return (at.job.zero,)
 
 
 @inline
-def _stream_step(at: Cursor, row: Row, slot: int, known: Any) -> Vectors:
-    store_streaming(at.out, _result(at, row, slot, known))
+def _stream_step(at: Cursor, row: Row, slot: int) -> Vectors:
+    store_streaming(at.out, _result(at, row, slot))
     return (at.job.zero,)
 
 
@@ -114,7 +113,9 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
     head = smaller(start + to_line(at.out), stop)
     tail = larger(stop - past_line(cursor_at(job, stretch, stop, job.everywhere).out), head)
     aligned = address_of(cursor_at(job, stretch, head, job.everywhere).out) % LINE == 0
-    if address_of(at.out) == address_of(at.x) or not aligned:  # a tensor may start at any byte
+    if (
+        address_of(at.out) == address_of(at.first_source) or not aligned
+    ):  # a tensor may start at any byte
         tail = head
     bounds = start, head, tail, stop
     for part in range(3):
@@ -123,17 +124,23 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
 
 
 @inline
-def process(tile: Tile, stage: int) -> None:
-    """Take a tile through a stage. To `WRITE` a piece of a sequence, its buffer is filled again."""
-    job = tile.job
-    if stage != WRITE:
-        find_peaks(tile)
-    if job.reduces:
+def _round(whole: Tile, stage: int, turn: int) -> None:
+    """To `WRITE` a piece of a sequence, its buffer is filled again."""
+    job, tile = whole.job, in_round(whole, turn)
+    if stage == WHOLE or turn == whole.turn:
+        if stage != WRITE:
+            find_peaks(tile)
         if stage != WRITE or (job.keeps and job.segmented):
             sweep(tile, add_terms, True)
         if stage != WRITE:
-            collect(tile, job.zeros, plus, 1)
+            collect(tile, plus, job.peaks, job.sums)
         if stage == WHOLE:
             finish(tile)
-    if job.has_out and stage != SUMMARISE:
-        sweep(tile, write_out, job.draws)
+
+
+@inline
+def process(tile: Tile, stage: int) -> None:
+    """Take a tile through a stage of its round, or through the `WHOLE` of every round."""
+    each_round(_round, tile, stage)
+    if tile.job.has_out and stage != SUMMARISE:
+        sweep(tile, write_out, tile.job.draws)

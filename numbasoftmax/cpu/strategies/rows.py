@@ -5,20 +5,43 @@ from ..compiling.frame import Frame
 from ..compiling.memory import fence
 from ..compiling.vectors import plus, smaller
 from ..formats import prefetch, to_line
-from ..spec import MERGE, NOTES, ROOM, ROOMS, SUMMARISE, WHOLE, WRITE
+from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE, WRITE
 from .passes import add_terms, find_peaks, process, write_out
 from .statistics import collect, finish, merge, share_out
 from .tiles import Stretch, Tile, cursor_at, cut, place, vectors
 
 
 @inline
-def _locate(job: Frame, scratch: int, index: int, piece: int, notes: int, room: int) -> Tile:
+def _locate(
+    job: Frame,
+    scratch: int,
+    index: int,
+    piece: int,
+    turn: int,
+    statistics: int,
+    whole: int,
+    room: int,
+) -> Tile:
+    """`statistics` are the piece's own, and `whole` those that hold the state of its rows."""
     origin, row = place(job, index, job.strips * job.span)
     strips = smaller(job.strips, (job.rows - row + job.span - 1) // job.span)
-    start, buffer = piece * job.piece, room + NOTES
+    start, state = piece * job.piece, whole + (job.peaks + job.sums) * job.pitch
     stop = job.depth if job.packed else smaller(start + job.piece, job.width)
     return Tile(
-        job, origin, row, strips, start, stop, job.block, 0, notes, job.pitch, scratch, buffer
+        job,
+        origin,
+        row,
+        strips,
+        start,
+        stop,
+        job.block,
+        0,
+        statistics,
+        state,
+        job.pitch,
+        turn,
+        scratch,
+        room + STATISTICS,
     )
 
 
@@ -27,7 +50,7 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     room = scratch + ROOMS
     for unit in range(first, last):
         index, piece = (unit, 0) if job.reduces else (unit // job.pieces, unit % job.pieces)
-        process(_locate(job, scratch, index, piece, room, room), WHOLE)
+        process(_locate(job, scratch, index, piece, 0, room, room, room), WHOLE)
     if job.streams:
         fence()
 
@@ -65,17 +88,17 @@ def _overlap(tile: Tile, behind: Tile, strip: int, sums: bool, writes: bool) -> 
 def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     """Each tile is written while the next is summed, so there is one turn more than tiles."""
     rooms = scratch + ROOMS
-    behind = _locate(job, scratch, first, 0, rooms, rooms)
+    behind = _locate(job, scratch, first, 0, 0, rooms, rooms, rooms)
     for unit in range(first, last + 1):
         room, sums, writes = rooms + (unit & 1) * ROOM, unit < last, unit > first
         index = smaller(unit, last - 1)
-        tile = _locate(job, scratch, index, 0, room, room if job.staged else rooms)
+        tile = _locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
         if sums:
             find_peaks(tile)
         for k in range(job.strips):
             _overlap(tile, behind, k, sums and k < tile.strips, writes and k < behind.strips)
         if sums:
-            collect(tile, job.zeros, plus, 1)
+            collect(tile, plus, job.peaks, job.sums)
             finish(tile)
         behind = tile
     if job.streams:
@@ -86,41 +109,52 @@ def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: in
 
 
 @inline
-def _turns(job: Frame) -> int:
+def _steps(job: Frame) -> int:
     """To take a tile through all stages."""
-    return 2 * job.pieces + 1 if job.has_out else job.pieces + 1
+    return job.rounds * (job.pieces + 1) + (job.pieces if job.has_out else 0)
 
 
 @inline
-def _turn(job: Frame, stage: int, number: int) -> tuple[int, int, int]:
-    """The tile, the piece and the stage of a turn."""
-    if stage == MERGE:
-        return number, 0, MERGE
+def _step(job: Frame, stage: int, number: int) -> tuple[int, int, int, int]:
+    """The tile, the piece, the stage and the round of a step."""
+    if stage % STAGES == MERGE:
+        return number, 0, MERGE, stage // STAGES
     if stage != WHOLE:
-        return number // job.pieces, number % job.pieces, stage
-    index, turn = number // _turns(job), number % _turns(job)
-    if turn < job.pieces:
-        return index, turn, SUMMARISE
-    if turn == job.pieces:
-        return index, 0, MERGE
-    return index, 2 * job.pieces - turn, WRITE  # backwards, since the last pieces are in cache
+        return number // job.pieces, number % job.pieces, stage % STAGES, stage // STAGES
+    index, step = number // _steps(job), number % _steps(job)
+    turn, piece = step // (job.pieces + 1), step % (job.pieces + 1)
+    if turn == job.rounds:  # backwards, since the last pieces are in cache
+        return index, job.pieces - 1 - piece, WRITE, turn - 1
+    return (index, piece, SUMMARISE, turn) if piece < job.pieces else (index, 0, MERGE, turn)
 
 
 @inline
 def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    """A tile's shared notes are those of its whole rows, and then those of each piece."""
-    size, turns = (1 + job.sums) * job.pitch, _turns(job) if stage == WHOLE else 1
-    for number in range(first * turns, last * turns):
-        index, piece, todo = _turn(job, stage, number)
-        merged = job.notes + index * (1 + job.pieces) * size
-        own = merged + (1 + piece) * size
-        notes = own if todo == SUMMARISE or (todo == WRITE and job.parks) else merged
-        tile = _locate(job, scratch, index, piece, notes, scratch + ROOMS)
+    """A tile's shared statistics are those of its whole rows, and then those of each piece."""
+    size, steps = job.fields * job.pitch, _steps(job) if stage == WHOLE else 1
+    for number in range(first * steps, last * steps):
+        index, piece, todo, turn = _step(job, stage, number)
+        merged = job.statistics + index * (1 + job.pieces) * size
+        own, parked = merged + (1 + piece) * size, todo == WRITE and job.parks
+        statistics, whole = (
+            own if todo == SUMMARISE or parked else merged,
+            own if parked else merged,
+        )
+        tile = _locate(
+            job,
+            scratch,
+            index,
+            piece,
+            turn if job.rounds > 1 else 0,
+            statistics,
+            whole,
+            scratch + ROOMS,
+        )
         if todo == MERGE:
             merge(tile, own, own + size, size, job.pieces - 1)
             finish(tile)
             continue
-        if todo == WRITE and job.parks:
+        if parked:
             share_out(tile, merged)
         process(tile, SUMMARISE if todo == SUMMARISE else WRITE)
     if job.streams:

@@ -1,13 +1,13 @@
 """The kernel for sequences. A unit of work is an equal share of the elements.
 
 The sequences that lie inside a share are done at once. One that crosses its edge is cut into
-pieces there, so a share has notes for two: the end of a sequence, and the start of another.
+pieces there, so a share has statistics for two: the end of a sequence, and the start of another.
 """
 
 from ..compiling.compiler import inline
 from ..compiling.frame import Frame
 from ..compiling.vectors import larger, smaller
-from ..spec import MERGE, NOTES, ROOMS, SUMMARISE, WHOLE
+from ..spec import MERGE, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE
 from .passes import process
 from .statistics import finish, merge
 from .tiles import Tile, offset, place
@@ -35,22 +35,28 @@ def _short_ones(job: Frame, sequence: int, end: int) -> int:
 
 
 @inline
-def _share(job: Frame, scratch: int, stage: int, share: int, heads: int) -> None:
+def _goes_on(job: Frame, sequence: int, end: int) -> bool:
+    """Whether a share has this sequence too. Empty ones at its end are its own."""
+    empty_here = job.per_sequence and sequence < job.sequences and offset(job, sequence + 1) == end
+    return empty_here or offset(job, sequence) < end
+
+
+@inline
+def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: int) -> None:
     origin, row = place(job, heads, job.span)
-    size = (1 + job.sums) * job.size
-    ends = job.notes + 2 * heads * job.pieces * size
+    size = job.fields * job.size
+    ends = job.statistics + 2 * heads * job.pieces * size
     starts = ends + job.pieces * size
     room, begin = scratch + ROOMS, share * job.piece
     end = smaller(begin + job.piece, job.width)
-    sequence = _containing(job, begin)
-    while offset(job, sequence) < end:
+    sequence = 0 if job.per_sequence and not share else _containing(job, begin)
+    while _goes_on(job, sequence, end):
         start, stop = offset(job, sequence), offset(job, sequence + 1)
-        strips, block, notes, todo = 1, job.block, room, WHOLE
+        strips, block, statistics, whole, todo = 1, job.block, room, room, WHOLE
         if start < begin or stop > end:
-            notes, todo = starts + start // job.piece * size, stage
-            if start < begin and stage == SUMMARISE:
-                notes = ends + share * size
-        elif stage != SUMMARISE:
+            whole, todo = starts + start // job.piece * size, stage
+            statistics = ends + share * size if start < begin and stage == SUMMARISE else whole
+        elif stage != SUMMARISE or turn > 0:
             sequence = larger(sequence + 1, _containing(job, end - 1))
             continue
         elif stop - start <= block:
@@ -58,6 +64,7 @@ def _share(job: Frame, scratch: int, stage: int, share: int, heads: int) -> None
             stop = offset(job, sequence + strips)
         first, last = larger(start, begin), smaller(stop, end)
         pitch = job.pitch if todo == WHOLE else job.size
+        state = whole + (job.peaks + job.sums) * pitch
         tile = Tile(
             job,
             origin,
@@ -67,20 +74,25 @@ def _share(job: Frame, scratch: int, stage: int, share: int, heads: int) -> None
             last,
             block,
             sequence,
-            notes,
+            statistics,
+            state,
             pitch,
+            turn,
             scratch,
-            room + NOTES,
+            room + STATISTICS,
         )
         if todo != MERGE:
             process(tile, todo)
         elif start >= begin:
-            merge(tile, notes, ends + (share + 1) * size, size, (stop - 1) // job.piece - share)
+            merge(
+                tile, statistics, ends + (share + 1) * size, size, (stop - 1) // job.piece - share
+            )
             finish(tile)
         sequence += strips
 
 
 @inline
 def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
+    turn = stage // STAGES if job.rounds > 1 else 0
     for unit in range(first, last):
-        _share(job, scratch, stage, unit // job.tiles, unit % job.tiles)
+        _share(job, scratch, stage % STAGES, turn, unit // job.tiles, unit % job.tiles)

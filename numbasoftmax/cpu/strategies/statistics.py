@@ -1,4 +1,4 @@
-"""A tile's notes: each row's peak, then its sums, which the operation turns into its state.
+"""A tile's statistics: each row's peaks and sums, and what the operation remembers of them.
 
 They are handled a group at a time: a vector with a row in each lane. So a division or a logarithm
 serves many rows at once, even where each row has whole vectors to itself.
@@ -11,11 +11,11 @@ from numba import float64
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor_across
 from ..compiling.memory import peek, poke, reduce_each
-from ..compiling.vectors import Vector, Vectors, cast, full_like, larger, permute, plus, where
-from ..hooks import Row, describe, tempered_exp
+from ..compiling.vectors import Vectors, cast, full_like, larger, permute, plus, where
+from ..hooks import describe, exp_tempered
 from ..operations import conclude, rebase
 from ..spec import CARRIES
-from .tiles import Stretch, Tile, rows_inside
+from .tiles import Stretch, Tile, at_sequence, known, rows_inside
 
 _CARRY_EVERY = 16
 
@@ -28,12 +28,10 @@ def _groups(tile: Tile) -> int:
 @inline
 def _across(tile: Tile, group: int) -> Cursor:
     job = tile.job
-    if job.along:
-        row, inside = group * job.lanes, job.lane_column < tile.strips - group * job.lanes
-    else:
-        row = group * job.span
-        inside = rows_inside(job, tile.row + row)
-    return cursor_across(job, tile.origin, tile.row + row, 0, inside, inside)
+    strip = group * job.lanes if job.along else group
+    row = tile.row if job.segmented else tile.row + strip * job.span
+    inside = job.lane_column < tile.strips - strip if job.along else rows_inside(job, row)
+    return cursor_across(job, at_sequence(tile, tile.origin, strip), row, 0, inside, inside)
 
 
 @inline
@@ -51,71 +49,61 @@ def fold(job: Frame, values: Vectors, combine: Any) -> Vectors:
 
 
 @inline
-def add_partial(tile: Tile, stretch: Stretch, result: Vectors, combine: Any) -> None:
+def add_partial(tile: Tile, stretch: Stretch, result: Vectors, combine: Any, count: int) -> None:
     """Join the result of a stretch to its strip's. Many would drift, so float64 takes them over."""
     size, number = tile.job.size, stretch.number
-    place = stretch.strip * size * len(result)
+    place = stretch.strip * size * count
     if number % _CARRY_EVERY:
         result = combine(peek(tile.scratch + place, result, size), result)
     if number % _CARRY_EVERY == _CARRY_EVERY - 1 or (number >= _CARRY_EVERY and stretch.last):
         carry, total = tile.scratch + CARRIES + 2 * place, cast(result, float64)
         if number >= _CARRY_EVERY:
             total = combine(peek(carry, total, 2 * size), total)
-        poke(carry, total, 2 * size)
+        poke(carry, total, 2 * size, count)
         result = cast(total, tile.job.zero)
-    poke(tile.scratch + place, result, size)
+    poke(tile.scratch + place, result, size, count)
 
 
 @inline
-def collect(tile: Tile, like: Vectors, combine: Any, field: int) -> None:
-    """Reduce the partial results of a sweep into the notes."""
+def collect(tile: Tile, combine: Any, field: int, count: int) -> None:
+    """Reduce the partial results of a sweep into `count` fields of the statistics."""
     job = tile.job
-    size = job.size * len(like)
+    size = job.size * count
     for group in range(_groups(tile)):
         if job.along:
-            values = reduce_each(tile.scratch + group * job.lanes * size, like, combine)
+            values = reduce_each(tile.scratch + group * job.lanes * size, job.zeros, combine, count)
         else:
-            values = peek(tile.scratch + group * size, like, job.size)
+            values = peek(tile.scratch + group * size, job.zeros, job.size)
         if job.folded:
             values = fold(job, values, combine)
-        poke(tile.notes + field * tile.pitch + group * job.size, values, tile.pitch)
+        poke(tile.statistics + field * tile.pitch + group * job.size, values, tile.pitch, count)
 
 
 @inline
 def finish(tile: Tile) -> None:
-    job = tile.job
     for group in range(_groups(tile)):
-        at, note = _across(tile, group), tile.notes + group * job.size
-        sums = peek(note + tile.pitch, job.zeros, tile.pitch)
-        poke(
-            note + tile.pitch, conclude(at, describe(at, 0), peek(note, job.zero), sums), tile.pitch
-        )
-
-
-@inline
-def _rise(at: Cursor, row: Row, own: Vector, peak: Vector) -> tuple[Vector, Vector]:
-    """How far a row's peak is above a piece's, and the factor for the piece's exponentials."""
-    fall = where(own == peak, 0, own - peak)
-    return 0 - fall, tempered_exp(at, row, fall)
+        at = _across(tile, group)
+        conclude(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
 
 
 @inline
 def merge(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
-    """Merge the notes of a row's first piece and `count` more. Always in order, and in float64."""
-    job = tile.job
+    """Merge the statistics of a row's first piece and `count` more: in order, and in float64."""
+    job, pitch = tile.job, tile.pitch
     for group in range(_groups(tile)):
         at, skip = _across(tile, group), group * job.size
-        row, peak = describe(at, 0), peek(own + skip, job.zero)
+        row, peaks = describe(at, known(tile, skip), 0, 0), peek(own + skip, job.zeros, pitch)
         for piece in range(count):
-            peak = larger(peak, peek(others + skip + piece * stride, peak))
+            peaks = larger(peaks, peek(others + skip + piece * stride, peaks, pitch))
         total = full_like(cast(job.zeros, float64), 0)
         for piece in range(-1, count):
             source = skip + (own if piece < 0 else others + piece * stride)
-            rise, factor = _rise(at, row, peek(source, peak), peak)
-            sums = peek(source + tile.pitch, job.zeros, tile.pitch)
-            total = plus(total, cast(rebase(at, sums, rise, factor), float64))
-        poke(tile.notes + skip, peak)
-        poke(tile.notes + skip + tile.pitch, cast(total, peak), tile.pitch)
+            sums = peek(source + job.peaks * pitch, job.zeros, pitch)
+            if job.peaked >> tile.turn & 1:
+                sums = rebase(tile.turn, at, row, peek(source, peaks, pitch), sums, peaks)
+            total = plus(total, cast(sums, float64))
+        poke(tile.statistics + skip, peaks, pitch, job.peaks)
+        poke(tile.statistics + skip + job.peaks * pitch, cast(total, job.zero), pitch, job.sums)
 
 
 @inline
@@ -123,7 +111,8 @@ def share_out(tile: Tile, merged: int) -> None:
     """Give a parked piece the state of its rows, scaled for exponentials under its own peaks."""
     job = tile.job
     for group in range(_groups(tile)):
-        note, whole = tile.notes + group * job.size, merged + group * job.size
-        at = _across(tile, group)
-        _, factor = _rise(at, describe(at, 0), peek(note, job.zero), peek(whole, job.zero))
-        poke(note + tile.pitch, peek(whole + tile.pitch, job.zero) * factor)
+        at, skip = _across(tile, group), group * job.size
+        fall = peek(tile.statistics + skip, job.zero) - peek(merged + skip, job.zero)
+        factor = exp_tempered(at, describe(at, known(tile, skip), 0, 0), fall)
+        state = merged + skip + tile.state - tile.statistics
+        poke(tile.state + skip, peek(state, job.zero) * factor)

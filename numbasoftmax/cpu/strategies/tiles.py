@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor
-from ..compiling.memory import peek, peek_lane
-from ..compiling.vectors import Mask, Vector, Vectors, larger, smaller
+from ..compiling.memory import peek
+from ..compiling.vectors import Mask, Vector, larger, smaller
 from ..formats import load_one
+from ..hooks import Known
 from ..spec import SLOTS
 
 AXIS_BYTES = 8 + 8 * SLOTS
@@ -24,8 +25,10 @@ class Tile(NamedTuple):
     stop: int
     block: int  # a running sum takes this many columns, and is then added to the strip's
     sequence: int  # the first, where the strips are sequences
-    notes: int  # the address of each row's peak and sums
+    statistics: int  # the address of each row's peaks and sums
+    state: int  # and of what its rounds remember
     pitch: int  # the bytes from one of those fields to the next
+    turn: int  # the present round
     scratch: int  # the address of this thread's running sums
     buffer: int  # the address of what is kept between passes
 
@@ -72,16 +75,52 @@ def rows_inside(job: Frame, row: int) -> Mask:
 
 
 @inline
-def recall(tile: Tile, strip: int) -> tuple[Vector, Vectors]:
-    """The peak and the sums of the row that each lane of a strip is in."""
+def known(tile: Tile, skip: int) -> Known:
+    """The statistics of the rows whose own lie `skip` bytes into each field."""
+    return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.turn)
+
+
+@inline
+def in_round(tile: Tile, turn: int) -> Tile:
+    (
+        job,
+        origin,
+        row,
+        strips,
+        start,
+        stop,
+        block,
+        sequence,
+        statistics,
+        state,
+        pitch,
+        _,
+        scratch,
+        buffer,
+    ) = tile
+    return Tile(
+        job,
+        origin,
+        row,
+        strips,
+        start,
+        stop,
+        block,
+        sequence,
+        statistics,
+        state,
+        pitch,
+        turn,
+        scratch,
+        buffer,
+    )
+
+
+@inline
+def at_sequence(tile: Tile, origin: Vector, strip: int) -> Vector:
+    """Move what is one a sequence to that of a strip."""
     job = tile.job
-    if job.along:
-        note = tile.notes + strip * job.itemsize
-        return peek_lane(note, (job.zero,), 0)[0], peek_lane(
-            note + tile.pitch, job.zeros, tile.pitch
-        )
-    note = tile.notes + strip * job.size
-    return peek(note, job.zero), peek(note + tile.pitch, job.zeros, tile.pitch)
+    return origin + job.sequence_stride * (tile.sequence + strip) if job.per_sequence else origin
 
 
 @inline
@@ -90,7 +129,7 @@ def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
     job = tile.job
     block = tile.block if job.blocked and (by_block or job.crossed or not job.along) else tile.stop
     slot, begin, number = tile.buffer, tile.start, 0
-    while begin < tile.stop:
+    while begin < tile.stop or (job.per_sequence and number == 0):  # an empty one has results
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
         if job.nested:
             origin = unravel(origin, job.row_axes, begin // job.run)
@@ -102,7 +141,8 @@ def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
                 row = tile.row
                 start = larger(start, offset(job, tile.sequence + strip))
                 stop = smaller(stop, offset(job, tile.sequence + strip + 1))
-            visit(tile, Stretch(origin, strip, row, start, stop, slot, number, end == tile.stop))
+            here = at_sequence(tile, origin, strip)
+            visit(tile, Stretch(here, strip, row, start, stop, slot, number, end == tile.stop))
             slot += vectors(job, stop - start) * job.size
         if not job.blocked:
             break

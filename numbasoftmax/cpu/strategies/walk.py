@@ -9,7 +9,7 @@ from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
 from ..philox import draw, first_word
 from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
-from .tiles import Stretch, Tile, cursor_at, recall, rows_inside, vectors, within
+from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
 
 @inline
@@ -18,21 +18,28 @@ def _moved(at: Cursor, rows: int, columns: int) -> Cursor:
 
 
 @inline
-def _prefetch(at: Cursor, now: int) -> None:
+def _prefetch(at: Cursor, now: int, turn: int) -> None:
     """Along rows, the arithmetic of the terms hides the wait for the next tile and for `out`.
     Side by side, a tile is too large for that, so each pass asks for its own lines."""
     job = at.job
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
     if job.side_by_side:
-        reads = now == (PEAKS if job.peaked else TERMS)
+        reads = now == (PEAKS if job.peaked & 1 else TERMS) and turn == 0
         reads |= now == RESULT and not (job.buffered or job.parks)
         writes = now == RESULT or (now == TERMS and job.parks)
     else:
-        reads = now == TERMS and (job.peaked or job.streams)
-        writes = now == TERMS and not job.streams and (job.parks or not job.split)
+        reads = (
+            now == TERMS and turn == job.rounds - 1 and (job.peaked != 0 or job.streams or turn > 0)
+        )
+        writes = (
+            now == TERMS
+            and turn == job.rounds - 1
+            and not job.streams
+            and (job.parks or not job.split)
+        )
     if reads:
-        prefetch(ahead.x)
-        prefetch(ahead.dy)
+        prefetch(ahead.first_source)
+        prefetch(ahead.second_source)
     if writes and job.overlapped:
         prefetch(_moved(at, -job.strips, job.block).out)
     elif writes:
@@ -53,10 +60,12 @@ def walk(
     job, start, stop, words = tile.job, stretch.start, stretch.stop, tile.scratch + WORDS
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
-    row, known = describe(at, first_word(at, words)), recall(tile, stretch.strip)
+    statistics = known(tile, stretch.strip * (job.itemsize if job.along else job.size))
+    begins = offset(job, tile.sequence + stretch.strip) if job.per_sequence else 0
+    row = describe(at, statistics, first_word(at, words), begins)
     if job.long and job.limited:
         stop = larger(smaller(stop, first(row.limit)), start)
-    if job.draws and (now == RESULT or (now == TERMS and job.sums_dropped)):
+    if job.draws and (now == RESULT or (now == TERMS and job.drops_terms)):
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)
@@ -64,23 +73,23 @@ def walk(
     for k in range(0, paired, 2):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
         after, slot = _moved(at, 0, job.depth), stretch.slot + k * job.size
-        _prefetch(at, now)
+        _prefetch(at, now, tile.turn)
         if job.size >= LINE:
-            _prefetch(after, now)
-        one = step(unmasked(at), row, slot, known)
-        other = step(unmasked(after), row, slot + job.size, known)
+            _prefetch(after, now, tile.turn)
+        one = step(unmasked(at), row, slot)
+        other = step(unmasked(after), row, slot + job.size)
         result = combine(result, combine(one, other))
     for k in range(paired, whole):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
-        _prefetch(at, now)
+        _prefetch(at, now, tile.turn)
         at = unmasked(at if job.long else _limited(at, row))
-        result = combine(result, step(at, row, stretch.slot + k * job.size, known))
+        result = combine(result, step(at, row, stretch.slot + k * job.size))
     for k in range(whole, count):
         column = start + k * job.depth
         at = cursor_at(job, stretch, column, rows & within(job, stretch.stop - column))
-        _prefetch(at, now)
+        _prefetch(at, now, tile.turn)
         at = unmasked(_limited(at, row))
-        result = combine(result, step(at, row, stretch.slot + k * job.size, known))
+        result = combine(result, step(at, row, stretch.slot + k * job.size))
         if job.along:  # there is no more, but LLVM cannot tell
             break
     return result, start + count * job.depth

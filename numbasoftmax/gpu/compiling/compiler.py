@@ -32,7 +32,6 @@ def source(kernel: Kernel, wrap: Callable[[FunctionType], Any] = lambda f: f, **
     module, name = kernel.name.split(".")
     function = getattr(importlib.import_module(f"numbasoftmax.gpu.strategies.{module}"), name)
     settings, edits = dict(kernel.settings), dict(kernel.edits)
-    settings["OP"] = edits.get(settings["OP"].__name__, settings["OP"])
     return specialise(edits.get(name, function), edits | settings | names, wrap)
 
 

@@ -42,10 +42,10 @@ def asm(b: IRBuilder, text: str, results: Sequence[Any], *inputs: Any, memory: b
     return [b.extract_value(value, i) for i in range(len(results))] if len(results) > 1 else [value]
 
 
-def libdevice(b: IRBuilder, name: str, value: Any) -> Any:
-    name = f"__nv_{name}{'f' if value.type == F32 else ''}"
-    shape = ir.FunctionType(value.type, [value.type])
-    return b.call(b.module.globals.get(name) or ir.Function(b.module, shape, name), [value])
+def libdevice(b: IRBuilder, name: str, *values: Any) -> Any:
+    kind = values[0].type
+    name, shape = f"__nv_{name}{'f' * (kind == F32)}", ir.FunctionType(kind, [kind] * len(values))
+    return b.call(b.module.globals.get(name) or ir.Function(b.module, shape, name), values)
 
 
 def is_float(kind: ir.Type) -> bool:
@@ -125,9 +125,26 @@ compiles(operator.neg, operator=True)(
 )
 
 # These only move values about, so their definitions work on LLVM values too.
-for _name in ("repeat", "every", "join", "interleave", "element", "redirect"):
+for _name in (
+    "repeat",
+    "every",
+    "join",
+    "interleave",
+    "element",
+    "redirect",
+    "fetched",
+    "informed",
+):
     _same = getattr(instructions, _name)
     compiles(_same)(functools.partial(lambda f, b, *values: f(*values), _same))
+
+
+@twin
+def advance(b: IRBuilder, work: Any, sequence: Any, start: Any) -> Any:
+    def step(address: Any, count: Any, by: Any) -> Any:
+        return b.add(address, b.mul(cast(b, count, I64), cast(b, by, I64)))
+
+    return instructions.advance(work, sequence, start, step)
 
 
 @twin
@@ -173,7 +190,7 @@ def add(b: IRBuilder, first: Any, second: Any) -> Any:
 
 @twin
 def maximum(b: IRBuilder, first: Any, second: Any) -> Tile:
-    return each(functools.partial(_max, b), *common(b, first, second))
+    return nested(lambda u, v: each(functools.partial(_max, b), *common(b, u, v)), first, second)
 
 
 def _exp2_double(b: IRBuilder, x: Any) -> Any:
@@ -196,9 +213,46 @@ def exp2(b: IRBuilder, tile: Tile) -> Tile:
     return each(lambda v: asm(b, "ex2.approx.ftz.f32 $0, $1;", [F32], v)[0], tile)
 
 
+def _define_elementwise(name: str, in_libdevice: str, quick: str = "") -> None:
+    """`quick` is an instruction that serves in float32."""
+
+    def one(b: IRBuilder, *values: Any) -> Any:
+        if quick and values[0].type == F32:
+            places = ", ".join(f"${i}" for i in range(len(values) + 1))
+            return asm(b, f"{quick} {places};", [F32], *values)[0]
+        return libdevice(b, in_libdevice, *values) if in_libdevice else b.fdiv(*values)
+
+    compiles(getattr(instructions, name))(
+        lambda b, *tiles: each(functools.partial(one, b), *common(b, *tiles))
+    )
+
+
+for _name in ("expm1", "log", "log1p", "tanh"):
+    _define_elementwise(_name, _name)
+_define_elementwise("absolute", "fabs")
+_define_elementwise("power", "pow")
+_define_elementwise("sqrt", "sqrt", "sqrt.approx.f32")
+_define_elementwise("quotient", "", "div.full.f32")
+
+
 @twin
-def log1p(b: IRBuilder, tile: Tile) -> Tile:
-    return each(lambda v: libdevice(b, "log1p", v), tile)
+def exp(b: IRBuilder, tile: Tile) -> Tile:
+    if tile.flat[0].type == F64:
+        return each(lambda v: libdevice(b, "exp", v), tile)
+    return exp2(b, each(lambda v: b.fmul(v, F32(math.log2(math.e))), tile))
+
+
+@twin
+def weighted(b: IRBuilder, weight: Tile, value: Tile) -> Tile:
+    def one(u: Any, v: Any) -> Any:  # selecting first leaves a product that can fuse with a sum
+        return b.fmul(u, b.select(b.fcmp_ordered("==", u, u.type(0)), u.type(0), v))
+
+    return each(one, *common(b, weight, value))
+
+
+@twin
+def as_float(b: IRBuilder, tile: Tile, kind: Format) -> Tile:
+    return each(lambda v: cast(b, v, REGISTERS[kind.compute]), tile)
 
 
 @twin
@@ -233,7 +287,7 @@ def _fold(combine: Callable[[Any, Any], Any], tile: Tile) -> Tile:
 
 @twin
 def fold_max(b: IRBuilder, tile: Tile) -> Tile:
-    return _fold(functools.partial(_max, b), tile)
+    return nested(functools.partial(_fold, functools.partial(_max, b)), tile)
 
 
 @twin
@@ -300,12 +354,13 @@ def shared_address(b: IRBuilder, address: Any) -> Any:
 
 
 @twin
-def mailbox(b: IRBuilder, size: int) -> Any:
-    if "mailbox" not in b.module.globals:
-        array = ir.GlobalVariable(b.module, ir.ArrayType(I8, size), "mailbox", addrspace=3)
+def mailbox(b: IRBuilder, size: int, number: int = 0) -> Any:
+    name = f"mailbox{number}"
+    if name not in b.module.globals:
+        array = ir.GlobalVariable(b.module, ir.ArrayType(I8, size), name, addrspace=3)
         array.linkage, array.align = "linkonce_odr", 16
         array.initializer = array.value_type(ir.Undefined)
-    return b.ptrtoint(b.addrspacecast(b.module.globals["mailbox"], I8.as_pointer()), I64)
+    return b.ptrtoint(b.addrspacecast(b.module.globals[name], I8.as_pointer()), I64)
 
 
 @twin
@@ -336,7 +391,7 @@ def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, summary: Any, kind
     )
     size = ITEMSIZE[kind.dtype]
     store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f{8 * size}"
-    for i, value in enumerate(np.concatenate([summary[0], *summary[1]]).flat):
+    for i, value in enumerate(np.concatenate(instructions.tiles_of(summary, kind)).flat):
         asm(b, f"{store} [$0+{i * size}], $1, [$2];", [], target, value, counter, memory=True)
 
 

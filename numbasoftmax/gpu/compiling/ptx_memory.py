@@ -10,7 +10,8 @@ import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
-from ...job import FLOATS, ITEMSIZE
+from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
+from ..instructions import as_summary, neutrals, tiles_of
 from ..values import Divisor, Format, Operand, Summary, Tile
 from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
 
@@ -169,6 +170,8 @@ def divide(b: IRBuilder, number: Any, by: Divisor) -> tuple[Any, Any]:
 def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[Any, ...]) -> Any:
     def one(index: Any) -> Any:
         index, total = cast(b, index, I64), I64(0)
+        if not strides:
+            return total
         for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
             index, place = divide(b, index, size)
             total = b.add(total, b.mul(place, stride))
@@ -186,7 +189,13 @@ def pitch(b: IRBuilder, operand: Operand) -> Any:
 
 @twin
 def load(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
-    return _read_values(b, operand.format, operand.format.space, addresses, inside, fill, 1)[..., 0]
+    kind = operand.format
+    if kind.dtype == POSITION:
+        return as_tile(addresses)
+    if kind.dtype in IMMEDIATE:
+        whole = I32 if kind.compute == "float32" else I64
+        return each(lambda v: b.bitcast(cast(b, v, whole), REGISTERS[kind.compute]), addresses)
+    return _read_values(b, kind, kind.space, addresses, inside, fill, 1)[..., 0]
 
 
 @twin
@@ -211,7 +220,15 @@ def store_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, 
     if kind.access == "strided":
         store(b, operand, *_strided(b, operand, addresses, inside), tile, 0)
     else:
+        tile = np.broadcast_to(tile, (len(tile), kind.pack))
         _write_values(b, kind, addresses, inside, tile, 0, kind.width * kind.pack)
+
+
+@twin
+def store_tallies(b: IRBuilder, operands: Any, places: Tile, inside: Tile, joined: Tile) -> None:
+    for k, operand in enumerate(operands):
+        addresses = each(b.add, each(b.mul, places, operand.row[-1]), operand.address)
+        store(b, operand, addresses, inside, joined, k * len(places))
 
 
 @twin
@@ -239,13 +256,22 @@ def park_vectors(
 
 
 @twin
+def prefetch(b: IRBuilder, addresses: Tile, inside: Tile) -> None:
+    for address, flag in zip(addresses.flat, inside.flat, strict=True):
+        asm(b, _only_if(1, "prefetch.global.L2 [$0]"), [], address, cast(b, flag, I32), memory=True)
+
+
+@twin
 def parked_wait(b: IRBuilder) -> None:
     asm(b, "cp.async.wait_all;", [], memory=True)
 
 
 def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
-    """The addresses of the peak and of each sum, for each row of a pack."""
-    steps = np.arange((kind.sums + 1) * kind.pack).reshape(-1, 1, kind.pack) * ITEMSIZE[kind.dtype]
+    """The addresses of each peak and each sum, for each row of a pack."""
+    steps = (
+        np.arange((kind.peaks + kind.sums) * kind.pack).reshape(-1, 1, kind.pack)
+        * ITEMSIZE[kind.dtype]
+    )
     return [
         each(lambda a, step: b.add(cast(b, a, I64), I64(step)), addresses, part.astype(object))
         for part in steps
@@ -254,17 +280,14 @@ def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
 
 @twin
 def get(b: IRBuilder, addresses: Any, inside: Any, kind: Format) -> Summary:
-    fills = [float(np.finfo(kind.dtype).min)] + [0.0] * kind.sums
-    peak, *sums = (
-        _read_values(b, kind, "fresh", places, inside, fill, 1)[..., 0]
-        for places, fill in zip(_parts(b, addresses, kind), fills, strict=True)
-    )
-    return peak, tuple(sums)
+    pairs = zip(_parts(b, addresses, kind), neutrals(kind), strict=True)
+    tiles = [_read_values(b, kind, "fresh", at, inside, fill, 1)[..., 0] for at, fill in pairs]
+    return as_summary(tiles, kind)
 
 
 @twin
 def put(b: IRBuilder, address: Any, summary: Summary, kind: Format) -> None:
-    for places, tile in zip(_parts(b, address, kind), (summary[0], *summary[1]), strict=True):
+    for places, tile in zip(_parts(b, address, kind), tiles_of(summary, kind), strict=True):
         _write_values(b, kind, places, True, tile, 0, 1)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ... import released
 from .. import instructions
+from ..values import EachEarlierRound
 
 _LIBRARIES = ("numpy", "numba", "math", instructions.__name__)
 
@@ -18,33 +20,59 @@ def specialise(
     Each function that the kernel calls goes through `wrap`. An operation's class becomes a module
     of such functions, since Numba resolves a module's attributes when it compiles.
     """
-    copies: dict[int, Any] = {}
+    earlier: list[_Copier] = []
+    for settings in names.get("EARLIER", ()):
+        earlier.append(_Copier({**names, **dict(settings)}, wrap, list(earlier)))
+    return _Copier(names, wrap, earlier).copy(getattr(kernel, "py_func", kernel), lambda f: f)
 
-    def convert(value: Any) -> Any:
+
+class _Copier:
+    """Makes the functions of one round."""
+
+    def __init__(self, names: Mapping[str, Any], wrap: Any, earlier: list["_Copier"]) -> None:
+        self.names, self.wrap, self.earlier = names, wrap, earlier
+        self.copies: dict[int, Any] = {}
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, EachEarlierRound):
+            step = self.names.get(value.step.__name__, value.step)
+            return self.in_turn([copier.convert(step) for copier in self.earlier])
         value = getattr(value, "py_func", value)  # a `cuda.jit` function
         is_function = isinstance(value, FunctionType) and not _is_library(value.__module__)
         is_operation = isinstance(value, type) and {"summarise", "compute"} & set(dir(value))
         if not (is_function or is_operation):
             return value
-        if id(value) not in copies:
+        if id(value) not in self.copies:
             if is_function:
-                copy(value, wrap)
+                self.copy(value, self.wrap)
             else:
-                module = copies[id(value)] = ModuleType(value.__name__)
+                module = self.copies[id(value)] = ModuleType(value.__name__)
                 members = (m for m in inspect.getmembers(value) if not m[0].startswith("_"))
-                vars(module).update((name, convert(member)) for name, member in members)
-        return copies[id(value)]
+                vars(module).update((name, self.convert(member)) for name, member in members)
+        return self.copies[id(value)]
 
-    def copy(function: FunctionType, finish: Callable[[FunctionType], Any]) -> Any:
-        scope, code = dict(function.__globals__), function.__code__
-        cells = tuple(CellType(convert(cell.cell_contents)) for cell in function.__closure__ or ())
+    def copy(self, function: FunctionType, finish: Callable[[FunctionType], Any]) -> Any:
+        scope, code = dict(function.__globals__), released.with_present_names(function)
+        cells = tuple(CellType(self.convert(c.cell_contents)) for c in function.__closure__ or ())
         clone = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
-        copies[id(function)] = finish(clone)
-        for name in _names_in(code) & (scope.keys() | names.keys()):
-            scope[name] = convert(names.get(name, scope.get(name)))
+        self.copies[id(function)] = finish(clone)
+        for name in _names_in(code) & (scope.keys() | self.names.keys()):
+            scope[name] = self.convert(self.names.get(name, scope.get(name)))
         return clone
 
-    return copy(getattr(kernel, "py_func", kernel), lambda f: f)
+    def in_turn(self, steps: list[Any]) -> Any:
+        """One function that runs them all. It is a tree, since Numba recurses along a chain."""
+        if len(steps) < 2:
+            return steps[0] if steps else None
+        first, second = (
+            self.in_turn(steps[: len(steps) // 2]),
+            self.in_turn(steps[len(steps) // 2 :]),
+        )
+
+        def both(work: Any, state: Any) -> Any:
+            return second(work, first(work, state))
+
+        return self.wrap(both)
 
 
 def _is_library(module: str | None) -> bool:

@@ -1,11 +1,12 @@
 """Which operands can move as vectors, given their strides and where they start."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
-from ...job import ITEMSIZE, POSITION, Job, Operand
+from ...job import IMMEDIATE, INPUT, ITEMSIZE, OUTPUT, POSITION, RESULT, TALLY, UNUSED, Job, Operand
 from ...layout import dense_strides
-
-STREAMED = ("x", "dy", "out")
+from .operation import operation_of
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,26 @@ class Placed:
 
     job: Job
     remainders: tuple[int, ...]
+    edits: tuple[tuple[str, Any], ...] = ()
 
-    @property
+    @functools.cached_property
+    def operation(self) -> Any:
+        return operation_of(self.job, self.edits)
+
+    @functools.cached_property
     def streamed(self) -> list[Operand]:
         """The operands that carry the traffic."""
-        return [o for o in self.job.operands if o.name in STREAMED] or [self.job.operands[0]]
+        return self.job.sources + [o for o in self.job.having(OUTPUT) if o.dtype != "bool"]
+
+    @property
+    def fetched(self) -> list[Operand]:
+        """The inputs that a strategy may fetch ahead. It leaves any others to the operation."""
+        return self.job.sources[:2]
+
+    @property
+    def tiles(self) -> int:
+        """That a thread holds at once."""
+        return max(len(self.job.sources), getattr(self.operation, "tiles", 1))
 
     @property
     def itemsize(self) -> int:
@@ -46,9 +62,9 @@ class Placed:
 
     def access(self, operand: Operand, width: int, pack: int) -> str:
         """See `Format.access`."""
-        if pack > 1:
+        if pack > 1 and not self.is_shared(operand):
             return "aligned"
-        if width == 1 or operand.row != (1,):
+        if width == 1 or operand.row != (1,) or operand.per_row or operand.role == TALLY:
             return "strided"
         size = ITEMSIZE[operand.dtype]
         grain = 4 if operand.dtype == POSITION else min(width, 16 // size)
@@ -58,41 +74,48 @@ class Placed:
             (a - b) % grain for a, b in zip(ours, anchors, strict=True)
         ):
             return "aligned"
-        return "shifted" if width * size == 16 and operand.name != "out" else "strided"
+        return "shifted" if width * size == 16 and operand.role != OUTPUT else "strided"
 
     def lies_across(self) -> bool:
         """Whether neighbouring rows lie closer together than neighbouring columns."""
         x = self.streamed[0]
         return 0 < abs(x.batch[-1]) < abs(x.row[-1])
 
-    def packs(self, pack: int) -> bool:
-        """Whether one aligned vector can hold a column of `pack` neighbouring rows."""
-        return pack * self.itemsize <= 16 and all(
-            operand.name in STREAMED
-            and operand.batch[-1] == 1
-            and not any(
-                n % pack
-                for n in (
-                    self.phase(operand),
-                    self.job.batch[-1],
-                    *operand.batch[:-1],
-                    *(operand.row if self.job.columns > 1 else ()),
-                )
-            )
-            for operand in self.job.operands
+    def is_shared(self, operand: Operand) -> bool:
+        """Whether one load serves neighbouring rows, and costs little beside their vectors."""
+        broadcast = (
+            operand.role == INPUT and operand not in self.job.sources and not operand.batch[-1]
+        )
+        return (
+            broadcast or operand.role == UNUSED or (operand.per_row and operand.dtype in IMMEDIATE)
         )
 
+    def packs(self, pack: int) -> bool:
+        """Whether one aligned vector can hold a column of `pack` neighbouring rows."""
+        job = self.job
+
+        def in_vectors(operand: Operand) -> bool:
+            along = operand.row if job.columns > 1 else ()
+            places = self.phase(operand), job.batch[-1], *operand.batch[:-1], *along
+            moves = operand.role in (INPUT, OUTPUT, RESULT) and "float" in operand.dtype
+            fits = pack * ITEMSIZE[operand.dtype] <= 16 and not any(n % pack for n in places)
+            return moves and fits and operand.batch[-1] == 1
+
+        by_row = not isinstance(job.operation, str) and job.operation.uses(
+            "is_inside", "is_column", "zero_rows"
+        )
+        return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
+
     def parks(self, width: int, pack: int) -> bool:
-        """Whether `x` and `dy` are of one type, in vectors that asynchronous copies can move."""
-        inputs = [o for o in self.job.operands if o.name in ("x", "dy")]
-        aligned = all(self.access(o, width, pack) == "aligned" for o in inputs)
-        sizes = {width * pack * ITEMSIZE[o.dtype] for o in inputs}
+        """Whether the fetched inputs are of one size, in vectors that asynchronous copies can move."""
+        aligned = all(self.access(o, width, pack) == "aligned" for o in self.fetched)
+        sizes = {width * pack * ITEMSIZE[o.dtype] for o in self.fetched}
         return aligned and len(sizes) == 1 and min(sizes) >= 4
 
     def stageable(self) -> bool:
         """Whether the rows lie end to end, in one type, and all of each is read and written."""
         job, dtype = self.job, self.streamed[0].dtype
-        if job.accumulate or job.get("lengths") or job.get("causal") or not job.get("x"):
+        if job.accumulate or job.get("lengths") or job.get("causal") or "float" not in dtype:
             return False
         dense = dense_strides((*job.batch, job.columns))[:-1]
         return all(

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...job import ITEMSIZE, Job, Scalars
-from ..temperature import host_heat
-from ..values import Format, Heat, Operand, Work, divisor
+from ... import released
+from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE, Job, Scalars
+from ..temperature import host_temperature
+from ..values import Format, Operand, Temperature, Work, divisor
 
 STREAM, SCRATCH, ADDRESSES = 0, 1, 2  # where these lie among a call's values; its numbers follow
 Numbers = Callable[[Scalars], Sequence[Any]]
@@ -58,24 +59,30 @@ def work_type(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Work", fields)  # type: ignore[misc]
 
 
-def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Work:
+def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited: bool) -> Work:
     operands = {}
-    for place, (name, dtype, *strides) in enumerate(job.operands):
+    for place, (name, dtype, *strides, role) in enumerate(job.operands):
         batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)
+        if role == VALUE and dtype in IMMEDIATE:
+            batch = row = ()
         address: Any = Blank(ADDRESSES + place)
         field = "mask_index" if name == "index" else name  # a tuple has a method of that name
         operands[field] = Operand(address, batch, row, formats[name])
+    if tallies := job.having(TALLY):
+        fields = fields | {"tallies": tuple(operands[each.name] for each in tallies)}
+    if edited:
+        fields = fields | released.operand_aliases(job, operands)
     sizes, row_sizes = (tuple(map(divisor, shape[1:])) for shape in (job.batch, job.row))
     shapes = {"sizes": sizes, "row_sizes": row_sizes, "rows": job.rows, "columns": job.columns}
     fields = operands | shapes | fields
     return work_type(tuple(fields))(**fields)
 
 
-def numbers_of(job: Job) -> tuple[dict[str, Any], Numbers | None]:
+def numbers_of(job: Job, edited: bool) -> tuple[dict[str, Any], Numbers | None]:
     """The fields that come from a call's scalars, and a function that works out their values."""
     fields: dict[str, Any] = {}
     sources: list[Numbers] = []
-    count, compute, columns = ADDRESSES + len(job.operands), job.compute, job.columns
+    count, compute = ADDRESSES + len(job.operands), job.compute
 
     def add(names: str, dtype: str, source: Numbers) -> None:
         for name in names.split():
@@ -88,20 +95,21 @@ def numbers_of(job: Job) -> tuple[dict[str, Any], Numbers | None]:
             "int64",
             lambda s: (_signed(s.seed), _signed(s.offset), s.threshold),
         )
-    if "dropout" in job.operation:
-        add("scale", compute, lambda s: (s.scale,))
-    if job.get("labels"):
-        add("ignore_index", "int64", lambda s: (s.ignore_index,))
-        add(
-            "confidence smoothing floor",
-            compute,
-            lambda s: (1 - s.smoothing, s.smoothing, s.smoothing / s.classes),
-        )
-    if job.smoothed or job.get("gap"):
-        add("per_column", compute, lambda s: (1 / columns,))
+    if edited or isinstance(job.operation, str):
+        for name, (dtype, source) in released.numbers(job).items():
+            add(name, dtype, source)
+    else:
+        if job.operation.uses("keep_scale"):
+            add("scale", compute, lambda s: (s.scale,))
+        if job.operation.uses("is_ignored", "is_counted"):
+            add("ignore_index", "int64", lambda s: (s.ignore_index,))
     if job.scaled and not job.get("temperature"):
-        add(" ".join(Heat._fields), compute, lambda s: host_heat(s.temperature, compute))
-        fields["heat"] = Heat(*map(fields.pop, Heat._fields))
+        add(
+            " ".join(Temperature._fields),
+            compute,
+            lambda s: host_temperature(s.temperature, compute),
+        )
+        fields["temperature"] = Temperature(*map(fields.pop, Temperature._fields))
     if not sources:
         return fields, None
     return fields, lambda scalars: [number for source in sources for number in source(scalars)]

@@ -4,33 +4,51 @@ from typing import Any
 
 import numpy as np
 
-from ...job import ITEMSIZE, Job
+from ...job import ITEMSIZE, TALLY, rounds_of
 from .. import settings
-from ..operations import operation_of
 from ..values import Format
-from .access import STREAMED, Placed
+from .access import Placed
 from .plan import STAGE_VECTORS, Card, Plan, ceil_div
 
 
-def slot_bytes(job: Job, shape: Plan) -> int:
-    return (getattr(operation_of(job), "sums", 0) + 1) * shape.pack * ITEMSIZE[job.compute]
+def slot_bytes(placed: Placed, shape: Plan, operation: Any = None) -> int:
+    """Of a stored summary, by default the last round's."""
+    operation = operation or placed.operation
+    fields = getattr(operation, "sums", 0) + getattr(operation, "peaks", 1)
+    return fields * shape.pack * ITEMSIZE[placed.job.compute]
 
 
-def _vector_bytes(job: Job, shape: Plan) -> int:
-    return shape.width * shape.pack * ITEMSIZE[job.operands[0].dtype]
+def exchange_bytes(placed: Placed, shape: Plan) -> int:
+    """The shared memory in which warps and blocks meet, over all rounds."""
+    rounds = [_round_settings(placed, shape, each) for each in rounds_of(placed.operation)]
+    meets = shape.threads * shape.across > 32
+    return sum(
+        each["WARP_SLOTS"] * meets + each["MAILBOX_BYTES"] * (shape.blocks > 1) for each in rounds
+    )
 
 
-def lot_bytes(job: Job, shape: Plan) -> int:
-    operands = 2 if job.get("dy") else 1
-    return operands * shape.vectors * shape.block_size * _vector_bytes(job, shape)
+def _vector_bytes(placed: Placed, shape: Plan) -> int:
+    return shape.width * shape.pack * ITEMSIZE[placed.fetched[0].dtype]
+
+
+def lot_bytes(placed: Placed, shape: Plan) -> int:
+    return len(placed.fetched) * shape.vectors * shape.block_size * _vector_bytes(placed, shape)
+
+
+def totals_format(placed: Placed, shape: Plan) -> Format:
+    """Of a thread's tallies, in shared memory."""
+    compute = placed.job.compute
+    return Format(
+        compute, compute, min(shape.width, 16 // ITEMSIZE[compute]), 1, "aligned", "generic"
+    )
 
 
 def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
-    formats = {}
+    formats, fetched = {}, placed.fetched
     for operand in placed.job.operands:
-        space, early = "global", {"x": 0, "dy": 1}.get(operand.name, -1)
-        if (shape.strategy == "staged" and operand.name in STREAMED) or (
-            shape.strategy == "parked" and early >= 0
+        space, early = "global", fetched.index(operand) if operand in fetched else -1
+        if (shape.strategy == "staged" and operand.name == "out") or (
+            shape.strategy in ("staged", "parked") and early >= 0
         ):
             space = "generic"
         elif shape.strategy == "split" and operand.name == "out":
@@ -40,71 +58,88 @@ def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
             operand.dtype,
             placed.job.compute,
             shape.width,
-            shape.pack,
+            1 if placed.is_shared(operand) else shape.pack,
             "strided" if operand.name == "offsets" else access,
             space,
             early,
             ampere=card.capability >= (8, 0),
+            per_row=operand.per_row,
         )
     return formats
+
+
+def _lanes(shape: Plan) -> int:
+    return max(1, min(shape.threads, 32 // shape.across))
+
+
+def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, Any]:
+    compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
+    counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
+    return {
+        "OP": operation,
+        "ROUND": len(rounds_of(operation)) - 1,
+        "SUMMARY": Format(compute, compute, pack=shape.pack, space="generic", **counts),
+        "SLOT": slot,
+        "PEAKED": getattr(operation, "peaked", False),
+        "WARP_SLOTS": shape.block_size // _lanes(shape) * slot,
+        "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,
+    }
 
 
 def settings_of(
     name: str, placed: Placed, shape: Plan, formats: dict[str, Format]
 ) -> dict[str, Any]:
-    job, operation = placed.job, operation_of(placed.job)
-    slot, lanes = slot_bytes(job, shape), max(1, min(shape.threads, 32 // shape.across))
+    """Those of the last round. `EARLIER` has what differs in each of the others."""
+    job, operation, lanes = placed.job, placed.operation, _lanes(shape)
+    *earlier, last = (_round_settings(placed, shape, each) for each in rounds_of(operation))
     warps, segmented = shape.threads // lanes, name == "segments.segment_kernel"
     margin = shape.width * any(kind.access == "shifted" for kind in formats.values())
-    peeled = margin or placed.peeled(shape.width) or shape.strategy == "segments"
+    peeled = margin or placed.peeled(shape.width) or job.get("offsets")
     edges = 2 * (shape.width - 1 + margin) if peeled and not segmented else 0
-    index = job.get("index")
-    return {
-        "OP": operation,
-        "FLOAT": Format(job.compute, job.compute, pack=shape.pack),
-        "SUMMARY": Format(
-            job.compute,
-            job.compute,
-            pack=shape.pack,
-            space="generic",
-            sums=getattr(operation, "sums", 0),
-        ),
-        "SLOT": slot,
-        "LOWEST": float(np.finfo(job.compute).min),
-        "PEAKED": getattr(operation, "peaked", False),
-        "REPORTS": hasattr(operation, "report"),
-        "THREADS": shape.threads,
-        "ACROSS": shape.across,
-        "GROUPS": shape.groups,
-        "BLOCKS": shape.blocks,
-        "BLOCK_SIZE": shape.block_size,
-        "LANES": lanes,
-        "WARPS": warps,
-        "WARP_READS": ceil_div(warps, lanes),
-        "SCRATCH_READS": max(8 // shape.pack, 2),
-        "BLOCK_READS": ceil_div(shape.blocks, lanes),
-        "WARP_SLOTS": shape.groups * warps * shape.across * slot,
-        "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,
-        "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * slot,
-        "VECTORS": shape.vectors,
-        "WIDTH": shape.width,
-        "RUN": shape.vectors * shape.width,
-        "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,
-        "PARKED": shape.strategy == "parked",
-        "VECTOR_BYTES": _vector_bytes(job, shape),
-        "LOT": lot_bytes(job, shape),
-        "PACK": shape.pack,
-        "EDGES": ceil_div(edges, shape.threads * shape.blocks),
-        "MARGIN": margin,
-        "FOLDED": len(job.row) > 1,
-        "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),
-        "SHARED_INDEX": bool(index and index.row == (0,)),
-        "COPIES": STAGE_VECTORS,
-        "STAGE_BYTES": STAGE_VECTORS * 16 * shape.block_size,
-        "SEGMENTED": segmented,
-        "SCALED": job.scaled,
-        "SMOOTHED": job.smoothed,
-        "ACCUMULATE": job.accumulate,
-        "LIMITED": "lengths" in formats or "causal" in formats,
-        "MASKED": "mask" in formats or "bias" in formats,
-    } | {flag: flag[4:].lower() in formats for flag in vars(settings) if flag.startswith("HAS_")}
+    index, totals = job.get("index"), totals_format(placed, shape)
+    return (
+        last
+        | {
+            "EARLIER": tuple(tuple(each.items()) for each in earlier),
+            "FLOAT": Format(job.compute, job.compute, pack=shape.pack),
+            "LOWEST": float(np.finfo(job.compute).min),
+            "REPORTS": hasattr(operation, "report"),
+            "THREADS": shape.threads,
+            "ACROSS": shape.across,
+            "GROUPS": shape.groups,
+            "BLOCKS": shape.blocks,
+            "BLOCK_SIZE": shape.block_size,
+            "LANES": lanes,
+            "WARPS": warps,
+            "WARP_READS": ceil_div(warps, lanes),
+            "SCRATCH_READS": max(8 // shape.pack, 2),
+            "BLOCK_READS": ceil_div(shape.blocks, lanes),
+            "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * last["SLOT"],
+            "VECTORS": shape.vectors,
+            "WIDTH": shape.width,
+            "RUN": shape.vectors * shape.width,
+            "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,
+            "PARKED": shape.strategy == "parked",
+            "VECTOR_BYTES": _vector_bytes(placed, shape),
+            "LOT": lot_bytes(placed, shape),
+            "PACK": shape.pack,
+            "EDGES": ceil_div(edges, shape.threads * shape.blocks),
+            "MARGIN": margin,
+            "FOLDED": len(job.row) > 1,
+            "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),
+            "SHARED_INDEX": bool(index and index.row == (0,)),
+            "COPIES": STAGE_VECTORS,
+            "STAGE_BYTES": STAGE_VECTORS * 16 * shape.block_size,
+            "SEGMENTED": segmented,
+            "TWO_INPUTS": len(placed.fetched) > 1,
+            "LONG": shape.strategy == "ragged" and not shape.longest,
+            "TALLY_VECTORS": len(job.having(TALLY)) * shape.vectors * shape.width // totals.width,
+            "TALLY_BYTES": totals.width * ITEMSIZE[job.compute],
+            "SCALED": job.scaled,
+            "SMOOTHED": job.smoothed,
+            "ACCUMULATE": job.accumulate,
+            "LIMITED": "lengths" in formats or "causal" in formats,
+            "MASKED": "mask" in formats or "bias" in formats,
+        }
+        | {flag: flag[4:].lower() in formats for flag in vars(settings) if flag.startswith("HAS_")}
+    )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .access import Placed
-from .plan import Card, Plan, Wish, ceil_div, power_of_two
+from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
@@ -56,37 +56,37 @@ def mostly_ends(placed: Placed) -> bool:
     return placed.peeled(placed.widest()) and placed.job.columns < 8 * placed.widest()
 
 
-def width_of(placed: Placed, wish: Wish) -> int:
+def width_of(placed: Placed, overrides: Overrides) -> int:
     """A short row takes the widest vector that divides it, and so has no ends."""
     width = placed.widest()
-    if wish.width:
-        return min(width, wish.width)
+    if overrides.width:
+        return min(width, overrides.width)
     if mostly_ends(placed):
         while placed.peeled(width):
             width //= 2
     return width
 
 
-def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
+def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     job = placed.job
 
     def demand(width: int, across: int, pack: int) -> Demand:
         pack = pack if pack > 1 and placed.packs(pack) else 1
         across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
-        values = width * pack * (2 if job.get("dy") else 1)
+        values = width * pack * placed.tiles
         registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
         sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
         size, writes = placed.itemsize, bool(job.get("out"))
         return Demand(width, across, pack, sets, vectors, values, size, registers, writes)
 
     if job.columns == 1 and placed.packs(2):  # a vector can only hold neighbouring rows
-        return demand(1, 1, wish.pack or (4 if placed.packs(4) else 2))
+        return demand(1, 1, overrides.pack or (4 if placed.packs(4) else 2))
     if not placed.lies_across():
-        return demand(width_of(placed, wish), 1, 1)
-    if wish.across:
-        return demand(1, wish.across, wish.pack or 2)
+        return demand(width_of(placed, overrides), 1, 1)
+    if overrides.across:
+        return demand(1, overrides.across, overrides.pack or 2)
     # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
-    row = demand(1, 32, wish.pack or (1 if placed.itemsize == 8 else 2))
+    row = demand(1, 32, overrides.pack or (1 if placed.itemsize == 8 else 2))
     if job.columns > 64:
         row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
     most = BLOCK * min(card.cluster, 8)
@@ -97,5 +97,5 @@ def demand_of(placed: Placed, card: Card, wish: Wish) -> Demand:
         row = demand(1, row.across // 2, row.pack)
     if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
         many = row.itemsize == 2 and job.batch[-1] >= 1024  # or one block would merge them all
-        return demand(1, 32, wish.pack or (4 if many and placed.packs(4) else 2))
+        return demand(1, 32, overrides.pack or (4 if many and placed.packs(4) else 2))
     return row

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-STRATEGIES = ("warp", "block", "cluster", "parked", "split", "staged")
+STRATEGIES = ("warp", "block", "cluster", "parked", "split", "staged", "streamed")
 STAGE_VECTORS = 4  # that a thread copies into shared memory
 
 
 class Card(NamedTuple):
     capability: tuple[int, int]
-    processors: int
+    sms: int
 
     @property
     def cluster(self) -> int:
         """The most blocks in a cluster. Only the large data-centre chips go past the portable 8."""
         if self.capability < (9, 0):
             return 1
-        return 16 if self.capability[0] in (9, 10) and self.processors > 100 else 8
+        return 16 if self.capability[0] in (9, 10) and self.sms > 100 else 8
 
     @property
     def shared(self) -> int:
@@ -47,7 +47,11 @@ class Plan:
     across: int = 1
     pack: int = 1
     groups: int = 1
-    steps: int = 1  # chunks that a block splits off or parks; staged rows in turn; borders a warp
+    part_chunks: int = 1  # that a block takes of a split row
+    parked_chunks: int = 1  # that wait in shared memory
+    turns: int = 1  # sets of rows that a block takes, one after another
+    borders: int = 1  # between stretches of sequences, that a warp mends
+    longest: int = 0  # sequence that a team takes
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
 
@@ -56,8 +60,11 @@ class Plan:
         return self.groups * self.threads * self.across
 
 
-class Wish(NamedTuple):
-    """What `forced` overrides. `edits` pairs names with new functions or operations."""
+class Overrides(NamedTuple):
+    """What `forced` overrides. `edits` pairs names with new functions or operations.
+
+    `steps` is the strategy's own count: one of `Plan.part_chunks` and the four after it.
+    """
 
     strategy: str | None = None
     threads: int | None = None
@@ -77,33 +84,33 @@ class Wish(NamedTuple):
         return bool(self.threads or self.vectors or self.blocks)
 
 
-NO_WISH = Wish()
+NO_OVERRIDES = Overrides()
 _RANGES = {"vectors": (1, 128), "registers": (16, 255), "steps": (1, 2**31), "slack": (1, 2**40)}
-wishes = contextvars.ContextVar("wishes", default=NO_WISH)
+overridden = contextvars.ContextVar("overridden", default=NO_OVERRIDES)
 
 
 @contextlib.contextmanager
 def forced(**choices: Any) -> Iterator[None]:
-    """Override the planner, for tests and experiments: see `Wish`.
+    """Override the planner, for tests and experiments: see `Overrides`.
 
     A strategy that cannot hold the row is ignored. Numbers that cannot are a `ValueError`.
     """
-    wish = wishes.get()._replace(**choices)
-    if wish.strategy not in (None, *STRATEGIES):
-        raise ValueError(f"strategy is {wish.strategy!r}, but must be one of {STRATEGIES}")
+    overrides = overridden.get()._replace(**choices)
+    if overrides.strategy not in (None, *STRATEGIES):
+        raise ValueError(f"strategy is {overrides.strategy!r}, but must be one of {STRATEGIES}")
     for name in ("threads", "blocks", "width", "across", "pack", "block_size"):
-        value = getattr(wish, name)
+        value = getattr(overrides, name)
         if value is not None and value not in [1 << n for n in range(11)]:
             raise ValueError(f"{name} is {value}, but must be a power of two up to 1024")
     for name, (low, high) in _RANGES.items():
-        value = getattr(wish, name)
+        value = getattr(overrides, name)
         if value is not None and not low <= value <= high:
             raise ValueError(f"{name} is {value}, but must lie in [{low}, {high}]")
-    token = wishes.set(wish)
+    token = overridden.set(overrides)
     try:
         yield
     finally:
-        wishes.reset(token)
+        overridden.reset(token)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ...job import ITEMSIZE, TALLY
 from .. import settings
 from ..values import Format, Operand, Work, divisor
 from .access import Placed
 from .argument import SCRATCH, Blank, Numbers, numbers_of, transform, work_of
-from .constants import formats_of, lot_bytes, settings_of, slot_bytes
-from .plan import NO_WISH, Card, Plan, Wish, ceil_div
+from .constants import formats_of, lot_bytes, settings_of, slot_bytes, totals_format
+from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div
 from .planner import plan
 
 
@@ -58,9 +59,10 @@ class _Step(NamedTuple):
     shared: int = 0
 
 
-def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
-    job, chosen = placed.job, plan(placed, card, wish)
-    blanks, numbers = numbers_of(job)
+def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Program:
+    placed = replace(placed, edits=overrides.edits) if overrides.edits else placed
+    job, chosen = placed.job, plan(placed, card, overrides)
+    blanks, numbers = numbers_of(job, bool(overrides.edits))
     steps, scratch, zeroed = _steps(placed, chosen)
 
     def launch(step: _Step) -> Launch:
@@ -71,7 +73,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
         constants = settings_of(step.name, placed, shape, formats)
         if constants["EDGES"]:
             fields |= {"phase": placed.phase(placed.anchor), "phases": placed.anchor.batch}
-        work = work_of(job, formats, fields)
+        work = work_of(job, formats, fields, bool(overrides.edits))
         kernel = Kernel(
             step.name,
             tuple(constants.items()),
@@ -80,7 +82,7 @@ def build(placed: Placed, card: Card, wish: Wish = NO_WISH) -> Program:
             shape.block_size,
             shape.registers,
             card.capability,
-            wish.edits,
+            overrides.edits,
         )
         return Launch(kernel, step.grid, shape.blocks, step.shared, work)
 
@@ -91,17 +93,26 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
     """The launches, the bytes of scratch memory, and how many of those must start as 0."""
     job, sets = placed.job, ceil_div(placed.job.rows, shape.across * shape.pack)
     chunks = ceil_div(max(job.columns // shape.width, 1), shape.threads * shape.vectors)
-    grid, steps = ceil_div(sets, shape.groups) * shape.blocks, {"steps": shape.steps}
+    grid = ceil_div(sets, shape.groups) * shape.blocks
     match shape.strategy:
         case "split":
             return _split(placed, shape, sets, chunks)
         case "segments":
             return _segments(placed, shape, sets)
         case "parked":
-            shared = shape.steps * lot_bytes(job, shape)
-            step = _Step("parked.parked_kernel", shape, grid, steps, shared)
+            shared = shape.parked_chunks * lot_bytes(placed, shape)
+            step = _Step(
+                "parked.parked_kernel", shape, grid, {"steps": shape.parked_chunks}, shared
+            )
         case "staged":
-            step = _Step("staged.staged_kernel", shape, ceil_div(grid, shape.steps), steps)
+            grid = ceil_div(grid, shape.turns)
+            step = _Step("staged.staged_kernel", shape, grid, {"steps": shape.turns})
+        case "streamed":
+            step = _Step("streamed.streamed_kernel", shape, grid, {})
+        case "ragged":
+            return _ragged(placed, shape, sets), 0, 0
+        case "tallied":
+            step = _tallied(placed, shape)
         case "pointwise":
             grid = ceil_div(sets * chunks, shape.groups)
             step = _Step("pointwise.pointwise_kernel", shape, grid, {"parts": divisor(chunks)})
@@ -111,14 +122,34 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
 
 
 def _split(placed: Placed, shape: Plan, sets: int, chunks: int) -> tuple[list[_Step], int, int]:
-    job, parts = placed.job, ceil_div(chunks, shape.steps)
+    job, parts = placed.job, ceil_div(chunks, shape.part_chunks)
     pieces, zeroed = sets * parts, ceil_div(sets, 4) * 16
-    part_bytes = shape.steps * lot_bytes(job, shape)
+    part_bytes = shape.part_chunks * lot_bytes(placed, shape)
     lag = min(parts + shape.slack // part_bytes, pieces) if job.get("out") else 0
-    fields = {"parts": divisor(parts), "steps": shape.steps, "pieces": pieces, "lag": lag}
+    fields = {"parts": divisor(parts), "steps": shape.part_chunks, "pieces": pieces, "lag": lag}
     fields |= {"scratch": Blank(SCRATCH), "zeroed": zeroed}
-    scratch = zeroed + sets * (parts + 1) * shape.across * slot_bytes(job, shape)
+    scratch = zeroed + sets * (parts + 1) * shape.across * slot_bytes(placed, shape)
     return [_Step("split.split_kernel", shape, pieces + lag, fields)], scratch, zeroed
+
+
+def _tallied(placed: Placed, shape: Plan) -> _Step:
+    job, size = placed.job, ITEMSIZE[placed.job.compute]
+    totals = Operand(0, (), (size,), totals_format(placed, shape))
+    shared = len(job.having(TALLY)) * shape.vectors * shape.width * shape.block_size * size
+    fields = {"steps": shape.turns, "teams": job.teams, "totals": totals}
+    return _Step("tallied.tallied_kernel", shape, job.teams // shape.groups, fields, shared)
+
+
+def _ragged(placed: Placed, shape: Plan, sets: int) -> list[_Step]:
+    job, name = placed.job, "ragged.ragged_kernel"
+    fields = {"sets": divisor(sets), "sequences": job.sequences, "longest": shape.longest}
+    block = replace(shape, threads=256 // shape.across, groups=1, longest=0)
+    stretches = (job.columns - 1) // shape.longest if job.sequences else 0
+    steps = [
+        _Step(name, shape, ceil_div(job.sequences * sets, shape.groups), fields),
+        _Step(name, block, stretches * sets, fields),
+    ]
+    return [step for step in steps if step.grid]
 
 
 def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int, int]:
@@ -134,13 +165,15 @@ def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int,
         "sequences": job.sequences,
     }
     block = replace(shape, threads=128, across=1)
-    width, lanes = placed.widest() if shape.across == 1 else 1, 32 // shape.across // shape.steps
-    teams = replace(shape, threads=lanes, groups=4 * shape.steps, width=width, vectors=16 // width)
+    width, lanes = placed.widest() if shape.across == 1 else 1, 32 // shape.across // shape.borders
+    teams = replace(
+        shape, threads=lanes, groups=4 * shape.borders, width=width, vectors=16 // width
+    )
     steps = [
         _Step("segments.border_kernel", block, ceil_div(parts + 1, block.block_size), fields),
         _Step("segments.segment_kernel", shape, parts * sets, fields),
         _Step("segments.link_kernel", block, (parts - 1) // settings.NEAR * job.rows, fields),
         _Step("segments.mend_kernel", teams, ceil_div((parts - 1) * sets, teams.groups), fields),
     ]
-    scratch = (parts + 1) * 24 + parts * job.rows * 2 * slot_bytes(job, shape)
+    scratch = (parts + 1) * 24 + parts * job.rows * 2 * slot_bytes(placed, shape)
     return [step for step in steps if step.grid], scratch, 0

@@ -2,7 +2,7 @@
 
 from .access import Placed
 from .demand import BLOCK, FULL_TILE, TILE, Demand
-from .plan import Card, Plan, Wish, ceil_div, power_of_two
+from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 
 BUSY = 256  # threads to a processor, below which rows are spread thinner
 
@@ -13,21 +13,21 @@ def rounded(vectors: int) -> int:
     return ceil_div(vectors, step) * step
 
 
-def in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
-    threads, blocks = _team(placed, row, card, wish)
-    if wish.vectors:
-        team = power_of_two(ceil_div(row.vectors, wish.vectors))
-        most = wish.threads or max(threads, 8 * row.warp)
-        blocks = wish.blocks or max(min(team // most, card.cluster), 1)
+def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
+    threads, blocks = _team(placed, row, card, overrides)
+    if overrides.vectors:
+        team = power_of_two(ceil_div(row.vectors, overrides.vectors))
+        most = overrides.threads or max(threads, 8 * row.warp)
+        blocks = overrides.blocks or max(min(team // most, card.cluster), 1)
         threads = max(team // blocks, 1)
-    elif wish.threads:
-        blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * wish.threads))
-    elif wish.blocks:
-        threads = max(threads * blocks // wish.blocks, row.warp)
-    threads, blocks = wish.threads or threads, wish.blocks or blocks
-    vectors = wish.vectors or rounded(ceil_div(row.vectors, threads * blocks))
+    elif overrides.threads:
+        blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * overrides.threads))
+    elif overrides.blocks:
+        threads = max(threads * blocks // overrides.blocks, row.warp)
+    threads, blocks = overrides.threads or threads, overrides.blocks or blocks
+    vectors = overrides.vectors or rounded(ceil_div(row.vectors, threads * blocks))
     tile = vectors * row.registers
-    if tile > (row.room if blocks > 1 else FULL_TILE) and not wish.sets_shape:
+    if tile > (row.room if blocks > 1 else FULL_TILE) and not overrides.sets_shape:
         return None
     if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
         raise ValueError(
@@ -39,7 +39,7 @@ def in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | 
         reason = "the row needs the registers of several blocks"
         return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
     block = 256 if vectors * row.size < 16 else 128  # blocks can only be started so fast
-    groups = max((wish.block_size or block) // (threads * row.across), 1)
+    groups = max((overrides.block_size or block) // (threads * row.across), 1)
     name = "block" if threads > row.warp else "warp"
     reason = f"a {name} can hold the row"
     return row.plan(name, reason, threads, vectors, groups=groups, registers=cap)
@@ -47,7 +47,7 @@ def in_registers(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | 
 
 def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> int:
     """A limit on registers, where the compiler would take a few too many for one more block."""
-    if row.width == 1 or any(map(placed.job.get, ("dy", "mask", "bias", "index"))):
+    if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
         two_suffice = tile == FULL_TILE and blocks <= 4 and not placed.peeled(row.width)
@@ -64,7 +64,7 @@ def _to_read_lines(row: Demand) -> int:
     return min(power_of_two(row.vectors), 16 if row.itemsize == 4 and row.vectors >= 32 else 8)
 
 
-def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int]:
+def _team(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[int, int]:
     """The threads of a block, and the blocks, that share a row."""
     team = power_of_two(ceil_div(row.vectors * row.registers, TILE))
     if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
@@ -73,13 +73,13 @@ def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int
         if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         team = max(team, _to_read_lines(row))
-    busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
+    busy = power_of_two(ceil_div(card.sms * BUSY, row.sets * row.across))
     team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
-    if wish.strategy == "warp":
+    if overrides.strategy == "warp":
         return min(team, warp), 1
-    if wish.strategy == "block":
+    if overrides.strategy == "block":
         return max(min(team, 16 * warp), 2 * warp), 1
-    if card.cluster == 1 or (row.held <= BLOCK and wish.strategy != "cluster"):
+    if card.cluster == 1 or (row.held <= BLOCK and overrides.strategy != "cluster"):
         return min(team, 16 * warp), 1
     overflows = row.itemsize > 2 and row.held > card.cluster * 256 * row.room
     threads = max(min(team // 2, (16 if overflows else 8) * warp), warp)

@@ -7,10 +7,10 @@ from math import gcd
 from typing import Any
 
 from ...arrays import Array, Layout, allocator
-from ...job import Job, Runner, Scalars
-from ..planning.access import STREAMED, Placed
+from ...job import IMMEDIATE, INPUT, OUTPUT, Job, Runner, Scalars
+from ..planning.access import Placed
 from ..planning.argument import SCRATCH
-from ..planning.plan import NO_WISH, Wish, wishes
+from ..planning.plan import NO_OVERRIDES, Overrides, overridden
 from ..planning.program import build
 from .memory import device, keep_for_replay
 
@@ -18,24 +18,26 @@ from .memory import device, keep_for_replay
 def prepare(job: Job, like: Layout) -> Runner:
     gpu, stream_of, address_of = device(like.device), like.kind.stream, like.kind.address
     if job.columns == 1:  # any stride will do, and 1 lets such rows pass as contiguous
-        operands = (o._replace(row=(1,)) if o.name in STREAMED else o for o in job.operands)
+        operands = (o._replace(row=(1,)) if o.role in (INPUT, OUTPUT) else o for o in job.operands)
         job = replace(job, operands=tuple(operands))
 
     @functools.lru_cache(maxsize=16)
-    def variant(wish: Wish, remainders: tuple[int, ...]) -> tuple[Any, ...]:
-        program = build(Placed(job, remainders), gpu.card, wish)
+    def variant(overrides: Overrides, remainders: tuple[int, ...]) -> tuple[Any, ...]:
+        program = build(Placed(job, remainders), gpu.card, overrides)
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
 
+    count = sum(not (o.per_row and o.dtype in IMMEDIATE) for o in job.operands)  # numbers come last
     usual = None  # the variant for aligned operands
 
     def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
         nonlocal usual
-        if wishes.get() is NO_WISH and gcd(16, *addresses) == 16:
-            usual = usual or variant(NO_WISH, (0,) * len(addresses))
+        places = addresses[:count]
+        if overridden.get() is NO_OVERRIDES and gcd(16, *places) == 16:
+            usual = usual or variant(NO_OVERRIDES, (0,) * count)
             queue, numbers, allocate = usual
         else:
-            queue, numbers, allocate = variant(wishes.get(), tuple([a & 15 for a in addresses]))
+            queue, numbers, allocate = variant(overridden.get(), tuple([a & 15 for a in places]))
         values = [stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)

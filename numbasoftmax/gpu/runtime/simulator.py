@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ... import arrays
-from ...job import ITEMSIZE, POSITION
+from ...job import IMMEDIATE, ITEMSIZE, TALLY
 from ...layout import extent
 from .. import toolchain  # noqa: F401  (toolchain must load before numba.cuda)
 from ..compiling.compiler import source
@@ -66,7 +66,7 @@ class _Shared:
     def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
         caller = sys._getframe(1)
         kind = getattr(dtype, "name", dtype)  # a Numba type has the name of its NumPy type
-        return machine.shared_array((caller.f_code, caller.f_lasti), shape, kind)
+        return machine.shared_array((id(caller.f_globals), caller.f_lasti), shape, kind)
 
 
 class _Cuda(FakeCUDAModule):
@@ -152,7 +152,9 @@ DEVICES["simulator"] = Simulator()
 def _regions(program: Program, values: list[Any]) -> list[machine.Region]:
     job, regions = program.placed.job, [(values[SCRATCH], values[SCRATCH] + program.scratch)]
     for operand, address in zip(job.operands, values[ADDRESSES:], strict=False):
-        row = (job.sequences + 1,) if operand.name == "offsets" else job.row
+        row = (job.sequences,) if job.get("offsets") and operand.per_row else job.row
+        if operand.name == "offsets" or operand.role == TALLY:
+            row = (job.teams * job.columns if operand.role == TALLY else job.sequences + 1,)
         low, high = extent(job.batch + row, operand.batch + operand.row, ITEMSIZE[operand.dtype])
-        regions += [(address + low, address + high)] * (operand.dtype != POSITION)
+        regions += [(address + low, address + high)] * (operand.dtype not in IMMEDIATE)
     return regions

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..grid import row_and_thread, thread_index
 from ..hooks import store_cut_off, store_result
-from ..instructions import address_of, get, parked_wait
+from ..instructions import address_of, fetched, get, parked_wait
 from ..reduce import across_row, join_cluster, merge
-from ..settings import CHUNK, HAS_DY, HAS_OUT, LIMITED, LOT, OP, REPORTS, SUMMARY, VECTOR_BYTES
+from ..settings import CHUNK, HAS_OUT, LIMITED, LOT, OP, REPORTS, SUMMARY, TWO_INPUTS, VECTOR_BYTES
 from ..tile import cover, locate, park
 from ..toolchain import cuda
 from ..values import Row, Span, Work
@@ -26,9 +26,9 @@ def parked_kernel(work: Work) -> None:
     chunks = (row.length + CHUNK - 1) // CHUNK
     for chunk in range(min(chunks, work.steps)):
         span = chunk_span(work, row, thread, chunk, lot)
-        park(work, work.x, span)
-        if HAS_DY:
-            park(work, work.dy, span)
+        park(work, fetched(work, 0), span)
+        if TWO_INPUTS:
+            park(work, fetched(work, 1), span)
     if LIMITED:
         for chunk in range((work.columns - row.length + CHUNK - 1) // CHUNK):
             store_cut_off(work, row, thread, chunk)

@@ -21,6 +21,7 @@ from ..instructions import (
     arange,
     divide,
     element,
+    fetched,
     fold_sum,
     get,
     load,
@@ -40,7 +41,6 @@ from ..settings import (
     ACROSS,
     BLOCK_SIZE,
     GROUPS,
-    HAS_DY,
     LANES,
     NEAR,
     OP,
@@ -50,6 +50,7 @@ from ..settings import (
     SLOT,
     SUMMARY,
     THREADS,
+    TWO_INPUTS,
     VECTORS,
     WARP_SLOTS,
     WIDTH,
@@ -84,11 +85,8 @@ def offsets_at(work: Work, places: Tile, inside: Tile) -> Tile:
     return load(work.offsets, work.offsets.address + places * pitch(work.offsets), inside, 0)
 
 
-def border_kernel(work: Work) -> None:
-    number = block_index() * BLOCK_SIZE + thread_index()
-    if number > work.parts:
-        return
-    target = min(number * work.stretch.size, work.columns)
+def first_from(work: Work, target: int) -> int:
+    """The first of the offsets that is `target` or more."""
     low, high = 0, work.sequences + 1
     while low < high:
         step = (high - low + PROBES - 1) // PROBES
@@ -96,7 +94,15 @@ def border_kernel(work: Work) -> None:
         below = (offsets_at(work, places, places < high) < target) & (places < high)
         low += scalar(fold_sum(below)) * step
         high = min(high, low + step - 1)
-    start, end = 0, work.columns
+    return low
+
+
+def border_kernel(work: Work) -> None:
+    number = block_index() * BLOCK_SIZE + thread_index()
+    if number > work.parts:
+        return
+    target = min(number * work.stretch.size, work.columns)
+    low, start, end = first_from(work, target), 0, work.columns
     if low > 0:
         start = max(0, min(scalar(offsets_at(work, low - 1, True)), target))
     if low <= work.sequences:
@@ -111,16 +117,16 @@ def segment_kernel(work: Work) -> None:
     (stretch, heads), thread = divide(block_index(), work.sets), thread_index() // ACROSS
     row = locate(work, heads * ACROSS + thread_index() % ACROSS)
     first = (stretch * THREADS + thread) * RUN
-    x = dy = load_run(work, work.x, row, first)  # first, so that they arrive behind the offsets
-    if HAS_DY:
-        dy = load_run(work, work.dy, row, first)
+    x = second = load_run(work, fetched(work, 0), row, first)  # to arrive behind the offsets
+    if TWO_INPUTS:
+        second = load_run(work, fetched(work, 1), row, first)
     low, high = border(work, stretch, SEQUENCE), border(work, stretch + 1, SEQUENCE)
     _, head_end, tail_start, end = open_ends(work, stretch)
     if head_end == end:  # inside one long sequence
-        before = after = across_row(row, OP.summarise(work, Run(row, (x, dy), False))[1])
+        before = after = across_row(row, OP.summarise(work, Run(row, (x, second), False))[1])
     else:
         marks = mark_starts(work, stretch, low, high, thread)
-        run = Run(row, (x, dy), (marks & word(1 << arange(RUN))) != 0)
+        run = Run(row, (x, second), (marks & word(1 << arange(RUN))) != 0)
         values, before, after = finish_run(work, run, marks, thread)
         store_run(work, row, first, head_end, min(tail_start, row.length), values)
     if row.live and thread == 0:

@@ -7,8 +7,18 @@ copies them back.
 import numpy as np
 
 from ..grid import block_index, thread_index
-from ..instructions import address_of, arange, copy_vectors, load, narrow, pitch, redirect, store
-from ..settings import BLOCK_SIZE, COPIES, GROUPS, HAS_DY, HAS_OUT, STAGE_BYTES, THREADS
+from ..instructions import (
+    address_of,
+    arange,
+    copy_vectors,
+    fetched,
+    load,
+    narrow,
+    pitch,
+    redirect,
+    store,
+)
+from ..settings import BLOCK_SIZE, COPIES, GROUPS, HAS_OUT, STAGE_BYTES, THREADS, TWO_INPUTS
 from ..toolchain import cuda
 from ..values import Operand, Work
 from .rows import whole_row
@@ -17,20 +27,21 @@ from .rows import whole_row
 def staged_kernel(work: Work) -> None:
     first = block_index() * work.steps * GROUPS
     end = min(first + work.steps * GROUPS, work.rows)
-    skipped, size = first * work.x.batch[-1], (end - first) * work.x.batch[-1]
-    stage = dy_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
-    copy(work.x, stage, work.x.address + skipped, size)
-    if HAS_DY:
-        dy_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
-        copy(work.x, dy_stage, work.dy.address + skipped, size)
+    x = fetched(work, 0)
+    skipped, size = first * x.batch[-1], (end - first) * x.batch[-1]
+    stage = second_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
+    copy(x, stage, x.address + skipped, size)
+    if TWO_INPUTS:
+        second_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
+        copy(x, second_stage, fetched(work, 1).address + skipped, size)
     cuda.syncthreads()
-    staged = redirect(work, stage - skipped, dy_stage - skipped)
+    staged = redirect(work, stage - skipped, second_stage - skipped)
     while first < end:  # the bookkeeping of a `range` would show beside rows this short
         whole_row(staged, first + thread_index() // THREADS, thread_index() % THREADS)
         first += GROUPS
     if HAS_OUT:
         cuda.syncthreads()
-        copy(work.x, work.out.address + skipped, stage, size)
+        copy(x, work.out.address + skipped, stage, size)
 
 
 def copy(like: Operand, target: int, source: int, size: int) -> None:

@@ -42,7 +42,7 @@ def _library(variant: Library, x: Any, device: Device, options: Mapping[str, Any
     from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 
     function = getattr(ns, variant.operation or "softmax")
-    with device.active(), forced(**variant.wish()):
+    with device.active(), forced(**variant.overrides()):
         if device.kind == "simulator":
             result = function(SimulatedArray(x), **options)
         else:

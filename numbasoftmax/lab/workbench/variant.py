@@ -115,7 +115,7 @@ class Library(Variant):
     def tuned(self, **settings: Any) -> Self:
         return replace(super().tuned(**settings), device="gpu")
 
-    def wish(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, Any]:
         """What `plan.forced` needs, for the public functions to run this variant on a GPU."""
         edits = tuple((edit.__name__, edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
@@ -129,13 +129,13 @@ class Library(Variant):
             hosts = [(n, a) for n, a in vars(inputs).items() if isinstance(a, np.ndarray)]
             arrays: Any = {name: SimulatedArray(array) for name, array in hosts}
             inputs = replace(inputs, **arrays)
-        plain, wish = LIBRARY[0].prepare(inputs), self.wish()
+        plain, overrides = LIBRARY[0].prepare(inputs), self.overrides()
         if not self.device and not simulated:
             return plain
 
         def call() -> Any:
             try:
-                with plan.forced(**wish):
+                with plan.forced(**overrides):
                     return plain().host if simulated else plain()
             except ValueError as error:
                 if is_refusal(error):
@@ -160,7 +160,7 @@ class Library(Variant):
             LIBRARY[0].prepare(Inputs(case, Simulator(), x, **extra))()
 
         x = phantom.Phantom(case.shape, case.dtype)
-        with plan.forced(**self.wish()):
+        with plan.forced(**self.overrides()):
             programs = phantom.programs(call, x, card=card)
         launches = [launch for program in programs for launch in program.launches]
         return [Code(n.kernel.block_size, partial(link, n.kernel), n.shared) for n in launches]
@@ -188,7 +188,7 @@ def function(body: Any = None, /, *, device: str = "cpu", operation: str = "soft
 def library(*edits: Any, name: str = "", operation: str | None = None, **settings: Any) -> Library:
     """The library's GPU code, with functions or operations replaced by `edits` of the same names.
 
-    The settings override the planner: those of `plan.Wish`, such as `threads` and `vectors`.
+    The settings override the planner: those of `plan.Overrides`, such as `threads` and `vectors`.
     """
     from numbasoftmax.lab.workbench.parts import library_parts
 
@@ -196,7 +196,7 @@ def library(*edits: Any, name: str = "", operation: str | None = None, **setting
     for edit in edits:
         if getattr(edit, "__name__", None) not in library_parts():
             raise ValueError(f"{edit!r} replaces nothing: an edit keeps the name of its original")
-    free = dict.fromkeys(field for field in plan.Wish._fields if field != "edits")
+    free = dict.fromkeys(field for field in plan.Overrides._fields if field != "edits")
     label = f"{OURS} edited" if edits else OURS
     variant = Library(label, "gpu" if edits else None, operation, free, edits=edits)
     variant = variant.tuned(**settings) if settings else variant

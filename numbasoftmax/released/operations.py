@@ -1,16 +1,83 @@
-"""Cross-entropy, and the small reductions around it."""
+"""What the cells that 0.1.0 forked import from its hand-written operations, as it was then.
+
+The library's own are generated from `formulas/`. These run only as part of such a cell.
+"""
 
 import math
 
-from ..hooks import load_logits
-from ..instructions import constant, maximum, reciprocal, scalar, tile_max, tile_sum, where
-from ..settings import FLOAT, HAS_GAP, HAS_LABELS, HAS_PEAK, HAS_WEIGHT, LOWEST, SMOOTHED
-from ..temperature import exp_tempered
-from ..tile import is_column, load, may_hold, present, row_value, set_row_value
-from ..values import Row, Span, Summary, Sums, Tile, Work
-from .forward import LogSoftmax, log_total
+from ..gpu.hooks import load_logits, log_total
+from ..gpu.instructions import constant, maximum, reciprocal, scalar, tile_max, tile_sum, where
+from ..gpu.philox import is_kept
+from ..gpu.settings import (
+    FLOAT,
+    HAS_GAP,
+    HAS_INDEX,
+    HAS_LABELS,
+    HAS_PEAK,
+    HAS_WEIGHT,
+    LOWEST,
+    SMOOTHED,
+)
+from ..gpu.temperature import exp_tempered, tempered
+from ..gpu.tile import is_column, load, may_hold, present, row_value, set_row_value
+from ..gpu.values import Row, Span, Summary, Sums, Tile, Work
 
 Held = tuple[Tile, Tile, int, Tile]  # exponentials, their peak, the label, and the row's weight
+
+
+class Softmax:
+    sums, peaked, masked = 1, True, 0.0
+
+    @staticmethod
+    def summarise(work: Work, span: Span) -> tuple[tuple[Tile, Tile], Summary]:
+        logits = load_logits(work, span)
+        peak = maximum(tile_max(logits, span), LOWEST)
+        exps = exp_tempered(logits - peak, span.row)
+        return (exps, peak), (peak, (tile_sum(exps, span),))
+
+    @staticmethod
+    def rebase(row: Row, summary: Summary, peak: Tile) -> Sums:
+        own_peak, (total,) = summary
+        return (total * exp_tempered(own_peak - peak, row),)
+
+    @staticmethod
+    def finish(work: Work, span: Span, held: tuple[Tile, Tile], summary: Summary) -> Tile:
+        (exps, own_peak), (peak, (total,)) = held, summary
+        factor = exp_tempered(own_peak - peak, span.row) * reciprocal(total)
+        if HAS_WEIGHT:
+            factor = factor * row_value(work, work.weight, span.row.number)
+        if HAS_INDEX:
+            return where(is_kept(work, span), exps * (factor * work.scale), 0.0)
+        return exps * factor
+
+
+class LogSoftmax:
+    """One exponential an element, for the sum alone: the result comes from the logits.
+
+    Near 0 the result is `-log(1 + rest)`, where `rest` sums all but the maximum. `total` would
+    round `rest` away, so both are kept.
+    """
+
+    sums, peaked, masked = 2, True, -math.inf
+
+    @staticmethod
+    def summarise(work: Work, span: Span) -> tuple[Tile, Summary]:
+        logits = load_logits(work, span)
+        peak = maximum(tile_max(logits, span), LOWEST)
+        exps = exp_tempered(logits - peak, span.row)
+        rest = tile_sum(where(logits == peak, 0.0, exps), span)
+        return logits, (peak, (tile_sum(exps, span), rest))
+
+    @staticmethod
+    def rebase(row: Row, summary: Summary, peak: Tile) -> Sums:
+        own_peak, (total, rest) = summary
+        lowered = total * exp_tempered(own_peak - peak, row)
+        return where(own_peak == peak, (total, rest), lowered)
+
+    @staticmethod
+    def finish(work: Work, span: Span, logits: Tile, summary: Summary) -> Tile:
+        peak, (total, rest) = summary
+        return tempered(logits - peak, span.row) - log_total(total, rest)
 
 
 class CrossEntropy:
@@ -53,26 +120,6 @@ class CrossEntropy:
             set_row_value(work, work.gap, row, sums[3])
 
 
-class SmoothedCrossEntropy(CrossEntropy):
-    """Two more sums: `mean(peak - x)`, and the share of the columns that it has seen."""
-
-    sums = 5
-
-    @staticmethod
-    def summarise(work: Work, span: Span) -> tuple[Held, Summary]:
-        logits = load_logits(work, span)
-        held, (peak, (total, rest, picked)) = summarise_logits(work, span, logits)
-        gap = tile_sum(where(present(span), (peak - logits) * work.per_column, 0.0), span)
-        share = tile_sum(where(present(span), work.per_column, 0.0), span)
-        return held, (peak, (total, rest, picked, gap, share))
-
-    @staticmethod
-    def rebase(row: Row, summary: Summary, peak: Tile) -> Sums:
-        own_peak, (_, _, _, gap, share) = summary
-        total, rest, picked = CrossEntropy.rebase(row, summary, peak)
-        return total, rest, picked, gap + where(share > 0, (peak - own_peak) * share, 0.0), share
-
-
 def summarise_logits(work: Work, span: Span, logits: Tile) -> tuple[Held, Summary]:
     label, picked, weight = 0, constant(0.0, FLOAT), constant(1.0, FLOAT)
     if HAS_WEIGHT:
@@ -97,31 +144,8 @@ def less_target(work: Work, span: Span, gradient: Tile, label: int, weight: Tile
     return gradient
 
 
-class Total:
-    sums, peaked, masked = 1, False, 0.0
-
+class Normalise:
     @staticmethod
-    def summarise(work: Work, span: Span) -> tuple[int, Summary]:
-        return 0, (constant(0.0, FLOAT), (tile_sum(load(work, work.x, span, 0.0), span),))
-
-    @staticmethod
-    def report(work: Work, row: Row, summary: Summary) -> None:
-        _, (total,) = summary
-        if HAS_WEIGHT:
-            total = total * row_value(work, work.weight, row.number)
-        set_row_value(work, work.result, row, total)
-
-
-class LabelWeight:
-    sums, peaked, masked = 1, False, 0.0
-
-    @staticmethod
-    def summarise(work: Work, span: Span) -> tuple[int, Summary]:
-        counted = (load(work, work.labels, span, 0) != work.ignore_index) & present(span)
-        ones = where(counted, constant(1.0, FLOAT), 0.0)
-        return 0, (constant(0.0, FLOAT), (tile_sum(ones, span),))
-
-    @staticmethod
-    def report(work: Work, row: Row, summary: Summary) -> None:
-        _, (count,) = summary
-        set_row_value(work, work.result, row, 1 / count)
+    def compute(work: Work, span: Span) -> Tile:
+        logits, number = load(work, work.x, span, 0.0), span.row.number
+        return logits - row_value(work, work.peak, number) - row_value(work, work.log_total, number)

@@ -1,0 +1,225 @@
+"""An operation as the source of the classes that `operations.py` describes."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from ...graph.nodes import Node, ordered
+from ...graph.primitives import PRIMITIVES
+from ...graph.rounds import Operation, is_hook, is_summary, settled
+from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
+from ...graph.tracing import TooLarge
+from ..spec import MOST_FIELDS, MOST_SUMS
+
+_VOCABULARY = {
+    "numbasoftmax.cpu.compiling.frame": "bundled",
+    "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
+    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 log log1p log_total power reciprocal tanh weighted",
+    "numbasoftmax.cpu.formats": "load load_integers store",
+    "numbasoftmax.cpu.hooks": "chain_rule exp_tempered is_column is_inside load_logits peak_of "
+    "position recall remember sum_of tempered",
+    "numbasoftmax.cpu.philox": "is_kept",
+}
+_SPELLINGS = {
+    "logits": "load_logits(at, row)",
+    "value": "load(at.NAME, at.inside)",
+    "integer": "load_integers(at.NAME, at.inside)",
+    "position": "position(at, NAME)",
+    "size": "full_like(at.job.zero, at.job.width)",
+    "is_inside": "is_inside(at, {})",
+    "is_column": "is_column(at, row, {})",
+    "is_ignored": "({} == at.job.ignore_index)",
+    "is_counted": "load_integers(at.NAME, at.live) != at.job.ignore_index",
+    "is_kept": "is_kept(at, row.words)",
+    "keep_scale": "full_like(at.job.zero, at.job.scale)",
+    "tempered": "tempered(at, row, {})",
+    "chain_rule": "chain_rule(at, row, {})",
+    "zero_rows": "where({}, 0.0, {})",
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def generated(operation: Operation) -> Any:
+    return executed(_Generator(operation).source(), class_names(operation)[-1])
+
+
+def _is_leaf(value: Node) -> bool:
+    return is_summary(value) or is_hook(value)
+
+
+class _Generator:
+    """A row's passes follow each other, so a peak is the whole row's before any sum is taken."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation, rounds = operation, operation.rounds
+        self.writer = Writer(operation, _VOCABULARY, self.spell, "full_like(at.job.zero, {})")
+        self.writer.taken |= {"kept", "own", "logits"}
+        peaks = [peak for now in rounds for peak in now.peaks]
+        self.bases = [settled((peak.args[0] for peak in now.peaks), peaks) for now in rounds]
+        self.terms = [settled((total.args[0] for total in now.sums), peaks) for now in rounds]
+        self.outputs = dict(
+            zip(operation.outputs, settled(operation.outputs.values(), peaks), strict=True)
+        )
+        self.turns = {
+            each: turn for turn, now in enumerate(rounds) for each in (*now.peaks, *now.sums)
+        }
+        self.state: dict[Node, int] = {}
+        self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `conclude`
+        self.logits = self.bases[0][0] if len(rounds) == 1 and peaks else None
+        self.kept = self.worth_keeping()
+
+    def worth_keeping(self) -> Node | None:
+        """The last costly value that both the last terms and the result need."""
+        summed = set(ordered(self.terms[-1] if self.terms else (), lambda each: each.per_row))
+        both = ordered(self.outputs.values(), lambda each: each.per_row)
+        costly = (each for each in both if each.op in PRIMITIVES and PRIMITIVES[each.op].costly)
+        return next((v for v in reversed(list(costly)) if v in summed and not v.per_row), None)
+
+    def spell(self, value: Node) -> Any:
+        if value.op == "input":
+            fill, loaded = self.operation.fills[value.data], f"load(at.{value.data}, at.live)"
+            return f"where(at.live, {loaded}, {literal(fill)})" if fill else loaded
+        if value.op == "exp_gap" and value.args[0].op == "tempered":
+            return "exp_tempered(at, row, {})", value.args[0].args[:1]
+        template = _SPELLINGS.get(value.op)
+        return template and template.replace("NAME", str(value.data))
+
+    def turn(self, value: Node) -> int:
+        """The last round that it waits for, or -1."""
+        return max(self.turns.get(each, -1) for each in ordered([value], _is_leaf))
+
+    def body(
+        self, turn: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
+    ) -> Body:
+        """A function in a round. What only earlier rounds' statistics decide is worked out there."""
+        roots, value, name = list(roots), *given
+
+        def is_past(each: Node) -> bool:
+            return each.per_row and not each.boolean and 0 <= self.turn(each) < turn
+
+        found = ordered(roots, lambda each: each is value or is_past(each) or _is_leaf(each))
+        past = [each for each in found if is_past(each)]
+        body = Body(self.writer, roots, [*past, *[value] * (value in found)])
+        if value in found and self.writer.name(value) != name:
+            body.lines.append(f"{self.writer.name(value)} = {name}")
+        for each in past:
+            if each not in self.state:
+                self.state[each] = len(self.state)
+                self.remembered[self.turn(each)].append(each)
+            body.lines.append(f"{self.writer.name(each)} = recall(at, row, {self.state[each]})")
+        for each in found:
+            if is_summary(each) and not is_past(each):
+                now = self.operation.rounds[turn]
+                reader, among = (
+                    ("peak_of", now.peaks) if each.op == "peak" else ("sum_of", now.sums)
+                )
+                body.lines.append(
+                    f"{self.writer.name(each)} = {reader}(at, row, {among.index(each)})"
+                )
+        return body
+
+    def source(self) -> str:
+        operation, names = self.operation, class_names(self.operation)
+        members: list[list[str]] = [[] for _ in names]
+        writing = self.write() if self.outputs else []
+        for turn in reversed(range(len(operation.rounds))):  # later ones say what to remember
+            members[turn] = [*self.passes(turn), *self.rebase(turn), *self.conclude(turn)]
+        members[-1] += writing
+        most = max((max(len(now.peaks), len(now.sums)) for now in operation.rounds), default=0)
+        if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > 62:
+            raise TooLarge(f"{operation.name} has more statistics than a row has room for")
+        classes = [
+            as_class(name, self.attributes(k, names), members[k]) for k, name in enumerate(names)
+        ]
+        return self.writer.module("\n\n".join(classes))
+
+    def attributes(self, turn: int, names: list[str]) -> list[str]:
+        operation, lines = self.operation, []
+        if operation.rounds:
+            now = operation.rounds[turn]
+            lines.append(f"peaks, sums = {len(now.peaks)}, {len(now.sums)}")
+            lines += [f"earlier = {names[turn - 1]}"] * (turn > 0)
+        if turn == len(names) - 1:
+            summed = ordered(each for terms in self.terms for each in terms)
+            out = self.outputs.get("out")
+            scales = (
+                len(self.outputs) == len(names) == len(self.state) == 1 and not operation.results
+            )
+            scales = scales and bool(out and out.data == "weights" and out.args[0] is self.kept)
+            flags = {
+                "keeps": self.kept,
+                "scales": scales
+                and not operation.uses("logits")
+                and len(operation.rounds[0].peaks) == 1,
+                "loads_logits": self.logits and self.logits.op == "input",
+                "drops_terms": any(each.op == "is_kept" for each in summed),
+            }
+            lines.append(f"state, masked = {len(self.state)}, {literal(operation.graph.masked)}")
+            lines += [f"{name} = True" for name, value in flags.items() if value]
+        return lines
+
+    def padded(self, body: Body, reduction: Node, value: Node) -> str:
+        """The value, and what the reduction ignores in the lanes that take no part."""
+        text, live = body.text(value), [] if self.operation.is_neutral(reduction) else ["at.live"]
+        if reduction.op == "pick":
+            live.append(f"is_column(at, row, {body.text(reduction.args[1])})")
+        neutral = "-math.inf" if reduction.op == "peak" else "0.0"
+        return f"where({' & '.join(live)}, {text}, {neutral})" if live else text
+
+    def passes(self, turn: int) -> list[str]:
+        now, methods, given = self.operation.rounds[turn], [], (self.logits, "logits")
+        if self.logits:
+            body = self.body(turn, [self.logits])
+            body.lines.append(f"return {body.text(self.logits)}")
+            methods.append(body.function("logits(at, row)"))
+        if now.peaks:
+            body = self.body(turn, self.bases[turn], given)
+            texts = [
+                self.padded(body, *pair) for pair in zip(now.peaks, self.bases[turn], strict=True)
+            ]
+            body.lines.append(f"return bundled(at, {as_tuple(texts)})")
+            methods.append(body.function("maxima(at, row, logits)"))
+        kept = [self.kept] if self.kept and turn == len(self.terms) - 1 else []
+        indices = [total.args[1] for total in now.sums if total.op == "pick"]
+        body = self.body(turn, [*self.terms[turn], *kept, *indices], given)
+        texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[turn], strict=True)]
+        first = body.text(kept[0]) if kept else "logits"
+        body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")
+        return [*methods, body.function("terms(at, row, logits)")]
+
+    def rebase(self, turn: int) -> list[str]:
+        now = self.operation.rounds[turn]
+        if not now.peaks:
+            return []
+        body = Body(self.writer, now.rebased)
+        for each in filter(is_summary, body.needs):
+            peak = each.args[0] if each.op == "own_peak" else each
+            whence = {"own_peak": "own", "peak": "peaks"}.get(each.op, "sums")
+            place = now.sums.index(each) if whence == "sums" else now.peaks.index(peak)
+            body.lines.append(f"{self.writer.name(each)} = {whence}[{place}]")
+        body.lines.append(
+            f"return bundled(at, {as_tuple([body.text(each) for each in now.rebased])})"
+        )
+        return [body.function("rebase(at, row, own, sums, peaks)")]
+
+    def conclude(self, turn: int) -> list[str]:
+        results = self.operation.results if turn == len(self.terms) - 1 else {}
+        body = self.body(turn, [*self.remembered[turn], *results.values()])
+        for each in self.remembered[turn]:
+            body.lines.append(f"remember(row, {self.state[each]}, {body.text(each)})")
+        for name, value in results.items():
+            body.lines.append(f"store(at.{name}, {body.text(value)})")
+        return [body.function("conclude(at, row)")] if body.lines else []
+
+    def write(self) -> list[str]:
+        body = self.body(len(self.terms), self.outputs.values(), (self.kept or self.logits, "kept"))
+        texts = {
+            name: "at.live" if v.is_constant and v.boolean else body.text(v)
+            for name, v in self.outputs.items()
+        }
+        first = texts.pop("out")
+        for name, text in texts.items():
+            blank = text if self.outputs[name].boolean else f"where(at.live, {text}, 0.0)"
+            body.lines.append(f"store(at.{name}, {blank})")
+        body.lines.append(f"return {first}")
+        return [body.function("write(at, row, kept)")]

@@ -1,0 +1,46 @@
+"""Softmax, log-softmax and logsumexp.
+
+Their gradients are written out, because one that starts from the result saves keeping `x`.
+"""
+
+import math
+
+import numpy as np
+
+from ..graph import softmaxes as ns
+from ..graph.builtin import Number, Row, builtin, chain_rule, logits, zero_rows
+
+
+@builtin()
+def softmax(x: Row, bias: Row = None, *, temperature: Number) -> Row:
+    return ns.softmax(logits(x, temperature, bias))
+
+
+@builtin(masked=-math.inf)
+def log_softmax(x: Row, bias: Row = None, *, temperature: Number) -> Row:
+    return ns.log_softmax(logits(x, temperature, bias))
+
+
+@builtin()
+def logsumexp(x: Row) -> Number:
+    return ns.logsumexp(x)
+
+
+@builtin()
+def softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
+    dot = np.sum(y * dy)
+    return chain_rule(y * (dy - dot), temperature)
+
+
+@builtin()
+def log_softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
+    return chain_rule(dy - np.exp(y) * np.sum(dy), temperature)
+
+
+@builtin()
+def logsumexp_backward(x: Row, *, weight: Number) -> Row:
+    return zero_rows(weight == 0, ns.softmax(x) * weight)
+
+
+def expectation(values: Row, logits: Row) -> Number:
+    return ns.expectation(values, logits)

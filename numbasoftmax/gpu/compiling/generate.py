@@ -1,0 +1,277 @@
+"""An operation as the source of the classes that `operations.py` describes."""
+
+import functools
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from ...graph.nodes import Node, ordered
+from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
+from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
+
+_VOCABULARY = {
+    "numbasoftmax.gpu.hooks": "blanked live_places load_logits load_masked log_total zero_rows",
+    "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
+    "power quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
+    "numbasoftmax.gpu.philox": "is_kept",
+    "numbasoftmax.gpu.settings": "FLOAT LOWEST",
+    "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
+    "numbasoftmax.gpu.tile": "at_column is_column is_inside load load_value pick present row_value "
+    "set_row_value store",
+}
+_SPELLINGS = {
+    "logits": "load_logits(work, span)",
+    "value": "load_value(work, work.NAME, ROW)",
+    "integer": "row_value(work, work.NAME, ROW.number)",
+    "position": "(arange(1) + NAME)",
+    "size": "constant(ROW.length, FLOAT)",
+    "is_inside": "is_inside(ROW, {})",
+    "is_column": "is_column(span, scalar({}))",
+    "is_ignored": "({} == work.ignore_index)",
+    "is_counted": "load(work, work.NAME, span, 0) != work.ignore_index",
+    "is_kept": "is_kept(work, span)",
+    "keep_scale": "work.scale",
+    "chain_rule": "chain_rule({}, ROW)",
+    "zero_rows": "zero_rows({}, {})",
+}
+
+
+class Variant(NamedTuple):
+    """What a call's layouts add to an operation."""
+
+    broadcast: frozenset[str] = frozenset()  # inputs that the caches hold, and a thread need not
+    tallies: tuple[str, ...] = ()
+
+
+@functools.lru_cache(maxsize=1024)
+def generated(operation: Operation, variant: Variant = Variant()) -> Any:  # noqa: B008
+    return executed(_Generator(operation, variant).source(), class_names(operation)[-1])
+
+
+class _Holding(NamedTuple):
+    """What each phase computes, and hands on to the next. The phases are the rounds, then `finish`."""
+
+    roots: list[list[Node]]
+    held: list[list[Node]]
+
+    @property
+    def tiles(self) -> int:
+        return max(sum(not each.per_row for each in held) for held in [[], *self.held])
+
+
+def _holding(operation: Operation, variant: Variant) -> _Holding:
+    """Hold what is computed, or hold the inputs and compute it again: whichever takes fewer tiles."""
+    phases = [
+        [each.args[0] for each in (*now.peaks, *now.sums)]
+        + [each.args[1] for each in now.sums if each.op == "pick"]
+        for now in operation.rounds
+    ]
+    phases.append(list(operation.outputs.values()))
+    known = [
+        [peak for now in operation.rounds[:k] for peak in now.peaks] for k in range(len(phases))
+    ]
+
+    def plan(roots: list[list[Node]], computed: bool) -> _Holding:
+        born: dict[Node, int] = {}
+        last: dict[Node, int] = {}
+        for phase, wanted in enumerate(roots):
+            if phase == 0 and len(roots) > 1:  # early, so that they arrive beside the tile
+                wanted = wanted + _row_values(each for later in roots[1:] for each in later)
+            for each in ordered(wanted, lambda v: v in born or is_summary(v) or is_hook(v)):
+                loaded = each.op in ("input", "logits") and each.data not in variant.broadcast
+                derived = computed and not each.per_row and each.op not in ("input", "is_column")
+                if each in born:
+                    last[each] = phase
+                elif loaded or derived or each.op in ("own_peak", "value", "integer"):
+                    born[each] = phase
+        held = [[v for v in born if born[v] <= k < last.get(v, 0)] for k in range(len(roots) - 1)]
+        return _Holding(roots, [sorted(each, key=lambda v: v.per_row) for each in held])
+
+    again = [settled(roots, peaks) for roots, peaks in zip(phases, known, strict=True)]
+    return min(plan(phases, True), plan(again, False), key=lambda holding: holding.tiles)
+
+
+def _row_values(roots: Iterable[Node]) -> list[Node]:
+    found = ordered(roots, lambda each: is_summary(each) or is_hook(each))
+    return [each for each in found if each.op in ("value", "integer")]
+
+
+class _Generator:
+    def __init__(self, operation: Operation, variant: Variant) -> None:
+        self.operation, self.variant = operation, variant
+        self.holding, self.row = _holding(operation, variant), "span.row"
+        self.writer = Writer(operation, _VOCABULARY, self.spell, "constant({}, FLOAT)")
+
+    def spell(self, value: Node) -> Any:
+        op, args = value.op, value.args
+        if op == "input":
+            return f"load_masked(work, work.{value.data}, span, {literal(self.operation.fills[value.data])})"
+        if op == "tempered":  # beside a bias, `tempered` leaves the dividing to the load
+            return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
+        if op == "exp_gap" and args[0].op == "tempered" and not self.operation.uses("logits"):
+            return f"exp_tempered({{}}, {self.row})", args[0].args[:1]
+        if op == "divide" and not value.per_row:
+            return "quotient({}, {})"
+        if op == "where" and args[0].op == "is_column" and not args[2].per_row:
+            return "at_column(span, {}, {}, {})", (args[0].args[0], *args[1:])
+        template = _SPELLINGS.get(op)
+        return template and template.replace("ROW", self.row).replace("NAME", str(value.data))
+
+    def source(self) -> str:
+        names, rounds = class_names(self.operation), self.operation.rounds
+        members = [[self.summarise(k), *self.rebase(now)] for k, now in enumerate(rounds)] or [[]]
+        members[-1] += self.ending()
+        classes = [
+            as_class(name, self.attributes(k, names), members[k]) for k, name in enumerate(names)
+        ]
+        return self.writer.module("\n\n".join(classes))
+
+    def attributes(self, phase: int, names: list[str]) -> list[str]:
+        operation, lines = self.operation, []
+        if operation.rounds:
+            now = operation.rounds[phase]
+            lines.append(f"sums, peaked = {len(now.sums)}, {bool(now.peaks)}")
+            lines += [f"peaks = {len(now.peaks)}"] * (len(now.peaks) > 1)
+            lines += [f"earlier = {names[phase - 1]}"] * (phase > 0)
+        if phase == len(names) - 1:
+            lines.append(f"masked = {literal(operation.graph.masked)}")
+            inputs = set(operation.operands) & set(operation.graph.inputs) - self.variant.broadcast
+            lines += [f"tiles = {self.holding.tiles}"] * (self.holding.tiles > max(len(inputs), 1))
+            lines.append(f"operands = {operands_of(operation, self.variant)!r}".replace("'", '"'))
+        return lines
+
+    def body(
+        self, phase: int, roots: Iterable[Node], held: Collection[Node] = (), last: bool = False
+    ) -> Body:
+        """A function that has unpacked what it needs of `held` and of the earlier summaries."""
+        body = Body(self.writer, roots, held)
+        if held:
+            body.lines.append(f"{self.listed(held)} = held")
+        for k, now in enumerate(self.operation.rounds[:phase]):
+            if set(body.needs) & {*now.peaks, *now.sums}:
+                peaks, sums = (
+                    [self.writer.name(v) if v in body.needs else "_" for v in part]
+                    for part in (now.peaks, now.sums)
+                )
+                peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "_")[0]
+                whence = "summary" if last and k == phase - 1 else f"{self.row}.summaries[{k}]"
+                body.lines.append(
+                    f"{peak}, {as_tuple(sums) if set(sums) != {'_'} else '_'} = {whence}"
+                )
+        return body
+
+    def listed(self, values: Collection[Node]) -> str:
+        return ", ".join(map(self.writer.name, values))
+
+    def padded(self, body: Body, value: Node, neutral: str) -> str:
+        """The value, and what a reduction ignores wherever no element takes part."""
+        if not any(line.startswith("live = ") for line in body.lines):
+            body.lines.append("live = live_places(work, span)")
+        return f"where(live, {body.text(value)}, {neutral})"
+
+    def summarise(self, phase: int) -> str:
+        now, roots, held = (
+            self.operation.rounds[phase],
+            self.holding.roots[phase],
+            self.holding.held[phase],
+        )
+        self.row = "span.row"
+        body = self.body(phase, [*roots, *held], self.holding.held[phase - 1] if phase else ())
+        for each in body.needs:  # all loads first, so that they are in flight together
+            if each.op in ("input", "logits", "value", "integer"):
+                body.text(each)
+        owns = {each.args[0]: each for each in body.needs if each.op == "own_peak"}
+        peaks, indices = [], iter(roots[len(now.peaks) + len(now.sums) :])
+        for peak, base in zip(now.peaks, roots, strict=False):
+            neutral = self.operation.is_neutral(peak)
+            values = body.text(base) if neutral else self.padded(body, base, "-math.inf")
+            peaks.append(self.writer.name(owns.get(peak, peak)))
+            body.lines.append(f"{peaks[-1]} = maximum(tile_max({values}, span), LOWEST)")
+        for total, terms in zip(now.sums, roots[len(now.peaks) :], strict=False):
+            neutral = self.operation.is_neutral(total) or (
+                total.op == "pick" and not self.operation.ragged
+            )
+            values = body.text(terms) if neutral else self.padded(body, terms, "0.0")
+            made = (
+                f"pick({values}, span, {body.text(next(indices))})"
+                if total.op == "pick"
+                else f"tile_sum({values}, span)"
+            )
+            body.lines.append(f"{self.writer.name(total)} = {made}")
+        kept = [body.variable(each) for each in held]
+        peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "constant(0.0, FLOAT)")[0]
+        summary = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
+        body.lines.append(
+            f"return {as_tuple(kept) if len(kept) > 1 else (*kept, '0')[0]}, {summary}"
+        )
+        return body.function(f"summarise(work, span{', held' * bool(phase)})")
+
+    def rebase(self, now: Round) -> list[str]:
+        if not now.peaks:
+            return []
+        self.row = "row"
+        body = Body(self.writer, now.rebased)
+        owns = {
+            each.args[0]: self.writer.name(each) for each in body.needs if each.op == "own_peak"
+        }
+        mine = [owns.get(peak, "_") for peak in now.peaks]
+        sums = as_tuple([self.writer.name(each) for each in now.sums])
+        body.lines.append(f"{as_tuple(mine) if len(mine) > 1 else mine[0]}, {sums} = summary")
+        risen = "peaks" if len(mine) > 1 else self.writer.name(now.peaks[0])
+        body.lines += [f"{self.listed(now.peaks)} = peaks"] * (len(mine) > 1)
+        body.lines.append(f"return {as_tuple([body.text(each) for each in now.rebased])}")
+        return [body.function(f"rebase(row, summary, {risen})")]
+
+    def ending(self) -> list[str]:
+        operation, phase = self.operation, len(self.operation.rounds)
+        outputs = dict(zip(operation.outputs, self.holding.roots[-1], strict=True))
+        tallies = {name: outputs.pop(name) for name in self.variant.tallies}
+        held, methods = self.holding.held[-1] if phase else (), []
+        self.row = "span.row"
+        if outputs:
+            body = self.body(phase, outputs.values(), held, last=True)
+            texts = {name: self.written(body, name, value) for name, value in outputs.items()}
+            first = texts.pop("out")
+            body.lines += [
+                f"store(work, work.{name}, span, {text})" for name, text in texts.items()
+            ]
+            body.lines.append(f"return {first}")
+            methods.append(
+                body.function(
+                    "finish(work, span, held, summary)" if phase else "compute(work, span)"
+                )
+            )
+        if tallies:
+            body = self.body(phase, tallies.values(), held, last=True)
+            texts_ = [self.padded(body, value, "0.0") for value in tallies.values()]
+            body.lines.append(f"return {functools.reduce('join({}, {})'.format, texts_)}")
+            methods.append(body.function("tally(work, span, held, summary)"))
+        if operation.results:
+            self.row = "row"
+            body = self.body(phase, operation.results.values(), last=True)
+            for name, value in operation.results.items():
+                body.lines.append(f"set_row_value(work, work.{name}, row, {body.text(value)})")
+            methods.append(body.function("report(work, row, summary)"))
+        return methods
+
+    def written(self, body: Body, name: str, value: Node) -> str:
+        """`store_result` sees to a masked element of `out` that comes out as NaN."""
+        if value.boolean:
+            return "present(span)" if value.is_constant else body.text(value)
+        reduces = bool(self.operation.rounds) and name == "out"
+        blank = reduces and self.operation.is_blank(self.operation.outputs[name])
+        return body.text(value) if blank else f"blanked(work, span, {body.text(value)})"
+
+
+def operands_of(operation: Operation, variant: Variant = Variant()) -> tuple[str, ...]:  # noqa: B008
+    """All that the source depends on, of a call. An edit of it serves the calls that agree."""
+    counts = operation.ragged and any(
+        each.op == "pick" or each.data for now in operation.rounds for each in now.sums
+    )
+    options = ["bias"] * operation.uses("logits") + ["mask"] * counts
+    return (
+        *operation.operands,
+        *options,
+        *operation.outputs,
+        *operation.results,
+        *(f"tally {n}" for n in variant.tallies),
+    )

@@ -1,0 +1,131 @@
+"""What the library's own formulas may use, beyond what users' may."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .nodes import Graph, node
+from .tracing import Trace, Value
+
+Row = Number = Any  # in a formula: a `Value`, on which NumPy's functions work
+
+
+class Builtin:
+    """A formula whose arguments keep their names in a kernel.
+
+    It returns a row, a number, or a dict of them by name. An argument that defaults to None is
+    there only where `graph` names it, and one that defaults to False is a switch.
+    """
+
+    def __init__(self, function: Callable[..., Any], **traits: Any) -> None:
+        self.function, self.traits = function, traits
+        self.graph = functools.cache(self._trace)
+
+    def _trace(self, *present: str) -> Graph:
+        trace, given, inputs, values = Trace(), dict[str, Any](), list[str](), list[str]()
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            is_row = parameter.kind != parameter.KEYWORD_ONLY
+            if parameter.default is False:
+                given[name] = name in present
+            elif parameter.default is not None or name in present:
+                op = "bias" if name == "bias" else "input" if is_row else "value"
+                given[name] = Value(trace, node(op, data=name), is_row)
+                (inputs if is_row else values).extend([name] * (op != "bias"))
+        returned = trace.run(self.function, **given)
+        if not isinstance(returned, dict):
+            returned = {"out" if returned.is_row else "result": returned}
+        results = {name: value.node for name, value in returned.items()}
+        rows = frozenset(name for name, value in returned.items() if value.is_row)
+        fields = self.function.__name__, tuple(inputs), tuple(values), results, rows
+        return Graph(*fields, labels=trace.labels, **self.traits)
+
+
+def builtin(**traits: Any) -> Callable[[Callable[..., Any]], Builtin]:
+    """The traits are fields of `Graph`."""
+    return functools.partial(Builtin, **traits)
+
+
+def primitive(
+    op: str, like: Value, *args: Any, is_row: bool | None = None, data: Any = None
+) -> Any:
+    """A node that NumPy has no name for. Arguments may be nodes."""
+    nodes = (arg.node if isinstance(arg, Value) else arg for arg in args)
+    result = node(op, *nodes, data=data)
+    return like.trace.record(result, not result.per_row if is_row is None else is_row)
+
+
+def logits(x: Row, temperature: Number, bias: Row = None) -> Row:
+    """`x / temperature + bias`. At temperature 0, a softmax shares the mass among the maxima."""
+    divisor = node("temperature", temperature.node)
+    if bias is None:
+        return primitive("tempered", x, x, divisor)
+    return primitive("logits", x, x, bias, divisor)
+
+
+def chain_rule(gradient: Row, temperature: Number) -> Row:
+    """From the gradient of the logits to that of `x`. It is 0 at temperature 0."""
+    return primitive("chain_rule", gradient, gradient, node("temperature", temperature.node))
+
+
+def peak(x: Row) -> Number:
+    """The maximum that a softmax of `x` subtracts. It is never below the lowest finite float."""
+    return primitive("peak", x, x)
+
+
+def log_total(x: Row) -> Number:
+    """`log(sum(exp(x - peak(x))))`, accurate near 0."""
+    return primitive("log_total", x, x)
+
+
+def plain_expectation(values: Row, logits: Row) -> Number:
+    """`sum(softmax(logits) * values)`, with no care for a weight of 0 or a row of nothing."""
+    return primitive("expectation", values, values, logits, data="plain")
+
+
+def exp_gap(gap: Row) -> Row:
+    """`exp` of what is not above 0, which saves a test for overflow."""
+    return primitive("exp_gap", gap, gap)
+
+
+def weighted(weight: Row, value: Row) -> Row:
+    """`weight * value`, but 0 where the weight is 0, whatever the value."""
+    return primitive("weighted", weight, weight, value)
+
+
+def zero_rows(condition: Number, values: Row) -> Row:
+    """`np.where(condition, 0, values)` for a condition that is rare, and so worth a branch."""
+    return primitive("zero_rows", values, condition, values)
+
+
+def everywhere(like: Row) -> Row:
+    """A row of True."""
+    return primitive("constant", like, is_row=True, data=True)
+
+
+def is_column(index: Number) -> Row:
+    return primitive("is_column", index, index.index)
+
+
+def is_inside(index: Number) -> Number:
+    return primitive("is_inside", index, index.index)
+
+
+def is_ignored(label: Number) -> Number:
+    """Whether it equals `Scalars.ignore_index`."""
+    return primitive("is_ignored", label, label.index)
+
+
+def is_counted(labels: Row) -> Row:
+    """Whether each of a row of integers differs from `Scalars.ignore_index`."""
+    return primitive("is_counted", labels, data=labels.node.data)
+
+
+def is_kept(like: Row) -> Row:
+    """Whether dropout keeps each element."""
+    return primitive("is_kept", like)
+
+
+def keep_scale(like: Row) -> Number:
+    """What dropout multiplies those by."""
+    return primitive("keep_scale", like)

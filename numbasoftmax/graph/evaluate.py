@@ -1,0 +1,78 @@
+"""Run a graph as it was traced, with NumPy in float64. It shares nothing with the kernels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import reference
+from .nodes import Graph, Node, ordered
+from .primitives import PRIMITIVES
+
+Array = NDArray[Any]
+
+
+@np.errstate(all="ignore")
+def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[str, Array]:
+    """Rows lie along the last axis of `keep`, which says what takes part. Numbers have size 1 there."""
+    columns, number = np.arange(keep.shape[-1]), (*keep.shape[:-1], 1)
+
+    def row(values: Any, fill: float) -> Array:
+        return np.where(keep, values, fill)
+
+    def total(values: Any) -> Array:
+        return np.asarray(row(values, 0).sum(-1, np.longdouble, keepdims=True), np.float64)
+
+    def logits(of: Node) -> dict[str, Any]:
+        tempered = of.op == "tempered"
+        x, temperature = (made[arg] for arg in of.args) if tempered else (made[of], 1.0)
+        return {"x": row(x, 0), "temperature": temperature, "mask": keep}
+
+    def step(value: Node, *args: Any) -> Any:
+        match value.op:
+            case "constant":
+                return np.asarray(value.data)
+            case "position":
+                return value.data
+            case "input" | "value":
+                return operands[value.data].astype(np.float64)
+            case "integer":
+                return operands[value.data]
+            case "size":
+                return total(1)
+            case "sum":
+                return total(*args)
+            case "max":
+                return row(args[0], -np.inf).max(-1, keepdims=True, initial=-np.inf)
+            case "is_column":
+                return columns == args[0]
+            case "is_inside":
+                return np.asarray((args[0] >= 0) & (args[0] < len(columns)))
+            case "pick":
+                picked = total(np.where(columns == args[1], args[0], 0))
+                return np.where((args[1] >= 0) & (args[1] < len(columns)), picked, np.nan)
+            case "tempered":
+                return args[0] / args[1]
+            case "chain_rule":
+                return np.where(args[1] == 0, 0, args[0] / args[1])
+            case "zero_rows":
+                return np.where(args[0], 0, args[1])
+            case "softmax" | "log_softmax":
+                return getattr(reference, value.op)(**logits(value.args[0]))
+            case "logsumexp":
+                return reference.logsumexp(row(args[0], 0), keepdims=True, mask=keep)
+            case "expectation":
+                weights = reference.softmax(**logits(value.args[1]))
+                return total(np.where(weights == 0, 0, weights * args[0]))
+        return PRIMITIVES[value.op].numpy(*args)
+
+    made: dict[Node, Any] = {}
+    for each in ordered(graph.results.values()):
+        made[each] = step(each, *(made[arg] for arg in each.args))
+    return {
+        name: row(made[result], graph.masked)
+        if name in graph.rows
+        else np.broadcast_to(made[result], number)
+        for name, result in graph.results.items()
+    }

@@ -1,0 +1,181 @@
+"""The gradient of a graph, as another graph: reverse-mode differentiation.
+
+The softmax family has rules of its own, so nothing is differentiated through a peak.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from .names import result_names, unused
+from .nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
+from .primitives import PRIMITIVES
+
+SIZE = node("size")
+
+
+class Part(NamedTuple):
+    """One term of the gradient that reaches a node."""
+
+    value: Node
+    sparse: bool = False  # its zeros mean "not used", and must stay 0 beside NaN or inf
+
+    def times(self, slope: Node | float) -> "Part":
+        slope = as_node(slope)
+        value = weighted(self.value, slope) if self.sparse else self.value * slope
+        return Part(value, self.sparse or slope.op == "where")
+
+
+@functools.lru_cache(maxsize=256)
+def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ()) -> Graph:
+    """The graph that takes a `dy` for each of the `given` results, by default for all, after its
+    own operands. Its results are the gradients of the `wanted` operands, at the full shape."""
+    inputs, values, public = list(graph.inputs), list(graph.values), dict(graph.public)
+    seeds = []
+    for name in given or graph.results:
+        dy, is_row = unused("dy", [*inputs, *values]), name in graph.rows
+        (inputs if is_row else values).append(dy)
+        public[dy] = "dy"
+        seeds.append((graph.results[name], node("input" if is_row else "value", data=dy), is_row))
+    leaves = {leaf.data: leaf for leaf in graph.find("input", "value", "bias")}
+    found = _backwards(seeds, {leaves[name] for name in wanted if name in leaves})
+    per_element = [name not in graph.values for name in wanted]
+    names = result_names(per_element)
+    gradients = [found.get(leaves.get(name), as_node(0)) for name in wanted]  # type: ignore[arg-type]
+    return replace(
+        graph,
+        name=f"{graph.name}_backward",
+        inputs=tuple(inputs),
+        values=tuple(values),
+        results=dict(zip(names, gradients, strict=True)),
+        rows=frozenset(name for name, is_row in zip(names, per_element, strict=True) if is_row),
+        masked=0.0,
+        tupled=len(wanted) > 1,
+        public=public,
+    )
+
+
+def _backwards(seeds: Sequence[tuple[Node, Node, bool]], leaves: set[Node]) -> dict[Node, Node]:
+    everything = ordered(result for result, _, _ in seeds)
+    varying = set(leaves)
+    for each in everything:
+        if not each.boolean and each.op != "detach" and varying.intersection(each.args):
+            varying.add(each)
+    reaching: dict[Node, list[Part]] = defaultdict(list)
+
+    def send(part: Part, to: Node, from_elements: bool) -> None:
+        if to in varying:
+            spread = from_elements and to.per_row
+            reaching[to].append(part._replace(value=_sum(part.value)) if spread else part)
+
+    for result, dy, is_row in seeds:
+        send(Part(dy), result, is_row)
+    for each in reversed(everything):
+        if each.args and (parts := reaching.pop(each, None)):
+            for arg, part in _rule(each, parts):
+                send(part, arg, not each.per_row or each.op in _OF_ELEMENTS)
+    return {leaf: _total(parts).value for leaf, parts in reaching.items()}
+
+
+_OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
+
+
+def _total(parts: Sequence[Part]) -> Part:
+    value = functools.reduce(operator.add, (part.value for part in parts))
+    return Part(value, all(part.sparse for part in parts))
+
+
+def _scaled(value: Node) -> tuple[Node, Node]:
+    """`value` as a core, and a factor that is one a row."""
+    if value.op == "negative":
+        core, factor = _scaled(value.args[0])
+        return core, -factor
+    sides = [arg.per_row for arg in value.args]
+    if (value.op, sides) == ("weighted", [True, False]) or (value.op, sum(sides)) == (
+        "multiply",
+        1,
+    ):
+        scale, rest = sorted(value.args, key=lambda arg: not arg.per_row)
+        core, factor = _scaled(rest)
+        return core, factor * scale
+    return value, as_node(1)
+
+
+def _sum(value: Node) -> Node:
+    """A row's sum. What is weighted by a softmax shares its round, and probabilities add to 1."""
+    if value.per_row:
+        return weighted(SIZE, value)
+    core, factor = _scaled(value)
+    if core.op == "softmax":
+        return factor
+    if core.op == "weighted" and _scaled(core.args[0])[0].op == "softmax":
+        probabilities, scale = _scaled(core.args[0])
+        return weighted(factor * scale, node("expectation", core.args[1], *probabilities.args))
+    return node("sum", value)
+
+
+def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
+    """What each argument of `result` gets of the gradient that reaches it."""
+    args, whole = result.args, _total(parts)
+    dy, last = whole.value, args[-1]
+    match result.op:
+        case "where":
+            yield args[1], Part(where(args[0], dy, 0), True)
+            yield args[2], Part(where(args[0], 0, dy), True)
+        case "zero_rows":
+            yield last, Part(where(args[0], 0, dy), True)
+        case "sum":
+            yield last, whole
+        case "max":
+            top = equal(last, result)
+            yield last, Part(where(top, dy / node("sum", where(top, 1, 0)), 0), True)
+        case "pick":
+            spoilt = where(node("is_inside", last), 0, math.nan)
+            yield args[0], Part(where(node("is_column", last), dy, spoilt), True)
+        case "logsumexp":
+            yield last, whole.times(node("softmax", last))._replace(sparse=True)
+        case "softmax":
+            change = weighted(result, dy - node("expectation", dy, last))
+            yield last, Part(_unless_unused(change, whole), True)
+        case "log_softmax":
+            probabilities = node("softmax", last)
+            # A term that is a multiple of the probabilities cancels exactly.
+            if parts := [part for part in parts if _scaled(part.value)[0] is not probabilities]:
+                whole = _total(parts)
+                total = functools.reduce(operator.add, (_sum(part.value) for part in parts))
+                share = whole._replace(value=total).times(probabilities)
+                yield last, whole._replace(value=whole.value - share.value)
+        case "expectation":
+            probabilities = node("softmax", last)
+            yield args[0], whole.times(probabilities)._replace(sparse=True)
+            change = weighted(probabilities, args[0] - result)
+            yield last, whole.times(change)._replace(sparse=True)
+        case "tempered" | "chain_rule":
+            unscaled = node("chain_rule", dy, last)
+            yield args[0], whole._replace(value=unscaled)
+            yield last, Part(-weighted(unscaled, result), whole.sparse)
+        case "logits":
+            x, bias, temperature = args
+            unscaled = node("chain_rule", dy, temperature)
+            yield x, whole._replace(value=unscaled)
+            yield bias, whole
+            yield temperature, Part(-weighted(unscaled, node("tempered", x, temperature)), True)
+        case "divide":  # not by way of `1 / b`, which may overflow
+            quotient = where(equal(dy, 0), 0, dy / last) if whole.sparse else dy / last
+            yield args[0], whole._replace(value=quotient)
+            yield last, whole._replace(value=quotient).times(-result)
+        case op:
+            for arg, slope in zip(args, PRIMITIVES[op].partials(result, *args), strict=False):
+                yield arg, whole.times(slope)
+
+
+def _unless_unused(change: Node, reaching: Part) -> Node:
+    """A softmax of NaN adds nothing when no element of it was used."""
+    if not reaching.sparse:
+        return change
+    used = node("sum", where(equal(reaching.value, 0), 0, 1))
+    return where(equal(used, 0), 0, change)

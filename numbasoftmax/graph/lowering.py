@@ -1,0 +1,262 @@
+"""Spell a graph in what a kernel can do: arithmetic, peaks and sums.
+
+Speed is the number of rounds, so the softmax family is not expanded into `max` and `sum`. A thread
+takes its exponentials under its `own_peak`, without waiting for the row's `peak`. Its sums then
+share the peak's round, and each has a rule that rebases it when the peak rises.
+"""
+
+import math
+import operator
+from typing import NamedTuple
+
+from .nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
+
+EXCHANGED = ("sum", "pick", "peak")  # the reductions that are left
+_ZERO = as_node(0)
+
+
+class Linear(NamedTuple):
+    """An expression as `terms + constant`. When the peaks rise, each term changes by `shift`."""
+
+    terms: Node
+    shift: Node = _ZERO
+    constant: Node = _ZERO
+
+
+class Lowering:
+    """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements."""
+
+    def __init__(self, graph: Graph, ragged: bool) -> None:
+        self.ragged, self.labels = ragged, dict[Node, str]()
+        self.rebased: dict[Node, Node] = {}  # each sum under a peak, in terms of its parts
+        self.turns: dict[Node, int] = {}
+        self.made: dict[Node, Node] = {}
+        for each in ordered(graph.results.values()):
+            self.made[each] = lowered = self.lower(each, *(self.made[arg] for arg in each.args))
+            if each in graph.labels:
+                self.labels.setdefault(lowered, graph.labels[each])
+        self.results = {name: self.made[result] for name, result in graph.results.items()}
+
+    def turn(self, value: Node) -> int:
+        """How many rounds the value waits for."""
+        for each in ordered([value], self.turns.__contains__):
+            if each not in self.turns:
+                step = (each.op in EXCHANGED) - (each.op == "own_peak")
+                self.turns[each] = max((self.turns[arg] for arg in each.args), default=0) + step
+        return self.turns[value]
+
+    def named(self, name: str, value: Node) -> Node:
+        self.labels.setdefault(value, name)
+        return value
+
+    def count(self, turn: int = 1) -> Node:
+        """The elements that take part, as counted in some round."""
+        count = self.named("size", node("sum", 1, data=turn))
+        self.turns[count] = turn
+        return count
+
+    @property
+    def size(self) -> Node:
+        return self.count() if self.ragged else self.named("size", node("size"))
+
+    def lower(self, original: Node, *args: Node) -> Node:
+        match original.op:
+            case "size":
+                return self.size
+            case "max":
+                return self.maximum(*args)
+            case "sum":
+                return self.sum(*original.args)
+            case "pick":
+                return self.pick(original.args[0], args[1])
+            case "softmax":
+                return Softmax(self, *args).weights
+            case "log_softmax":
+                softmax = Softmax(self, *args)
+                return softmax.scaled(softmax.base - softmax.peak) - softmax.log_total
+            case "log_total":
+                return Softmax(self, *args).log_total
+            case "logsumexp":
+                return Softmax(self, *args).logsumexp
+            case "expectation":
+                return self.expectation(
+                    original.args[0], Softmax(self, args[1]), original.data == "plain"
+                )
+        spelled = _spelled(original.op, *args) if original.data is None else None
+        return spelled or node(original.op, *args, data=original.data)
+
+    def maximum(self, values: Node) -> Node:
+        """A peak skips NaN and is never -inf, so a sum beside it says which NumPy would give."""
+        seen = where(equal(values, -math.inf), 0, node("absolute", values) + 1)
+        seen = self.named("seen", node("sum", seen))
+        return where(seen > 0, node("peak", values), seen - math.inf)
+
+    def sum(self, values: Node) -> Node:
+        terms, shift, constant = self.linear(values, self.earliest(values))
+        total = terms if terms is _ZERO else node("sum", terms)
+        if shift is not _ZERO:
+            self.rebased[total] = total + weighted(self.count(self.turn(total)), shift)
+        return total if constant is _ZERO else total + weighted(self.size, constant)
+
+    def expectation(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
+        turn, times = self.turn(softmax.base), operator.mul if plain else weighted
+        if self.earliest(values) > turn:
+            return node("sum", weighted(softmax.weights, self.made[values]))
+        terms, shift, constant = self.linear(values, turn)
+        mean = constant * (softmax.total / softmax.total)  # NaN where the softmax is
+        if terms is not _ZERO:
+            moment = self.named("moment", node("sum", times(softmax.exps, terms)))
+            moved = moment if shift is _ZERO else moment + weighted(softmax.total, shift)
+            self.rebased[moment] = times(softmax.factor, moved)
+            mean = moment / softmax.total + constant
+        return where(equal(self.count(), 0), 0, mean) if self.ragged and not plain else mean
+
+    def is_linear(self, values: Node) -> bool:
+        """Whether it is a sum of multiples of log-probabilities, and of anything else."""
+        args = values.args
+        scales = values.op in ("multiply", "divide") and _is_finite(args[1]) and args[1].data != 0
+        scales |= values.op == "multiply" and _is_finite(args[0]) and args[0].data != 0
+        combines = scales or values.op in ("add", "subtract", "negative")
+        return values.op == "log_softmax" or (combines and any(map(self.is_linear, args)))
+
+    def earliest(self, values: Node) -> int:
+        """The first round in which `linear` can make terms of it."""
+        if values.op == "log_softmax":
+            return self.turn(self.made[values.args[0]])
+        if self.is_linear(values):
+            return max(self.earliest(arg) for arg in values.args)
+        return 0 if values.per_row else self.turn(self.made[values])
+
+    def linear(self, values: Node, turn: int) -> Linear:
+        """A sum is linear, so the row's own numbers move out of it, and need not be known yet."""
+        if values.per_row:
+            return Linear(_ZERO, constant=self.made[values])
+        if values.op == "log_softmax" and self.earliest(values) == turn:
+            softmax = Softmax(self, self.made[values.args[0]])
+            return Linear(softmax.gap, softmax.fall, -softmax.log_total)
+        if values.op == "log_softmax" or not self.is_linear(values):
+            return Linear(self.made[values])
+        if values.op in ("multiply", "divide"):
+            scale, rest = sorted(values.args, key=lambda arg: not arg.is_constant)
+            parts = self.linear(rest, turn)
+            return Linear(*(p if p is _ZERO else node(values.op, p, scale) for p in parts))
+        columns = zip(*(self.linear(arg, turn) for arg in values.args), strict=True)
+        return Linear(*(node(values.op, *p) if set(p) != {_ZERO} else _ZERO for p in columns))
+
+    def pick(self, values: Node, index: Node) -> Node:
+        found = self.element(values, index)
+        if self.ragged:
+            found = where(self.named("unmasked", node("pick", 1, index)) > 0, found, 0)
+        return where(node("is_inside", index), found, math.nan)
+
+    def element(self, values: Node, index: Node) -> Node:
+        """`values[index]`. It picks what waits for no round, and computes on that."""
+        at: dict[Node, Node] = {}
+        for each in ordered([values], lambda v: v.op.endswith("softmax") or self.is_ready(v)):
+            if each.per_row:
+                at[each] = self.made[each]
+            elif self.is_ready(each):
+                at[each] = self.named("picked", node("pick", self.made[each], index))
+            elif each.op.endswith("softmax"):
+                softmax = Softmax(self, self.made[each.args[0]])
+                base = self.element(untempered(each.args[0])[0], index)
+                log = softmax.scaled(base - softmax.peak) - softmax.log_total
+                at[each] = log if each.op == "log_softmax" else node("exp_gap", log)
+            else:
+                at[each] = self.lower(each, *(at[arg] for arg in each.args))
+        return at[values]
+
+    def is_ready(self, values: Node) -> bool:
+        return values.per_row or not self.turn(self.made[values])
+
+
+def untempered(logits: Node) -> tuple[Node, ...]:
+    """The logits before their temperature, and the temperature if they have one.
+
+    The peak is subtracted before the temperature divides, so that nothing overflows.
+    """
+    return logits.args if logits.op == "tempered" else (logits,)
+
+
+class Softmax:
+    """The parts of the softmax of some lowered logits."""
+
+    def __init__(self, lowering: Lowering, logits: Node) -> None:
+        self.lowering, named = lowering, lowering.named
+        self.base, *self.temperature = untempered(logits)
+        self.peak = node("peak", self.base)
+        self.own = node("own_peak", self.peak)
+        self.gap = self.scaled(named("gap", self.base - self.own))
+        self.fall = self.scaled(node("fall", self.own, self.peak))
+        self.factor = named("factor", node("exp_gap", self.fall))
+        self.exps = named("exps", node("exp_gap", self.gap))
+        self.total = named("total", node("sum", self.exps))
+        lowering.rebased[self.total] = self.total * self.factor
+
+    def scaled(self, gap: Node) -> Node:
+        return node("tempered", gap, *self.temperature) if self.temperature else gap
+
+    @property
+    def weights(self) -> Node:
+        share = self.lowering.named("share", self.factor * node("reciprocal", self.total))
+        return node("multiply", self.exps, share, data="weights")
+
+    @property
+    def rest(self) -> Node:
+        """The total without the maxima, which would round small terms away."""
+        rest = node("sum", where(equal(self.base, self.own), 0, self.exps))
+        lowered = self.lowering.rebased[self.total]
+        self.lowering.rebased[rest] = where(equal(self.own, self.peak), rest, lowered)
+        return self.lowering.named("rest", rest)
+
+    @property
+    def log_total(self) -> Node:
+        return self.lowering.named("logarithm", node("log_of_total", self.total, self.rest))
+
+    @property
+    def logsumexp(self) -> Node:
+        """Under a peak of +inf the total is NaN, but `rest` is NaN only if an element is."""
+        return self.scaled(self.peak) + where(equal(self.peak, math.inf), self.rest, self.log_total)
+
+
+def _is_finite(value: Node) -> bool:
+    return value.is_constant and math.isfinite(value.data)
+
+
+def _spelled(op: str, *args: Node) -> Node | None:
+    """An operation on elements that is better written in others; or None."""
+    first, last = (args[0], args[-1]) if args else (_ZERO, _ZERO)
+    match op:
+        case "detach":
+            return first
+        case "maximum" | "minimum":
+            first, last = sorted(args, key=lambda arg: arg.is_constant)
+            loses = first < last if op == "maximum" else first > last
+            return where(loses | node("not_equal", last, last), last, first)
+        case "clip":
+            return _spelled("minimum", _spelled("maximum", *args[:2]) or first, last)
+        case "logaddexp":
+            gap = where(equal(first, last), 0, -node("absolute", first - last))
+            return (_spelled("maximum", *args) or first) + node("log1p", node("exp_gap", gap))
+        case "power" if last.is_constant:
+            return _power(first, last.data)
+        case "multiply" if first.per_row != last.per_row:  # one product an element, and not two
+            scale, values = sorted(args, key=lambda arg: not arg.per_row)
+            if values.data == "weights":
+                return node(op, values.args[0], values.args[1] * scale, data="weights")
+        case "add" if last.op == "where" and last.args[0].op == "is_column":
+            return where(last.args[0], first + last.args[1], first + last.args[2])
+    return None
+
+
+def _power(base: Node, exponent: float) -> Node | None:
+    if exponent == 0.5:
+        return node("sqrt", base)
+    if exponent in (-0.5, -1):
+        return 1 / (node("sqrt", base) if exponent == -0.5 else base)
+    if exponent in (0, 1):
+        return base if exponent else node("spread", 1)
+    if exponent in range(2, 17):
+        half = _power(base, exponent // 2) or base
+        return half * half * base if exponent % 2 else half * half
+    return None

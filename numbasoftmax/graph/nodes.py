@@ -1,0 +1,210 @@
+"""The values of a formula, as an immutable graph in which equal expressions are one node."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+# What gives one number a row from a whole row, and what has one for each element by itself.
+REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
+_ELEMENTS = {"input", "bias", "spread", "is_column", "is_kept", "is_counted"}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
+_TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside"}
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[..., "Node"]:
+    return lambda *args: node(op, *(args[::-1] if reflected else args))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """`data` is a constant's value, or the name of an operand. `==` is identity."""
+
+    op: str
+    args: tuple["Node", ...]
+    data: Any
+    per_row: bool  # one number a row, and not one an element
+    boolean: bool
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __neg__, __invert__ = _operator("negative"), _operator("logical_not")
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.data}>" if self.data is not None else f"<{self.op}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What a formula computes. Its operands go by the names that they have in a kernel."""
+
+    name: str
+    inputs: tuple[str, ...]  # rows
+    values: tuple[str, ...]  # row values
+    results: Mapping[str, Node]
+    rows: frozenset[str]  # the results that have a value for each element
+    masked: float = 0.0  # what a masked element is in those
+    tupled: bool = False  # the formula returns a tuple, even of one
+    exact_sums: bool = False  # few terms that may cancel: the CPU adds them in float64
+    labels: Mapping[Node, str] = field(default_factory=dict)  # the formula's own variables
+    public: Mapping[str, str] = field(default_factory=dict)  # what callers call an operand
+
+    def find(self, *ops: str) -> list[Node]:
+        return [each for each in ordered(self.results.values()) if each.op in ops]
+
+    @functools.cached_property
+    def temperature(self) -> Node | None:
+        """The row value or constant that "tempered" divides by. Kernels have a hook for one."""
+        return next((each.args[0] for each in self.find("temperature")), None)
+
+    @functools.cached_property
+    def reads(self) -> tuple[str, ...]:
+        """The row values that it needs as such, and not only as the temperature."""
+        found = ordered(self.results.values(), lambda each: each.op == "temperature")
+        names = {each.data for each in found if each.op in ("value", "integer")}
+        return tuple(name for name in self.values if name in names)
+
+    @functools.cached_property
+    def positions(self) -> tuple[int, ...]:
+        """The constant indices."""
+        return tuple(each.data for each in self.find("position"))
+
+    @functools.cached_property
+    def ignores(self) -> bool:
+        """Whether an index may be `Scalars.ignore_index`."""
+        return bool(self.find("is_ignored"))
+
+    @functools.cached_property
+    def indices(self) -> tuple[str, ...]:
+        """The row values that must be integers."""
+        return tuple(each.data for each in self.find("integer"))
+
+
+_known: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+
+
+def node(op: str, *given: Node | float, data: Any = None) -> Node:
+    """The one node for this expression, simplified only in ways that keep NaN and inf."""
+    args = tuple(map(as_node, given))
+    if simpler := _simplified(op, args):
+        return simpler
+    per_row = op in REDUCTIONS or (op not in _ELEMENTS and all(arg.per_row for arg in args))
+    boolean = op in _COMPARISONS | _LOGIC | _TESTS or isinstance(data, bool)
+    key = op, args, repr(data)  # tells 0.0 from -0.0, and finds NaN
+    return _known.setdefault(key, Node(op, args, data, per_row, boolean))
+
+
+def as_node(value: Any) -> Node:
+    if isinstance(value, Node):
+        return value
+    return node(
+        "constant", data=bool(value) if isinstance(value, bool | np.bool_) else float(value)
+    )
+
+
+def where(condition: Node, yes: Node | float, no: Node | float) -> Node:
+    return node("where", condition, yes, no)
+
+
+def equal(first: Node | float, second: Node | float) -> Node:
+    return node("equal", first, second)
+
+
+def weighted(weight: Node | float, value: Node | float) -> Node:
+    """`weight * value`, but 0 where the weight is 0, whatever the value."""
+    return node("weighted", weight, value)
+
+
+def _is(value: Node, number: float) -> bool:
+    return value.is_constant and value.data == number
+
+
+def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
+    if not args:
+        return None
+    first, last = args[0], args[-1]
+    if all(arg.is_constant for arg in args) and isinstance(ufunc := getattr(np, op, 0), np.ufunc):
+        with np.errstate(all="ignore"):
+            return as_node(ufunc(*(arg.data for arg in args)))
+    match op:
+        case "add" if _is(first, 0):
+            return last
+        case "add" | "subtract" if _is(last, 0):
+            return first
+        case "subtract" if _is(first, 0):
+            return -last
+        case "add" if last.op == "negative":
+            return first - last.args[0]
+        case "subtract" if last.op == "negative":
+            return first + last.args[0]
+        case "multiply" if _is(first, 1) or _is(first, -1):
+            return last if first.data > 0 else -last
+        case "multiply" | "divide" if _is(last, 1) or _is(last, -1):
+            return first if last.data > 0 else -first
+        case "negative" | "logical_not" if first.op == op:
+            return first.args[0]
+        case "weighted" if first.is_constant:
+            return first * last if first.data else first
+        case "weighted" if last.is_constant and math.isfinite(last.data):
+            return first * last
+        case "where" if first.is_constant:
+            return args[1 if first.data else 2]
+        case "where" if args[1] is last:
+            return last
+        case "logical_and" | "logical_or" | "logical_xor" if first.is_constant or last.is_constant:
+            fixed, other = (first, last) if first.is_constant else (last, first)
+            if op == "logical_xor":
+                return ~other if fixed.data else other
+            return fixed if fixed.data == (op == "logical_or") else other
+        case "fall" if first is last:
+            return as_node(0)
+        case "tempered" if _is(first, 0):
+            return first
+        case "exp_gap" if _is(first, 0):
+            return as_node(1)
+    return None
+
+
+def ordered(
+    roots: Iterable[Node],
+    stop: Callable[[Node], bool] = lambda _: False,
+    arguments: Callable[[Node], Iterable[Node]] = lambda each: each.args,
+) -> list[Node]:
+    """All that the roots need, each after its arguments. It does not look behind a `stop`."""
+    done: dict[Node, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        top = pending[-1]
+        missing = [] if top in done or stop(top) else [a for a in arguments(top) if a not in done]
+        if missing:
+            pending += missing[::-1]
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def substituted(
+    roots: Iterable[Node],
+    swaps: Mapping[Node, Node],
+    stop: Callable[[Node], bool] = lambda _: False,
+) -> dict[Node, Node]:
+    """What each node becomes when some are swapped for others. A `stop` stays as it is."""
+    made = dict(swaps)
+    for old in ordered(roots, lambda each: each in swaps or stop(each)):
+        if old not in made:
+            made[old] = old if stop(old) else node(old.op, *map(made.get, old.args), data=old.data)  # type: ignore[arg-type]
+    return made

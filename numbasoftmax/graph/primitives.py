@@ -1,0 +1,101 @@
+"""Each operation on single elements: its NumPy function, its source and its derivatives.
+
+To add one, such as `np.sin`, give it a line here, and give each device a function of that name:
+in `gpu/instructions.py` with its twin, and in `cpu/elementary.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .nodes import Node, equal, node, weighted, where
+
+# Python's levels of precedence, loosest first.
+COMPARE, OR, XOR, AND, ADD, MULTIPLY, UNARY, CALL = range(8)
+
+
+class Primitive(NamedTuple):
+    """`partials(result, *arguments)` gives the derivative in each argument, or None for 0.
+
+    With no `text`, lowering spells it in other primitives.
+    """
+
+    numpy: Callable[..., Any]
+    text: str = ""
+    binding: int = CALL
+    partials: Callable[..., tuple[Any, ...]] = lambda *_: ()
+    costly: bool = False  # worth keeping in memory, where the others are computed again
+
+
+def _shares(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    first = where(equal(a, b), 0.5, where(wins, 1, 0))
+    return first, 1 - first
+
+
+def _power(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    return weighted(b, node("power", a, b - 1)), weighted(y, node("log", a))
+
+
+def _clip(y: Node, a: Node, low: Node, high: Node) -> tuple[Node, ...]:
+    """At a bound, the gradient goes to the value, as in PyTorch."""
+    inside, above = (a >= low) & (a <= high), (a > high) | (high < low)
+    return where(inside, 1, 0), where((a < low) & ~above, 1, 0), where(above, 1, 0)
+
+
+def _sigmoid(a: Node) -> Node:
+    return 1 / (1 + node("exp", -a))
+
+
+def _weighted(weight: Any, value: Any) -> Any:
+    return np.where(weight == 0, 0.0, weight * value)
+
+
+def _costly(numpy: np.ufunc, partials: Callable[..., tuple[Any, ...]]) -> Primitive:
+    text = f"{numpy.__name__}({', '.join(['{}'] * numpy.nin)})"
+    return Primitive(numpy, text, CALL, partials, costly=True)
+
+
+PRIMITIVES = {
+    "add": Primitive(np.add, "{} + {}", ADD, lambda y, a, b: (1, 1)),
+    "subtract": Primitive(np.subtract, "{} - {}", ADD, lambda y, a, b: (1, -1)),
+    "multiply": Primitive(np.multiply, "{} * {}", MULTIPLY, lambda y, a, b: (b, a)),
+    "divide": Primitive(np.divide, "{} / {}", MULTIPLY, lambda y, a, b: (1 / b, -(y / b))),
+    "negative": Primitive(np.negative, "-{}", UNARY, lambda y, a: (-1,)),
+    "absolute": Primitive(
+        np.absolute, "absolute({})", CALL, lambda y, a: (where(a > 0, 1, where(a < 0, -1, 0)),)
+    ),
+    "sqrt": _costly(np.sqrt, lambda y, a: (0.5 / y,)),
+    "exp": _costly(np.exp, lambda y, a: (y,)),
+    "expm1": _costly(np.expm1, lambda y, a: (node("exp", a),)),
+    "log": _costly(np.log, lambda y, a: (1 / a,)),
+    "log1p": _costly(np.log1p, lambda y, a: (1 / (1 + a),)),
+    "tanh": _costly(np.tanh, lambda y, a: (1 - y * y,)),
+    "power": _costly(np.power, _power),
+    "logaddexp": Primitive(
+        np.logaddexp, partials=lambda y, a, b: (_sigmoid(a - b), _sigmoid(b - a))
+    ),
+    "maximum": Primitive(np.maximum, partials=lambda y, a, b: _shares(a > b, a, b)),
+    "minimum": Primitive(np.minimum, partials=lambda y, a, b: _shares(a < b, a, b)),
+    "clip": Primitive(np.clip, partials=_clip),
+    "less": Primitive(np.less, "{} < {}", COMPARE),
+    "less_equal": Primitive(np.less_equal, "{} <= {}", COMPARE),
+    "greater": Primitive(np.greater, "{} > {}", COMPARE),
+    "greater_equal": Primitive(np.greater_equal, "{} >= {}", COMPARE),
+    "equal": Primitive(np.equal, "{} == {}", COMPARE),
+    "not_equal": Primitive(np.not_equal, "{} != {}", COMPARE),
+    "logical_and": Primitive(np.logical_and, "{} & {}", AND),
+    "logical_or": Primitive(np.logical_or, "{} | {}", OR),
+    "logical_xor": Primitive(np.logical_xor, "{} ^ {}", XOR),
+    "logical_not": Primitive(np.logical_not, "~{}", UNARY),
+    "where": Primitive(np.where, "where({}, {}, {})"),  # `gradients` routes its gradient
+    # What users' formulas get only through the softmax family and gradients.
+    "weighted": Primitive(_weighted, "weighted({}, {})", CALL, lambda y, a, b: (b, a)),
+    "spread": Primitive(np.positive, "({})", CALL, lambda y, a: (1,)),  # a number, as a row
+    "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`
+    "detach": Primitive(np.positive),
+    "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own peak to the row's
+    "exp_gap": Primitive(np.exp, "exp_gap({})", costly=True),  # of what is not above 0
+    "log_of_total": Primitive(lambda total, rest: np.log(total), "log_total({}, {})"),
+    "reciprocal": Primitive(np.reciprocal, "reciprocal({})"),  # of a sum of such, at least 1
+}

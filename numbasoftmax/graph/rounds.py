@@ -1,0 +1,113 @@
+"""An operation: a lowered graph, with its reductions grouped into rounds."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import padding
+from .lowering import EXCHANGED, Lowering
+from .nodes import Graph, Node, ordered, substituted
+
+
+class Round(NamedTuple):
+    """Reductions that share one exchange between the threads, or the pieces, of a row."""
+
+    peaks: tuple[Node, ...]
+    sums: tuple[Node, ...]
+    rebased: tuple[Node, ...]  # each sum once the peaks have risen from their `own_peak`
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    graph: Graph
+    ragged: bool  # a row may have fewer elements than columns, so `x.size` is counted
+    rounds: tuple[Round, ...]
+    outputs: Mapping[str, Node]  # one an element
+    results: Mapping[str, Node]  # one a row
+    labels: Mapping[Node, str]
+    fills: Mapping[str, float]  # what each input reads as, where it takes no part
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """All that a kernel computes."""
+        rebased = (value for each in self.rounds for value in each.rebased)
+        return ordered([*self.outputs.values(), *self.results.values(), *rebased], is_hook)
+
+    def uses(self, *ops: str) -> bool:
+        return any(each.op in ops for each in self.nodes)
+
+    @functools.cached_property
+    def operands(self) -> tuple[str, ...]:
+        """The inputs and row values that it reads."""
+        leaves = ("input", "is_counted", "value", "integer")
+        found = {each.data for each in self.nodes if each.op in leaves}
+        found |= {each.args[0].data for each in self.nodes if each.op == "logits"}
+        return tuple(name for name in (*self.graph.inputs, *self.graph.values) if name in found)
+
+    def is_neutral(self, reduction: Node) -> bool:
+        """Whether padding adds nothing to a reduction, with no test for it."""
+        return padding.is_neutral(reduction, self.fills)
+
+    def is_blank(self, output: Node) -> bool:
+        """Whether a masked element comes out right by arithmetic alone, or else as NaN."""
+        return padding.is_blank(output, self.graph.masked, self.fills)
+
+
+def is_hook(value: Node) -> bool:
+    """Whether a device makes it from the job's options, and not from its arguments."""
+    return value.op in ("logits", "temperature")
+
+
+def is_summary(value: Node) -> bool:
+    return value.op in EXCHANGED or value.op == "own_peak"
+
+
+def settled(values: Iterable[Node], peaks: Iterable[Node]) -> list[Node]:
+    """The values as they are computed once these peaks are known for the whole row."""
+    values, peaks = list(values), set(peaks)
+    summaries = filter(is_summary, ordered(values, is_summary))
+    swaps = {own: own.args[0] for own in summaries if own.op == "own_peak" and own.args[0] in peaks}
+    made = substituted(values, swaps, is_summary)
+    return [made[value] for value in values]
+
+
+@functools.lru_cache(maxsize=512)
+def schedule(graph: Graph, ragged: bool, sequenced: bool = False) -> Operation:
+    lowering = Lowering(graph, ragged)
+    results, rebased = lowering.results, lowering.rebased
+    roots = list(results.values())
+    roots += [rebased[each] for each in ordered(roots) if each in rebased]
+    reductions = [each for each in ordered(roots) if each.op in EXCHANGED]
+    if not reductions and (sequenced or results.keys() != graph.rows):
+        reductions = [
+            lowering.count()
+        ]  # only strategies that reduce write numbers or walk sequences
+    rounds = []
+    for turn in sorted(set(map(lowering.turn, reductions))):
+        now = [each for each in reductions if lowering.turn(each) == turn]
+        peaks = tuple(each for each in now if each.op == "peak")
+        sums = sorted((each for each in now if each.op != "peak"), key=lambda s: s.op == "pick")
+        rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(each, each) for each in sums)))
+    outputs = {name: value for name, value in results.items() if name in graph.rows}
+    numbers = {name: value for name, value in results.items() if name not in graph.rows}
+    fills = _fills(graph, reductions, outputs.values())
+    return Operation(graph, ragged, tuple(rounds), outputs, numbers, lowering.labels, fills)
+
+
+def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dict[str, float]:
+    """0 or -inf for each input, whichever leaves the fewest tests for padding."""
+
+    def score(fills: dict[str, float]) -> tuple[int, int]:
+        neutral = sum(padding.is_neutral(each, fills) for each in reductions)
+        return neutral, sum(padding.is_blank(each, graph.masked, fills) for each in outputs)
+
+    fills = dict.fromkeys(graph.inputs, 0.0)
+    for name in graph.inputs:
+        fills = max(fills, fills | {name: -math.inf}, key=score)
+    return fills

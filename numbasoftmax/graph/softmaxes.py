@@ -1,0 +1,51 @@
+"""The softmax family inside a formula. The public functions come here when they get its values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .nodes import node
+from .tracing import Value, check_axis, refuse, tempered
+
+
+def _logits(
+    x: Value, axis: Any, temperature: Any = 1.0, mask: Any = None, bias: Any = None, **others: Any
+) -> tuple[Any, Any]:
+    """The logits, and which of them take part if not all do."""
+    check_axis(axis)
+    if not x.is_row:
+        refuse("the softmax family takes a row, and this is one number", "it on a row")
+    for name, given in others.items():
+        if given is not None and given is not False:
+            refuse(f"{name}= has no meaning inside a formula", "it in the formula's own call")
+    logits = tempered(x, temperature)
+    if bias is not None:
+        logits = logits + bias
+        mask = (bias != -math.inf) & (True if mask is None else mask)
+    return logits if mask is None else np.where(mask, logits, -math.inf), mask
+
+
+def softmax(x: Value, axis: Any = -1, **options: Any) -> Any:
+    return _normalised("softmax", 0.0, x, axis, **options)
+
+
+def log_softmax(x: Value, axis: Any = -1, **options: Any) -> Any:
+    return _normalised("log_softmax", -math.inf, x, axis, **options)
+
+
+def logsumexp(x: Value, axis: Any = -1, mask: Any = None) -> Any:
+    return x.trace.record(node("logsumexp", _logits(x, axis, mask=mask)[0].number), False)
+
+
+def expectation(values: Any, logits: Any, axis: Any = -1, mask: Any = None) -> Any:
+    trace = (logits if isinstance(logits, Value) else values).trace
+    logits, _ = _logits(trace.take(logits), axis, mask=mask)
+    mean = trace.record(node("expectation", trace.take(values).number, logits.number), False)
+    return mean if mask is None else np.where(np.sum(mask) > 0, mean, 0)
+
+
+def _normalised(op: str, masked: float, x: Value, axis: Any, **options: Any) -> Any:
+    logits, kept = _logits(x, axis, **options)
+    result = x.trace.record(node(op, logits.number), True)
+    return result if kept is None else np.where(kept, result, masked)

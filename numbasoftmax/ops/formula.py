@@ -1,0 +1,210 @@
+"""`rowwise`: a NumPy function of one row, as an operation on arrays with a gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..arrays import Array
+from ..formulas import softmax as formulas
+from ..graph import softmaxes as traced
+from ..graph.definitions import Definition
+from ..graph.nodes import Graph
+from ..graph.staleness import watches
+from ..graph.tracing import Value, check_axis, refuse
+from . import backward, checking
+from .apply import apply
+from .arguments import Input, as_row, floats, is_plain_number, result_type
+from .call import run_plain
+from .describe import Request
+from .softmax import Axis
+
+Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
+
+
+class Formula:
+    """What `rowwise` makes. Call it on arrays; `backward` is its gradient."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        function = function.definition.function if isinstance(function, Formula) else function
+        functools.update_wrapper(self, function, updated=())
+        del self.__wrapped__  # type: ignore[attr-defined]  # whose signature lacks the options
+        self.definition = definition = Definition(function)
+        parameters = definition.signature.parameters.values()
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._graphs: dict[frozenset[str], Graph] = {}
+        self._watches: Sequence[Any] = ()
+        self._plain: Request | None = None  # for one row, one result and nothing else
+
+    def __repr__(self) -> str:
+        return f"<formula {self.definition.name}{self.definition.signature}>"
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is, if it was made by the decorator."""
+        home = getattr(self.definition.function, "__globals__", {})
+        name = self.definition.name
+        return name if home.get(name) is self else (Formula, (self.definition.function,))
+
+    def __call__(self, *rows: Any, **options: Any) -> Any:
+        """The options are the formula's row values, and `axis=-1, keepdims=False, mask=None,
+        offsets=None, dtype=None, out=None`."""
+        if self._plain and not options and len(rows) == 1 and type(rows[0]) is not Value:
+            for look, seen in self._watches:
+                if look() is not seen:
+                    break
+            else:
+                return run_plain(self._plain, rows[0], None)
+        return self._call(*rows, **options)
+
+    def _call(
+        self,
+        /,
+        *rows: Any,
+        axis: Axis = -1,
+        keepdims: bool = False,
+        mask: Array | None = None,
+        offsets: Array | None = None,
+        dtype: Any = None,
+        out: Array | tuple[Array, ...] | None = None,
+        **values: Any,
+    ) -> Any:
+        if any(type(each) is Value for each in (*rows, *values.values())):
+            check_axis(axis)
+            if not (mask is offsets is dtype is out is None):
+                refuse("a formula inside another takes no options", "them in the outer call")
+            return self.definition.function(*rows, **values)
+        graph, rows_, values = self.bind(rows, values)
+        if out is not None and len(out if type(out) is tuple else [out]) != len(graph.results):
+            raise ValueError(f"out must have an array for each of the {len(graph.results)} results")
+        options = {"mask": mask, "offsets": offsets, "keepdims": keepdims, "out": out}
+        options |= {"dtype": dtype, "row_dtype": None if dtype is None else result_type(dtype)}
+        inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
+        results = apply(graph, inputs, values, axis, broadcasts=True, **options)
+        return tuple(results) if graph.tupled else results[0]
+
+    def backward(
+        self,
+        dy: Any,
+        /,
+        *rows: Any,
+        axis: Axis = -1,
+        keepdims: bool = False,
+        mask: Array | None = None,
+        offsets: Array | None = None,
+        **values: Any,
+    ) -> Any:
+        """The gradient of each row, in its shape and type; a tuple if there are several.
+
+        `dy` has the shape of the result, and is a tuple if that is.
+        """
+        graph, rows_, values = self.bind(rows, values)
+        dys = dy if graph.tupled and isinstance(dy, tuple | list) else (dy,)
+        if len(dys) != len(graph.results) or (isinstance(dy, tuple) and not graph.tupled):
+            count = len(graph.results)
+            raise ValueError(f"dy must have an array for each result, and there are {count}")
+        inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
+        seeds = dict(zip(graph.results, dys, strict=True))
+        found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, mask, offsets)
+        return tuple(found) if len(found) > 1 else found[0]
+
+    def reference(
+        self,
+        /,
+        *rows: Any,
+        axis: Axis = -1,
+        keepdims: bool = False,
+        mask: Array | None = None,
+        offsets: Array | None = None,
+        **values: Any,
+    ) -> Any:
+        """The same function, computed by NumPy in float64 on arrays that are on the host."""
+        graph, rows_, values = self.bind(rows, values)
+        axis = sequence_axis(axis, offsets)
+        results = checking.reference(graph, rows_, values, axis, keepdims, mask, offsets)
+        return tuple(results) if graph.tupled else results[0]
+
+    def bind(self, rows: Sequence[Any], values: dict[str, Any]) -> Bound:
+        """Match a call's arguments to the formula's, which is traced again if it has changed."""
+        definition = self.definition
+        given = self._defaults | dict(zip(definition.rows, rows, strict=False)) | values
+        fits = (
+            len(rows) <= len(definition.rows)
+            and not values.keys() & list(definition.rows)[: len(rows)]
+        )
+        if not fits or given.keys() != definition.signature.parameters.keys():
+            try:
+                definition.signature.bind(*rows, **values)
+            except TypeError as error:
+                raise TypeError(f"{definition.name}: {error}; its options are keywords") from None
+        graph = self.graph(frozenset(name for name, value in given.items() if value is None))
+        rows = [given[name] for name in definition.rows if given[name] is not None]
+        return graph, rows, {operand: given[name] for name, operand in definition.values.items()}
+
+    def graph(self, absent: frozenset[str] | None = None) -> Graph:
+        """What it computes now, when these arguments are None; by default, those that default to it."""
+        if absent is None:
+            absent = frozenset(name for name, value in self._defaults.items() if value is None)
+        if any(look() is not seen for look, seen in self._watches):
+            self._graphs, self._plain = {}, None
+        if (graph := self._graphs.get(absent)) is None:
+            watched, graph = watches(self.definition.function), self.definition.trace(absent)
+            if not graph.inputs:
+                raise TypeError(f"{self.definition.name} was given no row")
+            if watched is not None:
+                self._watches, self._graphs[absent] = watched, graph
+                simple = len(self.definition.signature.parameters) == 1 and not graph.tupled
+                if simple and not (graph.temperature or graph.positions):
+                    self._plain = Request(graph, broadcasts=True)
+        return graph
+
+    @staticmethod
+    def inputs(graph: Graph, rows: Sequence[Any]) -> dict[str, Input]:
+        """A Python number among the rows takes the type and the device of the first array."""
+        pairs = list(zip(graph.inputs, rows, strict=True))
+        arrays = [pair for pair in pairs if not is_plain_number(pair[1])] or pairs
+        taken = {name: floats(graph.public[name], row) for name, row in arrays}
+        first = next(iter(taken.values()))
+        return taken | {name: as_row(row, first) for name, row in pairs if name not in taken}
+
+
+def sequence_axis(axis: Axis, offsets: Any) -> Axis:
+    if offsets is not None and axis not in (-1, 0):
+        raise ValueError(f"axis is {axis}, but must not be given: sequences lie along axis 0")
+    return axis if offsets is None else 0
+
+
+def rowwise(function: Callable[..., Any]) -> Formula:
+    """Make a NumPy function of one row into an operation on any array, on any device.
+
+    Positional arguments are rows, and keyword-only ones are numbers, one a row.
+
+    >>> import numpy as np
+    >>> spread = rowwise(lambda x: np.max(x) - np.min(x))
+    >>> spread([[1.0, 4.0, 2.0], [0.0, 0.0, 0.0]])
+    array([3., 0.])
+    >>> spread.backward(1.0, [1.0, 4.0, 2.0])
+    array([-1.,  1.,  0.])
+    """
+    return Formula(function)
+
+
+def expectation(
+    values: Array,
+    logits: Array,
+    axis: Axis = -1,
+    *,
+    keepdims: bool = False,
+    mask: Array | None = None,
+) -> Array:
+    """`sum(softmax(logits) * values)`, in one read. Where the weight is 0, so is the term.
+
+    >>> expectation([1.0, 3.0, float("inf")], [0.0, 0.0, -float("inf")])
+    array(2.)
+    """
+    if type(values) is Value or type(logits) is Value:
+        return traced.expectation(values, logits, axis, mask)
+    return _expectation(values, logits, axis=axis, keepdims=keepdims, mask=mask)
+
+
+_expectation = Formula(formulas.expectation)
+expectation.backward = _expectation.backward  # type: ignore[attr-defined]
+expectation.reference = _expectation.reference  # type: ignore[attr-defined]
