@@ -1,6 +1,9 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
-from . import released  # noqa: F401  (serves the import paths of earlier releases)
+from . import (
+    provenance,  # noqa: F401  (first, to see each file before it is imported)
+    released,  # noqa: F401  (serves the import paths of earlier releases)
+)
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward

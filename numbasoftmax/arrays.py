@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .layout import Shape, dense_strides, slowest_first
+from .shield import imported
 
 Array = Any  # a NumPy, PyTorch, CuPy or Numba device array
 Signature = tuple[Any, ...]  # (kind, dtype, shape, strides, device), in the library's own terms
@@ -229,9 +230,7 @@ def kind_of(array: Any) -> Kind | None:
 
 def numpy_dtype(dtype: Any) -> np.dtype:
     if isinstance(dtype, str) and dtype == "bfloat16":
-        import ml_dtypes  # only now: it takes longer to import than Numba
-
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(imported("ml_dtypes").bfloat16)
     return np.dtype(dtype)
 
 

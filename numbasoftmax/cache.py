@@ -1,42 +1,50 @@
 """Compiled kernels on disk. The cache only ever saves time: a bad entry is built again."""
 
 import contextlib
-import functools
 import hashlib
 import os
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
 
+from . import provenance
+from .shield import shielded
+
 _DIGEST = hashlib.sha256().digest_size
+_ABANDONED = 60  # seconds after which a draft's writer must have been killed
 
 
-@functools.cache
-def fingerprint(package: str) -> str:
-    """A hash of the source of a subpackage ("cpu" or "gpu"), to put in its keys."""
-    root = Path(__file__).parent
-    files = [root / "job.py", *sorted((root / package).rglob("*.py"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+@shielded
+def fetch(kind: str, key: Sequence[str | None], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from disk when it has run before for `key`.
 
-    The key must name all that the result depends on: `fingerprint`, compiler and target.
-    `NUMBASOFTMAX_CACHE_DIR` moves the folder.
+    The key names all that the result depends on beyond `provenance.of_library(kind)`. A part
+    that is None keeps the result off the disk. `NUMBASOFTMAX_CACHE_DIR` moves the folder.
     """
+    library = provenance.of_library(kind)
+    if library is None or None in key:
+        return build()
     folder = os.environ.get("NUMBASOFTMAX_CACHE_DIR") or platformdirs.user_cache_dir("numbasoftmax")
-    path = Path(folder, hashlib.sha256(key.encode()).hexdigest())
+    path = Path(folder, hashlib.sha256(repr((library, *key)).encode()).hexdigest())
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:
             return stored[_DIGEST:]
     built = build()
-    with contextlib.suppress(OSError):  # a read-only home costs a compile in each process
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(hashlib.sha256(built).digest() + built)
-        draft.replace(path)
+    if provenance.of_library(kind) == library:  # building imports modules, and reloads settings
+        with contextlib.suppress(OSError):  # a read-only home costs a compile in each process
+            _store(path, hashlib.sha256(built).digest() + built)
     return built
+
+
+def _store(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    draft.write_bytes(contents)
+    draft.replace(path)
+    for other in path.parent.glob("[0-9a-f]" * 64 + "." + "[0-9a-f]" * 32):
+        if other.stat().st_mtime < time.time() - _ABANDONED:
+            other.unlink()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numba.core.types import float16, float32, int64, none, uint16, uint32
+from numba.types import float16, float32, int64, none, uint16, uint32
 
 from .compiling.compiler import by_type, inline
 from .compiling.frame import on_operand

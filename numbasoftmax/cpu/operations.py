@@ -17,6 +17,7 @@ from typing import Any
 
 from numba import types
 
+from ..registry import Registry
 from .compiling.compiler import inline
 from .compiling.frame import Cursor, of_operation
 from .compiling.vectors import Vector, Vectors, fma, full_like, where
@@ -289,8 +290,8 @@ _LOG: dict[str, Any] = dict(sums=2, peaked=True, terms=log_terms, rebase=log_reb
 _GAP: dict[str, Any] = dict(sums=4, peaked=True, terms=gap_terms, rebase=gap_rebase)
 _LOSS: dict[str, Any] = dict(keeps=True, finish=loss_finish, write=loss_write)
 
-OPERATIONS = {
-    operation.name: operation
+OPERATIONS = Registry(
+    (operation.name, operation)
     for operation in (
         Operation("softmax", **_EXP, finish=softmax_finish, write=softmax_write),
         Operation(
@@ -325,4 +326,4 @@ OPERATIONS = {
             write=dropped_backward_write,
         ),
     )
-}
+)

@@ -17,6 +17,7 @@ from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, nump
 from ..gpu.runtime import launch, memory
 from ..job import FLOATS, ITEMSIZE, Runner, Scalars
 from ..layout import broadcast, extent
+from ..registry import PLAN_CACHES
 from .arguments import Input, floats, layout_of
 from .describe import Request, describe
 
@@ -112,6 +113,9 @@ def prepare(request: Request, out: Signature | None, *inputs: tuple[str, Signatu
         a.kind is x.kind and a.kind.has_current_stream for a in layouts.values()
     )
     return Call(runner, allocators, starts, layouts, extents, one_stream)
+
+
+PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
 
 
 def _target(out: Any) -> Input:

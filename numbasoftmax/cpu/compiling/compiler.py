@@ -6,19 +6,28 @@ What differs between kernels is declared `late` and defined when a kernel is lin
 once, on the whole, and folds those definitions in.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils, codegen, compiler
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.core.typing import templates
+from numba import config, types
+from numba.core import cgutils
 from numba.extending import lower_builtin
 
+from ...shield import shielded
+from .float_mode import default_mode
+from .internals import (
+    AbstractTemplate,
+    CodeLibrary,
+    Flags,
+    compile_extra,
+    cpu_target,
+    global_compiler_lock,
+    infer_global,
+)
 from .machine import Machine
 
 # The result's type and `emit(context, builder, *values)`, or None when the types do not fit.
@@ -40,7 +49,7 @@ def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...
 
     def generic(_: Any, arguments: tuple[Any, ...], __: Any) -> Any:
         resolved = resolve(*arguments)
-        return resolved and templates.signature(resolved[0], *arguments)
+        return resolved and resolved[0](*arguments)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = meaning(key, *signature.args)[1](context, builder, *values)
@@ -48,8 +57,8 @@ def define(key: Any, resolve: Callable[..., Resolved], *patterns: tuple[Any, ...
 
     _resolvers[key] = resolve
     members = {"key": staticmethod(key), "generic": generic, "prefer_literal": True}
-    template = type(key.__name__, (templates.AbstractTemplate,), members)
-    templates.infer_global(key, types.Function(template))
+    template = type(key.__name__, (AbstractTemplate,), members)
+    infer_global(key, types.Function(template))
     for pattern in patterns or [(types.VarArg(types.Any),)]:
         lower_builtin(key, *pattern)(lower)
 
@@ -103,7 +112,7 @@ def late(symbol: str, result: Any, definition: Callable[[Any], Resolved]) -> Res
     return result, emit
 
 
-class _Unoptimised(codegen.CodeLibrary):
+class _Unoptimised(CodeLibrary):
     """Keeps a function's IR as Numba wrote it, and the libraries that it calls."""
 
     has_dynamic_globals = False
@@ -130,16 +139,16 @@ class _Unoptimised(codegen.CodeLibrary):
 
 @functools.cache
 def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    flags = compiler.Flags()
+    flags = Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.forceinline = flags.no_rewrites = True
     flags.error_model = "numpy"  # never fastmath, which assumes away NaN and inf
     contexts = cpu_target.typing_context, cpu_target.target_context
     library = _Unoptimised(function.__name__)
-    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+    return compile_extra(*contexts, function, arguments, None, flags, {}, library)
 
 
-def _entry(result: Any, readable: int) -> Any:
+def _entry(result: Any, readable: int, machine: Machine) -> Any:
     """`void entry(...)`, which C can call, around a function with Numba's calling convention."""
     context, library = cpu_target.target_context, _Unoptimised("entry")
     module = library.create_ir_module("entry")
@@ -150,7 +159,8 @@ def _entry(result: Any, readable: int) -> Any:
         entry.args[0].add_attribute("noalias")
         entry.args[0].attributes.dereferenceable = readable
     builder = ir.IRBuilder(entry.append_basic_block())
-    context.call_internal_no_propagate(builder, result.fndesc, result.signature, entry.args)
+    with default_mode(builder, machine.triple):
+        context.call_internal_no_propagate(builder, result.fndesc, result.signature, entry.args)
     builder.ret_void()
     library.add_ir_module(module)
     library.add_linking_library(result.library)
@@ -190,12 +200,26 @@ def _link(entry: Any, spec: Any) -> Any:
     return module
 
 
+@contextlib.contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Kernels have no meaning as Python, and Numba defines some of what they call with `jit`."""
+    config.reload_config()  # or the compiler would, and so undo this
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = disabled
+
+
+@shielded
 @global_compiler_lock
+@_jit_enabled()
 def build(
     function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0
 ) -> Any:
     """The optimised module of a function. Its first argument may point at `readable` constants."""
-    module, target = _link(_entry(_lower(function, arguments), readable), spec), machine.target()
+    entry = _entry(_lower(function, arguments), readable, machine)
+    module, target = _link(entry, spec), machine.target()
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != "entry":

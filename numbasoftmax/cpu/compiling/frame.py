@@ -4,12 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import models, register_model
-from numba.np.numpy_support import from_dtype
+from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
 from ...job import ITEMSIZE
 from ..spec import (
@@ -26,6 +23,7 @@ from ..spec import (
     Spec,
 )
 from .compiler import I32, I64, POINTER, Resolved, late, meaning, primitive
+from .internals import AttributeTemplate
 from .memory import PlaceType
 from .vectors import VectorType, broadcast
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import llvmlite
 import llvmlite.binding as llvm
 import numba
 
-from ... import cache
+from ... import cache, provenance
+from ...shield import shielded
+from .internals import get_host_cpu_features
 
 
 class Machine(NamedTuple):
@@ -44,11 +45,12 @@ class Machine(NamedTuple):
 
 
 @functools.cache
+@shielded
 def host() -> Machine:
     """This processor, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
     name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
     if features is None:
-        features = "" if name else numba.core.codegen.get_host_cpu_features()
+        features = "" if name else get_host_cpu_features()
     triple = llvm.get_process_triple() + "-elf" * (os.name == "nt")  # the JIT loads no COFF
     return Machine(triple, name or llvm.get_host_cpu_name(), features)
 
@@ -56,10 +58,14 @@ def host() -> Machine:
 _engines: list[Any] = []  # each owns the code of a function, which a thread may run at any time
 
 
-def load(name: str, machine: Machine, build: Callable[[], Any]) -> int:
-    """The address of the function `entry` in the module that `build` makes, cached by `name`."""
-    key = name, machine, numba.__version__, llvmlite.__version__, cache.fingerprint("cpu")
-    code = cache.fetch(repr(key), lambda: machine.target().emit_object(build()))
+@shielded
+def load(name: str, machine: Machine, build: Callable[[], Any], operation: Any = None) -> int:
+    """The address of the function `entry` in the module that `build` makes.
+
+    It is cached by `name`, and by the code of the `operation` that it runs.
+    """
+    key = name, repr(machine), provenance.of_operation(operation, "cpu") if operation else ""
+    code = cache.fetch("cpu", key, lambda: machine.target().emit_object(build()))
     # llvmlite's memory manager keeps code and constants close, as the small model needs.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine.target(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

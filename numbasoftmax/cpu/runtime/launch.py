@@ -41,7 +41,7 @@ def module(spec: Spec) -> Any:
 
 @functools.cache
 def _compiled(spec: Spec) -> int:
-    return machine.load(repr(spec), spec.machine, lambda: module(spec))
+    return machine.load(repr(spec), spec.machine, lambda: module(spec), spec.operation)
 
 
 def runner(job: Job) -> Runner:

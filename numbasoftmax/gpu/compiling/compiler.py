@@ -1,36 +1,24 @@
 """From a kernel to PTX, and on to machine code that is cached on disk. Neither needs a GPU."""
 
-import functools
-import importlib
-import importlib.metadata
 import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ... import cache
+from ... import cache, provenance
+from ...shield import imported, shielded
 from ..instructions import wait_for_earlier_kernels
 from ..planning.argument import filled
 from ..planning.program import Kernel
 from ..values import Work
+from . import toolkit
 from .specialise import specialise
-
-
-@functools.cache
-def require_toolchain() -> str:
-    """The compiler's version."""
-    try:
-        return importlib.metadata.version("numba-cuda")
-    except importlib.metadata.PackageNotFoundError:
-        raise ImportError(
-            'GPU kernels need the "cu12" or the "cu13" extra of numbasoftmax, to match the driver'
-        ) from None
 
 
 def source(kernel: Kernel, wrap: Callable[[FunctionType], Any] = lambda f: f, **names: Any) -> Any:
     """The kernel as a Python function, with its settings and edits bound."""
     module, name = kernel.name.split(".")
-    function = getattr(importlib.import_module(f"numbasoftmax.gpu.strategies.{module}"), name)
+    function = getattr(imported(f"numbasoftmax.gpu.strategies.{module}"), name)
     settings, edits = dict(kernel.settings), dict(kernel.edits)
     settings["OP"] = edits.get(settings["OP"].__name__, settings["OP"])
     return specialise(edits.get(name, function), edits | settings | names, wrap)
@@ -38,10 +26,13 @@ def source(kernel: Kernel, wrap: Callable[[FunctionType], Any] = lambda f: f, **
 
 def load_instructions() -> None:
     """Teach Numba the functions in `instructions`, so that any `cuda.jit` kernel can call them."""
-    require_toolchain()
-    importlib.import_module(f"{__package__}.ptx_memory")
+    toolkit.require_toolchain()
+    if imported("numba").config.ENABLE_CUDASIM:
+        raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, but must not be to compile a GPU kernel")
+    imported(f"{__package__}.ptx_memory")
 
 
+@shielded
 def to_lto(kernel: Kernel) -> bytes:
     load_instructions()
     from .extension import compile_lto, device_function, type_of
@@ -50,7 +41,7 @@ def to_lto(kernel: Kernel) -> bytes:
     function, bounds = source(kernel, device_function), [kernel.block_size]
     if kernel.starts_early:
         function = _waiting_first(device_function(function))
-    if kernel.registers:  # as the number of blocks that must fit on a processor
+    if kernel.registers:  # as the number of blocks that must fit on an SM
         threads = min(65536 // kernel.registers, 2048, 32 * kernel.block_size)
         bounds.append(max(threads // kernel.block_size, 1))
     return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
@@ -65,17 +56,27 @@ def _waiting_first(kernel: Any) -> Callable[[Work], None]:
     return entry
 
 
+@shielded
 def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:
     """The "ptx" or the "cubin".
 
     From PTX the linker would make relocatable code, which takes up to twice the registers, and the
     driver would refuse PTX from a compiler newer than itself. Hence link-time optimisation.
     """
+    from cuda.bindings import nvjitlink
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
+    try:
+        nvjitlink.version()
+    except Exception as error:  # it has no such function before 12.3
+        raise toolkit.old_linker(error) from None
     arch = "sm_{}{}".format(*capability)
     options = LinkerOptions(arch=arch, link_time_optimization=True, ptx=output == "ptx" or None)
-    return bytes(Linker(ObjectCode.from_ltoir(lto), options=options).link(output).code)
+    try:
+        linker = Linker(ObjectCode.from_ltoir(lto), options=options)
+    except Exception as error:  # so far it has only read the options and the header of the code
+        raise toolkit.old_linker(error) from None
+    return bytes(linker.link(output).code)
 
 
 def to_ptx(kernel: Kernel) -> str:
@@ -83,14 +84,9 @@ def to_ptx(kernel: Kernel) -> str:
 
 
 def to_cubin(kernel: Kernel) -> bytes:
-    """The key covers only this package's source, so other people's code stays off the disk."""
-
-    def build() -> bytes:
-        return link(to_lto(kernel), kernel.capability, "cubin")
-
-    key = f"{cache.fingerprint('gpu')} {require_toolchain()} {kernel}"
-    ours = dict(kernel.settings)["OP"].__module__.startswith("numbasoftmax.gpu.")
-    return cache.fetch(key, build) if ours and not kernel.edits else build()
+    code = None if kernel.edits else provenance.of_operation(dict(kernel.settings)["OP"], "gpu")
+    key = toolkit.versions(), str(kernel), code
+    return cache.fetch("gpu", key, lambda: link(to_lto(kernel), kernel.capability, "cubin"))
 
 
 def entry_point(cubin: bytes) -> bytes:

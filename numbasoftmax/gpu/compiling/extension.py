@@ -5,29 +5,20 @@ It teaches Numba two types, tiles and compile-time constants, and hands `ptx.py`
 
 import functools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from llvmlite import ir
 
 from ..toolchain import cuda
+from ..values import Format
+from .internals import AbstractTemplate, cuda_target, dispatcher, infer_global, lower_constant
 
 # isort: split
-from numba.cuda import cgutils, dispatcher, types
-from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.core.imputils import builtin_registry
-from numba.cuda.descriptor import cuda_target
-from numba.cuda.extending import (
-    lower_builtin,
-    models,
-    register_model,
-    typeof_impl,
-)
-from numba.cuda.typing.templates import AbstractTemplate, infer_global, signature
-
-from ..values import Format
+from numba.cuda import cgutils, types
+from numba.cuda.extending import lower_builtin, models, register_model, typeof_impl
 
 _LLVM = {
     types.boolean: ir.IntType(1),
@@ -55,7 +46,7 @@ class FormatType(types.Type):
 register_model(TileType)(lambda manager, t: models.PrimitiveModel(manager, t, t.llvm))
 register_model(FormatType)(lambda manager, t: models.StructModel(manager, t, []))
 typeof_impl.register(Format)(lambda value, _: FormatType(value))
-builtin_registry.lower_constant(FormatType)(lambda c, b, t, _: c.get_value_type(t)(None))
+lower_constant(FormatType)(lambda c, b, t, _: c.get_value_type(t)(None))
 
 
 def type_of(value: Any) -> Any:
@@ -138,7 +129,7 @@ def compiles(function: Callable[..., Any], operator: bool = False) -> Callable[[
             def generic(self, kinds: tuple[Any, ...], keywords: Any) -> Any:
                 if operator and not any(isinstance(kind, TileType) for kind in kinds):
                     return None
-                return signature(result_type(tuple(kinds)), *kinds)
+                return result_type(tuple(kinds))(*kinds)
 
         def lower(context: Any, builder: ir.IRBuilder, called: Any, values: Any) -> ir.Value:
             return _wrap(context, builder, call(context, builder, called.args, values))
@@ -161,9 +152,18 @@ def device_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return cuda.jit(device=True, forceinline=True)(function)
 
 
+# numba-cuda asks the current GPU what to compile device functions for, whatever `cc` says, and has
+# no option for it. Inside `compile_lto` it gets the target's answer, and elsewhere its own.
+_target: ContextVar[Any] = ContextVar("target", default=None)
+_current_device = dispatcher.get_current_device
+dispatcher.get_current_device = lambda: _target.get() or _current_device()
+
+
 def compile_lto(kernel: Any, arguments: Any, capability: tuple[int, int], **options: Any) -> bytes:
-    """`cuda.compile`, which would ask the current GPU what to compile device functions for."""
-    card = SimpleNamespace(compute_capability=capability)
+    """`cuda.compile`, with no need of a GPU."""
     options |= {"device": False, "abi": "numba", "output": "ltoir"}
-    with global_compiler_lock, patch.object(dispatcher, "get_current_device", lambda: card):
+    token = _target.set(SimpleNamespace(compute_capability=capability))
+    try:
         return bytes(cuda.compile(kernel, arguments, cc=capability, **options)[0])
+    finally:
+        _target.reset(token)

@@ -15,12 +15,13 @@ An operation that reduces nothing has `compute(work, span) -> tile` alone.
 from typing import Any
 
 from ...job import Job
+from ...registry import Registry
 from .backward import LogSoftmaxBackward, SoftmaxBackward, SoftmaxDropoutBackward
 from .forward import LogSoftmax, LogSumExp, Softmax
 from .loss import CrossEntropy, LabelWeight, SmoothedCrossEntropy, Total
 from .pointwise import Dropout, ExpGradient, Normalise
 
-OPERATIONS: dict[str, Any] = {
+_LIBRARY = {
     "softmax": Softmax,
     "log_softmax": LogSoftmax,
     "logsumexp": LogSumExp,
@@ -38,6 +39,7 @@ OPERATIONS: dict[str, Any] = {
     "normalise": Normalise,
     "exp_gradient": ExpGradient,
 }
+OPERATIONS = Registry(_LIBRARY)
 
 
 def operation_of(job: Job) -> Any:

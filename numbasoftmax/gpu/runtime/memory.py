@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array, Layout, allocator
-from ..compiling.compiler import require_toolchain
+from ...shield import imported
+from ..compiling.toolkit import require_toolchain
 
 DEVICES: dict[str, Any] = {}
 _kept_for_replay: list[Any] = []
@@ -17,9 +18,7 @@ def device(name: str) -> Any:
     """The `driver.Gpu` for a name such as "cuda:0", or what stands in for one."""
     if name not in DEVICES:
         require_toolchain()
-        from .driver import Gpu
-
-        DEVICES[name] = Gpu(int(name.removeprefix("cuda:")))
+        DEVICES[name] = imported(f"{__package__}.driver").Gpu(int(name.removeprefix("cuda:")))
     return DEVICES[name]
 
 

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasoftmax import cache as disk
-from numbasoftmax.gpu.compiling import compiler
+from numbasoftmax import provenance
+from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Call
 from numbasoftmax.lab.workbench.variant import Code, Variant, card, forward, settings_of, state_of
+from numbasoftmax.shield import shielded
 
 # As on a GPU, these keep float32 and overflow to inf, where Python's widen and raise.
 _LIKE_NUMPY = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt")}
@@ -134,13 +136,12 @@ def _link(source: _Source, output: str) -> bytes:
         code = compiler.link(_lto(source), source.capability, output)
         return code.rstrip(b"\0") if output == "ptx" else code
 
-    if not source.body.__module__.startswith("numbasoftmax."):
-        return build()
-    versions = disk.fingerprint("gpu"), disk.fingerprint("lab/ladder"), compiler.require_toolchain()
-    return disk.fetch(f"{versions} {source.body.__name__} {source[2:]} {output}", build)
+    body = provenance.of_function(source.body, "ladder")
+    return disk.fetch("ladder", (toolkit.versions(), body, repr(source[2:]), output), build)
 
 
 @lru_cache(maxsize=16)
+@shielded
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
     import_module("numbasoftmax.lab.ladder.wide_ptx")

@@ -1,0 +1,19 @@
+"""The private names of Numba that the CPU kernels need. No other module imports one."""
+
+from numba.core.codegen import CodeLibrary, get_host_cpu_features
+from numba.core.compiler import Flags, compile_extra
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+
+__all__ = [
+    "AbstractTemplate",
+    "AttributeTemplate",
+    "CodeLibrary",
+    "Flags",
+    "compile_extra",
+    "cpu_target",
+    "get_host_cpu_features",
+    "global_compiler_lock",
+    "infer_global",
+]

@@ -1,0 +1,100 @@
+"""Keeps Ctrl-C and `fork` out of the compilers, and out of the imports that they need.
+
+An exception in the middle of llvmlite leaves a module with two owners, and a child that is forked
+there inherits locks that nobody will release. Python raises a signal's exception only on the main
+thread, so this work runs on another while its caller waits, and `fork` waits for it too.
+"""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import importlib
+import logging  # noqa: F401  (so that `fork` takes its lock after ours: the compilers log)
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+def shielded(function: Callable[P, T]) -> Callable[P, T]:
+    """Run one such function at a time, each to its end even if its caller is interrupted."""
+
+    @functools.wraps(function)
+    def wait_for(*args: P.args, **kwargs: P.kwargs) -> T:
+        work = functools.partial(function, *args, **kwargs)
+        if _is_compiling() or sys.is_finalizing():
+            return work()
+        outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        arguments = _serve, work, outcome.put
+        run = contextvars.copy_context().run
+        try:  # not a daemon, which Python would leave inside LLVM while the process is torn down
+            threading.Thread(None, run, "numbasoftmax compiler", arguments, daemon=False).start()
+        except RuntimeError:  # from Python 3.12, no thread starts in an `atexit` function
+            with _lock:
+                return work()
+        result, error = outcome.get()
+        if error is not None:
+            raise error
+        return result
+
+    return wait_for
+
+
+@functools.cache
+@shielded
+def imported(name: str) -> Any:
+    """A module that is too slow to import with the package."""
+    return importlib.import_module(name)
+
+
+def _serve(work: Callable[[], Any], report: Callable[[Any], None]) -> None:
+    _thread.serves = True
+    try:
+        # A thread inherits its rounding mode, and the constants that it computes would too.
+        if sys.platform == "linux" and hasattr(ctypes.pythonapi, "fesetenv"):
+            ctypes.pythonapi.fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV
+        with _lock:
+            result = work()
+    except BaseException as error:
+        report((None, error))
+    else:
+        report((result, None))
+
+
+def _numba_lock() -> Any:
+    """Numba's compiler lock, or None until Numba is imported."""
+    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+
+
+def _is_compiling() -> bool:
+    """Whether this thread holds a lock that another would need, so that it must not wait."""
+    return hasattr(_thread, "serves") or bool((lock := _numba_lock()) and lock.is_locked())
+
+
+def _before_fork() -> None:
+    _thread.held = held = contextlib.ExitStack()
+    if not _is_compiling():
+        held.enter_context(_lock)
+    if lock := _numba_lock():  # the user's own functions may be compiling
+        held.enter_context(lock)
+
+
+def _in_child() -> None:
+    global _lock
+    _thread.held.close()
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _thread.held.close(), after_in_child=_in_child
+    )
