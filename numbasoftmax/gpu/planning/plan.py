@@ -12,14 +12,17 @@ STAGE_VECTORS = 4  # that a thread copies into shared memory
 
 class Card(NamedTuple):
     capability: tuple[int, int]
-    processors: int
+    sms: int
+    largest_cluster: int | None = None  # as the driver reports it, when there is one to ask
 
     @property
     def cluster(self) -> int:
         """The most blocks in a cluster. Only the large data-centre chips go past the portable 8."""
         if self.capability < (9, 0):
             return 1
-        return 16 if self.capability[0] in (9, 10) and self.processors > 100 else 8
+        if self.largest_cluster:
+            return self.largest_cluster
+        return 16 if self.capability[0] in (9, 10) and self.sms > 100 else 8
 
     @property
     def shared(self) -> int:

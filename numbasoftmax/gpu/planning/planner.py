@@ -51,7 +51,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
         return ("split",)
     if row.across > 2:
         return ("held", "split")
-    if not row.writes and row.itemsize == 2 and row.held > BLOCK and row.sets > 4 * card.processors:
+    if not row.writes and row.itemsize == 2 and row.held > BLOCK and row.sets > 4 * card.sms:
         return ("parked", "held", "split")  # one block streams each row, and keeps nothing
     return ("held", "parked", "split") if row.writes else ("held", "split")
 
@@ -59,13 +59,13 @@ def _preferred(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[str
 def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
     """Whether narrow loads would keep too few bytes in flight, for long enough to matter."""
     narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
-    many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.processors
+    many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.sms
     return mostly_ends(placed) and narrow and many
 
 
 def _leaves_card_idle(row: Demand, card: Card) -> bool:
     """Whether a cluster to each row would give much work to few processors."""
-    return row.sets * card.cluster < card.processors // 2 and row.read > card.cluster * PARKING
+    return row.sets * card.cluster < card.sms // 2 and row.read > card.cluster * PARKING
 
 
 def _parked(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
@@ -97,7 +97,7 @@ def _split(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan:
     vectors = wish.vectors or (1 if small else max(tile // row.registers, 1))
     chunks = ceil_div(row.vectors, threads * vectors)
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
-    enough = (2 if side_by_side else 4) * card.processors
+    enough = (2 if side_by_side else 4) * card.sms
     steps = ceil_div(chunks, max(enough // row.sets, 16 * threads))
     reason = "no block or cluster holds the row"
     if _leaves_card_idle(row, card):
@@ -121,7 +121,7 @@ def _staged(placed: Placed, row: Demand, card: Card, wish: Wish) -> Plan | None:
         return None
     reason = "rows this short hold few whole vectors, so many go through shared memory at once"
     vectors = rounded(ceil_div(columns, threads))
-    to_fill_card = ceil_div(placed.job.rows, 16 * groups * card.processors or 1)
+    to_fill_card = ceil_div(placed.job.rows, 16 * groups * card.sms or 1)
     steps = min(wish.steps or to_fill_card, capacity // groups)
     return Plan("staged", reason, threads, vectors, groups=groups, steps=steps)
 
@@ -146,7 +146,7 @@ def _segments(placed: Placed, card: Card, wish: Wish) -> Plan:
         raise ValueError(f"vectors is {vectors}, but must be at most {32 // width} for sequences")
     reason = "blocks share out elements, not sequences"
     short = placed.job.columns < 32 * placed.job.sequences
-    crowded = across == 1 and placed.job.columns > 32 * card.processors * threads * vectors * width
+    crowded = across == 1 and placed.job.columns > 32 * card.sms * threads * vectors * width
     borders = power_of_two(wish.steps or ((4 if short else 2) if crowded else 1))  # to a warp
     steps = min(borders, 32 // across)
     return Plan("segments", reason, threads, vectors, width, across=across, steps=steps)

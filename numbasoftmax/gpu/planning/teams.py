@@ -73,7 +73,7 @@ def _team(placed: Placed, row: Demand, card: Card, wish: Wish) -> tuple[int, int
         if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         team = max(team, _to_read_lines(row))
-    busy = power_of_two(ceil_div(card.processors * BUSY, row.sets * row.across))
+    busy = power_of_two(ceil_div(card.sms * BUSY, row.sets * row.across))
     team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
     if wish.strategy == "warp":
         return min(team, warp), 1

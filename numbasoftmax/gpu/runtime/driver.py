@@ -4,13 +4,12 @@ Numba's own launcher costs several times a small kernel, and cannot ask for a cl
 is one `struct.pack_into` and one foreign call.
 """
 
-import contextlib
 import ctypes
 import functools
 import operator
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,21 +17,13 @@ from cuda.bindings import driver as cu
 
 from ..compiling.compiler import entry_point, to_cubin
 from ..planning.argument import SCRATCH, STREAM, Blank, leaves
-from ..planning.plan import Card
 from ..planning.program import Kernel, Launch, Program
+from .contexts import Contexts, allow, card_of, check, entered
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}
 _CONFIG = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
 _SIZE_AT = struct.calcsize(_CONFIG)  # the size of the parameters follows, and then the parameters
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned."""
-    if result[0]:
-        status = cu.CUresult(result[0])
-        full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise (MemoryError if full else RuntimeError)(f"the CUDA driver reports {status.name}")
-    return result[-1]
+_MOST_STREAMS = 1024  # that a context remembers as its own
 
 
 class _Buffers(threading.local):
@@ -42,7 +33,7 @@ class _Buffers(threading.local):
         memory = (ctypes.c_uint64 * 512)()
         start = ctypes.addressof(memory)
         extra = (ctypes.c_void_p * 5)(1, start + _SIZE_AT + 8, 2, start + _SIZE_AT, 0)
-        current = ctypes.c_void_p()
+        current = ctypes.c_uint64()
         self.all = memory, ctypes.byref(memory), ctypes.byref(extra), current, ctypes.byref(current)
 
 
@@ -55,89 +46,102 @@ def _address(name: str) -> int:
 
 
 class Gpu:
-    def __init__(self, ordinal: int) -> None:
-        check(cu.cuInit(0))
-        device, which = check(cu.cuDeviceGet(ordinal)), cu.CUdevice_attribute
-        major, minor, processors = (
-            check(cu.cuDeviceGetAttribute(getattr(which, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-            for name in (
-                "COMPUTE_CAPABILITY_MAJOR",
-                "COMPUTE_CAPABILITY_MINOR",
-                "MULTIPROCESSOR_COUNT",
-            )
-        )
-        if (major, minor) < (7, 5):
-            raise RuntimeError(f"the GPU has compute capability {major}.{minor}, but needs 7.5")
-        self.card = Card((major, minor), processors)
-        self.context = check(cu.cuDevicePrimaryCtxRetain(device))
-        self.functions: dict[Kernel, int] = {}
-        self.launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_address("cuLaunchKernelEx"))
-        self.get_context = ctypes.PYFUNCTYPE(ctypes.c_int)(_address("cuCtxGetCurrent"))
+    """A card as one context has it: by default the primary context, with all of the SMs.
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        check(cu.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            cu.cuCtxPopCurrent()
+    A green context has only some, and a context that was reset has lost its kernels. So each is a
+    `Gpu` of its own, with its own plans, and a launch checks that it has come to the right one.
+    """
+
+    def __init__(self, ordinal: int, context: Any = None, first: "Gpu | None" = None) -> None:
+        self.contexts: Contexts = first.contexts if first else Contexts(ordinal)
+        self.context = self.contexts.primary() if context is None else context
+        self.ordinal, self.identity = ordinal, int(check(cu.cuCtxGetId(self.context)))
+        self.card = card_of(self.context, self.contexts.device)
+        self.functions: dict[Kernel, int] = {}
+        self.streams: set[int] = set()
+        self.launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_address("cuLaunchKernelEx"))
+        self.get_identity = ctypes.PYFUNCTYPE(ctypes.c_int)(_address("cuCtxGetId"))
+        self.family: dict[tuple[int, int], Gpu] = first.family if first else {}
+        self.family[int(self.context), self.identity] = self
+
+    def owner(self, stream: int) -> "Gpu":
+        """Where work on a stream runs. A handle may be used again, but an identity never is."""
+        context = self.contexts.of_stream(stream)
+        key = int(context), int(check(cu.cuCtxGetId(context)))
+        gpu = self.family.get(key) or Gpu(self.ordinal, context, self)
+        if gpu is not self:
+            self.streams.discard(stream)
+        if len(gpu.streams) > _MOST_STREAMS:
+            gpu.streams.clear()
+        gpu.streams.add(stream)
+        return gpu
 
     def load(self, launch: Launch) -> int:
         if launch.kernel not in self.functions:
             cubin = to_cubin(launch.kernel)
-            with self.current():
+            with entered(self.context):
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
-                if launch.cluster > 8:
-                    allow = _attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED")
-                    check(cu.cuFuncSetAttribute(function, allow, 1))
-                if launch.shared:
-                    fixed = check(cu.cuFuncGetAttribute(_attribute("SHARED_SIZE_BYTES"), function))
-                    allow = _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
-                    check(cu.cuFuncSetAttribute(function, allow, self.card.shared - fixed))
+                allow(function, launch.cluster, self.card.shared if launch.shared else 0)
             self.functions[launch.kernel] = int(function)
         return self.functions[launch.kernel]
 
-    def launcher(self, program: Program) -> Callable[[list[Any]], None]:
-        """A function that queues the program, given the values for its blanks."""
-        pointer = ctypes.c_void_p.from_param
-        steps = [(pointer(self.load(launch)), *_packer(launch)) for launch in program.launches]
-        context, zeroed = int(self.context), program.zeroed
-        launch_kernel, get_context = self.launch_kernel, self.get_context
+    def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
+        """A function that queues the program, given the values for its blanks.
 
-        def queue(values: list[Any]) -> None:
+        If the stream is another context's, it queues nothing and returns that context's `Gpu`.
+        """
+        identity, streams, zeroed = self.identity, self.streams, program.zeroed
+        launch_kernel, get_identity = self.launch_kernel, self.get_identity
+        steps: list[tuple[Any, ...]] = []  # loaded once the context is known to be the right one
+
+        def detour(values: list[Any]) -> Gpu | None:
+            if (owner := self.owner(values[STREAM])) is not self:
+                return owner
+            if not steps:
+                pointer = ctypes.c_void_p.from_param
+                steps[:] = [(pointer(self.load(each)), *_packer(each)) for each in program.launches]
+            with entered(self.context):
+                return queue(values, True)
+
+        def queue(values: list[Any], sure: bool = False) -> Gpu | None:
             memory, config, extra, current, current_address = _buffers.all
-            get_context(current_address)
-            if current.value != context:
-                with self.current():
-                    return queue(values)
+            elsewhere = get_identity(None, current_address) or current.value != identity
+            if (elsewhere or not steps or values[STREAM] not in streams) and not sure:
+                return detour(values)
             if zeroed:
                 check(cu.cuMemsetD32Async(values[SCRATCH], 0, zeroed // 4, values[STREAM]))
             for function, pack_into, pick, constants in steps:
                 pack_into(memory, 0, *pick(constants + values))
                 if status := launch_kernel(config, function, None, extra):
+                    # A stream of a green context may have been given the handle of one of ours.
+                    if function is steps[0][0] and not sure:
+                        return detour(values)
                     check((status,))
+            return None
 
         return queue
 
     def capturing(self, stream: int) -> bool:
-        with self.current():
+        with entered(self.contexts.of_stream(stream)):
             return bool(check(cu.cuStreamIsCapturing(stream)))
 
     def write(self, address: int, values: np.ndarray, stream: int) -> None:
         """The driver takes its own copy of the values, except in a graph."""
-        with self.current():
+        with entered(self.contexts.of_stream(stream)):
             check(cu.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, stream))
 
     def follow(self, streams: Sequence[int], others: Sequence[int]) -> None:
         """Make later work on `streams` wait for what `others` hold now. The host does not wait."""
-        with self.current():
-            for other in others:
+        contexts = {stream: self.contexts.of_stream(stream) for stream in (*streams, *others)}
+        for other in others:
+            with entered(contexts[other]):
                 event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
                 try:
                     check(cu.cuEventRecord(event, other))
                     for stream in streams:
-                        check(cu.cuStreamWaitEvent(stream, event, 0))
+                        with entered(contexts[stream]):
+                            check(cu.cuStreamWaitEvent(stream, event, 0))
                 finally:
                     cu.cuEventDestroy(event)
 
@@ -163,10 +167,6 @@ def _packer(launch: Launch) -> tuple[Any, Any, list[Any]]:
         layout, done = f"{layout}{len(constants[-1])}s{codes[i]}", end
     pack_into = struct.Struct(f"{layout}{len(whole) - done}s").pack_into
     return pack_into, operator.itemgetter(*places, len(blanks)), [*constants, whole[done:]]
-
-
-def _attribute(name: str) -> Any:
-    return getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
 @functools.cache

@@ -22,7 +22,7 @@ def prepare(job: Job, like: Layout) -> Runner:
         job = replace(job, operands=tuple(operands))
 
     @functools.lru_cache(maxsize=16)
-    def variant(wish: Wish, remainders: tuple[int, ...]) -> tuple[Any, ...]:
+    def variant(gpu: Any, wish: Wish, remainders: tuple[int, ...]) -> tuple[Any, ...]:
         program = build(Placed(job, remainders), gpu.card, wish)
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
@@ -30,12 +30,13 @@ def prepare(job: Job, like: Layout) -> Runner:
     usual = None  # the variant for aligned operands
 
     def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        nonlocal usual
+        nonlocal gpu, usual
         if wishes.get() is NO_WISH and gcd(16, *addresses) == 16:
-            usual = usual or variant(NO_WISH, (0,) * len(addresses))
+            usual = usual or variant(gpu, NO_WISH, (0,) * len(addresses))
             queue, numbers, allocate = usual
         else:
-            queue, numbers, allocate = variant(wishes.get(), tuple([a & 15 for a in addresses]))
+            remainders = tuple([a & 15 for a in addresses])
+            queue, numbers, allocate = variant(gpu, wishes.get(), remainders)
         values = [stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)
@@ -43,6 +44,8 @@ def prepare(job: Job, like: Layout) -> Runner:
             scratch = allocate(array)
             values[SCRATCH] = address_of(scratch)
             keep_for_replay(array, like, scratch)
-        queue(values)
+        if other := queue(values):  # the stream is another context's, so plan for that one
+            gpu, usual = other, None
+            run(addresses, scalars, array)
 
     return run

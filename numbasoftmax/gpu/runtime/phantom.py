@@ -51,7 +51,7 @@ class _Kind(arrays.DeviceKind):
 arrays.KINDS[Phantom] = _Kind()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Recorder:
     """Stands where `driver.Gpu` does."""
 

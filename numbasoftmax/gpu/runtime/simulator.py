@@ -17,17 +17,14 @@ import numpy as np
 from ... import arrays
 from ...job import ITEMSIZE, POSITION
 from ...layout import extent
-from .. import toolchain  # noqa: F401  (toolchain must load before numba.cuda)
 from ..compiling.compiler import source
+from ..compiling.internals import Dim3, FakeCUDAModule
 from ..compiling.specialise import specialise
 from ..planning.argument import ADDRESSES, SCRATCH, filled
 from ..planning.plan import Card
 from ..planning.program import Program
 from . import machine
 from .memory import DEVICES
-
-# isort: split
-from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAModule
 
 
 @dataclass(eq=False)
@@ -121,7 +118,7 @@ def simulate(
 class Simulator:
     """Stands where `driver.Gpu` does. Its card is small, so that few rows fill it."""
 
-    card = Card((9, 0), processors=0)
+    card = Card((9, 0), sms=0)
 
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         steps = []

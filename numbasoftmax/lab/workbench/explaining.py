@@ -28,7 +28,7 @@ def explain(
             names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
     table = Table(rows, index=names)
-    where = "sm_{}{} with {} multiprocessors".format(*target.capability, target.processors)
+    where = "sm_{}{} with {} multiprocessors".format(*target.capability, target.sms)
     table.caption = f"{function.__name__}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table
 

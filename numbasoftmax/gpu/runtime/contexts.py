@@ -1,0 +1,106 @@
+"""Which CUDA context a stream's work runs in, and how much of the card that context has."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ..planning.plan import Card
+
+_DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread: each is the current context's own
+_LARGEST_CLUSTER, _PORTABLE_CLUSTER = 16, 8
+_EMPTY_KERNEL = b""".version 7.8
+.target sm_90
+.address_size 64
+.visible .entry empty() { ret; }
+\0"""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned."""
+    if result[0]:
+        status = cu.CUresult(result[0])
+        full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise (MemoryError if full else RuntimeError)(f"the CUDA driver reports {status.name}")
+    return result[-1]
+
+
+@contextlib.contextmanager
+def entered(context: Any) -> Iterator[None]:
+    check(cu.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+class Contexts:
+    """Those of one card."""
+
+    def __init__(self, ordinal: int) -> None:
+        check(cu.cuInit(0))
+        self.device = check(cu.cuDeviceGet(ordinal))
+        self.retained = check(cu.cuDevicePrimaryCtxRetain(self.device))
+
+    def primary(self) -> Any:
+        if cu.cuCtxGetId(self.retained)[0]:  # it was reset, as `numba.cuda.close` does
+            self.retained = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        return self.retained
+
+    def of_stream(self, stream: int) -> Any:
+        if stream in _DEFAULT_STREAMS:
+            failed, device = cu.cuCtxGetDevice()
+            on_this_card = not failed and int(device) == int(self.device)
+            return check(cu.cuCtxGetCurrent()) if on_this_card else self.primary()
+        reply = cu.cuStreamGetCtx(stream)
+        if reply[0] == cu.CUresult.CUDA_ERROR_NOT_SUPPORTED:  # some drivers, for a green context
+            reply = cu.cuCtxFromGreenCtx(check(cu.cuStreamGetGreenCtx(stream)))
+        return check(reply)
+
+
+def card_of(context: Any, device: Any) -> Card:
+    major, minor, sms = (
+        check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), device))
+        for name in (
+            "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+            "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+            "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+        )
+    )
+    if (major, minor) < (7, 5):
+        raise RuntimeError(f"the GPU has compute capability {major}.{minor}, but needs 7.5")
+    with entered(context):
+        if check(cu.cuDriverGetVersion()) >= 12040:  # the first with green contexts
+            kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+            failed, resource = cu.cuCtxGetDevResource(context, kind)
+            sms = sms if failed else resource.sm.smCount
+        card = Card((major, minor), sms)
+        return card._replace(largest_cluster=_largest_cluster(card)) if major >= 9 else card
+
+
+def _largest_cluster(card: Card) -> int | None:
+    """Of blocks that each fill an SM, so that it holds for every kernel."""
+    failed, module = cu.cuModuleLoadData(_EMPTY_KERNEL)
+    if failed:  # some containers leave out the driver's own compiler
+        return None
+    function = check(cu.cuModuleGetFunction(module, b"empty"))
+    allow(function, _LARGEST_CLUSTER, card.shared)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = _LARGEST_CLUSTER, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
+    config.sharedMemBytes = card.shared
+    failed, blocks = cu.cuOccupancyMaxPotentialClusterSize(function, config)
+    return None if failed else min(1 << max(blocks.bit_length() - 1, 0), _LARGEST_CLUSTER)
+
+
+def allow(function: Any, cluster: int, shared: int) -> None:
+    """Lift a kernel's default limits, to these blocks in a cluster and bytes of shared memory."""
+    which = cu.CUfunction_attribute
+    if cluster > _PORTABLE_CLUSTER:
+        large = which.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        check(cu.cuFuncSetAttribute(function, large, 1))
+    if shared:
+        fixed = check(cu.cuFuncGetAttribute(which.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = which.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, dynamic, shared - fixed))
