@@ -1,39 +1,16 @@
 """The CPU kernels under threads and `fork`, and their cache on disk."""
 
 import os
-import subprocess
-import sys
-from textwrap import dedent
+import platform
 
-import numba
 import numpy as np
 import pytest
 from cases import arguments_for, assert_right, normal
+from processes import start, succeed
 from test_cpu_plan import plan_afresh
 
 import numbasoftmax as ns
-from numbasoftmax.cpu.runtime import launch
-
-PROLOGUE = """
-import os, threading, numba, numpy as np, numbasoftmax as ns
-from numbasoftmax import reference
-x = np.random.default_rng(0).normal(size=(2000, 100)).astype("float32")
-def check():
-    np.testing.assert_allclose(ns.softmax(x), reference.softmax(x), 1e-5)
-def helpers():
-    return sum(thread.name == "numbasoftmax" for thread in threading.enumerate())
-"""
-
-
-def start(program, cache, **variables):
-    variables |= {"NUMBASOFTMAX_CACHE_DIR": str(cache), "NUMBA_NUM_THREADS": "4"}
-    command = [sys.executable, "-c", PROLOGUE + dedent(program)]
-    return subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
-
-
-def succeed(*processes):
-    errors = [process.communicate(timeout=300)[1] for process in processes]
-    assert not any(process.returncode for process in processes), "".join(errors)
+from numbasoftmax.cpu.runtime import launch, threads
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +94,83 @@ def test_numbas_thread_count_is_respected(cache):
     succeed(start(program, cache))
 
 
+def test_raising_the_thread_count_after_the_first_call(cache):
+    program = """
+        from numbasoftmax.cpu.runtime import pool
+        x = np.tile(x, (11, 1))
+        check()
+        os.environ["NUMBA_NUM_THREADS"] = "128"
+        numba.config.reload_config()
+        check()
+        assert helpers() == 127
+        assert pool._pool.memory.size >= pool._NEXT + 129 * pool.APART
+    """
+    succeed(start(program, cache, NUMBA_NUM_THREADS="2"))
+
+
+@pytest.mark.parametrize(("numbas", "expected"), [(None, 0), ("3", 2)])
+def test_omp_num_threads_is_obeyed_unless_numbas_is_set(cache, numbas, expected):
+    program = f"check(); assert helpers() == {expected}"
+    succeed(start(program, cache, OMP_NUM_THREADS="1", NUMBA_NUM_THREADS=numbas))
+
+
+V1 = {"cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, 1),
+        ("3:cpu,cpuacct:/docker/a", V1 | {"cpu/cpu.cfs_quota_us": "200000"}, 2),
+        ("3:cpu,cpuacct:/", V1 | {"cpu/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_a_containers_quota_is_obeyed(monkeypatch, tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(threads, "ROOT", tmp_path)
+    monkeypatch.setattr("numba.config.NUMBA_DEFAULT_NUM_THREADS", 64)
+    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    assert threads._most.__wrapped__(64) == expected
+
+
+@pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="sets x86's mode"
+)
+def test_the_callers_floating_point_mode_changes_no_bits_and_is_kept(cache):
+    program = """
+        import ctypes
+        x = np.tile(np.linspace(0, -100, 100, dtype="float32"), (2000, 1))
+        expected = ns.softmax(x).tobytes()
+        libm, mode = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+        libm.fegetenv(mode)
+        mode[7] = wanted = 0x1F80 | 0x8040 | 0x4000  # flush to zero, and round up
+        libm.fesetenv(mode)
+        assert all(ns.softmax(x).tobytes() == expected for _ in range(10))
+        libm.fegetenv(mode)
+        assert mode[7] & ~0x3F == wanted
+    """
+    succeed(start(program, cache))
+
+
+def test_a_first_call_at_exit_when_no_thread_can_start(cache):
+    program = """
+        import atexit
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        atexit.register(os._exit, 1)
+        atexit.register(lambda: check() or os._exit(0))
+        threading.Thread.start = refuse  # as Python 3.12 does
+    """
+    succeed(start(program, cache))
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [
@@ -128,7 +182,6 @@ def test_numbas_thread_count_is_respected(cache):
     ],
 )
 def test_the_same_bits_with_any_number_of_threads(monkeypatch, name, shape, options):
-    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 7)
     monkeypatch.setattr(launch.pool, "_pool", launch.pool._Pool())
     arguments, results = arguments_for(name, normal(shape), **options), []
     for count in (1, 2, 3, 7):

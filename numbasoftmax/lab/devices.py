@@ -24,6 +24,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from numbasoftmax.cpu.runtime.threads import most_threads, quotas
+
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
 
@@ -84,12 +86,13 @@ def open_device(kind: str | None = None) -> Device:
 
 
 class Cpu:
-    """The host, with NumPy arrays and as many threads as Numba is allowed."""
+    """The host, with NumPy arrays and as many threads as the library may use."""
 
     kind = "cpu"
 
     def __init__(self) -> None:
-        self.threads = numba.config.NUMBA_NUM_THREADS
+        self.threads = most_threads()
+        _share_thread_count(self.threads)
         self.name = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._pool = ThreadPoolExecutor(self.threads)
 
@@ -156,8 +159,20 @@ def as_tensor(array: Any) -> Any:
 
 
 def cores() -> int:
-    """The processors that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The cores that this process may run on, within its container's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([count, *quotas()])
+
+
+def _share_thread_count(threads: int) -> None:
+    """Left alone, Numba and PyTorch would each heed only some of the limits."""
+    if threads < numba.config.NUMBA_NUM_THREADS:
+        numba.set_num_threads(threads)
+    limited = threads != numba.config.NUMBA_DEFAULT_NUM_THREADS or "OMP_NUM_THREADS" in os.environ
+    if limited and find_spec("torch"):
+        import torch
+
+        torch.set_num_threads(threads)
 
 
 @cache

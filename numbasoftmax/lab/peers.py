@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasoftmax.cpu.runtime.threads import most_threads
 from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, offsets
 from numbasoftmax.lab.contenders import (
     BACKWARD,
@@ -217,7 +218,6 @@ def _jax(inputs: Inputs) -> Call:
 
 
 def _onnx(inputs: Inputs) -> Call:
-    import numba
     import onnxruntime
     from onnx import TensorProto, helper
 
@@ -229,7 +229,7 @@ def _onnx(inputs: Inputs) -> Call:
     graph = helper.make_graph([node], operator, [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = numba.config.NUMBA_NUM_THREADS
+    options.intra_op_num_threads = most_threads()
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )

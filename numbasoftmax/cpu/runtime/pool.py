@@ -21,7 +21,9 @@ from ..compiling.compiler import build, inline
 from ..compiling.memory import atomic_add, atomic_read, call_address, peek, poke
 from ..compiling.vectors import smaller
 from ..spec import SCRATCH
+from .threads import thread_count as thread_count
 
+MOST_THREADS = 1024  # the shares that the board has room for
 APART = 128  # bytes between counters that different threads write
 # The board. `_POSTED` is odd while a job is open, and `_INSIDE` counts the helpers in it.
 # `_JOB` has the frame, the threads and the stage; `_NEXT` the units taken from each share.
@@ -111,18 +113,9 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
-def thread_count() -> int:
-    """Numba's, without starting its threading layer, which would reset OpenMP's for PyTorch."""
-    try:
-        numba.threading_layer()
-    except ValueError:
-        return numba.config.NUMBA_NUM_THREADS
-    return numba.get_num_threads()
-
-
 class _Pool:
     def __init__(self) -> None:
-        self.memory = np.zeros(_NEXT + (numba.config.NUMBA_NUM_THREADS + 1) * APART, np.uint8)
+        self.memory = np.zeros(_NEXT + (MOST_THREADS + 1) * APART, np.uint8)
         self.board = _aligned(self.memory)
         self.busy = threading.Lock()
         self.bells: list[threading.Lock] = []  # a helper sleeps on its bell while that is locked
@@ -136,7 +129,10 @@ class _Pool:
         while len(self.bells) < helpers:
             bell = threading.Lock()
             arguments = len(self.bells) + 1, bell
-            threading.Thread(None, self.serve, "numbasoftmax", arguments, daemon=True).start()
+            try:
+                threading.Thread(None, self.serve, "numbasoftmax", arguments, daemon=True).start()
+            except RuntimeError:  # at exit, or at a limit on threads: the others take its share
+                break
             self.bells.append(bell)
         for bell in self.bells[:helpers]:
             if bell.locked():
@@ -162,7 +158,7 @@ def schedule(kernel: int, stages: Sequence[tuple[int, int, int]]) -> bytes:
 
 def run(schedule: bytes, frame: bytes, own: int, threads: int) -> bool:
     """Run the stages in turn, with `own` as scratch. False when another caller has the helpers."""
-    pool, join = _pool, _compiled()
+    pool, join, threads = _pool, _compiled(), min(threads, MOST_THREADS)
     if pool.busy.locked():
         return False
     with pool.busy:
