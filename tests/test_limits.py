@@ -13,6 +13,7 @@ from devices import CPU, GPU, GPU_LIBRARIES, every_real_device, on, to_numpy
 
 import numbasoftmax as ns
 from numbasoftmax import reference
+from numbasoftmax.ops.call import prepare
 
 ROWS, WIDTH = 2**22 + 8, 1024
 PLACES = [0, 2**21 - 1, 2**21, 2**22 - 1, 2**22, ROWS - 1]  # rows beside elements 2^31 and 2^32
@@ -125,17 +126,24 @@ def megabytes_in_use(device):
 @pytest.mark.soak
 @every_real_device
 def test_memory_stays_flat_over_100_000_calls(device):
-    rng, pool = np.random.default_rng(0), device.put(normal(2**16, float32))
+    """Few widths need few kernels. Each shape is new, and each half has more than a cache holds."""
+    shapes = [(rows, width) for rows in range(512, 2812) for width in (5, 24, 75, 128)]
+    shapes = np.random.default_rng(0).permutation(shapes).tolist()
+    first, second = shapes[:-5000], shapes[-5000:]
+    assert min(len(first), len(second)) > prepare.cache_info().maxsize
+    pool = device.put(normal(2812 * 128, float32))
 
-    def calls(count):
-        for rows, width in rng.integers((1, 1), (64, 1024), (count // 4, 2)).tolist():
-            x = pool[: rows * width]
-            ns.sequence_softmax(x, [0, rows, rows * width])
-            ns.dropout(x)
-            ns.softmax(x.reshape(rows, width))
-            ns.cross_entropy(x.reshape(rows, width), [0] * rows)
+    def calls(shapes, repeats):
+        for rows, width in shapes:
+            flat, labels = pool[: rows * width], np.zeros(rows, np.int64)
+            x = flat.reshape(rows, width)
+            for _ in range(repeats):
+                ns.sequence_softmax(flat, [0, rows, rows * width])
+                ns.dropout(flat)
+                ns.softmax(x)
+                ns.cross_entropy(x, labels)
 
-    calls(20_000)  # compile every kernel and fill every cache of plans
+    calls(first, 1)  # load every kernel and fill every cache of plans
     before = megabytes_in_use(device)
-    calls(100_000)
+    calls(second, 5)
     assert (megabytes_in_use(device) - before < 16).all()
