@@ -208,3 +208,12 @@ def test_logsumexp_leaves_out_what_is_masked(device):
     mask[1] = False
     x = np.where(mask, normal((2, 75)), nan)
     assert device.check("logsumexp", x=x, mask=mask)[1] == -inf
+
+
+@every_device
+@pytest.mark.parametrize("size", [1e3, 1e5])
+def test_a_large_bias_costs_the_rounding_of_the_sum(device, size):
+    x, bias = normal((3, 75)), np.full(75, size, np.float32)
+    y, expected = device.run("softmax", x=x, bias=bias), reference.softmax(x)
+    bound = 1e-5 + 2 * np.finfo(np.float32).eps * np.abs(x + bias).max()
+    assert (np.abs(y - expected) <= bound * expected).all()

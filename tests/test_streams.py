@@ -135,6 +135,21 @@ def test_a_cupy_graph_replays(device, name):
     assert all((array.get() == -1).all() for array in litter), "the graph used freed memory"
 
 
+@on(*GPU_LIBRARIES[2:])
+def test_a_graph_captures_numba_arrays_when_nothing_is_allocated(device):
+    x = normal(SHAPE)
+    here, out = device.put(x), device.put(poisoned(SHAPE))
+    ns.softmax(here, out=device.put(poisoned(SHAPE)))
+    stream, _ = side_stream(device, [here, out])
+    gc.collect()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        ns.softmax(here, out=out)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert_close(device.get(out), reference.softmax(x))
+
+
 @on(*GPU)
 @pytest.mark.parametrize("name", ["dropout", "softmax_dropout"])
 def test_a_graph_never_silently_repeats_a_mask(device, name):
