@@ -1,5 +1,6 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
+from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
@@ -20,3 +21,5 @@ __all__ = [
     "softmax_dropout",
     "softmax_dropout_backward",
 ]
+
+_torch_private.hide_from_compiler(globals()[name] for name in __all__)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import torch_private
 from .layout import Shape, dense_strides, slowest_first
 
 Array = Any  # a NumPy, PyTorch, CuPy or Numba device array
@@ -88,13 +89,11 @@ class Torch(Kind):
         self.torch = sys.modules["torch"]
         self.address = self.torch.Tensor.data_ptr  # type: ignore[method-assign]
         self.forward_ad = self.torch.autograd.forward_ad
-        # `torch.cuda.current_stream` builds an object, which takes longer than the launch.
-        self.raw_stream: Any = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)
+        self.dual_level = torch_private.dual_level_reader()
 
     def adopt(self, name: str, array: Array) -> Array:
         if (array.requires_grad and self.torch.is_grad_enabled()) or (
-            self.forward_ad._current_level >= 0
-            and self.forward_ad.unpack_dual(array).tangent is not None
+            self.dual_level() >= 0 and self.forward_ad.unpack_dual(array).tangent is not None
         ):
             raise RuntimeError(
                 f"{name} requires a gradient, which this function would cut: "
@@ -116,7 +115,7 @@ class Torch(Kind):
         return Layout(self, dtype_name(dtype), tuple(shape), strides, name)
 
     def stream(self, array: Array) -> int:
-        return self.raw_stream(array.get_device())
+        return torch_private.raw_stream(array.get_device())
 
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         if new == like:

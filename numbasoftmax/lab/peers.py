@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasoftmax import torch_private
 from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, offsets
 from numbasoftmax.lab.contenders import (
     BACKWARD,
@@ -71,7 +72,7 @@ def _eager(inputs: Inputs) -> Call:
     case, x = inputs.case, as_tensor(inputs.x)
     if case.out and case.backward:
         into = {"grad_input" if case.operation == BACKWARD[0] else "out": as_tensor(inputs.out)}
-        backward = getattr(torch, f"_{case.operation}_data")
+        backward = getattr(torch_private, case.operation)
         return partial(backward, as_tensor(inputs.dy), x, case.axis, x.dtype, **into)
     if case.operation in FORWARD and case.plain and not case.autograd:
         into = {"out": as_tensor(inputs.out)} if case.out else {}
@@ -82,12 +83,13 @@ def _eager(inputs: Inputs) -> Call:
 @lru_cache(maxsize=1)
 def _compile(case: Case) -> Callable[..., Any]:
     import torch
-    import torch._inductor.config as inductor
 
     torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
-    inductor.compile_threads = 1  # one kernel does not repay a pool of processes
-    inductor.autotune_local_cache = False  # a choice made on a busy GPU must not be kept
-    return torch.compile(_torch_function(case), fullgraph=True, dynamic=False)
+    options: dict[str, Any] = {
+        "compile_threads": 1,  # one kernel does not repay a pool of processes
+        "autotune_local_cache": False,  # a choice made on a busy GPU must not be kept
+    }
+    return torch.compile(_torch_function(case), fullgraph=True, dynamic=False, options=options)
 
 
 def _compiled(inputs: Inputs) -> Call:
