@@ -94,6 +94,8 @@ def _trained(inputs: Inputs) -> Call:
     import numbasoftmax.torch as nst
 
     function = getattr(nst, inputs.case.operation)
+    if inputs.case.temporary:
+        function = partial(function, inplace_backward=True)
     second = inputs.case.axis if inputs.labels is None else as_tensor(inputs.labels)
     return gradient(lambda x: function(x, second), inputs)
 

@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
         "numbasoftmax.torch needs PyTorch: pip install 'numbasoftmax[torch]'", name=error.name
     ) from error
 
+from . import _released  # noqa: F401
 from ._dropout import dropout, softmax_dropout
 from ._loss import cross_entropy
 from ._sharded import sharded_cross_entropy, sharded_log_softmax

@@ -10,8 +10,17 @@ import numbasoftmax as ns
 
 from ..layout import resolve_axes
 from ..ops.arguments import hashable_axis, whole
-from ._operator import Context, like_first, like_second, operator, result_like
-from ._options import Dim, as_dims, bias_gradient, pack, unpack
+from ._operator import (
+    Context,
+    contiguous_first,
+    contiguous_out,
+    like_first,
+    like_second,
+    operator,
+    result_like,
+)
+from ._options import Dim, as_dims, bias_gradient, bias_gradient_type, pack, unpack
+from ._seed import fresh_seed
 
 
 def dropout(
@@ -47,17 +56,13 @@ def softmax_dropout(
 ) -> Tensor:
     """`numbasoftmax.softmax_dropout`, differentiable in `x` and `bias`, which it saves."""
     options = pack(bias, mask, lengths, temperature, causal)
-    return _softmax_dropout(x, *options, *_stream(x, seed, offset), p)
+    return _contiguous_softmax_dropout(x, *options, *_stream(x, seed, offset), p)
 
 
 def _stream(x: Tensor, seed: Any, offset: int) -> tuple[Tensor | None, int, int]:
-    """`stored_seed, seed, offset`. A stored seed takes the place of the number.
-
-    A fresh seed is drawn by PyTorch's own operator on the device of `x`. So `manual_seed`,
-    checkpoints and CUDA graphs all know of it, and the compiler never merges two draws.
-    """
+    """`stored_seed, seed, offset`. A stored seed takes the place of the number."""
     if seed is None:
-        seed = torch.randint(2**62, (1,), device=x.device)
+        seed = fresh_seed(x.device)
     if isinstance(seed, Tensor):
         return seed, 0, _signed("offset", offset)
     return None, _signed("seed", seed), _signed("offset", offset)
@@ -131,14 +136,16 @@ def _fused_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
 def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     x, bias, mask, lengths, temperatures, stored_seed = ctx.saved_tensors
     options = bias, mask, lengths, temperatures, ctx.temperature, ctx.causal
+    if ctx.needs_input_grad[1]:
+        x = x.to(bias_gradient_type(x.dtype, bias))
     dx = _softmax_dropout_backward(dy, x, *options, stored_seed, *ctx.numbers)
     if not ctx.needs_input_grad[1]:
         return [dx]
     return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]
 
 
-@operator(like_first, _fused_save, _fused_gradients)
-def _softmax_dropout(
+@operator(contiguous_first, _fused_save, _fused_gradients)
+def _contiguous_softmax_dropout(
     x: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
@@ -152,7 +159,8 @@ def _softmax_dropout(
     p: float,
 ) -> Tensor:
     options = unpack(mask, lengths, temperatures, temperature, causal)
-    return ns.softmax_dropout(x, p, bias=bias, **options, **_unsigned(stored_seed, seed, offset))
+    options |= _unsigned(stored_seed, seed, offset)
+    return ns.softmax_dropout(x, p, bias=bias, out=contiguous_out(x), **options)
 
 
 @operator(like_second)

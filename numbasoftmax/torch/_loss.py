@@ -10,7 +10,8 @@ from ..arrays import dtype_name
 from ..ops import partial
 from ..ops.arguments import beside, choice, floats, integers
 from ..ops.loss import REDUCTIONS, _loss
-from ._operator import Context, is_spent, like_second, operator, result_like
+from ._inplace import allow_overwriting, may_overwrite
+from ._operator import Context, like_second, operator, result_type
 from ._options import as_tensor
 
 
@@ -21,15 +22,25 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    inplace_backward: bool = False,
 ) -> Tensor:
-    """`numbasoftmax.cross_entropy`, differentiable in `logits`. Classes are on the last axis."""
-    return _cross_entropy(logits, as_tensor(labels), ignore_index, label_smoothing, reduction)[0]
+    """`numbasoftmax.cross_entropy`, differentiable in `logits`. Classes are on the last axis.
+
+    With `inplace_backward`, the backward pass may write the gradient over `logits`.
+    """
+    loss = _cross_entropy(logits, as_tensor(labels), ignore_index, label_smoothing, reduction)[0]
+    if inplace_backward:
+        allow_overwriting(loss)
+    return loss
+
+
+def row_type(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(result_type(logits), torch.float32)
 
 
 def loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, then `peak`, `log_total` and the weight of a row."""
-    dtype = torch.promote_types(result_like(logits).dtype, torch.float32)
-    peak = logits.new_empty(logits.shape[:-1], dtype=dtype)
+    peak = logits.new_empty(logits.shape[:-1], dtype=row_type(logits))
     loss = peak.new_empty(peak.shape if rest[-1] == "none" else ())
     return loss, peak, torch.empty_like(peak), peak.new_empty(())
 
@@ -59,12 +70,12 @@ def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 def loss_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     logits, peak, log_total, weight, labels, widths = ctx.saved_tensors
     inputs = dy * weight, logits, peak, log_total, labels, widths, *ctx.options
-    if is_spent(ctx, logits, dy):
-        return [_gradient(*inputs, out=logits)]
+    if may_overwrite(ctx, logits, dy):
+        return [_gradient(*inputs, out=logits.detach())]
     return [_cross_entropy_backward(*inputs)]
 
 
-@operator(loss_fake, _save, loss_gradients, recycles=True)
+@operator(loss_fake, _save, loss_gradients)
 def _cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,13 +1,12 @@
 """Turn a function on tensors into a `torch.library` operator with a quick eager path."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .. import torch_private
 from ..layout import dense_strides, slowest_first
 
 Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
@@ -15,6 +14,7 @@ Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("numbasoftmax", "DEF")
 _PLAIN = Tensor, torch.nn.Parameter
+_dual_level = torch_private.dual_level_reader()
 
 
 def _save_nothing(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
@@ -32,30 +32,28 @@ def operator(
     save: Function = _save_nothing,
     gradients: Function = _refuse,
     *,
-    recycles: bool = False,
+    tags: Sequence[torch.Tag] = (),
 ) -> Callable[[Function], Function]:
     """Register a kernel as `torch.ops.numbasoftmax.<name>`, with its annotations as the schema.
 
     `fake` gives empty outputs for tracing. `save(ctx, inputs, output)` follows the kernel, and
     `gradients(ctx, dy)` turns the first output's gradient into those of the leading inputs.
-
-    With `recycles`, an eager `save` gets a detached alias of the first input, for `is_spent`.
-    It must save the second output too, through which a second derivative still finds the graph.
+    Exported models store the name and the schema, and rely on the layout of the results.
     """
 
     def register(kernel: Function) -> Function:
-        name, arity = kernel.__name__.removeprefix("_"), kernel.__code__.co_argcount
+        arity = kernel.__code__.co_argcount
+        types = list(kernel.__annotations__.values())[:arity]
+        places = [i for i, given in enumerate(types) if given in (Tensor, Tensor | None)]
 
         def setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
             if isinstance(output, tuple):
-                ctx.mark_non_differentiable(*output[1 + hasattr(ctx, "recycles") :])
+                ctx.mark_non_differentiable(*output[1:])
             save(ctx, inputs, output)
 
         def forward(ctx: Context, *inputs: Any) -> Any:
             output = kernel(*inputs)
-            if recycles and not torch._C._autograd._top_saved_tensors_default_hooks(True):
-                ctx.recycles, inputs = True, (inputs[0].detach(), *inputs[1:])
             setup(ctx, inputs, output)
             return output
 
@@ -63,25 +61,28 @@ def operator(
             leading = () if dy is None else gradients(ctx, dy)
             return *leading, *[None] * (arity - len(leading))
 
-        schema = torch.library.infer_schema(kernel, mutates_args=(), op_name=name)
-        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        traced = getattr(torch.ops.numbasoftmax, name).default
+        traced = _define(kernel, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides, *tags)
         torch.library.register_fake(traced, fake, lib=_LIBRARY)
         torch.library.register_autograd(traced, backward, setup_context=setup, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        eager: Any = type(name, (torch.autograd.Function,), methods)
+        eager: Any = type(_name(kernel), (torch.autograd.Function,), methods)
         # `Function.apply` adds only what `torch.func` needs, and those calls are traced.
-        record = torch._C._FunctionBase.__dict__["apply"].__get__(None, eager)
+        record = torch_private.FunctionBase.__dict__["apply"].__get__(None, eager)
 
         def call(*inputs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return traced(*inputs)
-            if forward_ad._current_level >= 0:  # this refuses a tangent; the others would drop it
+            if _dual_level() >= 0:  # this refuses a tangent; the others would drop it
                 return eager.apply(*inputs)
-            if _is_watched(inputs[0]):
+            if is_watched():
                 return traced(*inputs)
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            differentiable = False
+            for place in places:
+                if (tensor := inputs[place]) is not None:
+                    if not is_plain(tensor):
+                        return traced(*inputs)
+                    differentiable |= tensor.requires_grad
+            if differentiable and torch.is_grad_enabled():
                 return record(*inputs)
             return kernel(*inputs)
 
@@ -90,50 +91,63 @@ def operator(
     return register
 
 
-def _is_watched(x: Tensor) -> bool:
-    """Whether the call must go through the dispatcher, which costs more than a small kernel."""
+def composite(function: Function) -> Function:
+    """Register a function made of other operators. Autograd and the compiler see those instead."""
+    traced = _define(function, "CompositeImplicitAutograd")
+    return lambda *inputs: (traced if torch.compiler.is_compiling() else function)(*inputs)
+
+
+def _name(function: Function) -> str:
+    return function.__name__.removeprefix("_")
+
+
+def _define(function: Function, dispatch_key: str, *tags: torch.Tag) -> Any:
+    name = _name(function)
+    schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _LIBRARY.impl(name, function, dispatch_key)
+    return getattr(torch.ops.numbasoftmax, name).default
+
+
+def is_watched() -> bool:
+    """Whether every call must go through the dispatcher, which costs more than a small kernel."""
     return bool(
-        type(x) not in _PLAIN
-        or x.is_meta
-        or x._is_zerotensor()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        torch_private.dispatch_modes()
+        or torch_private.transforms_active()
+        or torch.jit.is_tracing()
     )
 
 
-def _holders(x: Tensor) -> tuple[int, int]:
-    storage = x.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+def is_plain(x: Tensor) -> bool:
+    """Whether a kernel can read `x` as it is. The dispatcher unwraps or fills the others."""
+    return type(x) in _PLAIN and not x.is_meta and not torch_private.is_zero_tensor(x)
 
 
-_SOLE_HOLDER = _holders(torch.empty(1, device="cpu"))
-
-
-def is_spent(ctx: Context, x: Tensor, dy: Tensor) -> bool:
-    """Whether a backward pass may write over the saved `x`, since nothing can read it again.
-
-    No other tensor may share its memory, be it the caller's or one that another layer saved.
-    """
-    return (
-        hasattr(ctx, "recycles")
-        and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
-        and not (_is_watched(x) or _is_watched(dy))
-        and not torch._C._autograd._get_current_graph_task_keep_graph()
-        and x.is_contiguous()
-        and x.untyped_storage().resizable()  # or the memory is another library's
-        and _holders(x) == _SOLE_HOLDER
-    )
+def result_type(x: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
+    return dtype or (x.dtype if x.is_floating_point() else torch.float64)
 
 
 def result_like(x: Tensor, dtype: torch.dtype | None = None, shape: Any = None) -> Tensor:
     """An empty tensor with the type and strides that the library gives a result of `x`."""
-    dtype = dtype or (x.dtype if x.is_floating_point() else torch.float64)
-    shape = x.shape if shape is None else shape
+    dtype, shape = result_type(x, dtype), x.shape if shape is None else shape
     if x.is_contiguous():
         return x.new_empty(shape, dtype=dtype)
     strides = dense_strides(shape, slowest_first(x.shape, x.stride()))
     return x.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def contiguous_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor with the type and strides that PyTorch gives a softmax of `x`."""
+    return x.new_empty(x.shape, dtype=result_type(x, dtype))
+
+
+def contiguous_out(x: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+    """The `out` that makes a result contiguous. None is quicker, where it does the same."""
+    return None if x.is_contiguous() else contiguous_like(x, dtype)
+
+
+def contiguous_first(x: Tensor, *_: Any) -> Tensor:
+    return contiguous_like(x)
 
 
 def like_first(x: Tensor, *_: Any) -> Tensor:

@@ -68,11 +68,15 @@ def masked_by(bias: Tensor | None, mask: Tensor | None) -> Tensor | None:
     return bias != -math.inf if mask is None else mask & (bias != -math.inf)
 
 
+def bias_gradient_type(x: torch.dtype, bias: Tensor) -> torch.dtype:
+    """The type of a `dx` that has the range and the digits to give the bias's gradient."""
+    return torch.promote_types(torch.promote_types(x, bias.dtype), torch.float32)
+
+
 def bias_gradient(
     dx: Tensor, bias: Tensor, temperatures: Tensor | None, temperature: float
 ) -> Tensor:
     """The logits are `x / temperature + bias`, so this is `dx * temperature`, unbroadcast."""
-    dx = dx.to(torch.promote_types(dx.dtype, bias.dtype))
     if temperatures is not None:
         dx = dx * temperatures
     total = dx.sum_to_size(bias.shape)

@@ -1,4 +1,8 @@
-"""A last axis that is split over ranks. They exchange a few numbers a row, and never logits."""
+"""A last axis that is split over ranks. They exchange a few numbers a row, and never logits.
+
+Every rank must run its collectives in one order, and the compiler keeps the order only of those
+that it can see. So no `operator` here communicates: each `composite` does, between its operators.
+"""
 
 from collections.abc import Sequence
 from math import inf, nan
@@ -8,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import torch_private
 from ..ops import arguments, partial
 from ..ops.loss import REDUCTIONS
-from ._loss import loss_fake, loss_gradients, reduced
-from ._operator import Context, like_first, like_second, operator
+from ._inplace import allow_overwriting
+from ._loss import loss_fake, loss_gradients, reduced, row_type
+from ._operator import Context, composite, contiguous_first, contiguous_out, like_second, operator
 from ._options import as_tensor
 
 # What becomes of a label that is not a column of this rank's slice.
@@ -20,7 +26,7 @@ ELSEWHERE, IGNORED = -1, -2
 
 def sharded_log_softmax(x: Tensor, *, group: Any = None) -> Tensor:
     """This rank's slice of the log-softmax over every rank's slice of the last axis."""
-    return _sharded_log_softmax(x, _name_of(group, "x", x))
+    return _contiguous_sharded_log_softmax(x, _name_of(group, "x", x))
 
 
 def sharded_cross_entropy(
@@ -31,13 +37,17 @@ def sharded_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    inplace_backward: bool = False,
 ) -> Tensor:
     """`cross_entropy` over every rank's slice of the classes, in rank order and of any width.
 
     `labels` count over the whole axis and are the same on every rank, and so is the loss.
     """
     name, options = _name_of(group, "logits", logits), (ignore_index, label_smoothing, reduction)
-    return _sharded_cross_entropy(logits, as_tensor(labels), name, *options)[0]
+    loss = _sharded_cross_entropy(logits, as_tensor(labels), name, *options)[0]
+    if inplace_backward:
+        allow_overwriting(loss)
+    return loss
 
 
 def _name_of(group: Any, name: str, x: Tensor) -> str:
@@ -49,16 +59,19 @@ def _name_of(group: Any, name: str, x: Tensor) -> str:
     return (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
 
 
-def _group(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
+def _sum_over_ranks(mine: Tensor, group: str) -> Tensor:
+    return torch_private.wait(torch_private.all_reduce(mine, "sum", group))
 
 
-def _gather(group: str, *values: Tensor) -> Sequence[Tensor]:
-    """Every rank's copy of each value, along a new first axis, in one collective."""
-    mine = torch.stack(values)
-    everyone = mine.new_empty((_group(group).size(), *mine.shape))
-    dist.all_gather(list(everyone), mine, _group(group))
-    return everyone.unbind(1)
+def _gather(mine: Tensor, group: str) -> Tensor:
+    """Every rank's copy, along a new first axis.
+
+    It is a sum with zeros, which is exact, since gloo's traceable gather takes no GPU tensors.
+    """
+    ranks = torch_private.group_named(group)
+    everyone = mine.new_zeros((ranks.size(), *mine.shape))
+    everyone[ranks.rank()] = mine
+    return _sum_over_ranks(everyone, group)
 
 
 def _merge(peaks: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,76 +80,132 @@ def _merge(peaks: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
     return peak, (log_totals + (peaks - peak)).logcumsumexp(0)[-1].clone()
 
 
+def _per_row(x: Tensor, *leading: int) -> Tensor:
+    return x.new_empty((*leading, *x.shape[:-1]), dtype=row_type(x))
+
+
+@composite
+def _contiguous_sharded_log_softmax(x: Tensor, group: str) -> Tensor:
+    return _slice_log_softmax(x, _gather(_slice_summary(x.detach()), group), group)
+
+
+@operator(lambda x: _per_row(x, 2))
+def _slice_summary(x: Tensor) -> Tensor:
+    return torch.stack(partial.summary(x))
+
+
 def _log_softmax_save(ctx: Context, inputs: Sequence[Any], y: Tensor) -> None:
     ctx.save_for_backward(y)
-    ctx.group = inputs[1]
+    ctx.group = inputs[-1]
 
 
 def _log_softmax_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     return [_sharded_log_softmax_backward(dy, *ctx.saved_tensors, ctx.group)]
 
 
-@operator(like_first, _log_softmax_save, _log_softmax_gradients)
-def _sharded_log_softmax(x: Tensor, group: str) -> Tensor:
-    return partial.normalise(x, *_merge(*_gather(group, *partial.summary(x))))
+@operator(contiguous_first, _log_softmax_save, _log_softmax_gradients)
+def _slice_log_softmax(x: Tensor, summaries: Tensor, group: str) -> Tensor:
+    """`group` is for the backward pass."""
+    return partial.normalise(x, *_merge(*summaries.unbind(1)), out=contiguous_out(x))
+
+
+@composite
+def _sharded_log_softmax_backward(dy: Tensor, y: Tensor, group: str) -> Tensor:
+    return _slice_log_softmax_backward(dy, y, _sum_over_ranks(_slice_total(dy.detach()), group))
+
+
+@operator(_per_row)
+def _slice_total(x: Tensor) -> Tensor:
+    return partial.total(x)
 
 
 @operator(like_second)
-def _sharded_log_softmax_backward(dy: Tensor, y: Tensor, group: str) -> Tensor:
-    total = partial.total(dy)
-    dist.all_reduce(total, group=_group(group))
+def _slice_log_softmax_backward(dy: Tensor, y: Tensor, total: Tensor) -> Tensor:
     zero = torch.zeros_like(total)
     return partial.exp_gradient(y, zero, zero, -total, dy=dy)
 
 
-def _loss_fake(logits: Tensor, labels: Tensor, group: str, *options: Any) -> tuple[Tensor, ...]:
-    shapes = logits.shape[:-1], _group(group).size()
-    return *loss_fake(logits, *options), *(logits.new_empty(s, dtype=torch.int64) for s in shapes)
-
-
-def _loss_save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], *output[1:])
-    ctx.options = IGNORED, inputs[-2]
-
-
-@operator(_loss_fake, _loss_save, loss_gradients, recycles=True)
+@composite
 def _sharded_cross_entropy(
     logits: Tensor, labels: Tensor, group: str, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """What `loss_fake` names; the labels as columns of this slice; every rank's width."""
-    arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
-    arguments.fraction("label_smoothing", smoothing)
-    arguments.choice("reduction", reduction, REDUCTIONS)
     if labels.shape != logits.shape[:-1]:
         given, wanted = tuple(labels.shape), tuple(logits.shape[:-1])
         raise ValueError(f"labels has shape {given}, but must have shape {wanted}")
-    on_host = arguments.integers("labels", labels)[1]
-    labels = labels.to(logits.device, torch.int64).contiguous()
-
     # A rank cannot tell which of its columns a label names until it knows the widths before it.
-    width, rank = logits.shape[-1], _group(group).rank()
-    widths = _gather(group, labels.new_full((), width))[0].clone()
-    if on_host is not None:
+    values, rank = logits.detach(), torch_private.group_named(group).rank()
+    widths = _gather(_slice_width(values), group)
+    mine, columns = _slice_loss_summary(values, labels, widths, rank, ignore_index, smoothing)
+    summaries, options = _gather(mine, group), (ignore_index, smoothing, reduction)
+    loss, peak, log_total, weight = _slice_loss(
+        logits, summaries, labels, columns, widths, *options
+    )
+    return loss, peak, log_total, weight, columns, widths
+
+
+@operator(lambda x: x.new_empty((), dtype=torch.int64))
+def _slice_width(x: Tensor) -> Tensor:
+    """As constants, two equal widths would share one collective, on that rank alone."""
+    return x.new_full((), x.shape[-1], dtype=torch.int64)
+
+
+def _loss_summary_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    columns = logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+    return _per_row(logits, 4 if rest[-1] > 0 else 3), columns
+
+
+@operator(_loss_summary_fake)
+def _slice_loss_summary(
+    logits: Tensor, labels: Tensor, widths: Tensor, rank: int, ignore_index: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """The label's logit or 0, stacked on `partial.summary`; and the labels as columns."""
+    arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
+    arguments.fraction("label_smoothing", smoothing)
+    if (on_host := arguments.integers("labels", labels)[1]) is not None:
         counted, top = on_host[on_host != ignore_index], int(widths.sum()) - 1
         arguments.within("labels", counted, top, f"a class, or else {ignore_index}")
-    columns, ignored = labels - widths[:rank].sum(), labels == ignore_index
+    labels, width = labels.to(logits.device, torch.int64).contiguous(), logits.shape[-1]
+    columns = labels - widths[:rank].sum()
     columns = columns.where((columns >= 0) & (columns < width), ELSEWHERE)
 
-    peak, log_total, *gap = partial.summary(logits, gap=smoothing > 0)
-    chosen = torch.zeros_like(peak)
+    summary = partial.summary(logits, gap=smoothing > 0)
+    chosen = torch.zeros_like(summary[0])
     if width:
         values = logits.gather(-1, columns.clamp(min=0)[..., None])[..., 0]
         chosen = chosen.copy_(values).where(columns >= 0, 0)
-    chosen, peaks, log_totals, *gaps = _gather(group, chosen, peak, log_total, *gap)
-    peak, log_total = _merge(peaks, log_totals)
+    return torch.stack([chosen, *summary]), columns.masked_fill(labels == ignore_index, IGNORED)
 
+
+def _loss_save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    logits, _, _, columns, widths, _, smoothing, _ = inputs
+    ctx.save_for_backward(logits, *output[1:], columns, widths)
+    ctx.options = IGNORED, smoothing
+
+
+@operator(loss_fake, _loss_save, loss_gradients)
+def _slice_loss(
+    logits: Tensor,
+    summaries: Tensor,
+    labels: Tensor,
+    columns: Tensor,
+    widths: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, from every rank's summary. Only its backward pass reads the logits."""
+    arguments.choice("reduction", reduction, REDUCTIONS)
+    labels = labels.to(logits.device, torch.int64).contiguous()
+    chosen, peaks, log_totals, *gaps = summaries.unbind(1)
+    peak, log_total = _merge(peaks, log_totals)
     below = (peak - chosen.sum(0)) * (1 - smoothing)
     if gaps:
         below += smoothing * _mean_gap(gaps[0] + (peak - peaks), peaks, widths)
     known = (labels >= 0) & (labels < widths.sum())
-    loss = (below + log_total).where(known, nan).masked_fill(ignored, 0)
+    loss = (below + log_total).where(known, nan).masked_fill(columns == IGNORED, 0)
     loss, weight = reduced(loss, labels, ignore_index, reduction)
-    return loss, peak, log_total, weight, columns.masked_fill(ignored, IGNORED), widths
+    return loss, peak, log_total, weight
 
 
 def _mean_gap(gaps: Tensor, peaks: Tensor, widths: Tensor) -> Tensor:

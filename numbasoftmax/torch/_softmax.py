@@ -16,8 +16,27 @@ from ..ops.call import run
 from ..ops.describe import Request
 from ..ops.masks import add_masks
 from ..ops.softmax import rows
-from ._operator import Context, like_first, like_second, operator, result_like
-from ._options import Dim, as_axis, as_dims, as_tensor, bias_gradient, masked_by, pack, unpack
+from ._operator import (
+    Context,
+    contiguous_first,
+    contiguous_like,
+    contiguous_out,
+    like_second,
+    operator,
+    result_like,
+    result_type,
+)
+from ._options import (
+    Dim,
+    as_axis,
+    as_dims,
+    as_tensor,
+    bias_gradient,
+    bias_gradient_type,
+    masked_by,
+    pack,
+    unpack,
+)
 
 
 def softmax(
@@ -33,7 +52,7 @@ def softmax(
 ) -> Tensor:
     """`numbasoftmax.softmax`, differentiable in `x` and `bias`. It saves its result."""
     options = pack(bias, mask, lengths, temperature, causal)
-    return _softmax(x, *options, as_dims(dim), False, dtype or _autocast_type(x))
+    return _contiguous_softmax(x, *options, as_dims(dim), False, dtype or _autocast_type(x))
 
 
 def log_softmax(
@@ -49,7 +68,7 @@ def log_softmax(
 ) -> Tensor:
     """`numbasoftmax.log_softmax`, differentiable in `x` and `bias`. It saves its result."""
     options = pack(bias, mask, lengths, temperature, causal)
-    return _softmax(x, *options, as_dims(dim), True, dtype or _autocast_type(x))
+    return _contiguous_softmax(x, *options, as_dims(dim), True, dtype or _autocast_type(x))
 
 
 def logsumexp(
@@ -61,7 +80,7 @@ def logsumexp(
 
 def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float = 1.0) -> Tensor:
     """`numbasoftmax.sequence_softmax`, differentiable in `x`. It saves its result."""
-    return _sequence_softmax(x, as_tensor(offsets), temperature)
+    return _contiguous_sequence_softmax(x, as_tensor(offsets), temperature)
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
@@ -71,22 +90,28 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
 
 
 def _softmax_save(ctx: Context, inputs: Sequence[Any], y: Tensor) -> None:
-    x, bias, mask, lengths, temperatures, ctx.temperature, *options, _ = inputs
-    ctx.save_for_backward(y, bias, mask, lengths, temperatures)
-    ctx.options = *options, x.dtype if x.is_floating_point() else y.dtype
+    """A learned bias with more digits than `y` needs `y` again in its own type, and so `x`."""
+    x, bias, mask, lengths, temperatures, ctx.temperature, *ctx.options, _ = inputs
+    learned = bias is not None and bias.requires_grad
+    ctx.recomputes = learned and torch.promote_types(y.dtype, bias.dtype) != y.dtype
+    ctx.save_for_backward(x if ctx.recomputes else y, bias, mask, lengths, temperatures)
+    ctx.dtype = x.dtype if x.is_floating_point() else y.dtype
+    if learned:
+        ctx.dtype = bias_gradient_type(ctx.dtype, bias)
 
 
 def _softmax_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
-    y, bias, mask, lengths, temperatures = ctx.saved_tensors
-    mask = masked_by(bias, mask)
-    dx = _softmax_backward(dy, y, mask, lengths, temperatures, ctx.temperature, *ctx.options)
+    saved, bias, mask, lengths, temperatures = ctx.saved_tensors
+    options = lengths, temperatures, ctx.temperature, *ctx.options, ctx.dtype
+    y = _contiguous_softmax(saved, bias, mask, *options) if ctx.recomputes else saved
+    dx = _softmax_backward(dy, y, masked_by(bias, mask), *options)
     if not ctx.needs_input_grad[1]:
         return [dx]
-    return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]
+    return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]  # autograd rounds both
 
 
-@operator(lambda x, *rest: result_like(x, rest[-1]), _softmax_save, _softmax_gradients)
-def _softmax(
+@operator(lambda x, *rest: contiguous_like(x, rest[-1]), _softmax_save, _softmax_gradients)
+def _contiguous_softmax(
     x: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
@@ -100,7 +125,7 @@ def _softmax(
 ) -> Tensor:
     options = unpack(mask, lengths, temperatures, temperature, causal)
     forward: Any = ns.log_softmax if log else ns.softmax
-    return forward(x, as_axis(dim), bias=bias, dtype=dtype, **options)
+    return forward(x, as_axis(dim), bias=bias, dtype=dtype, out=contiguous_out(x, dtype), **options)
 
 
 @operator(lambda dy, y, *rest: result_like(y, rest[-1]))
@@ -116,7 +141,7 @@ def _softmax_backward(
     log: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The public backward pass, but written straight in the type of `x`."""
+    """The public backward pass, but written straight in `dtype`."""
     operation = "log_softmax_backward" if log else "softmax_backward"
     inputs = {"x": floats("y", y), "dy": floats("dy", dy)}
     options = unpack(mask, lengths, temperatures, temperature, causal)
@@ -127,7 +152,7 @@ def _softmax_backward(
 def _logsumexp_fake(x: Tensor, mask: Any, dim: Any, keepdims: bool, dtype: Any) -> Tensor:
     axes = resolve_axes(hashable_axis(dim), x.ndim)
     shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
-    return x.new_empty(shape, dtype=result_like(x, dtype).dtype)
+    return x.new_empty(shape, dtype=result_type(x, dtype))
 
 
 def _logsumexp_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
@@ -171,9 +196,9 @@ def _sequence_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     return [_sequence_softmax_backward(dy, *ctx.saved_tensors, ctx.temperature)]
 
 
-@operator(like_first, _sequence_save, _sequence_gradients)
-def _sequence_softmax(x: Tensor, offsets: Tensor, temperature: float) -> Tensor:
-    return ns.sequence_softmax(x, offsets, temperature=temperature)
+@operator(contiguous_first, _sequence_save, _sequence_gradients)
+def _contiguous_sequence_softmax(x: Tensor, offsets: Tensor, temperature: float) -> Tensor:
+    return ns.sequence_softmax(x, offsets, temperature=temperature, out=contiguous_out(x))
 
 
 @operator(like_second)

@@ -1,0 +1,34 @@
+"""A fresh seed from PyTorch's generator, which the backward pass of a compiled graph sees too."""
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ._operator import operator
+
+
+def fresh_seed(device: torch.device) -> Tensor:
+    """PyTorch draws it on the device, so `manual_seed`, checkpoints and CUDA graphs know of it."""
+    if torch.compiler.is_dynamo_compiling():
+        from ._budget import has_memory_budget
+
+        # To meet a budget, the compiler may draw again in the backward pass. Only inside a
+        # checkpoint does it first put the generator back.
+        if has_memory_budget():
+            return checkpoint(_draw_apart, device, use_reentrant=False)
+    return _draw(device)
+
+
+def _draw(device: torch.device) -> Tensor:
+    return torch.randint(2**62, (1,), device=device)
+
+
+def _draw_apart(device: torch.device) -> Tensor:
+    """The compiler merges equal calls of an operator, but never two of `empty`."""
+    return _draw_seed(torch.empty(1, dtype=torch.int64, device=device))
+
+
+@operator(torch.empty_like, tags=[torch.Tag.nondeterministic_seeded])
+def _draw_seed(like: Tensor) -> Tensor:
+    """Inductor would swap a bare `randint` for a draw of its own, outside the checkpoint."""
+    return _draw(like.device)
