@@ -4,7 +4,6 @@ import gc
 import subprocess
 import sys
 from functools import partial
-from math import prod
 
 import numpy as np
 import pytest
@@ -12,104 +11,27 @@ import torch
 import torch.nn.functional as F
 from cases import assert_close, assert_right, assert_same_bits, inf, nan
 from devices import GPU, TORCH_CPU, on, to_numpy
+from torch._functorch import config as partitioner
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch_cases import (
+    CALLS,
+    SHAPE,
+    assert_same,
+    counting,
+    every_call,
+    every_mask,
+    everywhere,
+    inputs_on,
+    labels_for,
+    randn,
+    result_and_gradients,
+)
+from torch_cases import fresh_compiler as fresh_compiler
 
 import numbasoftmax.torch as nst
-
-everywhere = on(TORCH_CPU, *GPU)
-SHAPE = (2, 3, 7)
-
-
-def randn(device, shape=SHAPE, dtype=torch.float64, seed=0):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    return values.to(device.place, dtype).requires_grad_()
-
-
-def counting(x, shape):
-    return torch.arange(prod(shape), device=x.device).view(shape)
-
-
-def every_mask(x):
-    """Each kind at once. Every row keeps its first entry."""
-    return {
-        "mask": counting(x, x.shape[-1:]) != 2,
-        "lengths": 1 + counting(x, x.shape[:-1]) % x.shape[-1],
-        "causal": "bottom_right",
-        "temperature": 0.7,
-    }
-
-
-def finite(y):
-    return y.where(y > -inf, 0)
-
-
-def labels_for(x):
-    return counting(x, x.shape[:-1]) % x.shape[-1]
-
-
-# Each takes `x`, and a `bias` that lacks its first axis.
-CALLS = {
-    "softmax": lambda x, bias: nst.softmax(x),
-    "softmax, transposed": lambda x, bias: nst.softmax(x.transpose(1, 2), 1),
-    "softmax, masked": lambda x, bias: nst.softmax(x, bias=bias, **every_mask(x)),
-    "log_softmax": lambda x, bias: nst.log_softmax(x, (1, 2)),
-    "logsumexp": lambda x, bias: nst.logsumexp(x),
-    "logsumexp, keepdims": lambda x, bias: nst.logsumexp(x, (2, 1), keepdims=True),
-    "sequence_softmax": lambda x, bias: nst.sequence_softmax(x.flatten(), [0, 2, 2, x.numel()]),
-    "dropout": lambda x, bias: nst.dropout(x, 0.3, seed=2**64 - 1, offset=2**63),
-    "dropout, with mask": lambda x, bias: nst.dropout(x, 0.3, seed=1, return_mask=True)[0],
-    "softmax_dropout": lambda x, bias: nst.softmax_dropout(x, 0.3, seed=1, bias=bias),
-    "cross_entropy": lambda x, bias: nst.cross_entropy(x, labels_for(x), ignore_index=1),
-    "cross_entropy, smoothed": lambda x, bias: nst.cross_entropy(
-        x, labels_for(x), label_smoothing=0.1, reduction="none"
-    ),
-}
-MORE_CALLS = {
-    "log_softmax, masked": lambda x, bias: finite(nst.log_softmax(x, bias=bias, **every_mask(x))),
-    "softmax, a temperature a row": lambda x, bias: nst.softmax(
-        x, bias=bias, temperature=0.5 + counting(x, (*x.shape[:-1], 1)).to(x.dtype)
-    ),
-    "softmax, first axis": lambda x, bias: nst.softmax(x, 0),
-    "logsumexp, masked": lambda x, bias: nst.logsumexp(x, 1, mask=counting(x, x.shape) % 4 > 0),
-    "logsumexp of everything": lambda x, bias: nst.logsumexp(x, None),
-    "sequence_softmax, heads": lambda x, bias: nst.sequence_softmax(
-        x.flatten(0, 1), counting(x, (x.shape[0] + 1,)) * x.shape[1], temperature=0.7
-    ),
-    "dropout, shared": lambda x, bias: nst.dropout(x.mT, seed=1, axis=(0, 1), return_mask=True)[0],
-    "dropout, inference": lambda x, bias: nst.dropout(x, training=False, mode="downscale_in_infer"),
-    "softmax_dropout, masked": lambda x, bias: nst.softmax_dropout(
-        x, 0.3, seed=1, bias=bias, **every_mask(x)
-    ),
-    "cross_entropy, sum": lambda x, bias: nst.cross_entropy(x, labels_for(x), reduction="sum"),
-}
-every_call = pytest.mark.parametrize(
-    "call",
-    [pytest.param(call, id=name) for name, call in CALLS.items()]
-    + [pytest.param(f, id=name, marks=pytest.mark.thorough) for name, f in MORE_CALLS.items()],
-)
-
-
-def inputs_on(device, shape=SHAPE, dtype=torch.float64, seed=0):
-    return randn(device, shape, dtype, seed), randn(device, shape[1:], dtype, seed + 1)
-
-
-def result_and_gradients(call, *inputs):
-    y = call(*inputs)
-    dy = (counting(y, y.shape) + 1).to(y.dtype).sin()
-    gradients = torch.autograd.grad(y, inputs, dy, allow_unused=True)
-    return [y.detach(), *(g for g in gradients if g is not None)]
-
-
-def assert_same(got, expected):
-    torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
 
 
 @everywhere
@@ -250,6 +172,47 @@ def test_a_bias_of_minus_inf_masks_the_gradient_too(device, name):
         assert_close(to_numpy(gradient), [step, -step, 0])
 
 
+BIASED = {
+    "softmax": nst.softmax,
+    "log_softmax": nst.log_softmax,
+    "softmax_dropout": partial(nst.softmax_dropout, p=0.25, seed=1),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("call", BIASED.values(), ids=BIASED)
+@pytest.mark.parametrize(("temperature", "size"), [(128.0, 1e-3), (0.02, 2e4)])
+def test_the_gradient_of_a_bias_is_accurate_in_its_own_type(device, call, temperature, size):
+    """`dx` underflows in float16, or overflows; and a float16 result has too few digits."""
+    x = (temperature * randn(device, (3, 8))).detach().half().requires_grad_()
+    bias = randn(device, (8,), torch.float32, seed=1)
+    dy = (size * counting(x, x.shape).sin()).half()
+    dx, got = torch.autograd.grad(call(x, bias=bias, temperature=temperature), (x, bias), dy)
+    wide = [tensor.detach().double().requires_grad_() for tensor in (x, bias)]
+    y = call(wide[0], bias=wide[1], temperature=temperature)
+    right_dx, right = torch.autograd.grad(y, wide, dy.double())
+    torch.testing.assert_close(got, right.float(), rtol=1e-5, atol=1e-5 * size)
+    atol = 1e-5 * size / temperature + 2**-24
+    torch.testing.assert_close(dx, right_dx.half(), rtol=2**-10, atol=atol)
+
+
+@everywhere
+def test_logsumexp_of_an_empty_row_that_nothing_uses_has_gradient_0(device):
+    x = torch.tensor([[-inf, -inf], [0, 0]], device=device.place, dtype=torch.float64)
+    nst.logsumexp(x.requires_grad_())[1].backward()
+    assert_close(to_numpy(x.grad), [[0, 0], [0.5, 0.5]])
+
+
+@everywhere
+@every_call
+@pytest.mark.parametrize("which", [0, 1], ids=["x", "bias"])
+def test_any_tensor_may_be_the_result_of_a_collective(device, call, which):
+    inputs = list(inputs_on(device))
+    expected = result_and_gradients(call, *inputs)
+    inputs[which] = AsyncCollectiveTensor(inputs[which].detach()).requires_grad_()
+    assert_same([1 * got for got in result_and_gradients(call, *inputs)], expected)
+
+
 @everywhere
 @pytest.mark.parametrize("name", PYTORCH)
 def test_autocast_gives_the_types_that_pytorch_does(device, name):
@@ -320,6 +283,42 @@ def test_a_checkpoint_recomputes_the_same_mask(device, name, how):
     assert_same(x.grad, torch.autograd.grad(survivors.square().sum(), x)[0])
 
 
+def assert_the_mask_is_differentiated(name, x, layer):
+    """`layer` squares two draws. They must differ, and each must have its own gradient."""
+    y = layer(x)
+    y.sum().backward()
+    survivors = 2 * (x if name == "dropout" else x.softmax(-1)) * (y != 0)
+    assert_same(x.grad, torch.autograd.grad(survivors.square().sum(), x)[0])
+    assert not torch.equal(*y)
+
+
+@everywhere
+@pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.parametrize("budget", [0.5, 0.0])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)]
+)
+def test_a_memory_budget_keeps_the_mask(device, name, budget, backend):
+    def layer(x):
+        return torch.stack([RANDOM[name](x).square(), RANDOM[name](x).square()])
+
+    with partitioner.patch(activation_memory_budget=budget):
+        compiled = torch.compile(layer, fullgraph=True, backend=backend)
+        assert_the_mask_is_differentiated(name, randn(device), compiled)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="an older PyTorch"
+)
+def test_cpu_the_memory_budget_of_a_region_keeps_the_mask():
+    def layer(x):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return two_draws(x).square()
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_the_mask_is_differentiated("dropout", randn(TORCH_CPU), compiled)
+
+
 @everywhere
 @pytest.mark.parametrize(
     ("name", "saves"),
@@ -343,58 +342,6 @@ def test_nothing_of_the_callers_is_overwritten(device, call):
     y.backward(tensors[-1])
     for tensor, values in zip(tensors, before, strict=True):
         assert_same_bits(to_numpy(tensor), values)
-
-
-def loss_step(x, hold=lambda logits: None, make=torch.clone, **options):
-    """The gradient of the logits, whether it lies where they did, and what `hold` kept of them."""
-    logits = make(x)
-    address, held, seen = logits.data_ptr(), hold(logits), []
-    logits.register_hook(lambda gradient: seen.append(gradient))
-    loss = nst.cross_entropy(logits.flatten(0, 1), labels_for(x).flatten())
-    del logits
-    loss /= 2
-    loss.backward(**options)
-    return seen[0], seen[0].data_ptr() == address, held
-
-
-@everywhere
-def test_the_gradient_takes_the_memory_of_logits_that_nobody_holds(device):
-    x = randn(device)
-    gradient, recycled, _ = loss_step(x)
-    assert recycled
-    loss = F.cross_entropy(x.flatten(0, 1), labels_for(x).flatten()) / 2
-    assert_same(gradient, torch.autograd.grad(loss, x)[0])
-
-
-HOLDERS = {
-    "the tensor": lambda logits: logits,
-    "a view": lambda logits: logits[0],
-    "an alias": lambda logits: logits.detach(),
-    "its data": lambda logits: logits.data,
-    "its storage": lambda logits: logits.untyped_storage(),
-    "another library": lambda logits: torch.from_dlpack(logits.detach()),
-    "another layer": lambda logits: logits.sin(),
-}
-
-
-@everywhere
-@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_logits_that_anything_holds_are_left_alone(device, hold):
-    x = randn(device)
-    _, recycled, held = loss_step(x, hold)
-    assert not recycled
-    assert held.tolist() == hold(x).tolist()
-
-
-@everywhere
-def test_logits_that_can_still_be_read_are_left_alone(device):
-    x, packed = randn(device), []
-    assert not loss_step(x, retain_graph=True)[1]
-    assert not loss_step(x, make=torch.tanh)[1]  # saves its result
-    assert not loss_step(x, make=lambda x: x[:1, :1].clone().expand(SHAPE))[1]
-    assert not loss_step(x, make=lambda x: torch.from_dlpack(x.detach() * 0).add_(x))[1]
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
-        assert not loss_step(x)[1]
 
 
 @everywhere

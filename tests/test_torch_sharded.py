@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 from cases import assert_close, bfloat16, float32, inf, nan, normal, scale_of
 from devices import GPU, TORCH_CPU, on, to_numpy
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as partitioner
 
 import numbasoftmax.torch as nst
 from numbasoftmax import reference
@@ -86,6 +90,45 @@ def check_compiled(device, cuts):
         check(device, x, mine, None, compiled)
 
 
+def check_in_place(device, cuts):
+    rank, seen = dist.get_rank(), []
+
+    def loss(shard, labels, group):
+        logits = shard.clone()
+        logits.register_hook(lambda gradient: seen.append(gradient.data_ptr()))
+        seen.append(logits.data_ptr())
+        return nst.sharded_cross_entropy(logits, labels, group=group, inplace_backward=True)
+
+    check_loss(
+        device, logits_for(float32, False), np.s_[..., cuts[rank] : cuts[rank + 1]], None, loss
+    )
+    assert seen[0] == seen[1]
+
+
+def two_heads(first, second, labels):
+    """Nothing but their order tells these collectives apart, and one is PyTorch's own."""
+    heads = first.sin(), second.sin()
+    losses = [nst.sharded_log_softmax(head).square().sum() for head in heads]
+    total = collectives.all_reduce(first.detach().square().sum(-1), "sum", dist.group.WORLD)
+    return losses[0] + 2 * losses[1], total, *(nst.sharded_cross_entropy(h, labels) for h in heads)
+
+
+def check_two_heads(device, widths, backend, budget=1.0):
+    """Which head is the larger depends on the rank, and the compiler schedules by size."""
+    rank, labels, results = dist.get_rank(), device.put(np.arange(64) * 15), []
+    for function in (two_heads, torch.compile(two_heads, fullgraph=True, backend=backend)):
+        heads = [
+            device.put(normal((64, of_head[rank]), seed=2 * rank + i)).clone().requires_grad_()
+            for i, of_head in enumerate(widths)
+        ]
+        with partitioner.patch(activation_memory_budget=budget):
+            own, total, first, second = function(*heads, labels)
+            (own / 1000 + first + 3 * second).backward()
+        results.append([own, 1 * total, first, second, *(head.grad for head in heads)])
+    torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
+    torch.compiler.reset()
+
+
 def rank_main(rank, device, store, thorough):
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
@@ -96,8 +139,11 @@ def rank_main(rank, device, store, thorough):
     if rank != 1:
         check_everything(device, (0, 41, 75), pair, bfloat16 if device in GPU else float32)
     check_refusals(device)
+    check_in_place(device, SPLITS[0])
     if thorough:
         check_compiled(device, SPLITS[0])
+        check_two_heads(device, [(512, 488, 7), (500, 500, 7)], "inductor")
+        check_two_heads(device, [(0, 500, 500), (300, 500, 200)], "aot_eager", budget=0.5)
     dist.destroy_process_group()
 
 
@@ -116,6 +162,24 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
     finally:
         dist.destroy_process_group()
     torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store", thorough), nprocs=3)
+
+
+def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
+    """It keeps those that it sees in order, and neither repeats nor merges these."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    counts = []
+
+    def count(graph, inputs):
+        counts.append(sum("all_reduce" in str(node.target) for node in graph.graph.nodes))
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=count, partition_fn=min_cut_rematerialization_partition)
+    dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
+    try:
+        check_two_heads(TORCH_CPU, [(1000,), (1000,)], backend)
+    finally:
+        dist.destroy_process_group()
+    assert counts == [2 + 1 + 4, 2]
 
 
 def test_cpu_no_process_group_is_a_clear_error():

@@ -1,0 +1,104 @@
+"""Inputs, a call of every function, and comparisons, for the tests of `numbasoftmax.torch`."""
+
+from math import prod
+
+import pytest
+import torch
+from cases import inf
+from devices import GPU, TORCH_CPU, on
+
+import numbasoftmax.torch as nst
+
+everywhere = on(TORCH_CPU, *GPU)
+SHAPE = (2, 3, 7)
+
+
+def randn(device, shape=SHAPE, dtype=torch.float64, seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return values.to(device.place, dtype).requires_grad_()
+
+
+def counting(x, shape):
+    return torch.arange(prod(shape), device=x.device).view(shape)
+
+
+def every_mask(x):
+    """Each kind at once. Every row keeps its first entry."""
+    return {
+        "mask": counting(x, x.shape[-1:]) != 2,
+        "lengths": 1 + counting(x, x.shape[:-1]) % x.shape[-1],
+        "causal": "bottom_right",
+        "temperature": 0.7,
+    }
+
+
+def finite(y):
+    return y.where(y > -inf, 0)
+
+
+def labels_for(x):
+    return counting(x, x.shape[:-1]) % x.shape[-1]
+
+
+# Each takes `x`, and a `bias` that lacks its first axis.
+CALLS = {
+    "softmax": lambda x, bias: nst.softmax(x),
+    "softmax, transposed": lambda x, bias: nst.softmax(x.transpose(1, 2), 1),
+    "softmax, masked": lambda x, bias: nst.softmax(x, bias=bias, **every_mask(x)),
+    "log_softmax": lambda x, bias: nst.log_softmax(x, (1, 2)),
+    "logsumexp": lambda x, bias: nst.logsumexp(x),
+    "logsumexp, keepdims": lambda x, bias: nst.logsumexp(x, (2, 1), keepdims=True),
+    "sequence_softmax": lambda x, bias: nst.sequence_softmax(x.flatten(), [0, 2, 2, x.numel()]),
+    "dropout": lambda x, bias: nst.dropout(x, 0.3, seed=2**64 - 1, offset=2**63),
+    "dropout, with mask": lambda x, bias: nst.dropout(x, 0.3, seed=1, return_mask=True)[0],
+    "softmax_dropout": lambda x, bias: nst.softmax_dropout(x, 0.3, seed=1, bias=bias),
+    "cross_entropy": lambda x, bias: nst.cross_entropy(x, labels_for(x), ignore_index=1),
+    "cross_entropy, smoothed": lambda x, bias: nst.cross_entropy(
+        x, labels_for(x), label_smoothing=0.1, reduction="none"
+    ),
+}
+MORE_CALLS = {
+    "log_softmax, masked": lambda x, bias: finite(nst.log_softmax(x, bias=bias, **every_mask(x))),
+    "softmax, a temperature a row": lambda x, bias: nst.softmax(
+        x, bias=bias, temperature=0.5 + counting(x, (*x.shape[:-1], 1)).to(x.dtype)
+    ),
+    "softmax, first axis": lambda x, bias: nst.softmax(x, 0),
+    "logsumexp, masked": lambda x, bias: nst.logsumexp(x, 1, mask=counting(x, x.shape) % 4 > 0),
+    "logsumexp of everything": lambda x, bias: nst.logsumexp(x, None),
+    "sequence_softmax, heads": lambda x, bias: nst.sequence_softmax(
+        x.flatten(0, 1), counting(x, (x.shape[0] + 1,)) * x.shape[1], temperature=0.7
+    ),
+    "dropout, shared": lambda x, bias: nst.dropout(x.mT, seed=1, axis=(0, 1), return_mask=True)[0],
+    "dropout, inference": lambda x, bias: nst.dropout(x, training=False, mode="downscale_in_infer"),
+    "softmax_dropout, masked": lambda x, bias: nst.softmax_dropout(
+        x, 0.3, seed=1, bias=bias, **every_mask(x)
+    ),
+    "cross_entropy, sum": lambda x, bias: nst.cross_entropy(x, labels_for(x), reduction="sum"),
+}
+every_call = pytest.mark.parametrize(
+    "call",
+    [pytest.param(call, id=name) for name, call in CALLS.items()]
+    + [pytest.param(f, id=name, marks=pytest.mark.thorough) for name, f in MORE_CALLS.items()],
+)
+
+
+def inputs_on(device, shape=SHAPE, dtype=torch.float64, seed=0):
+    return randn(device, shape, dtype, seed), randn(device, shape[1:], dtype, seed + 1)
+
+
+def result_and_gradients(call, *inputs):
+    y = call(*inputs)
+    dy = (counting(y, y.shape) + 1).to(y.dtype).sin()
+    gradients = torch.autograd.grad(y, inputs, dy, allow_unused=True)
+    return [y.detach(), *(g for g in gradients if g is not None)]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Runs after each test of a module that imports it."""
+    yield
+    torch.compiler.reset()
