@@ -4,6 +4,7 @@ from . import (
     provenance,  # noqa: F401  (first, to see each file before it is imported)
     released,  # noqa: F401  (serves the import paths of earlier releases)
 )
+from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
@@ -24,3 +25,5 @@ __all__ = [
     "softmax_dropout",
     "softmax_dropout_backward",
 ]
+
+_torch_private.hide_from_compiler(globals()[name] for name in __all__)

@@ -77,8 +77,9 @@ def test_the_pytorch_examples(one_rank):
 
 
 def test_an_operation_of_ones_own(notebook):
-    from numbasoftmax.gpu.operations import OPERATIONS
     from numbasoftmax.gpu.simulator import SimulatedArray
+
+    from numbasoftmax.gpu.operations import OPERATIONS
 
     x = normal((3, 75))
     try:
