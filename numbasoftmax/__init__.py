@@ -1,6 +1,8 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
+from . import provenance  # noqa: F401  (first, to see each file before it is imported)
 from . import released as _released
+from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.formula import expectation, rowwise
 from .ops.loss import cross_entropy, cross_entropy_with_grad
@@ -26,3 +28,4 @@ __all__ = [
 ]
 
 _released.install()
+_torch_private.hide_from_compiler(globals()[name] for name in __all__)

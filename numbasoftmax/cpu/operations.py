@@ -17,13 +17,12 @@ a `masked` element is, and whether `write` only `scales` what was kept by the on
 All but `terms` and `sums`, or `write` where nothing is reduced, may be left out.
 """
 
-from typing import Any
-
 from numba import types
 
+from ..registry import Registry
 from .compiling.frame import of_operation
 
-OPERATIONS: dict[str, Any] = {}  # those written by hand, under the names that a `Request` gives
+OPERATIONS = Registry()  # those written by hand, under the names that a `Request` gives
 
 # What the strategies call, with the round's number first.
 logits = of_operation("logits", lambda job: job.vector)

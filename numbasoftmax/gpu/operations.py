@@ -20,6 +20,6 @@ and these, where they apply:
 An operation that reduces nothing has `compute(work, span) -> tile` alone.
 """
 
-from typing import Any
+from ..registry import Registry
 
-OPERATIONS: dict[str, Any] = {}  # those written by hand, under the names that a `Request` gives
+OPERATIONS = Registry()  # those written by hand, under the names that a `Request` gives

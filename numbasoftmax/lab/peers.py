@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from numbasoftmax import torch_private
+from numbasoftmax.cpu.runtime.threads import most_threads
 from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, offsets
 from numbasoftmax.lab.contenders import (
     BACKWARD,
@@ -71,7 +73,7 @@ def _eager(inputs: Inputs) -> Call:
     case, x = inputs.case, as_tensor(inputs.x)
     if case.out and case.backward:
         into = {"grad_input" if case.operation == BACKWARD[0] else "out": as_tensor(inputs.out)}
-        backward = getattr(torch, f"_{case.operation}_data")
+        backward = getattr(torch_private, case.operation)
         return partial(backward, as_tensor(inputs.dy), x, case.axis, x.dtype, **into)
     if case.operation in FORWARD and case.plain and not case.autograd:
         into = {"out": as_tensor(inputs.out)} if case.out else {}
@@ -82,12 +84,13 @@ def _eager(inputs: Inputs) -> Call:
 @lru_cache(maxsize=1)
 def _compile(case: Case) -> Callable[..., Any]:
     import torch
-    import torch._inductor.config as inductor
 
     torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
-    inductor.compile_threads = 1  # one kernel does not repay a pool of processes
-    inductor.autotune_local_cache = False  # a choice made on a busy GPU must not be kept
-    return torch.compile(_torch_function(case), fullgraph=True, dynamic=False)
+    options: dict[str, Any] = {
+        "compile_threads": 1,  # one kernel does not repay a pool of processes
+        "autotune_local_cache": False,  # a choice made on a busy GPU must not be kept
+    }
+    return torch.compile(_torch_function(case), fullgraph=True, dynamic=False, options=options)
 
 
 def _compiled(inputs: Inputs) -> Call:
@@ -217,7 +220,6 @@ def _jax(inputs: Inputs) -> Call:
 
 
 def _onnx(inputs: Inputs) -> Call:
-    import numba
     import onnxruntime
     from onnx import TensorProto, helper
 
@@ -229,7 +231,7 @@ def _onnx(inputs: Inputs) -> Call:
     graph = helper.make_graph([node], operator, [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = numba.config.NUMBA_NUM_THREADS
+    options.intra_op_num_threads = most_threads()
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )

@@ -17,6 +17,7 @@ from ..gpu.runtime import launch, memory
 from ..graph.nodes import Graph
 from ..job import FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Job, Runner, Scalars
 from ..layout import Shape, extent
+from ..registry import PLAN_CACHES
 from .arguments import Input, beside, floats, layout_of, take
 from .describe import Request, describe, public
 from .overlap import Extent, check_overlap
@@ -148,6 +149,9 @@ def prepare(
     return Call(
         runner, allocators, starts, tuple(layouts.values()), extents, one_stream, encoders, shape
     )
+
+
+PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
 
 
 def _encoder(job: Job | None, name: str) -> Callable[[Any], int]:

@@ -206,5 +206,6 @@ def expectation(
 
 
 _expectation = Formula(formulas.expectation)
+expectation.formula = _expectation  # type: ignore[attr-defined]
 expectation.backward = _expectation.backward  # type: ignore[attr-defined]
 expectation.reference = _expectation.reference  # type: ignore[attr-defined]

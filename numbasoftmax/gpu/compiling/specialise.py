@@ -57,7 +57,8 @@ class _Copier:
         clone = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
         self.copies[id(function)] = finish(clone)
         for name in _names_in(code) & (scope.keys() | self.names.keys()):
-            scope[name] = self.convert(self.names.get(name, scope.get(name)))
+            replaced = released.present_name(name)
+            scope[name] = self.convert(self.names.get(replaced, scope.get(name)))
         return clone
 
     def in_turn(self, steps: list[Any]) -> Any:

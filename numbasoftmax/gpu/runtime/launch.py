@@ -22,7 +22,7 @@ def prepare(job: Job, like: Layout) -> Runner:
         job = replace(job, operands=tuple(operands))
 
     @functools.lru_cache(maxsize=16)
-    def variant(overrides: Overrides, remainders: tuple[int, ...]) -> tuple[Any, ...]:
+    def variant(gpu: Any, overrides: Overrides, remainders: tuple[int, ...]) -> tuple[Any, ...]:
         program = build(Placed(job, remainders), gpu.card, overrides)
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
@@ -31,13 +31,15 @@ def prepare(job: Job, like: Layout) -> Runner:
     usual = None  # the variant for aligned operands
 
     def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        nonlocal usual
+        nonlocal gpu, usual
         places = addresses[:count]
         if overridden.get() is NO_OVERRIDES and gcd(16, *places) == 16:
-            usual = usual or variant(NO_OVERRIDES, (0,) * count)
+            usual = usual or variant(gpu, NO_OVERRIDES, (0,) * count)
             queue, numbers, allocate = usual
         else:
-            queue, numbers, allocate = variant(overridden.get(), tuple([a & 15 for a in places]))
+            queue, numbers, allocate = variant(
+                gpu, overridden.get(), tuple([a & 15 for a in places])
+            )
         values = [stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)
@@ -45,6 +47,8 @@ def prepare(job: Job, like: Layout) -> Runner:
             scratch = allocate(array)
             values[SCRATCH] = address_of(scratch)
             keep_for_replay(array, like, scratch)
-        queue(values)
+        if other := queue(values):  # the stream is another context's, so plan for that one
+            gpu, usual = other, None
+            run(addresses, scalars, array)
 
     return run

@@ -9,20 +9,27 @@ from typing import Any
 
 from IPython import get_ipython
 
-from numbasoftmax.gpu.operations import OPERATIONS
+from numbasoftmax.job import rounds_of
 from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Text
 from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
-from numbasoftmax.lab.workbench.parts import defined_in, library_parts
+from numbasoftmax.lab.workbench.parts import (
+    GRAPHS,
+    defined_in,
+    library_parts,
+    operation_class,
+    released_parts,
+)
 from numbasoftmax.lab.workbench.variant import Library, Variant
+from numbasoftmax.ops.formula import Formula
 
 MAIN_PARTS = ("Softmax", "row_kernel", "whole_row")  # what "numbasoftmax" stands for
 
 
 def source(*names: Any) -> Text:
-    """The source of variants, or of the device functions and operations that they use."""
+    """The source of variants, of the device functions that they use, or of a formula's kernel."""
     return Text.of("\n\n".join(map(_text, _bodies(names))).strip(), "python")
 
 
@@ -36,7 +43,7 @@ def fork(*names: Any) -> None:
 
 def cell(*names: Any) -> str:
     bodies = _bodies(names)
-    edits = [body.__name__ for body in bodies if body in library_parts().values()]
+    edits = [body.__name__ for body in bodies if _is_edit(body)]
     texts, ending = [], ""
     for body in bodies:
         text = _text(body)
@@ -52,6 +59,12 @@ def cell(*names: Any) -> str:
     return "\n\n".join([_imports(bodies), *texts, ending]).strip()
 
 
+def _is_edit(body: Any) -> bool:
+    """Whether it can stand in for a part of a public function."""
+    known = *library_parts().values(), *released_parts().values()
+    return body in known or body in map(_operation, GRAPHS)
+
+
 def _bodies(names: tuple[Any, ...]) -> list[Any]:
     bodies: list[Any] = []
     for name in names:
@@ -59,10 +72,15 @@ def _bodies(names: tuple[Any, ...]) -> list[Any]:
             known = {
                 **RUNGS,
                 **library_parts(),
+                **released_parts(),
                 **defined_in(pieces),
                 OURS: Library(OURS, None, None),
             }
             name = pick(name, known)
+        name = getattr(name, "formula", name)
+        if isinstance(name, Formula):
+            bodies += rounds_of(operation_class(name.graph()))
+            continue
         name = resolve(name) if is_public(name) else name
         if isinstance(name, Library) and (name.edits or name.operation):
             bodies += name.edits or [_operation(name.operation or "")]
@@ -76,8 +94,7 @@ def _bodies(names: tuple[Any, ...]) -> list[Any]:
 
 def _operation(function: str) -> Any:
     """The class behind a public function."""
-    aliases = {"cross_entropy_with_grad": "cross_entropy", "dropout_backward": "dropout"}
-    return OPERATIONS[aliases.get(function, function)]
+    return operation_class(GRAPHS[function])
 
 
 def _text(body: Any) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from numbasoftmax import released
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning import plan
@@ -117,7 +118,7 @@ class Library(Variant):
 
     def overrides(self) -> dict[str, Any]:
         """What `plan.forced` needs, for the public functions to run this variant on a GPU."""
-        edits = tuple((edit.__name__, edit) for edit in self.edits)
+        edits = tuple((released.present_name(edit.__name__), edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
             edits += (("", state_of(*self.edits)),)
         return {**self.settings, "edits": edits}
@@ -190,11 +191,11 @@ def library(*edits: Any, name: str = "", operation: str | None = None, **setting
 
     The settings override the planner: those of `plan.Overrides`, such as `threads` and `vectors`.
     """
-    from numbasoftmax.lab.workbench.parts import library_parts
+    from numbasoftmax.lab.workbench.parts import library_parts, released_parts
 
     operation = operation and timed(operation)
     for edit in edits:
-        if getattr(edit, "__name__", None) not in library_parts():
+        if getattr(edit, "__name__", None) not in library_parts() | released_parts():
             raise ValueError(f"{edit!r} replaces nothing: an edit keeps the name of its original")
     free = dict.fromkeys(field for field in plan.Overrides._fields if field != "edits")
     label = f"{OURS} edited" if edits else OURS
