@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from . import provenance
+from . import notice, provenance
 from .shield import shielded
 
 _DIGEST = hashlib.sha256().digest_size
@@ -24,7 +24,7 @@ def fetch(kind: str, key: Sequence[str | None], build: Callable[[], bytes]) -> b
     The key names all that the result depends on beyond `provenance.of_library(kind)`. A part
     that is None keeps the result off the disk. `NUMBASOFTMAX_CACHE_DIR` moves the folder.
     """
-    library = provenance.of_library(kind)
+    library, build = provenance.of_library(kind), notice.compiling()(build)
     if library is None or None in key:
         return build()
     folder = os.environ.get("NUMBASOFTMAX_CACHE_DIR") or platformdirs.user_cache_dir("numbasoftmax")
