@@ -9,6 +9,7 @@ from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
 from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
 
+__version__ = "0.1.0"
 __all__ = [
     "cross_entropy",
     "cross_entropy_with_grad",

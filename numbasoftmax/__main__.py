@@ -1,4 +1,4 @@
-"""The command line: `numbasoftmax bench` and `numbasoftmax figures`."""
+"""The command line: `numbasoftmax bench`, `figures` and `notebooks`."""
 
 import argparse
 import io
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from numbasoftmax import __version__
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import pages, run, suites, tables
 from numbasoftmax.lab.devices import NoDevice, open_device
@@ -73,6 +74,23 @@ def figures(options: argparse.Namespace) -> int:
     return 0
 
 
+def notebooks(options: argparse.Namespace) -> int:
+    """Copy the notebooks into FOLDER. It overwrites nothing."""
+    packaged = Path(__file__).with_name("notebooks")
+    home = packaged if packaged.is_dir() else Path(__file__).parents[1] / "notebooks"
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for notebook in sorted(home.glob("*.ipynb")):
+        path = options.folder / notebook.name
+        try:
+            with path.open("xb") as file:
+                file.write(notebook.read_bytes())
+        except FileExistsError:
+            print(f"Kept {path}, which was there already")
+        else:
+            print(f"Wrote {path}")
+    return 0
+
+
 def _report(outcome: pages.Outcome) -> None:
     for path, written in outcome.items():
         kept = f"Kept {path}, which numbasoftmax did not write: move it, or choose another --out"
@@ -87,8 +105,12 @@ def _pattern(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("numbasoftmax", description="Benchmark the softmax family.")
-    commands = parser.add_subparsers(required=True, metavar="{bench,figures}")
+    parser = argparse.ArgumentParser("numbasoftmax", description="The softmax family, in Numba.")
+    parser.add_argument("--version", action="version", version=f"numbasoftmax {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{bench,figures,notebooks}")
+    sub = commands.add_parser("notebooks", help=notebooks.__doc__, description=notebooks.__doc__)
+    sub.set_defaults(command=notebooks)
+    sub.add_argument("folder", type=Path, metavar="FOLDER")
     for command in figures, bench:
         sub = commands.add_parser(
             command.__name__, help=command.__doc__, description=command.__doc__
