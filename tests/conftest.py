@@ -4,7 +4,9 @@ Test names carry their device, so `-k cpu`, `-k simulator` and `-k gpu` select b
 """
 
 import gc
+import os
 import re
+import tempfile
 
 import pytest
 from left_out import REASON, Tally
@@ -30,6 +32,9 @@ def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.pluginmanager.register(Tally())
+    data = tempfile.TemporaryDirectory()  # so that no test meets the user's own tunings
+    os.environ["NUMBASOFTMAX_DATA_DIR"] = data.name
+    config.add_cleanup(data.cleanup)
 
 
 def why_left_out(item, options):

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from .workbench.running import run as run
     from .workbench.sweeping import sweep as sweep
     from .workbench.training import train as train
+    from .workbench.tuning import forget_tunings as forget_tunings
+    from .workbench.tuning import list_tunings as list_tunings
+    from .workbench.tuning import tune as tune
     from .workbench.variant import function as function
     from .workbench.variant import has_gpu as has_gpu
     from .workbench.variant import library as library
@@ -32,17 +35,20 @@ _HOMES = {
     "diff": "inspecting",
     "explain": "explaining",
     "figure": "display",
+    "forget_tunings": "tuning",
     "fork": "forking",
     "function": "variant",
     "has_gpu": "variant",
     "inspect": "inspecting",
     "kernel": "kernels",
     "library": "variant",
+    "list_tunings": "tuning",
     "run": "running",
     "source": "forking",
     "sweep": "sweeping",
     "traffic": "nsight",
     "train": "training",
+    "tune": "tuning",
     "variants": "lookup",
 }
 _EXTRA = ("IPython", "greenlet", "matplotlib", "pandas")

@@ -64,6 +64,11 @@ class Gpu:
         self.family: dict[tuple[int, int], Gpu] = first.family if first else {}
         self.family[int(self.context), self.identity] = self
 
+    @functools.cached_property
+    def name(self) -> str:
+        name = check(cu.cuDeviceGetName(256, self.contexts.device))
+        return str(name.split(b"\0")[0].decode().strip())
+
     def owner(self, stream: int) -> "Gpu":
         """Where work on a stream runs. A handle may be used again, but an identity never is."""
         context = self.contexts.of_stream(stream)

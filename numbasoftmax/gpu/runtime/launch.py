@@ -11,8 +11,8 @@ from ...job import IMMEDIATE, INPUT, OUTPUT, Job, Runner, Scalars
 from ..planning.access import Placed
 from ..planning.argument import SCRATCH
 from ..planning.plan import NO_OVERRIDES, Overrides, overridden
-from ..planning.program import build
 from .memory import device, keep_for_replay
+from .tunings import program_for
 
 
 def prepare(job: Job, like: Layout) -> Runner:
@@ -23,7 +23,7 @@ def prepare(job: Job, like: Layout) -> Runner:
 
     @functools.lru_cache(maxsize=16)
     def variant(gpu: Any, overrides: Overrides, remainders: tuple[int, ...]) -> tuple[Any, ...]:
-        program = build(Placed(job, remainders), gpu.card, overrides)
+        program = program_for(Placed(job, remainders), gpu, overrides)
         scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
         return gpu.launcher(program), program.numbers, scratch
 

@@ -56,6 +56,7 @@ class _Recorder:
     """Stands where `driver.Gpu` does."""
 
     card: Card
+    name: str
     programs: list[Program] = field(default_factory=list)
 
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
@@ -68,12 +69,19 @@ class _Recorder:
         pass
 
 
-def programs(function: Any, *args: Any, card: Card = H100, **options: Any) -> list[Program]:
-    """What a public function would queue. Each array, of any kind, counts as being on `card`."""
-    name = f"phantom {card}"
-    recorder = memory.DEVICES.setdefault(name, _Recorder(card))
+def programs(
+    function: Any, *args: Any, card: Card = H100, card_name: str = "", **options: Any
+) -> list[Program]:
+    """What a public function would queue. Each array, of any kind, counts as being on `card`.
+
+    With the name of a real card, the tunings that are stored for it apply.
+    """
+    name = f"phantom {card} {card_name}"
+    recorder = memory.DEVICES.setdefault(name, _Recorder(card, card_name))
 
     def on_card(value: Any) -> Any:
+        if type(value) is tuple:  # a gradient for each result
+            return tuple(map(on_card, value))
         if not (kind := arrays.kind_of(value)):
             return value
         layout = kind.layout(kind.signature(value))

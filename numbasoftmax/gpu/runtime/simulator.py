@@ -118,7 +118,7 @@ def simulate(
 class Simulator:
     """Stands where `driver.Gpu` does. Its card is small, so that few rows fill it."""
 
-    card = Card((9, 0), sms=0)
+    name, card = "the simulator", Card((9, 0), sms=0)
 
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         steps = []

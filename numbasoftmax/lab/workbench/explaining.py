@@ -1,13 +1,20 @@
 """Which kernel the library picks for an array, and why."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numbasoftmax as ns
 from numbasoftmax.cpu.planning.plan import plan as cpu_plan
+from numbasoftmax.gpu.planning.plan import H100
+from numbasoftmax.gpu.runtime import memory
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
+from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.workbench.display import Table
-from numbasoftmax.lab.workbench.variant import card
+from numbasoftmax.lab.workbench.parts import formula_of
+from numbasoftmax.lab.workbench.variant import card, has_gpu
+
+_LIKE_A_CPU = H100._replace(capability=(7, 5))  # it too sums a gradient's rows in a second stage
 
 
 def explain(
@@ -18,19 +25,62 @@ def explain(
     function: Callable[..., Any] = ns.softmax,
     **options: Any,
 ) -> Table:
-    """The plan of `function(x, **options)` for each array, or shape of `dtype`. Nothing runs."""
+    """The plan of `function(x, **options)` for each array, or shape of `dtype`. Nothing runs.
+
+    The function may come first, as in `tune`: `explain(rms_norm, x, gain)` is one call. A formula's
+    `backward` needs no `dy`.
+    """
     if device not in ("cpu", "gpu"):
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'gpu'")
-    target, names, rows = card(architecture), [], []
-    for given in arrays:
-        x = Phantom(tuple(given), dtype) if isinstance(given, tuple | list) else given
-        for program in programs(function, x, card=target, **options):
-            names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}")
+    leads = bool(arrays) and callable(arrays[0])
+    if leads:
+        function, arrays = arrays[0], arrays[1:]
+    formula, backward = formula_of(function)
+    given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays or [SHAPES[device]]]
+    needs = _arrays_needed(formula.definition.function if formula else function)
+    whole = leads and len(given) > 1 and (needs > 1 or backward)
+    calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
+    on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else _LIKE_A_CPU}
+    if device == "gpu" and not architecture and has_gpu():
+        on_card["card_name"] = memory.device("cuda:0").name
+
+    names, rows = [], []
+    for call in calls:
+        if formula and backward and len(call) == needs:
+            found = _backward_programs(formula, call, on_card | options)
+        else:
+            found = programs(function, *call, **on_card, **options)
+        x = max((a for a in call if hasattr(a, "shape")), key=lambda a: len(a.shape))
+        for program in found:
+            stage = f", {program.placed.operation.__name__}" * (len(found) > 1)
+            names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}{stage}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
-    table = Table(rows, index=names)
+    repeats = [names[:place].count(name) for place, name in enumerate(names)]
+    index = [name + f" #{n + 1}" * bool(n) for name, n in zip(names, repeats, strict=True)]
+    table = Table(rows, index=index)  # pandas cannot style rows of the same name
+    target = on_card["card"]
     where = "sm_{}{} with {} multiprocessors".format(*target.capability, target.sms)
-    table.caption = f"{function.__name__}, planned for {where if device == 'gpu' else 'this CPU'}."
+    title = f"{formula.definition.name}{'.backward' * backward}" if formula else function.__name__
+    table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table
+
+
+def _is_shape(given: Any) -> bool:
+    return isinstance(given, tuple | list) and not any(getattr(n, "shape", ()) for n in given)
+
+
+def _arrays_needed(function: Any) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+
+
+def _backward_programs(formula: Any, rows: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    """The results stand in for their own gradients."""
+
+    def both(*rows: Any, **options: Any) -> None:
+        formula.backward(formula(*rows, **options), *rows, **options)
+
+    return programs(both, *rows, **options)[len(programs(formula, *rows, **options)) :]
 
 
 def _on_gpu(program: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The functions and operations of the library's GPU code, which an edit may replace."""
+"""The library's operations, and the functions of its GPU code, which an edit may replace."""
 
 import inspect
 import pkgutil
@@ -10,9 +10,10 @@ from typing import Any
 from numbasoftmax import released
 from numbasoftmax.formulas import dropout, loss, softmax
 from numbasoftmax.gpu import instructions, strategies
-from numbasoftmax.gpu.compiling.generate import generated
 from numbasoftmax.graph.nodes import Graph
 from numbasoftmax.graph.rounds import schedule
+from numbasoftmax.ops.formula import Formula
+from numbasoftmax.shield import imported
 
 _HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
 # What each public function runs when it is given no options.
@@ -32,11 +33,33 @@ GRAPHS = {
     "cross_entropy": loss.cross_entropy.graph(),
 }
 _PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
+_RELEASED = {
+    "LogSumExp": GRAPHS["logsumexp"],
+    "SmoothedCrossEntropy": loss.cross_entropy.graph("with_gradient", "weight", "label_smoothing"),
+}
 
 
-def operation_class(graph: Graph) -> Any:
+def operation_class(graph: Graph, device: str = "gpu") -> Any:
     """What a graph compiles to, for rows with no mask."""
-    return generated(schedule(graph, False))
+    generate = imported(f"numbasoftmax.{device}.compiling.generate")
+    return generate.generated(schedule(graph, False))
+
+
+def formula_of(given: Any) -> tuple[Formula | None, bool]:
+    """The formula that this is or belongs to, if any, and whether this is its `backward`."""
+    if inspect.ismethod(given) and isinstance(given.__self__, Formula):
+        return (given.__self__, True) if given.__name__ == "backward" else (None, False)
+    given = vars(given).get("formula") if inspect.isfunction(given) else given
+    return given if isinstance(given, Formula) else None, False
+
+
+@cache
+def named_graphs() -> dict[str, Graph]:
+    """The built-in operations, by the names of their classes now and in earlier releases."""
+    graphs: dict[str, Graph] = {}
+    for graph in (*GRAPHS.values(), *(piece.graph() for piece in _PIECES)):
+        graphs.setdefault(operation_class(graph).__name__, graph)
+    return graphs | _RELEASED
 
 
 @cache
@@ -46,8 +69,7 @@ def library_parts() -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for name in (*_HELPERS, *modules):
         parts |= defined_in(import_module(f"numbasoftmax.gpu.{name}"))
-    for graph in (*GRAPHS.values(), *(piece.graph() for piece in _PIECES)):
-        parts.setdefault(operation_class(graph).__name__, operation_class(graph))
+    parts |= {n: operation_class(g) for n, g in named_graphs().items() if n not in _RELEASED}
     # An edit replaces every use of its name, so one that an instruction shares is left out.
     return {name: part for name, part in parts.items() if name not in defined_in(instructions)}
 
@@ -56,14 +78,9 @@ def library_parts() -> dict[str, Any]:
 def released_parts() -> dict[str, Any]:
     """What the other names stand for, under which an earlier release forked parts."""
     old = defined_in(import_module("numbasoftmax.released.operations"))
-    smoothed = loss.cross_entropy.graph("with_gradient", "weight", "label_smoothing")
     parts = {name: old[name] for name in released.LOSS_PARTS}
-    parts |= {"SmoothedCrossEntropy": operation_class(smoothed)}
-    parts |= {
-        "LogSumExp": library_parts()["Logsumexp"],
-        "heat_of": library_parts()["temperature_of"],
-    }
-    return parts
+    parts |= {name: operation_class(graph) for name, graph in _RELEASED.items()}
+    return parts | {"heat_of": library_parts()["temperature_of"]}
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:

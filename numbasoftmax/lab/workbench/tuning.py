@@ -1,0 +1,295 @@
+"""Searches for the launch shape that serves a call best on this card, and stores it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from math import nan, prod
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from numbasoftmax import accuracy, arrays, notice
+from numbasoftmax.gpu.planning.access import Placed
+from numbasoftmax.gpu.planning.plan import H100, Plan
+from numbasoftmax.gpu.planning.planner import plan
+from numbasoftmax.gpu.runtime import tunings as store
+from numbasoftmax.gpu.runtime.phantom import programs
+from numbasoftmax.gpu.runtime.tunings import Settings, Trial, Tuning
+from numbasoftmax.lab.bench import charts
+from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.devices import Call, open_device
+from numbasoftmax.lab.launch_shapes import around, bare
+from numbasoftmax.lab.results import OURS
+from numbasoftmax.lab.timing import Timing, measure
+from numbasoftmax.lab.tunings import changing
+from numbasoftmax.lab.workbench.display import Table, titled
+
+MOST_SHAPES = 14  # beside the planner's. Each compiles for a second or two
+LEAST_GAIN = 0.02  # closer times can swap places from one run to the next
+STRETCHES, STRETCH = 16, 2**16  # of each result, and their elements, that the check compares
+PLANNER = "the planner's"
+
+
+@dataclass
+class _Candidate:
+    plan: Plan
+    call: Call
+    settings: Settings
+    timing: Timing | None = None
+    fault: str = ""
+
+
+def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
+    """Search the launch shapes of `function(*arrays, **options)` on the GPU, and store the best.
+
+    Later calls of this kind use it, in any process. Arrays on the host are copied to the GPU. With
+    no GPU, this lists the shapes that it would start with.
+    """
+    if not callable(function) or not any(map(_is_array, (*arrays, *options.values()))):
+        raise TypeError("tune takes a function and its arrays, as in lab.tune(ns.softmax, x)")
+    if options.get("out") is not None:
+        raise ValueError("out would be overwritten: leave it out, and the tuning serves it too")
+    device = open_device()
+    if device.kind != "gpu":
+        return _untimed(_heaviest([p.placed for p in programs(function, *arrays, **options)]))
+    with device.active():
+        there = partial(_on_gpu, device)
+        call = partial(function, *map(there, arrays), **{k: there(v) for k, v in options.items()})
+        first = Trial()
+        _under(first, call)
+        placed = _heaviest([placed for placed, _ in first.seen])
+        gpu = next(gpu for each, gpu in first.seen if each is placed)
+        kind = store.kind_of(placed, gpu)
+
+        def candidate(shape: Plan, settings: Settings) -> _Candidate:
+            return _Candidate(shape, partial(_under, Trial(kind, settings), call), settings)
+
+        base = candidate(bare(plan(placed, gpu.card)), {})
+        expected = _sample(base.call, device)
+        if _mismatch(_sample(base.call, device), expected):
+            raise ValueError("two calls gave different results, so none can be checked: fix a seed")
+        tried = _search(base, candidate, partial(around, placed, gpu.card), device)
+        winner = _winner(base, tried, lambda each: _mismatch(_sample(each.call, device), expected))
+    speedup = _seconds(base) / _seconds(winner)
+    with changing() as stored:
+        stored.pop(kind, None)
+        if winner is not base:
+            stored[kind] = Tuning(winner.settings, round(speedup, 3), date.today().isoformat())
+    finding = f"Stored a shape that is {speedup:.2f} times as fast as the planner's"
+    if winner is base:
+        finding = "No shape is clearly faster than the planner's, so none is stored"
+    where = f"{_title(placed)}. Measured on {device.name}"
+    table = Table.of(_lines(base, tried, winner), f"{finding}. {where}.")
+    table.figure = _plot(table, finding, where)
+    return table
+
+
+def list_tunings() -> Table:
+    """The stored tunings, for every card. `rows` and `columns` are the most that each serves."""
+    rows = {
+        number: kind._asdict() | tuning._asdict() | {"settings": _words(tuning.settings)}
+        for number, (kind, tuning) in enumerate(store.stored().items(), 1)
+    }
+    return Table.of(rows, f"{len(rows)} stored tuning{'s' * (len(rows) != 1)}.")
+
+
+def forget_tunings(*operations: str) -> int:
+    """Delete the stored tunings of operations, named as in `list_tunings`, or else all.
+
+    Returns how many there were.
+    """
+    with changing() as stored:
+        known = sorted({kind.operation for kind in stored})
+        for name in operations:
+            if name not in known:
+                raise ValueError(f"no tuning is stored for {name!r}. Those with one: {known}")
+        gone = [kind for kind in stored if kind.operation in (operations or known)]
+        for kind in gone:
+            del stored[kind]
+    return len(gone)
+
+
+def _search(
+    base: _Candidate,
+    candidate: Callable[[Plan, Settings], _Candidate],
+    near: Callable[[Plan], dict[Plan, Settings]],
+    device: Any,
+) -> list[_Candidate]:
+    """Climb from the planner's shape, until the fastest has no neighbour that is new."""
+    tried, best = {base.plan: base}, base
+    with _progress() as bar:
+        while True:
+            new = [candidate(*pair) for pair in near(best.plan).items() if pair[0] not in tried]
+            new = new[: MOST_SHAPES + 1 - len(tried)]
+            bar.total += len(new)
+            for each in new:
+                bar.set_postfix_str(_name(each.plan))
+                tried[each.plan] = each
+                try:
+                    each.call()
+                except Exception as error:  # the linker and the driver each have their own
+                    each.fault = f"failed: {error}"
+                device.synchronize()
+                bar.update()
+            # The last time round adds nothing, so the winner is not picked for one lucky time.
+            running = {shape: [each.call] for shape, each in tried.items() if not each.fault}
+            for shape, timing in measure(running, device).items():
+                if isinstance(timing, Exception):
+                    raise timing
+                tried[shape].timing = timing
+            if not new:
+                return list(tried.values())
+            best = min(tried.values(), key=_seconds)
+
+
+def _winner(
+    base: _Candidate, tried: list[_Candidate], check: Callable[[_Candidate], str]
+) -> _Candidate:
+    """The fastest that is right, and ahead of the planner's by more than the noise."""
+    for each in sorted(tried, key=_seconds):
+        if each.timing and base.timing:
+            noise = max(each.timing.spread + base.timing.spread, LEAST_GAIN * base.timing.median)
+            if base.timing.median - each.timing.median > noise:
+                if not (fault := check(each)):
+                    return each
+                each.fault, each.timing = f"wrong: {fault}", None
+    return base
+
+
+def _seconds(candidate: _Candidate) -> float:
+    return candidate.timing.median if candidate.timing else np.inf
+
+
+@contextmanager
+def _progress() -> Iterator[Any]:
+    screen = notice.screen()
+    token = notice.silenced.set(True)
+    try:
+        with tqdm(None, "Tuning", 0, False, screen, disable=not screen, unit="shape") as bar:
+            yield bar
+    finally:
+        notice.silenced.reset(token)
+
+
+def _under(trial: Trial, call: Call) -> Any:
+    with trial.active():
+        return call()
+
+
+def _heaviest(jobs: list[Placed]) -> Placed:
+    """Of a call's kernels, the one that moves the most."""
+    if not jobs:
+        raise ValueError("the call runs none of the library's GPU kernels, so nothing can be tuned")
+    return max(jobs, key=lambda each: each.job.rows * each.job.columns * len(each.streamed))
+
+
+def _is_array(value: Any) -> bool:
+    return arrays.kind_of(value) is not None and not isinstance(value, np.generic)
+
+
+def _on_gpu(device: Any, value: Any) -> Any:
+    """As an array whose work goes to the device's stream, which is the one that is timed."""
+    if isinstance(value, tuple):
+        return tuple(_on_gpu(device, each) for each in value)
+    if not _is_array(value):
+        return value
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        if value.is_cuda and value.device.index != torch.cuda.current_device():
+            raise ValueError(f"an array is on {value.device}, but must be on the current GPU")
+        return value.detach().cuda()
+    if not hasattr(value, "__cuda_array_interface__"):
+        return device.put(np.asarray(value))
+    if hasattr(device, "torch"):
+        return device.torch.as_tensor(value, device="cuda")
+    view = device.cuda.as_cuda_array(value)
+    view.stream = device.empty((1,), "float32").stream
+    return view
+
+
+def _sample(call: Call, device: Any) -> list[Any]:
+    """Stretches of each of a call's results, from its start to its end, on the host."""
+
+    def results() -> list[Any]:
+        made = call()
+        return [a for a in (made if isinstance(made, tuple | list) else [made]) if _is_array(a)]
+
+    # PyTorch would hand out memory that holds right results already, and so hide an unwritten one.
+    freed = [(a.new_empty(0), a.shape) for a in results() if hasattr(a, "new_empty")]
+    [like.new_full(shape, nan) for like, shape in freed if like.is_floating_point()]
+    samples = []
+    for result in results():
+        if size := prod(result.shape):
+            length = size if size <= STRETCHES * STRETCH else STRETCH
+            starts = np.unique(np.linspace(0, size - length, STRETCHES).astype(np.int64))
+            samples.append(device.gather(result, starts[:, None] + np.arange(length)))
+    if not samples:
+        raise ValueError("the call returns no array, so no shape can be checked")
+    return samples
+
+
+def _mismatch(got: list[Any], expected: list[Any]) -> str:
+    """Terms may cancel, so each bound is relative to the typical size of a result at the least."""
+    for ours, right in zip(got, expected, strict=True):
+        wide = right.astype(np.float64)
+        finite = np.abs(wide[np.isfinite(wide)])
+        if found := accuracy.mismatch(ours, wide, scale=finite.mean() if finite.size else None):
+            return str(found)
+    return ""
+
+
+def _untimed(placed: Placed) -> Table:
+    first = plan(placed, H100)
+    rows = {_name(shape): _numbers(shape) for shape in (first, *around(placed, H100, first))}
+    caption = "No GPU here, so nothing is timed or stored. On an H100, the search would start with"
+    return Table.of(rows, f"{_title(placed)}. {caption} these; the first is {PLANNER}.")
+
+
+def _lines(base: _Candidate, tried: list[_Candidate], winner: _Candidate) -> dict[str, Any]:
+    lines = {}
+    for each in sorted(tried, key=_seconds):
+        line: dict[str, Any] = dict.fromkeys(("µs", "± µs", "speedup"), nan)
+        if each.timing:
+            line["µs"], line["± µs"] = 1e6 * each.timing.median, 5e5 * each.timing.spread
+            line["speedup"] = _seconds(base) / _seconds(each)
+        note = PLANNER if each is base else "checked, and stored" if each is winner else each.fault
+        lines[_name(each.plan)] = line | {"note": note}
+    return lines
+
+
+def _plot(table: Table, finding: str, where: str) -> Figure:
+    timed = table.dropna(subset=["µs"])
+    figure, (axes,) = charts.canvas(1.6 + 0.3 * len(timed))
+    colours = [colour(OURS) if note else "#bbbbbb" for note in timed["note"]]
+    bars = axes.barh(timed.index, timed["µs"], xerr=timed["± µs"], color=colours)
+    axes.bar_label(bars, timed["note"], padding=6)
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    axes.set(xlabel="Time of a call (µs)")
+    return titled(figure, finding, where)
+
+
+def _title(placed: Placed) -> str:
+    job = placed.job
+    return (
+        f"{placed.operation.__name__}, {job.rows:,} rows of {job.columns:,} {job.sources[0].dtype}"
+    )
+
+
+def _numbers(shape: Plan) -> dict[str, Any]:
+    return {name: getattr(shape, name) for name in ("threads", "blocks", "vectors", "block_size")}
+
+
+def _name(shape: Plan) -> str:
+    blocks = f"{shape.blocks} blocks of " * (shape.blocks > 1)
+    rows = f", {shape.groups} teams a block" * (shape.groups > 1)
+    return f"{shape.strategy}: {blocks}{shape.threads} threads, {shape.vectors} vectors{rows}"
+
+
+def _words(settings: Settings) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
