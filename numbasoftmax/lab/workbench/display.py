@@ -9,6 +9,10 @@ from typing import Any
 import pandas as pd
 from IPython.display import HTML, Image, display
 from matplotlib.figure import Figure
+from pygments import highlight, token
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.style import Style
 
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench.comparison import comparisons
@@ -19,6 +23,28 @@ from numbasoftmax.lab.names import fence
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
 _STYLES: Any = [{"selector": "caption, th.row_heading", "props": "text-align: left"}]
+
+# Words wrap, but a narrow window scrolls the table before it squeezes a sentence into a ribbon.
+_WORDS = {"text-align": "left", "white-space": "pre-wrap", "overflow-wrap": "break-word"}
+_SENTENCES, _SENTENCE = {"min-width": "22em", "overflow-wrap": "anywhere"}, 40  # characters
+_LISTING = "white-space: pre; overflow: auto; max-height: 48em; margin: 0; line-height: 1.35"
+
+
+class _Ink(Style):
+    """Middle tones, legible on white and on black. Other text keeps the theme's colour."""
+
+    styles = {  # noqa: RUF012
+        token.Keyword: "bold #2b7bd1",
+        token.Name.Function: "#a35bd1",
+        token.Name.Class: "#a35bd1",
+        token.Name.Decorator: "#a35bd1",
+        token.Number: "#b8651b",
+        token.String: "#23884f",
+        token.Comment: "italic #787878",
+        token.Generic.Inserted: "#23884f",
+        token.Generic.Deleted: "#d9453d",
+        token.Generic.Subheading: "#2b7bd1",
+    }
 
 
 class Table(pd.DataFrame):
@@ -38,7 +64,9 @@ class Table(pd.DataFrame):
         formats: Any = {name: form for name, form in _FORMATS.items() if name in self}
         words = [name for name in self if not pd.api.types.is_numeric_dtype(self[name])]
         style = self.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
-        style.set_properties(words, **{"text-align": "left"}).set_table_styles(_STYLES)
+        long: Any = [name for name in words if any(len(str(v)) > _SENTENCE for v in self[name])]
+        style.set_properties(words, **_WORDS).set_properties(long, **_SENTENCES)
+        style.set_table_styles(_STYLES)
         style.format_index(escape="html").format_index(escape="html", axis="columns")
         # Jupyter would typeset whatever lies between two dollar signs.
         style.set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
@@ -53,13 +81,20 @@ class Table(pd.DataFrame):
 class Text(str):
     """Source, assembly or a diff: a string that a notebook shows with colours."""
 
-    language = "text"
+    language = ""
 
     @classmethod
     def of(cls, text: str, language: str) -> "Text":
         made = cls(text)
         made.language = language
         return made
+
+    def _repr_html_(self) -> str:
+        """Code keeps its lines and scrolls sideways. A message, which has no language, wraps."""
+        lexer = get_lexer_by_name(self.language or "text", stripnl=False)
+        html = highlight(self, lexer, HtmlFormatter(style=_Ink, noclasses=True, nowrap=True))
+        style = _LISTING if self.language else "white-space: pre-wrap"
+        return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{html}</pre>'
 
     def _repr_markdown_(self) -> str:
         return f"{fence(self, 3)}{self.language}\n{self}\n{fence(self, 3)}"
