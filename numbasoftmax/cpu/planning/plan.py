@@ -10,6 +10,7 @@ from typing import Any
 from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, UNUSED, Job, rounds_of
 from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
+from ..edits import in_place_of
 from ..operations import OPERATIONS
 from ..spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
 
@@ -146,7 +147,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
 
 def _operation(job: Job) -> Any:
     if not isinstance(job.operation, str):
-        return generated(job.operation)
+        return in_place_of(generated(job.operation))
     if job.operation not in OPERATIONS:
         raise TypeError(
             f"the operation {job.operation!r} has no CPU form: pass it arrays on a GPU, or write "

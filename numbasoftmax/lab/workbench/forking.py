@@ -1,50 +1,70 @@
-"""A variant's real source: to read, or in a new cell to edit."""
+"""The real source of a variant or a formula: to read, or in the notebook to edit."""
 
 import ast
 import inspect
 import sys
 from importlib.util import resolve_name
 from textwrap import dedent
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython import get_ipython
 
+import numbasoftmax as ns
+from numbasoftmax.graph.gradients import gradient
+from numbasoftmax.graph.names import identifier
 from numbasoftmax.job import rounds_of
 from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.results import OURS
+from numbasoftmax.lab.workbench.cells import offer
 from numbasoftmax.lab.workbench.display import Text
 from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
 from numbasoftmax.lab.workbench.parts import (
     GRAPHS,
     defined_in,
+    formula_of,
     library_parts,
+    named_graphs,
     operation_class,
     released_parts,
 )
 from numbasoftmax.lab.workbench.variant import Library, Variant
-from numbasoftmax.ops.formula import Formula
 
-MAIN_PARTS = ("Softmax", "row_kernel", "whole_row")  # what "numbasoftmax" stands for
-
-
-def source(*names: Any) -> Text:
-    """The source of variants, of the device functions that they use, or of a formula's kernel."""
-    return Text.of("\n\n".join(map(_text, _bodies(names))).strip(), "python")
+MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
 
 
-def fork(*names: Any) -> None:
-    """Put `source(*names)` in a new cell, ready to edit and run. Outside IPython, print it."""
+class _Piece(NamedTuple):
+    """What one name stands for."""
+
+    bodies: list[Any]
+    edits: list[Any]  # those of the bodies that `lab.library` is given
+    operation: Any = None  # that checks them: a formula, or the name of a public function
+
+
+def source(*names: Any, device: str = "gpu") -> Text:
+    """The source of variants, of the device functions that they use, or of a formula's kernel.
+
+    An operation has a kernel for each `device`.
+    """
+    bodies = _bodies([_piece(name, device) for name in names])
+    return Text.of("\n\n".join(map(_text, bodies)).strip(), "python")
+
+
+def fork(*names: Any, device: str = "gpu") -> None:
+    """Put `source(*names)` in place of this call, to edit and run. Outside IPython, print it."""
+    text = cell(*names, device=device)
     if shell := get_ipython():
-        shell.set_next_input(cell(*names))
+        titles = (n if isinstance(n, str) else _piece(n, device).bodies[-1].__name__ for n in names)
+        offer(shell, ", ".join(titles) + " for the CPU" * (device == "cpu"), text)
     else:
-        print(cell(*names))
+        print(text)
 
 
-def cell(*names: Any) -> str:
-    bodies = _bodies(names)
-    edits = [body.__name__ for body in bodies if _is_edit(body)]
-    texts, ending = [], ""
+def cell(*names: Any, device: str = "gpu") -> str:
+    if not names:
+        raise ValueError("name what to fork: a formula, or one of lab.variants()")
+    found = [_piece(name, device) for name in names]
+    bodies, texts, ending, members = _bodies(found), [], "", {"numbasoftmax": {"lab"}}
     for body in bodies:
         text = _text(body)
         if "@lab." in text:
@@ -52,49 +72,74 @@ def cell(*names: Any) -> str:
             text = text.replace(f"def {body.__name__}(", f"def {name}(", 1)
             ending += f"lab.check({name})\n"
         texts.append(text)
-    if edits:
-        timed = [name for name in LIBRARY[0].operations if _operation(name) in bodies]
-        operation = f', operation="{timed[0]}"' if timed and timed[0] != "softmax" else ""
-        ending += f"mine = lab.library({', '.join(edits)}{operation})\nlab.check(mine)\n"
-    return "\n\n".join([_imports(bodies), *texts, ending]).strip()
+    if edits := [*dict.fromkeys(edit.__name__ for piece in found for edit in piece.edits)]:
+        operations = [*dict.fromkeys(piece.operation for piece in found if piece.operation)]
+        if len(operations) > 1 and not all(isinstance(each, str) for each in operations):
+            raise ValueError("a fork is checked against one formula: call lab.fork for each")
+        if operations and not isinstance(operations[0], str):
+            edits.append(f"operation={_variable(operations[0], members)}")
+        elif operations and operations[0] != "softmax":
+            edits.append(f'operation="{operations[0]}"')
+        ending += f"mine = lab.library({', '.join(edits)})\nlab.check(mine)\n"
+    return "\n\n".join([_imports(bodies, members), *texts, ending]).strip()
 
 
-def _is_edit(body: Any) -> bool:
-    """Whether it can stand in for a part of a public function."""
-    known = *library_parts().values(), *released_parts().values()
-    return body in known or body in map(_operation, GRAPHS)
+def _bodies(found: list[_Piece]) -> list[Any]:
+    return list(dict.fromkeys(body for piece in found for body in piece.bodies))
 
 
-def _bodies(names: tuple[Any, ...]) -> list[Any]:
-    bodies: list[Any] = []
-    for name in names:
-        if isinstance(name, str):
-            known = {
-                **RUNGS,
-                **library_parts(),
-                **released_parts(),
-                **defined_in(pieces),
-                OURS: Library(OURS, None, None),
-            }
-            name = pick(name, known)
-        name = getattr(name, "formula", name)
-        if isinstance(name, Formula):
-            bodies += rounds_of(operation_class(name.graph()))
-            continue
-        name = resolve(name) if is_public(name) else name
-        if isinstance(name, Library) and (name.edits or name.operation):
-            bodies += name.edits or [_operation(name.operation or "")]
-        elif isinstance(name, Library):
-            bodies += [library_parts()[part] for part in MAIN_PARTS]
-        else:
-            body = vars(name)["body"] if isinstance(name, Variant) else name
-            bodies.append(getattr(body, "py_func", body))
-    return list(dict.fromkeys(bodies))
+def _piece(given: Any, device: str) -> _Piece:
+    if device not in ("cpu", "gpu"):
+        raise ValueError(f"device is {device!r}, but must be 'cpu' or 'gpu'")
+    if isinstance(given, str):
+        if given in named_graphs():
+            return _built_in(named_graphs()[given], device)
+        parts = library_parts() | released_parts() | defined_in(pieces)
+        given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
+    formula, backward = formula_of(given)
+    if formula:
+        graph = formula.graph()
+        made = operation_class(gradient(graph, graph.inputs) if backward else graph, device)
+        return _Piece(rounds_of(made), [made], formula)
+    given = resolve(given) if is_public(given) else given
+    if isinstance(given, Library):
+        if given.edits:
+            bodies = [body for edit in given.edits for body in rounds_of(edit)]
+            return _Piece(bodies, list(given.edits), given.operation)
+        piece = _built_in(GRAPHS[given.operation or "softmax"], device)
+        if given.operation or device == "cpu":
+            return piece._replace(operation=given.operation)
+        kernel = [library_parts()[name] for name in MAIN_KERNEL]
+        return _Piece(piece.bodies + kernel, piece.edits + kernel)
+    body = vars(given)["body"] if isinstance(given, Variant) else given
+    body = getattr(body, "py_func", body)
+    is_part = body in (*library_parts().values(), *released_parts().values())
+    if device == "cpu" and is_part:
+        raise ValueError(f"{body.__name__} is GPU code. On the CPU, operations and formulas fork")
+    return _Piece([body], [body] * is_part)
 
 
-def _operation(function: str) -> Any:
-    """The class behind a public function."""
-    return operation_class(GRAPHS[function])
+def _built_in(graph: Any, device: str) -> _Piece:
+    made = operation_class(graph, device)
+    functions = (name for name in LIBRARY[0].operations if GRAPHS[name] is graph)
+    return _Piece(rounds_of(made), [made], next(functions, None))
+
+
+def _variable(formula: Any, members: dict[str, set[str]]) -> str:
+    """The notebook's own name for a formula, or else one to import, which joins `members`."""
+    shell, function = get_ipython(), formula.definition.function
+    scopes = {"": shell.user_ns} if shell else {}
+    scopes |= {"numbasoftmax": vars(ns), function.__module__: getattr(function, "__globals__", {})}
+    for home, scope in scopes.items():
+        names = [n for n, v in scope.items() if n[0] != "_" and formula_of(v) == (formula, False)]
+        if names:
+            name = formula.__name__ if formula.__name__ in names else names[0]
+            if home not in ("", "__main__"):
+                members.setdefault(home, set()).add(name)
+            return str(name)
+    if shell:
+        raise ValueError("the fork needs a name for this formula: assign it to a variable first")
+    return identifier(formula.definition.name)
 
 
 def _text(body: Any) -> str:
@@ -107,9 +152,9 @@ def _text(body: Any) -> str:
     return f"{ast.get_source_segment(text, node)}\n"
 
 
-def _imports(bodies: list[Any]) -> str:
+def _imports(bodies: list[Any], members: dict[str, set[str]]) -> str:
     """What the bodies need from their modules. Those of a notebook have it already."""
-    lines, members = set(), {"numbasoftmax": {"lab"}}
+    lines = set()
     for body in bodies:
         module = sys.modules[body.__module__]
         if module.__name__ == "__main__":

@@ -1,0 +1,94 @@
+"""An edit of a CPU operation, as the notebook defines it at this moment.
+
+A later cell may change a constant or a helper, and compiled code would not notice. So the compiler
+gets a copy that nothing changes, and a new one whenever the original reaches something new.
+"""
+
+import inspect
+import pickle
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from numbasoftmax.shield import imported
+
+_CONSTANTS = (int, float, str, tuple, np.generic, np.ndarray)
+_copies: dict[Any, Any] = {}
+
+
+def is_for_cpu(edit: Any) -> bool:
+    return inspect.isclass(edit) and (hasattr(edit, "terms") or hasattr(edit, "write"))
+
+
+def snapshot(edit: Any) -> Any:
+    state = tuple(_state(edit, set(), set()))
+    if state not in _copies:
+        _copies[state] = _copy(edit, {})
+    return _copies[state]
+
+
+def _state(value: Any, names: set[str], seen: set[int]) -> Iterator[Any]:
+    """`names` are those that the code which reached the value may look up in it."""
+    if isinstance(value, _CONSTANTS):
+        yield _bytes(value)
+    elif id(value) in seen or not _is_users(value):
+        yield id(value) if id(value) not in seen else None
+    elif isinstance(value, ModuleType):
+        for name in sorted(names & vars(value).keys()):
+            yield from _state(vars(value)[name], names - {name}, seen)
+    else:
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            names = _names_in(value.__code__)
+            yield value.__code__, _bytes(value.__defaults__)
+        for name, inner in _reached(value).items():
+            yield value.__name__, name
+            yield from _state(inner, names, seen)
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Helpers need no decorator: each is inlined."""
+    if id(value) in copies or isinstance(value, ModuleType) or not _is_users(value):
+        return copies.get(id(value), value)
+    if inspect.isclass(value):
+        copies[id(value)] = made = type(value.__name__, (), {})
+        for name, member in _reached(value).items():
+            setattr(made, name, _copy(member, copies))
+        return made
+    code, scope = value.__code__, dict(value.__globals__)
+    cells = tuple(CellType() for _ in code.co_freevars)
+    copies[id(value)] = clone = FunctionType(code, scope, value.__name__, value.__defaults__, cells)
+    scope |= {name: _copy(inner, copies) for name, inner in _reached(value).items()}
+    for name, cell in zip(code.co_freevars, cells, strict=True):
+        cell.cell_contents = scope[name]
+    return imported("numbasoftmax.cpu.compiling.compiler").inline(clone)
+
+
+def _reached(value: Any) -> dict[str, Any]:
+    """A class's members, or what a function takes from around it."""
+    if inspect.isclass(value):  # its `source` would let it onto the disk, under the original's name
+        members = inspect.getmembers(value)
+        return {name: m for name, m in members if name[0] != "_" and name != "source"}
+    code, scope = value.__code__, value.__globals__
+    cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+    outer = {name: scope[name] for name in sorted(_names_in(code) & scope.keys())}
+    return outer | {name: cell.cell_contents for name, cell in cells}
+
+
+def _is_users(value: Any) -> bool:
+    if not isinstance(value, type | FunctionType | ModuleType):
+        return False
+    home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    return str(home).partition(".")[0] not in ("numbasoftmax", "numba", "numpy", "math", "builtins")
+
+
+def _bytes(constant: Any) -> bytes:
+    """Unlike `==`, they tell 1 from 1.0, and take arrays and NaN."""
+    return pickle.dumps(constant)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
