@@ -155,6 +155,12 @@ def weighted(weight: Vector, value: Vector) -> Vector:
 
 
 @inline
+def floored(values: Vector) -> Vector:
+    """-inf as the lowest finite float, so that 0 times it is 0."""
+    return larger(values, -greatest(values))
+
+
+@inline
 def log_total(total: Vector, rest: Vector) -> Vector:
     """`log(total)`. A total near 1 has a single maximum, so `rest` is all that it has above 1."""
     return log1p(where((total > 0.5) & (total < 1.5), rest, total - 1))

@@ -2,8 +2,8 @@
 
 import math
 
-from .instructions import constant, fold_sum, log1p, scalar, where
-from .settings import ACCUMULATE, FLOAT, HAS_BIAS, HAS_MASK, MASKED, OP
+from .instructions import constant, fold_sum, log1p, maximum, scalar, where
+from .settings import ACCUMULATE, FLOAT, HAS_BIAS, HAS_MASK, LOWEST, MASKED, OP
 from .temperature import divided
 from .tile import cover, load, present, store
 from .values import Operand, Row, Span, Tile, Work
@@ -35,6 +35,11 @@ def blanked(work: Work, span: Span, values: Tile) -> Tile:
 def log_total(total: Tile, rest: Tile) -> Tile:
     """`log(total)`. A total near 1 has a single maximum, so `rest` is all that it has above 1."""
     return log1p(where((total > 0.5) & (total < 1.5), rest, total - 1))
+
+
+def floored(values: Tile) -> Tile:
+    """-inf as the lowest finite float, so that 0 times it is 0."""
+    return maximum(values, LOWEST)
 
 
 def zero_rows(condition: Tile, values: Tile) -> Tile:

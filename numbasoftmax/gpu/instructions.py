@@ -226,6 +226,12 @@ def store_vectors(operand: Operand, addresses: Tile, inside: Any, tile: Tile) ->
     _store(operand.format, *_elements(operand, addresses, inside), tile, 0)
 
 
+def add_to_totals(totals: Operand, address: int, step: int, tile: Tile) -> None:
+    """Add a tile to vectors in shared memory that lie `step` bytes apart, one vector at a time."""
+    addresses = address + arange(len(tile) // totals.format.width) * step
+    store_vectors(totals, addresses, True, load_vectors(totals, addresses, True, 0.0) + tile)
+
+
 def store_tallies(operands: tuple[Operand, ...], places: Tile, inside: Tile, joined: Tile) -> None:
     """Store each operand's part of some joined tiles, at the same elements of each."""
     for k, operand in enumerate(operands):

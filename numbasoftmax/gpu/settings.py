@@ -54,7 +54,8 @@ SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequenc
 NEAR = 16  # stretches of a sequence, up to which those who mend it merge the summaries too
 LONG = False  # the launch takes the sequences that are too long for a team
 TALLY_VECTORS = 0  # that a thread has, of the outputs that are added up over the rows
-TALLY_BYTES = 16
+TALLY_BYTES = 16  # in each
+TALLY_STEP = 2048  # bytes from one to the next
 BLOCK_SIZE = 128
 
 SCALED = False

@@ -159,11 +159,11 @@ def pick(tile: Tile, span: Span, index: Tile) -> Tile:
     return picked
 
 
-def at_column(span: Span, index: Tile, there: Tile, elsewhere: Tile) -> Tile:
-    """`where(is_column(...), there, elsewhere)`, which most threads skip."""
+def less_at_column(tile: Tile, span: Span, index: Tile, amount: Tile) -> Tile:
+    """The tile, with `amount` taken from one column. Most threads skip it."""
     if may_hold(span, scalar(index)):
-        elsewhere = where(is_column(span, scalar(index)), there, elsewhere)
-    return elsewhere
+        tile = where(is_column(span, scalar(index)), tile - amount, tile)
+    return tile
 
 
 def is_inside(row: Row, index: Tile) -> Tile:

@@ -62,9 +62,10 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
                 return getattr(reference, value.op)(**logits(value.args[0]))
             case "logsumexp":
                 return reference.logsumexp(row(args[0], 0), keepdims=True, mask=keep)
-            case "expectation":
+            case "expectation" | "centred":
                 weights = reference.softmax(**logits(value.args[1]))
-                return total(np.where(weights == 0, 0, weights * args[0]))
+                mean = total(np.where(weights == 0, 0, weights * args[0]))
+                return mean if value.op == "expectation" else args[0] - mean
         return PRIMITIVES[value.op].numpy(*args)
 
     made: dict[Node, Any] = {}

@@ -15,7 +15,7 @@ from .names import result_names, unused
 from .nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
 from .primitives import PRIMITIVES
 
-SIZE = node("size")
+SIZE, ONE = node("size"), as_node(1)
 
 
 class Part(NamedTuple):
@@ -23,11 +23,16 @@ class Part(NamedTuple):
 
     value: Node
     sparse: bool = False  # its zeros mean "not used", and must stay 0 beside NaN or inf
+    summed: bool = False  # over the row already
 
     def times(self, slope: Node | float) -> "Part":
+        """What is one a row is multiplied together first, so that a sum need not wait for it."""
         slope = as_node(slope)
-        value = weighted(self.value, slope) if self.sparse else self.value * slope
-        return Part(value, self.sparse or slope.op == "where")
+        if self.sparse:
+            return Part(weighted(self.value, slope), True)
+        core, factor = (ONE, self.value) if self.value.per_row else _scaled(self.value)
+        value = core * (factor * slope) if slope.per_row else core * slope * factor
+        return Part(value, slope.op == "where")
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,8 +74,8 @@ def _backwards(seeds: Sequence[tuple[Node, Node, bool]], leaves: set[Node]) -> d
 
     def send(part: Part, to: Node, from_elements: bool) -> None:
         if to in varying:
-            spread = from_elements and to.per_row
-            reaching[to].append(part._replace(value=_sum(part.value)) if spread else part)
+            spread = from_elements and to.per_row and not part.summed
+            reaching[to].append(Part(_sum(part.value) if spread else part.value, part.sparse))
 
     for result, dy, is_row in seeds:
         send(Part(dy), result, is_row)
@@ -85,8 +90,19 @@ _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 
 def _total(parts: Sequence[Part]) -> Part:
-    value = functools.reduce(operator.add, (part.value for part in parts))
+    value = functools.reduce(operator.add, (part.value for part in _collected(parts)))
     return Part(value, all(part.sparse for part in parts))
+
+
+def _collected(parts: Sequence[Part]) -> list[Part]:
+    """Multiples of one row as one part, and likewise all that are one a row."""
+    factors: dict[Node, list[Node]] = defaultdict(list)
+    for part in parts:
+        if not part.sparse:
+            core, factor = (ONE, part.value) if part.value.per_row else _scaled(part.value)
+            factors[core].append(factor)
+    plain = [Part(core * functools.reduce(operator.add, each)) for core, each in factors.items()]
+    return plain + [part for part in parts if part.sparse]
 
 
 def _scaled(value: Node) -> tuple[Node, Node]:
@@ -102,7 +118,7 @@ def _scaled(value: Node) -> tuple[Node, Node]:
         scale, rest = sorted(value.args, key=lambda arg: not arg.per_row)
         core, factor = _scaled(rest)
         return core, factor * scale
-    return value, as_node(1)
+    return value, ONE
 
 
 def _sum(value: Node) -> Node:
@@ -112,10 +128,20 @@ def _sum(value: Node) -> Node:
     core, factor = _scaled(value)
     if core.op == "softmax":
         return factor
-    if core.op == "weighted" and _scaled(core.args[0])[0].op == "softmax":
-        probabilities, scale = _scaled(core.args[0])
-        return weighted(factor * scale, node("expectation", core.args[1], *probabilities.args))
-    return node("sum", value)
+    if core.op == "where" and core.args[0].op == "is_column" and core.args[1].per_row:
+        return node("pick", node("spread", core.args[1]), *core.args[0].args) * factor
+    orders = {"weighted": [core.args], "multiply": [core.args, core.args[::-1]]}.get(core.op, [])
+    for weights, values in orders:
+        probabilities, scale = _scaled(weights)
+        if probabilities.op == "softmax":
+            plain = "plain" if core.op == "multiply" else None
+            mean = node("expectation", values, *probabilities.args, data=plain)
+            return weighted(factor * scale, mean)
+    return (
+        weighted(factor, node("sum", core))
+        if value.op == "weighted"
+        else node("sum", core) * factor
+    )
 
 
 def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
@@ -139,7 +165,8 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
         case "logsumexp":
             yield last, whole.times(node("softmax", last))._replace(sparse=True)
         case "softmax":
-            change = weighted(result, dy - node("expectation", dy, last))
+            core, factor = (dy, ONE) if whole.sparse or dy.per_row else _scaled(dy)
+            change = weighted(result, node("centred", core, last)) * factor
             yield last, Part(_unless_unused(change, whole), True)
         case "log_softmax":
             probabilities = node("softmax", last)
@@ -152,8 +179,12 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
         case "expectation":
             probabilities = node("softmax", last)
             yield args[0], whole.times(probabilities)._replace(sparse=True)
-            change = weighted(probabilities, args[0] - result)
+            change = weighted(probabilities, node("centred", *args))
             yield last, whole.times(change)._replace(sparse=True)
+        case "centred":
+            probabilities, total = node("softmax", last), _sum(dy)
+            yield args[0], Part(dy - probabilities * total, whole.sparse)
+            yield last, Part(-weighted(probabilities, result) * total, True)
         case "tempered" | "chain_rule":
             unscaled = node("chain_rule", dy, last)
             yield args[0], whole._replace(value=unscaled)
@@ -164,13 +195,23 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             yield x, whole._replace(value=unscaled)
             yield bias, whole
             yield temperature, Part(-weighted(unscaled, node("tempered", x, temperature)), True)
+        case "divide" if last.per_row and not (result.per_row or whole.sparse):
+            yield from ((args[0], part.times(1 / last)) for part in _few(parts))
+            yield last, Part(-_sum(whole.times(args[0]).value) / last / last, summed=True)
         case "divide":  # not by way of `1 / b`, which may overflow
             quotient = where(equal(dy, 0), 0, dy / last) if whole.sparse else dy / last
             yield args[0], whole._replace(value=quotient)
             yield last, whole._replace(value=quotient).times(-result)
         case op:
             for arg, slope in zip(args, PRIMITIVES[op].partials(result, *args), strict=False):
-                yield arg, whole.times(slope)
+                apart = _few(parts) if as_node(slope).per_row else [whole]
+                yield from ((arg, part.times(slope)) for part in apart)
+
+
+def _few(parts: Sequence[Part]) -> list[Part]:
+    """Parts that stay apart can each be summed as soon as it is known, but each takes a sum."""
+    collected = _collected(parts)
+    return collected if len(collected) <= 3 else [_total(parts)]
 
 
 def _unless_unused(change: Node, reaching: Part) -> Node:

@@ -9,10 +9,14 @@ import math
 import operator
 from typing import NamedTuple
 
-from .nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
+from .nodes import Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
 
 EXCHANGED = ("sum", "pick", "peak")  # the reductions that are left
 _ZERO = as_node(0)
+
+
+def is_summary(value: Node) -> bool:
+    return value.op in EXCHANGED or value.op == "own_peak"
 
 
 class Linear(NamedTuple):
@@ -73,7 +77,12 @@ class Lowering:
                 return Softmax(self, *args).weights
             case "log_softmax":
                 softmax = Softmax(self, *args)
-                return softmax.scaled(softmax.base - softmax.peak) - softmax.log_total
+                return (
+                    softmax.scaled(self.named("gap", softmax.base - softmax.peak))
+                    - softmax.log_total
+                )
+            case "centred":
+                return self.centred(original.args[0], Softmax(self, args[1]))
             case "log_total":
                 return Softmax(self, *args).log_total
             case "logsumexp":
@@ -99,17 +108,40 @@ class Lowering:
         return total if constant is _ZERO else total + weighted(self.size, constant)
 
     def expectation(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
-        turn, times = self.turn(softmax.base), operator.mul if plain else weighted
+        turn = self.turn(softmax.base)
         if self.earliest(values) > turn:
-            return node("sum", weighted(softmax.weights, self.made[values]))
-        terms, shift, constant = self.linear(values, turn)
-        mean = constant * (softmax.total / softmax.total)  # NaN where the softmax is
-        if terms is not _ZERO:
-            moment = self.named("moment", node("sum", times(softmax.exps, terms)))
-            moved = moment if shift is _ZERO else moment + weighted(softmax.total, shift)
-            self.rebased[moment] = times(softmax.factor, moved)
-            mean = moment / softmax.total + constant
+            times = operator.mul if plain else weighted
+            return node("sum", times(softmax.weights, self.made[values]))
+        linear = self.linear(values, turn)
+        mean = linear.constant * (softmax.total / softmax.total)  # NaN where the softmax is
+        if linear.terms is not _ZERO:
+            mean = self.moment(linear, softmax, plain) / softmax.total + linear.constant
         return where(equal(self.count(), 0), 0, mean) if self.ragged and not plain else mean
+
+    def centred(self, values: Node, softmax: "Softmax") -> Node:
+        """`values - expectation(values)`, in which the row's own numbers cancel."""
+        turn = self.turn(softmax.base)
+        if values.per_row or self.earliest(values) > turn:
+            return self.made[values] - self.expectation(values, softmax, False)
+        linear = self.linear(values, turn)
+        owns = [each for each in ordered([linear.terms], is_summary) if each.op == "own_peak"]
+        swaps = {own: own.args[0] for own in owns if self.turn(own) == turn}
+        terms = substituted([linear.terms], swaps, is_summary)[linear.terms]
+        return terms - self.named("mean", self.moment(linear, softmax, False) / softmax.total)
+
+    def moment(self, linear: Linear, softmax: "Softmax", plain: bool) -> Node:
+        """`sum(exps * terms)`."""
+        times = operator.mul if plain else weighted
+        product = times(softmax.exps, linear.terms)
+        if linear.terms is softmax.gap:  # -inf only where its exponential is 0
+            product = softmax.exps * node("floored", linear.terms)
+        moment = self.named("moment", node("sum", product))
+        shifted = linear.shift is not _ZERO
+        moved = moment + weighted(softmax.total, linear.shift) if shifted else moment
+        self.rebased[moment] = times(
+            softmax.factor, self.named("shifted", moved) if shifted else moved
+        )
+        return moment
 
     def is_linear(self, values: Node) -> bool:
         """Whether it is a sum of multiples of log-probabilities, and of anything else."""
@@ -152,11 +184,16 @@ class Lowering:
     def element(self, values: Node, index: Node) -> Node:
         """`values[index]`. It picks what waits for no round, and computes on that."""
         at: dict[Node, Node] = {}
-        for each in ordered([values], lambda v: v.op.endswith("softmax") or self.is_ready(v)):
+        for each in ordered(
+            [values], lambda v: v.op.endswith("softmax") or v.op == "centred" or self.is_ready(v)
+        ):
             if each.per_row:
                 at[each] = self.made[each]
             elif self.is_ready(each):
                 at[each] = self.named("picked", node("pick", self.made[each], index))
+            elif each.op == "centred":
+                mean = self.expectation(each.args[0], Softmax(self, self.made[each.args[1]]), False)
+                at[each] = self.element(each.args[0], index) - mean
             elif each.op.endswith("softmax"):
                 softmax = Softmax(self, self.made[each.args[0]])
                 base = self.element(untempered(each.args[0])[0], index)
@@ -167,7 +204,7 @@ class Lowering:
         return at[values]
 
     def is_ready(self, values: Node) -> bool:
-        return values.per_row or not self.turn(self.made[values])
+        return values.per_row or (values.op != "spread" and not self.turn(self.made[values]))
 
 
 def untempered(logits: Node) -> tuple[Node, ...]:
@@ -191,7 +228,7 @@ class Softmax:
         self.factor = named("factor", node("exp_gap", self.fall))
         self.exps = named("exps", node("exp_gap", self.gap))
         self.total = named("total", node("sum", self.exps))
-        lowering.rebased[self.total] = self.total * self.factor
+        lowering.rebased[self.total] = named("rebased", self.total * self.factor)
 
     def scaled(self, gap: Node) -> Node:
         return node("tempered", gap, *self.temperature) if self.temperature else gap
@@ -244,8 +281,8 @@ def _spelled(op: str, *args: Node) -> Node | None:
             scale, values = sorted(args, key=lambda arg: not arg.per_row)
             if values.data == "weights":
                 return node(op, values.args[0], values.args[1] * scale, data="weights")
-        case "add" if last.op == "where" and last.args[0].op == "is_column":
-            return where(last.args[0], first + last.args[1], first + last.args[2])
+            if values.op == "weighted" and values.args[0].data == "weights":
+                return weighted(_spelled(op, values.args[0], scale) or scale, values.args[1])
     return None
 
 

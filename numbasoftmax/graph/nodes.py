@@ -11,7 +11,7 @@ import numpy as np
 
 # What gives one number a row from a whole row, and what has one for each element by itself.
 REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
-_ELEMENTS = {"input", "bias", "spread", "is_column", "is_kept", "is_counted"}
+_ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside"}

@@ -96,6 +96,7 @@ PRIMITIVES = {
     "detach": Primitive(np.positive),
     "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own peak to the row's
     "exp_gap": Primitive(np.exp, "exp_gap({})", costly=True),  # of what is not above 0
+    "floored": Primitive(lambda a: max(a, -1e38), "floored({})"),  # -inf becomes finite
     "log_of_total": Primitive(lambda total, rest: np.log(total), "log_total({}, {})"),
     "reciprocal": Primitive(np.reciprocal, "reciprocal({})"),  # of a sum of such, at least 1
 }

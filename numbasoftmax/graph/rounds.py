@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import padding
-from .lowering import EXCHANGED, Lowering
+from .lowering import EXCHANGED, Lowering, is_summary
 from .nodes import Graph, Node, ordered, substituted
 
 
@@ -62,10 +62,6 @@ class Operation:
 def is_hook(value: Node) -> bool:
     """Whether a device makes it from the job's options, and not from its arguments."""
     return value.op in ("logits", "temperature")
-
-
-def is_summary(value: Node) -> bool:
-    return value.op in EXCHANGED or value.op == "own_peak"
 
 
 def settled(values: Iterable[Node], peaks: Iterable[Node]) -> list[Node]:

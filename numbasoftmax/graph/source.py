@@ -133,6 +133,10 @@ class Body:
             else self.texts[root][0]
         )
 
+    def start_with(self, early: Callable[[Node], bool]) -> None:
+        for each in filter(early, self.needs):
+            self.text(each)
+
     def variable(self, value: Node) -> str:
         if (text := self.text(value)) != (name := self.writer.name(value)):
             self.lines.append(f"{name} = {text}")

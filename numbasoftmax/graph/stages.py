@@ -58,6 +58,8 @@ def _opened(roots: list[Node]) -> Mapping[Node, Node]:
                 "log_total", *each.args
             )
             made[each] = log if each.op == "log_softmax" else node("exp_gap", log)
+        elif each.op == "centred":
+            made[each] = args[0] - node("expectation", *each.args)
         elif each.op == "tempered":
             made[each] = _divided(*args)
         elif each.op == "chain_rule":

@@ -14,7 +14,7 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 log log1p log_total power reciprocal tanh weighted",
+    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 floored log log1p log_total power reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "load load_integers store",
     "numbasoftmax.cpu.hooks": "chain_rule exp_tempered is_column is_inside load_logits peak_of "
     "position recall remember sum_of tempered",

@@ -9,13 +9,13 @@ from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "blanked live_places load_logits load_masked log_total zero_rows",
+    "numbasoftmax.gpu.hooks": "blanked floored live_places load_logits load_masked log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
     "power quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
     "numbasoftmax.gpu.philox": "is_kept",
     "numbasoftmax.gpu.settings": "FLOAT LOWEST",
     "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
-    "numbasoftmax.gpu.tile": "at_column is_column is_inside load load_value pick present row_value "
+    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value pick present row_value "
     "set_row_value store",
 }
 _SPELLINGS = {
@@ -111,8 +111,10 @@ class _Generator:
             return f"exp_tempered({{}}, {self.row})", args[0].args[:1]
         if op == "divide" and not value.per_row:
             return "quotient({}, {})"
-        if op == "where" and args[0].op == "is_column" and not args[2].per_row:
-            return "at_column(span, {}, {}, {})", (args[0].args[0], *args[1:])
+        if op == "where" and (args[0].op, args[1].op) == ("is_column", "subtract"):
+            values, amount = args[1].args
+            if values is args[2] and amount.per_row and not values.per_row:
+                return "less_at_column({}, span, {}, {})", (values, args[0].args[0], amount)
         template = _SPELLINGS.get(op)
         return template and template.replace("ROW", self.row).replace("NAME", str(value.data))
 
@@ -176,27 +178,27 @@ class _Generator:
         )
         self.row = "span.row"
         body = self.body(phase, [*roots, *held], self.holding.held[phase - 1] if phase else ())
-        for each in body.needs:  # all loads first, so that they are in flight together
-            if each.op in ("input", "logits", "value", "integer"):
-                body.text(each)
+        # All loads come first, so that they are in flight together.
+        body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
         owns = {each.args[0]: each for each in body.needs if each.op == "own_peak"}
-        peaks, indices = [], iter(roots[len(now.peaks) + len(now.sums) :])
-        for peak, base in zip(now.peaks, roots, strict=False):
-            neutral = self.operation.is_neutral(peak)
-            values = body.text(base) if neutral else self.padded(body, base, "-math.inf")
-            peaks.append(self.writer.name(owns.get(peak, peak)))
-            body.lines.append(f"{peaks[-1]} = maximum(tile_max({values}, span), LOWEST)")
-        for total, terms in zip(now.sums, roots[len(now.peaks) :], strict=False):
-            neutral = self.operation.is_neutral(total) or (
-                total.op == "pick" and not self.operation.ragged
-            )
-            values = body.text(terms) if neutral else self.padded(body, terms, "0.0")
-            made = (
-                f"pick({values}, span, {body.text(next(indices))})"
-                if total.op == "pick"
-                else f"tile_sum({values}, span)"
-            )
-            body.lines.append(f"{self.writer.name(total)} = {made}")
+        bases, terms = (
+            roots[: len(now.peaks)],
+            dict(zip(now.sums, roots[len(now.peaks) :], strict=False)),
+        )
+        for total in (each for each in now.sums if each.op == "pick"):  # while the inputs are held
+            bare = not self.operation.ragged or self.operation.is_neutral(total)
+            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
+            index = body.text(total.args[1])
+            body.lines.append(f"{self.writer.name(total)} = pick({values}, span, {index})")
+        peaks = [self.writer.name(owns.get(peak, peak)) for peak in now.peaks]
+        for name, peak, base in zip(peaks, now.peaks, bases, strict=True):
+            bare = self.operation.is_neutral(peak)
+            values = body.text(base) if bare else self.padded(body, base, "-math.inf")
+            body.lines.append(f"{name} = maximum(tile_max({values}, span), LOWEST)")
+        for total in (each for each in now.sums if each.op == "sum"):
+            bare = self.operation.is_neutral(total)
+            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
+            body.lines.append(f"{self.writer.name(total)} = tile_sum({values}, span)")
         kept = [body.variable(each) for each in held]
         peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "constant(0.0, FLOAT)")[0]
         summary = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
@@ -229,6 +231,7 @@ class _Generator:
         self.row = "span.row"
         if outputs:
             body = self.body(phase, outputs.values(), held, last=True)
+            body.start_with(lambda each: each.per_row)
             texts = {name: self.written(body, name, value) for name, value in outputs.items()}
             first = texts.pop("out")
             body.lines += [

@@ -225,6 +225,25 @@ def store_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, 
 
 
 @twin
+def add_to_totals(b: IRBuilder, totals: Operand, address: Any, step: int, tile: Tile) -> None:
+    width, kind = totals.format.width, f"f{8 * ITEMSIZE[totals.format.dtype]}"
+    names, shape = [f"t{i}" for i in range(width)], f".v{width}" * (width > 1)
+    vector = f"{{{', '.join(names)}}}" if width > 1 else names[0]
+    adds = "".join(f"add.{kind} {name}, {name}, ${i + 1}; " for i, name in enumerate(names))
+    start = shared_address(b, address)
+    for k, values in enumerate(tile.reshape(-1, width)):
+        text = f"{{ .reg .{kind} {', '.join(names)}; ld.shared{shape}.{kind} {vector}, [$0+{k * step}]; "
+        asm(
+            b,
+            f"{text}{adds}st.shared{shape}.{kind} [$0+{k * step}], {vector}; }}",
+            [],
+            start,
+            *values,
+            memory=True,
+        )
+
+
+@twin
 def store_tallies(b: IRBuilder, operands: Any, places: Tile, inside: Tile, joined: Tile) -> None:
     for k, operand in enumerate(operands):
         addresses = each(b.add, each(b.mul, places, operand.row[-1]), operand.address)

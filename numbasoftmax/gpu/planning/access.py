@@ -33,8 +33,9 @@ class Placed:
 
     @property
     def tiles(self) -> int:
-        """That a thread holds at once."""
-        return max(len(self.job.sources), getattr(self.operation, "tiles", 1))
+        """That a thread holds at once. The inputs that rows share pass through one more."""
+        shares = len(self.job.sources) < len(self.job.having(INPUT))
+        return max(len(self.job.sources), getattr(self.operation, "tiles", 1), 1 + shares)
 
     @property
     def itemsize(self) -> int:

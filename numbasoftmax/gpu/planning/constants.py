@@ -135,6 +135,7 @@ def settings_of(
             "LONG": shape.strategy == "ragged" and not shape.longest,
             "TALLY_VECTORS": len(job.having(TALLY)) * shape.vectors * shape.width // totals.width,
             "TALLY_BYTES": totals.width * ITEMSIZE[job.compute],
+            "TALLY_STEP": totals.width * ITEMSIZE[job.compute] * shape.block_size,
             "SCALED": job.scaled,
             "SMOOTHED": job.smoothed,
             "ACCUMULATE": job.accumulate,

@@ -10,6 +10,7 @@ import numpy as np
 from ..grid import row_and_thread, thread_index
 from ..hooks import store_result
 from ..instructions import (
+    add_to_totals,
     address_of,
     arange,
     constant,
@@ -23,12 +24,12 @@ from ..instructions import (
 from ..reduce import across_row
 from ..rounds import exchange_earlier, summarise_state
 from ..settings import (
-    BLOCK_SIZE,
     FLOAT,
     OP,
     REPORTS,
     ROUND,
     TALLY_BYTES,
+    TALLY_STEP,
     TALLY_VECTORS,
     TWO_INPUTS,
     WARPS,
@@ -36,24 +37,25 @@ from ..settings import (
 )
 from ..tile import cover, locate, vector_addresses
 from ..toolchain import cuda
-from ..values import Tile, Work
+from ..values import Work
 
 
 def tallied_kernel(work: Work) -> None:
     team, thread = row_and_thread()
-    shared = address_of(cuda.shared.array(0, np.uint8, alignment=16))
-    store_vectors(work.totals, own_totals(shared), True, constant(0.0, FLOAT))
+    own = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + thread_index() * TALLY_BYTES
+    places = own + arange(TALLY_VECTORS) * TALLY_STEP  # next to those of neighbouring threads
+    store_vectors(work.totals, places, True, constant(0.0, FLOAT))
     for turn in range(work.steps):
-        tally_row(work, turn * work.teams + team, thread, shared)
+        tally_row(work, turn * work.teams + team, thread, own)
         if WARPS > 1:
             cuda.syncthreads()  # before the warps post their summaries of the next row
     span = cover(work, locate(work, 0), 0, work.columns, thread, chunk=0, parked=0)
     columns = spread(span.steps + span.first, WIDTH)
-    totals = load_vectors(work.totals, own_totals(shared), True, 0.0)
+    totals = load_vectors(work.totals, places, True, 0.0)
     store_tallies(work.tallies, team * work.columns + columns, columns < work.columns, totals)
 
 
-def tally_row(work: Work, number: int, thread: int, shared: int) -> None:
+def tally_row(work: Work, number: int, thread: int, own: int) -> None:
     fetch_ahead(work, number + work.teams, thread)
     row = locate(work, number)
     state = cover(work, row, 0, row.length, thread, chunk=0, parked=0), 0
@@ -61,17 +63,10 @@ def tally_row(work: Work, number: int, thread: int, shared: int) -> None:
         state = exchange_earlier(work, state)
     held, summary = summarise_state(work, state)
     span, summary = state[0], across_row(row, summary)
-    totals = load_vectors(work.totals, own_totals(shared), True, 0.0)
-    totals += OP.tally(work, span, held, summary)
-    store_vectors(work.totals, own_totals(shared), True, totals)
+    add_to_totals(work.totals, own, TALLY_STEP, OP.tally(work, span, held, summary))
     store_result(work, span, OP.finish(work, span, held, summary))
     if REPORTS and thread == 0:
         OP.report(work, span.row, summary)
-
-
-def own_totals(shared: int) -> Tile:
-    """Where this thread's totals lie: in vectors, next to those of neighbouring threads."""
-    return shared + (arange(TALLY_VECTORS) * BLOCK_SIZE + thread_index()) * TALLY_BYTES
 
 
 def fetch_ahead(work: Work, number: int, thread: int) -> None:
