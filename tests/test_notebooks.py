@@ -1,10 +1,13 @@
 """Every notebook runs from top to bottom, with or without a GPU."""
 
+import re
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+
+from numbasoftmax import notice
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -29,6 +32,13 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     rarely_collect = "--IPKernelApp.exec_lines=import gc; gc.set_threshold(50_000, 20, 100)"
     NotebookClient(notebook, timeout=600, extra_arguments=[rarely_collect]).execute()
     assert_clean(path, notebook)
+
+
+@each_notebook
+def test_a_stored_output_says_so_and_from_where(path):
+    for outputs in filter(None, (cell.get("outputs") for cell in nbformat.read(path, 4).cells)):
+        assert re.match(r"Stored output, from \w+", outputs[0].data["text/plain"])
+        assert not [o for o in outputs if notice.MESSAGE in o.get("text", "")]
 
 
 @each_notebook

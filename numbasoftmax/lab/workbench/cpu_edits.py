@@ -15,6 +15,8 @@ import numpy as np
 from numbasoftmax.shield import imported
 
 _CONSTANTS = (int, float, str, tuple, np.generic, np.ndarray)
+# `source` would let an edit onto the disk as its original, and `scales` lets wide rows skip `write`.
+_LEFT_OUT = ("source", "scales")
 _copies: dict[Any, Any] = {}
 
 
@@ -68,9 +70,9 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
 
 def _reached(value: Any) -> dict[str, Any]:
     """A class's members, or what a function takes from around it."""
-    if inspect.isclass(value):  # its `source` would let it onto the disk, under the original's name
+    if inspect.isclass(value):
         members = inspect.getmembers(value)
-        return {name: m for name, m in members if name[0] != "_" and name != "source"}
+        return {name: m for name, m in members if name[0] != "_" and name not in _LEFT_OUT}
     code, scope = value.__code__, value.__globals__
     cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
     outer = {name: scope[name] for name in sorted(_names_in(code) & scope.keys())}

@@ -36,7 +36,8 @@ def explain(
     if leads:
         function, arrays = arrays[0], arrays[1:]
     formula, backward = formula_of(function)
-    given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays or [SHAPES[device]]]
+    arrays = arrays or (SHAPES[device],)
+    given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays]
     needs = _arrays_needed(formula.definition.function if formula else function)
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
