@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 
 import numbasoftmax as ns
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.devices import Device, Shape
+from numbasoftmax.lab.devices import Device, Shape, noise
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.names import one_line
+from numbasoftmax.lab.problems import Operand, Problem
 
 DROPOUT = 0.1  # the rate in every case that drops
 LONGEST = 1_000_000  # sequence, under the power law
+PERIOD = 61  # rows. Where a gradient sums over all of them they repeat, so float64 needs only these
+FORMULAS = ("formula", "formula_backward")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One public function, named by `operation`, on contiguous arrays of one shape and type."""
+    """A public function or a `problem`, named by `operation`, on contiguous arrays of one type."""
 
     operation: str
     shape: Shape
@@ -38,6 +41,16 @@ class Case:
     temporary: bool = False  # each call first copies the logits, as a model's last layer makes them
     logits: Path | None = field(default=None, repr=False)  # a file in place of random data
     key: str | None = field(default=None, repr=False)  # which of that file's arrays
+    problem: Problem | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, problem: Problem, shape: Shape, dtype: str = "float32", **options: Any) -> "Case":
+        return cls(problem.name, shape, dtype, problem=problem, **options)
+
+    @property
+    def family(self) -> str:
+        """What a contender must list among its operations."""
+        return FORMULAS[self.problem.backward] if self.problem else self.operation
 
     @property
     def name(self) -> str:
@@ -47,6 +60,9 @@ class Case:
         words += [f"axis={self.axis}"] * (self.axis != -1 and not self.lengths)
         words += [f"lengths={self.lengths}"] * bool(self.lengths)
         words += [f"temperature={self.temperature:g}"] * (self.temperature != 1)
+        words += (
+            [f"{name}={value:g}" for name, value in self.problem.values] if self.problem else []
+        )
         words += [flag for flag in flags if getattr(self, flag)]
         if self.logits:
             words.append(one_line(self.logits.stem + (f":{self.key}" if self.key else "")))
@@ -62,11 +78,14 @@ class Case:
 
     @property
     def backward(self) -> bool:
-        return self.operation.endswith("_backward")
+        return self.family.endswith("_backward")
 
     @property
     def least_bytes(self) -> int:
         """What any implementation must read and write."""
+        if self.problem:
+            arrays = map(self.layout, (*self.problem.operands, *self.problem.results))
+            return sum(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
         passes = 1 if self.operation == "logsumexp" else 2 + self.backward
         if self.autograd and self.operation != "cross_entropy":
             passes += 3
@@ -75,10 +94,20 @@ class Case:
         unread = size * (self.width - 1) // (2 * self.width) if self.causal else 0
         return passes * size - unread + (offsets(self).nbytes if self.lengths else 0)
 
+    @property
+    def periodic(self) -> bool:
+        return bool(self.problem and self.problem.backward and self.problem.shared)
+
+    def layout(self, operand: Operand) -> tuple[Shape, str]:
+        return operand.shape(self.shape, self.axis), operand.dtype(self.dtype)
+
 
 @dataclass(frozen=True)
 class Inputs:
-    """A case's arrays on a device. In a backward pass, `x` is the forward result."""
+    """A case's arrays on a device. In a backward pass, `x` is the forward result.
+
+    A problem has `operands` instead, of which `x` is the first row.
+    """
 
     case: Case
     device: Device
@@ -87,16 +116,16 @@ class Inputs:
     labels: Any = None
     offsets: Any = None
     out: Any = None
+    operands: tuple[Any, ...] = ()
 
 
 def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     """The case's `number`th set of buffers, the same in every run."""
     seed = crc32(case.name.encode()) + 2 * number
-    arrays = {}
-    if case.logits:
-        x = device.put(np.array(read_logits(case.logits, case.key), case.dtype, order="C"))
-    else:
-        x = device.random(case.shape, case.dtype, seed)
+    if problem := case.problem:
+        made = [_operand(case, device, o, seed + 97 * k) for k, o in enumerate(problem.operands)]
+        return Inputs(case, device, made[len(problem.dys)], operands=tuple(made))
+    arrays, x = {}, _logits(case, device, seed)
     if case.lengths:
         arrays["offsets"] = device.put(offsets(case))
     if case.backward:
@@ -108,6 +137,32 @@ def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     if case.out:
         arrays["out"] = device.empty(case.shape, case.dtype)
     return Inputs(case, device, x, **arrays)
+
+
+def _logits(case: Case, device: Device, seed: int) -> Any:
+    if case.logits:
+        return device.put(np.array(read_logits(case.logits, case.key), case.dtype, order="C"))
+    return device.random(case.shape, case.dtype, seed)
+
+
+def _operand(case: Case, device: Device, operand: Operand, seed: int) -> Any:
+    shape, dtype = case.layout(operand)
+    if operand.per_row:
+        values = row_values(operand, PERIOD if case.periodic else prod(shape), case.width, seed)
+        return device.repeat(values.astype(dtype), shape)
+    if operand.kind == "shared":
+        return device.random(shape, dtype, seed)
+    if case.periodic:
+        return device.repeat(np.resize(noise(dtype, seed), PERIOD * case.width), shape)
+    return _logits(case, device, seed)
+
+
+def row_values(operand: Operand, count: int, width: int, seed: int) -> NDArray[Any]:
+    """Indices in the row, or numbers near 1, which suit a temperature or an exponent too."""
+    random = np.random.default_rng(seed)
+    if operand.kind == "index":
+        return random.integers(width, size=count)
+    return random.uniform(0.5, 2, count)
 
 
 def labels(case: Case) -> NDArray[np.int64]:

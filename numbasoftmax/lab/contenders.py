@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.lab.cases import DROPOUT, Case, Inputs
+from numbasoftmax.lab.cases import DROPOUT, FORMULAS, Case, Inputs
 from numbasoftmax.lab.devices import Call, Device, as_tensor
 from numbasoftmax.lab.results import IN_PLACE, OURS
 
@@ -35,7 +35,7 @@ class Contender:
     compiles: bool = False  # into a cache on disk, which other processes can fill ahead
 
     def takes(self, case: Case, device: Device) -> bool:
-        suited = case.operation in self.operations and case.autograd == self.autograd
+        suited = case.family in self.operations and case.autograd == self.autograd
         return suited and device.kind in self.devices
 
     def call(self, inputs: Inputs) -> Call:
@@ -69,6 +69,11 @@ def gradient(function: Callable[[Any], Any], inputs: Inputs) -> Call:
 
 
 def _ours(inputs: Inputs) -> Call:
+    if problem := inputs.case.problem:
+        rows, values = problem.arguments(inputs.operands)
+        values |= {"axis": inputs.case.axis} if inputs.case.axis != -1 else {}
+        formula = problem.function
+        return partial(formula.backward if problem.backward else formula, *rows, **values)
     case, function = inputs.case, getattr(ns, inputs.case.operation)
     arguments = [a for a in (inputs.dy, inputs.x, inputs.offsets, inputs.labels) if a is not None]
     options: dict[str, Any] = {"out": inputs.out} if case.out else {}
@@ -104,6 +109,7 @@ _entry = partial(Contender, strict=True, compiles=True)
 _OTHERS = ("logsumexp", "sequence_softmax_backward")
 LIBRARY = (
     _entry(OURS, _ours, FORWARD + BACKWARD + DROPPING + SEQUENCES + LOSS + _OTHERS),
+    _entry(OURS, _ours, FORMULAS),
     _entry(IN_PLACE, _in_place, LOSS),
     _entry(OURS, _trained, TRAINED, needs=("torch",), autograd=True),
 )

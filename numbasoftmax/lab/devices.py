@@ -53,6 +53,9 @@ class Device(Protocol):
     def put(self, values: NDArray[Any]) -> Any:
         """A copy of a host array."""
 
+    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+        """`np.resize(values, shape)`, made without passing through the host."""
+
     def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
         """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
 
@@ -111,6 +114,9 @@ class Cpu:
 
     def put(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.copy()
+
+    def repeat(self, values: NDArray[Any], shape: Shape) -> NDArray[Any]:
+        return np.resize(values, shape)
 
     def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
         return as_numpy(array).reshape(-1)[index]

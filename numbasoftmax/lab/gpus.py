@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
+from math import prod
 from typing import Any
 from weakref import finalize
 
@@ -132,6 +133,10 @@ class TorchGpu(Gpu):
     def put(self, values: NDArray[Any]) -> Any:
         return as_tensor(values).cuda()
 
+    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+        repeated = self.put(values.reshape(-1)).repeat(-(-prod(shape) // values.size))
+        return repeated[: prod(shape)].view(shape)
+
     def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
         return as_numpy(array.reshape(-1)[self.put(index)])
 
@@ -165,9 +170,12 @@ class NumbaGpu(Gpu):
         return self.cuda.device_array(shape, np.dtype(dtype), stream=self._stream)
 
     def random(self, shape: Shape, dtype: str, seed: int) -> Any:
-        array = self.empty(shape, dtype)
+        return self.repeat(noise(dtype, seed), shape)
+
+    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+        array = self.empty(shape, values.dtype.name)
         start, size = _address(array), array.size * array.dtype.itemsize
-        filled = self._upload(noise(dtype, seed)[: array.size], start)
+        filled = self._upload(values.reshape(-1)[: array.size], start)
         while filled < size:
             self._copy(start, start + filled, min(filled, size - filled))
             filled *= 2

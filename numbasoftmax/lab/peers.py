@@ -11,7 +11,8 @@ import numpy as np
 
 from numbasoftmax import torch_private
 from numbasoftmax.cpu.runtime.threads import most_threads
-from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, offsets
+from numbasoftmax.lab import examples
+from numbasoftmax.lab.cases import DROPOUT, FORMULAS, Case, Inputs, offsets
 from numbasoftmax.lab.contenders import (
     BACKWARD,
     DROPPING,
@@ -34,6 +35,10 @@ def _torch_function(case: Case) -> Callable[..., Any]:
     import torch
     from torch.nn import functional
 
+    if case.problem:
+        from numbasoftmax.lab.translation import translate
+
+        return translate(case.problem, case.shape, case.dtype, case.axis)
     name, axis, causal, width = case.operation, case.axis, case.causal, case.width
     if name.startswith("cross_entropy"):
         return lambda x, labels: functional.cross_entropy(x, labels)
@@ -58,6 +63,8 @@ def _torch_function(case: Case) -> Callable[..., Any]:
 
 
 def _bind(function: Callable[..., Any], inputs: Inputs) -> Call:
+    if inputs.operands:
+        return partial(function, *map(as_tensor, inputs.operands))
     x = as_tensor(inputs.x)
     if inputs.labels is not None:
         labels = as_tensor(inputs.labels)
@@ -75,14 +82,15 @@ def _eager(inputs: Inputs) -> Call:
         into = {"grad_input" if case.operation == BACKWARD[0] else "out": as_tensor(inputs.out)}
         backward = getattr(torch_private, case.operation)
         return partial(backward, as_tensor(inputs.dy), x, case.axis, x.dtype, **into)
-    if case.operation in FORWARD and case.plain and not case.autograd:
+    if case.family in FORWARD and case.plain and not case.autograd:
         into = {"out": as_tensor(inputs.out)} if case.out else {}
         return partial(getattr(torch, case.operation), x, case.axis, **into)
     return _bind(_torch_function(case), inputs)
 
 
 @lru_cache(maxsize=1)
-def _compile(case: Case) -> Callable[..., Any]:
+def _compile(case: Case, graph: Any) -> Callable[..., Any]:
+    """A formula's `graph` is part of the key, since a later cell may change what it computes."""
     import torch
 
     torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
@@ -94,7 +102,24 @@ def _compile(case: Case) -> Callable[..., Any]:
 
 
 def _compiled(inputs: Inputs) -> Call:
-    return _bind(_compile(inputs.case), inputs)
+    case = inputs.case
+    return _bind(_compile(case, case.problem and case.problem.graph), inputs)
+
+
+def _eager_formula(inputs: Inputs) -> Call:
+    """As `_eager`, but with the kernels that PyTorch has for the two norms among the examples."""
+    import torch
+
+    problem = inputs.case.problem
+    if not (problem and problem.function in (examples.rms_norm, examples.layer_norm)):
+        return _eager(inputs)
+    dys, rows, values = problem.split([as_tensor(array) for array in inputs.operands])
+    if [row.kind for row in problem.rows] != ["row", *["shared"] * (len(rows) - 1)]:
+        return _eager(inputs)
+    norm = getattr(torch.nn.functional, problem.function.__name__)
+    x, *weights = leaves = [row.detach().requires_grad_(problem.backward) for row in rows]
+    forward = partial(norm, x, x.shape[-1:], *weights, eps=values["eps"])
+    return (lambda: torch.autograd.grad(forward(), leaves, dys)) if dys else forward
 
 
 def _cudnn(inputs: Inputs) -> Call:
@@ -259,7 +284,10 @@ PEERS = (
     _torch("PyTorch", _eager, _ROWS),
     _torch("PyTorch", _eager, LOSS, captures=False),
     _torch("PyTorch", _eager, TRAINED, autograd=True),
-    _inductor("torch.compile", _compiled, _ROWS),
+    _torch("PyTorch", _eager_formula, FORMULAS[:1]),
+    _torch("PyTorch", _eager_formula, FORMULAS[1:], captures=False),
+    _inductor("torch.compile", _compiled, _ROWS + FORMULAS),
+    _torch("torch.compile", _compiled, FORMULAS, _CPU, compiles=True),
     _inductor("torch.compile", _compiled, LOSS, captures=False),
     _torch("cuDNN", _cudnn, FORWARD + BACKWARD, _GPU),
     _triton("Liger", _liger, ("softmax", "softmax_backward")),

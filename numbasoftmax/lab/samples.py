@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbasoftmax import accuracy, reference
-from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, labels, offsets
+from numbasoftmax.lab.cases import DROPOUT, PERIOD, Case, Inputs, labels, offsets
+from numbasoftmax.lab.problems import Expected, Problem, several
 
 Array = NDArray[Any]
+Block = tuple[int, Array, Array, Any]  # which result, places in it, right values and their scale
 
 SAMPLE, REAL_SAMPLE = 2**16, 2**24  # elements, of random logits and of a file's
+FORMULA_SAMPLE = 2**21  # of a file's: each step of a formula is an array of float64
 # Loose enough for one running float32 sum, which drifts by 1e-3 over a million terms.
 PEER_BOUND = {"float64": 1e-9, "float32": 1e-2, "float16": 1e-2, "bfloat16": 2**-4}
 
@@ -22,13 +25,16 @@ class Sample:
 
     def __init__(self, inputs: Inputs) -> None:
         self.case, self.device = inputs.case, inputs.device
-        self.blocks = []
+        self.blocks: list[Block] = []
+        if self.case.problem:
+            self.blocks = _of_problem(self.case.problem, inputs)
+            return
         for index in (_sequences if self.case.lengths else _rows)(self.case):
             x = self.device.gather(inputs.x, index)
             dy = None if inputs.dy is None else self.device.gather(inputs.dy, index)
             rows = _row_numbers(self.case, index)
             places = rows[:, None] if self.case.operation == "logsumexp" else index
-            self.blocks.append(_thinned(places, *_expected(self.case, x, dy, rows)))
+            self.blocks.append((0, *_thinned(places, *_expected(self.case, x, dy, rows))))
 
     def fault(self, result: Any, *, strict: bool) -> str | None:
         """What is wrong with a result, if anything.
@@ -36,9 +42,9 @@ class Sample:
         `strict` asks for the library's own accuracy. Peers promise less, so theirs only has to be
         the same function: within `PEER_BOUND` of the largest term in the row.
         """
-        for places, expected, scale in self.blocks:
-            got = self.device.gather(result, places)
-            if self.case.operation.endswith("dropout"):
+        for which, places, expected, scale in self.blocks:
+            got = self.device.gather(several(result)[which], places)
+            if self.case.family.endswith("dropout"):
                 kept = got.astype(np.float64) != 0
                 if fault := _wrong_rate(kept[np.abs(expected) > 1e-6]):
                     return fault
@@ -53,6 +59,30 @@ class Sample:
         return None
 
 
+def _of_problem(problem: Problem, inputs: Inputs) -> list[Block]:
+    case = inputs.case
+
+    def places(index: Array, kind: str) -> Array:
+        if kind == "shared":
+            return np.arange(case.width)[None]
+        return index if kind == "row" else _row_numbers(case, index)[:, None]
+
+    def expected(index: Array, counts: Any = 1) -> list[Expected]:
+        pairs = zip(inputs.operands, problem.operands, strict=True)
+        arrays = [inputs.device.gather(array, places(index, each.kind)) for array, each in pairs]
+        return problem.expected(arrays, case.dtype, counts)
+
+    (index,) = _rows(case)
+    sampled = whole = expected(index)
+    if case.periodic:
+        counts = np.bincount(np.arange(prod(case.shape[:-1])) % PERIOD)[:, None]
+        whole = expected(np.arange(counts.size * case.width).reshape(-1, case.width), counts)
+    return [
+        (k, places(index, result.kind), *(whole if result.kind == "shared" else sampled)[k])
+        for k, result in enumerate(problem.results)
+    ]
+
+
 def _thinned(places: Array, expected: Array, scale: Array | None) -> tuple[Array, Array, Any]:
     """Of a very long row: both ends, the largest term, and columns at random."""
     if (width := places.shape[1]) <= SAMPLE:
@@ -65,7 +95,8 @@ def _thinned(places: Array, expected: Array, scale: Array | None) -> tuple[Array
 def _rows(case: Case) -> list[Array]:
     """The flat places of the sampled rows."""
     inner = prod(case.shape[case.axis :][1:])
-    count = max(1, min(256, (REAL_SAMPLE if case.logits else SAMPLE) // case.width))
+    elements = SAMPLE if not case.logits else FORMULA_SAMPLE if case.problem else REAL_SAMPLE
+    count = max(2 if case.problem else 1, min(256, elements // case.width))
     outer, lane = np.divmod(_choose(prod(case.shape) // case.width, count), inner)
     return [(outer * case.width * inner + lane)[:, None] + inner * np.arange(case.width)]
 

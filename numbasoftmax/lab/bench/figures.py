@@ -110,6 +110,10 @@ def hard(cases: Cases) -> Drawing:
     return charts.dots(cases), _finding("The hard shapes run", cases)
 
 
+def formulas(cases: Cases) -> Drawing:
+    return charts.dots(cases), _finding("A few lines of NumPy run", cases)
+
+
 def throughput(cases: Cases) -> Drawing:
     """The CPU, where arithmetic counts too: into a buffer, and allocating the result."""
     groups = {
@@ -239,6 +243,8 @@ FIGURES = {
     "sequences": Plot("gpu", _packed, partial(shares, "Packed sequences run")),
     "dropout": Plot("gpu", _in("dropout"), partial(shares, "Dropout runs")),
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
+    "formulas": Plot("gpu", _in("formulas"), formulas),
+    "formulas-cpu": Plot("cpu", _in("formulas"), partial(shares, "On the CPU, formulas run")),
     "ladder": Plot("gpu", _in("ladder"), ladder.draw),
     "ladder-cpu": Plot("cpu", _in("ladder"), ladder.draw),
     "training": Plot("gpu", _in("training"), training),

@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from numbasoftmax.job import FLOATS
+from numbasoftmax.lab import examples
 from numbasoftmax.lab.bench import ladder, waiting
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.cases import Case
@@ -15,10 +16,12 @@ from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
 from numbasoftmax.lab.devices import Device, Shape
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.peers import PEERS
+from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.results import Result
 
 TYPES = ("float32", "bfloat16")
 ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
+FORMULA_ELEMENTS = 2**28  # on a GPU: some formulas only read, so they are done sooner
 CLIFF_CASES = 208
 
 
@@ -94,6 +97,24 @@ def fused(kind: str) -> list[Case]:
     return cases + [Case("cross_entropy_with_grad", shape, dtype) for shape in batches]
 
 
+def formulas(kind: str) -> list[Case]:
+    """The examples of `docs/formulas.md`."""
+    entropy, divergence = Problem(examples.entropy), Problem(examples.kl_divergence)
+    vocabularies = (32000, 151936)
+    if kind == "cpu":
+        problems = [replace(p, backward=b) for p in (entropy, divergence) for b in (False, True)]
+        return [Case.of(p, rows_of(width, kind)) for p in problems for width in (1024, 32000)]
+    work = [(entropy, width, dtype) for dtype in TYPES for width in (1024, *vocabularies)]
+    problems = [replace(entropy, backward=True), divergence]
+    problems += map(Problem, (examples.plain_softmax, examples.focal_loss, examples.sink_softmax))
+    problems += [Problem(examples.gumbel_softmax, values=(("temperature", 0.5),))]
+    work += [(problem, width, "bfloat16") for problem in problems for width in vocabularies]
+    norms = {examples.rms_norm: ("gain",), examples.layer_norm: ("gain", "shift")}
+    problems = [Problem(f, backward, norms[f]) for f in norms for backward in (False, True)]
+    work += [(problem, width, "bfloat16") for problem in problems for width in (1024, 4096, 16384)]
+    return [Case.of(p, (FORMULA_ELEMENTS // width, width), dtype) for p, width, dtype in work]
+
+
 def widths(kind: str) -> list[Case]:
     sweep = sorted([*(2**power for power in range(3, 21)), 10, 197, 50257])
     chosen = {"float32": sweep, "bfloat16": sweep, "float16": (128, 197, 4096, 50257, 131072)}
@@ -131,6 +152,7 @@ def logits(path: Path, key: str | None = None) -> Suite:
     values = read_logits(path, key)
     plain = [Case(name, values.shape, values.dtype.name, logits=path, key=key) for name in FORWARD]
     buffered = [replace(case, out=True) for case in plain]
+    plain += [replace(plain[0], operation="entropy", problem=Problem(examples.entropy))]
     return Suite("logits", lambda kind: plain + buffered if kind == "cpu" else plain)
 
 
@@ -148,6 +170,7 @@ SUITES = {
         Suite("dropout", dropout),
         Suite("sequences", sequences),
         Suite("fused", fused, run=_with_memory),
+        Suite("formulas", formulas),
         Suite("waiting", waiting.cases, _against("PyTorch", "SciPy"), waiting.run),
         Suite("widths", widths, _UNCOMPILED, default=False),
         Suite("training", training, run=_with_memory, default=False),
