@@ -1,5 +1,6 @@
 """A piece of work to time, and its inputs on a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -84,7 +85,7 @@ class Case:
     def least_bytes(self) -> int:
         """What any implementation must read and write."""
         if self.problem:
-            arrays = map(self.layout, (*self.problem.operands, *self.problem.results))
+            arrays = map(self.layout, (*self.operands, *self.results))
             return sum(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
         passes = 1 if self.operation == "logsumexp" else 2 + self.backward
         if self.autograd and self.operation != "cross_entropy":
@@ -98,6 +99,15 @@ class Case:
     def periodic(self) -> bool:
         return bool(self.problem and self.problem.backward and self.problem.shared)
 
+    @property
+    def operands(self) -> list[Operand]:
+        """What a kernel reads."""
+        return self.problem.operands if self.problem else [Operand("x", "row")]
+
+    @property
+    def results(self) -> list[Operand]:
+        return self.problem.results if self.problem else [Operand("y", "row")]
+
     def layout(self, operand: Operand) -> tuple[Shape, str]:
         return operand.shape(self.shape, self.axis), operand.dtype(self.dtype)
 
@@ -106,7 +116,7 @@ class Case:
 class Inputs:
     """A case's arrays on a device. In a backward pass, `x` is the forward result.
 
-    A problem has `operands` instead, of which `x` is the first row.
+    A problem has `operands` instead, of which `x` is the first row, and its `out` is a tuple.
     """
 
     case: Case
@@ -118,13 +128,23 @@ class Inputs:
     out: Any = None
     operands: tuple[Any, ...] = ()
 
+    @classmethod
+    def of(
+        cls, case: Case, device: Device, operands: Sequence[Any], results: Sequence[Any] = ()
+    ) -> "Inputs":
+        """From an array for each of the case's operands, and perhaps for each of its results."""
+        if not case.problem:
+            return cls(case, device, operands[0], out=results[0] if results else None)
+        x = operands[len(case.problem.dys)]
+        return cls(case, device, x, out=tuple(results) or None, operands=tuple(operands))
+
 
 def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     """The case's `number`th set of buffers, the same in every run."""
     seed = crc32(case.name.encode()) + 2 * number
-    if problem := case.problem:
-        made = [_operand(case, device, o, seed + 97 * k) for k, o in enumerate(problem.operands)]
-        return Inputs(case, device, made[len(problem.dys)], operands=tuple(made))
+    if case.problem:
+        made = [_operand(case, device, o, seed + 97 * k) for k, o in enumerate(case.operands)]
+        return Inputs.of(case, device, made)
     arrays, x = {}, _logits(case, device, seed)
     if case.lengths:
         arrays["offsets"] = device.put(offsets(case))

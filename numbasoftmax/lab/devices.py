@@ -10,60 +10,26 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import ml_dtypes
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from numbasoftmax.cpu.runtime.threads import most_threads, quotas
-
-Call = Callable[[], Any]
-Shape = tuple[int, ...]
-
-DEVIATION = 2.0  # of random logits: wide enough for a row to have a clear maximum
-
-
-class Device(Protocol):
-    """What the lab needs from a CPU or a GPU. Types are names, such as "bfloat16"."""
-
-    kind: str  # "cpu" or "gpu"
-    name: str  # the hardware, which identifies a machine's results
-
-    def active(self) -> Any:
-        """A context in which work goes to this device's stream. It frees memory at its end."""
-
-    def synchronize(self) -> None:
-        """Wait for all queued work."""
-
-    def empty(self, shape: Shape, dtype: str) -> Any:
-        """An array that holds anything."""
-
-    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
-        """An array of normal logits, made without passing through the host."""
-
-    def put(self, values: NDArray[Any]) -> Any:
-        """A copy of a host array."""
-
-    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
-        """`np.resize(values, shape)`, made without passing through the host."""
-
-    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
-        """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
-
-    def copies(self, source: Any, target: Any) -> Sequence[Call]:
-        """The ways to copy an array. The fastest is the copy limit."""
-
-    def peak_bytes(self, call: Call) -> int | None:
-        """The most memory that a call adds, its result included; None if that is unknown."""
+from numbasoftmax.lab.buffers import Call as Call
+from numbasoftmax.lab.buffers import Device as Device
+from numbasoftmax.lab.buffers import Shape as Shape
+from numbasoftmax.lab.buffers import as_numpy as as_numpy
+from numbasoftmax.lab.buffers import as_tensor as as_tensor
+from numbasoftmax.lab.buffers import noise as noise
 
 
 class NoDevice(RuntimeError):
@@ -140,30 +106,6 @@ class Cpu:
         return max(0, _high_water() - before)
 
 
-def noise(dtype: str, seed: int) -> NDArray[Any]:
-    """About a million normal logits, to be repeated: drawing 2^27 afresh would take seconds."""
-    return _normal(dtype)[seed % 4096 :][:1_048_573]  # a prime, so rows do not repeat
-
-
-def as_numpy(array: Any) -> NDArray[Any]:
-    """Any library's array on the host, with its type kept."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(array, torch.Tensor):
-        if array.dtype == torch.bfloat16:
-            return as_numpy(array.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-        array = array.detach().cpu()
-    return np.asarray(array)
-
-
-def as_tensor(array: Any) -> Any:
-    """A tensor as it is, or a NumPy array as a tensor on the same memory."""
-    import torch
-
-    if isinstance(array, np.ndarray) and array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.as_tensor(array)
-
-
 def cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -179,11 +121,6 @@ def _share_thread_count(threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
-
-
-@cache
-def _normal(dtype: str) -> NDArray[Any]:
-    return np.random.default_rng(0).normal(0, DEVIATION, 2**20 + 4096).astype(dtype)
 
 
 @numba.njit(parallel=True)

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from numbasoftmax.lab.devices import DEVIATION, Call, Device, Shape, as_numpy, as_tensor, noise
+from numbasoftmax.lab.buffers import DEVIATION, Call, Device, Shape, as_numpy, as_tensor, noise
 
 COPY_THREADS, COPY_TILE = 256, 8
 

@@ -36,6 +36,8 @@ def _torch_function(case: Case) -> Callable[..., Any]:
     from torch.nn import functional
 
     if case.problem:
+        if not case.problem.is_formula:
+            raise Skip("it is made from a formula, and the reference is a NumPy function")
         from numbasoftmax.lab.translation import translate
 
         return translate(case.problem, case.shape, case.dtype, case.axis)

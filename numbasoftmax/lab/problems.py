@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -45,6 +45,13 @@ def arithmetic(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def in_units(scale: Array, dtype: str) -> Array:
+    """For a 16-bit result, the scale whose last place is twice the error of float32 arithmetic."""
+    if dtype in RELATIVE_BOUND:
+        return scale
+    return scale * RELATIVE_BOUND["float32"] * 2.0 ** int(ml_dtypes.finfo(dtype).nmant + 2)
+
+
 @dataclass(frozen=True)
 class Problem:
     """`function` is a formula, or any NumPy function of rows, which has no `backward`.
@@ -56,6 +63,18 @@ class Problem:
     backward: bool = False
     shared: tuple[str, ...] = ()  # the rows that are one vector, as a layer's weights are
     values: tuple[tuple[str, float], ...] = ()  # numbers for row values, in place of defaults
+
+    def __post_init__(self) -> None:
+        if self.backward and not self.is_formula:
+            raise ValueError(f"only a formula has a derived gradient: ns.rowwise({self.name[:-9]})")
+        if self.shared and not set(self.shared) < set(names := [row.name for row in self.rows]):
+            raise ValueError(f"shared is {self.shared}, but must name some of {names}, not all")
+
+    def given(self, values: Mapping[str, Any]) -> "Problem":
+        """With those of these numbers that are among its row values."""
+        keywords = [p.name for p in self.parameters.values() if p.kind == p.KEYWORD_ONLY]
+        mine = dict(self.values) | {name: values[name] for name in keywords if name in values}
+        return replace(self, values=tuple(mine.items()))
 
     @property
     def name(self) -> str:
@@ -147,10 +166,7 @@ class Problem:
                 with np.errstate(invalid="ignore"):
                     right, scale = (np.sum(counts * each, 0, keepdims=True) for each in terms)
             scale = np.where(np.isfinite(scale), scale, 0)
-            if result.dtype(dtype) not in RELATIVE_BOUND:
-                # So that a unit in its last place is twice the error of the float32 arithmetic.
-                scale = scale * RELATIVE_BOUND["float32"] * 2 ** (ml_dtypes.finfo(dtype).nmant + 2)
-            expected.append((right, scale))
+            expected.append((right, in_units(scale, result.dtype(dtype))))
         return expected
 
     def _required(self) -> list[inspect.Parameter]:

@@ -9,6 +9,8 @@ from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.colours import colour
 from numbasoftmax.lab.contenders import Contender
 from numbasoftmax.lab.devices import Device
+from numbasoftmax.lab.examples import plain_softmax
+from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.results import OURS, Result
 
 SHAPES = {"gpu": (16384, 4096), "cpu": (8192, 2048)}
@@ -17,8 +19,18 @@ BACKING = {"color": "white", "pad": 0.5}  # behind a label, which may lie on the
 
 
 def cases(kind: str) -> list[Case]:
-    work = [("softmax", 1.0), ("log_softmax", 1.0), ("softmax", 0.5)][: 3 if kind == "gpu" else 1]
-    return [Case(name, SHAPES[kind], out=True, temperature=heat) for name, heat in work]
+    shape = SHAPES[kind]
+    if kind == "cpu":
+        return [Case("softmax", shape, out=True)]
+    return [
+        Case("softmax", shape, out=True),
+        Case("log_softmax", shape, out=True),
+        Case("softmax", shape, out=True, temperature=0.5),
+        Case("softmax", (2**19, 128), out=True),
+        Case("softmax", shape, "bfloat16", out=True),
+        Case.of(Problem(plain_softmax, backward=True), shape),
+        Case("dropout", shape),
+    ]
 
 
 def run(case: Case, device: Device, contenders: Sequence[Contender]) -> list[Result]:
@@ -26,7 +38,8 @@ def run(case: Case, device: Device, contenders: Sequence[Contender]) -> list[Res
 
     work = device.kind, case.operation, case.temperature
     rungs = [r for r in RUNGS.values() if (r.device, r.operation, r.temperature) == work]
-    return contest(case, device, [*(rung.contender(case.operation) for rung in rungs), *contenders])
+    entries = [rung.contender(case.family) for rung in rungs if not rung.refusal(case)]
+    return contest(case, device, [*entries, *contenders])
 
 
 def shade(name: str) -> str:

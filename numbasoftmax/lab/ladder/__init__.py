@@ -1,11 +1,11 @@
 """The ladder: short kernels that each add one idea. Tests, benchmark and plots all read `RUNGS`."""
 
-from numbasoftmax.lab.ladder import cpu, gpu
+from numbasoftmax.lab.ladder import cpu, gpu, plain
 from numbasoftmax.lab.workbench.variant import Variant
 
 RUNGS: dict[str, Variant] = {
     name: rung
-    for module in (gpu, cpu)
+    for module in (gpu, plain, cpu)
     for name, rung in vars(module).items()
     if isinstance(rung, Variant)
 }

@@ -10,7 +10,7 @@ from numbasoftmax.lab.ladder import lanes
 from numbasoftmax.lab.workbench.variant import Matrix
 
 
-@lab.function
+@lab.function(dtype="float32", only_rows=True)
 @njit
 def plain_loop(x: Matrix, y: Matrix) -> None:
     """The textbook's three passes, one element at a time, on one core."""
@@ -25,7 +25,7 @@ def plain_loop(x: Matrix, y: Matrix) -> None:
             y[row, column] *= float32(1 / total)
 
 
-@lab.function
+@lab.function(dtype="float32", only_rows=True)
 @njit(parallel=True)
 def parallel_loop(x: Matrix, y: Matrix) -> None:
     """`prange` shares the rows out among the cores."""
@@ -40,7 +40,7 @@ def parallel_loop(x: Matrix, y: Matrix) -> None:
             y[row, column] *= float32(1 / total)
 
 
-@lab.function
+@lab.function(dtype="float32", only_rows=True)
 @njit(parallel=True)
 def explicit_vectors(x: Matrix, y: Matrix) -> None:
     """Sixteen elements at a time, with a polynomial in place of the call to `exp`."""

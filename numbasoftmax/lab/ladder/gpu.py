@@ -101,7 +101,7 @@ def online(x: Matrix, y: Matrix, threads: int = 256) -> None:
         y[row, column] = math.exp(x[row, column] - peak) * scale
 
 
-@lab.kernel
+@lab.kernel(dtype="float32")
 def vector_loads(x: Matrix, y: Matrix, threads: int = 256) -> None:
     """Each load and store moves 16 bytes, so four times the data is in flight."""
     row, first, columns = cuda.blockIdx.x, 4 * cuda.threadIdx.x, x.shape[1]
@@ -119,7 +119,7 @@ def vector_loads(x: Matrix, y: Matrix, threads: int = 256) -> None:
         store4(y, row, column, (a * scale, b * scale, c * scale, d * scale))
 
 
-@lab.kernel(widest=lambda threads, tile: threads * tile)
+@lab.kernel(dtype="float32", widest=lambda threads, tile: threads * tile)
 def register_tile(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> None:
     """The row stays in registers: one read, and one exponential an element."""
     values = cuda.local.array(tile, float32)
@@ -134,7 +134,7 @@ def register_tile(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> N
     store_tile(y, cuda.blockIdx.x, values)
 
 
-@lab.kernel(operation="log_softmax", widest=lambda threads, tile: threads * tile)
+@lab.kernel(operation="log_softmax", dtype="float32", widest=lambda threads, tile: threads * tile)
 def log_recomputed(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> None:
     """Log-softmax as the logarithm of each probability, which it forms again."""
     values = cuda.local.array(tile, float32)
@@ -148,7 +148,7 @@ def log_recomputed(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> 
     store_tile(y, cuda.blockIdx.x, values)
 
 
-@lab.kernel(operation="log_softmax", widest=lambda threads, tile: threads * tile)
+@lab.kernel(operation="log_softmax", dtype="float32", widest=lambda threads, tile: threads * tile)
 def log_direct(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> None:
     """Log-softmax straight from the logits: one logarithm a row, and no probabilities."""
     values = cuda.local.array(tile, float32)
@@ -162,7 +162,7 @@ def log_direct(x: Matrix, y: Matrix, threads: int = 256, tile: int = 16) -> None
     store_tile(y, cuda.blockIdx.x, values)
 
 
-@lab.kernel(then=register_tile)
+@lab.kernel(dtype="float32", then=register_tile)
 def temperature_pass(x: Matrix, y: Matrix, threads: int = 256, temperature: float = 0.5) -> None:
     """Temperature as a pass of its own, as in `softmax(x / t)`: twice the memory traffic."""
     row, heat = cuda.blockIdx.x, float32(1 / temperature)
@@ -171,7 +171,7 @@ def temperature_pass(x: Matrix, y: Matrix, threads: int = 256, temperature: floa
         store4(y, row, column, (a * heat, b * heat, c * heat, d * heat))
 
 
-@lab.kernel(widest=lambda threads, tile: threads * tile)
+@lab.kernel(dtype="float32", widest=lambda threads, tile: threads * tile)
 def temperature_fused(
     x: Matrix, y: Matrix, threads: int = 256, tile: int = 16, temperature: float = 0.5
 ) -> None:

@@ -19,6 +19,8 @@ def store(array: Any, index: int, inside: bool, four: Any) -> None:
 
 
 def _vector(array: Any, index: int) -> Any:
+    if array.dtype != np.float32:
+        raise TypeError(f"this moves four float32 values, and the array holds {array.dtype}")
     if index % 4 or not 0 <= index <= array.size - 4:
         raise IndexError(f"element {index} starts no aligned vector within {array.size} elements")
     return array.reshape(-1)[index : index + 4]

@@ -1,24 +1,25 @@
-"""Checks a variant against float64 on awkward inputs, between guard zones."""
+"""Which trials a variant gets, and a report of what failed and of what was not tried."""
 
-import re
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from itertools import combinations
+from math import inf, prod
+from typing import Any
 
 import numpy as np
 
-from numbasoftmax import accuracy, reference
 from numbasoftmax.gpu.planning.plan import STRATEGIES
+from numbasoftmax.job import FLOATS, ITEMSIZE
 from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.cases import Case, Inputs, make_inputs
-from numbasoftmax.lab.contenders import FORWARD, Skip
+from numbasoftmax.lab.cases import Case, make_inputs
+from numbasoftmax.lab.contenders import FORWARD
 from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.samples import Sample
-from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.lookup import resolve
+from numbasoftmax.lab.workbench.lookup import case_for, resolve
+from numbasoftmax.lab.workbench.mistakes import describe
+from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for
 from numbasoftmax.lab.workbench.variant import (
     Function,
     Library,
@@ -27,32 +28,13 @@ from numbasoftmax.lab.workbench.variant import (
     card,
     has_gpu,
     is_refusal,
-    timed,
+    problem_of,
+    type_names,
 )
 
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
-MOST_SIMULATED = 2**14  # columns: a simulated thread is a Python function
-GUARD, SENTINEL = 2**14, np.float32(-12345)  # elements on each side of an array, and their value
-
-# Each changes a row of ordinary logits.
-KINDS: dict[str, Callable[[Any], Any]] = {
-    "ordinary logits": lambda row: row,
-    "logits with -inf": lambda row: np.where(np.arange(row.size, 0, -1) % 3 == 1, row, -np.inf),
-    "logits with one far ahead": lambda row: row + 20 * (np.arange(row.size) == row.size // 2),
-    "logits near +10,000": lambda row: row + 1e4,
-    "logits near -10,000": lambda row: row - 1e4,
-}
-
-
-class Trial(NamedTuple):
-    rows: int
-    columns: int
-    kinds: tuple[str, ...] = tuple(KINDS)  # of the rows, in turn
-
-    def logits(self) -> Any:
-        x = np.random.default_rng(0).normal(0, 2, (self.columns, self.rows)).T
-        kinds = np.resize(self.kinds, self.rows)
-        return np.array([KINDS[kind](row) for kind, row in zip(kinds, x, strict=True)], "float32")
+# Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
+QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,163 +45,224 @@ class Report:
     summary: str
     fault: str = ""
     shape: tuple[int, ...] | None = None
+    untried: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return not self.fault
 
+    @property
+    def details(self) -> str:
+        return "\n".join([self.fault, *(f"Not tried: {each}." for each in self.untried)]).strip()
+
     def __repr__(self) -> str:
-        return f"{self.name} {self.summary}\n{self.fault}".strip()
+        return f"{self.name} {self.summary}\n{self.details}".strip()
 
     def _repr_html_(self) -> str:
         mark, colour = ("✓", "#009e73") if self else ("✗", "#d55e00")
-        fault = f"<pre>{escape(self.fault)}</pre>" * (not self)
+        details = f'<pre style="white-space: pre-wrap">{escape(self.details)}</pre>'
         return (
-            f'<div style="border-left: 4px solid {colour}; padding: 4px 10px">'
-            f"{mark} <b>{escape(self.name)}</b> {escape(self.summary)}{fault}</div>"
+            f'<div style="border-left: 4px solid {colour}; padding: 4px 10px">{mark} '
+            f"<b>{escape(self.name)}</b> {escape(self.summary)}{details * bool(self.details)}</div>"
         )
 
 
-class _Unsupported(Exception):
-    """The simulator lacks something that the kernel uses."""
+def check(
+    variant: Any, *, columns: int | None = None, reference: Any = None, dtype: Any = None
+) -> Report:
+    """Check a variant on odd widths, its own edges, -inf and large values; also at `columns`.
 
-
-def check(variant: Any, *, columns: int | None = None) -> Report:
-    """Check a variant on odd widths, -inf and large values, and also at `columns` if given.
-
-    GPU code runs on the simulator first, where a stray write cannot end the session.
+    A formula's gradient is checked too. `reference` is a formula, its `backward`, or a NumPy
+    function of rows. GPU code runs on the simulator first, where a stray write does no harm.
     """
     if columns is not None and (not isinstance(columns, int) or columns < 1):
         raise ValueError(f"columns is {columns!r}, but must be a positive integer")
-    return examine(resolve(variant), WIDTHS, columns)
+    chosen = held = resolve(variant)
+    if reference is not None:
+        problem = problem_of(reference, chosen.problem.shared if chosen.problem else ())
+        held = replace(chosen, problem=problem, operation=problem.name)
+        chosen = chosen if isinstance(chosen, Library) and chosen.operation else held
+    types = type_names(dtype) or chosen.dtypes or ("float32",)
+    works = [case_for([held], (1, 1), name) for name in types]
+    if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
+        passes = [replace(works[0].problem or held.problem, backward=b) for b in (False, True)]
+        works = [Case.of(problem, (1, 1), name) for name in types for problem in passes]
+    report = examine(chosen, works, columns, patient=True)
+    others = [name for name in chosen.dtypes or FLOATS if name not in types]
+    if report and others:
+        return replace(report, untried=(*report.untried, f"{', '.join(others)}; give dtype="))
+    return report
 
 
-def examine(variant: Variant, widths: tuple[int, ...], columns: int | None) -> Report:
-    if variant.operation not in (None, *FORWARD):
-        return screen(variant, Case(timed(variant.operation), (3, 1027)))
-    if fault := _compile(variant, columns or WIDTHS[-1]):
-        return Report(variant.name, "does not compile.", fault)
+def examine(
+    variant: Variant,
+    works: Sequence[Case],
+    columns: int | None,
+    *,
+    brief: bool = False,
+    patient: bool = False,
+) -> Report:
+    """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
+    name, plain = variant.name, works[0].problem or works[0].operation in FORWARD
+    if isinstance(variant, Library) and not plain:
+        return screen(variant, works, columns)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
-        return Report(variant.name, "was not checked.", "It needs a GPU.")
-    places: list[str] = []
-    shapes: set[Any] = set()
-    for form, device, trials in _schedule(variant, widths, columns):
-        try:
+        return Report(name, "was not checked.", "It needs a GPU.")
+    most = MOST_SIMULATED if patient and not has_gpu() else QUICKLY_SIMULATED
+    shapes: dict[tuple[int, int], None] = {}
+    places: dict[str, None] = {}
+    unjudged: dict[str, None] = {}
+    missed: dict[str, set[int]] = {}
+    for work in works:
+        if reason := variant.refusal(replace(work, shape=(1, 1))):
+            return Report(name, "was not checked.", f"{reason[0].upper()}{reason[1:]}.")
+        if fault := _compile(variant, work, columns or WIDTHS[-1]):
+            return Report(name, "does not compile.", fault)
+        own = [] if brief else edges(variant, work.dtype)
+        usual = [] if brief else list(WIDTHS)
+        for form, device, trials in _schedule(variant, work, usual, own, columns, patient):
             for trial in trials:
-                if _fault(form, device, trial, shapes):
-                    return _smallest(form, device, trial)
-            places += [device.name] * bool(trials and device.name not in places)
-        except _Unsupported as error:
-            if not has_gpu():
-                return Report(variant.name, "needs a GPU: the simulator cannot run it.", str(error))
+                if trial.columns > (most if device.kind == "simulator" else MOST_COLUMNS):
+                    outcome = Outcome("skipped", f"that is too wide for a check on {device.name}")
+                else:
+                    outcome = attempt(form, work, device, trial)
+                if outcome.fails:
+                    return _smallest(form, work, device, trial, outcome)
+                if outcome.status == "unsupported":
+                    if not has_gpu():
+                        return Report(
+                            name, "needs a GPU: the simulator cannot run it.", outcome.text
+                        )
+                    break
+                if outcome.status == "skipped":
+                    missed.setdefault(outcome.text, set()).add(trial.columns)
+                else:
+                    shapes[trial[:2]] = places[device.name] = None
+                    unjudged |= dict.fromkeys(outcome.unjudged)
+    untried = _untried(missed, {width for _, width in shapes}, unjudged)
     if not shapes:
-        return Report(variant.name, "was not checked.", "It takes none of the shapes.")
-    summary = f"is right on {len(shapes)} shapes, with -inf and large values"
-    return Report(variant.name, f"{summary}, on {' and '.join(places)}.")
+        return Report(name, "was not checked.", "No shape could be tried.", untried=untried)
+    if not has_gpu() and Simulator().name in places:
+        untried += ("a real GPU, since there is none here",)
+    gradient = ", and so is its gradient," * (len({work.backward for work in works}) > 1)
+    types = " and ".join(dict.fromkeys(work.dtype for work in works))
+    summary = f"is right{gradient} on {len(shapes)} shapes of {types}, up to "
+    summary += f"{max(width for _, width in shapes):,} columns, with -inf and large values"
+    return Report(name, f"{summary}, on {' and '.join(places)}.", untried=untried)
 
 
-def screen(variant: Variant, case: Case) -> Report:
-    """The library's other operations: one small case on the simulator."""
-    if case.operation.startswith("sequence"):
-        case = replace(case, shape=(5000,), axis=0, lengths="1-40")
-    inputs = make_inputs(case, Simulator())
-    try:
-        fault = Sample(inputs).fault(variant.bind(inputs)(), strict=True)
-    except Exception as error:
-        fault = _describe(error)
-    summary = f"is {'wrong' if fault else 'right'} on {case.name}, on the simulator."
-    return Report(variant.name, summary, fault or "", case.shape if fault else None)
+def edges(variant: Variant, dtype: str) -> list[int]:
+    """The widths at which a variant's own settings make it change course, and one to each side."""
+    settings = variant.settings
+    if isinstance(variant, Library):
+        sizes = [settings[name] for name in ("threads", "vectors", "blocks") if settings[name]]
+        marks = {16 // ITEMSIZE[dtype] * prod(sizes[: k + 1]) for k in range(len(sizes))}
+    else:
+        sizes = [v for k, v in settings.items() if type(v) is int and k not in ("rows", "seed")]
+        groups = (*combinations(sizes, 1), *combinations(sizes, 2), sizes)
+        marks = {prod(group) for group in groups if group}
+    marks |= {int(variant.widest)} if variant.widest < inf else set()
+    around = {mark + step for mark in marks for step in (-1, 0, 1)}
+    return sorted(width for width in around if 1 <= width <= variant.widest)
 
 
-def _compile(variant: Variant, columns: int) -> str:
+def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Report:
+    """The library's other operations: one small case of each type, on the simulator."""
+    width = min(columns or 1027, QUICKLY_SIMULATED)
+    for work in works:
+        case = Case(work.operation, (3, width), work.dtype)
+        if case.operation.startswith("sequence"):
+            case = replace(case, shape=(5000,), axis=0, lengths="1-40")
+        inputs, where = make_inputs(case, Simulator()), f"on {case.name}, on the simulator."
+        try:
+            fault = Sample(inputs).fault(variant.bind(inputs)(), strict=True)
+        except Exception as error:
+            return Report(variant.name, f"raised an error {where}", describe(error, variant.parts))
+        if fault:
+            return Report(variant.name, f"is wrong {where}", fault, case.shape)
+    asked = [f"{columns:,} columns"] if columns and columns != case.width else []
+    untried = (*asked, "other shapes, special values and a real GPU")
+    return Report(variant.name, f"is right {where}", untried=untried)
+
+
+def _compile(variant: Variant, work: Case, columns: int) -> str:
     """The simulator takes any Python, so only the compiler can say what a GPU will refuse."""
     edited = isinstance(variant, Library) and variant.edits and not has_gpu()
-    if not (isinstance(variant, Kernel) or edited) or not find_spec("numba_cuda"):
+    if not (variant.is_plain_kernel or edited) or not find_spec("numba_cuda"):
         return ""
     try:
-        case = Case(variant.operation or "softmax", (SHAPES["gpu"][0], columns))
-        for code in variant.code(case, card()):
+        for code in variant.code(replace(work, shape=(SHAPES["gpu"][0], columns)), card()):
             code.link("cubin")
     except Exception as error:
-        return "" if is_refusal(error) else _describe(error)
+        return "" if is_refusal(error) else describe(error, variant.parts)
     return ""
 
 
 def _schedule(
-    variant: Variant, widths: tuple[int, ...], columns: int | None
+    variant: Variant,
+    work: Case,
+    usual: list[int],
+    own: list[int],
+    columns: int | None,
+    patient: bool,
 ) -> Iterator[tuple[Variant, Device, list[Trial]]]:
-    asked = [Trial(len(KINDS), columns)] if columns and columns not in widths else []
-    trials = [Trial(len(KINDS), width) for width in widths] + asked
-    spare = [Trial(variant.settings.get("rows", 1) + len(KINDS), 7)]  # a block is left part full
-    tall = [Trial(1031, 132)] if widths else []
+    kinds = kinds_for(work)
+    inputs = sum(row.kind == "row" for row in work.problem.rows) if work.problem else 1
+    height, block = len(kinds) * inputs, variant.settings.get("rows", 1)
+    asked = [columns] if columns else []
+
+    def at(*widths: int) -> list[Trial]:
+        return [Trial(height, width, kinds) for width in dict.fromkeys(widths)]
+
+    trials, narrow = at(*usual, *own, *asked), int(min(7, variant.widest))
+    # Blocks that are left part full, and one that is just filled.
+    trials += [Trial(rows, narrow, kinds) for rows in dict.fromkeys((block + height, block, 1))]
+    tall = [Trial(1031, int(min(132, variant.widest)), kinds)] if usual else []
     if isinstance(variant, Function):
         yield variant, open_device(variant.device or "cpu"), trials + tall
         return
-    yield variant, Simulator(), [t for t in trials + spare if t.columns <= MOST_SIMULATED]
+    yield variant, Simulator(), trials
     if isinstance(variant, Library):
-        if widths and not any(variant.settings.values()):
-            few = [Trial(len(KINDS), 7), Trial(len(KINDS), 1027)]
+        if usual and not any(variant.settings.values()):
             for strategy in STRATEGIES:  # small shapes reach few of them unforced
-                yield variant.tuned(strategy=strategy), Simulator(), few
-        trials, spare, tall = [Trial(len(KINDS), columns or WIDTHS[-1])], [], []  # one compile
+                yield variant.tuned(strategy=strategy), Simulator(), at(7, 1027)
+        if patient and variant.problem and not variant.device:
+            yield variant, open_device("cpu"), at(1027, *asked)
+        # Each width may be a kernel to compile.
+        too_wide = [width for width in own if width > QUICKLY_SIMULATED]
+        trials, tall = at(*too_wide, columns or WIDTHS[-1]), []
     if has_gpu():
-        yield variant, open_device(), trials + spare + tall
+        yield variant, open_device(), trials + tall
 
 
-def _fault(variant: Variant, device: Device, trial: Trial, ran: set[Any]) -> str:
-    """What is wrong, or "". A shape that the variant takes is added to `ran`."""
-    x, operation = trial.logits(), variant.operation or "softmax"
-    starts = np.pad(x.reshape(-1), GUARD, constant_values=np.nan), np.full(x.size, np.nan, x.dtype)
-    before = starts[0], np.pad(starts[1], GUARD, constant_values=SENTINEL)
-    try:
-        with device.active():
-            buffers = [device.put(values) for values in before]
-            source, target = (buffer[GUARD:-GUARD].reshape(x.shape) for buffer in buffers)
-            case = Case(operation, x.shape, out=True)
-            result = variant.bind(Inputs(case, device, source, out=target))()
-            if (shape := getattr(result, "shape", None)) != x.shape:
-                return f"It returned {'no array' if shape is None else f'the shape {shape}'}."
-            got = device.gather(result, np.arange(x.size).reshape(x.shape))
-            after = [device.gather(b, np.arange(x.size + 2 * GUARD)[None])[0] for b in buffers]
-    except Skip:
-        return ""
-    except Exception as error:
-        lacking = isinstance(error, AttributeError | NotImplementedError)
-        if lacking and isinstance(variant, Kernel) and device.kind == "simulator":
-            raise _Unsupported(_describe(error)) from None
-        return _describe(error)
-    ran.add(x.shape)
-    after[1][GUARD:-GUARD] = starts[1]
-    for name, old, new in zip("xy", before, after, strict=True):
-        if (changed := np.flatnonzero(old.view("uint32") != new.view("uint32"))).size:
-            return _stray(name, changed[0] - GUARD, x.shape)
-    expected = getattr(reference, operation)(x, temperature=variant.temperature)
-    loose = operation == "log_softmax" and not isinstance(variant, Library)
-    scale = 1.0 if loose else None  # near 0, only the library promises a relative bound
-    if found := accuracy.mismatch(got.astype("float32"), expected, scale=scale):
-        hint = "\nA NaN may also be an element that was never written, or a read out of bounds."
-        return f"{found}{hint * bool(np.isnan(found.got))}"
-    return ""
+def _untried(
+    missed: dict[str, set[int]], tried: set[int], unjudged: Iterable[str]
+) -> tuple[str, ...]:
+    lines = []
+    for reason, widths in missed.items():
+        if left := [f"{width:,}" for width in sorted(widths - tried)]:
+            listed = " and ".join(filter(None, [", ".join(left[:-1]), left[-1]]))
+            lines.append(f"{listed} columns: {reason}")
+    if unjudged:
+        lines.append(f"rows in which the reference is NaN or overflows, of {'; '.join(unjudged)}")
+    return tuple(lines)
 
 
-def _stray(name: str, place: int, shape: tuple[int, ...]) -> str:
-    if 0 <= place < shape[0] * shape[1]:
-        return f"It changed its input, at x{list(divmod(int(place), shape[1]))}."
-    side = "before the start" if place < 0 else "past the end"
-    distance = -place if place < 0 else place - shape[0] * shape[1] + 1
-    return f"It wrote out of bounds, {distance} element(s) {side} of {name}."
-
-
-def _smallest(variant: Variant, device: Device, trial: Trial) -> Report:
+def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first: Outcome) -> Report:
     """Try one kind of row, then fewer rows, then fewer columns."""
+    if first.status == "misspelt":
+        return Report(variant.name, "cannot run.", first.text)
 
     def fails(smaller: Trial) -> str:
-        return _fault(variant, device, smaller, set())
+        outcome = attempt(variant, work, device, smaller)
+        return outcome.text if outcome.status == first.status else ""
 
-    fault = fails(trial) or "It failed once and then passed: threads may be racing."
+    fault = first.text
     if "CUDA" in fault and device.kind == "gpu":
         fault += "\nThe GPU may now refuse all work until the notebook's kernel is restarted."
+    elif not fails(trial):
+        fault += "\nIt failed once and then passed: threads may be racing."
     else:
-        alone = (trial._replace(kinds=(kind,)) for kind in KINDS)
+        alone = (trial._replace(kinds=(kind,)) for kind in trial.kinds)
         trial = next(filter(fails, alone), trial)
         for axis in ("rows", "columns"):
             passing = 0
@@ -231,22 +274,11 @@ def _smallest(variant: Variant, device: Device, trial: Trial) -> Report:
                     passing = middle[axis]
         fault = fails(trial) or fault
     if trial.rows * trial.columns <= 8:
-        fault += f"\nx = {np.array2string(trial.logits(), separator=', ')}"
+        for operand, values in zip(work.operands, trial.operands(work), strict=True):
+            fault += f"\n{operand.name} = {np.array2string(values, separator=', ')}"
     kinds = trial.kinds[0] if len(trial.kinds) == 1 else "mixed logits"
-    summary = f"is wrong on {device.name}. Smallest failing shape: {trial[:2]}, on {kinds}."
+    summary = "is wrong" if first.status == "wrong" else "raised an error"
+    summary += f" on {device.name}{', in the gradient' * work.backward}"
+    summary += f", in {work.dtype}" * (work.dtype != "float32")
+    summary += f". Smallest failing shape: {trial[:2]}, on {kinds}."
     return Report(variant.name, summary, fault, trial[:2])
-
-
-def _describe(error: Exception) -> str:
-    """The error, and the last line of the user's that it passed through."""
-    text = "\n".join([f"{type(error).__name__}: {error}".strip(), *getattr(error, "__notes__", ())])
-    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Numba colours its errors
-    frames = zip(traceback.walk_tb(error.__traceback__), _lines(error), strict=True)
-    for (frame, _), line in reversed(list(frames)):
-        if not str(frame.f_globals.get("__name__")).startswith(("numba", "numpy", "contextlib")):
-            return f"{text}\nin {frame.f_code.co_name}: {line}"
-    return text
-
-
-def _lines(error: Exception) -> list[str | None]:
-    return [entry.line for entry in traceback.extract_tb(error.__traceback__)]

@@ -8,7 +8,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.bench.contest import contest
@@ -18,13 +17,16 @@ from numbasoftmax.lab.contenders import FORWARD
 from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.results import COPY, Result
-from numbasoftmax.lab.workbench.checking import WIDTHS, examine
+from numbasoftmax.lab.results import Result
+from numbasoftmax.lab.workbench.checking import examine
 from numbasoftmax.lab.workbench.display import Table, titled
+from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.lookup import Peer, case_for, resolve_all
-from numbasoftmax.lab.workbench.variant import Function, Library, Variant, has_gpu
+from numbasoftmax.lab.workbench.stored import nearest, stored
+from numbasoftmax.lab.workbench.variant import Function, Library, Variant, card, has_gpu
 
 LEAST_GAP = 0.02  # closer times can swap places from one run to the next, however steady each is
+FACTS = ("registers", "spilled bytes", "occupancy", "loads")  # shown where a time is missing
 
 
 def compare(
@@ -33,12 +35,14 @@ def compare(
     dtype: str = "float32",
     steps: bool = False,
     device: str | None = None,
+    backward: bool = False,
     **options: Any,
 ) -> Table:
-    """Check and time variants, callables and peers. Speedups are over the first.
+    """Check and time variants, formulas, callables and peers. Speedups are over the first.
 
-    With `steps`, each is over the one before. The options are fields of `cases.Case`, such as
-    `operation`, `axis` and `causal`. With no GPU, GPU variants show their recorded times.
+    With `steps`, each is over the one before. The options are `operation`, `axis`, `causal` and
+    `lengths`; or for a formula `axis`, numbers for its row values, and `shared`, the rows that are
+    one vector. With no GPU, GPU variants show their recorded times, or else what they compile to.
     """
     chosen = resolve_all(variants, peers=True)
     kinds = {variant.device for variant in chosen} | {device}
@@ -49,46 +53,55 @@ def compare(
     chosen = [replace(variant, device=kind) if variant in bare else variant for variant in chosen]
     if kind not in SHAPES:
         raise ValueError(f"device is {kind!r}, but must be 'cpu' or 'gpu'")
-    case = buffered(case_for(chosen, shape or SHAPES[kind], dtype, **options))
-    faults = {v.name: fault for v in chosen if (fault := verdict(v, case, WIDTHS))}
+    case = buffered(case_for(chosen, shape or SHAPES[kind], dtype, backward=backward, **options))
+    faults = {v.name: f"skipped: {why}" for v in chosen if (why := v.refusal(case))}
+    faults |= {
+        v.name: fault for v in chosen if v.name not in faults and (fault := verdict(v, case))
+    }
     right = [variant for variant in chosen if variant.name not in faults]
     if kind == "gpu" and not has_gpu():
-        rows = _recorded(case, right)
+        rows = stored(case, right)
         where = f"Recorded on {rows[0].hardware}; no GPU here" if rows else "No GPU here"
-        absent = "no time is recorded: it needs a GPU"
+        untimed = [v for v in right if v.name not in {row.contender for row in rows}]
+        others = {variant.name: _without_a_time(variant, case) for variant in untimed}
+        where += "; compiled for an H100" * any(len(line) > 1 for line in others.values())
     else:
         rows = time(case, open_device(kind), right)
-        where, absent = f"Measured on {open_device(kind).name}", "does not run this case"
-    names = [variant.name for variant in chosen]
-    lines = _lines(names, Comparison(tuple(rows)), faults, absent, steps)
+        where = f"Measured on {open_device(kind).name}"
+        others = {variant.name: {"verdict": "does not run this case"} for variant in right}
+    others |= {name: {"verdict": fault} for name, fault in faults.items()}
+    lines = _lines([variant.name for variant in chosen], Comparison(tuple(rows)), others, steps)
     title = case.name.removesuffix(" out")
     table = Table.of(lines, f"{title}. {where}.")
+    table["verdict"] = table.pop("verdict")
     table.figure = _plot(table, title, where)
     return table
 
 
 def buffered(case: Case) -> Case:
     """Kernels write into `y`, so the others get a buffer too."""
-    return replace(case, out=case.operation in FORWARD and not (case.causal or case.autograd))
+    return replace(case, out=case.family in FORWARD and not (case.causal or case.autograd))
 
 
-def verdict(variant: Variant, case: Case, widths: tuple[int, ...]) -> str:
+def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
     """Why a variant may not be timed, or "". Timing checks a sample of every result again."""
     trusted = isinstance(variant, Library) and not variant.edits
     if trusted or isinstance(variant, Peer) or variant in RUNGS.values():
         return ""
-    plain = case.operation in FORWARD and case.axis == -1 and not case.causal
-    if isinstance(variant, Function) and not plain:
-        return ""
-    report = examine(replace(variant, operation=case.operation), widths, case.width)
-    return "" if report else " ".join(repr(report).removeprefix(variant.name).split())[:240]
+    work = Case(case.operation, (1, 1), case.dtype, problem=case.problem)
+    if isinstance(variant, Function):
+        if not (case.problem or case.operation in FORWARD) or case.axis != -1 or case.causal:
+            return ""
+        work = work if variant.dtypes else replace(work, dtype="float32")
+    report = examine(variant, [work], case.width, brief=brief)
+    return "" if report else " ".join(f"{report.summary} {report.fault}".split())
 
 
 def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result]:
     contenders = []
     for variant in variants:
         if not isinstance(variant, Peer):
-            contenders.append(variant.contender(case.operation))
+            contenders.append(variant.contender(case.family))
         else:
             contenders += [peer for peer in PEERS if peer.name == variant.name]
     with device.active(), warnings.catch_warnings():
@@ -96,19 +109,22 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
         return contest(case, device, contenders)
 
 
-def _recorded(case: Case, variants: Sequence[Variant]) -> list[Result]:
-    """From the card with the most of them. A user's variant never borrows its namesake's time."""
-    known = [v for v in variants if v.device is None or v in RUNGS.values()]
-    names = {COPY, *(variant.name for variant in known)}
-    for stored in (case, replace(case, out=False)):
-        rows = [r for r in results.read_folder(results.recorded()) if r.case == stored.name]
-        if rows := [row for row in rows if row.device == "gpu" and row.contender in names]:
-            return max(results.by_case(rows).values(), key=len)
-    return []
+def _without_a_time(variant: Variant, case: Case) -> dict[str, Any]:
+    """What can be learnt with no GPU: its machine code, and the nearest time that is recorded."""
+    line: dict[str, Any] = {}
+    if not isinstance(variant, Peer | Function):
+        try:
+            found = facts(variant.code(case, card())[0], card())
+            line = {name: found[name] for name in FACTS}
+        except ValueError as error:  # the planner refuses its settings
+            return {"verdict": f"skipped: {error}"}
+        except ImportError:  # no compiler is installed
+            pass
+    return line | {"verdict": f"its time needs a GPU. {nearest(case, variant)}".strip()}
 
 
 def _lines(
-    names: Sequence[str], times: Comparison, faults: dict[str, str], absent: str, steps: bool
+    names: Sequence[str], times: Comparison, others: dict[str, dict[str, Any]], steps: bool
 ) -> dict[str, dict[str, Any]]:
     lines, base = {}, None
     for name in names:
@@ -123,7 +139,7 @@ def _lines(
         elif row:
             line["verdict"] = f"{row.status}: {row.note}"
         else:
-            line["verdict"] = faults.get(name, absent)
+            line |= others[name]
         lines[name] = line
     return lines
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,8 +16,10 @@ from typing import Any
 from numbasoftmax.gpu.planning.plan import Card
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.workbench.display import Table, Text
+from numbasoftmax.lab.workbench.forking import source
 from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
-from numbasoftmax.lab.workbench.variant import Code, Variant, card
+from numbasoftmax.lab.workbench.mistakes import explained
+from numbasoftmax.lab.workbench.variant import Code, Library, Variant, card, type_names
 
 # The warps, blocks and KiB of shared memory that a multiprocessor holds. All have 64K registers.
 _LIMITS = {(7, 5): (32, 16, 64), (8, 0): (64, 32, 164), (8, 6): (48, 16, 100)}
@@ -31,15 +34,19 @@ def inspect(
     shape: tuple[int, ...] = SHAPES["gpu"],
     dtype: str = "float32",
     architecture: str | None = None,
+    backward: bool = False,
+    shared: Any = (),
 ) -> Any:
     """A table of registers, spills, occupancy and instructions; or, to `show`, "ptx" or "sass".
 
     The library picks its kernel by `shape` and `dtype`. `architecture` is one such as "sm_80".
+    `backward` and `shared` are as in `compare`.
     """
     chosen, target = resolve_all(variants), card(architecture)
     launches = {}
     for variant in chosen:
-        for place, code in enumerate(_code(variant, chosen, shape, dtype, target)):
+        codes = _code(variant, chosen, shape, dtype, target, backward=backward, shared=shared)
+        for place, code in enumerate(codes):
             launches[variant.name + f", launch {place + 1}" * bool(place)] = code
     if show:
         return Text.of("\n".join(_listing(code, show) for code in launches.values()), "text")
@@ -58,13 +65,11 @@ def diff(
     architecture: str | None = None,
 ) -> Text:
     """How two variants differ in their "source", "ptx" or "sass", with registers unnumbered."""
-    from numbasoftmax.lab.workbench.forking import source
-
     pair = resolve_all((first, second))
 
     def lines(variant: Variant) -> list[str]:
         if show == "source":
-            return source(variant).splitlines()
+            return source(_shown(variant)).splitlines()
         codes = _code(variant, pair, shape, dtype, card(architecture))
         text = "\n".join(_listing(code, show) for code in codes)
         text = re.sub(r"(%[a-z]+|\bU?[RP]|\$L__BB|\.L_x_)[\d_]+", r"\1", text)
@@ -105,10 +110,32 @@ def occupancy(threads: int, registers: int, shared: int, capability: tuple[int, 
     return min(blocks, most_blocks, kibibytes * 1024 // max(shared, 1)) * warps / most_warps
 
 
-def _code(variant: Variant, among: list[Variant], shape: Any, dtype: str, on: Card) -> list[Code]:
-    """The library does the operation of the variants beside it."""
-    operation = variant.operation or next((v.operation for v in among if v.operation), None)
-    return variant.code(case_for([variant], shape, dtype, operation=operation), on)
+def _shown(variant: Variant) -> Any:
+    """What `source` takes: an unedited formula as itself."""
+    if not (isinstance(variant, Library) and variant.problem and not variant.edits):
+        return variant
+    formula = variant.problem.function
+    return formula.backward if variant.problem.backward else formula
+
+
+def _code(
+    variant: Variant, among: list[Variant], shape: Any, dtype: str, on: Card, **options: Any
+) -> list[Code]:
+    """The library does the operation of the variants beside it. A kernel keeps to its own types."""
+    leader = variant if variant.operation else next((v for v in among if v.operation), variant)
+    if variant.dtypes and not set(type_names(dtype)) <= set(variant.dtypes):
+        dtype = variant.dtypes[0]
+    held = [variant, leader] if leader.problem else [variant]
+    operation = None if leader.problem else leader.operation
+    case = case_for(held, shape, dtype, operation=operation, **options)
+    if isinstance(variant, Library) and (reason := variant.refusal(case)):
+        raise ValueError(f"{variant.name} has no code for {case.operation}: {reason}")
+
+    def link(code: Code, output: str) -> bytes:
+        with explained(variant.parts):
+            return code.link(output)
+
+    return [code._replace(link=partial(link, code)) for code in variant.code(case, on)]
 
 
 def _widths(sass: str, instruction: str) -> str:

@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from types import FunctionType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,26 @@ from numbasoftmax import provenance
 from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
-from numbasoftmax.lab.cases import Case, Inputs
-from numbasoftmax.lab.contenders import Skip
-from numbasoftmax.lab.devices import Call
-from numbasoftmax.lab.workbench.variant import Code, Variant, card, forward, settings_of, state_of
+from numbasoftmax.gpu.runtime.simulator import simulate
+from numbasoftmax.job import ITEMSIZE
+from numbasoftmax.lab.cases import DROPOUT, Case, Inputs
+from numbasoftmax.lab.contenders import FORWARD, Contender, Skip
+from numbasoftmax.lab.devices import Call, Shape
+from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.workbench.variant import (
+    Code,
+    Variant,
+    among,
+    arrays_of,
+    card,
+    not_rows,
+    problem_of,
+    settings_of,
+    state_of,
+    targets,
+    type_names,
+    wrong_count,
+)
 from numbasoftmax.shield import shielded
 
 # As on a GPU, these keep float32 and overflow to inf, where Python's widen and raise.
@@ -32,6 +48,18 @@ _LIBDEVICE = SimpleNamespace(
     fmaxf=np.fmax,
     frcp_rn=np.reciprocal,
 )
+Layout = tuple[Shape, str]
+
+
+def _widening(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled, the `max` of a 16-bit value and a float32 is a float32, whichever is larger."""
+
+    def chosen(*values: Any) -> Any:
+        wide = any(isinstance(value, np.float32) for value in values)
+        best = choose(*values)
+        return np.float32(best) if wide and getattr(best, "itemsize", 0) == 2 else best
+
+    return chosen
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,6 +68,11 @@ class Kernel(Variant):
     limit: Callable[..., int] | None = None
     then: "Kernel | None" = None
     fastmath: bool = False
+    is_plain_kernel: ClassVar[bool] = True
+
+    def __call__(self, *arrays: Any, **options: Any) -> Any:
+        """Its results for these inputs. The options are settings, or the reference's row values."""
+        return call(self, arrays, options)
 
     def __post_init__(self) -> None:
         if not isinstance(self.block_size, int) or not 1 <= self.block_size <= 1024:
@@ -55,39 +88,57 @@ class Kernel(Variant):
         own = self.limit(*(self.settings[name] for name in names)) if self.limit else math.inf
         return min(own, self.then.widest) if self.then else own
 
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.body, *(self.then.parts if self.then else ())
+
+    def refusal(self, case: Case) -> str:
+        count = len(arrays_of(self.body))
+        if count != len(case.operands) + len(case.results):
+            return wrong_count(count, case)
+        return not_rows(case) or super().refusal(case)
+
     def code(self, case: Case, card: Card) -> list[Code]:
+        if (count := len(arrays_of(self.body))) != len(_layouts(case)):
+            raise ValueError(f"{self.name} cannot be compiled: {wrong_count(count, case)}")
+        arrays = tuple((len(shape), dtype) for shape, dtype in _layouts(case))
         options = tuple(self.settings.values()), self.fastmath, self.block_size, card.capability
-        source = _Source(self.body, state_of(self.body), *options)
+        source = _Source(self.body, state_of(self.body), arrays, *options)
         own = Code(self.block_size, partial(_link, source))
-        return [own, *(self.then.code(case, card) if self.then else ())]
+        return [own, *(self.then.code(replace(case, problem=None), card) if self.then else ())]
 
     def bind(self, inputs: Inputs) -> Call:
-        case = inputs.case
-        if case.dtype != "float32" or len(case.shape) != 2 or case.axis != -1 or case.causal:
-            raise Skip("it takes rows of float32, with no mask")
-        if case.width > self.widest:
-            raise Skip(f"it holds at most {self.widest:,} columns")
+        self.admit(case := inputs.case)
+        results = targets(inputs)
+        arrays = (*(inputs.operands or (inputs.x,)), *results)
         grid = ceil_div(case.shape[0], self.settings.get("rows", 1))
         if inputs.device.kind == "simulator":
-            steps = [self._simulation(grid, inputs)]
+            names: dict[str, Any] = {"math": _MATH, "libdevice": _LIBDEVICE}
+            if ITEMSIZE[case.dtype] == 2:
+                names |= {"max": _widening(max), "min": _widening(min)}
+            body, arguments = specialise(self.body, names), (*arrays, *self.settings.values())
+            steps: list[Call] = [partial(simulate, body, grid, self.block_size, arguments)]
         else:
-            steps = [_launch(self.code(case, card())[0], grid, inputs)]
+            steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]
         if self.then:
-            steps.append(self.then.bind(replace(inputs, x=inputs.out)))
+            y = results[0]
+            steps.append(
+                self.then.bind(Inputs(replace(case, problem=None), inputs.device, y, out=y))
+            )
 
-        def call() -> Any:
+        def run() -> Any:
             for step in steps:
                 step()
-            return inputs.out
+            return results
 
-        return call
+        return run
 
-    def _simulation(self, grid: int, inputs: Inputs) -> Call:
-        from numbasoftmax.gpu.runtime.simulator import simulate
+    def contender(self, operation: str) -> Contender:
+        def other_rate(inputs: Inputs) -> Call:
+            raise Skip(f"dropout is timed at p={DROPOUT}")
 
-        body = specialise(self.body, {"math": _MATH, "libdevice": _LIBDEVICE})
-        arguments = inputs.x, inputs.out, *self.settings.values()
-        return partial(simulate, body, grid, self.block_size, arguments)
+        usual = operation != "dropout" or self.settings.get("p", DROPOUT) == DROPOUT
+        return Contender(self.name, self.bind if usual else other_rate, (operation,))
 
 
 def kernel(
@@ -95,28 +146,50 @@ def kernel(
     /,
     *,
     operation: str = "softmax",
+    reference: Any = None,
+    shared: str | Sequence[str] = (),
+    dtype: Any = None,
     widest: Callable[..., int] | None = None,
     then: Kernel | None = None,
     fastmath: bool = False,
 ) -> Any:
-    """Make a variant of `def name(x, y, threads=256, ...)`, which gets rows of float32.
+    """Make a variant of `def name(x, y, threads=256, ...)`: its inputs, its results, its settings.
 
-    The parameters after `y` are its settings, and are constants when it compiles. Each block
-    takes `rows` rows (1 if there is no such setting), and has `threads` threads for each.
-    `widest` maps settings to the most columns that it holds. `then` runs next, in place on `y`.
+    Settings are constants when it compiles. Each block takes `rows` rows (1 if there is no such
+    setting), and has `threads` threads for each.
+
+    `reference` is what it computes: a formula, a formula's `backward`, or a NumPy function of rows.
+    The inputs are then its `dy`s, its rows, and the row values that have no default. A result that
+    is one number a row has one dimension, and so has a row that `shared` names.
+
+    `dtype` lists the types that it takes, if not all. `widest` maps settings to the most columns
+    that it holds. `then` runs next, in place on the first result.
     """
     if body is None:
-        return partial(kernel, operation=operation, widest=widest, then=then, fastmath=fastmath)
+        options = {"reference": reference, "shared": shared, "dtype": dtype, "widest": widest}
+        return partial(kernel, operation=operation, then=then, fastmath=fastmath, **options)
     fastmath = fastmath or bool(getattr(body, "targetoptions", {}).get("fastmath"))
     body = getattr(body, "py_func", body)
-    settings = settings_of(body)
-    if list(inspect.signature(body).parameters)[2:] != list(settings) or "threads" not in settings:
+    name, settings, count = body.__name__, settings_of(body), len(arrays_of(body))
+    rest = list(inspect.signature(body).parameters)[count:]
+    if count < 2 or rest != list(settings) or "threads" not in settings:
         raise TypeError(
-            f"{body.__name__} must take x, y, and then settings that have numbers as defaults, "
-            f"threads among them: def {body.__name__}(x, y, threads=256)"
+            f"{name} must take its inputs, its results, and then settings that have numbers as "
+            f"defaults, threads among them: def {name}(x, y, threads=256)"
         )
-    fields = body.__name__, "gpu", forward(operation), settings
+    if shared and reference is None:
+        raise TypeError("shared names rows of the reference, but there is no reference")
+    problem = None if reference is None else problem_of(reference, shared)
+    operation = problem.name if problem else among(operation, (*FORWARD, "dropout"))
+    if problem and count != len(_layouts(case := Case.of(problem, (1, 1)))):
+        raise TypeError(f"{name} does not fit its reference: {wrong_count(count, case)}")
+    fields = name, "gpu", operation, settings, problem, type_names(dtype)
     return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath)
+
+
+def _layouts(case: Case) -> list[Layout]:
+    """Of a kernel's arrays, in their order."""
+    return [case.layout(each) for each in (*case.operands, *case.results)]
 
 
 class _Source(NamedTuple):
@@ -124,6 +197,7 @@ class _Source(NamedTuple):
 
     body: FunctionType
     state: tuple[Any, ...]
+    arrays: tuple[tuple[int, str], ...]  # the dimensions and the type of each
     settings: tuple[Any, ...]
     fastmath: bool
     block_size: int
@@ -147,15 +221,19 @@ def _lto(source: _Source) -> bytes:
     import_module("numbasoftmax.lab.ladder.wide_ptx")
     from numbasoftmax.gpu.compiling.extension import compile_lto, types
     from numbasoftmax.gpu.toolchain import cuda
+    from numbasoftmax.lab.workbench.bfloat16 import BFLOAT16
 
-    matrix = types.Array(types.float32, 2, "C")
-    arguments = (matrix, matrix, *map(types.Omitted, source.settings))
+    arrays = [
+        types.Array(BFLOAT16 if dtype == "bfloat16" else getattr(types, dtype), dimensions, "C")
+        for dimensions, dtype in source.arrays
+    ]
+    arguments = (*arrays, *map(types.Omitted, source.settings))
     inline = cuda.jit(device=True, forceinline=True, fastmath=source.fastmath)
     options = {"launch_bounds": source.block_size, "fastmath": source.fastmath}
     return compile_lto(specialise(source.body, {}, inline), arguments, source.capability, **options)
 
 
-def _launch(code: Code, grid: int, inputs: Inputs) -> Call:
+def _launch(code: Code, grid: int, inputs: Inputs, arrays: Sequence[Any]) -> Call:
     """Through the driver, so that what runs is the very code that `inspect` shows."""
     from cuda.bindings import driver
 
@@ -163,20 +241,22 @@ def _launch(code: Code, grid: int, inputs: Inputs) -> Call:
 
     gpu: Any = inputs.device
     function, shape = _load(code.link("cubin")), (grid, 1, 1, code.block_size, 1, 1)
-    values = np.array([*_fields(inputs.x), *_fields(inputs.out)], np.uint64)
+    pairs = zip(arrays, _layouts(inputs.case), strict=True)
+    values = np.array([n for array, layout in pairs for n in _fields(array, *layout)], np.uint64)
 
-    def call() -> None:
+    def launch(alive: Sequence[Any] = arrays) -> None:  # `values` has only their addresses
         pointers = values.ctypes.data + 8 * np.arange(values.size, dtype=np.uint64)
         checked(driver.cuLaunchKernel(function, *shape, 0, gpu.stream, pointers.ctypes.data, 0))
 
-    return call
+    return launch
 
 
-def _fields(array: Any) -> tuple[int, ...]:
+def _fields(array: Any, shape: Shape, dtype: str) -> tuple[int, ...]:
     """Numba's array: two owners, the size, the item size, the data, the shape and the strides."""
-    rows, columns = array.shape
-    address = array.__cuda_array_interface__["data"][0]
-    return 0, 0, rows * columns, 4, address, rows, columns, 4 * columns, 4
+    is_tensor, size = hasattr(array, "data_ptr"), np.dtype(dtype).itemsize
+    address = array.data_ptr() if is_tensor else array.device_ctypes_pointer.value
+    strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return 0, 0, math.prod(shape), size, address, *shape, *strides
 
 
 @cache

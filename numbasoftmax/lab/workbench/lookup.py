@@ -1,19 +1,29 @@
 """From what a user passes, a name or a callable, to a variant."""
 
+import sys
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from inspect import getdoc
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.job import FLOATS
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
+from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Table
 from numbasoftmax.lab.workbench.kernels import kernel
-from numbasoftmax.lab.workbench.variant import Variant, function, library, timed
+from numbasoftmax.lab.workbench.variant import (
+    Library,
+    Variant,
+    formula_in,
+    function,
+    library,
+    names_in,
+    timed,
+    type_names,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +48,8 @@ def variants() -> Table:
 def resolve(given: Any, *, peers: bool = False) -> Variant:
     if isinstance(given, Variant):
         return given
+    if formula_in(given):
+        return library(operation=given)
     if is_public(given):
         return replace(library(), operation=given.__name__)
     if callable(given):
@@ -47,7 +59,7 @@ def resolve(given: Any, *, peers: bool = False) -> Variant:
     known = {**RUNGS, OURS: library()}
     if peers:
         known |= {peer.name: Peer(peer.name, None, None) for peer in PEERS}
-    return pick(given, known)
+    return resolve(pick(given, known))
 
 
 def is_public(given: Any) -> bool:
@@ -68,29 +80,74 @@ def resolve_all(given: tuple[Any, ...], *, peers: bool = False) -> list[Variant]
 def pick(name: Any, known: dict[str, Any]) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"{name!r} is not a variant, the name of one, or a callable")
-    if name not in known:
-        near = get_close_matches(name, known) or known
-        raise ValueError(f"nothing is called {name!r}. Try: {', '.join(near)}")
-    return known[name]
+    if name in known:
+        return known[name]
+    if name in (own := _users_names()):
+        return own[name]
+    theirs = [key for key, value in own.items() if isinstance(value, Variant) or formula_in(value)]
+    near = get_close_matches(name, [*known, *theirs]) or [*known, *theirs]
+    raise ValueError(f"nothing is called {name!r}. Try: {', '.join(near)}")
 
 
-def case_for(chosen: list[Variant], shape: Any, dtype: str, **options: Any) -> Case:
+def _users_names() -> dict[str, Any]:
+    """The variants and callables that the code which called the lab can see."""
+    frame: Any = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("numbasoftmax."):
+        frame = frame.f_back
+    scope = {**frame.f_globals, **frame.f_locals}
+    by_own_name = {value.name: value for value in scope.values() if isinstance(value, Variant)}
+    return by_own_name | {k: v for k, v in scope.items() if isinstance(v, Variant) or callable(v)}
+
+
+def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> Case:
     """The work that all these variants do."""
-    operations = {v.operation for v in chosen if v.operation} | {options.pop("operation", None)}
-    heats = {v.temperature for v in chosen if "body" in vars(v)} or {1.0}
-    if len(operations - {None}) > 1 or len(heats) > 1:
-        raise ValueError(
-            "these variants differ in operation or temperature, so they do not compare"
-        )
     sizes = shape if isinstance(shape, tuple | list) else ()
     if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(f"shape is {shape!r}, but must be positive integers, such as (4096, 1024)")
     if not -len(shape) <= options.get("axis", -1) < len(shape):
         raise ValueError(f"axis is {options['axis']}, but must be an axis of {shape}")
-    operation = timed(next(filter(None, operations), "softmax"))
-    if dtype not in FLOATS:
-        raise ValueError(f"dtype is {dtype!r}, but must be one of {FLOATS}")
-    defaults: dict[str, Any] = {"temperature": heats.pop()}
+    if len(types := type_names(dtype)) != 1:
+        raise ValueError(f"dtype is {dtype!r}, but must be one type")
+    backward, shared = options.pop("backward", False), names_in(options.pop("shared", ()))
+    named = {v.operation for v in chosen if not v.problem} | {options.pop("operation", None)}
+    problems = any(v.problem for v in chosen)
+    temperatures = {v.temperature for v in chosen if "body" in vars(v)} or {1.0}
+    if len(named - {None}) + problems > 1 or len(temperatures) > 1:
+        raise ValueError(
+            "these variants differ in operation or temperature, so they do not compare"
+        )
+    if problems:
+        problem = _common_problem(chosen, backward, shared).given(options)
+        options = {name: value for name, value in options.items() if name not in problem.numbers}
+        if extra := options.keys() - {"axis", "cached", "wall"}:
+            raise ValueError(f"{problem.name} has no option {min(extra)!r}")
+        if problem.shared and options.get("axis", -1) not in (-1, len(shape) - 1):
+            raise ValueError("shared vectors lie along the last axis")
+        return Case.of(problem, tuple(shape), types[0], **options)
+    if shared:
+        raise ValueError("shared names rows of a formula, and none of these has one")
+    operation = next(filter(None, named), "softmax")
+    if backward and not operation.endswith("_backward"):
+        if any("body" in vars(v) and v.operation for v in chosen):
+            raise ValueError("backward is True, but a kernel among these is a forward pass")
+        operation += "_backward"
+    defaults: dict[str, Any] = {"temperature": temperatures.pop()}
     if operation.startswith("sequence"):
         defaults |= {"axis": 0, "lengths": "10-500"}
-    return Case(operation, tuple(shape), dtype, **defaults | options)
+    return Case(timed(operation), tuple(shape), types[0], **defaults | options)
+
+
+def _common_problem(chosen: list[Variant], backward: bool, shared: tuple[str, ...]) -> Problem:
+    """All are held to the first formula, of which the peers are made; or to the first function."""
+    held = [(v, v.problem) for v in chosen if v.problem]
+    backward = backward or any(problem.backward for _, problem in held)
+    if any(p.backward != backward and not isinstance(v, Library) for v, p in held):
+        raise ValueError("some of these are a forward pass and some a backward pass")
+    problems = [replace(problem, backward=backward) for _, problem in held]
+    if len({(len(p.operands), *(each.per_row for each in p.results)) for p in problems}) > 1:
+        raise ValueError("these variants differ in their inputs or results, so they do not compare")
+    first = next((problem for problem in problems if problem.is_formula), problems[0])
+    shared = shared or next((problem.shared for problem in problems if problem.shared), ())
+    for variant, _ in reversed(held):
+        first = first if isinstance(variant, Library) else first.given(variant.settings)
+    return replace(first, shared=shared)

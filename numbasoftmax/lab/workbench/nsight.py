@@ -4,21 +4,32 @@ import csv
 import shutil
 import subprocess
 import sys
+from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from numba import cloudpickle
 
+from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.cases import make_inputs
 from numbasoftmax.lab.devices import open_device
+from numbasoftmax.ops.formula import Formula
 
 METRICS = {
     "dram__bytes_read.sum": "read from memory",
     "dram__bytes_write.sum": "written to memory",
     "lts__t_bytes.sum": "through L2",
 }
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Another process cannot find a notebook's formula by its name."""
+        if isinstance(value, Formula):
+            return Formula, (value.definition.function,)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def traffic(*variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str = "float32") -> Any:
@@ -33,11 +44,12 @@ def traffic(*variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str =
     if not has_gpu() or not shutil.which("ncu"):
         return Text("Counting memory traffic needs a GPU, and Nsight Compute's ncu on the PATH.")
     for variant in chosen:
-        if fault := verdict(variant, case, ()):
+        if fault := variant.refusal(case) or verdict(variant, case, brief=True):
             raise ValueError(f"{variant.name} {fault}")
     owners = [variant.name for variant in chosen for _ in variant.code(case, card())]
     with TemporaryDirectory() as folder:
-        (work := Path(folder, "work")).write_bytes(cloudpickle.dumps((case, chosen)))
+        with (work := Path(folder, "work")).open("wb") as file:
+            _Pickler(file).dump((case, chosen))
         command = "ncu --csv --print-units base --clock-control none --profile-from-start off"
         replay = ["--metrics", ",".join(METRICS), sys.executable, "-m", __name__, str(work)]
         run = subprocess.run(command.split() + replay, capture_output=True, text=True)
@@ -46,7 +58,7 @@ def traffic(*variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str =
     rows = {name: dict.fromkeys(METRICS.values(), 0.0) for name in owners}
     for name, counters in zip(owners, launches, strict=True):
         for metric, count in counters.items():
-            rows[name][METRICS[metric]] += count / (case.least_bytes / 2)
+            rows[name][METRICS[metric]] += count / (prod(case.shape) * ITEMSIZE[case.dtype])
     return Table.of(rows, f"Bytes moved, in sizes of the input. Measured on {open_device().name}.")
 
 

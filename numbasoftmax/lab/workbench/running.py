@@ -1,58 +1,59 @@
-"""A variant on the user's own array."""
+"""A variant on the user's own arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.planning.plan import forced
-from numbasoftmax.lab.cases import Case, Inputs
-from numbasoftmax.lab.contenders import Skip
-from numbasoftmax.lab.devices import Device, open_device
+from numbasoftmax.gpu.runtime.simulator import SimulatedArray
+from numbasoftmax.lab.devices import Device, as_numpy, open_device
+from numbasoftmax.lab.workbench.calling import call
 from numbasoftmax.lab.workbench.lookup import resolve
-from numbasoftmax.lab.workbench.variant import Function, Library, Simulator, has_gpu
+from numbasoftmax.lab.workbench.mistakes import explained
+from numbasoftmax.lab.workbench.variant import Library, Simulator, has_gpu, on_host
 
 
-def run(variant: Any, x: Any, *, simulate: bool = False, **options: Any) -> Any:
-    """The result of a variant on host values, as a NumPy array.
+def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any) -> Any:
+    """The result of a variant or a formula on host values, as a NumPy array.
 
     GPU code runs on the GPU. With none, or with `simulate`, it runs on the simulator, where
-    `print` and `breakpoint` work. The options are a variant's settings, or the keywords of one
-    of the library's functions: `run(ns.dropout, x, p=0.1, seed=7)`.
+    `print` and `breakpoint` work. The options are a variant's settings, or the keywords of a
+    formula or of one of the library's functions: `run(ns.dropout, x, p=0.1, seed=7)`.
     """
-    chosen, x = resolve(variant), np.asarray(x)
-    device: Device = Simulator() if simulate or not has_gpu() else open_device()
+    chosen = resolve(variant)
     if isinstance(chosen, Library):
-        return _library(chosen, x if x.dtype.kind in "fV" else x.astype(float), device, options)
-    if isinstance(chosen, Function):
-        device = open_device(chosen.device or "cpu")
-    rows = np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1])
-    chosen = chosen.tuned(**options) if options else chosen
-    with device.active():
-        source, target = device.put(rows), device.put(np.full_like(rows, np.nan))
-        try:
-            call = chosen.bind(Inputs(Case("softmax", rows.shape), device, source, out=target))
-        except Skip as reason:
-            raise ValueError(f"{chosen.name} cannot run on {x.shape}: {reason}") from None
-        return _on_host(call(), device).reshape(x.shape)
+        device: Device = Simulator() if simulate or not has_gpu() else open_device()
+        return _library(chosen, (x, *more), device, options)
+    arrays = [as_numpy(each) for each in (x, *more)]
+    if not (chosen.problem or chosen.dtypes):
+        arrays = [each.astype(np.float32) for each in arrays]
+    return call(chosen, arrays, options, simulate)
 
 
-def _library(variant: Library, x: Any, device: Device, options: Mapping[str, Any]) -> Any:
-    from numbasoftmax.gpu.runtime.simulator import SimulatedArray
+def _library(
+    variant: Library, arrays: Sequence[Any], device: Device, options: Mapping[str, Any]
+) -> Any:
+    def put(values: Any) -> Any:
+        values = np.array(as_numpy(values), order="C")
+        return SimulatedArray(values) if device.kind == "simulator" else device.put(values)
 
-    function = getattr(ns, variant.operation or "softmax")
-    with device.active(), forced(**variant.overrides()):
-        if device.kind == "simulator":
-            result = function(SimulatedArray(x), **options)
+    def floats(values: Any) -> Any:
+        values = as_numpy(values)
+        return put(values if values.dtype.kind in "fV" else values.astype(float))
+
+    problem = variant.problem
+    with device.active(), variant.applied(), explained(variant.parts):
+        if not problem:
+            function = getattr(ns, variant.operation or "softmax")
+            given = [floats(arrays[0]), *(put(a) if np.ndim(a) else a for a in arrays[1:])]
         else:
-            result = function(device.put(x), **options)
+            function = problem.function.backward if problem.backward else problem.function
+            tupled = problem.backward and problem.graph.tupled
+            given = [tuple(map(floats, arrays[0])) if tupled else floats(arrays[0])]
+            given += map(floats, arrays[1:])
+        masks = {name: put(a) for name, a in options.items() if name == "mask" and a is not None}
+        result = function(*given, **{**options, **masks})
         if isinstance(result, tuple):
-            return tuple(_on_host(array, device) for array in result)
-        return _on_host(result, device)
-
-
-def _on_host(array: Any, device: Device) -> Any:
-    array = getattr(array, "host", array)
-    places = np.arange(np.prod(array.shape, dtype=int))[None]
-    return device.gather(array, places).reshape(array.shape)
+            return tuple(on_host(array, device) for array in result)
+        return on_host(result, device)

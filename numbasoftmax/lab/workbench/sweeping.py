@@ -12,16 +12,22 @@ from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.devices import open_device
-from numbasoftmax.lab.workbench.checking import WIDTHS
 from numbasoftmax.lab.workbench.comparing import buffered, time, verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
+from numbasoftmax.lab.workbench.stored import nearest
 from numbasoftmax.lab.workbench.variant import Function, Variant, card, has_gpu
 
 
 def sweep(
-    variant: Any, *, shape: tuple[int, ...] | None = None, dtype: str = "float32", **settings: Any
+    variant: Any,
+    *,
+    shape: tuple[int, ...] | None = None,
+    dtype: str = "float32",
+    backward: bool = False,
+    shared: Any = (),
+    **settings: Any,
 ) -> Table:
     """Time every combination of one or two settings, such as `threads=[128, 256], tile=[16, 32]`.
 
@@ -33,8 +39,10 @@ def sweep(
         raise ValueError("give the values of one or two settings, such as threads=[128, 256]")
     chosen.tuned(**{name: chosen.settings.get(name) for name in grid})  # refuses unknown names
     kind = chosen.device or ("cpu" if isinstance(chosen, Function) else "gpu")
-    case = buffered(case_for([chosen], shape or SHAPES[kind], dtype))
-    if fault := verdict(chosen, case, WIDTHS):
+    case = buffered(
+        case_for([chosen], shape or SHAPES[kind], dtype, backward=backward, shared=shared)
+    )
+    if not chosen.refusal(case) and (fault := verdict(chosen, case)):
         raise ValueError(f"{chosen.name} {fault}")
     live = kind == "cpu" or has_gpu()
     value = "of copy" if live else "occupancy"
@@ -56,7 +64,7 @@ def sweep(
             rows[point][value] = times.share(tuned.name)
     where = f"Measured on {open_device(kind).name}" if live else "No GPU here: compiled for an H100"
     title = f"{chosen.name}, {case.name.removesuffix(' out')}"
-    table = Table.of(rows, f"{title}. {where}.")
+    table = Table.of(rows, f"{title}. {where}. {'' if live else nearest(case, chosen)}".strip())
     table.index = table.index.map(tuple).set_names(list(grid))
     table["note"] = table.pop("note")
     table.figure = _heat_map(table[value].to_numpy(), grid, value, title, where)
@@ -64,9 +72,7 @@ def sweep(
 
 
 def _admit(tuned: Variant, case: Case) -> None:
-    if case.width > tuned.widest:
-        raise ValueError(f"it holds at most {tuned.widest:,} columns")
-    if fault := verdict(tuned, case, ()):
+    if fault := tuned.refusal(case) or verdict(tuned, case, brief=True):
         raise ValueError(fault)
 
 

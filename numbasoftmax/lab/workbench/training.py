@@ -133,11 +133,14 @@ def _plot(table: Table, curves: Mapping[str, Tensor], where: str) -> Figure:
     figure, (losses, *panels) = charts.canvas(3.8, 3)
     spare = cycle(("#999999", "#882255", "#44aa99", "#999933"))
     colours = [COLOURS.get(name) or next(spare) for name in curves]
-    for place, (name, curve) in enumerate(curves.items()):
+    for place, curve in enumerate(curves.values()):
         width = 1.3 * (len(curves) - place) - 0.5  # so that curves which agree all show
-        losses.plot(curve, color=colours[place], linewidth=width, label=name)
+        losses.plot(curve, color=colours[place], linewidth=width)
     losses.set(xlabel="Step", ylabel="Loss (nats a token)")
-    losses.legend(frameon=False, fontsize=8)
+    # Matplotlib leaves out a label that starts with an underscore, unless it is set afterwards.
+    legend = losses.legend(losses.lines, ["name"] * len(curves), frameon=False, fontsize=8)
+    for text, name in zip(legend.get_texts(), curves, strict=True):
+        text.set_text(name)
     units = {"ms a step": "Step time (ms)", "peak MiB": "Peak memory (MiB)"}
     for axes, (column, label) in zip(panels, units.items(), strict=True):
         bars = axes.barh(table.index, table[column], color=colours)

@@ -1,0 +1,78 @@
+"""What every device offers, and the arrays that pass between it and the host."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Call = Callable[[], Any]
+Shape = tuple[int, ...]
+
+DEVIATION = 2.0  # of random logits: wide enough for a row to have a clear maximum
+
+
+class Device(Protocol):
+    """What the lab needs from a CPU or a GPU. Types are names, such as "bfloat16"."""
+
+    kind: str  # "cpu" or "gpu"
+    name: str  # the hardware, which identifies a machine's results
+
+    def active(self) -> Any:
+        """A context in which work goes to this device's stream. It frees memory at its end."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        """An array that holds anything."""
+
+    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+        """An array of normal logits, made without passing through the host."""
+
+    def put(self, values: NDArray[Any]) -> Any:
+        """A copy of a host array."""
+
+    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+        """`np.resize(values, shape)`, made without passing through the host."""
+
+    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+        """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
+
+    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+        """The ways to copy an array. The fastest is the copy limit."""
+
+    def peak_bytes(self, call: Call) -> int | None:
+        """The most memory that a call adds, its result included; None if that is unknown."""
+
+
+def noise(dtype: str, seed: int) -> NDArray[Any]:
+    """About a million normal logits, to be repeated: drawing 2^27 afresh would take seconds."""
+    return _normal(dtype)[seed % 4096 :][:1_048_573]  # a prime, so rows do not repeat
+
+
+def as_numpy(array: Any) -> NDArray[Any]:
+    """Any library's array on the host, with its type kept."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        if array.dtype == torch.bfloat16:
+            return as_numpy(array.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        array = array.detach().cpu()
+    return np.asarray(array)
+
+
+def as_tensor(array: Any) -> Any:
+    """A tensor as it is, or a NumPy array as a tensor on the same memory."""
+    import torch
+
+    if isinstance(array, np.ndarray) and array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+@cache
+def _normal(dtype: str) -> NDArray[Any]:
+    return np.random.default_rng(0).normal(0, DEVIATION, 2**20 + 4096).astype(dtype)

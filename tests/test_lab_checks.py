@@ -1,0 +1,194 @@
+"""A check tries a kernel's own edges and says what it left out. A mistake is told as it is."""
+
+import ast
+import math
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from numpy import float32
+
+import numbasoftmax as ns
+from numbasoftmax import lab
+from numbasoftmax.gpu.toolchain import cuda
+from numbasoftmax.lab.workbench import checking
+
+no_gpu = pytest.mark.skipif(lab.has_gpu(), reason="a GPU would be used")
+
+
+def serial(x, y, threads=1, tile=5, chunk=11, wrong_at=0.0):
+    row, peak, total = cuda.blockIdx.x, float32(-math.inf), 0.0
+    for column in range(x.shape[1]):
+        peak = max(peak, x[row, column])
+    for column in range(x.shape[1]):
+        total += np.float64(math.exp(x[row, column] - peak))
+    for column in range(x.shape[1] - (x.shape[1] == wrong_at)):
+        y[row, column] = math.exp(x[row, column] - peak) / total
+
+
+def with_numpy(x):
+    exps = np.exp(x - x.max(axis=1, keepdims=True))
+    return exps / exps.sum(axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(("widest", "width"), [(24, 24), (24, 23), (99, 55), (99, 12), (4, 4)])
+def test_a_kernel_is_tried_at_its_widest_row_and_at_the_edges_of_its_settings(widest, width):
+    report = lab.check(lab.kernel(serial, widest=lambda: widest).tuned(wrong_at=float(width)))
+    assert (bool(report), report.shape) == (False, (1, width))
+
+
+def test_a_callable_is_tried_at_the_edges_of_its_settings():
+    def blocked(x, block=100):
+        return with_numpy(x) * float32(x.shape[1] != block + 1)
+
+    assert lab.check(blocked).shape == (1, 101)
+
+
+def test_the_library_is_tried_where_its_forced_tile_is_full():
+    assert {2047, 2048, 2049} <= set(checking.edges(lab.library(threads=64, vectors=4), "float16"))
+
+
+def test_a_wide_row_that_is_asked_for_is_tried(monkeypatch):
+    monkeypatch.setattr(checking, "QUICKLY_SIMULATED", 40)
+    monkeypatch.setattr(checking, "WIDTHS", (7,))
+    assert lab.check(lab.kernel(serial).tuned(wrong_at=80.0), columns=80).shape == (1, 80)
+
+
+def test_a_report_says_what_was_not_tried():
+    report = lab.check(lab.kernel(serial, widest=lambda: 24), columns=20000)
+    assert report
+    for text in repr(report), report._repr_html_():
+        assert "4,096 and 20,000 columns: it holds at most 24 columns" in text
+        assert "float64; give dtype=" in text
+        assert ("a real GPU" in text) != lab.has_gpu()
+    assert "Not tried: 4,000,000 columns" in repr(lab.check(with_numpy, columns=4_000_000))
+    report = lab.check(ns.logsumexp, columns=20000)
+    assert "Not tried: 20,000 columns" in repr(report)
+
+
+def helper(value):
+    return flaot32(value)  # noqa: F821
+
+
+def in_a_helper(x, y, threads=1):
+    y[0, 0] = helper(x[0, 0])
+
+
+def of_a_module(x, y, threads=1):
+    y[0, cuda.threadidx.x] = x[0, 0]
+
+
+def of_an_array(x, y, threads=1):
+    y[0, 0] = x.shap[1]
+
+
+def of_a_variable(x, y, threads=1):
+    total = x[0, 0]
+    totl += total  # noqa: F821
+    y[0, 0] = totl
+
+
+def in_numpy(x):
+    return np.epx(x)
+
+
+@numba.njit
+def compiled(x, y):
+    y[:] = flaot32(x)  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("variant", "words", "line"),
+    [
+        (lab.kernel(in_a_helper), "'flaot32' is not defined. Did you mean 'float32'", "flaot32(va"),
+        (lab.kernel(of_a_module), "no attribute 'threadidx'. Did you mean 'threadIdx'", "cuda.th"),
+        (lab.kernel(of_an_array), "no attribute 'shap'", "x.shap[1]"),
+        (lab.kernel(of_a_variable), "'totl' is read before it is set", "totl += total"),
+        (lab.function(in_numpy), "numpy has no attribute 'epx'. Did you mean 'exp'", "np.epx(x)"),
+        (lab.function(compiled), "'flaot32' is not defined", "y[:] = flaot32(x)"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_misspelt_name_is_shown_with_its_line(variant, words, line):
+    report = lab.check(variant)
+    assert not report
+    assert "wrong" not in repr(report) and "nopython" not in repr(report)
+    assert words in report.fault and line in report.fault
+    uses = [lambda: lab.run(variant, np.ones((1, 2)))]
+    for use in uses + [lambda: lab.inspect(variant)] * (variant.device == "gpu"):
+        with pytest.raises(NameError, match=words):
+            use()
+
+
+def test_an_error_is_not_a_wrong_result():
+    def divides(x):
+        return 1 // 0
+
+    report = lab.check(divides)
+    assert "raised an error" in report.summary and "return 1 // 0" in report.fault
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "words"),
+    [
+        ("register_tile", {"shape": (8, 5000)}, "it holds at most 4,096 columns"),
+        (lab.kernel(serial, widest=lambda: 24), {"shape": (8, 25)}, "it holds at most 24 columns"),
+        (lab.library(threads=1, vectors=1, blocks=1), {"shape": (8, 5000)}, "cannot hold"),
+        ("packed_loads", {}, "it takes bfloat16, not float32"),
+        ("plain_loop", {"dtype": "float64"}, "it takes float32, not float64"),
+        ("explicit_vectors", {"dtype": "float16"}, "it takes float32, not float16"),
+        ("plain_loop", {"axis": 0}, "along their last axis"),
+        ("parallel_loop", {"shape": (2, 4, 8)}, "two-dimensional"),
+        ("plain_loop", {"causal": True}, "with no mask"),
+    ],
+)
+def test_a_comparison_says_what_a_variant_takes(variant, options, words):
+    (verdict,) = lab.compare(variant, **{"shape": (8, 8)} | options).verdict
+    assert verdict.startswith("skipped: ") and words in verdict
+
+
+def test_a_variant_of_your_own_may_be_named_in_quotes():
+    mine = lab.function(with_numpy)  # noqa: F841
+    assert lab.check("mine") and lab.check("with_numpy")
+    with pytest.raises(ValueError, match="Try: mine"):
+        lab.check("mien")
+
+
+@no_gpu
+def test_with_no_gpu_a_comparison_and_a_sweep_show_machine_code_and_the_nearest_record():
+    table = lab.compare("register_tile", "PyTorch", shape=(1_000_000, 64))
+    assert table["µs"].isna().all() and table.registers["register_tile"] > 0
+    assert table.verdict.str.contains(r"Nearest recorded: \d+% of the copy limit .* NVIDIA").all()
+    swept = lab.sweep("register_tile", threads=[256])
+    assert swept.occupancy.item() > 0 and "Nearest recorded" in swept.caption
+
+
+def test_the_legend_of_a_training_run_keeps_every_name():
+    torch = pytest.importorskip("torch")
+    from numbasoftmax.lab.workbench import training
+
+    columns = dict.fromkeys(["ms a step", "peak MiB", "largest gap"], 1.0)
+    curves = dict.fromkeys(["_mine", "theirs"], torch.ones(2))
+    figure = training._plot(training.Table.of(dict.fromkeys(curves, columns)), curves, "")
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == [*curves]
+
+
+def test_the_lab_has_no_import_cycle_even_inside_functions():
+    root = Path(lab.__file__).parent
+    names = {
+        p: ".".join(p.relative_to(root.parents[1]).with_suffix("").parts)
+        for p in root.rglob("*.py")
+    }
+    files = {name.removesuffix(".__init__"): path for path, name in names.items()}
+    del files[lab.__name__]  # it imports nothing until a name is used
+    imports = {name: set() for name in files}
+    for name, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imports[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                inner = [f"{node.module}.{alias.name}" for alias in node.names]
+                imports[name] |= {each if each in files else node.module for each in inner}
+    TopologicalSorter(imports).prepare()
