@@ -105,7 +105,7 @@ def largest(values):
 
 
 def check_formula(device, formula, *rows, gradient=True, scale=0, **options):
-    """Results against the reference, and gradients against PyTorch, relative to the largest term."""
+    """Results against the reference, and gradients against PyTorch, by the largest term."""
     here, placed = [device.put(row) for row in rows], device.put_all(options)
     results = as_tuple(device.get_all(formula(*here, **placed)))
     for got, expected in zip(results, as_tuple(formula.reference(*rows, **options)), strict=True):
@@ -128,7 +128,8 @@ def check_formula(device, formula, *rows, gradient=True, scale=0, **options):
 _UNARY = [
     "np.tanh({0})", "np.abs({0})", "np.log1p(np.square({0}))", "np.sqrt({0} * {0} + 1)",
     "np.exp(-np.abs({0}))", "np.expm1(np.tanh({0}))", "np.log(np.abs({0}) + 1.5)", "-{0} / 2",
-    "np.clip({0}, -0.7, 1.1)", "np.maximum({0}, 0.1)", "np.tanh({0}) ** 3", "(np.abs({0}) + 1) ** 0.3",
+    "np.clip({0}, -0.7, 1.1)", "np.maximum({0}, 0.1)", "np.tanh({0}) ** 3",
+    "(np.abs({0}) + 1) ** 0.3",
 ]  # fmt: skip
 _BINARY = [
     "({0} + {1}) / 2", "{0} - 0.5 * {1}", "np.tanh({0}) * {1}", "{0} / (1 + {1} ** 2)",

@@ -1,24 +1,29 @@
 """The disk cache is never stale, and the compilers' failures name their cause."""
 
-import dataclasses
 import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numba
-import numpy as np
 import pytest
 from cases import assert_close, normal
 from processes import start, succeed
 
 import numbasoftmax as ns
-from numbasoftmax import cache, provenance, reference
+from numbasoftmax import cache, formulas, provenance
 from numbasoftmax.cpu import operations as cpu
-from numbasoftmax.cpu.compiling.compiler import inline
+from numbasoftmax.cpu.compiling import generate as cpu_generate
+from numbasoftmax.cpu.formats import load
 from numbasoftmax.gpu import operations as gpu
 from numbasoftmax.gpu.compiling import compiler, toolkit
+from numbasoftmax.gpu.compiling import generate as gpu_generate
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
+from numbasoftmax.graph.builtin import Builtin
+from numbasoftmax.graph.rounds import schedule
+from numbasoftmax.ops.arguments import floats
+from numbasoftmax.ops.call import run
+from numbasoftmax.ops.describe import Request
 
 
 @pytest.fixture
@@ -85,9 +90,13 @@ def test_the_drafts_of_killed_processes_are_cleared(folder):
     assert (abandoned.exists(), fresh.exists(), foreign.exists()) == (False, True, True)
 
 
-@pytest.mark.parametrize(("kind", "table"), [("cpu", cpu.OPERATIONS), ("gpu", gpu.OPERATIONS)])
-def test_every_operation_of_the_library_is_cached(kind, table):
-    assert all(provenance.of_operation(operation, kind) for operation in table.values())
+@pytest.mark.parametrize(("kind", "generator"), [("cpu", cpu_generate), ("gpu", gpu_generate)])
+def test_every_operation_of_the_library_is_cached(kind, generator):
+    scopes = map(vars, (formulas.softmax, formulas.loss, formulas.dropout))
+    graphs = [f.graph() for scope in scopes for f in scope.values() if isinstance(f, Builtin)]
+    assert len(graphs) > 10
+    for graph in graphs:
+        assert provenance.of_operation(generator.generated(schedule(graph, False)), kind)
 
 
 def test_a_generated_operation_is_known_by_its_source_and_its_subclass_is_not():
@@ -98,18 +107,17 @@ def test_a_generated_operation_is_known_by_its_source_and_its_subclass_is_not():
 
 
 def test_a_cpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
-    @inline
-    def doubled(at, row, e, peak, state):
-        return (e + e) * state[0]
+    def doubled(at, row, kept):
+        return 2 * load(at.x, at.live)
 
-    @inline
-    def tripled(at, row, e, peak, state):
-        return (e + e + e) * state[0]
+    def tripled(at, row, kept):
+        return 3 * load(at.x, at.live)
 
-    x, ours = normal((3, 5)), cpu.OPERATIONS["softmax"]
+    x = normal((3, 5))
     for factor, write in [(2, doubled), (3, tripled)]:
-        monkeypatch.setitem(cpu.OPERATIONS, "softmax", dataclasses.replace(ours, write=write))
-        assert_close(ns.softmax(x) / np.float32(factor), reference.softmax(x))
+        operation = type("Own", (), {"write": staticmethod(write)})
+        monkeypatch.setitem(cpu.OPERATIONS, "own", operation)
+        assert_close(run(Request("own"), {"x": floats("x", x)})[0], factor * x)
     assert not os.listdir(folder)
 
 
@@ -120,11 +128,14 @@ def gpu_kernel():
 def test_a_gpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
     monkeypatch.setattr(compiler, "to_lto", lambda kernel: dict(kernel.settings)["OP"].finish())
     monkeypatch.setattr(compiler, "link", lambda lto, *_: lto)
-    ours = gpu.OPERATIONS["softmax"]
+    ours = dict(gpu_kernel().settings)["OP"]
     for finish in (lambda: b"first", lambda: b"second"):
         members = {"finish": staticmethod(finish), "__module__": ours.__module__}
-        monkeypatch.setitem(gpu.OPERATIONS, "softmax", type(ours.__name__, (ours,), members))
-        assert compiler.to_cubin(gpu_kernel()) == finish()
+        monkeypatch.setitem(gpu.OPERATIONS, "own", type(ours.__name__, (ours,), members))
+        [program] = programs(
+            lambda x: run(Request("own"), {"x": floats("x", x)}), Phantom((64, 32))
+        )
+        assert compiler.to_cubin(program.launches[0].kernel) == finish()
     assert not os.listdir(folder)
 
 

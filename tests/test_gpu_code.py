@@ -32,6 +32,7 @@ MARKS = {
     "cluster": (50257, "ld.global.v4", "st.global.v4", "st.async", "mbarrier.try_wait"),
     "parked": (2**20, "cp.async.cg.shared.global", "st.global.v4"),
     "split": (2**22 + 1, "ld.global.v4", "st.global.cs.v4", "atom.acq_rel"),
+    "streamed": (50257, "ld.global.v4", "shfl.sync.bfly"),
     "staged": (10, "ld.v4", "st.v4"),
 }
 
@@ -40,8 +41,9 @@ MARKS = {
 def test_each_strategy_moves_whole_vectors(strategy):
     width, *instructions = MARKS[strategy]
     x = Phantom((max(ROWS, 2**24 // width), width))
-    assert programs(ns.softmax, x)[0].plan.strategy == strategy
-    text = ptx_of(ns.softmax, x)
+    function = ns.logsumexp if strategy == "streamed" else ns.softmax
+    assert programs(function, x)[0].plan.strategy == strategy
+    text = ptx_of(function, x)
     assert [name for name in instructions if name not in text] == []
 
 

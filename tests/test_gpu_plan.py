@@ -64,7 +64,7 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
         assert plan.blocks <= card.cluster
         assert fixed <= 48 * 1024
         assert not launch.shared or launch.shared + fixed <= card.shared
-        if plan.strategy not in ("split", "parked"):
+        if plan.strategy not in ("split", "parked", "streamed"):  # these go chunk by chunk
             assert plan.threads * plan.blocks * plan.vectors >= width // plan.width
 
 
@@ -94,7 +94,7 @@ def test_sequences_need_little_scratch(heads, dtype):
         ({"threads": 32, "blocks": 32}, "cannot be launched"),
     ],
 )
-def test_a_wish_that_cannot_be_met(overrides, message):
+def test_overrides_that_cannot_be_met(overrides, message):
     with pytest.raises(ValueError, match=message), forced(**overrides):
         programs(ns.softmax, Phantom((8, 4096)))
 

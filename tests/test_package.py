@@ -26,7 +26,7 @@ def test_cpu_bfloat16_needs_no_import_of_the_callers():
 
 
 def test_the_public_names():
-    assert sorted(ns.__all__) == sorted(EVERY_FUNCTION)
+    assert sorted(ns.__all__) == sorted([*EVERY_FUNCTION, "expectation", "rowwise"])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from devices import FORCED, GPU, GPU_LIBRARIES, OnHost, every_real_device, on
 
 import numbasoftmax as ns
 from numbasoftmax import reference
+from numbasoftmax.lab.examples import rms_norm
 
 SHAPE = (5, 75)
 WITH_SCRATCH = ("softmax", "sequence_softmax", "cross_entropy_with_grad")
@@ -110,6 +111,23 @@ def test_a_graph_keeps_the_small_arrays_that_came_from_the_host(device):
     assert_replays(device, "softmax", lengths=[0, 75, 7, 40, 1])
     assert_replays(device, "cross_entropy_with_grad", labels=[0, 74, -100, 7, 1])
     assert_replays(device, "sequence_softmax", offsets=[0, 2, 2, 5])
+
+
+@on(*GPU)
+@pytest.mark.parametrize("rows", [5, 40_000])
+def test_a_graph_replays_a_formula_and_its_gradient(device, rows):
+    """With many rows the gain's gradient is tallied, and with few it has a second stage."""
+    x, gain = normal((rows, 256)), normal(256, seed=1)
+    here = [device.put(x), device.put(gain)]
+
+    def both():
+        y = rms_norm(*here)
+        return y, *rms_norm.backward(y, *here)
+
+    graph, results = capture(both)
+    here[0].copy_(device.put(normal(x.shape, seed=2)))
+    graph.replay()
+    assert all(map(torch.equal, results, both()))
 
 
 @on(*GPU_LIBRARIES[1:2])

@@ -1,7 +1,7 @@
 """What a strategy runs. A formula compiles to such a class, and one may be written by hand.
 
-The strategies move the data, and call these on each vector. A round finds its peaks in one pass over
-the row, and its sums in another:
+The strategies move the data, and call these on each vector. A round finds its peaks in one pass
+over the row, and its sums in another:
 
     logits(at, row) -> x                the values under the first peak, which may wait in a buffer
     maxima(at, row, x) -> values        what each peak is the maximum of

@@ -164,7 +164,7 @@ NUMBERS |= {"blank": "float64", "peaked": "int64"}  # a bit for each round that 
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}
 
-# The part of the frame that changes at each call: the addresses, `Scalars`, and the shared statistics.
+# The part of the frame that changes at each call: addresses, `Scalars` and shared statistics.
 CALL = [
     ("origin", "i8", SLOTS),
     ("temperature", "f8"),

@@ -337,7 +337,7 @@ def fetched(work: Work, place: int) -> Operand:
 
 
 def redirect(work: Work, first: int, second: int) -> Work:
-    """The same work with `out` and the first input at one other address, and the second at another."""
+    """The same work with `out` and the first input at `first`, and the second at `second`."""
 
     def moved(name: str, field: Any) -> Any:
         place = 0 if name == "out" else field.format.early if isinstance(field, Operand) else -1
@@ -364,7 +364,7 @@ def informed(place: Any, summary: Summary) -> Any:
     """A row, or a span of one, that also knows the whole row's summary of one more round."""
     if isinstance(place, Span):
         return place._replace(row=informed(place.row, summary))
-    return InformedRow(*place[:4], (*getattr(place, "summaries", ()), summary))
+    return InformedRow._make((*place[:4], (*getattr(place, "summaries", ()), summary)))
 
 
 def prefetch(addresses: Tile, inside: Tile) -> None:

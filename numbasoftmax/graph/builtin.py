@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from .nodes import Graph, node
 from .tracing import Trace, Value
 
-Row = Number = Any  # in a formula: a `Value`, on which NumPy's functions work
+# In a formula each is a `Value`, on which NumPy's functions work.
+Row: TypeAlias = Any
+Number: TypeAlias = Any
 
 
 class Builtin:

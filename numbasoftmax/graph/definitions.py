@@ -28,7 +28,7 @@ class Definition:
                 raise TypeError(f"{self.name} takes {parameter}, but must name each argument")
             if name in OPTIONS:
                 raise TypeError(
-                    f"{self.name} takes {name}, which is an option of every formula's call: rename it"
+                    f"{self.name} takes {name}, which is an option of every call: rename it"
                 )
             group = self.values if parameter.kind == parameter.KEYWORD_ONLY else self.rows
             group[name] = operand_name(name, [*self.rows.values(), *self.values.values()])
@@ -43,7 +43,7 @@ class Definition:
             raise TooLarge(f"{self.name} has {count} {what}, but may have up to {most}{advice}")
 
     def trace(self, absent: Collection[str] = ()) -> Graph:
-        """The graph when the `absent` arguments are None. The same mathematics is the same graph."""
+        """The graph with the `absent` arguments None. The same mathematics is the same graph."""
         trace = Trace()
 
         def stand_in(name: str, operand: str, op: str) -> Value | None:

@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 @np.errstate(all="ignore")
 def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[str, Array]:
-    """Rows lie along the last axis of `keep`, which says what takes part. Numbers have size 1 there."""
+    """Rows lie along the last axis, where numbers have size 1. `keep` says what takes part."""
     columns, number = np.arange(keep.shape[-1]), (*keep.shape[:-1], 1)
 
     def row(values: Any, fill: float) -> Array:

@@ -54,7 +54,8 @@ class Writer:
     """Gives each node one name in all the functions of an operation.
 
     `spell(node)` is a device's template for a node, or None for the one that all share. `{}`
-    stands for each argument, or for each of the nodes that come with the template. `filled` is its template for a constant that stands alone.
+    stands for each argument, or for each of the nodes that come with the template. `filled`
+    is its template for a constant that stands alone.
     """
 
     def __init__(
@@ -177,7 +178,7 @@ class Body:
 
 
 def executed(source: str, wanted: str) -> Any:
-    """A class that the source defines, which keeps that `source`. Tracebacks and `inspect` find its lines."""
+    """A class that the source defines, which keeps its `source`. Tracebacks find its lines."""
     name = f"numbasoftmax_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
         module = ModuleType(name)

@@ -1,8 +1,8 @@
 """Whether a function still computes what it did when it was traced.
 
 A later cell may change a constant, a helper or a closure. Each name that the function can reach is
-watched, which takes far less than tracing again. What can change in place is not watched: a function
-that reaches a list or an object is traced at every call.
+watched, which takes far less than tracing again. What can change in place is not watched: a
+function that reaches a list or an object is traced at every call.
 """
 
 import numbers

@@ -83,16 +83,16 @@ def summed(
     contiguous = len(axes) == 1 and all(
         a.shape != shape or a.strides[axes[0]] == 1 for a in layouts
     )
-    device = like.device if contiguous and prod(shape) else HOST
+    device = like.device if contiguous and 0 not in shape else HOST
     plan = _plan(graph, likes, shape, axes, compute, options.get("offsets") is not None, device)
     made = apply(plan.first, dict(inputs), values, axis, **plan.fields, **options)
     if like.device != HOST and any(finish.axes or plan.seconds for finish in plan.finishes):
         memory.keep_for_replay(next(iter(inputs.values()))[0], like, *made)
     sums = []
-    for second, across, statistics, own in plan.seconds:
+    for second, across, statistics, theirs in plan.seconds:
         more = zip(second.inputs[len(graph.inputs) :], made[statistics], strict=True)
         operands = inputs | {name: take(name, array) for name, array in more}
-        sums.append(apply(second, operands, {}, across, like=own, broadcasts=True, **options))
+        sums.append(apply(second, operands, {}, across, like=theirs, broadcasts=True, **options))
     found = []
     for finish, own in zip(plan.finishes, likes, strict=True):
         result = (made if finish.second is None else sums[finish.second])[finish.place]
@@ -131,7 +131,7 @@ def _plan(
     for k in others:
         if k not in tallied:
             groups.setdefault(over[k], []).append(k)
-    whole, cuts = list[int](), {}
+    whole, cuts = list[int](), dict[Shape, tuple[list[Node], Graph]]()
     for across, group in groups.items():
         cut = None if sequenced else across_rows(graph, tuple(names[k] for k in group))
         if cut and len(cut[0]) + sum(len(each[0]) for each in cuts.values()) <= MOST_STATISTICS:
@@ -150,7 +150,7 @@ def _plan(
         finishes[k] = _Finish(len(like), tuple({*rest, 0} if sequenced else rest) or None)
         numbers.append(node("sum", graph.results[names[k]]))
         like.append((compute, None) if finishes[k].axes else likes[k])
-    seconds = []
+    seconds: list[tuple[Graph, Shape, slice, tuple[Like, ...]]] = []
     for across, (statistics, second) in cuts.items():
         finishes |= {k: _Finish(n, None, len(seconds)) for n, k in enumerate(groups[across])}
         places = slice(len(like), len(like) + len(statistics))

@@ -90,7 +90,7 @@ def run(
 
 
 def run_plain(request: Request, x: Any, out: Any) -> Array:
-    """`run` for one array, one result and no options: on a small array, half of what `run` costs."""
+    """`run` for one array, one result and no options. On a small array it costs half as much."""
     if kind := KINDS.get(type(x)):
         x = kind.adopt("x", x)
         signature = kind.signature(x)
@@ -125,7 +125,9 @@ def prepare(
     given = [out[0].layout(out) if out else None for out in outs]
     job, outputs, starts, shape = describe(request, layouts, given)
     x = next(iter(layouts.values()))
-    runner = job and (cpu.prepare(job) if x.device == HOST else launch.prepare(job, x))
+    runner = None
+    if job:
+        runner = cpu.prepare(job) if x.device == HOST else launch.prepare(job, x)
     own = [name for name, out in zip(outputs, given, strict=False) if out]
     allocators = tuple(
         None if name in own else x.kind.allocator(new, x) for name, new in outputs.items()

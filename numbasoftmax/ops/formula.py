@@ -24,6 +24,8 @@ Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values,
 class Formula:
     """What `rowwise` makes. Call it on arrays; `backward` is its gradient."""
 
+    definition: Definition
+
     def __init__(self, function: Callable[..., Any]) -> None:
         function = function.definition.function if isinstance(function, Formula) else function
         functools.update_wrapper(self, function, updated=())
@@ -75,7 +77,12 @@ class Formula:
         graph, rows_, values = self.bind(rows, values)
         if out is not None and len(out if type(out) is tuple else [out]) != len(graph.results):
             raise ValueError(f"out must have an array for each of the {len(graph.results)} results")
-        options = {"mask": mask, "offsets": offsets, "keepdims": keepdims, "out": out}
+        options: dict[str, Any] = {
+            "mask": mask,
+            "offsets": offsets,
+            "keepdims": keepdims,
+            "out": out,
+        }
         options |= {"dtype": dtype, "row_dtype": None if dtype is None else result_type(dtype)}
         inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
         results = apply(graph, inputs, values, axis, broadcasts=True, **options)
@@ -140,7 +147,7 @@ class Formula:
         return graph, rows, {operand: given[name] for name, operand in definition.values.items()}
 
     def graph(self, absent: frozenset[str] | None = None) -> Graph:
-        """What it computes now, when these arguments are None; by default, those that default to it."""
+        """What it computes now with these arguments None; by default, those that default to it."""
         if absent is None:
             absent = frozenset(name for name, value in self._defaults.items() if value is None)
         if any(look() is not seen for look, seen in self._watches):

@@ -130,8 +130,8 @@ def logsumexp(
     if type(x) is Value:
         return traced.logsumexp(x, axis, mask)
     taken = floats("x", x)
-    options = {"mask": mask, "keepdims": keepdims, "row_dtype": layout_of(taken[1]).dtype}
-    return apply(formulas.logsumexp.graph(), {"x": taken}, {}, axis, **options)[0]
+    graph, own = formulas.logsumexp.graph(), layout_of(taken[1]).dtype
+    return apply(graph, {"x": taken}, {}, axis, mask=mask, keepdims=keepdims, row_dtype=own)[0]
 
 
 def rows(

@@ -1,4 +1,4 @@
-"""What earlier releases offered, and where it is now. Saved notebooks use it, so it keeps working."""
+"""What earlier releases offered, and where it is now, so that saved notebooks keep working."""
 
 import sys
 from collections.abc import Callable

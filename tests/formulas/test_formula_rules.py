@@ -6,7 +6,6 @@ from cases import (
     assert_close,
     assert_same_bits,
     bfloat16,
-    coin_flips,
     combinations,
     float16,
     float32,

@@ -14,7 +14,8 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 floored log log1p log_total power reciprocal tanh weighted",
+    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 floored log log1p log_total "
+    "power reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "load load_integers store",
     "numbasoftmax.cpu.hooks": "chain_rule exp_tempered is_column is_inside load_logits peak_of "
     "position recall remember sum_of tempered",
@@ -91,7 +92,7 @@ class _Generator:
     def body(
         self, turn: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
     ) -> Body:
-        """A function in a round. What only earlier rounds' statistics decide is worked out there."""
+        """A function in a round. What earlier rounds alone decide is worked out in those."""
         roots, value, name = list(roots), *given
 
         def is_past(each: Node) -> bool:
@@ -99,7 +100,7 @@ class _Generator:
 
         found = ordered(roots, lambda each: each is value or is_past(each) or _is_leaf(each))
         past = [each for each in found if is_past(each)]
-        body = Body(self.writer, roots, [*past, *[value] * (value in found)])
+        body = Body(self.writer, roots, [each for each in found if each in past or each is value])
         if value in found and self.writer.name(value) != name:
             body.lines.append(f"{self.writer.name(value)} = {name}")
         for each in past:

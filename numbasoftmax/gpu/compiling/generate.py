@@ -9,14 +9,15 @@ from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "blanked floored live_places load_logits load_masked log_total zero_rows",
+    "numbasoftmax.gpu.hooks": "blanked floored live_places load_logits load_masked "
+    "log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
     "power quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
     "numbasoftmax.gpu.philox": "is_kept",
     "numbasoftmax.gpu.settings": "FLOAT LOWEST",
     "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
-    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value pick present row_value "
-    "set_row_value store",
+    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value pick "
+    "present row_value set_row_value store",
 }
 _SPELLINGS = {
     "logits": "load_logits(work, span)",
@@ -48,7 +49,7 @@ def generated(operation: Operation, variant: Variant = Variant()) -> Any:  # noq
 
 
 class _Holding(NamedTuple):
-    """What each phase computes, and hands on to the next. The phases are the rounds, then `finish`."""
+    """What each phase computes, and hands on. The phases are the rounds, then `finish`."""
 
     roots: list[list[Node]]
     held: list[list[Node]]
@@ -59,7 +60,7 @@ class _Holding(NamedTuple):
 
 
 def _holding(operation: Operation, variant: Variant) -> _Holding:
-    """Hold what is computed, or hold the inputs and compute it again: whichever takes fewer tiles."""
+    """Hold what is computed, or the inputs to compute it again: whichever takes fewer tiles."""
     phases = [
         [each.args[0] for each in (*now.peaks, *now.sums)]
         + [each.args[1] for each in now.sums if each.op == "pick"]
@@ -104,7 +105,8 @@ class _Generator:
     def spell(self, value: Node) -> Any:
         op, args = value.op, value.args
         if op == "input":
-            return f"load_masked(work, work.{value.data}, span, {literal(self.operation.fills[value.data])})"
+            fill = literal(self.operation.fills[value.data])
+            return f"load_masked(work, work.{value.data}, span, {fill})"
         if op == "tempered":  # beside a bias, `tempered` leaves the dividing to the load
             return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
         if op == "exp_gap" and args[0].op == "tempered" and not self.operation.uses("logits"):
@@ -191,8 +193,8 @@ class _Generator:
             index = body.text(total.args[1])
             body.lines.append(f"{self.writer.name(total)} = pick({values}, span, {index})")
         peaks = [self.writer.name(owns.get(peak, peak)) for peak in now.peaks]
-        for name, peak, base in zip(peaks, now.peaks, bases, strict=True):
-            bare = self.operation.is_neutral(peak)
+        for name, highest, base in zip(peaks, now.peaks, bases, strict=True):
+            bare = self.operation.is_neutral(highest)
             values = body.text(base) if bare else self.padded(body, base, "-math.inf")
             body.lines.append(f"{name} = maximum(tile_max({values}, span), LOWEST)")
         for total in (each for each in now.sums if each.op == "sum"):

@@ -232,15 +232,10 @@ def add_to_totals(b: IRBuilder, totals: Operand, address: Any, step: int, tile: 
     adds = "".join(f"add.{kind} {name}, {name}, ${i + 1}; " for i, name in enumerate(names))
     start = shared_address(b, address)
     for k, values in enumerate(tile.reshape(-1, width)):
-        text = f"{{ .reg .{kind} {', '.join(names)}; ld.shared{shape}.{kind} {vector}, [$0+{k * step}]; "
-        asm(
-            b,
-            f"{text}{adds}st.shared{shape}.{kind} [$0+{k * step}], {vector}; }}",
-            [],
-            start,
-            *values,
-            memory=True,
-        )
+        place = f"[$0+{k * step}]"
+        text = f"{{ .reg .{kind} {', '.join(names)}; ld.shared{shape}.{kind} {vector}, {place}; "
+        text += f"{adds}st.shared{shape}.{kind} {place}, {vector}; }}"
+        asm(b, text, [], start, *values, memory=True)
 
 
 @twin

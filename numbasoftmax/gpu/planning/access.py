@@ -8,6 +8,8 @@ from ...job import IMMEDIATE, INPUT, ITEMSIZE, OUTPUT, POSITION, RESULT, TALLY, 
 from ...layout import dense_strides
 from .operation import operation_of
 
+PACKS_RESULTS_FROM = 1 << 22  # elements. A smaller reduction gains more from twice the threads
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -94,11 +96,13 @@ class Placed:
     def packs(self, pack: int) -> bool:
         """Whether one aligned vector can hold a column of `pack` neighbouring rows."""
         job = self.job
+        large = job.rows * job.columns >= PACKS_RESULTS_FROM
+        roles = (INPUT, OUTPUT, RESULT) if large else (INPUT, OUTPUT)
 
         def in_vectors(operand: Operand) -> bool:
             along = operand.row if job.columns > 1 else ()
             places = self.phase(operand), job.batch[-1], *operand.batch[:-1], *along
-            moves = operand.role in (INPUT, OUTPUT, RESULT) and "float" in operand.dtype
+            moves = operand.role in roles and "float" in operand.dtype
             fits = pack * ITEMSIZE[operand.dtype] <= 16 and not any(n % pack for n in places)
             return moves and fits and operand.batch[-1] == 1
 
@@ -108,7 +112,7 @@ class Placed:
         return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
 
     def parks(self, width: int, pack: int) -> bool:
-        """Whether the fetched inputs are of one size, in vectors that asynchronous copies can move."""
+        """Whether the fetched inputs are of one size, in vectors that can be copied ahead."""
         aligned = all(self.access(o, width, pack) == "aligned" for o in self.fetched)
         sizes = {width * pack * ITEMSIZE[o.dtype] for o in self.fetched}
         return aligned and len(sizes) == 1 and min(sizes) >= 4

@@ -7,7 +7,7 @@ from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
-BLOCK = 16384  # registers of data in a block that still shares its processor with another
+BLOCK = 16384  # registers of data in a block that still shares its SM with another
 
 
 class Demand(NamedTuple):

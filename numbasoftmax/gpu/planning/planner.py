@@ -15,10 +15,10 @@ from .sequences import for_sequences
 from .tallies import for_tallies
 from .teams import in_registers, rounded
 
-PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on a processor
+PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on an SM
 SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the least
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
-STREAMED_FROM = 8192  # registers of data in a row that is not written
+STREAMED_FROM = 16384  # registers of data in a row that is not written
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
@@ -53,7 +53,7 @@ def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
 
 
 def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
-    """The strategies to try, in order; "held" is warp, block or cluster. Any row can be streamed."""
+    """The strategies to try, in order. "held" is warp, block or cluster."""
     any_width = ("split", "streamed")
     if overrides.sets_shape or overrides.width:
         return ("held", *any_width)
@@ -87,7 +87,7 @@ def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
 
 
 def _leaves_card_idle(row: Demand, card: Card) -> bool:
-    """Whether a cluster to each row would give much work to few sms."""
+    """Whether a cluster to each row would give much work to few SMs."""
     return row.sets * card.cluster < card.sms // 2 and row.read > card.cluster * PARKING
 
 
@@ -95,7 +95,7 @@ def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pl
     blocks = min(max(power_of_two(ceil_div(row.read, PARKING // 2)), 2), card.cluster)
     blocks = overrides.blocks or blocks
     share = row.read // blocks
-    # The more that a block parks, the fewer share a processor, so the more warps each needs.
+    # The more that a block parks, the fewer share an SM, so the more warps each needs.
     warps = 32 if share > 128 * 1024 else 16 if share > 64 * 1024 else 8 if share > 8192 else 1
     threads = overrides.threads or (min(warps, 8) if row.across > 2 else warps) * row.warp
     vectors = overrides.vectors or max(min(TILE // row.registers, 64 // row.size), 1)

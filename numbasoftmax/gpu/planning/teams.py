@@ -4,7 +4,7 @@ from .access import Placed
 from .demand import BLOCK, FULL_TILE, TILE, Demand
 from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 
-BUSY = 256  # threads to a processor, below which rows are spread thinner
+BUSY = 256  # threads to an SM, below which rows are spread thinner
 
 
 def rounded(vectors: int) -> int:
@@ -51,7 +51,7 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
         two_suffice = tile == FULL_TILE and blocks <= 4 and not placed.peeled(row.width)
-        return 0 if two_suffice else 80  # three blocks to a processor, at the risk of a spill
+        return 0 if two_suffice else 80  # three blocks to an SM, at the risk of a spill
     if row.itemsize == 8 and threads == 512 and tile <= TILE:
         return 64  # two, not one
     return 0
