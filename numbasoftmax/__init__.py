@@ -4,7 +4,17 @@ from . import provenance  # noqa: F401  (first, to see each file before it is im
 from . import released as _released
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
-from .ops.formula import expectation, rowwise
+from .ops.formula import rowwise
+from .ops.invariance import set_batch_invariant
+from .ops.logits import (
+    entmax15,
+    entropy,
+    expectation,
+    js_divergence,
+    kl_divergence,
+    log_probs,
+    sparsemax,
+)
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
 from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
@@ -15,17 +25,24 @@ __all__ = [
     "cross_entropy_with_grad",
     "dropout",
     "dropout_backward",
+    "entmax15",
+    "entropy",
     "expectation",
+    "js_divergence",
+    "kl_divergence",
+    "log_probs",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
     "rowwise",
     "sequence_softmax",
     "sequence_softmax_backward",
+    "set_batch_invariant",
     "softmax",
     "softmax_backward",
     "softmax_dropout",
     "softmax_dropout_backward",
+    "sparsemax",
 ]
 
 _released.install()

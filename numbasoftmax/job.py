@@ -13,6 +13,7 @@ The first output is `out`, and may be an input itself. The options have fixed na
     temperature       floats, one a row, in place of `Scalars.temperature`
     offsets           int32 or int64; `Job.sequences` + 1 of them. The row is then axis 0 and the
                       batch is the heads; what is one a row steps along `row` once a sequence
+    table             floats, contiguous, that `lookup` reads. Its strides are 0
     seed              one int64 in the device's memory, in place of `Scalars.seed`
     causal, index     positions, not memory: the value is `start + strides . coordinates`.
                       `causal` is the length to keep, to be clamped to the row. `index` is the
@@ -65,8 +66,8 @@ class Scalars(NamedTuple):
     scale: float = 1.0  # multiplies the elements that dropout keeps; at 0 it keeps none
     seed: int = 0
     offset: int = 0
-    ignore_index: int = -100
-    smoothing: float = 0.0  # these two serve only hand-written losses
+    ignore_index: int = -100  # these three serve only hand-written losses
+    smoothing: float = 0.0
     classes: int = 1
 
 
@@ -90,6 +91,8 @@ class Job:
     fresh: bool = False  # `out` was allocated for this call, so its pages are untouched
     sequences: int = 0
     teams: int = 0
+    entries: int = 0  # in the table
+    invariant: bool = False  # a row's bits may not depend on the other rows, or on its address
 
     @property
     def rows(self) -> int:
@@ -109,6 +112,8 @@ class Job:
     def sources(self) -> list[Operand]:
         """The inputs that carry the traffic: not those that are broadcast, unless all are."""
         inputs = self.having(INPUT)
+        if self.invariant:  # beside a single row, nothing looks broadcast
+            return inputs
         whole = (o for o in inputs if any(o.batch) or self.rows == 1)
         return [o for o in whole if any(o.row) or self.columns == 1] or inputs[:1]
 

@@ -11,6 +11,8 @@ from cases import EVERY_FUNCTION
 import numbasoftmax as ns
 from numbasoftmax import accuracy
 
+FORMULAS = "entmax15 entropy expectation js_divergence kl_divergence log_probs sparsemax".split()  # noqa: SIM905
+
 
 def test_importing_loads_no_framework_plotting_or_cuda():
     code = "import sys, numbasoftmax; print(*sys.modules)"
@@ -26,7 +28,9 @@ def test_cpu_bfloat16_needs_no_import_of_the_callers():
 
 
 def test_the_public_names():
-    assert sorted(ns.__all__) == sorted([*EVERY_FUNCTION, "expectation", "rowwise"])
+    assert sorted(ns.__all__) == sorted(
+        [*EVERY_FUNCTION, *FORMULAS, "rowwise", "set_batch_invariant"]
+    )
 
 
 @pytest.mark.parametrize(

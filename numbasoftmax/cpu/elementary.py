@@ -54,6 +54,13 @@ def greatest(like: VectorType) -> Callable[[Vector], Vector]:
 
 
 @by_type
+def epsilon(like: VectorType) -> Callable[[Vector], Vector]:
+    """From 1 to the next number, in every lane."""
+    number = float(np.finfo(like.element.name).eps)
+    return lambda like: full_like(like, number)
+
+
+@by_type
 def exp_gap(x: VectorType) -> Callable[[Vector], Vector]:
     """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
     whole, bits, bias, coefficients, _ = _FORMATS[x.element]

@@ -1,5 +1,6 @@
 """Loads and stores that convert between an operand's type and the type of the arithmetic."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from .compiling.memory import (
     address,
     prefetch_line,
     read,
+    read_at,
     read_one,
     stream,
     write,
@@ -92,6 +94,12 @@ def _load(place: Place, mask: Mask) -> Vector:
 
 
 @inline
+def _lookup(place: Place, indices: Vector, size: Vector) -> Vector:
+    inside = (indices >= 0) & (indices < size)
+    return where(inside, _convert(place, read_at(place, indices, inside)), math.nan)
+
+
+@inline
 def _store(place: Place, value: Vector) -> None:
     write(place, encode(place, value))
 
@@ -118,6 +126,7 @@ _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _:
 # An operand that the job does not have reads as 0, and ignores what is written to it.
 load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
 load_integers = on_operand(_load, _lanes, "int64")
+lookup = on_operand(_lookup, _lanes)  # (table, indices, size): NaN for an index outside
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
 store = on_operand(_store, _nothing)  # (operand, value): the lanes that are inside
 store_streaming = on_operand(_store_streaming, _nothing)  # a whole, aligned vector, past the caches

@@ -8,6 +8,8 @@ over the row, and its sums in another:
     terms(at, row, x) -> kept, terms    what `write` gets in place of `x`, and what each sum adds
     rebase(at, row, own, sums, peaks)   a piece's sums, from under its `own` peaks to the row's
     conclude(at, row)                   once a row: store results, and `remember` what comes later
+    start(at, row)                      for a round that repeats: `remember` the first guesses
+    advance(at, row) -> again           and the next ones, in the lanes that need another turn
     write(at, row, x) -> value          the element of `out`
     peaks, sums                         how many the round has
     earlier                             the class of the round before, if any
@@ -30,4 +32,6 @@ maxima = of_operation("maxima", lambda job: job.bundle)
 terms = of_operation("terms", lambda job: types.Tuple((job.vector, job.bundle)))
 rebase = of_operation("rebase", lambda job: job.bundle)
 conclude = of_operation("conclude", lambda job: types.none)
+start = of_operation("start", lambda job: types.none)
+advance = of_operation("advance", lambda job: job.vector.of(types.boolean))
 write = of_operation("write", lambda job: job.vector)

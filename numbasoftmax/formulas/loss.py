@@ -1,6 +1,7 @@
 """Cross-entropy, and the pieces from which autograd and a sharded vocabulary make it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,50 +10,102 @@ from ..graph.builtin import (
     Number,
     Row,
     builtin,
+    capped,
+    capped_slope,
     is_column,
     is_counted,
     is_ignored,
     is_inside,
     log_total,
+    lookup,
     peak,
     weighted,
     zero_rows,
 )
 
 
-@builtin(public={"x": "logits"})
+@builtin(public={"x": "logits", "class_weight": "weight", "targets": "labels"})
 def cross_entropy(
     x: Row,
+    targets: Row = None,
+    class_weight: Row = None,
     *,
-    labels: Number,
+    labels: Number = None,
+    ignored: Number = None,
     label_smoothing: Number = None,
+    label_weight: Number = None,
+    softcap: Number = None,
+    z_loss: Number = None,
+    z_share: Number = None,
     weight: Number = None,
+    grad_scale: Number = None,
     with_gradient: bool = False,
     with_summary: bool = False,
 ) -> dict[str, Row]:
-    """`weight` multiplies the gradient, and is the row's share of a mean."""
-    log_p = ns.log_softmax(x)
-    loss = -log_p[labels]
-    if label_smoothing is not None:
-        loss = weighted(1 - label_smoothing, loss) - label_smoothing * np.mean(log_p)
+    """Of `labels`, or of soft `targets`. `label_weight` is the class weight of the row's label.
+
+    `weight`, the row's share of a mean, and `grad_scale` multiply the gradient. `z_share` is the
+    z-loss's share of that mean, over `weight`.
+    """
+    z = capped(x, softcap)
+    log_p, scale = ns.log_softmax(z), _product(weight, grad_scale)
+    if labels is None:
+        if label_smoothing is not None:
+            targets = (1 - label_smoothing) * targets + label_smoothing / x.size
+        targets = _product(targets, class_weight)
+        loss, mass = -np.sum(weighted(targets, log_p)), np.sum(targets)
+    else:
+        loss, mass = _product(-log_p[labels], label_weight), _product(label_weight)
+        scale = np.where(is_inside(labels), scale, math.nan)
+    if labels is not None and label_smoothing is not None:
+        spread = log_p if class_weight is None else weighted(class_weight, log_p)
+        loss = weighted(1 - label_smoothing, loss) - label_smoothing * np.mean(spread)
         loss = np.where(is_inside(labels), loss, math.nan)
+        if class_weight is not None:
+            mass = (1 - label_smoothing) * mass + label_smoothing * np.mean(class_weight)
+    if z_loss is not None:
+        normaliser, z_loss = ns.logsumexp(z), _product(z_loss, z_share)
+        loss, mass = loss + z_loss * normaliser**2, mass + 2 * z_loss * normaliser
+
     results = {}
     if with_gradient:
-        known = np.where(is_inside(labels), 1 if weight is None else weight, math.nan)
-        results["out"] = _less_target(ns.softmax(x) * known, labels, known, label_smoothing, x.size)
+        gradient = ns.softmax(z) * (scale * mass)
+        if labels is None:
+            gradient = gradient - scale * targets
+        else:
+            weights = label_weight, class_weight
+            gradient = _less_target(gradient, labels, scale, label_smoothing, x.size, *weights)
+        if softcap is not None:
+            gradient = gradient * capped_slope(z, softcap)
+        results["out"] = (
+            gradient if labels is None else zero_rows(is_ignored(labels, ignored), gradient)
+        )
     if with_summary:
-        results |= {"peak": peak(x), "log_total": log_total(x)}
-    return results | {"result": np.where(is_ignored(labels), 0, loss)}
+        results |= {"peak": peak(z), "log_total": log_total(z)}
+    return results | {
+        "result": loss if labels is None else np.where(is_ignored(labels, ignored), 0, loss)
+    }
+
+
+def _product(*factors: Any) -> Any:
+    """Of those that are there."""
+    return math.prod(factor for factor in factors if factor is not None)
 
 
 def _less_target(
-    gradient: Row, labels: Number, weight: Number, smoothing: Number, classes: Number
+    gradient: Row,
+    labels: Number,
+    scale: Number,
+    smoothing: Number,
+    classes: Number,
+    label_weight: Number = None,
+    class_weight: Row = None,
 ) -> Row:
-    """From `weight * probabilities` to the gradient of the loss."""
+    """The gradient less `scale` times the target, which is one label's and smoothed."""
     if smoothing is not None:
-        gradient = gradient - weight * (smoothing / classes)
-        weight = weight * (1 - smoothing)
-    return zero_rows(is_ignored(labels), np.where(is_column(labels), gradient - weight, gradient))
+        gradient = gradient - _product(scale * (smoothing / classes), class_weight)
+        scale = scale * (1 - smoothing)
+    return np.where(is_column(labels), gradient - _product(scale, label_weight), gradient)
 
 
 @builtin()
@@ -64,6 +117,7 @@ def exp_gradient(
     log_total: Number,
     weight: Number,
     labels: Number = None,
+    ignored: Number = None,
     label_smoothing: Number = None,
     classes: Number = None,
 ) -> Row:
@@ -71,6 +125,7 @@ def exp_gradient(
     gradient = np.exp(x - peak - log_total) * weight
     if labels is not None:
         gradient = _less_target(gradient, labels, weight, label_smoothing, classes)
+        gradient = zero_rows(is_ignored(labels, ignored), gradient)
     return gradient if dy is None else gradient + dy
 
 
@@ -95,6 +150,20 @@ def total(x: Row, *, weight: Number = None) -> Number:
 
 
 @builtin(exact_sums=True)
-def label_weight(labels: Row) -> Number:
+def label_weight(labels: Row, *, ignored: Number) -> Number:
     """Each row's share of a mean over the labels that are not ignored."""
-    return 1 / np.sum(is_counted(labels))
+    return 1 / np.sum(is_counted(labels, ignored))
+
+
+@builtin(exact_sums=True)
+def class_weights(labels: Row, *, ignored: Number, classes: Number) -> dict[str, Row]:
+    """Each label's weight in the table; one over their sum; and their mean."""
+    counted = is_counted(labels, ignored)
+    weights = np.where(counted, lookup(labels, classes), 0)
+    known = np.sum(np.where(np.isnan(weights), 0, weights))  # a bad label spoils its own row only
+    return {"out": weights, "result": 1 / known, "result2": known / np.sum(counted)}
+
+
+@builtin()
+def copy(x: Row) -> Row:
+    return x

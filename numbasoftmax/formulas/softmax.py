@@ -44,3 +44,8 @@ def logsumexp_backward(x: Row, *, weight: Number) -> Row:
 
 def expectation(values: Row, logits: Row) -> Number:
     return ns.expectation(values, logits)
+
+
+def masked_expectation(values: Row, logits: Row, keep: Row) -> Number:
+    """For a mask inside a formula."""
+    return ns.expectation(values, logits, mask=keep)

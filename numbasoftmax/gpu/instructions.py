@@ -105,6 +105,11 @@ def log(tile: Tile) -> Tile:
     return np.log(tile)
 
 
+def quick_log(tile: Tile) -> Tile:
+    """In float32, one hardware instruction. Near 1, only its absolute error is small."""
+    return np.log(tile)
+
+
 def tanh(tile: Tile) -> Tile:
     return np.tanh(tile)
 
@@ -396,6 +401,11 @@ def shuffle_up(value: Any, distance: int) -> Any:
     return machine.shuffle(value, lambda lane: lane - distance)
 
 
+def any_lane(flag: bool) -> bool:
+    """Whether it is true in any thread of the warp."""
+    return any(machine.meet("warp", flag).values())
+
+
 def wait_for_earlier_kernels() -> None:
     """Until those before ours on the stream have ended, and their writes can be seen."""
 
@@ -407,6 +417,10 @@ def mailbox(size: int, number: int = 0) -> int:
 
 def expect(barrier: int, size: int) -> None:
     """Set up a barrier in shared memory that opens once `size` bytes have been sent to it."""
+
+
+def retire(barrier: int) -> None:
+    """End a barrier that nothing waits for, so that it may be set up again."""
 
 
 def cluster_arrive() -> None:

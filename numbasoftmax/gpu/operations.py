@@ -15,6 +15,9 @@ and these, where they apply:
     earlier     the class of the round before. Then `summarise` also takes what that one held, and
                 `row.summaries` has the whole row's summary from each round so far
     tiles       how many a thread holds at once, if not one for each input
+    start(work, row) -> guesses                   for a round that repeats, and has no peak. Its
+    advance(work, row, summary) -> again, guesses     guesses stand where a summary's peak does,
+                                                      and `summarise` finds them in `row.summaries`
     tally(work, span, held, summary) -> tile      what to add up over the rows; several are joined
 
 An operation that reduces nothing has `compute(work, span) -> tile` alone.

@@ -12,6 +12,7 @@ from .grid import block_index, thread_index
 from .instructions import (
     add,
     address_of,
+    any_lane,
     arange,
     cluster_arrive,
     cluster_wait,
@@ -19,10 +20,13 @@ from .instructions import (
     fold_max,
     fold_sum,
     get,
+    interleave,
     mailbox,
     maximum,
     put,
     receive,
+    retire,
+    scalar,
     send,
     shuffle_xor,
 )
@@ -34,6 +38,7 @@ from .settings import (
     MAILBOX_BYTES,
     OP,
     PEAKED,
+    REPEATS,
     ROUND,
     SCRATCH_READS,
     SLOT,
@@ -44,7 +49,7 @@ from .settings import (
     WARPS,
 )
 from .toolchain import cuda
-from .values import EachEarlierRound, Row, Summary, Work
+from .values import EachEarlierRound, Row, Summary, Tile, Work
 
 
 def merge(row: Row, first: Summary, second: Summary) -> Summary:
@@ -87,6 +92,23 @@ def open_mailbox(work: Work, state: int) -> int:
 open_earlier_mailboxes: Any = EachEarlierRound(open_mailbox)
 
 
+def reopen_mailbox() -> None:
+    """Starts each turn of a round that repeats. No block sends until all have come this far."""
+    if BLOCKS > 1:
+        if thread_index() == 0:
+            retire(mailbox(MAILBOX_BYTES, ROUND))
+            expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
+        cluster_arrive()
+
+
+def in_any_row(flags: Tile) -> bool:
+    """Among the rows whose threads meet. It ends a turn: all have read the summaries by then."""
+    flag = scalar(fold_sum(interleave((flags,)))) > 0
+    if WARPS > 1 or BLOCKS > 1:
+        return cuda.syncthreads_or(int(flag)) != 0
+    return any_lane(flag)
+
+
 def across_row(row: Row, summary: Summary) -> Summary:
     """Merge the summaries of all the threads that share a row."""
     if LANES > 1:
@@ -106,7 +128,7 @@ def across_row(row: Row, summary: Summary) -> Summary:
         barrier = mailbox(MAILBOX_BYTES, ROUND)  # 16 bytes, and then a slot for each block
         slots = barrier + 16 + thread_index() % ACROSS * SLOT
         ours = slots + block_index() % BLOCKS * ACROSS * SLOT
-        if ROUND == 0:
+        if ROUND == 0 or REPEATS:
             cluster_wait()
         for step in range(BLOCK_READS):  # tell each block, in its own shared memory
             if thread < min(LANES, BLOCKS):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .instructions import informed
-from .reduce import across_row
-from .settings import OP, ROUND
-from .values import EachEarlierRound, Span, Summary, Work
+from .instructions import informed, where
+from .reduce import across_row, in_any_row, reopen_mailbox
+from .settings import OP, REPEATS, ROUND
+from .values import EachEarlierRound, Row, Span, Summary, Work
 
 State = tuple[Span, Any]  # a span, and what the round before held of it
 
@@ -16,10 +16,32 @@ def summarise_state(work: Work, state: State) -> tuple[Any, Summary]:
     return OP.summarise(work, state[0])
 
 
+def next_guesses(work: Work, row: Row, summary: Summary) -> tuple[bool, Any]:
+    """Whether to take another turn. A row that is done keeps its guesses until the others are."""
+    again, guesses = OP.advance(work, row, summary)
+    return in_any_row(again), where(again, guesses, summary[0])
+
+
+def exchange(work: Work, state: State) -> tuple[Any, Summary]:
+    """A round of a row that is held: what the thread holds now, and the whole row's summary."""
+    span = state[0]
+    if REPEATS:
+        guesses = OP.start(work, span.row)
+        while True:
+            reopen_mailbox()
+            held, own = OP.summarise(work, informed(span, (guesses, 0)), state[1])
+            summary = guesses, across_row(span.row, own)[1]
+            again, guesses = next_guesses(work, span.row, summary)
+            if not again:
+                return held, summary
+    else:
+        held, own = summarise_state(work, state)
+        return held, across_row(span.row, own)
+
+
 def exchange_round(work: Work, state: State) -> State:
-    """A round of a row that is held. The span learns its summary."""
-    held, summary = summarise_state(work, state)
-    return informed(state[0], across_row(state[0].row, summary)), held
+    held, summary = exchange(work, state)
+    return informed(state[0], summary), held
 
 
 def replay_round(work: Work, state: State) -> State:

@@ -11,10 +11,12 @@ from .values import Format
 
 OP: Any = None  # the operation, or its present round: see `operations`
 ROUND = 0  # how many rounds come before
+REPEATS = False  # it runs until its row is done
 FLOAT = Format("float32")  # the type of the arithmetic
 SUMMARY = Format("float32")  # the shape of the operation's summary
 SLOT = 8  # bytes in a stored summary
 LOWEST = -3.4028234663852886e38  # the lowest finite FLOAT
+EPSILON = 2.0**-23  # from 1 to the next FLOAT
 PEAKED = True  # the summary has a maximum, to which its sums are relative
 REPORTS = False  # the operation writes values that are one a row
 

@@ -1,5 +1,6 @@
 """Which columns a thread holds, and their trip between memory and its registers."""
 
+import math
 from typing import Any
 
 from . import instructions as do
@@ -168,3 +169,9 @@ def less_at_column(tile: Tile, span: Span, index: Tile, amount: Tile) -> Tile:
 
 def is_inside(row: Row, index: Tile) -> Tile:
     return (index >= 0) & (index < row.length)
+
+
+def lookup(table: Operand, indices: Tile, size: Tile) -> Tile:
+    """The entries of a table, and NaN for an index outside it."""
+    addresses = table.address + indices * table.row[-1]
+    return do.load(table, addresses, (indices >= 0) & (indices < size), math.nan)

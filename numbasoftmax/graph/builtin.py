@@ -5,12 +5,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from .nodes import Graph, node
-from .tracing import Trace, Value
+from .primitives import capped_slope as _capped_slope
+from .tracing import Trace, Value, tempered
 
 # In a formula each is a `Value`, on which NumPy's functions work.
 Row: TypeAlias = Any
 Number: TypeAlias = Any
+
+ONES = node("spread", 1)
 
 
 class Builtin:
@@ -100,6 +105,51 @@ def zero_rows(condition: Number, values: Row) -> Row:
     return primitive("zero_rows", values, condition, values)
 
 
+def guarded(result: Number) -> Number:
+    """If all results are marked so, a row whose `dy` is 0 has gradient 0, whatever it holds."""
+    return primitive("guarded", result, result)
+
+
+def stationary(values: Row) -> Row:
+    """Marks values whose changes cancel in the result. Only a second derivative looks inside."""
+    return primitive("stationary", values, values)
+
+
+def not_negative(value: Number) -> Number:
+    """For what only rounding can take below 0."""
+    return primitive("not_negative", value, value)
+
+
+def capped(x: Row, cap: Number) -> Row:
+    """`cap * tanh(x / cap)`, but -inf stays. With no cap, `x`."""
+    return x if cap is None else primitive("capped", x, x, cap)
+
+
+def capped_slope(capped: Row, cap: Number) -> Row:
+    return capped.trace.record(_capped_slope(capped.node, cap.node), True)
+
+
+def gaps(x: Row, temperature: Number) -> Row:
+    """`(x - max(x)) / temperature`, for a function that no shift of `x` changes."""
+    return tempered(x - primitive("detach", x, peak(x)), temperature)
+
+
+def quick_log(values: Row) -> Row:
+    """`log` of a normal number. Near 1, only its absolute error is small."""
+    return primitive("quick_log", values, values)
+
+
+def reciprocal(values: Row) -> Row:
+    """`1 / values`, where both are normal numbers."""
+    return primitive("reciprocal", values, values)
+
+
+def element_or(values: Row, index: Number, masked: float) -> Number:
+    """`values[index]`, or `masked` if that element is."""
+    found, present = (primitive("pick", values, each, index.index) for each in (values, ONES))
+    return np.where(present == 0, masked, found)
+
+
 def everywhere(like: Row) -> Row:
     """A row of True."""
     return primitive("constant", like, is_row=True, data=True)
@@ -113,14 +163,19 @@ def is_inside(index: Number) -> Number:
     return primitive("is_inside", index, index.index)
 
 
-def is_ignored(label: Number) -> Number:
-    """Whether it equals `Scalars.ignore_index`."""
-    return primitive("is_ignored", label, label.index)
+def is_ignored(label: Number, ignored: Number) -> Number:
+    """Whether the two are equal, as integers."""
+    return primitive("is_ignored", label, label.index, ignored.index)
 
 
-def is_counted(labels: Row) -> Row:
-    """Whether each of a row of integers differs from `Scalars.ignore_index`."""
-    return primitive("is_counted", labels, data=labels.node.data)
+def is_counted(labels: Row, ignored: Number) -> Row:
+    """Whether each of a row of integers differs from one."""
+    return primitive("is_counted", labels, ignored.index, data=labels.node.data)
+
+
+def lookup(labels: Row, classes: Number) -> Row:
+    """The entry of the job's `table` for each of a row of integers, or NaN if there is none."""
+    return primitive("lookup", labels, classes.index, data=labels.node.data)
 
 
 def is_kept(like: Row) -> Row:

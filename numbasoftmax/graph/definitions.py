@@ -20,6 +20,9 @@ class Definition:
         if not callable(function):
             raise TypeError(f"a formula is a function, and {function!r} is not one")
         self.function, self.name = function, str(getattr(function, "__name__", "formula"))
+        self.is_built_in = str(getattr(function, "__module__", "")).startswith(
+            "numbasoftmax.formulas"
+        )
         self.rows: dict[str, str] = {}
         self.values: dict[str, str] = {}
         self.signature = inspect.signature(function)

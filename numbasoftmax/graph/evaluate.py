@@ -11,6 +11,7 @@ from .nodes import Graph, Node, ordered
 from .primitives import PRIMITIVES
 
 Array = NDArray[Any]
+_LIMITS = np.finfo(np.float64)
 
 
 @np.errstate(all="ignore")
@@ -52,8 +53,20 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
             case "pick":
                 picked = total(np.where(columns == args[1], args[0], 0))
                 return np.where((args[1] >= 0) & (args[1] < len(columns)), picked, np.nan)
+            case "peak":
+                return np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)
+            case "epsilon":
+                return np.asarray(_LIMITS.eps)
+            case "guess":
+                return np.broadcast_to(args[0], number)
+            case "loop":
+                return repeat(value)
+            case "final":
+                return args[1]
+            case "root":
+                return np.where((args[2] < 0) & ~np.isnan(args[1]), args[0], np.nan)
             case "tempered":
-                return args[0] / args[1]
+                return np.where(args[0] == 0, 0, args[0] / args[1])
             case "chain_rule":
                 return np.where(args[1] == 0, 0, args[0] / args[1])
             case "zero_rows":
@@ -67,6 +80,17 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
                 mean = total(np.where(weights == 0, 0, weights * args[0]))
                 return mean if value.op == "expectation" else args[0] - mean
         return PRIMITIVES[value.op].numpy(*args)
+
+    def repeat(loop: Node) -> None:
+        again, *state = loop.args
+        guesses, nexts = state[: len(state) // 2], state[len(state) // 2 :]
+        while made[again].any():
+            pairs = zip(guesses, nexts, strict=True)
+            changed = {old: np.where(made[again], made[new], made[old]) for old, new in pairs}
+            made.update(changed)
+            for each in list(made):
+                if changed.keys() & set(each.args):
+                    made[each] = changed[each] = step(each, *(made[arg] for arg in each.args))
 
     made: dict[Node, Any] = {}
     for each in ordered(graph.results.values()):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .names import result_names, unused
-from .nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
+from .nodes import Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
 from .primitives import PRIMITIVES
 
 SIZE, ONE = node("size"), as_node(1)
@@ -51,6 +51,10 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
     per_element = [name not in graph.values for name in wanted]
     names = result_names(per_element)
     gradients = [found.get(leaves.get(name), as_node(0)) for name in wanted]  # type: ignore[arg-type]
+    gradients = _settled(gradients, graph)
+    if all(result.op == "guarded" for result, _, _ in seeds):
+        unused_row = functools.reduce(operator.and_, (equal(dy, 0) for _, dy, _ in seeds))
+        gradients = [_silenced(unused_row, each) for each in gradients]
     return replace(
         graph,
         name=f"{graph.name}_backward",
@@ -64,11 +68,23 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
     )
 
 
+def _settled(gradients: list[Node], graph: Graph) -> list[Node]:
+    """With each guess as the root that it came to, and nothing hidden from a second derivative."""
+    swaps = {root.args[0].args[1]: root for root in graph.find("root")}
+    swaps |= {each: each.args[0] for each in graph.find("stationary")}
+    made = substituted(gradients, swaps, lambda each: each.op in ("root", "final"))
+    return [made[each] for each in gradients]
+
+
+def _silenced(unused_row: Node, value: Node) -> Node:
+    return where(unused_row, 0, value) if value.per_row else node("zero_rows", unused_row, value)
+
+
 def _backwards(seeds: Sequence[tuple[Node, Node, bool]], leaves: set[Node]) -> dict[Node, Node]:
     everything = ordered(result for result, _, _ in seeds)
     varying = set(leaves)
     for each in everything:
-        if not each.boolean and each.op != "detach" and varying.intersection(each.args):
+        if not each.boolean and each.op not in _CONSTANT and varying.intersection(each.args):
             varying.add(each)
     reaching: dict[Node, list[Part]] = defaultdict(list)
 
@@ -86,6 +102,7 @@ def _backwards(seeds: Sequence[tuple[Node, Node, bool]], leaves: set[Node]) -> d
     return {leaf: _total(parts).value for leaf, parts in reaching.items()}
 
 
+_CONSTANT = ("detach", "stationary", "guess", "final")
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 
@@ -129,7 +146,8 @@ def _sum(value: Node) -> Node:
     if core.op == "softmax":
         return factor
     if core.op == "where" and core.args[0].op == "is_column" and core.args[1].per_row:
-        return node("pick", node("spread", core.args[1]), *core.args[0].args) * factor
+        present = node("pick", node("spread", 1), *core.args[0].args)  # 0 if masked, NaN if outside
+        return (where(equal(present, 0), 0, core.args[1]) + core.args[2]) * factor
     orders = {"weighted": [core.args], "multiply": [core.args, core.args[::-1]]}.get(core.op, [])
     for weights, values in orders:
         probabilities, scale = _scaled(weights)
@@ -160,8 +178,11 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             top = equal(last, result)
             yield last, Part(where(top, dy / node("sum", where(top, 1, 0)), 0), True)
         case "pick":
-            spoilt = where(node("is_inside", last), 0, math.nan)
+            harmless = node("is_inside", last) | (equal(dy, 0) if whole.sparse else False)
+            spoilt = where(harmless, 0, math.nan)
             yield args[0], Part(where(node("is_column", last), dy, spoilt), True)
+        case "root":  # it moves as far as keeps its function at 0
+            yield args[1], whole.times(-1 / last)
         case "logsumexp":
             yield last, whole.times(node("softmax", last))._replace(sparse=True)
         case "softmax":

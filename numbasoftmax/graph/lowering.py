@@ -5,6 +5,7 @@ takes its exponentials under its `own_peak`, without waiting for the row's `peak
 share the peak's round, and each has a rule that rebases it when the peak rises.
 """
 
+import functools
 import math
 import operator
 from typing import NamedTuple
@@ -16,7 +17,7 @@ _ZERO = as_node(0)
 
 
 def is_summary(value: Node) -> bool:
-    return value.op in EXCHANGED or value.op == "own_peak"
+    return value.op in EXCHANGED or value.op in ("own_peak", "guess")
 
 
 class Linear(NamedTuple):
@@ -33,6 +34,7 @@ class Lowering:
     def __init__(self, graph: Graph, ragged: bool) -> None:
         self.ragged, self.labels = ragged, dict[Node, str]()
         self.rebased: dict[Node, Node] = {}  # each sum under a peak, in terms of its parts
+        self.loops: list[Node] = []
         self.turns: dict[Node, int] = {}
         self.made: dict[Node, Node] = {}
         for each in ordered(graph.results.values()):
@@ -73,6 +75,12 @@ class Lowering:
                 return self.sum(*original.args)
             case "pick":
                 return self.pick(original.args[0], args[1])
+            case "loop":
+                self.loops.append(node("loop", *args))
+                return self.loops[-1]
+            case "final":
+                self.turns[final := node("final", args[1])] = self.turn(args[0])
+                return final
             case "softmax":
                 return Softmax(self, *args).weights
             case "log_softmax":
@@ -101,11 +109,24 @@ class Lowering:
         return where(seen > 0, node("peak", values), seen - math.inf)
 
     def sum(self, values: Node) -> Node:
+        if values.op in ("multiply", "weighted") and not values.args[0].per_row:
+            weights, logs = values.args
+            if self.is_linear(logs) and self.turn(self.made[weights]) <= self.earliest(logs):
+                return self.weighted_sum(values.op, self.made[weights], logs)
         terms, shift, constant = self.linear(values, self.earliest(values))
         total = terms if terms is _ZERO else node("sum", terms)
         if shift is not _ZERO:
             self.rebased[total] = total + weighted(self.count(self.turn(total)), shift)
         return total if constant is _ZERO else total + weighted(self.size, constant)
+
+    def weighted_sum(self, product: str, weights: Node, logs: Node) -> Node:
+        """`sum(weights * logs)`, as soft targets need, in the round of the softmax."""
+        terms, shift, constant = self.linear(logs, self.earliest(logs))
+        total = node("sum", node(product, weights, terms))
+        mass = self.named("mass", node("sum", weights, data=self.turn(total)))
+        self.turns[mass] = self.turn(total)
+        self.rebased[total] = total + weighted(mass, shift)
+        return total + node(product, mass, constant)
 
     def expectation(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
         turn = self.turn(softmax.base)
@@ -173,7 +194,8 @@ class Lowering:
             parts = self.linear(rest, turn)
             return Linear(*(p if p is _ZERO else node(values.op, p, scale) for p in parts))
         columns = zip(*(self.linear(arg, turn) for arg in values.args), strict=True)
-        return Linear(*(node(values.op, *p) if set(p) != {_ZERO} else _ZERO for p in columns))
+        combine = _difference if values.op == "subtract" else functools.partial(node, values.op)
+        return Linear(*(combine(*p) if set(p) != {_ZERO} else _ZERO for p in columns))
 
     def pick(self, values: Node, index: Node) -> Node:
         found = self.element(values, index)
@@ -191,6 +213,8 @@ class Lowering:
                 at[each] = self.made[each]
             elif self.is_ready(each):
                 at[each] = self.named("picked", node("pick", self.made[each], index))
+            elif each.op == "spread":
+                at[each] = at[each.args[0]]
             elif each.op == "centred":
                 mean = self.expectation(each.args[0], Softmax(self, self.made[each.args[1]]), False)
                 at[each] = self.element(each.args[0], index) - mean
@@ -256,6 +280,16 @@ class Softmax:
         return self.scaled(self.peak) + where(equal(self.peak, math.inf), self.rest, self.log_total)
 
 
+def _difference(first: Node, second: Node) -> Node:
+    """Of like parts of two log-softmaxes: exactly 0 if they are equal, and accurate if close."""
+    if first.op == second.op == "tempered" and first.args[1] is second.args[1]:
+        return node("tempered", first.args[0] - second.args[0], first.args[1])
+    logs = [each.args[0] for each in (first, second) if each.op == "negative"]
+    if [each.op for each in logs] == ["log_of_total"] * 2:
+        return node("log", logs[1].args[0] / logs[0].args[0])
+    return first - second
+
+
 def _is_finite(value: Node) -> bool:
     return value.is_constant and math.isfinite(value.data)
 
@@ -264,8 +298,14 @@ def _spelled(op: str, *args: Node) -> Node | None:
     """An operation on elements that is better written in others; or None."""
     first, last = (args[0], args[-1]) if args else (_ZERO, _ZERO)
     match op:
-        case "detach":
+        case "detach" | "stationary" | "guarded":
             return first
+        case "not_negative":
+            return where(first <= 0, 0, first)
+        case "capped":
+            return where(equal(first, -math.inf), first, last * node("tanh", first * (1 / last)))
+        case "root":
+            return where((last < 0) & equal(args[1], args[1]), first, math.nan)
         case "maximum" | "minimum":
             first, last = sorted(args, key=lambda arg: arg.is_constant)
             loses = first < last if op == "maximum" else first > last
@@ -275,6 +315,10 @@ def _spelled(op: str, *args: Node) -> Node | None:
         case "logaddexp":
             gap = where(equal(first, last), 0, -node("absolute", first - last))
             return (_spelled("maximum", *args) or first) + node("log1p", node("exp_gap", gap))
+        case "divide" if (
+            last.is_constant and math.frexp(last.data)[0] == 0.5 and 1e-30 < last.data < 1e30
+        ):
+            return first * (1 / last.data)  # which is exact
         case "power" if last.is_constant:
             return _power(first, last.data)
         case "multiply" if first.per_row != last.per_row:  # one product an element, and not two

@@ -12,6 +12,7 @@ import numpy as np
 # What gives one number a row from a whole row, and what has one for each element by itself.
 REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
+_ELEMENTS |= {"lookup"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside"}
@@ -81,12 +82,17 @@ class Graph:
     @functools.cached_property
     def positions(self) -> tuple[int, ...]:
         """The constant indices."""
-        return tuple(each.data for each in self.find("position"))
+        return tuple(each.data for each in self._picked if each.op == "position")
 
     @functools.cached_property
-    def ignores(self) -> bool:
-        """Whether an index may be `Scalars.ignore_index`."""
-        return bool(self.find("is_ignored"))
+    def picks(self) -> dict[str, Node | None]:
+        """The row values that index a row, each with the value of it that is ignored, if any."""
+        ignored = dict(each.args for each in self.find("is_ignored"))  # type: ignore[misc]
+        return {each.data: ignored.get(each) for each in self._picked if each.op == "integer"}
+
+    @functools.cached_property
+    def _picked(self) -> list[Node]:
+        return [each.args[-1] for each in self.find("pick", "is_column")]
 
     @functools.cached_property
     def indices(self) -> tuple[str, ...]:

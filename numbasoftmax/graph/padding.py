@@ -56,6 +56,8 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
         return last if last and last.value == 0 else None
     if op == "weighted" and first and first.value == 0:
         return first
+    if first == Known(-math.inf) and op == "less_equal":  # a NaN beside it spoils the row anyway
+        return Known(True) if result.args[1].op == "guess" else None
     if first == Known(-math.inf) and result.args[-1].op in ("peak", "own_peak"):  # never -inf
         return {"subtract": first, "equal": Known(False)}.get(op)
     if op in PRIMITIVES and len(known) == len(args):

@@ -51,6 +51,16 @@ def _weighted(weight: Any, value: Any) -> Any:
     return np.where(weight == 0, 0.0, weight * value)
 
 
+def _capped(x: Any, cap: Any) -> Any:
+    return np.where(x == -np.inf, x, cap * np.tanh(x / cap))
+
+
+def capped_slope(capped: Node, cap: Node) -> Node:
+    """From the result, so that a kernel need not keep the input too. It is 0 at -inf."""
+    squashed = capped * (1 / cap)
+    return node("not_negative", 1 - squashed * squashed)
+
+
 def _costly(numpy: np.ufunc, partials: Callable[..., tuple[Any, ...]]) -> Primitive:
     text = f"{numpy.__name__}({', '.join(['{}'] * numpy.nin)})"
     return Primitive(numpy, text, CALL, partials, costly=True)
@@ -94,9 +104,16 @@ PRIMITIVES = {
     "spread": Primitive(np.positive, "({})", CALL, lambda y, a: (1,)),  # a number, as a row
     "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`
     "detach": Primitive(np.positive),
+    "stationary": Primitive(np.positive, partials=lambda y, a: (1,)),  # see `builtin`
+    "guarded": Primitive(np.positive, partials=lambda y, a: (1,)),
+    "not_negative": Primitive(lambda a: np.maximum(a, 0), partials=lambda y, a: (1,)),
+    "capped": Primitive(_capped, partials=lambda y, a, cap: (capped_slope(y, cap),)),
+    "final": Primitive(np.positive, "{}"),  # a guess, once its loop has ended
+    "is_ignored": Primitive(np.equal, "{} == {}", COMPARE),
+    "quick_log": Primitive(np.log, "quick_log({})", CALL, lambda y, a: (1 / a,), costly=True),
     "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own peak to the row's
-    "exp_gap": Primitive(np.exp, "exp_gap({})", costly=True),  # of what is not above 0
+    "exp_gap": Primitive(np.exp, "exp_gap({})", CALL, lambda y, a: (y,), costly=True),
     "floored": Primitive(lambda a: max(a, -1e38), "floored({})"),  # -inf becomes finite
     "log_of_total": Primitive(lambda total, rest: np.log(total), "log_total({}, {})"),
-    "reciprocal": Primitive(np.reciprocal, "reciprocal({})"),  # of a sum of such, at least 1
+    "reciprocal": Primitive(np.reciprocal, "reciprocal({})", CALL, lambda y, a: (-(y * y),)),
 }

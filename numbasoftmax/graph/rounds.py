@@ -17,6 +17,10 @@ class Round(NamedTuple):
     peaks: tuple[Node, ...]
     sums: tuple[Node, ...]
     rebased: tuple[Node, ...]  # each sum once the peaks have risen from their `own_peak`
+    # A round with guesses has no peaks, and runs again with the `nexts` while `again` holds.
+    guesses: tuple[Node, ...] = ()
+    again: tuple[Node, ...] = ()
+    nexts: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,7 @@ class Operation:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """All that a kernel computes."""
-        rebased = (value for each in self.rounds for value in each.rebased)
+        rebased = (value for each in self.rounds for value in (*each.rebased, *each.nexts))
         return ordered([*self.outputs.values(), *self.results.values(), *rebased], is_hook)
 
     def uses(self, *ops: str) -> bool:
@@ -45,7 +49,7 @@ class Operation:
     @functools.cached_property
     def operands(self) -> tuple[str, ...]:
         """The inputs and row values that it reads."""
-        leaves = ("input", "is_counted", "value", "integer")
+        leaves = ("input", "is_counted", "lookup", "value", "integer")
         found = {each.data for each in self.nodes if each.op in leaves}
         found |= {each.args[0].data for each in self.nodes if each.op == "logits"}
         return tuple(name for name in (*self.graph.inputs, *self.graph.values) if name in found)
@@ -78,22 +82,34 @@ def schedule(graph: Graph, ragged: bool, sequenced: bool = False) -> Operation:
     lowering = Lowering(graph, ragged)
     results, rebased = lowering.results, lowering.rebased
     roots = list(results.values())
+    needed = set(ordered(roots))
+    loops = {loop: _looping(loop) for loop in lowering.loops if loop.args[1] in needed}
+    roots += loops
     roots += [rebased[each] for each in ordered(roots) if each in rebased]
     reductions = [each for each in ordered(roots) if each.op in EXCHANGED]
     if not reductions and (sequenced or results.keys() != graph.rows):
-        reductions = [
-            lowering.count()
-        ]  # only strategies that reduce write numbers or walk sequences
+        reductions = [lowering.count()]  # only strategies that reduce write numbers or walk those
+    looped = {each for now in loops.values() for each in now.sums}
     rounds = []
-    for turn in sorted(set(map(lowering.turn, reductions))):
-        now = [each for each in reductions if lowering.turn(each) == turn]
-        peaks = tuple(each for each in now if each.op == "peak")
-        sums = sorted((each for each in now if each.op != "peak"), key=lambda s: s.op == "pick")
-        rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(each, each) for each in sums)))
+    for turn in sorted(set(map(lowering.turn, [*reductions, *loops]))):
+        if now := [v for v in reductions if lowering.turn(v) == turn and v not in looped]:
+            peaks = tuple(each for each in now if each.op == "peak")
+            sums = sorted((v for v in now if v.op != "peak"), key=lambda v: v.op == "pick")
+            rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(v, v) for v in sums)))
+        rounds += [each for loop, each in loops.items() if lowering.turn(loop) == turn]
     outputs = {name: value for name, value in results.items() if name in graph.rows}
     numbers = {name: value for name, value in results.items() if name not in graph.rows}
     fills = _fills(graph, reductions, outputs.values())
     return Operation(graph, ragged, tuple(rounds), outputs, numbers, lowering.labels, fills)
+
+
+def _looping(loop: Node) -> Round:
+    """Its sums are those that depend on its guesses. Any others come before."""
+    again, *state = loop.args
+    guesses, nexts = tuple(state[: len(state) // 2]), tuple(state[len(state) // 2 :])
+    reached = (each for each in ordered([again, *nexts], is_summary) if each.op in EXCHANGED)
+    sums = tuple(each for each in reached if set(guesses) & set(ordered(each.args, is_summary)))
+    return Round((), sums, sums, guesses, (again,), nexts)
 
 
 def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dict[str, float]:

@@ -139,7 +139,13 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def index(self) -> Node:
-        """A row value, as an integer."""
+        """A row value or a constant, as an integer."""
+        if self.node.is_constant and self.node.data == int(self.node.data):
+            return node("position", data=int(self.node.data))
+        if self.node.op != "value":
+            refuse(
+                "an index is an integer or a keyword-only argument", "`*, i` among the arguments"
+            )
         return node("integer", data=self.node.data)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:

@@ -57,8 +57,8 @@ def apply(
         number = _add_value(graph, inputs, name, values[name])
         if number is not None:
             numbers[name] = number
-    if fields.get("broadcasts") and (graph.indices or graph.positions):
-        _check_indices(graph, inputs, values, axis, starts, scalars.ignore_index)
+    if fields.get("broadcasts") and (graph.picks or graph.positions):
+        _check_indices(graph, inputs, values, axis, starts)
     if accumulate and out is None:
         raise ValueError("out is None, but must be an array when accumulate is True")
     request = Request(
@@ -124,7 +124,6 @@ def _check_indices(
     values: Mapping[str, Any],
     axis: Any,
     starts: np.ndarray | None,
-    ignore_index: int,
 ) -> None:
     """Those on the host. On a GPU, an index outside its row gives NaN."""
     shape = shape_of(graph, inputs)
@@ -134,17 +133,15 @@ def _check_indices(
     widths: Any = shape[axes[0]] if axes else 1
     if starts is not None:
         widths = np.diff(starts).reshape(-1, *[1] * (len(shape) - 1))
-    indices = {f"the index {place}": np.asarray(place) for place in graph.positions}
-    for name in graph.indices:
+    indices = {f"the index {place}": (np.asarray(place), None) for place in graph.positions}
+    for name, ignored in graph.picks.items():
         public = graph.public.get(name, name)
         if (known := arguments.integers(public, values[name])[1]) is not None:
-            indices[public] = known
-    for name, index in indices.items():
+            indices[public] = known, ignored and values.get(ignored.data, ignored.data)  # type: ignore[assignment]
+    for name, (index, ignored_index) in indices.items():
         if starts is not None:
             common_shape([(name, index.shape), ("the sequences", widths.shape)])
-        outside = ((index < 0) | (index >= widths)) & (
-            (index != ignore_index) | (not graph.ignores)
-        )
+        outside = ((index < 0) | (index >= widths)) & (index != ignored_index)
         if outside.any():
             bad, width = (np.broadcast_to(a, outside.shape)[outside][0] for a in (index, widths))
             raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}): the row")

@@ -13,6 +13,7 @@ from ..gpu.runtime import memory
 from ..job import FLOATS, INTEGERS
 
 Input = tuple[Array, Signature]
+Axis = int | tuple[int, ...] | None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from ..graph.nodes import Graph, Node, node
 from ..graph.rounds import schedule
 from ..graph.stages import across_rows, with_results
 from ..layout import Shape, resolve_axes
-from . import partial
+from . import invariance, partial
 from .apply import apply, shape_of
 from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, layout_of, take
 from .describe import common_type
@@ -77,6 +77,11 @@ def summed(
     **options: Any,
 ) -> list[Array]:
     """The graph's rows, each summed down to a type and a shape that broadcasts to the work's."""
+    if invariance.enabled and len(graph.results) > 1:  # what they share would follow the shapes
+        return [
+            summed(_alone(graph, name), likes[k : k + 1], inputs, values, axis, **options)[0]
+            for k, name in enumerate(graph.results)
+        ]
     shape, layouts = shape_of(graph, inputs), [layout_of(each[1]) for each in inputs.values()]
     axes, like = resolve_axes(hashable_axis(axis), len(shape)), layouts[0]
     compute = common_type(["float32", *(layout.dtype for layout in layouts)])
@@ -173,6 +178,11 @@ def _plan(
 @functools.lru_cache(maxsize=256)
 def _first_stage(graph: Graph, rows: Sequence[Node], numbers: Sequence[Node]) -> Graph:
     return with_results(graph, list(rows), list(numbers))
+
+
+def _alone(graph: Graph, name: str) -> Graph:
+    result = (graph.results[name],)
+    return _first_stage(graph, *((result, ()) if name in graph.rows else ((), result)))
 
 
 def _summed_axes(own: Shape, shape: Shape) -> Shape:

@@ -12,9 +12,10 @@ from ..graph.nodes import Graph
 from ..graph.rounds import Operation, schedule
 from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
 from ..layout import Shape
+from . import invariance
 
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
-_OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed"), OPTION)
+_OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "table"), OPTION)
 _OPTIONS |= dict.fromkeys(("lengths", "temperature"), VALUE)
 _HAND_WRITTEN = {"x": INPUT, "dy": INPUT, "out": OUTPUT}  # its other operands are one a row
 
@@ -37,6 +38,7 @@ class Request(NamedTuple):
     varies: Shape | None = None  # the axes along which dropout's mask does; by default all
     broadcasts: bool = False  # the inputs do, against each other
     like: tuple[tuple[str, Shape | None], ...] = ()  # the type and shape of each, for gradients
+    along: tuple[str, ...] = ()  # the inputs of one axis, which every row shares
     tallies: tuple[str, ...] = ()  # the outputs that are added up over the rows
     teams: int = 0  # into so many partial totals
 
@@ -74,10 +76,8 @@ def describe(
     }
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
-    wide = (
-        a.dtype == "float64" for name, a in arrays.items() if roles[name] not in (VALUE, OPTION)
-    )
-    compute = "float64" if any(wide) else "float32"
+    widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
+    compute = "float64" if any(arrays[name].dtype == "float64" for name in widening) else "float32"
     dtypes = {name: array.dtype for name, array in arrays.items()}
 
     starts = []
@@ -122,6 +122,8 @@ def describe(
         fresh="out" in outputs and outputs["out"] not in outs,
         sequences=work.sequences,
         teams=request.teams,
+        entries=inputs["table"].shape[0] if "table" in inputs else 0,
+        invariant=invariance.enabled and work.axes == (len(shape) - 1,) and not work.sequenced,
     )
     return Description(job, outputs, tuple(starts), shape)
 
@@ -237,7 +239,9 @@ class _Work:
     def spread(self, name: str, array: Layout) -> Shape:
         """An operand's stride along each axis of the work."""
         request, role, rank = self.request, self.roles[name], len(self.shape)
-        if name in ("offsets", "seed"):
+        if name in request.along:
+            return tuple(array.strides[0] * (a in self.axes) for a in range(rank))
+        if name in ("offsets", "seed", "table"):
             return (array.strides * (name == "offsets") + (0,) * rank)[:rank]
         if role == TALLY:
             return tuple(int(a in self.axes) for a in range(rank))

@@ -5,18 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays import Array
-from ..formulas import softmax as formulas
-from ..graph import softmaxes as traced
 from ..graph.definitions import Definition
 from ..graph.nodes import Graph
 from ..graph.staleness import watches
 from ..graph.tracing import Value, check_axis, refuse
 from . import backward, checking
 from .apply import apply
-from .arguments import Input, as_row, floats, is_plain_number, result_type
+from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
 from .call import run_plain
 from .describe import Request
-from .softmax import Axis
 
 Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
 
@@ -69,10 +66,14 @@ class Formula:
         out: Array | tuple[Array, ...] | None = None,
         **values: Any,
     ) -> Any:
-        if any(type(each) is Value for each in (*rows, *values.values())):
+        if traced := [each for each in (*rows, *values.values()) if type(each) is Value]:
             check_axis(axis)
             if not (mask is offsets is dtype is out is None):
                 refuse("a formula inside another takes no options", "them in the outer call")
+            if self.definition.is_built_in:  # whose numbers may be indices
+                take = traced[0].trace.take
+                rows = tuple(each if each is None else take(each) for each in rows)
+                values = {name: v if v is None else take(v) for name, v in values.items()}
             return self.definition.function(*rows, **values)
         graph, rows_, values = self.bind(rows, values)
         if out is not None and len(out if type(out) is tuple else [out]) != len(graph.results):
@@ -192,27 +193,3 @@ def rowwise(function: Callable[..., Any]) -> Formula:
     array([-1.,  1.,  0.])
     """
     return Formula(function)
-
-
-def expectation(
-    values: Array,
-    logits: Array,
-    axis: Axis = -1,
-    *,
-    keepdims: bool = False,
-    mask: Array | None = None,
-) -> Array:
-    """`sum(softmax(logits) * values)`, in one read. Where the weight is 0, so is the term.
-
-    >>> expectation([1.0, 3.0, float("inf")], [0.0, 0.0, -float("inf")])
-    array(2.)
-    """
-    if type(values) is Value or type(logits) is Value:
-        return traced.expectation(values, logits, axis, mask)
-    return _expectation(values, logits, axis=axis, keepdims=keepdims, mask=mask)
-
-
-_expectation = Formula(formulas.expectation)
-expectation.formula = _expectation  # type: ignore[attr-defined]
-expectation.backward = _expectation.backward  # type: ignore[attr-defined]
-expectation.reference = _expectation.reference  # type: ignore[attr-defined]

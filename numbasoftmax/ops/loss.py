@@ -1,14 +1,17 @@
 """Cross-entropy, alone or with its gradient."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from ..arrays import HOST, Array
 from ..formulas import loss as formulas
 from ..gpu.runtime import memory
-from ..job import Scalars
+from ..job import FLOATS, Scalars
+from ..layout import resolve_axes
 from . import arguments, partial
 from .apply import apply
-from .arguments import floats, layout_of
+from .arguments import Input, floats, layout_of
+from .logits import valid_softcap
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -17,74 +20,155 @@ def cross_entropy(
     logits: Array,
     labels: Array,
     *,
+    axis: int = -1,
+    weight: Array | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: str = "mean",
 ) -> Array:
-    """`-log_softmax(logits)[label]` for classes on the last axis, in one read.
+    """`-log_softmax(logits)[label]` for classes on `axis`, in one read.
 
-    The mean is over the labels that are not `ignore_index`. The loss is float32, or float64 for
-    float64 logits.
+    Float `labels` of the logits' shape are soft targets, and `weight` has one value a class. The
+    mean is over the labels that are not `ignore_index`. The loss is float32, or float64 for float64
+    logits.
 
     >>> cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -100], reduction="none").round(4)
     array([0.6931, 0.    ])
     """
-    return _loss("", logits, labels, ignore_index, label_smoothing, reduction, None)[0]
+    options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
+    return prepare(logits, labels, *options).run("")[0]
 
 
 def cross_entropy_with_grad(
     logits: Array,
     labels: Array,
     *,
+    axis: int = -1,
+    weight: Array | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    grad_scale: float | Array = 1.0,
     reduction: str = "mean",
     out: Array | None = None,
 ) -> tuple[Array, Array]:
     """`cross_entropy` and its gradient, in one read and one write. `out` may be `logits`.
 
+    `grad_scale` multiplies the gradient before it is rounded.
+
     >>> loss, grad = cross_entropy_with_grad([[0.0, 0.0]], [1])
     >>> grad
     array([[ 0.5, -0.5]])
     """
-    options = ignore_index, label_smoothing, reduction, out
-    loss, grad = _loss("with_gradient", logits, labels, *options)
+    options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
+    scale = _valid_scale(grad_scale)
+    loss, grad = prepare(logits, labels, *options).run("with_gradient", scale, out)
     return loss, grad
 
 
-def _loss(
-    switch: str,
+class Loss(NamedTuple):
+    """A checked call: the operands of `formulas.cross_entropy`, and how to reduce its rows."""
+
+    inputs: dict[str, Input]
+    values: dict[str, Any]
+    axis: int
+    reduction: str
+    share: Any  # of each row in a mean, or None
+    scalars: Scalars
+
+    def run(self, switch: str, grad_scale: Any = None, out: Any = None) -> list[Array]:
+        """The loss, and then what the switch adds."""
+        x, values = self.inputs["x"], self.values
+        if switch == "with_gradient":
+            values = values | {"weight": self.share, "grad_scale": grad_scale}
+        *others, losses = apply(
+            formulas.cross_entropy.graph(switch, *self.inputs, *partial.present(values)),
+            dict(self.inputs),
+            values,
+            self.axis,
+            row_dtype=partial.compute_type(x),
+            smoothed=self.scalars.smoothing > 0,
+            along=("class_weight",),
+            scalars=self.scalars,
+            out=out,
+        )
+        if self.reduction == "none":
+            return [losses, *others]
+        if (layout := layout_of(x[1])).device != HOST:
+            memory.keep_for_replay(x[0], layout, losses, self.share)
+        return [partial.total(losses, None, weight=self.share), *others]
+
+
+def prepare(
     logits: Any,
     labels: Any,
+    axis: Any,
+    weight: Any,
     ignore_index: Any,
     smoothing: Any,
+    softcap: Any,
+    z_loss: Any,
     reduction: Any,
-    out: Any,
-) -> list[Array]:
+) -> Loss:
+    """Check a call, and queue the small kernels that weigh its labels."""
     ignore_index = arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
     smoothing = arguments.fraction("label_smoothing", smoothing)
     reduction = arguments.choice("reduction", reduction, REDUCTIONS)
+    if not 0 <= (z_loss := arguments.real("z_loss", z_loss)) < math.inf:
+        raise ValueError(f"z_loss is {z_loss}, but must be finite and not negative")
+    values = {"label_smoothing": smoothing or None, "softcap": valid_softcap(softcap)}
+    values |= {"z_loss": z_loss or None}
     x = floats("logits", logits)
-    layout, dtype = layout_of(x[1]), partial.compute_type(x)
-    classes = layout.shape[-1] if layout.shape else 1
+    inputs, shape, dtype = {"x": x}, layout_of(x[1]).shape, partial.compute_type(x)
+    axis = arguments.whole("axis", axis, -(2**31), 2**31)
+    classes = math.prod(shape[a] for a in resolve_axes(axis, len(shape)))
     if not classes:
-        raise ValueError(f"logits has shape {layout.shape}, but must have a class or more")
+        raise ValueError(f"logits has shape {shape}, but must have a class or more")
+    table = None if weight is None else _class_weights(weight, x, classes)
+
+    given, share = arguments.take("labels", labels), None
+    if soft := layout_of(given[1]).shape == shape and layout_of(given[1]).dtype in FLOATS:
+        inputs["targets"], rows = given, math.prod(shape) // classes
+        share = (1 / rows if rows else math.nan) if reduction == "mean" else None
+    else:
+        labels = _hard_labels(given[0], x, classes, ignore_index)
+        values |= {"labels": labels, "ignored": ignore_index}
+        if table:
+            own, per_weight, mean = partial.class_weights(labels, table[0], ignore_index, dtype)
+            values["label_weight"] = own
+            if reduction == "mean":
+                share, values["z_share"] = per_weight, mean if z_loss else None
+        elif reduction == "mean":
+            share = partial.label_weight(labels, ignore_index, dtype)
+    if table and (soft or smoothing):
+        inputs["class_weight"] = table
+    scalars = Scalars(ignore_index=ignore_index, smoothing=smoothing, classes=classes)
+    return Loss(inputs, values, axis, reduction, share, scalars)
+
+
+def _hard_labels(labels: Any, x: Input, classes: int, ignore_index: int) -> Array:
     taken, known = arguments.integers("labels", labels)
     if known is not None:
         counted = known[known != ignore_index]
         arguments.within("labels", counted, classes - 1, f"a class, or else {ignore_index}")
+    return arguments.beside(x, taken)[0]
 
-    labels, weight = arguments.beside(x, taken)[0], None
-    if reduction == "mean":
-        weight = partial.label_weight(labels, ignore_index, dtype)
-    values = {"labels": labels, "label_smoothing": smoothing or None}
-    values["weight"] = weight if switch == "with_gradient" else None
-    graph = formulas.cross_entropy.graph(switch, *partial.present(values))
-    scalars = Scalars(ignore_index=ignore_index, smoothing=smoothing, classes=classes)
-    options = {"row_dtype": dtype, "smoothed": smoothing > 0, "scalars": scalars, "out": out}
-    *grad, losses = apply(graph, {"x": x}, values, -1, **options)
-    if reduction == "none":
-        return [losses, *grad]
-    if layout.device != HOST:
-        memory.keep_for_replay(x[0], layout, losses, weight)
-    return [partial.total(losses, None, weight=weight), *grad]
+
+def _class_weights(weight: Any, x: Input, classes: int) -> Input:
+    taken = floats("weight", weight)
+    if (shape := layout_of(taken[1]).shape) != (classes,):
+        raise ValueError(f"weight has shape {shape}, but must have one value a class: ({classes},)")
+    return arguments.beside(x, taken)
+
+
+def _valid_scale(scale: Any) -> Any:
+    """None for 1."""
+    if arguments.is_number(scale):
+        return None if float(scale) == 1 else float(scale)
+    array, signature = floats("grad_scale", scale)
+    if math.prod(shape := layout_of(signature).shape) != 1:
+        raise ValueError(f"grad_scale has shape {shape}, but must be a number or an array of one")
+    return array

@@ -5,9 +5,9 @@ They are internal: `formulas/` defines each. What is one a row has the type of t
 
 from typing import Any
 
-from ..arrays import Array
+from ..arrays import HOST, Array
 from ..formulas import loss, softmax
-from ..job import Scalars
+from ..gpu.runtime import memory
 from .apply import apply
 from .arguments import Input, floats, integers, layout_of
 
@@ -46,11 +46,11 @@ def exp_gradient(
 ) -> Array:
     inputs = {"x": floats("x", x)} | ({} if dy is None else {"dy": floats("dy", dy)})
     values = {"peak": peak, "log_total": log_total, "weight": weight, "labels": labels}
+    values["ignored"] = None if labels is None else ignore_index
     if smoothing:
         values |= {"label_smoothing": smoothing, "classes": classes}
     graph = loss.exp_gradient.graph(*inputs, *present(values))
-    scalars = Scalars(ignore_index=ignore_index)
-    return apply(graph, inputs, values, scalars=scalars, out=out)[0]
+    return apply(graph, inputs, values, out=out)[0]
 
 
 def total(x: Array, axis: Any = -1, *, weight: Array | None = None, **options: Any) -> Array:
@@ -61,8 +61,22 @@ def total(x: Array, axis: Any = -1, *, weight: Array | None = None, **options: A
 
 def label_weight(labels: Array, ignore_index: int, dtype: str) -> Array:
     """One over the number of labels that are not ignored, as a 0-d array."""
-    inputs, scalars = {"labels": integers("labels", labels)[0]}, Scalars(ignore_index=ignore_index)
-    return apply(loss.label_weight.graph(), inputs, {}, None, row_dtype=dtype, scalars=scalars)[0]
+    inputs, values = {"labels": integers("labels", labels)[0]}, {"ignored": ignore_index}
+    return apply(loss.label_weight.graph(), inputs, values, None, row_dtype=dtype)[0]
+
+
+def class_weights(labels: Array, weight: Array, ignore_index: int, dtype: str) -> list[Array]:
+    """The weight of each label, or 0 if it is ignored; one over their sum; and their mean."""
+    table = floats("weight", weight)
+    layout = layout_of(table[1])
+    if layout.strides != (1,):
+        table = floats("weight", apply(loss.copy.graph(), {"x": table}, {})[0])
+    inputs = {"labels": integers("labels", labels)[0], "table": table}
+    values = {"ignored": ignore_index, "classes": layout.shape[0]}
+    made = apply(loss.class_weights.graph(), inputs, values, None, dtype=dtype, row_dtype=dtype)
+    if layout.device != HOST:
+        memory.keep_for_replay(table[0], layout, table[0], *made)
+    return made
 
 
 def weighted_softmax(

@@ -4,16 +4,16 @@ import functools
 from typing import Any
 
 from ..arrays import Array
+from ..formulas import logits
 from ..formulas import softmax as formulas
 from ..graph import softmaxes as traced
 from ..graph.builtin import Builtin
 from ..graph.tracing import Value
 from .apply import apply
-from .arguments import Input, floats, layout_of
+from .arguments import Axis, Input, beside, floats, is_plain_number, layout_of, result_type
 from .call import run_plain
-from .describe import Request
-
-Axis = int | tuple[int, ...] | None
+from .describe import Request, common_type
+from .formula import Formula
 
 
 def softmax(
@@ -119,19 +119,44 @@ def log_softmax_backward(
     return rows(formulas.log_softmax_backward, inputs, axis, temperature, out=out, **options)
 
 
+SIGNED, WEIGHTED = Formula(logits.signed_logsumexp), Formula(logits.weighted_logsumexp)
+
+
 def logsumexp(
-    x: Array, axis: Axis = -1, *, keepdims: bool = False, mask: Array | None = None
-) -> Array:
-    """`log(sum(exp(x)))` along `axis`, in one read. A row with nothing in it gives -inf.
+    x: Array,
+    axis: Axis = -1,
+    *,
+    keepdims: bool = False,
+    mask: Array | None = None,
+    b: Array | None = None,
+    return_sign: bool = False,
+    dtype: Any = None,
+) -> Any:
+    """`log(sum(b * exp(x)))` along `axis`, in one read. A row with nothing in it gives -inf.
+
+    With `return_sign` it gives the logarithm of the sum's size, and its sign. Without, a negative
+    sum gives NaN.
 
     >>> logsumexp([[1000.0, 1000.0]]).round(4)
     array([1000.6931])
+    >>> logsumexp([0.0, 0.0], b=[1, -2], return_sign=True)[1]
+    array(-1.)
     """
-    if type(x) is Value:
+    traces, plain = type(x) is Value or type(b) is Value, b is None and not return_sign
+    if traces and plain:
         return traced.logsumexp(x, axis, mask)
+    formula = SIGNED if return_sign else WEIGHTED
+    if traces:
+        return formula(x, b, axis=axis, mask=mask)
     taken = floats("x", x)
-    graph, own = formulas.logsumexp.graph(), layout_of(taken[1]).dtype
-    return apply(graph, {"x": taken}, {}, axis, mask=mask, keepdims=keepdims, row_dtype=own)[0]
+    own = layout_of(taken[1]).dtype if dtype is None else result_type(dtype)
+    if plain:
+        graph = formulas.logsumexp.graph()
+        return apply(graph, {"x": taken}, {}, axis, mask=mask, keepdims=keepdims, row_dtype=own)[0]
+    if b is not None and not is_plain_number(b):
+        b, signature = beside(taken, floats("b", b))
+        own = own if dtype is not None else common_type([own, layout_of(signature).dtype])
+    return formula(taken[0], b, axis=axis, mask=mask, keepdims=keepdims, dtype=own)
 
 
 def rows(

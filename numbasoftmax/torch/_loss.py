@@ -9,7 +9,7 @@ from torch import Tensor
 from ..arrays import dtype_name
 from ..ops import partial
 from ..ops.arguments import beside, choice, floats, integers
-from ..ops.loss import REDUCTIONS, _loss
+from ..ops.loss import REDUCTIONS, prepare
 from ._inplace import allow_overwriting, may_overwrite
 from ._operator import Context, like_second, operator, result_type
 from ._options import as_tensor
@@ -80,9 +80,9 @@ def _cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     choice("reduction", reduction, REDUCTIONS)
-    losses, peak, log_total = _loss(
-        "with_summary", logits, labels, ignore_index, smoothing, "none", None
-    )
+    losses, peak, log_total = prepare(
+        logits, labels, -1, None, ignore_index, smoothing, None, 0, "none"
+    ).run("with_summary")
     loss, weight = reduced(losses, labels, ignore_index, reduction)
     return loss, peak, log_total, weight
 

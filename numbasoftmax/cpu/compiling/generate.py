@@ -14,9 +14,9 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "exp exp_gap expm1 floored log log1p log_total "
+    "numbasoftmax.cpu.elementary": "epsilon exp exp_gap expm1 floored log log1p log_total "
     "power reciprocal tanh weighted",
-    "numbasoftmax.cpu.formats": "load load_integers store",
+    "numbasoftmax.cpu.formats": "load load_integers lookup store",
     "numbasoftmax.cpu.hooks": "chain_rule exp_tempered is_column is_inside load_logits peak_of "
     "position recall remember sum_of tempered",
     "numbasoftmax.cpu.philox": "is_kept",
@@ -29,8 +29,10 @@ _SPELLINGS = {
     "size": "full_like(at.job.zero, at.job.width)",
     "is_inside": "is_inside(at, {})",
     "is_column": "is_column(at, row, {})",
-    "is_ignored": "({} == at.job.ignore_index)",
-    "is_counted": "load_integers(at.NAME, at.live) != at.job.ignore_index",
+    "is_counted": "load_integers(at.NAME, at.live) != {}",
+    "lookup": "lookup(at.table, load_integers(at.NAME, at.live), {})",
+    "epsilon": "epsilon(at.job.zero)",
+    "quick_log": "log({})",
     "is_kept": "is_kept(at, row.words)",
     "keep_scale": "full_like(at.job.zero, at.job.scale)",
     "tempered": "tempered(at, row, {})",
@@ -62,12 +64,15 @@ class _Generator:
             zip(operation.outputs, settled(operation.outputs.values(), peaks), strict=True)
         )
         self.turns = {
-            each: turn for turn, now in enumerate(rounds) for each in (*now.peaks, *now.sums)
+            each: turn
+            for turn, now in enumerate(rounds)
+            for each in (*now.peaks, *now.guesses, *now.sums)
         }
-        self.state: dict[Node, int] = {}
+        self.guesses = [each for now in rounds for each in now.guesses]
+        self.state = {guess: place for place, guess in enumerate(self.guesses)}
         self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `conclude`
         self.logits = self.bases[0][0] if len(rounds) == 1 and peaks else None
-        self.kept = self.worth_keeping()
+        self.kept = None if self.guesses else self.worth_keeping()
 
     def worth_keeping(self) -> Node | None:
         """The last costly value that both the last terms and the result need."""
@@ -96,7 +101,8 @@ class _Generator:
         roots, value, name = list(roots), *given
 
         def is_past(each: Node) -> bool:
-            return each.per_row and not each.boolean and 0 <= self.turn(each) < turn
+            earlier = each.per_row and not each.boolean and 0 <= self.turn(each) < turn
+            return earlier or each.op == "guess"
 
         found = ordered(roots, lambda each: each is value or is_past(each) or _is_leaf(each))
         past = [each for each in found if is_past(each)]
@@ -124,7 +130,8 @@ class _Generator:
         members: list[list[str]] = [[] for _ in names]
         writing = self.write() if self.outputs else []
         for turn in reversed(range(len(operation.rounds))):  # later ones say what to remember
-            members[turn] = [*self.passes(turn), *self.rebase(turn), *self.conclude(turn)]
+            members[turn] = [*self.passes(turn), *self.rebase(turn), *self.looping(turn)]
+            members[turn] += self.conclude(turn)
         members[-1] += writing
         most = max((max(len(now.peaks), len(now.sums)) for now in operation.rounds), default=0)
         if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > 62:
@@ -202,6 +209,20 @@ class _Generator:
             f"return bundled(at, {as_tuple([body.text(each) for each in now.rebased])})"
         )
         return [body.function("rebase(at, row, own, sums, peaks)")]
+
+    def looping(self, turn: int) -> list[str]:
+        now = self.operation.rounds[turn]
+        if not now.guesses:
+            return []
+        first = self.body(turn, [each.args[0] for each in now.guesses])
+        later = self.body(turn, [*now.again, *now.nexts, *now.guesses])
+        again = later.variable(*now.again)
+        for guess, following in zip(now.guesses, now.nexts, strict=True):
+            chosen = f"where({again}, {later.text(following)}, {later.text(guess)})"
+            later.lines.append(f"remember(row, {self.state[guess]}, {chosen})")
+            first.lines.append(f"remember(row, {self.state[guess]}, {first.text(guess.args[0])})")
+        later.lines.append(f"return {again}")
+        return [first.function("start(at, row)"), later.function("advance(at, row)")]
 
     def conclude(self, turn: int) -> list[str]:
         results = self.operation.results if turn == len(self.terms) - 1 else {}

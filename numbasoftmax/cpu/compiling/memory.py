@@ -161,6 +161,19 @@ def read(place: PlaceType, mask: VectorType) -> Resolved:
 
 
 @primitive
+def read_at(place: PlaceType, places: VectorType, mask: VectorType) -> Resolved:
+    """Some elements of a dense table that starts at the place, and 0 outside the mask."""
+    kind = place.stored
+
+    def emit(_: Any, builder: Any, at: Any, numbers: Any, lanes: Any) -> Any:
+        start = broadcast(builder, builder.extract_value(at, 0), kind.lanes)
+        steps = builder.mul(numbers, broadcast(builder, I64(kind.bits // 8), kind.lanes))
+        return _gather(builder, builder.add(start, steps), kind, lanes)
+
+    return kind, emit
+
+
+@primitive
 def read_one(place: PlaceType) -> Resolved:
     """The first lane, as a number."""
     element = place.stored.ir.element

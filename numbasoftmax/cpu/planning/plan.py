@@ -87,7 +87,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
     passed, layout = _arrange(job, lanes, segmented)
     job = _moved(job, passed)
-    crossed = not segmented and _is_crossed(job, layout)
+    repeats = any(hasattr(each, "advance") for each in rounds_of(operation))
+    crossed = not (segmented or repeats or job.invariant) and _is_crossed(job, layout)
     if segmented:
         strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
     elif crossed:
@@ -95,6 +96,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
     else:
         strips, block, piece = _tile(job, layout, reduces, machine.vector_bytes)
+    if repeats:  # one thread takes a row through all its turns, and keeps none of it in a buffer
+        piece = job.columns
 
     access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
     along, nested = layout.span == 1 and not segmented, len(job.row) > 1
@@ -169,6 +172,8 @@ def _moved(job: Job, passed: int) -> Job:
 
 def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
     """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
+    if job.invariant:
+        return 0, _layouts(job, lanes, segmented)[0]
     if (size := job.rows * job.columns) <= SMALL:
         general = _layouts(job, lanes, segmented)[: 1 if size <= TINY else 2]
         return 0, min(general, key=lambda layout: _cost(job, layout))
@@ -239,10 +244,14 @@ def _is_crossed(job: Job, layout: Layout) -> bool:
 def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
     vectors = _vectors(job, layout)
     kept = vectors * size  # the bytes of a strip in the buffer
-    return (
+    too_long = (
         kept > (BUFFER // 16 if layout.depth == 1 else BUFFER)  # columns need a wide tile
         or job.columns // job.row[-1] * ceil_div(job.row[-1], block) > MOST_BLOCKS
-        or (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM)
+    )
+    if too_long or job.invariant:
+        return too_long
+    return (
+        (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM)
         # A buffer this large leaves the second cache, so `out` is as good a place, if it is cached.
         or (kept > BUFFER // 4 and job.rows * kept < STREAM_FROM and _can_park(job, layout))
     )
@@ -250,7 +259,7 @@ def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
 
 def _can_park(job: Job, layout: Layout) -> bool:
     out = job.get("out")
-    if not getattr(_operation(job), "scales", False) or out is None:
+    if not getattr(_operation(job), "scales", False) or out is None or job.invariant:
         return False
     return out.dtype == job.compute and layout.access(out) == DENSE
 

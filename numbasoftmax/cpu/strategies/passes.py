@@ -12,7 +12,7 @@ from ..formats import address_of, load, past_line, store, store_streaming, to_li
 from ..hooks import Row
 from ..operations import logits, maxima, terms, write
 from ..spec import LINE, PEAKS, RESULT, SUMMARISE, TERMS, WHOLE, WRITE
-from .statistics import add_partial, collect, finish
+from .statistics import add_partial, collect, finish, first_guesses, next_guesses
 from .tiles import Stretch, Tile, cursor_at, cut, in_round, sweep, within
 from .walk import walk
 
@@ -127,7 +127,10 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
 def _round(whole: Tile, stage: int, turn: int) -> None:
     """To `WRITE` a piece of a sequence, its buffer is filled again."""
     job, tile = whole.job, in_round(whole, turn)
-    if stage == WHOLE or turn == whole.turn:
+    repeats, again = job.repeats >> turn & 1, stage == WHOLE or turn == whole.turn
+    if repeats:  # such a row is never cut into pieces
+        first_guesses(tile)
+    while again:
         if stage != WRITE:
             find_peaks(tile)
         if stage != WRITE or (job.keeps and job.segmented):
@@ -136,6 +139,7 @@ def _round(whole: Tile, stage: int, turn: int) -> None:
             collect(tile, plus, job.peaks, job.sums)
         if stage == WHOLE:
             finish(tile)
+        again = next_guesses(tile) if repeats else False
 
 
 @inline

@@ -11,9 +11,9 @@ from numba import float64
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor_across
 from ..compiling.memory import peek, poke, reduce_each
-from ..compiling.vectors import Vectors, cast, full_like, larger, permute, plus, where
+from ..compiling.vectors import Vectors, cast, every, full_like, larger, permute, plus, where
 from ..hooks import describe, exp_tempered
-from ..operations import conclude, rebase
+from ..operations import advance, conclude, rebase, start
 from ..spec import CARRIES
 from .tiles import Stretch, Tile, at_sequence, known, rows_inside
 
@@ -84,6 +84,24 @@ def finish(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at = _across(tile, group)
         conclude(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+
+
+@inline
+def first_guesses(tile: Tile) -> None:
+    for group in range(_groups(tile)):
+        at = _across(tile, group)
+        start(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+
+
+@inline
+def next_guesses(tile: Tile) -> bool:
+    """Whether any row of the tile needs another turn."""
+    done = True
+    for group in range(_groups(tile)):
+        at = _across(tile, group)
+        again = advance(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        done &= every(~(again & at.inside))
+    return not done
 
 
 @inline

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ...graph.nodes import Node, ordered
+from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
@@ -12,11 +13,11 @@ _VOCABULARY = {
     "numbasoftmax.gpu.hooks": "blanked floored live_places load_logits load_masked "
     "log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
-    "power quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
+    "power quick_log quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
     "numbasoftmax.gpu.philox": "is_kept",
-    "numbasoftmax.gpu.settings": "FLOAT LOWEST",
+    "numbasoftmax.gpu.settings": "EPSILON FLOAT LOWEST",
     "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
-    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value pick "
+    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value lookup pick "
     "present row_value set_row_value store",
 }
 _SPELLINGS = {
@@ -27,8 +28,9 @@ _SPELLINGS = {
     "size": "constant(ROW.length, FLOAT)",
     "is_inside": "is_inside(ROW, {})",
     "is_column": "is_column(span, scalar({}))",
-    "is_ignored": "({} == work.ignore_index)",
-    "is_counted": "load(work, work.NAME, span, 0) != work.ignore_index",
+    "is_counted": "load(work, work.NAME, span, 0) != {}",
+    "lookup": "lookup(work.table, load(work, work.NAME, span, -1), {})",
+    "epsilon": "constant(EPSILON, FLOAT)",
     "is_kept": "is_kept(work, span)",
     "keep_scale": "work.scale",
     "chain_rule": "chain_rule({}, ROW)",
@@ -88,7 +90,15 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
         return _Holding(roots, [sorted(each, key=lambda v: v.per_row) for each in held])
 
     again = [settled(roots, peaks) for roots, peaks in zip(phases, known, strict=True)]
-    return min(plan(phases, True), plan(again, False), key=lambda holding: holding.tiles)
+    ways = [plan(phases, True), plan(again, False)]
+    if any(map(_is_costly, (peak.args[0] for now in operation.rounds for peak in now.peaks))):
+        ways.insert(1, plan(again, True))  # hold the logits, and take their exponentials again
+    return min(ways, key=lambda holding: holding.tiles)
+
+
+def _is_costly(value: Node) -> bool:
+    steps = ordered([value], lambda each: each.per_row or is_hook(each))
+    return any(not v.per_row and v.op in PRIMITIVES and PRIMITIVES[v.op].costly for v in steps)
 
 
 def _row_values(roots: Iterable[Node]) -> list[Node]:
@@ -122,7 +132,9 @@ class _Generator:
 
     def source(self) -> str:
         names, rounds = class_names(self.operation), self.operation.rounds
-        members = [[self.summarise(k), *self.rebase(now)] for k, now in enumerate(rounds)] or [[]]
+        members = [
+            [self.summarise(k), *self.rebase(now), *self.looping(k)] for k, now in enumerate(rounds)
+        ] or [[]]
         members[-1] += self.ending()
         classes = [
             as_class(name, self.attributes(k, names), members[k]) for k, name in enumerate(names)
@@ -151,15 +163,15 @@ class _Generator:
         if held:
             body.lines.append(f"{self.listed(held)} = held")
         for k, now in enumerate(self.operation.rounds[:phase]):
-            if set(body.needs) & {*now.peaks, *now.sums}:
+            if set(body.needs) & {*now.peaks, *now.guesses, *now.sums}:
                 peaks, sums = (
                     [self.writer.name(v) if v in body.needs else "_" for v in part]
-                    for part in (now.peaks, now.sums)
+                    for part in (now.peaks or now.guesses, now.sums)
                 )
                 peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "_")[0]
                 whence = "summary" if last and k == phase - 1 else f"{self.row}.summaries[{k}]"
                 body.lines.append(
-                    f"{peak}, {as_tuple(sums) if set(sums) != {'_'} else '_'} = {whence}"
+                    f"{peak}, {as_tuple(sums) if set(sums) - {'_'} else '_'} = {whence}"
                 )
         return body
 
@@ -179,7 +191,8 @@ class _Generator:
             self.holding.held[phase],
         )
         self.row = "span.row"
-        body = self.body(phase, [*roots, *held], self.holding.held[phase - 1] if phase else ())
+        before = self.holding.held[phase - 1] if phase else ()
+        body = self.body(phase + bool(now.guesses), [*roots, *held], before)
         # All loads come first, so that they are in flight together.
         body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
         owns = {each.args[0]: each for each in body.needs if each.op == "own_peak"}
@@ -224,6 +237,22 @@ class _Generator:
         body.lines += [f"{self.listed(now.peaks)} = peaks"] * (len(mine) > 1)
         body.lines.append(f"return {as_tuple([body.text(each) for each in now.rebased])}")
         return [body.function(f"rebase(row, summary, {risen})")]
+
+    def looping(self, phase: int) -> list[str]:
+        now, self.row = self.operation.rounds[phase], "row"
+        if not now.guesses:
+            return []
+
+        def listed(body: Body, values: Iterable[Node]) -> str:
+            texts = [body.text(each) for each in values]
+            return as_tuple(texts) if len(texts) > 1 else texts[0]
+
+        starts = [each.args[0] for each in now.guesses]
+        first = self.body(phase, starts)
+        first.lines.append(f"return {listed(first, starts)}")
+        later = self.body(phase + 1, [*now.again, *now.nexts], last=True)
+        later.lines.append(f"return {listed(later, now.again)}, {listed(later, now.nexts)}")
+        return [first.function("start(work, row)"), later.function("advance(work, row, summary)")]
 
     def ending(self) -> list[str]:
         operation, phase = self.operation, len(self.operation.rounds)

@@ -243,6 +243,16 @@ def exp(b: IRBuilder, tile: Tile) -> Tile:
 
 
 @twin
+def quick_log(b: IRBuilder, tile: Tile) -> Tile:
+    def one(v: Any) -> Any:
+        if v.type == F64:
+            return libdevice(b, "log", v)
+        return b.fmul(asm(b, "lg2.approx.ftz.f32 $0, $1;", [F32], v)[0], F32(math.log(2)))
+
+    return each(one, tile)
+
+
+@twin
 def weighted(b: IRBuilder, weight: Tile, value: Tile) -> Tile:
     def one(u: Any, v: Any) -> Any:  # selecting first leaves a product that can fuse with a sum
         return b.fmul(u, b.select(b.fcmp_ordered("==", u, u.type(0)), u.type(0), v))
@@ -345,6 +355,13 @@ def shuffle_up(b: IRBuilder, value: Any, distance: Any) -> Any:
 
 
 @twin
+def any_lane(b: IRBuilder, flag: Any) -> Any:
+    vote = "setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;"
+    text = f"{{ .reg .pred p; {vote} }}"
+    return b.trunc(asm(b, text, [I32], cast(b, flag, I32), memory=True)[0], I1)
+
+
+@twin
 def wait_for_earlier_kernels(b: IRBuilder) -> None:
     asm(b, "griddepcontrol.wait;", [], memory=True)
 
@@ -371,6 +388,11 @@ def expect(b: IRBuilder, barrier: Any, size: int) -> None:
         "fence.mbarrier_init.release.cluster;"
     )
     asm(b, text, [], shared_address(b, barrier), cast(b, size, I32), memory=True)
+
+
+@twin
+def retire(b: IRBuilder, barrier: Any) -> None:
+    asm(b, "mbarrier.inval.shared::cta.b64 [$0];", [], shared_address(b, barrier), memory=True)
 
 
 @twin

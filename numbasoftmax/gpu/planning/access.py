@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 from ...job import IMMEDIATE, INPUT, ITEMSIZE, OUTPUT, POSITION, RESULT, TALLY, UNUSED, Job, Operand
@@ -53,14 +54,28 @@ class Placed:
         """Elements from a 16-byte boundary to the operand's start."""
         return self.remainders[self.job.operands.index(operand)] // ITEMSIZE[operand.dtype]
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Elements from a vector's start to the first row's, and from each row's to the next."""
+        places = (self.phase(self.anchor), *self.anchor.batch)
+        return (0,) * len(places) if self.job.invariant else places
+
+    def shifts(self, width: int) -> bool:
+        """Whether rows have margins, so that loads may shift. In a batch-invariant job that must
+        follow from the width alone."""
+        return not self.job.invariant or self.job.columns % width != 0
+
     def widest(self) -> int:
         """How many elements of a row a vector can hold."""
+        if self.job.invariant:  # vectors start at column 0, and only loads can shift
+            most = 16 // self.itemsize
+            return gcd(most, self.job.columns) if self.job.having(OUTPUT) else most
         return 16 // self.itemsize if self.anchor.row == (1,) else 1
 
     def peeled(self, width: int) -> bool:
         """Whether a row may start or end inside a vector."""
         limited = self.job.get("lengths") or self.job.get("causal")
-        places = (self.phase(self.anchor), self.job.columns, *self.anchor.batch)
+        places = (self.job.columns, *self.grid)
         return width > 1 and (bool(limited) or any(n % width for n in places))
 
     def access(self, operand: Operand, width: int, pack: int) -> str:
@@ -72,17 +87,17 @@ class Placed:
         size = ITEMSIZE[operand.dtype]
         grain = 4 if operand.dtype == POSITION else min(width, 16 // size)
         ours = (self.phase(operand), *operand.batch)
-        anchors = (self.phase(self.anchor), *self.anchor.batch)
         if width % grain == 0 and not any(
-            (a - b) % grain for a, b in zip(ours, anchors, strict=True)
+            (a - b) % grain for a, b in zip(ours, self.grid, strict=True)
         ):
             return "aligned"
-        return "shifted" if width * size == 16 and operand.role != OUTPUT else "strided"
+        can_shift = width * size == 16 and operand.role != OUTPUT and self.shifts(width)
+        return "shifted" if can_shift else "strided"
 
     def lies_across(self) -> bool:
         """Whether neighbouring rows lie closer together than neighbouring columns."""
         x = self.streamed[0]
-        return 0 < abs(x.batch[-1]) < abs(x.row[-1])
+        return 0 < abs(x.batch[-1]) < abs(x.row[-1]) and not self.job.invariant
 
     def is_shared(self, operand: Operand) -> bool:
         """Whether one load serves neighbouring rows, and costs little beside their vectors."""
@@ -107,7 +122,7 @@ class Placed:
             return moves and fits and operand.batch[-1] == 1
 
         by_row = not isinstance(job.operation, str) and job.operation.uses(
-            "is_inside", "is_column", "zero_rows"
+            "is_inside", "is_column", "zero_rows", "lookup"
         )
         return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
 
@@ -120,7 +135,13 @@ class Placed:
     def stageable(self) -> bool:
         """Whether the rows lie end to end, in one type, and all of each is read and written."""
         job, dtype = self.job, self.streamed[0].dtype
-        if job.accumulate or job.get("lengths") or job.get("causal") or "float" not in dtype:
+        if (
+            job.invariant
+            or job.accumulate
+            or job.get("lengths")
+            or job.get("causal")
+            or "float" not in dtype
+        ):
             return False
         dense = dense_strides((*job.batch, job.columns))[:-1]
         return all(

@@ -65,6 +65,8 @@ def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited
         batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)
         if role == VALUE and dtype in IMMEDIATE:
             batch = row = ()
+        if name == "table":  # it lies beside the work, and not over it
+            row = (ITEMSIZE[dtype],)
         address: Any = Blank(ADDRESSES + place)
         field = "mask_index" if name == "index" else name  # a tuple has a method of that name
         operands[field] = Operand(address, batch, row, formats[name])
@@ -98,11 +100,8 @@ def numbers_of(job: Job, edited: bool) -> tuple[dict[str, Any], Numbers | None]:
     if edited or isinstance(job.operation, str):
         for name, (dtype, source) in released.numbers(job).items():
             add(name, dtype, source)
-    else:
-        if job.operation.uses("keep_scale"):
-            add("scale", compute, lambda s: (s.scale,))
-        if job.operation.uses("is_ignored", "is_counted"):
-            add("ignore_index", "int64", lambda s: (s.ignore_index,))
+    elif job.operation.uses("keep_scale"):
+        add("scale", compute, lambda s: (s.scale,))
     if job.scaled and not job.get("temperature"):
         add(
             " ".join(Temperature._fields),

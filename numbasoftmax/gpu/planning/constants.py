@@ -59,7 +59,7 @@ def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
             placed.job.compute,
             shape.width,
             1 if placed.is_shared(operand) else shape.pack,
-            "strided" if operand.name == "offsets" else access,
+            "strided" if operand.name in ("offsets", "table") else access,
             space,
             early,
             ampere=card.capability >= (8, 0),
@@ -78,6 +78,7 @@ def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, An
     return {
         "OP": operation,
         "ROUND": len(rounds_of(operation)) - 1,
+        "REPEATS": hasattr(operation, "advance"),
         "SUMMARY": Format(compute, compute, pack=shape.pack, space="generic", **counts),
         "SLOT": slot,
         "PEAKED": getattr(operation, "peaked", False),
@@ -94,6 +95,8 @@ def settings_of(
     *earlier, last = (_round_settings(placed, shape, each) for each in rounds_of(operation))
     warps, segmented = shape.threads // lanes, name == "segments.segment_kernel"
     margin = shape.width * any(kind.access == "shifted" for kind in formats.values())
+    if job.invariant:
+        margin = shape.width * placed.shifts(shape.width)
     peeled = margin or placed.peeled(shape.width) or job.get("offsets")
     edges = 2 * (shape.width - 1 + margin) if peeled and not segmented else 0
     index, totals = job.get("index"), totals_format(placed, shape)
@@ -103,6 +106,7 @@ def settings_of(
             "EARLIER": tuple(tuple(each.items()) for each in earlier),
             "FLOAT": Format(job.compute, job.compute, pack=shape.pack),
             "LOWEST": float(np.finfo(job.compute).min),
+            "EPSILON": float(np.finfo(job.compute).eps),
             "REPORTS": hasattr(operation, "report"),
             "THREADS": shape.threads,
             "ACROSS": shape.across,

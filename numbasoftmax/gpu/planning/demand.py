@@ -8,6 +8,7 @@ from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
 BLOCK = 16384  # registers of data in a block that still shares its SM with another
+MANY = 1 << 20  # rows that a batch-invariant job is planned for, however many it has
 
 
 class Demand(NamedTuple):
@@ -76,10 +77,13 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         values = width * pack * placed.tiles
         registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
         sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
+        sets = MANY if job.invariant else sets
         size, writes = placed.itemsize, bool(job.get("out"))
         return Demand(width, across, pack, sets, vectors, values, size, registers, writes)
 
-    if job.columns == 1 and placed.packs(2):  # a vector can only hold neighbouring rows
+    if (
+        job.columns == 1 and placed.packs(2) and not job.invariant
+    ):  # a vector can only hold neighbouring rows
         return demand(1, 1, overrides.pack or (4 if placed.packs(4) else 2))
     if not placed.lies_across():
         return demand(width_of(placed, overrides), 1, 1)

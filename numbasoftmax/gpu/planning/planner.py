@@ -54,7 +54,7 @@ def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
 
 def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
     """The strategies to try, in order. "held" is warp, block or cluster."""
-    any_width = ("split", "streamed")
+    any_width = ("streamed",) if placed.job.invariant else ("split", "streamed")
     if overrides.sets_shape or overrides.width:
         return ("held", *any_width)
     if _repays_staging(placed, row, card):
@@ -65,11 +65,12 @@ def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) ->
         return ("held", *any_width)
     if _needs_no_holding(placed, row, card):
         return ("streamed",)
-    return ("held", "parked", *any_width) if row.writes else ("held", *any_width)
+    reads_again = row.writes or not _has_one_round(placed)
+    return ("held", "parked", *any_width) if reads_again else ("held", *any_width)
 
 
 def _has_one_round(placed: Placed) -> bool:
-    """Only such an operation can be parked or split."""
+    """Only such an operation can be split."""
     return not hasattr(placed.operation, "earlier")
 
 
@@ -102,13 +103,17 @@ def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pl
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
     slot = max(row.pack * SUMMARY_ROOM, slot_bytes(placed, row.plan("", "", 1, 1)))
     summaries = (threads // row.warp + blocks + 1) * row.across * slot
+    if not _has_one_round(placed):
+        summaries += exchange_bytes(placed, row.plan("", "", threads, 1, blocks=blocks))
     room = min(card.shared - summaries, PARKING * (3 if overrides.steps else max(warps // 16, 1)))
     steps = min(
         overrides.steps or chunks, chunks, room // (threads * row.across * vectors * row.size)
     )
     overflows = chunks > 1.5 * steps and overrides.strategy != "parked"
-    if steps < 1 or overflows or not (_has_one_round(placed) and placed.parks(row.width, row.pack)):
+    parks = placed.parks(row.width, row.pack)
+    if steps < 1 or overflows or not (parks or placed.job.invariant):
         return None
+    steps *= parks  # with none parked, a batch-invariant row still has its sums in the same order
     reason = "shared memory holds more of the row than registers do"
     return row.plan("parked", reason, threads, vectors, blocks=blocks, parked_chunks=steps)
 

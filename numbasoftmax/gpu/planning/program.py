@@ -72,7 +72,7 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         formats = formats_of(placed, shape, card)
         constants = settings_of(step.name, placed, shape, formats)
         if constants["EDGES"]:
-            fields |= {"phase": placed.phase(placed.anchor), "phases": placed.anchor.batch}
+            fields |= {"phase": placed.grid[0], "phases": placed.grid[1:]}
         work = work_of(job, formats, fields, bool(overrides.edits))
         kernel = Kernel(
             step.name,

@@ -153,5 +153,7 @@ def _regions(program: Program, values: list[Any]) -> list[machine.Region]:
         if operand.name == "offsets" or operand.role == TALLY:
             row = (job.teams * job.columns if operand.role == TALLY else job.sequences + 1,)
         low, high = extent(job.batch + row, operand.batch + operand.row, ITEMSIZE[operand.dtype])
+        if operand.name == "table":
+            high = job.entries * ITEMSIZE[operand.dtype]
         regions += [(address + low, address + high)] * (operand.dtype not in IMMEDIATE)
     return regions

@@ -86,7 +86,7 @@ def program_for(placed: Placed, gpu: Any, overrides: Overrides | Trial) -> Progr
 
 def stored_settings(placed: Placed, gpu: Any) -> Settings:
     """The only way by which the file reaches a kernel. Plans are cached: see `PLAN_CACHES`."""
-    tunings = stored()
+    tunings = {} if placed.job.invariant else stored()
     tuning = tunings.get(kind_of(placed, gpu)) if tunings else None
     return tuning.settings if tuning else {}
 

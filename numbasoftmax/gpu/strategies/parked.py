@@ -12,10 +12,22 @@ from ..grid import row_and_thread, thread_index
 from ..hooks import store_cut_off, store_result
 from ..instructions import address_of, fetched, get, parked_wait
 from ..reduce import across_row, join_cluster, merge
-from ..settings import CHUNK, HAS_OUT, LIMITED, LOT, OP, REPORTS, SUMMARY, TWO_INPUTS, VECTOR_BYTES
+from ..settings import (
+    CHUNK,
+    HAS_OUT,
+    LIMITED,
+    LOT,
+    OP,
+    REPORTS,
+    ROUND,
+    SUMMARY,
+    TWO_INPUTS,
+    VECTOR_BYTES,
+)
 from ..tile import cover, locate, park
 from ..toolchain import cuda
 from ..values import Row, Span, Work
+from .streamed import stream_row
 
 
 def parked_kernel(work: Work) -> None:
@@ -29,6 +41,15 @@ def parked_kernel(work: Work) -> None:
         park(work, fetched(work, 0), span)
         if TWO_INPUTS:
             park(work, fetched(work, 1), span)
+    if ROUND:  # each round is a pass over what is parked
+        parked_wait()
+        stream_row(work, row, (thread, lot))
+    else:
+        only_round(work, row, thread, lot)
+
+
+def only_round(work: Work, row: Row, thread: int, lot: int) -> None:
+    chunks = (row.length + CHUNK - 1) // CHUNK
     if LIMITED:
         for chunk in range((work.columns - row.length + CHUNK - 1) // CHUNK):
             store_cut_off(work, row, thread, chunk)

@@ -33,4 +33,4 @@ def ragged_kernel(work: Work) -> None:
     seen = advance(work, sequence, start)
     row = locate(seen, heads * ACROSS + thread_index() % ACROSS)
     live = row.live and exists
-    stream_row(seen, Row(row.number, live, length if live else 0, row.temperature), thread)
+    stream_row(seen, Row(row.number, live, length if live else 0, row.temperature), (thread, 0))

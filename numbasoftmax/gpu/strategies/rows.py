@@ -7,7 +7,7 @@ but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loa
 from ..grid import row_and_thread
 from ..hooks import store_cut_off, store_result
 from ..reduce import across_row, join_cluster
-from ..rounds import exchange_earlier
+from ..rounds import exchange, exchange_earlier
 from ..settings import HAS_OUT, LIMITED, OP, REPORTS, ROUND
 from ..tile import cover, locate
 from ..values import Work
@@ -25,11 +25,11 @@ def whole_row(work: Work, number: int, thread: int) -> None:
         store_cut_off(work, row, thread, 0)
     span = cover(work, row, 0, row.length, thread, chunk=0, parked=0)
     if ROUND:
-        span, held = exchange_earlier(work, (span, 0))
-        held, summary = OP.summarise(work, span, held)
+        span, before = exchange_earlier(work, (span, 0))
+        held, summary = exchange(work, (span, before))
     else:
         held, summary = OP.summarise(work, span)
-    summary = across_row(row, summary)
+        summary = across_row(row, summary)
     if HAS_OUT:
         store_result(work, span, OP.finish(work, span, held, summary))
     if REPORTS and thread == 0:

@@ -9,46 +9,68 @@ from typing import Any
 from ..grid import row_and_thread
 from ..hooks import store_cut_off, store_result
 from ..instructions import get, informed
-from ..reduce import across_row, join_cluster, merge
-from ..rounds import replay_earlier
-from ..settings import CHUNK, HAS_OUT, LIMITED, OP, REPORTS, ROUND, SUMMARY
+from ..reduce import across_row, join_cluster, merge, reopen_mailbox
+from ..rounds import next_guesses, replay_earlier
+from ..settings import CHUNK, HAS_OUT, LIMITED, LOT, OP, PARKED, REPEATS, REPORTS, ROUND, SUMMARY
 from ..tile import cover, locate
 from ..values import EachEarlierRound, Row, Span, Summary, Work
 
 LAP = 32  # chunks in a running sum, which drifts with each addition
+Place = tuple[int, int]  # a thread's number in its team, and where its chunks are parked, or 0
 
 
 def streamed_kernel(work: Work) -> None:
     join_cluster()
     number, thread = row_and_thread()
-    stream_row(work, locate(work, number), thread)
+    stream_row(work, locate(work, number), (thread, 0))
 
 
-def stream_row(work: Work, row: Row, thread: int) -> None:
+def stream_row(work: Work, row: Row, place: Place) -> None:
     if ROUND:
-        row = stream_earlier(work, (row, thread))[0]
-    summary = stream_summary(work, row, thread)
+        row = stream_earlier(work, (row, place))[0]
+    summary = stream_summary(work, row, place)
+    if REPEATS:
+        row = informed(row, summary)
     if HAS_OUT:
         for chunk in range((row.length + CHUNK - 1) // CHUNK - 1, -1, -1):  # L2 has the last
-            span = cover(work, row, 0, row.length, thread, chunk, parked=0)
+            span = chunk_of(work, row, place, chunk)
             store_result(work, span, OP.finish(work, span, summarise_chunk(work, span)[0], summary))
     if LIMITED:
         for chunk in range((work.columns - row.length + CHUNK - 1) // CHUNK):
-            store_cut_off(work, row, thread, chunk)
-    if REPORTS and thread == 0:
+            store_cut_off(work, row, place[0], chunk)
+    if REPORTS and place[0] == 0:
         OP.report(work, row, summary)
 
 
-def stream_summary(work: Work, row: Row, thread: int) -> Summary:
+def stream_summary(work: Work, row: Row, place: Place) -> Summary:
+    if REPEATS:
+        guesses = OP.start(work, row)
+        while True:
+            reopen_mailbox()
+            summary = guesses, one_pass(work, informed(row, (guesses, 0)), place)[1]
+            again, guesses = next_guesses(work, row, summary)
+            if not again:
+                return summary
+    else:
+        return one_pass(work, row, place)
+
+
+def one_pass(work: Work, row: Row, place: Place) -> Summary:
     chunks, chunk, summary = (row.length + CHUNK - 1) // CHUNK, 0, get(0, False, SUMMARY)
     while chunk < chunks:
         lap, end = get(0, False, SUMMARY), min(chunk + LAP, chunks)
         while chunk < end:
-            span = cover(work, row, 0, row.length, thread, chunk, parked=0)
-            lap = merge(row, lap, summarise_chunk(work, span)[1])
+            lap = merge(row, lap, summarise_chunk(work, chunk_of(work, row, place, chunk))[1])
             chunk += 1
         summary = merge(row, summary, lap)
     return across_row(row, summary)
+
+
+def chunk_of(work: Work, row: Row, place: Place, chunk: int) -> Span:
+    thread, parked = place[0], 0
+    if PARKED:
+        parked = place[1] + chunk * LOT if chunk < work.steps else 0
+    return cover(work, row, 0, row.length, thread, chunk, parked)
 
 
 def summarise_chunk(work: Work, span: Span) -> tuple[Any, Summary]:
@@ -57,9 +79,9 @@ def summarise_chunk(work: Work, span: Span) -> tuple[Any, Summary]:
     return OP.summarise(work, span)
 
 
-def stream_round(work: Work, state: tuple[Row, int]) -> tuple[Row, int]:
-    row, thread = state
-    return informed(row, stream_summary(work, row, thread)), thread
+def stream_round(work: Work, state: tuple[Row, Place]) -> tuple[Row, Place]:
+    row, place = state
+    return informed(row, stream_summary(work, row, place)), place
 
 
 stream_earlier: Any = EachEarlierRound(stream_round)

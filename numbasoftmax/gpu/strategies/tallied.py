@@ -21,8 +21,7 @@ from ..instructions import (
     store_tallies,
     store_vectors,
 )
-from ..reduce import across_row
-from ..rounds import exchange_earlier, summarise_state
+from ..rounds import exchange, exchange_earlier
 from ..settings import (
     FLOAT,
     OP,
@@ -61,8 +60,7 @@ def tally_row(work: Work, number: int, thread: int, own: int) -> None:
     state = cover(work, row, 0, row.length, thread, chunk=0, parked=0), 0
     if ROUND:
         state = exchange_earlier(work, state)
-    held, summary = summarise_state(work, state)
-    span, summary = state[0], across_row(row, summary)
+    span, (held, summary) = state[0], exchange(work, state)
     add_to_totals(work.totals, own, TALLY_STEP, OP.tally(work, span, held, summary))
     store_result(work, span, OP.finish(work, span, held, summary))
     if REPORTS and thread == 0:

@@ -1,0 +1,22 @@
+"""Batch-invariant mode: a row's bits do not depend on the rows that come with it."""
+
+from ..registry import PLAN_CACHES
+
+enabled = False
+
+
+def set_batch_invariant(on: bool) -> bool:
+    """Turn the mode on or off for the whole process, and return the setting before.
+
+    >>> before = set_batch_invariant(True)
+    >>> set_batch_invariant(before)
+    True
+    """
+    global enabled
+    if on not in (True, False):
+        raise TypeError(f"the setting is {on!r}, but must be True or False")
+    before, enabled = enabled, bool(on)
+    if before != enabled:
+        for clear in PLAN_CACHES:
+            clear()
+    return before
