@@ -2,6 +2,7 @@
 
 from . import provenance  # noqa: F401  (first, to see each file before it is imported)
 from . import released as _released
+from . import shield as _shield
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.formula import rowwise
@@ -46,4 +47,5 @@ __all__ = [
 ]
 
 _released.install()
+_shield.after_import("numba", f"{__name__}.ops.jitted")
 _torch_private.hide_from_compiler(globals()[name] for name in __all__)

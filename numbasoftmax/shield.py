@@ -16,6 +16,8 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -54,6 +56,23 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 def imported(name: str) -> Any:
     """A module that is too slow to import with the package."""
     return importlib.import_module(name)
+
+
+def after_import(first: str, second: str) -> None:
+    """Import the module `second` as soon as anyone has imported `first`."""
+
+    def find_spec(name: str, path: Any = None, _: Any = None) -> Any:
+        if name != first or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+        loader.exec_module = lambda module: (execute(module), importlib.import_module(second))
+        return spec
+
+    if first in sys.modules:
+        importlib.import_module(second)
+    else:
+        sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 
 def _serve(work: Callable[[], Any], report: Callable[[Any], None]) -> None:

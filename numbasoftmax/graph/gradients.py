@@ -200,7 +200,7 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
         case "expectation":
             probabilities = node("softmax", last)
             yield args[0], whole.times(probabilities)._replace(sparse=True)
-            change = weighted(probabilities, node("centred", *args))
+            change = weighted(probabilities, node("centred", *args, data=result.data))
             yield last, whole.times(change)._replace(sparse=True)
         case "centred":
             probabilities, total = node("softmax", last), _sum(dy)

@@ -90,7 +90,9 @@ class Lowering:
                     - softmax.log_total
                 )
             case "centred":
-                return self.centred(original.args[0], Softmax(self, args[1]))
+                return self.centred(
+                    original.args[0], Softmax(self, args[1]), original.data == "plain"
+                )
             case "log_total":
                 return Softmax(self, *args).log_total
             case "logsumexp":
@@ -139,16 +141,16 @@ class Lowering:
             mean = self.moment(linear, softmax, plain) / softmax.total + linear.constant
         return where(equal(self.count(), 0), 0, mean) if self.ragged and not plain else mean
 
-    def centred(self, values: Node, softmax: "Softmax") -> Node:
+    def centred(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
         """`values - expectation(values)`, in which the row's own numbers cancel."""
         turn = self.turn(softmax.base)
         if values.per_row or self.earliest(values) > turn:
-            return self.made[values] - self.expectation(values, softmax, False)
+            return self.made[values] - self.expectation(values, softmax, plain)
         linear = self.linear(values, turn)
         owns = [each for each in ordered([linear.terms], is_summary) if each.op == "own_peak"]
         swaps = {own: own.args[0] for own in owns if self.turn(own) == turn}
         terms = substituted([linear.terms], swaps, is_summary)[linear.terms]
-        return terms - self.named("mean", self.moment(linear, softmax, False) / softmax.total)
+        return terms - self.named("mean", self.moment(linear, softmax, plain) / softmax.total)
 
     def moment(self, linear: Linear, softmax: "Softmax", plain: bool) -> Node:
         """`sum(exps * terms)`."""

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .lowering import untempered
 from .names import result_names, unused
 from .nodes import Graph, Node, equal, node, ordered, where
 from .primitives import PRIMITIVES
+from .saving import opened
 
 
 def with_results(graph: Graph, rows: list[Node], numbers: list[Node]) -> Graph:
@@ -45,29 +45,18 @@ def across_rows(graph: Graph, names: tuple[str, ...]) -> tuple[list[Node], Graph
 
 
 def _opened(roots: list[Node]) -> Mapping[Node, Node]:
-    """Each root, with the softmax family and the temperature spelt in arithmetic on row values."""
-    made: dict[Node, Node] = {}
-    for each in ordered(roots, lambda value: value.per_row):
+    """The temperature is a row value too, since the second stage has other rows."""
+    first, made = opened(roots, lambda value: value.per_row), dict[Node, Node]()
+    for each in ordered(first.values(), lambda value: value.per_row):
         args = [] if each.per_row else [made[arg] for arg in each.args]
         if each.per_row:
             made[each] = each
-        elif each.op in ("softmax", "log_softmax"):
-            base, *temperature = untempered(each.args[0])
-            gap = made[base] - node("peak", base)
-            log = (_divided(gap, *temperature) if temperature else gap) - node(
-                "log_total", *each.args
-            )
-            made[each] = log if each.op == "log_softmax" else node("exp_gap", log)
-        elif each.op == "centred":
-            made[each] = args[0] - node("expectation", *each.args)
         elif each.op == "tempered":
-            made[each] = _divided(*args)
+            made[each] = where(equal(args[0], 0), 0, args[0] * node("tempered", 1, args[1]))
         elif each.op == "chain_rule":
             made[each] = args[0] * node("chain_rule", 1, args[1])
+        elif each.op == "zero_rows":
+            made[each] = where(args[0], 0, args[1])
         else:
             made[each] = node(each.op, *args, data=each.data)
-    return {root: made[root] for root in roots}
-
-
-def _divided(values: Node, temperature: Node) -> Node:
-    return where(equal(values, 0), 0, values * node("tempered", 1, temperature))
+    return {root: made[first[root]] for root in roots}

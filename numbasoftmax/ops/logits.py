@@ -115,13 +115,15 @@ def log_probs(
     >>> log_probs([[0.0, 0.0], [5.0, 1.0]], [1, -100]).round(4)
     array([-0.6931,  0.    ])
     """
+    if type(ignore_index) is not Value:
+        ignore_index = arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
     return _call(
         "log_probs_and_entropy" if return_entropy else "log_probs",
         logits,
         ids=ids,
         temperature=temperature,
         softcap=valid_softcap(softcap),
-        ignore_index=arguments.whole("ignore_index", ignore_index, -(2**63), 2**63),
+        ignore_index=ignore_index,
         axis=axis,
         mask=mask,
     )

@@ -22,8 +22,12 @@ import numbasoftmax as ns
 from numbasoftmax import reference
 from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
+from numbasoftmax.graph.rounds import schedule
+from numbasoftmax.graph.saving import with_statistics
 from numbasoftmax.lab import examples
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, layer_norm, rms_norm
+from numbasoftmax.ops.apply import apply
+from numbasoftmax.ops.arguments import floats
 
 SHAPE = (3, 37)
 
@@ -416,3 +420,35 @@ def test_the_softmax_family_shares_one_round(name, forward, backward):
     dy = np.asarray(as_tuple(formula.reference(*rows, **values))[0], float32)
     calls = programs(formula, *rows, **values), programs(formula.backward, dy, *rows, **values)
     assert [len(call[0].placed.job.operation.rounds) for call in calls] == [forward, backward]
+
+
+@on(GPU_CODE)
+@pytest.mark.parametrize(
+    ("call", "rounds"),
+    [
+        (lambda x, y: ns.log_probs.bind(x, np.array([0, -100, 7]), return_entropy=True), 0),
+        (lambda x, y: ns.kl_divergence.bind(x, y, temperature=0.7), 0),
+        (lambda x, y: ns.js_divergence.bind(x, y), 0),
+        (lambda x, y: ns.entmax15.bind(x), 1),
+        (lambda x, y: (rms_norm, (x, y), {}), 1),
+    ],
+)
+def test_saved_statistics_spare_the_backward_pass_its_rounds(device, call, rounds):
+    x, mask = normal(SHAPE), device.put(np.arange(37) % 5 != 3)
+    x[0, 4] = -50
+    formula, rows, options = call(device.put(x), device.put(normal(SHAPE, seed=1)))
+    values = {k: v for k, v in options.items() if k not in ("axis", "mask", "keepdims", "out")}
+    graph, taken, named = formula.bind(rows, values)
+    forward, backward = with_statistics(graph, graph.inputs)
+    assert len(schedule(backward, True).rounds) == rounds
+    inputs, shared = formula.inputs(graph, taken), {"mask": mask, "broadcasts": True}
+    made = apply(forward, dict(inputs), named, **shared)
+    dys, saved = made[: len(graph.results)], made[len(graph.results) :]
+    seeds = [*backward.inputs[len(graph.inputs) :], *backward.values[len(graph.values) :]]
+    more = dict(zip(seeds, dys + saved, strict=True))
+    inputs |= {name: floats(name, more.pop(name)) for name in backward.inputs if name in more}
+    right = formula.backward(tuple(dys) if graph.tupled else dys[0], *rows, mask=mask, **values)
+    for got, each in zip(
+        apply(backward, inputs, named | more, **shared), as_tuple(right), strict=True
+    ):
+        assert_close(device.get(got), device.get(each), np.abs(device.get(each)).max())

@@ -29,6 +29,7 @@ HUGE_PAGE = 1 << 21
 Stages = list[tuple[int, int, int]]
 _SHAPE = np.dtype(SHAPE)
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
+Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # with the frame's address
 
 
 def module(spec: Spec) -> Any:
@@ -40,15 +41,15 @@ def module(spec: Spec) -> Any:
 
 
 @functools.cache
-def _compiled(spec: Spec) -> int:
+def compiled(spec: Spec) -> int:
     return machine.load(repr(spec), spec.machine, lambda: module(spec), spec.operation)
 
 
 def runner(job: Job) -> Runner:
     chosen = plan(job)
     job, sizes = chosen.job, _sizes(chosen)
-    address, axes = _compiled(chosen.spec), _outer_axes(chosen, sizes)
-    kernel, shape, count = _Kernel(address), _shape(chosen, sizes, axes), len(job.operands)
+    address, (shape, axes) = compiled(chosen.spec), shape_of(chosen)
+    kernel, count = _Kernel(address), len(job.operands)
     pack = struct.Struct(f"={count}q{8 * (SLOTS - count)}xdqdQQqdqq{len(shape)}s").pack
     by_tile, by_piece = _stages(chosen, sizes)
     whole_tiles, single_pieces = pool.schedule(address, by_tile), pool.schedule(address, by_piece)
@@ -65,9 +66,8 @@ def runner(job: Job) -> Runner:
             _ask_for_huge_pages(addresses[out[0]], out[1])
         own, _memory = scratch.held
         statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
-        shared = (
-            own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
-        )  # pieces need one room
+        # Pieces need only one of the thread's two rooms.
+        shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
         frame = pack(*addresses, *scalars, shared, shape)
         threads = min(pool.thread_count(), most_threads)
         schedule = whole_tiles if sizes["tiles"] >= 4 * threads else single_pieces
@@ -123,12 +123,14 @@ def _outer_axes(chosen: Plan, sizes: dict[str, int]) -> dict[str, np.ndarray]:
     return {"batch_axes": np.array(batch, np.int64), "row_axes": np.array(table("row"), np.int64)}
 
 
-def _shape(chosen: Plan, sizes: dict[str, int], axes: dict[str, np.ndarray]) -> bytes:
-    """The part of the frame that is the same at every call."""
+def shape_of(chosen: Plan) -> tuple[bytes, dict[str, np.ndarray]]:
+    """The part of the frame that is the same at every call, and the tables that it points to."""
+    sizes = _sizes(chosen)
+    axes = _outer_axes(chosen, sizes)
     fields: dict[str, Any] = sizes | {name: table.ctypes.data for name, table in axes.items()}
     fields |= {f"{part}_stride": _strides(chosen.job, part, -1) for part in ("batch", "row")}
     fields["sequence_stride"] = _in_bytes(chosen.job, chosen.sequence_strides)
-    return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes()
+    return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes(), axes
 
 
 def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:
