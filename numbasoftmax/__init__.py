@@ -4,6 +4,7 @@ from . import provenance  # noqa: F401  (first, to see each file before it is im
 from . import released as _released
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
+from .ops.formula import Formula as _Formula
 from .ops.formula import expectation, rowwise
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
@@ -29,4 +30,6 @@ __all__ = [
 ]
 
 _released.install()
-_torch_private.hide_from_compiler(globals()[name] for name in __all__)
+_torch_private.hide_from_compiler(
+    [*map(globals().get, __all__), _Formula.__call__, _Formula.backward, _Formula.reference]
+)

@@ -18,7 +18,6 @@ NAMES = {
     # Whether a call has to go through the dispatcher.
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
-    "is_zero_tensor": "torch:Tensor._is_zerotensor",
     # Whether a backward pass may overwrite a saved tensor.
     "keeps_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "view_base": "torch:Tensor._base",

@@ -1,6 +1,5 @@
 """`numbasoftmax.torch` under autograd, the compiler, autocast, checkpoints and CUDA graphs."""
 
-import gc
 import subprocess
 import sys
 from functools import partial
@@ -12,14 +11,15 @@ import torch.nn.functional as F
 from cases import assert_close, assert_right, assert_same_bits, inf, nan
 from devices import GPU, TORCH_CPU, on, to_numpy
 from torch._functorch import config as partitioner
-from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     CALLS,
     SHAPE,
     assert_same,
+    capture,
     counting,
     every_call,
     every_mask,
@@ -58,12 +58,9 @@ def test_opcheck(device, call):
     with Recorder() as recorder:
         result_and_gradients(call, *inputs_on(device))
     (forward, args), (backward, backward_args) = recorder.calls
-    x = args[0].detach().requires_grad_()
-    detached = [
-        [a.detach() if torch.is_tensor(a) else a for a in given] for given in (args, backward_args)
-    ]
-    torch.library.opcheck(forward, (x, *detached[0][1:]))
-    torch.library.opcheck(backward, tuple(detached[1]))
+    leaves = tree_map_only(torch.Tensor, lambda a: a.detach().requires_grad_(a.requires_grad), args)
+    torch.library.opcheck(forward, leaves)
+    torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.detach, backward_args))
 
 
 @everywhere
@@ -363,15 +360,6 @@ def test_second_derivatives_are_right_or_refused(device, call):
 
 
 @everywhere
-def test_what_cannot_be_differentiated_is_refused(device):
-    x = randn(device).detach()
-    with pytest.raises(RuntimeError, match="temperature"):
-        nst.softmax(x, temperature=randn(device, (3, 1)).exp())
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        nst.softmax(forward_ad.make_dual(x, x))
-
-
-@everywhere
 def test_a_gradient_of_zeros_with_no_memory_behind_it(device):
     x = randn(device)
     nst.softmax(x).sgn().sum().backward()
@@ -406,19 +394,6 @@ def test_cpu_meta_tensors_give_shapes():
 def test_bad_arguments_are_named(device, name, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         getattr(nst, name)(randn(device), **options)
-
-
-def capture(step):
-    """Warm up on a side stream, as PyTorch asks, and record `step`."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.synchronize()
-    gc.collect()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        return graph, step()
 
 
 @on(*GPU)

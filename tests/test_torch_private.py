@@ -34,8 +34,17 @@ def test_no_other_module_uses_a_private_name():
     assert users == ["torch_private.py"]
 
 
+doubled = ns.rowwise(lambda x: 2 * x)
+FUNCTIONS = {name: getattr(ns, name) for name in ns.__all__ if name != "rowwise"}
+FUNCTIONS |= {"a formula": doubled, "a formula's gradient": doubled.backward}
+
+
 def arguments_of(name, x):
-    first = (x, x) if name.endswith("backward") and name != "dropout_backward" else (x,)
+    first = (
+        (x, x)
+        if name.endswith(("softmax_backward", "x_dropout_backward", "expectation", "gradient"))
+        else (x,)
+    )
     if "cross_entropy" in name:
         return (x, labels_for(x)), {}
     if "sequence" in name:
@@ -44,9 +53,9 @@ def arguments_of(name, x):
 
 
 @everywhere
-@pytest.mark.parametrize("name", ns.__all__)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_compiler_breaks_its_graph_at_a_function_without_autograd(device, name):
-    graphs, function = [], getattr(ns, name)
+    graphs, function = [], FUNCTIONS[name]
     args, options = arguments_of(name, randn(device).detach())
 
     def model(x, *rest):

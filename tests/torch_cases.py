@@ -1,5 +1,6 @@
 """Inputs, a call of every function, and comparisons, for the tests of `numbasoftmax.torch`."""
 
+import gc
 from math import prod
 
 import pytest
@@ -95,6 +96,19 @@ def result_and_gradients(call, *inputs):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14)
+
+
+def capture(step):
+    """Warm up on a side stream, as PyTorch asks, and record `step`."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    gc.collect()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, step()
 
 
 @pytest.fixture(autouse=True)

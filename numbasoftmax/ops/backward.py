@@ -76,7 +76,10 @@ def summed(
     axis: Any,
     **options: Any,
 ) -> list[Array]:
-    """The graph's rows, each summed down to a type and a shape that broadcasts to the work's."""
+    """The graph's rows, each summed down to a type and a shape that broadcasts to the work's.
+
+    Its numbers come as they are: one a row, with size 1 on the axes, in the type of the arithmetic.
+    """
     shape, layouts = shape_of(graph, inputs), [layout_of(each[1]) for each in inputs.values()]
     axes, like = resolve_axes(hashable_axis(axis), len(shape)), layouts[0]
     compute = common_type(["float32", *(layout.dtype for layout in layouts)])
@@ -113,12 +116,12 @@ def _plan(
     """What is constant along a row is summed in the first stage. Across rows, a GPU tallies what
     they all share; otherwise a second stage sums along the other axes."""
     names = list(graph.results)
-    over = [_summed_axes(own, shape) for _, own in likes]
-    direct = [k for k, each in enumerate(over) if not each]
+    over = {k: _summed_axes(likes[k][1], shape) for k, n in enumerate(names) if n in graph.rows}
+    direct = [k for k, each in over.items() if not each]
     by_row = [
-        k for k, each in enumerate(over) if each and {a for a in axes if shape[a] != 1} <= set(each)
+        k for k, each in over.items() if each and {a for a in axes if shape[a] != 1} <= set(each)
     ]
-    others = [k for k in range(len(names)) if k not in direct + by_row]
+    others = [k for k in over if k not in direct + by_row]
     shared = tuple(a for a, size in enumerate(shape) if a not in axes and size != 1)
     tallied = [k for k in others if over[k] == shared and not sequenced and device != HOST]
     teams = 0
@@ -150,6 +153,10 @@ def _plan(
         finishes[k] = _Finish(len(like), tuple({*rest, 0} if sequenced else rest) or None)
         numbers.append(node("sum", graph.results[names[k]]))
         like.append((compute, None) if finishes[k].axes else likes[k])
+    for k in (k for k in range(len(names)) if k not in over):
+        finishes[k] = _Finish(len(like))
+        numbers.append(graph.results[names[k]])
+        like.append((compute, None))
     seconds: list[tuple[Graph, Shape, slice, tuple[Like, ...]]] = []
     for across, (statistics, second) in cuts.items():
         finishes |= {k: _Finish(n, None, len(seconds)) for n, k in enumerate(groups[across])}

@@ -6,7 +6,7 @@ They are internal: `formulas/` defines each. What is one a row has the type of t
 from typing import Any
 
 from ..arrays import Array
-from ..formulas import loss, softmax
+from ..formulas import loss
 from ..job import Scalars
 from .apply import apply
 from .arguments import Input, floats, integers, layout_of
@@ -63,11 +63,3 @@ def label_weight(labels: Array, ignore_index: int, dtype: str) -> Array:
     """One over the number of labels that are not ignored, as a 0-d array."""
     inputs, scalars = {"labels": integers("labels", labels)[0]}, Scalars(ignore_index=ignore_index)
     return apply(loss.label_weight.graph(), inputs, {}, None, row_dtype=dtype, scalars=scalars)[0]
-
-
-def weighted_softmax(
-    x: Array, weight: Array, axis: Any = -1, *, mask: Array | None = None, out: Array | None = None
-) -> Array:
-    """`softmax(x) * weight`, and 0 where the weight is: the gradient of `logsumexp`."""
-    graph, inputs = softmax.logsumexp_backward.graph(), {"x": floats("x", x)}
-    return apply(graph, inputs, {"weight": weight}, axis, mask=mask, out=out)[0]

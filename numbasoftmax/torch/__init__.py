@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
 from . import _released  # noqa: F401
 from ._dropout import dropout, softmax_dropout
 from ._loss import cross_entropy
+from ._rowwise import rowwise
 from ._sharded import sharded_cross_entropy, sharded_log_softmax
 from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
 
@@ -18,6 +19,7 @@ __all__ = [
     "dropout",
     "log_softmax",
     "logsumexp",
+    "rowwise",
     "sequence_softmax",
     "sharded_cross_entropy",
     "sharded_log_softmax",

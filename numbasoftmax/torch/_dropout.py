@@ -1,6 +1,7 @@
 """Dropout, alone and fused into softmax. Both save a seed for the backward pass, never a mask."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,23 @@ import numbasoftmax as ns
 
 from ..layout import resolve_axes
 from ..ops.arguments import hashable_axis, whole
+from ._batching import Batched, one_by_one
 from ._operator import (
     Context,
     contiguous_first,
     contiguous_out,
+    is_transformed,
     like_first,
     like_second,
     operator,
     result_like,
+    result_type,
 )
 from ._options import Dim, as_dims, bias_gradient, bias_gradient_type, pack, unpack
 from ._seed import fresh_seed
+from ._softmax import any_softmax, softmax_gradients
+
+_TRAINING = True, "upscale_in_train", None  # the last arguments of `_dropout`
 
 
 def dropout(
@@ -54,8 +61,8 @@ def softmax_dropout(
     lengths: Any = None,
     causal: bool | str = False,
 ) -> Tensor:
-    """`numbasoftmax.softmax_dropout`, differentiable in `x` and `bias`, which it saves."""
-    options = pack(bias, mask, lengths, temperature, causal)
+    """`numbasoftmax.softmax_dropout`, differentiable in `x`, `bias` and `temperature`."""
+    options = pack(x, bias, mask, lengths, temperature, causal)
     return _contiguous_softmax_dropout(x, *options, *_stream(x, seed, offset), p)
 
 
@@ -91,7 +98,36 @@ def _dropout_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     return [_dropout(dy, *ctx.saved_tensors, *ctx.options)]
 
 
-@operator(like_first, _dropout_save, _dropout_gradients)
+class Dropout(torch.autograd.Function):
+    """For `torch.func` and forward mode. It takes the operator, then that operator's arguments."""
+
+    @staticmethod
+    def forward(name: str, *inputs: Any) -> Any:
+        return getattr(torch.ops.numbasoftmax, name)(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
+        _dropout_save(ctx, inputs[1:], output)
+        ctx.save_for_forward(inputs[2])
+        ctx.with_mask = isinstance(output, tuple)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor, *_: Any) -> Any:  # type: ignore[override]
+        return None, *_dropout_gradients(ctx, dy), *[None] * 7
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, tangent: Tensor, *rest: Any) -> Any:  # type: ignore[override]
+        (dropped,) = _dropout_gradients(ctx, tangent)
+        return (dropped, None) if ctx.with_mask else dropped
+
+    @staticmethod
+    def vmap(info: Any, places: Sequence[Any], name: str, *inputs: Any) -> Batched:
+        """A mask goes by an element's place in its sample, so samples cannot share a call."""
+        places = [*places[1:3], *[None] * 6]
+        return one_by_one(partial(Dropout.apply, name), info.batch_size, places, inputs)
+
+
+@operator(like_first, _dropout_save, _dropout_gradients, general=partial(Dropout.apply, "dropout"))
 def _dropout(
     x: Tensor,
     stored_seed: Tensor | None,
@@ -112,7 +148,12 @@ def _with_mask_fake(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return result_like(x), result_like(x, torch.bool, shape)
 
 
-@operator(_with_mask_fake, _dropout_save, _dropout_gradients)
+@operator(
+    _with_mask_fake,
+    _dropout_save,
+    _dropout_gradients,
+    general=partial(Dropout.apply, "dropout_with_mask"),
+)
 def _dropout_with_mask(
     x: Tensor,
     stored_seed: Tensor | None,
@@ -127,15 +168,27 @@ def _dropout_with_mask(
     return ns.dropout(x, p, **options, **_unsigned(stored_seed, seed, offset))
 
 
+def _unfused(x: Tensor, *rest: Any) -> Tensor:
+    """The same mask, in two steps. It rounds once, as the fused kernel does."""
+    *options, stored_seed, seed, offset, p = rest
+    dtype = result_type(x)
+    weights = any_softmax(x, *options, -1, False, torch.promote_types(dtype, torch.float32))
+    return _dropout(weights, stored_seed, seed, offset, p, *_TRAINING).to(dtype)
+
+
 def _fused_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
     *tensors, ctx.temperature, ctx.causal, stored_seed = inputs[:-3]
     ctx.save_for_backward(*tensors, stored_seed)
     ctx.numbers = inputs[-3:]
 
 
-def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
+def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
     x, bias, mask, lengths, temperatures, stored_seed = ctx.saved_tensors
     options = bias, mask, lengths, temperatures, ctx.temperature, ctx.causal
+    if ctx.needs_input_grad[4] or torch.is_grad_enabled() or is_transformed():
+        wide = dy.to(torch.promote_types(dy.dtype, torch.float32))
+        kept = _dropout(wide, stored_seed, *ctx.numbers, *_TRAINING)
+        return softmax_gradients(ctx.needs_input_grad, kept, x, *options, [-1], False)
     if ctx.needs_input_grad[1]:
         x = x.to(bias_gradient_type(x.dtype, bias))
     dx = _softmax_dropout_backward(dy, x, *options, stored_seed, *ctx.numbers)
@@ -144,7 +197,7 @@ def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]
 
 
-@operator(contiguous_first, _fused_save, _fused_gradients)
+@operator(contiguous_first, _fused_save, _fused_gradients, general=_unfused)
 def _contiguous_softmax_dropout(
     x: Tensor,
     bias: Tensor | None,

@@ -12,7 +12,7 @@ from ..layout import dense_strides, slowest_first
 Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
 Function = Callable[..., Any]
 
-_LIBRARY = torch.library.Library("numbasoftmax", "DEF")
+LIBRARY = torch.library.Library("numbasoftmax", "DEF")
 _PLAIN = Tensor, torch.nn.Parameter
 _dual_level = torch_private.dual_level_reader()
 
@@ -23,7 +23,7 @@ def _save_nothing(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
 
 def _refuse(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     raise RuntimeError(
-        "numbasoftmax.torch has no second derivatives: use PyTorch's own function for this layer"
+        "this function has no second derivatives: use PyTorch's own function for this layer"
     )
 
 
@@ -32,12 +32,15 @@ def operator(
     save: Function = _save_nothing,
     gradients: Function = _refuse,
     *,
+    general: Function | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> Callable[[Function], Function]:
     """Register a kernel as `torch.ops.numbasoftmax.<name>`, with its annotations as the schema.
 
     `fake` gives empty outputs for tracing. `save(ctx, inputs, output)` follows the kernel, and
     `gradients(ctx, dy)` turns the first output's gradient into those of the leading inputs.
+    `general` computes the same from formulas, which have all of autograd. It serves `torch.func`
+    and forward mode, and every derivative if there are no `gradients`.
     Exported models store the name and the schema, and rely on the layout of the results.
     """
 
@@ -61,30 +64,23 @@ def operator(
             leading = () if dy is None else gradients(ctx, dy)
             return *leading, *[None] * (arity - len(leading))
 
-        traced = _define(kernel, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides, *tags)
-        torch.library.register_fake(traced, fake, lib=_LIBRARY)
-        torch.library.register_autograd(traced, backward, setup_context=setup, lib=_LIBRARY)
+        traced = define(kernel, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides, *tags)
+        torch.library.register_fake(traced, fake, lib=LIBRARY)
+        torch.library.register_autograd(traced, backward, setup_context=setup, lib=LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         eager: Any = type(_name(kernel), (torch.autograd.Function,), methods)
-        # `Function.apply` adds only what `torch.func` needs, and those calls are traced.
-        record = torch_private.FunctionBase.__dict__["apply"].__get__(None, eager)
+        record = general if general and gradients is _refuse else recorder(eager)
 
         def call(*inputs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return traced(*inputs)
-            if _dual_level() >= 0:  # this refuses a tangent; the others would drop it
-                return eager.apply(*inputs)
-            if is_watched():
-                return traced(*inputs)
-            differentiable = False
-            for place in places:
-                if (tensor := inputs[place]) is not None:
-                    if not is_plain(tensor):
-                        return traced(*inputs)
-                    differentiable |= tensor.requires_grad
-            if differentiable and torch.is_grad_enabled():
-                return record(*inputs)
-            return kernel(*inputs)
+            if is_transformed():  # `eager` refuses a tangent, which `traced` would drop
+                return (general or (eager.apply if _dual_level() >= 0 else traced))(*inputs)
+            tensors = [tensor for place in places if (tensor := inputs[place]) is not None]
+            direct = not is_watched() and are_plain(tensors)
+            if torch.is_grad_enabled() and (direct or record is general):
+                for tensor in tensors:
+                    if tensor.requires_grad:
+                        return record(*inputs)
+            return (kernel if direct else traced)(*inputs)
 
         return call
 
@@ -93,7 +89,7 @@ def operator(
 
 def composite(function: Function) -> Function:
     """Register a function made of other operators. Autograd and the compiler see those instead."""
-    traced = _define(function, "CompositeImplicitAutograd")
+    traced = define(function, "CompositeImplicitAutograd")
     return lambda *inputs: (traced if torch.compiler.is_compiling() else function)(*inputs)
 
 
@@ -101,26 +97,40 @@ def _name(function: Function) -> str:
     return function.__name__.removeprefix("_")
 
 
-def _define(function: Function, dispatch_key: str, *tags: torch.Tag) -> Any:
+def define(function: Function, dispatch_key: str, *tags: torch.Tag) -> Any:
     name = _name(function)
     schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    _LIBRARY.impl(name, function, dispatch_key)
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    LIBRARY.impl(name, function, dispatch_key)
     return getattr(torch.ops.numbasoftmax, name).default
+
+
+def recorder(function: Any) -> Function:
+    """`function.apply`, less what only `torch.func` needs."""
+    return torch_private.FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work."""
+    return torch_private.transforms_active() or _dual_level() >= 0
 
 
 def is_watched() -> bool:
     """Whether every call must go through the dispatcher, which costs more than a small kernel."""
     return bool(
-        torch_private.dispatch_modes()
-        or torch_private.transforms_active()
-        or torch.jit.is_tracing()
+        torch.compiler.is_compiling() or torch_private.dispatch_modes() or torch.jit.is_tracing()
     )
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether a kernel can read `x` as it is. The dispatcher unwraps or fills the others."""
-    return type(x) in _PLAIN and not x.is_meta and not torch_private.is_zero_tensor(x)
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether a kernel can read them as they are. The dispatcher unwraps or fills the others."""
+    try:
+        for x in tensors:
+            if type(x) not in _PLAIN or not x.data_ptr():
+                return False
+    except RuntimeError:  # it has no storage
+        return False
+    return True
 
 
 def result_type(x: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:

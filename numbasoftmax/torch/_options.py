@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layout import resolve_axes
+from ..ops.arguments import hashable_axis
+
 Dim = int | Sequence[int] | None
 
-_BOOLEANS = {"False": False, "True": True}
+BOOLEANS = {"False": False, "True": True}
 
 
 def as_dims(dim: Any) -> Sequence[int] | None:
@@ -21,20 +24,26 @@ def as_axis(dims: Sequence[int] | None) -> Dim:
     return dims[0] if dims and len(dims) == 1 else dims
 
 
-def as_tensor(values: Any) -> Tensor | None:
+def as_tensor(values: Any) -> Any:
     """`torch.as_tensor` would fix a list's symbolic sizes, and so recompile for each."""
     return values if values is None or isinstance(values, Tensor) else torch.tensor(values)
 
 
-def pack(bias: Any, mask: Any, lengths: Any, temperature: Any, causal: Any) -> tuple[Any, ...]:
+def row_value(value: Any, x: Tensor) -> Any:
+    """A number or a tensor. One that is learned goes to the device of `x`, as its gradient does."""
+    if value is None or isinstance(value, float | int | torch.SymInt):
+        return value
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value)
+    return value.to(x.device) if value.requires_grad else value
+
+
+def pack(
+    x: Tensor, bias: Any, mask: Any, lengths: Any, temperature: Any, causal: Any
+) -> tuple[Any, ...]:
     """`bias, mask, lengths, temperatures, temperature, causal`: four tensors, a float, a string."""
     temperatures = None
     if not isinstance(temperature, (float, int)):
-        temperature, temperatures = 1.0, torch.as_tensor(temperature)
-        if temperatures.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                "temperature requires a gradient, but must not: divide x by it to learn it"
-            )
+        temperature, temperatures = 1.0, row_value(temperature, x)
     return (
         as_tensor(bias),
         as_tensor(mask),
@@ -57,7 +66,7 @@ def unpack(
         "mask": mask,
         "lengths": lengths,
         "temperature": temperature if temperatures is None else temperatures,
-        "causal": _BOOLEANS.get(causal, causal),
+        "causal": BOOLEANS.get(causal, causal),
     }
 
 
@@ -74,10 +83,15 @@ def bias_gradient_type(x: torch.dtype, bias: Tensor) -> torch.dtype:
 
 
 def bias_gradient(
-    dx: Tensor, bias: Tensor, temperatures: Tensor | None, temperature: float
+    dx: Tensor, bias: Tensor, temperatures: Tensor | None, temperature: float, dim: Dim = -1
 ) -> Tensor:
     """The logits are `x / temperature + bias`, so this is `dx * temperature`, unbroadcast."""
     if temperatures is not None:
-        dx = dx * temperatures
+        axes = resolve_axes(hashable_axis(dim), dx.ndim)
+        if list(temperatures.shape) == [n for a, n in enumerate(dx.shape) if a not in axes]:
+            temperatures = temperatures.reshape(
+                [1 if a in axes else n for a, n in enumerate(dx.shape)]
+            )
+        dx = dx * temperatures.to(dx.device)
     total = dx.sum_to_size(bias.shape)
     return total if temperature == 1 else total * temperature

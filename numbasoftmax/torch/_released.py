@@ -1,6 +1,6 @@
 """Operators that only exported models still call.
 
-Their results keep the order of the axes of `x` in memory, and a stored graph may view them so.
+Their rows keep the order of the axes of `x` in memory, and a stored graph may view them so.
 """
 
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._autograd import differentiable, gradients
 from ._dropout import _contiguous_softmax_dropout
-from ._operator import composite, result_like
+from ._operator import composite, result_like, result_type
 from ._sharded import _contiguous_sharded_log_softmax
 from ._softmax import _contiguous_sequence_softmax, _contiguous_softmax
 
@@ -61,3 +62,23 @@ def _sequence_softmax(x: Tensor, offsets: Tensor, temperature: float) -> Tensor:
 @composite
 def _sharded_log_softmax(x: Tensor, group: str) -> Tensor:
     return _laid_out_as(x, _contiguous_sharded_log_softmax(x, group))
+
+
+@composite
+def _logsumexp(
+    x: Tensor,
+    mask: Tensor | None,
+    dim: Sequence[int] | None,
+    keepdims: bool,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    operands = {"x": x, "mask": mask}
+    return differentiable("logsumexp", operands, dim, keepdims, result_type(x, dtype))[0]
+
+
+@composite
+def _logsumexp_backward(
+    dy: Tensor, x: Tensor, mask: Tensor | None, dim: Sequence[int] | None, keepdims: bool
+) -> Tensor:
+    (dx,) = gradients("logsumexp", {"x": x, "mask": mask}, {"x": True}, dy, dim)
+    return dx

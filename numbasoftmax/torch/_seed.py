@@ -10,7 +10,7 @@ from ._operator import operator
 def fresh_seed(device: torch.device) -> Tensor:
     """PyTorch draws it on the device, so `manual_seed`, checkpoints and CUDA graphs know of it."""
     if torch.compiler.is_dynamo_compiling():
-        from ._budget import has_memory_budget
+        from ._compiling import has_memory_budget
 
         # To meet a budget, the compiler may draw again in the backward pass. Only inside a
         # checkpoint does it first put the generator back.

@@ -8,13 +8,10 @@ from torch import Tensor
 
 import numbasoftmax as ns
 
-from ..arrays import dtype_name
 from ..formulas import softmax as formulas
-from ..layout import resolve_axes
-from ..ops import partial
-from ..ops.apply import apply
-from ..ops.arguments import floats, hashable_axis
+from ..ops.arguments import floats
 from ..ops.softmax import rows
+from ._autograd import differentiable, gradients
 from ._operator import (
     Context,
     contiguous_first,
@@ -34,6 +31,7 @@ from ._options import (
     bias_gradient_type,
     masked_by,
     pack,
+    row_value,
     unpack,
 )
 
@@ -49,8 +47,8 @@ def softmax(
     causal: bool | str = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`numbasoftmax.softmax`, differentiable in `x` and `bias`. It saves its result."""
-    options = pack(bias, mask, lengths, temperature, causal)
+    """`numbasoftmax.softmax`, differentiable in `x`, `bias` and `temperature`."""
+    options = pack(x, bias, mask, lengths, temperature, causal)
     return _contiguous_softmax(x, *options, as_dims(dim), False, dtype or _autocast_type(x))
 
 
@@ -65,21 +63,29 @@ def log_softmax(
     causal: bool | str = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`numbasoftmax.log_softmax`, differentiable in `x` and `bias`. It saves its result."""
-    options = pack(bias, mask, lengths, temperature, causal)
+    """`numbasoftmax.log_softmax`, differentiable in `x`, `bias` and `temperature`."""
+    options = pack(x, bias, mask, lengths, temperature, causal)
     return _contiguous_softmax(x, *options, as_dims(dim), True, dtype or _autocast_type(x))
 
 
 def logsumexp(
-    x: Tensor, dim: Dim = -1, *, keepdims: bool = False, mask: Tensor | None = None
+    x: Tensor,
+    dim: Dim = -1,
+    *,
+    keepdims: bool = False,
+    keepdim: bool = False,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """`numbasoftmax.logsumexp`, differentiable in `x`, which it saves."""
-    return _logsumexp(x, as_tensor(mask), as_dims(dim), keepdims, _autocast_type(x))
+    """`numbasoftmax.logsumexp`, differentiable in `x`."""
+    operands, dtype = {"x": x, "mask": as_tensor(mask)}, result_type(x, _autocast_type(x))
+    return differentiable("logsumexp", operands, dim, bool(keepdims or keepdim), dtype)[0]
 
 
-def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float = 1.0) -> Tensor:
-    """`numbasoftmax.sequence_softmax`, differentiable in `x`. It saves its result."""
-    return _contiguous_sequence_softmax(x, as_tensor(offsets), temperature)
+def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float | Tensor = 1.0) -> Tensor:
+    """`numbasoftmax.sequence_softmax`, differentiable in `x` and `temperature`."""
+    if isinstance(temperature, float | int):
+        return _contiguous_sequence_softmax(x, as_tensor(offsets), temperature)
+    return _any_sequence_softmax(x, as_tensor(offsets), row_value(temperature, x))
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
@@ -88,28 +94,71 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
     return torch.float32 if widen else None
 
 
+def _program(log: bool, bias: Tensor | None) -> str:
+    return "log_" * log + ("softmax" if bias is None else "softmax bias")
+
+
+def _operands(mask: Any, lengths: Any, temperatures: Any, temperature: float) -> dict[str, Any]:
+    divisor = temperature if temperatures is None else temperatures
+    return {"mask": mask, "lengths": lengths, "temperature": divisor}
+
+
+def any_softmax(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """`_contiguous_softmax`, as a formula."""
+    *options, causal, dim, log, dtype = rest
+    operands = {"x": x, "bias": bias} | _operands(*options)
+    dtype = result_type(x, dtype)
+    return differentiable(_program(log, bias), operands, dim, False, dtype, causal)[0]
+
+
+def softmax_gradients(
+    needs: Sequence[bool], dy: Tensor, x: Tensor, bias: Tensor | None, *rest: Any
+) -> Sequence[Tensor | None]:
+    """Those of `any_softmax`, in the order of its arguments."""
+    *options, causal, dim, log = rest
+    operands = {"x": x, "bias": bias} | _operands(*options)
+    wanted = dict(zip(operands, needs, strict=False))
+    return gradients(_program(log, bias), operands, wanted, dy, dim, causal)
+
+
+def _any_backward(dy: Tensor, y: Tensor, *rest: Any) -> Tensor:
+    *options, causal, dim, log, dtype = rest
+    program, operands = _program(log, None) + "_backward", {"y": y, "dy": dy} | _operands(*options)
+    return differentiable(program, operands, dim, False, dtype, causal)[0]
+
+
 def _softmax_save(ctx: Context, inputs: Sequence[Any], y: Tensor) -> None:
-    """A learned bias with more digits than `y` needs `y` again in its own type, and so `x`."""
+    """The result will not do for a learned temperature, nor for a learned bias with more digits."""
     x, bias, mask, lengths, temperatures, ctx.temperature, *ctx.options, _ = inputs
     learned = bias is not None and bias.requires_grad
-    ctx.recomputes = learned and torch.promote_types(y.dtype, bias.dtype) != y.dtype
-    ctx.save_for_backward(x if ctx.recomputes else y, bias, mask, lengths, temperatures)
+    ctx.saves_x = (learned and torch.promote_types(y.dtype, bias.dtype) != y.dtype) or (
+        temperatures is not None and temperatures.requires_grad
+    )
+    ctx.save_for_backward(x if ctx.saves_x else y, bias, mask, lengths, temperatures)
     ctx.dtype = x.dtype if x.is_floating_point() else y.dtype
     if learned:
         ctx.dtype = bias_gradient_type(ctx.dtype, bias)
 
 
-def _softmax_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
+def _softmax_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
     saved, bias, mask, lengths, temperatures = ctx.saved_tensors
-    options = lengths, temperatures, ctx.temperature, *ctx.options, ctx.dtype
-    y = _contiguous_softmax(saved, bias, mask, *options) if ctx.recomputes else saved
-    dx = _softmax_backward(dy, y, masked_by(bias, mask), *options)
-    if not ctx.needs_input_grad[1]:
+    needs, (causal, dim, log) = ctx.needs_input_grad, ctx.options
+    if ctx.saves_x:
+        masks = bias, mask, lengths, temperatures, ctx.temperature, causal
+        return softmax_gradients(needs, dy, saved, *masks, dim, log)
+    options = lengths, temperatures, ctx.temperature, causal, dim, log, ctx.dtype
+    dx = _softmax_backward(dy, saved, masked_by(bias, mask), *options)
+    if not needs[1]:
         return [dx]
-    return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature)]  # autograd rounds both
+    return [dx, bias_gradient(dx, bias, temperatures, ctx.temperature, dim)]  # autograd rounds both
 
 
-@operator(lambda x, *rest: contiguous_like(x, rest[-1]), _softmax_save, _softmax_gradients)
+@operator(
+    lambda x, *rest: contiguous_like(x, rest[-1]),
+    _softmax_save,
+    _softmax_gradients,
+    general=any_softmax,
+)
 def _contiguous_softmax(
     x: Tensor,
     bias: Tensor | None,
@@ -127,7 +176,7 @@ def _contiguous_softmax(
     return forward(x, as_axis(dim), bias=bias, dtype=dtype, out=contiguous_out(x, dtype), **options)
 
 
-@operator(lambda dy, y, *rest: result_like(y, rest[-1]))
+@operator(lambda dy, y, *rest: result_like(y, rest[-1]), general=_any_backward)
 def _softmax_backward(
     dy: Tensor,
     y: Tensor,
@@ -148,38 +197,13 @@ def _softmax_backward(
     return rows(formula, inputs, as_axis(dim), **options)
 
 
-def _logsumexp_fake(x: Tensor, mask: Any, dim: Any, keepdims: bool, dtype: Any) -> Tensor:
-    axes = resolve_axes(hashable_axis(dim), x.ndim)
-    shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
-    return x.new_empty(shape, dtype=result_type(x, dtype))
+def _any_sequence_softmax(x: Tensor, offsets: Tensor, temperature: float | Tensor) -> Tensor:
+    return differentiable("softmax", {"x": x, "offsets": offsets, "temperature": temperature}, 0)[0]
 
 
-def _logsumexp_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
-    x, mask, ctx.dim, ctx.keepdims, _ = inputs
-    ctx.save_for_backward(x, mask)
-
-
-def _logsumexp_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
-    return [_logsumexp_backward(dy, *ctx.saved_tensors, ctx.dim, ctx.keepdims)]
-
-
-@operator(_logsumexp_fake, _logsumexp_save, _logsumexp_gradients)
-def _logsumexp(
-    x: Tensor,
-    mask: Tensor | None,
-    dim: Sequence[int] | None,
-    keepdims: bool,
-    dtype: torch.dtype | None,
-) -> Tensor:
-    options = {"mask": mask, "keepdims": keepdims, "row_dtype": dtype_name(result_type(x, dtype))}
-    return apply(formulas.logsumexp.graph(), {"x": floats("x", x)}, {}, dim, **options)[0]
-
-
-@operator(like_second)
-def _logsumexp_backward(
-    dy: Tensor, x: Tensor, mask: Tensor | None, dim: Sequence[int] | None, keepdims: bool
-) -> Tensor:
-    return partial.weighted_softmax(x, dy, dim, mask=mask)
+def _any_sequence_backward(dy: Tensor, y: Tensor, offsets: Tensor, temperature: float) -> Tensor:
+    operands = {"y": y, "dy": dy, "offsets": offsets, "temperature": temperature}
+    return differentiable("softmax_backward", operands, 0)[0]
 
 
 def _sequence_save(ctx: Context, inputs: Sequence[Any], y: Tensor) -> None:
@@ -191,12 +215,12 @@ def _sequence_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
     return [_sequence_softmax_backward(dy, *ctx.saved_tensors, ctx.temperature)]
 
 
-@operator(contiguous_first, _sequence_save, _sequence_gradients)
+@operator(contiguous_first, _sequence_save, _sequence_gradients, general=_any_sequence_softmax)
 def _contiguous_sequence_softmax(x: Tensor, offsets: Tensor, temperature: float) -> Tensor:
     return ns.sequence_softmax(x, offsets, temperature=temperature, out=contiguous_out(x))
 
 
-@operator(like_second)
+@operator(like_second, general=_any_sequence_backward)
 def _sequence_softmax_backward(
     dy: Tensor, y: Tensor, offsets: Tensor, temperature: float
 ) -> Tensor:

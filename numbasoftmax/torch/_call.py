@@ -1,0 +1,103 @@
+"""One call of a program on plain tensors: the shapes of its results, and its kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays import dtype_name
+from ..graph.nodes import Graph
+from ..layout import resolve_axes
+from ..ops import backward, partial
+from ..ops.apply import apply
+from ..ops.arguments import floats, hashable_axis
+from ..ops.describe import common_type
+from ._operator import result_like, result_type
+from ._options import BOOLEANS, Dim
+from ._program import program_of
+
+_OPTIONS = ("mask", "bias", "lengths", "offsets")
+
+
+@dataclass(slots=True)
+class Call:
+    """All but the tensors. Operands go by the names that they have in a kernel."""
+
+    program: str
+    names: tuple[str, ...]  # of the tensors
+    numbers: dict[str, float]
+    dim: Dim
+    keepdim: bool
+    dtype: torch.dtype | None
+    causal: str
+
+
+class Shapes:
+    """The shape that a call works on, and those of what is one a row. Sizes may be symbolic."""
+
+    def __init__(self, graph: Graph, shapes: dict[str, Sequence[int]], dim: Dim) -> None:
+        self.whole = whole = tuple(torch.broadcast_shapes(*(shapes[n] for n in graph.inputs)))
+        self.axes = axes = resolve_axes(hashable_axis(dim), len(whole))
+        self.kept = tuple(1 if a in axes else n for a, n in enumerate(whole))
+        self.dropped = tuple(n for a, n in enumerate(whole) if a not in axes)
+        if "offsets" in shapes:
+            self.kept = self.dropped = (shapes["offsets"][0] - 1, *whole[1:])
+
+    def aligned(self, value: Sequence[int]) -> tuple[int, ...]:
+        """A row value's shape, with every axis of the work."""
+        return self.kept if tuple(value) == self.dropped else self.padded(value)
+
+    def padded(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (1,) * (len(self.whole) - len(shape)) + tuple(shape)
+
+
+def shapes_of(call: Call, tensors: Sequence[Tensor]) -> Shapes:
+    shapes: Any = {name: tensor.shape for name, tensor in zip(call.names, tensors, strict=True)}
+    return Shapes(program_of(call.program).graph, shapes, call.dim)
+
+
+def empty_results(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A result is contiguous, and a gradient has the layout of its operand."""
+    (graph, _, likes), given = program_of(call.program), dict(zip(call.names, tensors, strict=True))
+    first = given[graph.inputs[0]]
+    if likes:
+        return [result_like(given[name]).to(first.device) for name in likes]
+    shapes = shapes_of(call, tensors)
+    common = getattr(torch, common_type([dtype_name(result_type(given[n])) for n in graph.inputs]))
+    row = shapes.whole, common
+    number = (
+        shapes.kept if call.keepdim else shapes.dropped,
+        torch.promote_types(common, torch.float32),
+    )
+    kinds = (row if name in graph.rows else number for name in graph.results)
+    return [first.new_empty(shape, dtype=call.dtype or dtype) for shape, dtype in kinds]
+
+
+def run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    graph, _, likes = program_of(call.program)
+    given: dict[str, Any] = dict(zip(call.names, tensors, strict=True), **call.numbers)
+    inputs = {name: floats(graph.public.get(name, name), given[name]) for name in graph.inputs}
+    options = {name: given[name] for name in _OPTIONS if name in given}
+    options["causal"] = BOOLEANS.get(call.causal, call.causal)
+    if likes:
+        kinds = tuple((dtype_name(given[name].dtype), tuple(given[name].shape)) for name in likes)
+        found = backward.summed(graph, kinds, inputs, given, call.dim, **options)
+        for place, name in enumerate(likes):
+            if name in graph.values:
+                found[place] = _summed(found[place], kinds[place], shapes_of(call, tensors))
+        return found
+    if graph.rows and not all(given[name].is_contiguous() for name in graph.inputs):
+        options["out"] = tuple(empty_results(call, tensors))
+    if call.dtype is not None:
+        options |= {"dtype": call.dtype, "row_dtype": dtype_name(call.dtype)}
+    return apply(graph, inputs, given, call.dim, keepdims=call.keepdim, broadcasts=True, **options)
+
+
+def _summed(gradient: Tensor, like: tuple[str, tuple[int, ...]], shapes: Shapes) -> Tensor:
+    """From a gradient for each row to that of a row value, which rows may share."""
+    shared = tuple(a for a, n in enumerate(shapes.aligned(like[1])) if n != shapes.kept[a])
+    if shared:
+        return partial.total(gradient, shared, like=(like,))
+    return gradient.view(like[1]).to(getattr(torch, like[0]))

@@ -1,0 +1,80 @@
+"""Each graph that autograd runs goes by a text, which an operator can carry.
+
+The text is a user's formula as JSON, or the name of a built-in one and of its optional arguments.
+Any number of derivatives may follow, each after a bar:
+
+    softmax bias|gradient x,bias out|tangent x
+
+Exported models hold these texts, so they are a stored format.
+"""
+
+import functools
+import weakref
+from typing import NamedTuple
+
+from ..formulas import softmax
+from ..graph import stored
+from ..graph.gradients import gradient
+from ..graph.higher import seeds_of, smoothed, tangent
+from ..graph.nodes import Graph
+
+BUILT_IN = {
+    "softmax": softmax.softmax,
+    "softmax_backward": softmax.softmax_backward,
+    "log_softmax": softmax.log_softmax,
+    "log_softmax_backward": softmax.log_softmax_backward,
+    "logsumexp": softmax.logsumexp,
+}
+
+# The gradients that are written by hand, with their seeds and what they are the gradients of.
+_WRITTEN = {"logsumexp|gradient x result": (softmax.logsumexp_backward, ("weight",), ("x",))}
+
+# A graph that was traced here has the formula's own names, and its kernels may be loaded.
+_traced: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
+
+
+class Program(NamedTuple):
+    graph: Graph
+    seeds: tuple[str, ...] = ()  # the operands that the last derivative added
+    likes: tuple[str, ...] = ()  # for a gradient, the operand whose shape and type each result has
+
+
+@functools.lru_cache(maxsize=1024)
+def text_of(graph: Graph) -> str:
+    _traced[text := stored.to_text(graph)] = graph
+    return text
+
+
+@functools.lru_cache(maxsize=1024)
+def program_of(text: str) -> Program:
+    if text in _WRITTEN:
+        return Program(_WRITTEN[text][0].graph(), *_WRITTEN[text][1:])
+    earlier, _, last = text.rpartition("|")
+    name, *words = last.split(" ")
+    if not earlier and last.startswith("{"):
+        return Program(_traced.get(last) or stored.from_text(last))
+    if not earlier and name in BUILT_IN:
+        return Program(BUILT_IN[name].graph(*words))
+    if not earlier or name not in ("gradient", "tangent"):
+        raise ValueError(f"this numbasoftmax has no operation {name!r}: upgrade it")
+    graph, seeds, likes = program_of(earlier)
+    graph = smoothed(graph, seeds) if seeds else graph
+    operands, *results = (tuple(word.split(",")) for word in words)
+    if name == "gradient":
+        derived = gradient(graph, operands, results[0])
+        seeds = seeds_of(derived, graph, (result in graph.rows for result in results[0]))
+        return Program(derived, seeds, operands)
+    derived = tangent(graph, operands)
+    seeds = seeds_of(derived, graph, (operand not in graph.values for operand in operands))
+    return Program(derived, seeds, likes)
+
+
+@functools.lru_cache(maxsize=1024)
+def gradient_of(text: str, wanted: tuple[str, ...], given: tuple[bool, ...]) -> str:
+    """`given` says which results have a gradient from above."""
+    results = (name for name, has in zip(program_of(text).graph.results, given, strict=True) if has)
+    return f"{text}|gradient {','.join(wanted)} {','.join(results)}"
+
+
+def tangent_of(text: str, moved: tuple[str, ...]) -> str:
+    return f"{text}|tangent {','.join(moved)}"
