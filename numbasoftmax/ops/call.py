@@ -7,6 +7,7 @@ import array as packing
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,17 @@ class Call(NamedTuple):
     one_stream: bool  # all arrays are of a kind that has a current stream, or on the host
     encoders: tuple[Callable[[Any], int], ...]  # turn each number into its bits
     shape: Shape
+
+
+class Launch(NamedTuple):
+    call: Call
+    inputs: dict[str, Input]
+    results: list[Array]
+    numbers: list[int]  # what follows the arrays' addresses
+    scalars: Scalars
+
+
+launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)  # `run` adds to it
 
 
 def run(
@@ -72,6 +84,8 @@ def run(
     addresses += call.starts
     if numbers:
         addresses += [encode(number) for encode, number in zip(call.encoders, numbers, strict=True)]
+    if (seen := launches.get()) is not None:
+        seen.append(Launch(call, inputs, results, addresses[len(key) + len(results) :], scalars))
     if call.runner is None:
         _run_empty(request, inputs, scalars, results, numbers, call.shape)
         return results

@@ -170,7 +170,7 @@ def _formula(
     call = _unpacked(program, names, tensors, reals, integers, dim, keepdim, dtype, causal)[0]
     results = run(call, tensors)
     if not program_of(program).likes:
-        return results
+        return list(results)
     promised = empty_results(call, [tensor.to("meta") for tensor in tensors])
     return [
         got

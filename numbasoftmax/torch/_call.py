@@ -17,6 +17,7 @@ from ..ops.describe import common_type
 from ._operator import result_like, result_type
 from ._options import BOOLEANS, Dim
 from ._program import program_of
+from ._replay import replayed
 
 _OPTIONS = ("mask", "bias", "lengths", "offsets")
 
@@ -75,7 +76,13 @@ def empty_results(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [first.new_empty(shape, dtype=call.dtype or dtype) for shape, dtype in kinds]
 
 
-def run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    numbers = repr((call.numbers, call.dim))  # which tells 1 from 1.0, and 0.0 from -0.0
+    key = call.program, call.names, numbers, call.keepdim, call.dtype, call.causal
+    return replayed(_run, key, tensors, call, tensors)
+
+
+def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     graph, _, likes = program_of(call.program)
     given: dict[str, Any] = dict(zip(call.names, tensors, strict=True), **call.numbers)
     inputs = {name: floats(graph.public.get(name, name), given[name]) for name in graph.inputs}
