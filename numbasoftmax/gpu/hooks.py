@@ -2,10 +2,31 @@
 
 import math
 
-from .instructions import constant, fold_sum, log1p, maximum, scalar, where
-from .settings import ACCUMULATE, FLOAT, HAS_BIAS, HAS_MASK, LOWEST, MASKED, OP
+from .instructions import (
+    constant,
+    fold_sum,
+    join,
+    log1p,
+    maximum,
+    scalar,
+    tile_sum,
+    vector_sums,
+    where,
+)
+from .settings import (
+    ACCUMULATE,
+    EDGES,
+    FLOAT,
+    HAS_BIAS,
+    HAS_MASK,
+    LOWEST,
+    MASKED,
+    OP,
+    VECTORS,
+    WIDTH,
+)
 from .temperature import divided
-from .tile import cover, load, present, store
+from .tile import cover, load, present, store, whole
 from .values import Operand, Row, Span, Tile, Work
 
 
@@ -23,6 +44,16 @@ def live_places(work: Work, span: Span) -> Tile:
     if MASKED:
         return present(span) & takes_part(work, span)
     return present(span)
+
+
+def live_sum(work: Work, span: Span, values: Tile) -> Tile:
+    """`tile_sum` of the places that take part. With no mask, one test serves a whole vector."""
+    if MASKED:
+        return tile_sum(where(live_places(work, span), values, 0.0), span)
+    sums = vector_sums(whole(span, values), VECTORS, WIDTH)
+    if EDGES:
+        return tile_sum(where(join(span.inside, span.edges_inside), sums, 0.0), span)
+    return tile_sum(where(span.inside, sums, 0.0), span)
 
 
 def blanked(work: Work, span: Span, values: Tile) -> Tile:

@@ -171,6 +171,12 @@ def fold_sum(tile: Any) -> Any:
     return nested(lambda leaf: leaf.sum(axis=0, keepdims=True), tile)
 
 
+def vector_sums(tile: Tile, vectors: int, width: int) -> Tile:
+    """The sum of each of the first vectors, followed by the single elements as they are."""
+    sums = tile[: vectors * width].reshape(vectors, width, -1).sum(axis=1)
+    return np.concatenate([sums, tile[vectors * width :]])
+
+
 def tile_max(tile: Tile, span: Span | Run) -> Tile:
     """The maximum of what this thread holds of each row.
 

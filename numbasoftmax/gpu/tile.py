@@ -137,6 +137,11 @@ def present(span: Span) -> Tile:
     return repeat(span.inside, WIDTH)
 
 
+def whole(span: Span, values: Tile) -> Tile:
+    """With a value in every place, even if it is the same in all."""
+    return where(present(span) | True, values, values)
+
+
 def may_hold(span: Span, column: int) -> bool:
     """False for most threads, at the cost of one comparison instead of one an element."""
     near = (column - span.first) & (THREADS * BLOCKS * WIDTH - 1) < WIDTH

@@ -10,15 +10,15 @@ from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "blanked floored live_places load_logits load_masked "
-    "log_total zero_rows",
+    "numbasoftmax.gpu.hooks": "blanked floored live_places live_sum "
+    "load_logits load_masked log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
     "power quick_log quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
     "numbasoftmax.gpu.philox": "is_kept",
     "numbasoftmax.gpu.settings": "EPSILON FLOAT LOWEST",
     "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
     "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value lookup pick "
-    "present row_value set_row_value store",
+    "present row_value set_row_value store whole",
 }
 _SPELLINGS = {
     "logits": "load_logits(work, span)",
@@ -211,9 +211,12 @@ class _Generator:
             values = body.text(base) if bare else self.padded(body, base, "-math.inf")
             body.lines.append(f"{name} = maximum(tile_max({values}, span), LOWEST)")
         for total in (each for each in now.sums if each.op == "sum"):
-            bare = self.operation.is_neutral(total)
-            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
-            body.lines.append(f"{self.writer.name(total)} = tile_sum({values}, span)")
+            call = (
+                "tile_sum({}, span)"
+                if self.operation.is_neutral(total)
+                else "live_sum(work, span, {})"
+            )
+            body.lines.append(f"{self.writer.name(total)} = {call.format(body.text(terms[total]))}")
         kept = [body.variable(each) for each in held]
         peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "constant(0.0, FLOAT)")[0]
         summary = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
@@ -276,7 +279,7 @@ class _Generator:
             )
         if tallies:
             body = self.body(phase, tallies.values(), held, last=True)
-            texts_ = [self.padded(body, value, "0.0") for value in tallies.values()]
+            texts_ = [f"whole(span, blanked(work, span, {body.text(v)}))" for v in tallies.values()]
             body.lines.append(f"return {functools.reduce('join({}, {})'.format, texts_)}")
             methods.append(body.function("tally(work, span, held, summary)"))
         if operation.results:

@@ -309,6 +309,14 @@ def fold_sum(b: IRBuilder, tile: Any) -> Any:
     return nested(total, tile)
 
 
+@twin
+def vector_sums(b: IRBuilder, tile: Tile, vectors: int, width: int) -> Tile:
+    columns = tile[: vectors * width].reshape(vectors, width, -1).swapaxes(0, 1)
+    return np.concatenate(
+        [functools.reduce(functools.partial(each, b.fadd), columns), tile[vectors * width :]]
+    )
+
+
 def _segments(b: IRBuilder, combine: Any, tile: Tile, starts: Tile) -> Tile:
     """Scan forwards, then carry each segment's last value back."""
     values, begins = tile[:, 0].copy(), starts[:, 0]

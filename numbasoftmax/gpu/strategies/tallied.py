@@ -61,7 +61,8 @@ def tally_row(work: Work, number: int, thread: int, own: int) -> None:
     if ROUND:
         state = exchange_earlier(work, state)
     span, (held, summary) = state[0], exchange(work, state)
-    add_to_totals(work.totals, own, TALLY_STEP, OP.tally(work, span, held, summary))
+    if row.live:
+        add_to_totals(work.totals, own, TALLY_STEP, OP.tally(work, span, held, summary))
     store_result(work, span, OP.finish(work, span, held, summary))
     if REPORTS and thread == 0:
         OP.report(work, span.row, summary)
