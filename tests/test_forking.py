@@ -13,8 +13,8 @@ from numbasoftmax import lab
 from numbasoftmax.cpu.edits import edited
 from numbasoftmax.lab import examples
 from numbasoftmax.lab.workbench import display, forking
-from numbasoftmax.lab.workbench.cpu_edits import snapshot
 from numbasoftmax.lab.workbench.parts import GRAPHS, named_graphs
+from numbasoftmax.lab.workbench.snapshots import snapshot
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])
 FORMULA = """

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .workbench.inspecting import diff as diff
     from .workbench.inspecting import inspect as inspect
     from .workbench.kernels import kernel as kernel
+    from .workbench.library import library as library
     from .workbench.lookup import variants as variants
     from .workbench.nsight import traffic as traffic
     from .workbench.running import run as run
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from .workbench.tuning import tune as tune
     from .workbench.variant import function as function
     from .workbench.variant import has_gpu as has_gpu
-    from .workbench.variant import library as library
 
 _HOMES = {
     "check": "checking",
@@ -41,7 +41,7 @@ _HOMES = {
     "has_gpu": "variant",
     "inspect": "inspecting",
     "kernel": "kernels",
-    "library": "variant",
+    "library": "library",
     "list_tunings": "tuning",
     "run": "running",
     "source": "forking",
@@ -58,7 +58,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name] not in ("variant", "kernels") and not all(map(find_spec, _EXTRA)):
+    if _HOMES[name] not in ("variant", "kernels", "library") and not all(map(find_spec, _EXTRA)):
         raise ImportError(f"lab.{name} needs the lab extra: pip install 'numbasoftmax[lab]'")
     if name == "train" and not find_spec("torch"):
         raise ImportError("lab.train needs the torch extra: pip install 'numbasoftmax[torch]'")

@@ -227,5 +227,13 @@ class Problem:
         return [np.asarray(each, np.float64) for each in several(self.function(*rows, **values))]
 
 
+def formula_of(given: Any) -> tuple[Formula | None, bool]:
+    """The formula that this is or belongs to, if any, and whether this is its `backward`."""
+    if inspect.ismethod(given) and isinstance(given.__self__, Formula):
+        return given.__self__, given.__name__ == "backward"
+    given = vars(given).get("formula") if inspect.isfunction(given) else given
+    return given if isinstance(given, Formula) else None, False
+
+
 def several(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)

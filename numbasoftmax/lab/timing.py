@@ -27,6 +27,7 @@ GPU_BUDGET, WALL_BUDGET = 0.01, 0.09  # seconds a contender
 LONGEST_LAP = 0.02  # seconds: a contender this slow gets fewer buffers, which can only help it
 SLOW = 0.05  # seconds: a GPU call this long is timed once, since nothing else counts beside it
 LEAST_ROUNDS = 3
+LEAST_GAP = 0.02  # closer times can swap places from one run to the next, however steady each is
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Timing:
     def of(cls, samples: Sequence[float]) -> "Timing":
         low, median, high = np.percentile(samples, [25, 50, 75])
         return cls(float(median), float(high - low))
+
+    def differs_from(self, base: "Timing") -> bool:
+        """A gap counts when it exceeds both interquartile ranges together."""
+        noise = max(self.spread + base.spread, LEAST_GAP * base.median)
+        return abs(self.median - base.median) > noise
 
 
 def buffer_sets(device: Device, size: int) -> int:

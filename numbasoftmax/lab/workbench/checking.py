@@ -14,20 +14,20 @@ from numbasoftmax.gpu.planning.plan import STRATEGIES
 from numbasoftmax.job import FLOATS, ITEMSIZE
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.cases import Case, make_inputs
-from numbasoftmax.lab.contenders import FORWARD
+from numbasoftmax.lab.contenders import FORWARD, LIBRARY
 from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.samples import Sample
+from numbasoftmax.lab.workbench.library import Library, is_refusal
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe
+from numbasoftmax.lab.workbench.reach import unreached
 from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for
 from numbasoftmax.lab.workbench.variant import (
     Function,
-    Library,
     Simulator,
     Variant,
     card,
     has_gpu,
-    is_refusal,
     problem_of,
     type_names,
 )
@@ -35,6 +35,7 @@ from numbasoftmax.lab.workbench.variant import (
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 # Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
 QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
+CPU_PIECES = 2**18 + 3  # columns
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,10 +87,36 @@ def check(
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
         passes = [replace(works[0].problem or held.problem, backward=b) for b in (False, True)]
         works = [Case.of(problem, (1, 1), name) for name in types for problem in passes]
-    report = examine(chosen, works, columns, patient=True)
+    if isinstance(chosen, Library) and chosen.edits:
+        report = _of_edits(chosen, works, columns)
+    else:
+        report = examine(chosen, works, columns, patient=True)
     others = [name for name in chosen.dtypes or FLOATS if name not in types]
     if report and others:
         return replace(report, untried=(*report.untried, f"{', '.join(others)}; give dtype="))
+    return report
+
+
+def _of_edits(variant: Library, works: Sequence[Case], columns: int | None) -> Report:
+    """An edit that softmax does not use is looked for in the library's other functions."""
+    with unreached(variant) as waiting:
+        report = examine(variant, works, columns, patient=True)
+        for name in () if variant.operation or works[0].problem else LIBRARY[0].operations[1:]:
+            if not (report and (before := set(waiting))):
+                break
+            others = [replace(work, operation=name) for work in works]
+            if found := examine(variant, others, 33, brief=True):
+                if waiting == before:
+                    continue
+                found = examine(variant, others, columns, patient=True)
+            if not found:
+                return replace(found, name=f"{found.name}, in {name},")
+            summary = f"{report.summary} In {name}, it {found.summary}"
+            untried = tuple(dict.fromkeys(report.untried + found.untried))
+            report = replace(report, summary=summary, untried=untried)
+    if report and waiting:
+        missed = f"{', '.join(sorted(waiting))}, which none of these calls ran"
+        return replace(report, untried=(missed, *report.untried))
     return report
 
 
@@ -102,7 +129,7 @@ def examine(
     patient: bool = False,
 ) -> Report:
     """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
-    name, plain = variant.name, works[0].problem or works[0].operation in FORWARD
+    name, plain = variant.name, works[0].problem or works[0].operation in (*FORWARD, "dropout")
     if isinstance(variant, Library) and not plain:
         return screen(variant, works, columns)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
@@ -154,7 +181,7 @@ def edges(variant: Variant, dtype: str) -> list[int]:
     """The widths at which a variant's own settings make it change course, and one to each side."""
     settings = variant.settings
     if isinstance(variant, Library):
-        sizes = [settings[name] for name in ("threads", "vectors", "blocks") if settings[name]]
+        sizes = [settings[name] for name in ("threads", "vectors", "blocks") if settings.get(name)]
         marks = {16 // ITEMSIZE[dtype] * prod(sizes[: k + 1]) for k in range(len(sizes))}
     else:
         sizes = [v for k, v in settings.items() if type(v) is int and k not in ("rows", "seed")]
@@ -166,13 +193,14 @@ def edges(variant: Variant, dtype: str) -> list[int]:
 
 
 def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Report:
-    """The library's other operations: one small case of each type, on the simulator."""
-    width = min(columns or 1027, QUICKLY_SIMULATED)
+    """The library's other operations: one small case of each type."""
+    width, on_cpu = min(columns or 1027, QUICKLY_SIMULATED), variant.device == "cpu"
+    device = open_device("cpu") if on_cpu else Simulator()
     for work in works:
         case = Case(work.operation, (3, width), work.dtype)
         if case.operation.startswith("sequence"):
             case = replace(case, shape=(5000,), axis=0, lengths="1-40")
-        inputs, where = make_inputs(case, Simulator()), f"on {case.name}, on the simulator."
+        inputs, where = make_inputs(case, device), f"on {case.name}, on {device.name}."
         try:
             fault = Sample(inputs).fault(variant.bind(inputs)(), strict=True)
         except Exception as error:
@@ -180,13 +208,14 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
         if fault:
             return Report(variant.name, f"is wrong {where}", fault, case.shape)
     asked = [f"{columns:,} columns"] if columns and columns != case.width else []
-    untried = (*asked, "other shapes, special values and a real GPU")
+    untried = (*asked, "other shapes and special values" + ", and a real GPU" * (not on_cpu))
     return Report(variant.name, f"is right {where}", untried=untried)
 
 
 def _compile(variant: Variant, work: Case, columns: int) -> str:
     """The simulator takes any Python, so only the compiler can say what a GPU will refuse."""
-    edited = isinstance(variant, Library) and variant.edits and not has_gpu()
+    edited = isinstance(variant, Library) and variant.edits and variant.device == "gpu"
+    edited = edited and not has_gpu()
     if not (variant.is_plain_kernel or edited) or not find_spec("numba_cuda"):
         return ""
     try:
@@ -217,8 +246,10 @@ def _schedule(
     # Blocks that are left part full, and one that is just filled.
     trials += [Trial(rows, narrow, kinds) for rows in dict.fromkeys((block + height, block, 1))]
     tall = [Trial(1031, int(min(132, variant.widest)), kinds)] if usual else []
-    if isinstance(variant, Function):
-        yield variant, open_device(variant.device or "cpu"), trials + tall
+    if isinstance(variant, Function) or variant.device == "cpu":
+        # The library's CPU kernels take a wide row in pieces, which only then are rebased.
+        wide = at(CPU_PIECES) if usual and isinstance(variant, Library) else []
+        yield variant, open_device(variant.device or "cpu"), trials + tall + wide
         return
     yield variant, Simulator(), trials
     if isinstance(variant, Library):

@@ -18,14 +18,15 @@ from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.results import Result
+from numbasoftmax.lab.timing import Timing
 from numbasoftmax.lab.workbench.checking import examine
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import Peer, case_for, resolve_all
 from numbasoftmax.lab.workbench.stored import nearest, stored
-from numbasoftmax.lab.workbench.variant import Function, Library, Variant, card, has_gpu
+from numbasoftmax.lab.workbench.variant import Function, Variant, card, has_gpu
 
-LEAST_GAP = 0.02  # closer times can swap places from one run to the next, however steady each is
 FACTS = ("registers", "spilled bytes", "occupancy", "loads")  # shown where a time is missing
 
 
@@ -145,12 +146,10 @@ def _lines(
 
 
 def judge(row: Result, base: Result) -> str:
-    """A gap counts when it exceeds both interquartile ranges together."""
-    gap = (row.nanoseconds or 0) - (base.nanoseconds or 0)
-    noise = (row.spread_nanoseconds or 0) + (base.spread_nanoseconds or 0)
-    if abs(gap) <= max(noise, LEAST_GAP * (base.nanoseconds or 0)):
+    mine, theirs = (Timing(r.nanoseconds or 0, r.spread_nanoseconds or 0) for r in (row, base))
+    if not mine.differs_from(theirs):
         return f"cannot tell from {base.contender}"
-    return f"{'slower' if gap > 0 else 'faster'} than {base.contender}"
+    return f"{'slower' if mine.median > theirs.median else 'faster'} than {base.contender}"
 
 
 def _plot(table: Table, title: str, where: str) -> Figure | None:

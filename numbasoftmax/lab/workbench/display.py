@@ -1,6 +1,6 @@
 """Results as they look in a notebook."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from io import BytesIO
 from textwrap import fill
@@ -101,6 +101,12 @@ class Text(str):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """Each repeat with its number: pandas cannot style rows of the same name."""
+    repeats = [names[:place].count(name) for place, name in enumerate(names)]
+    return [name + f" #{n + 1}" * bool(n) for name, n in zip(names, repeats, strict=True)]
 
 
 def titled(figure: Figure, finding: str, hardware: str) -> Figure:

@@ -10,8 +10,8 @@ from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.gpu.runtime import memory
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.workbench.display import Table
-from numbasoftmax.lab.workbench.parts import formula_of
+from numbasoftmax.lab.problems import formula_of
+from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.variant import card, has_gpu
 
 _LIKE_A_CPU = H100._replace(capability=(7, 5))  # it too sums a gradient's rows in a second stage
@@ -56,11 +56,9 @@ def explain(
             stage = f", {program.placed.operation.__name__}" * (len(found) > 1)
             names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}{stage}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
-    repeats = [names[:place].count(name) for place, name in enumerate(names)]
-    index = [name + f" #{n + 1}" * bool(n) for name, n in zip(names, repeats, strict=True)]
-    table = Table(rows, index=index)  # pandas cannot style rows of the same name
+    table = Table(rows, index=numbered(names))
     target = on_card["card"]
-    where = "sm_{}{} with {} multiprocessors".format(*target.capability, target.sms)
+    where = "sm_{}{} with {} SMs".format(*target.capability, target.sms)
     title = f"{formula.definition.name}{'.backward' * backward}" if formula else function.__name__
     table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table

@@ -13,22 +13,23 @@ import numbasoftmax as ns
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.names import identifier
 from numbasoftmax.job import rounds_of
-from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.ladder import RUNGS, pieces
+from numbasoftmax.lab.problems import formula_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.cells import offer
 from numbasoftmax.lab.workbench.display import Text
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
 from numbasoftmax.lab.workbench.parts import (
     GRAPHS,
     defined_in,
-    formula_of,
+    function_running,
     library_parts,
     named_graphs,
     operation_class,
     released_parts,
 )
-from numbasoftmax.lab.workbench.variant import Library, Variant
+from numbasoftmax.lab.workbench.variant import Variant
 
 MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
 
@@ -121,8 +122,7 @@ def _piece(given: Any, device: str) -> _Piece:
 
 def _built_in(graph: Any, device: str) -> _Piece:
     made = operation_class(graph, device)
-    functions = (name for name in LIBRARY[0].operations if GRAPHS[name] is graph)
-    return _Piece(rounds_of(made), [made], next(functions, None))
+    return _Piece(rounds_of(made), [made], function_running(graph))
 
 
 def _variable(formula: Any, members: dict[str, set[str]]) -> str:

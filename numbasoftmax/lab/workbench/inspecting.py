@@ -17,9 +17,10 @@ from numbasoftmax.gpu.planning.plan import Card
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.workbench.display import Table, Text
 from numbasoftmax.lab.workbench.forking import source
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
 from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Code, Library, Variant, card, type_names
+from numbasoftmax.lab.workbench.variant import Code, Variant, card, type_names
 
 # The warps, blocks and KiB of shared memory that a multiprocessor holds. All have 64K registers.
 _LIMITS = {(7, 5): (32, 16, 64), (8, 0): (64, 32, 164), (8, 6): (48, 16, 100)}

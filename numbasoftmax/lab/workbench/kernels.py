@@ -22,6 +22,7 @@ from numbasoftmax.lab.cases import DROPOUT, Case, Inputs
 from numbasoftmax.lab.contenders import FORWARD, Contender, Skip
 from numbasoftmax.lab.devices import Call, Shape
 from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.workbench.snapshots import state_of
 from numbasoftmax.lab.workbench.variant import (
     Code,
     Variant,
@@ -31,7 +32,6 @@ from numbasoftmax.lab.workbench.variant import (
     not_rows,
     problem_of,
     settings_of,
-    state_of,
     targets,
     type_names,
     wrong_count,

@@ -10,18 +10,15 @@ import numbasoftmax as ns
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.problems import Problem
+from numbasoftmax.lab.problems import Problem, formula_of
 from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench.display import Table
+from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.kernels import kernel
+from numbasoftmax.lab.workbench.library import Library, library, timed
 from numbasoftmax.lab.workbench.variant import (
-    Library,
     Variant,
-    formula_in,
     function,
-    library,
     names_in,
-    timed,
     type_names,
 )
 
@@ -48,7 +45,7 @@ def variants() -> Table:
 def resolve(given: Any, *, peers: bool = False) -> Variant:
     if isinstance(given, Variant):
         return given
-    if formula_in(given):
+    if formula_of(given)[0]:
         return library(operation=given)
     if is_public(given):
         return replace(library(), operation=given.__name__)
@@ -71,10 +68,8 @@ def resolve_all(given: tuple[Any, ...], *, peers: bool = False) -> list[Variant]
     if not given:
         raise ValueError("name at least one variant: lab.variants() lists the ladder's")
     found = [resolve(item, peers=peers) for item in given]
-    names = [variant.name for variant in found]
-    repeats = [names[:place].count(name) for place, name in enumerate(names)]
-    pairs = zip(found, repeats, strict=True)
-    return [replace(v, name=f"{v.name} #{n + 1}") if n else v for v, n in pairs]
+    pairs = zip(found, numbered([variant.name for variant in found]), strict=True)
+    return [v if v.name == name else replace(v, name=name) for v, name in pairs]
 
 
 def pick(name: Any, known: dict[str, Any]) -> Any:
@@ -84,7 +79,7 @@ def pick(name: Any, known: dict[str, Any]) -> Any:
         return known[name]
     if name in (own := _users_names()):
         return own[name]
-    theirs = [key for key, value in own.items() if isinstance(value, Variant) or formula_in(value)]
+    theirs = [key for key, it in own.items() if isinstance(it, Variant) or formula_of(it)[0]]
     near = get_close_matches(name, [*known, *theirs]) or [*known, *theirs]
     raise ValueError(f"nothing is called {name!r}. Try: {', '.join(near)}")
 

@@ -60,6 +60,11 @@ def explained(parts: Iterable[Any]) -> Iterator[None]:
         raise
 
 
+def names_used(code: CodeType) -> set[str]:
+    """The globals and attributes that it and its inner functions look up."""
+    return {name for each in _codes(code) for name in each.co_names}
+
+
 def _unknown(name: str, load: str, owner: Any, function: FunctionType, code: CodeType) -> str:
     """What is wrong with this use of a name, or "" if it is sound."""
     if load in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -92,7 +97,7 @@ def _reached(parts: Iterable[Any], seen: set[int]) -> Iterator[FunctionType]:
             )
         else:
             yield part
-            names = (name for code in _codes(part.__code__) for name in code.co_names)
+            names = sorted(names_used(part.__code__))
             yield from _reached([part.__globals__.get(name) for name in names], seen)
 
 

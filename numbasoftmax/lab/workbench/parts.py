@@ -12,7 +12,8 @@ from numbasoftmax.formulas import dropout, loss, softmax
 from numbasoftmax.gpu import instructions, strategies
 from numbasoftmax.graph.nodes import Graph
 from numbasoftmax.graph.rounds import schedule
-from numbasoftmax.ops.formula import Formula
+from numbasoftmax.graph.source import class_names
+from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.shield import imported
 
 _HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
@@ -45,12 +46,18 @@ def operation_class(graph: Graph, device: str = "gpu") -> Any:
     return generate.generated(schedule(graph, False))
 
 
-def formula_of(given: Any) -> tuple[Formula | None, bool]:
-    """The formula that this is or belongs to, if any, and whether this is its `backward`."""
-    if inspect.ismethod(given) and isinstance(given.__self__, Formula):
-        return (given.__self__, True) if given.__name__ == "backward" else (None, False)
-    given = vars(given).get("formula") if inspect.isfunction(given) else given
-    return given if isinstance(given, Formula) else None, False
+def class_name(graph: Graph) -> str:
+    return class_names(schedule(graph, False))[-1]
+
+
+def function_running(graph: Graph | None) -> str | None:
+    """The function, among those that the lab times, that runs this graph."""
+    return next((each for each in LIBRARY[0].operations if GRAPHS[each] is graph), None)
+
+
+def device_of(edit: Any) -> str:
+    """Only a CPU operation has these methods."""
+    return "cpu" if hasattr(edit, "terms") or hasattr(edit, "write") else "gpu"
 
 
 @cache
@@ -58,7 +65,7 @@ def named_graphs() -> dict[str, Graph]:
     """The built-in operations, by the names of their classes now and in earlier releases."""
     graphs: dict[str, Graph] = {}
     for graph in (*GRAPHS.values(), *(piece.graph() for piece in _PIECES)):
-        graphs.setdefault(operation_class(graph).__name__, graph)
+        graphs.setdefault(class_name(graph), graph)
     return graphs | _RELEASED
 
 

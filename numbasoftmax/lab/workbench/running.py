@@ -9,9 +9,10 @@ import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 from numbasoftmax.lab.devices import Device, as_numpy, open_device
 from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import resolve
 from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Library, Simulator, has_gpu, on_host
+from numbasoftmax.lab.workbench.variant import Simulator, has_gpu, on_host
 
 
 def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any) -> Any:
@@ -24,6 +25,7 @@ def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any
     chosen = resolve(variant)
     if isinstance(chosen, Library):
         device: Device = Simulator() if simulate or not has_gpu() else open_device()
+        device = open_device("cpu") if chosen.device == "cpu" else device
         return _library(chosen, (x, *more), device, options)
     arrays = [as_numpy(each) for each in (x, *more)]
     if not (chosen.problem or chosen.dtypes):
@@ -43,7 +45,7 @@ def _library(
         return put(values if values.dtype.kind in "fV" else values.astype(float))
 
     problem = variant.problem
-    with device.active(), variant.applied(), explained(variant.parts):
+    with device.active(), variant.context()(), explained(variant.parts):
         if not problem:
             function = getattr(ns, variant.operation or "softmax")
             given = [floats(arrays[0]), *(put(a) if np.ndim(a) else a for a in arrays[1:])]

@@ -9,7 +9,8 @@ from numbasoftmax.lab.bench.comparison import Comparison, comparisons
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.results import COPY, OURS, Result
-from numbasoftmax.lab.workbench.variant import Library, Variant
+from numbasoftmax.lab.workbench.library import Library
+from numbasoftmax.lab.workbench.variant import Variant
 
 
 def stored(case: Case, variants: Sequence[Variant]) -> list[Result]:

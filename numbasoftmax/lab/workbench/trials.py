@@ -12,8 +12,9 @@ from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, row_values
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Device
 from numbasoftmax.lab.problems import Array, Expected, Operand, in_units, several
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.mistakes import describe, misspelt
-from numbasoftmax.lab.workbench.variant import Library, Variant, blank, on_host
+from numbasoftmax.lab.workbench.variant import Variant, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
 

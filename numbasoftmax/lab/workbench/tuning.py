@@ -30,7 +30,6 @@ from numbasoftmax.lab.tunings import changing
 from numbasoftmax.lab.workbench.display import Table, titled
 
 MOST_SHAPES = 14  # beside the planner's. Each compiles for a second or two
-LEAST_GAIN = 0.02  # closer times can swap places from one run to the next
 STRETCHES, STRETCH = 16, 2**16  # of each result, and their elements, that the check compares
 PLANNER = "the planner's"
 
@@ -152,12 +151,12 @@ def _winner(
 ) -> _Candidate:
     """The fastest that is right, and ahead of the planner's by more than the noise."""
     for each in sorted(tried, key=_seconds):
-        if each.timing and base.timing:
-            noise = max(each.timing.spread + base.timing.spread, LEAST_GAIN * base.timing.median)
-            if base.timing.median - each.timing.median > noise:
-                if not (fault := check(each)):
-                    return each
-                each.fault, each.timing = f"wrong: {fault}", None
+        if each is base:
+            break
+        if each.timing and base.timing and each.timing.differs_from(base.timing):
+            if not (fault := check(each)):
+                return each
+            each.fault, each.timing = f"wrong: {fault}", None
     return base
 
 

@@ -1,31 +1,35 @@
-"""An edit of a CPU operation, as the notebook defines it at this moment.
+"""A user's device code, as the notebook defines it at this moment.
 
-A later cell may change a constant or a helper, and compiled code would not notice. So the compiler
-gets a copy that nothing changes, and a new one whenever the original reaches something new.
+A later cell may change a constant or a helper, and compiled code would not notice. So compiled code
+is kept under the state of all that its source reaches.
 """
 
 import inspect
 import pickle
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Hashable, Iterator
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from numbasoftmax.lab.workbench.mistakes import names_used
 from numbasoftmax.shield import imported
 
 _CONSTANTS = (int, float, str, tuple, np.generic, np.ndarray)
-# `source` would let an edit onto the disk as its original, and `scales` lets wide rows skip `write`.
+# `source` would put an edit on the disk as its original, and `scales` lets wide rows skip `write`.
 _LEFT_OUT = ("source", "scales")
 _copies: dict[Any, Any] = {}
 
 
-def is_for_cpu(edit: Any) -> bool:
-    return inspect.isclass(edit) and (hasattr(edit, "terms") or hasattr(edit, "write"))
+def state_of(*parts: Any) -> tuple[Any, ...]:
+    """The code and constants that these functions or classes reach now."""
+    seen: set[int] = set()
+    return tuple(each for part in parts for each in _state(part, set(), seen))
 
 
 def snapshot(edit: Any) -> Any:
-    state = tuple(_state(edit, set(), set()))
+    """A copy of a CPU operation that nothing changes, since the CPU keeps kernels by class."""
+    state = state_of(edit)
     if state not in _copies:
         _copies[state] = _copy(edit, {})
     return _copies[state]
@@ -33,17 +37,20 @@ def snapshot(edit: Any) -> Any:
 
 def _state(value: Any, names: set[str], seen: set[int]) -> Iterator[Any]:
     """`names` are those that the code which reached the value may look up in it."""
+    value = getattr(value, "py_func", value) if callable(value) else value
     if isinstance(value, _CONSTANTS):
         yield _bytes(value)
-    elif id(value) in seen or not _is_users(value):
-        yield id(value) if id(value) not in seen else None
+    elif id(value) in seen:
+        yield getattr(value, "__code__", None)
+    elif not _is_users(value):
+        yield value if isinstance(value, Hashable) else id(value)
     elif isinstance(value, ModuleType):
         for name in sorted(names & vars(value).keys()):
             yield from _state(vars(value)[name], names - {name}, seen)
     else:
         seen.add(id(value))
         if isinstance(value, FunctionType):
-            names = _names_in(value.__code__)
+            names = names_used(value.__code__)
             yield value.__code__, _bytes(value.__defaults__)
         for name, inner in _reached(value).items():
             yield value.__name__, name
@@ -75,7 +82,7 @@ def _reached(value: Any) -> dict[str, Any]:
         return {name: m for name, m in members if name[0] != "_" and name not in _LEFT_OUT}
     code, scope = value.__code__, value.__globals__
     cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
-    outer = {name: scope[name] for name in sorted(_names_in(code) & scope.keys())}
+    outer = {name: scope[name] for name in sorted(names_used(code) & scope.keys())}
     return outer | {name: cell.cell_contents for name, cell in cells}
 
 
@@ -89,8 +96,3 @@ def _is_users(value: Any) -> bool:
 def _bytes(constant: Any) -> bytes:
     """Unlike `==`, they tell 1 from 1.0, and take arrays and NaN."""
     return pickle.dumps(constant)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
