@@ -10,7 +10,6 @@ from cases import normal
 
 import numbasoftmax as ns
 from numbasoftmax import lab
-from numbasoftmax.cpu.edits import edited
 from numbasoftmax.lab import examples
 from numbasoftmax.lab.workbench import display, forking
 from numbasoftmax.lab.workbench.parts import GRAPHS, named_graphs
@@ -168,8 +167,7 @@ def test_a_cpu_edit_is_never_stale_nor_on_disk_nor_in_other_calls(shell, tmp_pat
     shell.run(re.sub(r"return (.*)\s*\Z", r"return changed(\1)", cell))
 
     def first():
-        with edited(snapshot(shell.user_ns["Softmax"])):
-            return ns.softmax(x)[0, 0]
+        return lab.run(lab.library(shell.user_ns["Softmax"]), x)[0, 0]
 
     for text, value in [
         ("def changed(y): return y * SCALE\nSCALE = 2.0", 1),

@@ -1,4 +1,4 @@
-"""Classes that stand in for generated ones of the same name, for the length of a `with`."""
+"""Classes that stand in for generated ones, for the length of a `with`."""
 
 import contextlib
 import contextvars
@@ -12,19 +12,28 @@ ever_used = False  # until then, no call spends time on looking for edits
 
 
 @contextlib.contextmanager
-def edited(*classes: Any) -> Iterator[None]:
-    """Kernels are kept by class, so neither a class nor what it refers to may change afterwards."""
+def edited(*pairs: tuple[Any, Any]) -> Iterator[None]:
+    """Each pair is a generated class and its edit. Kernels are kept by class, so neither an edit
+    nor what it refers to may change afterwards."""
     global ever_used
     if not ever_used:
         ever_used = True
         for clear in PLAN_CACHES:
             clear()
-    token = current.set(classes)
+    token = current.set(pairs)
     try:
         yield
     finally:
         current.reset(token)
 
 
-def in_place_of(original: Any) -> Any:
-    return next((edit for edit in current.get() if edit.__name__ == original.__name__), original)
+def in_place_of(generated: Any) -> Any:
+    for original, edit in current.get():
+        if original is generated:
+            return edit
+        if original.__name__ == generated.__name__:
+            raise ValueError(
+                f"this call needs another {edit.__name__} than the one that was edited, which is "
+                "for whole rows, with no mask and no option left out"
+            )
+    return generated

@@ -58,9 +58,10 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return _of_logarithms(args[0], given[0])
         case "softmax":
             return weighted(value, _of_logarithms(args[0], given[0]))
-        case "expectation":
+        case "expectation" | "centred":
             terms = given[0] + _size(args[0]) * _of_logarithms(args[1], given[1])
-            return node("expectation", terms, args[1])
+            mean = node("expectation", terms, args[1])
+            return mean if value.op == "expectation" else mean + given[0] + STEP * own
     slopes = PRIMITIVES[value.op].partials(value, *args) or (1,) * len(args)
     carried = (weighted(scale, _size(slope)) for scale, slope in zip(given, slopes, strict=True))
     return sum(carried, STEP * own)

@@ -15,7 +15,6 @@ from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import LIBRARY, Contender, Skip
 from numbasoftmax.lab.devices import Call
@@ -40,7 +39,9 @@ class Library(Variant):
     def context(self) -> Callable[[], AbstractContextManager[None]]:
         """Makes contexts in which functions and formulas run this variant, as it is defined now."""
         if self.device == "cpu":
-            return partial(edited, *map(snapshot, self.edits))
+            graphs = parts.named_graphs() | (parts.graphs_of(self.problem) if self.problem else {})
+            originals = [parts.operation_class(graphs[e.__name__], "cpu") for e in self.edits]
+            return partial(edited, *zip(originals, map(snapshot, self.edits), strict=True))
         edits = tuple((released.present_name(edit.__name__), edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
             edits += (("", state_of(*self.edits)),)
@@ -128,8 +129,7 @@ def library(
     if operation is not None and not isinstance(operation, str):
         if not (problem := problem_of(operation)).is_formula:
             raise TypeError(f"the library runs formulas, so write ns.rowwise({problem.name})")
-        graphs = problem.graph, gradient(problem.graph, problem.graph.inputs)
-        own = [parts.class_name(graph) for graph in graphs]
+        own = list(parts.graphs_of(problem))
         if own[1] in names and own[0] not in names:  # so that what is timed is what was edited
             problem = replace(problem, backward=True)
     for edit, known in zip(edits, names, strict=True):

@@ -10,10 +10,12 @@ from typing import Any
 from numbasoftmax import released
 from numbasoftmax.formulas import dropout, loss, softmax
 from numbasoftmax.gpu import instructions, strategies
+from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.nodes import Graph
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.graph.source import class_names
 from numbasoftmax.lab.contenders import LIBRARY
+from numbasoftmax.lab.problems import Problem
 from numbasoftmax.shield import imported
 
 _HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
@@ -48,6 +50,12 @@ def operation_class(graph: Graph, device: str = "gpu") -> Any:
 
 def class_name(graph: Graph) -> str:
     return class_names(schedule(graph, False))[-1]
+
+
+def graphs_of(problem: Problem) -> dict[str, Graph]:
+    """A formula's forward and backward pass, by the names of their classes."""
+    graphs = problem.graph, gradient(problem.graph, problem.graph.inputs)
+    return {class_name(graph): graph for graph in graphs}
 
 
 def function_running(graph: Graph | None) -> str | None:
