@@ -7,53 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import normal
+from shells import shell as shell
 
 import numbasoftmax as ns
 from numbasoftmax import lab
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.workbench import display, forking
+from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.workbench import checking, display, forking
 from numbasoftmax.lab.workbench.parts import GRAPHS, named_graphs
 from numbasoftmax.lab.workbench.snapshots import snapshot
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])
-FORMULA = """
-import numpy as np
-import numbasoftmax as ns
-from numbasoftmax import lab
-
-@ns.rowwise
-def entropy(x):
-    return -ns.expectation(ns.log_softmax(x), x)
-"""
-
-
-@pytest.fixture
-def shell(tmp_path, monkeypatch):
-    """IPython behind a front end like JupyterLab, which heeds one request for input a cell."""
-    from IPython.core.interactiveshell import InteractiveShell
-
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    shell = InteractiveShell.instance()
-
-    def run(text):
-        """The cell's value, and the cells that stand in its place afterwards."""
-        request, cells = {"content": {"code": text}}, [text]
-        shell.get_parent = lambda: request
-
-        def set_next_input(new, replace=False):
-            cells[:] = [new] if replace else [text, new]
-
-        shell.set_next_input = set_next_input
-        outcome = shell.run_cell(text, store_history=True)
-        outcome.raise_error()
-        return outcome.result, cells
-
-    shell.run = lambda text: run(text)[0]
-    shell.run_all = lambda cells: [after for cell in cells for after in run(cell)[1]]
-    shell.run(FORMULA)
-    yield shell
-    shell.restore_sys_module_state()
-    InteractiveShell.clear_instance()
+FORMULA = "@ns.rowwise\ndef entropy(x):\n    return -ns.expectation(ns.log_softmax(x), x)"
 
 
 @pytest.fixture
@@ -118,6 +83,7 @@ def test_a_terminal_gets_every_fork_at_its_next_prompt(shell):
     ],
 )
 def test_a_fork_of_a_formula_names_it(shell, unchecked, where, given, ending):
+    shell.run(FORMULA)
     shell.run("from numbasoftmax.lab import examples\nspread = ns.rowwise(lambda x: x - np.min(x))")
     (cell,) = shell.run_all([f"lab.fork({given}, device={where!r})"])
     assert cell.endswith(f"\nmine = lab.library({ending})\nlab.check(mine)")
@@ -138,6 +104,7 @@ def test_a_fork_of_a_formula_names_it(shell, unchecked, where, given, ending):
     ],
 )
 def test_what_does_not_fork(shell, call, words):
+    shell.run(FORMULA)
     with pytest.raises(ValueError, match=words):
         shell.run(call)
 
@@ -157,6 +124,15 @@ def test_every_name_that_a_release_forked_still_forks():
 def test_a_fork_of_a_built_in_operation_passes_its_check(shell, where, name):
     report = shell.run(forking.cell(getattr(ns, name, name), device=where))
     assert report, report
+
+
+def test_a_cpu_edit_is_held_to_its_formula_and_serves_no_other_kernel(shell, monkeypatch):
+    monkeypatch.setattr(checking, "WIDTHS", (7,))
+    shell.run("@ns.rowwise\ndef energy(x):\n    return np.sum(x * x)")
+    report = shell.fork("energy, device='cpu'", "(x * x,)", "(x * x * x,)")
+    assert f"is wrong on {open_device('cpu').name}" in report.summary and report.shape == (1, 1)
+    with pytest.raises(ValueError, match="needs another Energy"):
+        shell.run("lab.run(mine, [[1.0, 2.0]], mask=np.array([True, False]))")
 
 
 def test_a_cpu_edit_is_never_stale_nor_on_disk_nor_in_other_calls(shell, tmp_path, monkeypatch):

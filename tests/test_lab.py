@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from devices import GPU, TORCH_CPU, on
 from numpy import float32
+from shells import shell as shell
 
 import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
@@ -18,7 +19,7 @@ from numbasoftmax.lab.bench import ladder
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.results import COPY, OURS, Result
-from numbasoftmax.lab.workbench import forking
+from numbasoftmax.lab.workbench import checking, forking
 from numbasoftmax.lab.workbench.comparing import judge
 from numbasoftmax.lab.workbench.inspecting import occupancy
 from numbasoftmax.lab.workbench.nsight import read_counters
@@ -35,34 +36,11 @@ def with_numpy(x):
 
 
 @pytest.fixture
-def shell(tmp_path, monkeypatch):
-    """IPython, as under a notebook. `fork(name, old, new)` forks, edits and runs a cell."""
-    from IPython.core.interactiveshell import InteractiveShell
-
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    shell = InteractiveShell.instance()
-
-    def run(text):
-        outcome = shell.run_cell(text, store_history=True)
-        outcome.raise_error()
-        return outcome.result
-
-    def fork(name, old="", new=""):
-        lab.fork(name)
-        assert old in shell.rl_next_input
-        return run(shell.rl_next_input.replace(old, new))
-
-    shell.run, shell.fork = run, fork
-    yield shell
-    shell.restore_sys_module_state()
-    InteractiveShell.clear_instance()
-
-
-@pytest.fixture
 def recorded(tmp_path, monkeypatch):
     """Invented times for the ladder's first case."""
     case = ladder.cases("gpu")[0]
     row = partial(Result, hardware="Test card", device="gpu", suite="ladder", case=case.name)
+    row = partial(row, operation=case.operation)
     times = {"online": 4000, "register_tile": 2000, OURS: 1990, COPY: 1000}
     rows = [row(contender=name, nanoseconds=time) for name, time in times.items()]
     results.Store(tmp_path, "Test card").add(rows)
@@ -145,19 +123,27 @@ def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, 
         ("shared_memory", "        cuda.syncthreads()\n        half", "        half", "wrong"),
         ("thread_per_row", "row >= x.shape[0]", "row > x.shape[0]", "in my_thread_per_row: peak"),
         ("online", "math.exp(logit", "math.expo(logit", "does not compile"),
-        ("numbasoftmax", "logits - peak", "logits", "wrong on the simulator"),
+        ("numbasoftmax", "x - own_peak", "x", "wrong on the simulator"),
     ],
 )
 def test_a_broken_gpu_fork_is_caught(shell, name, old, new, words):
-    report = shell.fork(name, old, new)
+    report = shell.fork(repr(name), old, new)
     assert not report
     assert words in repr(report)
 
 
 def test_an_edit_is_checked_in_the_strategy_that_uses_it(shell):
-    report = shell.fork("split_kernel", "-> None:\n", "-> None:\n    return\n")
+    report = shell.fork('"split_kernel"', "-> None:\n", "-> None:\n    return\n")
     assert "strategy=split" in report.name
     assert not report
+
+
+def test_an_edit_is_checked_in_the_function_that_uses_it(shell, monkeypatch):
+    monkeypatch.setattr(checking, "WIDTHS", (33,))
+    monkeypatch.setattr(checking, "STRATEGIES", ())
+    monkeypatch.setattr(checking, "_compile", lambda *_: "")
+    assert "in dropout, is wrong" in repr(shell.fork('"five_rounds"', "one_round(state)", "state"))
+    assert "Not tried: tally_row, which none of these calls ran" in repr(shell.fork('"tally_row"'))
 
 
 def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):
@@ -165,7 +151,7 @@ def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):
     start = set(shell.user_ns)
     for name in [*RUNGS, *library_parts(), OURS, ns.cross_entropy_with_grad]:
         shell.drop_by_id({key: value for key, value in shell.user_ns.items() if key not in start})
-        variant = shell.fork(name)
+        variant = shell.run(forking.cell(name))
         assert lab.source(variant).replace("def my_", "def ") == lab.source(name)
 
 
@@ -181,9 +167,7 @@ def test_a_later_cell_reaches_a_gpu_kernel_and_its_machine_code(shell):
 
 def test_a_later_cell_reaches_an_edit_of_the_library(shell):
     shell.run("SCALE = 1.0")
-    shell.run(
-        forking.cell(OURS).replace("exps * factor", "exps * factor * SCALE").rsplit("\n", 1)[0]
-    )
+    shell.run(forking.cell(OURS).replace("exps * share", "exps * share * SCALE").rsplit("\n", 1)[0])
     mine = shell.user_ns["mine"]
     assert lab.run(mine, float32([0, 0])).tolist() == [0.5, 0.5]
     shell.run("SCALE = 2.0")

@@ -123,6 +123,7 @@ def test_a_kernel_takes_several_inputs_of_any_type_and_gives_a_number_a_row(dtyp
     assert got.dtype == float32 and np.allclose(got, a.astype(float) @ b.astype(float), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("right", [lambda a, b: a @ b, ns.rowwise(lambda a, b: np.sum(a * b))])
 def test_a_reference_may_be_given_to_the_check(right):
     assert lab.check(lab.kernel(dot), reference=right)

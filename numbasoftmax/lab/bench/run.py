@@ -25,8 +25,8 @@ from numbasoftmax.lab.results import OURS, Result, Store
 
 ROOM = 16 * 2**30  # of GPU memory, for the largest case and its graphs
 PACKAGES = {
-    "cpu": "numbasoftmax numba numpy torch torch_geometric onnxruntime jax scipy",
-    "gpu": "numbasoftmax numba-cuda torch triton liger_kernel torch_geometric",
+    "cpu": "numba numpy torch torch_geometric onnxruntime jax scipy",
+    "gpu": "numba-cuda torch triton liger_kernel torch_geometric",
 }
 
 
@@ -89,7 +89,7 @@ def _usable(device: Device) -> bool:
 
 
 def _versions(device: Device) -> str:
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "numbasoftmax": numbasoftmax.__version__}
     for package in PACKAGES[device.kind].split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

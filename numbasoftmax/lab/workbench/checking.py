@@ -20,6 +20,7 @@ from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.workbench.library import Library, is_refusal
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe
+from numbasoftmax.lab.workbench.parts import graphs_of
 from numbasoftmax.lab.workbench.reach import unreached
 from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for
 from numbasoftmax.lab.workbench.variant import (
@@ -86,6 +87,9 @@ def check(
     works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
         passes = [replace(works[0].problem or held.problem, backward=b) for b in (False, True)]
+        edited, classes = [edit.__name__ for edit in chosen.edits], list(graphs_of(held.problem))
+        if len(edited) == 1 and edited[0] in classes:  # the other pass is unchanged
+            passes = [passes[classes.index(edited[0])]]
         works = [Case.of(problem, (1, 1), name) for name in types for problem in passes]
     if isinstance(chosen, Library) and chosen.edits:
         report = _of_edits(chosen, works, columns)

@@ -107,6 +107,7 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
             contenders += [peer for peer in PEERS if peer.name == variant.name]
     with device.active(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
+        warnings.filterwarnings("ignore", module="torch")  # on its own internals, while it compiles
         return contest(case, device, contenders)
 
 
