@@ -128,7 +128,7 @@ def test_a_fork_of_a_built_in_operation_passes_its_check(shell, where, name):
 
 def test_a_cpu_edit_is_held_to_its_formula_and_serves_no_other_kernel(shell, monkeypatch):
     monkeypatch.setattr(checking, "WIDTHS", (7,))
-    shell.run("@ns.rowwise\ndef energy(x):\n    return np.sum(x * x)")
+    shell.run("@ns.rowwise\ndef energy(x):\n    return np.mean(x * x)")
     report = shell.fork("energy, device='cpu'", "(x * x,)", "(x * x * x,)")
     assert f"is wrong on {open_device('cpu').name}" in report.summary and report.shape == (1, 1)
     with pytest.raises(ValueError, match="needs another Energy"):

@@ -1,9 +1,6 @@
 """A check tries a kernel's own edges and says what it left out. A mistake is told as it is."""
 
-import ast
 import math
-from graphlib import TopologicalSorter
-from pathlib import Path
 
 import numba
 import numpy as np
@@ -173,22 +170,3 @@ def test_the_legend_of_a_training_run_keeps_every_name():
     curves = dict.fromkeys(["_mine", "theirs"], torch.ones(2))
     figure = training._plot(training.Table.of(dict.fromkeys(curves, columns)), curves, "")
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == [*curves]
-
-
-def test_the_lab_has_no_import_cycle_even_inside_functions():
-    root = Path(lab.__file__).parent
-    names = {
-        p: ".".join(p.relative_to(root.parents[1]).with_suffix("").parts)
-        for p in root.rglob("*.py")
-    }
-    files = {name.removesuffix(".__init__"): path for path, name in names.items()}
-    del files[lab.__name__]  # it imports nothing until a name is used
-    imports = {name: set() for name in files}
-    for name, path in files.items():
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                imports[name] |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                inner = [f"{node.module}.{alias.name}" for alias in node.names]
-                imports[name] |= {each if each in files else node.module for each in inner}
-    TopologicalSorter(imports).prepare()

@@ -1,33 +1,12 @@
 """The workbench: change a kernel, and see whether it is right, whether it is faster, and why.
 
-Names load on first use, so that the benchmark runs without pandas or matplotlib.
+Names load on first use, so that the benchmark runs without pandas or matplotlib. Editors and
+type checkers find them in `__init__.pyi`.
 """
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .workbench.checking import check as check
-    from .workbench.comparing import compare as compare
-    from .workbench.display import figure as figure
-    from .workbench.explaining import explain as explain
-    from .workbench.forking import fork as fork
-    from .workbench.forking import source as source
-    from .workbench.inspecting import diff as diff
-    from .workbench.inspecting import inspect as inspect
-    from .workbench.kernels import kernel as kernel
-    from .workbench.library import library as library
-    from .workbench.lookup import variants as variants
-    from .workbench.nsight import traffic as traffic
-    from .workbench.running import run as run
-    from .workbench.sweeping import sweep as sweep
-    from .workbench.training import train as train
-    from .workbench.tuning import forget_tunings as forget_tunings
-    from .workbench.tuning import list_tunings as list_tunings
-    from .workbench.tuning import tune as tune
-    from .workbench.variant import function as function
-    from .workbench.variant import has_gpu as has_gpu
+from typing import Any
 
 _HOMES = {
     "check": "checking",

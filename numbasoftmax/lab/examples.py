@@ -6,7 +6,8 @@ import numpy as np
 
 import numbasoftmax as ns
 
-Row = Number = Any
+Row = Any
+Number = Any
 
 
 @ns.rowwise

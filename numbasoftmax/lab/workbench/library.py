@@ -139,8 +139,8 @@ def library(
             raise ValueError(
                 f"{edit!r} replaces nothing: an edit keeps the name of its original{advice}"
             )
-    device, *others = {parts.device_of(edit) for edit in edits} or {None}
-    if others:
+    device = parts.device_of(edits[0]) if edits else None
+    if any(parts.device_of(edit) != device for edit in edits):
         raise ValueError("some of these edits are for the CPU and some for the GPU: part them")
     if device == "cpu" and operation is None:
         operation = parts.function_running(parts.named_graphs().get(str(names[0]))) or "softmax"
