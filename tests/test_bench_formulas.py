@@ -21,6 +21,7 @@ from numbasoftmax.lab.samples import Sample
 CPU = open_device("cpu")
 EAGER = [peer for peer in PEERS if peer.name == "PyTorch"]
 PROBLEMS = list(dict.fromkeys(case.problem for case in suites.formulas("gpu")))
+BUILT_IN = [Problem(f.formula) for f in (ns.log_probs, ns.kl_divergence, ns.js_divergence)]
 NORM = Problem(examples.layer_norm, True, ("gain", "shift"))
 needs_gpu = pytest.mark.skipif(open_device().kind != "gpu", reason="needs a GPU")
 
@@ -64,7 +65,9 @@ def test_cases_pickle_for_the_workers():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("problem", [*PROBLEMS, Problem(mixed)], ids=lambda problem: problem.name)
+@pytest.mark.parametrize(
+    "problem", [*PROBLEMS, *BUILT_IN, Problem(mixed)], ids=lambda problem: problem.name
+)
 def test_pytorch_meets_the_strict_bound_of_each_formula_and_gradient(problem, backward):
     pytest.importorskip("torch")
     problem, strict = replace(problem, backward=backward), [replace(p, strict=True) for p in EAGER]

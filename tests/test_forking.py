@@ -11,9 +11,12 @@ from shells import shell as shell
 
 import numbasoftmax as ns
 from numbasoftmax import lab
+from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.lab import examples
+from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.workbench import checking, display, forking
+from numbasoftmax.lab.workbench.lookup import case_for
 from numbasoftmax.lab.workbench.parts import GRAPHS, named_graphs
 from numbasoftmax.lab.workbench.snapshots import snapshot
 
@@ -78,6 +81,8 @@ def test_a_terminal_gets_every_fork_at_its_next_prompt(shell):
         ("entropy.backward", "EntropyBackward, operation=entropy"),
         ("examples.layer_norm", "LayerNorm, operation=layer_norm"),
         ("ns.expectation", "Expectation, operation=expectation"),
+        ("ns.entropy", "Entropy, operation=entropy2"),
+        ("ns.log_probs.backward", "LogProbsBackward, operation=log_probs"),
         ("spread", "Lambda, operation=spread"),
         ("ns.log_softmax", 'LogSoftmax, operation="log_softmax"'),
     ],
@@ -124,6 +129,13 @@ def test_every_name_that_a_release_forked_still_forks():
 def test_a_fork_of_a_built_in_operation_passes_its_check(shell, where, name):
     report = shell.run(forking.cell(getattr(ns, name, name), device=where))
     assert report, report
+
+
+@pytest.mark.parametrize("name", LIBRARY[0].operations)
+def test_a_fork_of_a_function_is_the_class_that_it_runs(shell, unchecked, name):
+    mine = shell.run(forking.cell(getattr(ns, name)))
+    launches = mine.code(case_for([mine], (64, 64), "float32"), H100)
+    assert any(dict(code.link.args[0].settings).get("OP") is mine.edits[0] for code in launches)
 
 
 def test_a_cpu_edit_is_held_to_its_formula_and_serves_no_other_kernel(shell, monkeypatch):

@@ -83,6 +83,26 @@ def test_a_formula_is_checked_with_its_gradient(formula):
     assert "its gradient" in report.summary and open_device("cpu").name in report.summary
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "log_probs" else [pytest.mark.thorough])
+        for name in ns.__all__
+        if hasattr(getattr(ns, name), "formula")
+    ],
+)
+def test_a_built_in_formula_is_checked_with_its_own_defaults(name):
+    report = lab.check(lab.library(operation=getattr(ns, name), threads=32))
+    assert report and "its gradient" in report.summary, report
+
+
+def test_a_built_in_formula_keeps_its_public_signature():
+    ids = np.array([[1, 2, 3], [0, -100, 4]])
+    got = lab.run(ns.log_probs, X, ids, temperature=2, simulate=True)
+    assert np.allclose(got, ns.log_probs.reference(X, ids, temperature=2))
+    assert len(lab.explain(ns.log_probs, X, ids)) == len(lab.explain(ns.entropy.backward, X)) == 1
+
+
 def test_an_edit_is_held_to_its_formula():
     graph = entropy.graph()
     mine = lab.library(edited(graph), reference=entropy)

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+import numbasoftmax as ns
 from numbasoftmax.accuracy import RELATIVE_BOUND
 from numbasoftmax.graph.evaluate import evaluate
 from numbasoftmax.graph.gradients import gradient
@@ -88,7 +89,11 @@ class Problem:
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         if self.is_formula:
-            return dict(self.function.definition.signature.parameters)
+            own = self.function.definition.signature.parameters
+            if (function := public(self.function)) is self.function:
+                return dict(own)
+            outer = inspect.signature(function).parameters  # which has the defaults
+            return {name: p.replace(default=outer.get(name, p).default) for name, p in own.items()}
         if isinstance(self.function, np.ufunc):
             names = [f"x{k}" for k in range(self.function.nin)]
             return {n: inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names}
@@ -104,9 +109,11 @@ class Problem:
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """The row values that are the same in every row."""
+        """The row values that are the same in every row, or None."""
         keywords = (p for p in self.parameters.values() if p.kind == p.KEYWORD_ONLY)
-        defaults = {p.name: p.default for p in keywords if isinstance(p.default, int | float)}
+        defaults = {
+            p.name: p.default for p in keywords if isinstance(p.default, int | float | None)
+        }
         return defaults | dict(self.values)
 
     @property
@@ -231,8 +238,21 @@ def formula_of(given: Any) -> tuple[Formula | None, bool]:
     """The formula that this is or belongs to, if any, and whether this is its `backward`."""
     if inspect.ismethod(given) and isinstance(given.__self__, Formula):
         return given.__self__, given.__name__ == "backward"
+    for function in _built_in():
+        if given is function.backward or given is function.reference:
+            return function.formula, given is function.backward
     given = vars(given).get("formula") if inspect.isfunction(given) else given
     return given if isinstance(given, Formula) else None, False
+
+
+def _built_in() -> list[Any]:
+    """The public functions that are a formula under a signature of their own."""
+    return [each for name in ns.__all__ if hasattr(each := getattr(ns, name), "formula")]
+
+
+def public(formula: Formula) -> Any:
+    """What a user calls: the formula, or the library's function that is made of it."""
+    return next((each for each in _built_in() if each.formula is formula), formula)
 
 
 def several(results: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from numbasoftmax.graph.primitives import PRIMITIVES
 
 STEP = 1 / 8  # one arithmetic step's share of the bound; a whole reduction gets all of it
 _EXACT = ("input", "value", "integer", "position", "constant", "size")
+_LOOP = ("guess", "loop", "final", "epsilon")  # only the root that it finds counts
 
 
 @functools.lru_cache(maxsize=32)
@@ -20,7 +21,7 @@ def scales(graph: Graph) -> Graph:
     """The graph whose results are the scales of this one's."""
     found: dict[Node, Node] = {}
     for each in ordered(graph.results.values()):
-        if each.boolean or each.op in _EXACT:
+        if each.boolean or each.op in _EXACT + _LOOP:
             found[each] = as_node(0)
         else:
             found[each] = _finite(_scale(each, [found[arg] for arg in each.args]))
@@ -46,7 +47,9 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return where(args[0], 0, given[1])
         case "pick":
             return node("pick", given[0], args[1])
-        case "max":
+        case "root":
+            return STEP * (1 + own)
+        case "max" | "peak":
             return node("max", where(equal(args[0], value), given[0], 0))
         case "sum":
             return node("sum", _size(args[0]) + given[0])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from numbasoftmax.graph.nodes import Graph, Node, as_node, ordered, substituted
+from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Shape
 from numbasoftmax.lab.problems import Problem, arithmetic
 
@@ -20,7 +21,10 @@ _OPERATORS: dict[str, Function] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "power": operator.pow,
-    "temperature": lambda t: t,
+    **dict.fromkeys(("temperature", "guarded", "stationary"), lambda x: x),
+    "is_ignored": operator.eq,
+    "not_negative": lambda x: x.clamp(min=0),
+    "quick_log": torch.log,
     "tempered": lambda x, t: x if isinstance(t, float) and t == 1 else x / t,
 }
 
@@ -51,7 +55,7 @@ def _forward(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
     given = {
         leaf: as_node(numbers[graph.public[leaf.data]])
         for leaf in graph.find("value", "integer")
-        if graph.public[leaf.data] in numbers
+        if numbers.get(graph.public[leaf.data]) is not None
     }
     made = substituted(graph.results.values(), given)
     nodes = ordered(made[result] for result in graph.results.values())
@@ -102,7 +106,8 @@ def _step(
             return lambda _, x, index: x.narrow(axis, int(index), 1)
         return lambda _, x, index: x.expand(shape).gather(axis, index)
     masks = any(math.isinf(each.data) for each in graph.find("constant"))
-    function = _along(axis, shape, masks).get(op) or getattr(torch, op)
+    if not (function := _along(axis, shape, masks).get(op) or getattr(torch, op, None)):
+        raise Skip(f"PyTorch has no counterpart of the step {op!r}")
     return lambda operands, *args: function(*[_tensor(a, operands[0], compute) for a in args])
 
 

@@ -10,7 +10,7 @@ from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.gpu.runtime import memory
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.problems import formula_of
+from numbasoftmax.lab.problems import formula_of, public
 from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.variant import card, has_gpu
 
@@ -38,7 +38,10 @@ def explain(
     formula, backward = formula_of(function)
     arrays = arrays or (SHAPES[device],)
     given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays]
-    needs = _arrays_needed(formula.definition.function if formula else function)
+    forward = public(formula) if formula else function
+    needs = _arrays_needed(
+        formula.definition.function if formula and forward is formula else forward
+    )
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
     on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else _LIKE_A_CPU}
@@ -48,7 +51,7 @@ def explain(
     names, rows = [], []
     for call in calls:
         if formula and backward and len(call) == needs:
-            found = _backward_programs(formula, call, on_card | options)
+            found = _backward_programs(forward, call, on_card | options)
         else:
             found = programs(function, *call, **on_card, **options)
         x = max((a for a in call if hasattr(a, "shape")), key=lambda a: len(a.shape))

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from IPython import get_ipython
 
 import numbasoftmax as ns
-from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.names import identifier
+from numbasoftmax.graph.names import identifier, unused
 from numbasoftmax.job import rounds_of
 from numbasoftmax.lab.ladder import RUNGS, pieces
-from numbasoftmax.lab.problems import formula_of
+from numbasoftmax.lab.problems import Problem, formula_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.cells import offer
 from numbasoftmax.lab.workbench.display import Text
@@ -24,6 +23,7 @@ from numbasoftmax.lab.workbench.parts import (
     GRAPHS,
     defined_in,
     function_running,
+    graphs_of,
     library_parts,
     named_graphs,
     operation_class,
@@ -99,8 +99,7 @@ def _piece(given: Any, device: str) -> _Piece:
         given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
     formula, backward = formula_of(given)
     if formula:
-        graph = formula.graph()
-        made = operation_class(gradient(graph, graph.inputs) if backward else graph, device)
+        made = operation_class([*graphs_of(Problem(formula)).values()][backward], device)
         return _Piece(rounds_of(made), [made], formula)
     given = resolve(given) if is_public(given) else given
     if isinstance(given, Library):
@@ -134,9 +133,11 @@ def _variable(formula: Any, members: dict[str, set[str]]) -> str:
         names = [n for n, v in scope.items() if n[0] != "_" and formula_of(v) == (formula, False)]
         if names:
             name = formula.__name__ if formula.__name__ in names else names[0]
-            if home not in ("", "__main__"):
-                members.setdefault(home, set()).add(name)
-            return str(name)
+            if home in ("", "__main__"):
+                return str(name)
+            free = unused(name, scopes.get("", ()))  # the notebook may have an `entropy` of its own
+            members.setdefault(home, set()).add(name if free == name else f"{name} as {free}")
+            return free
     if shell:
         raise ValueError("the fork needs a name for this formula: assign it to a variable first")
     return identifier(formula.definition.name)

@@ -19,6 +19,7 @@ from numbasoftmax.lab.problems import Problem
 from numbasoftmax.shield import imported
 
 _HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
+_LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
 # What each public function runs when it is given no options.
 GRAPHS = {
     "softmax": softmax.softmax.graph(),
@@ -32,13 +33,13 @@ GRAPHS = {
     "softmax_dropout_backward": dropout.softmax_dropout_backward.graph(),
     "dropout": dropout.dropout.graph("draws"),
     "dropout_backward": dropout.dropout.graph("draws"),
-    "cross_entropy_with_grad": loss.cross_entropy.graph("with_gradient", "weight"),
-    "cross_entropy": loss.cross_entropy.graph(),
+    "cross_entropy_with_grad": loss.cross_entropy.graph(*_LABELS, *_GRADIENT),
+    "cross_entropy": loss.cross_entropy.graph(*_LABELS),
 }
 _PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
 _RELEASED = {
     "LogSumExp": GRAPHS["logsumexp"],
-    "SmoothedCrossEntropy": loss.cross_entropy.graph("with_gradient", "weight", "label_smoothing"),
+    "SmoothedCrossEntropy": loss.cross_entropy.graph(*_LABELS, *_GRADIENT, "label_smoothing"),
 }
 
 

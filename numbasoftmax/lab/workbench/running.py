@@ -8,6 +8,7 @@ import numpy as np
 import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 from numbasoftmax.lab.devices import Device, as_numpy, open_device
+from numbasoftmax.lab.problems import public
 from numbasoftmax.lab.workbench.calling import call
 from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import resolve
@@ -50,10 +51,12 @@ def _library(
             function = getattr(ns, variant.operation or "softmax")
             given = [floats(arrays[0]), *(put(a) if np.ndim(a) else a for a in arrays[1:])]
         else:
-            function = problem.function.backward if problem.backward else problem.function
+            function = public(problem.function)
+            function = function.backward if problem.backward else function
             tupled = problem.backward and problem.graph.tupled
             given = [tuple(map(floats, arrays[0])) if tupled else floats(arrays[0])]
-            given += map(floats, arrays[1:])
+            count = len(problem.function.definition.rows) + problem.backward
+            given += [*map(floats, arrays[1:count]), *arrays[count:]]
         masks = {name: put(a) for name, a in options.items() if name == "mask" and a is not None}
         result = function(*given, **{**options, **masks})
         if isinstance(result, tuple):
