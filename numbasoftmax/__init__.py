@@ -2,8 +2,10 @@
 
 from . import provenance  # noqa: F401  (first, to see each file before it is imported)
 from . import released as _released
+from . import shield as _shield
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
+from .ops.formula import Formula as _Formula
 from .ops.formula import rowwise
 from .ops.invariance import set_batch_invariant
 from .ops.logits import (
@@ -46,4 +48,7 @@ __all__ = [
 ]
 
 _released.install()
-_torch_private.hide_from_compiler(globals()[name] for name in __all__)
+_shield.after_import("numba", f"{__name__}.ops.jitted")
+_torch_private.hide_from_compiler(
+    [*map(globals().get, __all__), _Formula.__call__, _Formula.backward, _Formula.reference]
+)

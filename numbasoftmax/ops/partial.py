@@ -6,7 +6,7 @@ They are internal: `formulas/` defines each. What is one a row has the type of t
 from typing import Any
 
 from ..arrays import HOST, Array
-from ..formulas import loss, softmax
+from ..formulas import loss
 from ..gpu.runtime import memory
 from .apply import apply
 from .arguments import Input, floats, integers, layout_of
@@ -77,11 +77,3 @@ def class_weights(labels: Array, weight: Array, ignore_index: int, dtype: str) -
     if layout.device != HOST:
         memory.keep_for_replay(table[0], layout, table[0], *made)
     return made
-
-
-def weighted_softmax(
-    x: Array, weight: Array, axis: Any = -1, *, mask: Array | None = None, out: Array | None = None
-) -> Array:
-    """`softmax(x) * weight`, and 0 where the weight is: the gradient of `logsumexp`."""
-    graph, inputs = softmax.logsumexp_backward.graph(), {"x": floats("x", x)}
-    return apply(graph, inputs, {"weight": weight}, axis, mask=mask, out=out)[0]
