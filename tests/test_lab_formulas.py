@@ -83,6 +83,26 @@ def test_a_formula_is_checked_with_its_gradient(formula):
     assert "its gradient" in report.summary and open_device("cpu").name in report.summary
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "log_probs" else [pytest.mark.thorough])
+        for name in ns.__all__
+        if hasattr(getattr(ns, name), "formula")
+    ],
+)
+def test_a_built_in_formula_is_checked_with_its_own_defaults(name):
+    report = lab.check(lab.library(operation=getattr(ns, name), threads=32))
+    assert report and "its gradient" in report.summary, report
+
+
+def test_a_built_in_formula_keeps_its_public_signature():
+    ids = np.array([[1, 2, 3], [0, -100, 4]])
+    got = lab.run(ns.log_probs, X, ids, temperature=2, simulate=True)
+    assert np.allclose(got, ns.log_probs.reference(X, ids, temperature=2))
+    assert len(lab.explain(ns.log_probs, X, ids)) == len(lab.explain(ns.entropy.backward, X)) == 1
+
+
 def test_an_edit_is_held_to_its_formula():
     graph = entropy.graph()
     mine = lab.library(edited(graph), reference=entropy)
@@ -123,6 +143,7 @@ def test_a_kernel_takes_several_inputs_of_any_type_and_gives_a_number_a_row(dtyp
     assert got.dtype == float32 and np.allclose(got, a.astype(float) @ b.astype(float), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("right", [lambda a, b: a @ b, ns.rowwise(lambda a, b: np.sum(a * b))])
 def test_a_reference_may_be_given_to_the_check(right):
     assert lab.check(lab.kernel(dot), reference=right)

@@ -8,10 +8,12 @@ import numpy as np
 import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 from numbasoftmax.lab.devices import Device, as_numpy, open_device
+from numbasoftmax.lab.problems import public
 from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import resolve
 from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Library, Simulator, has_gpu, on_host
+from numbasoftmax.lab.workbench.variant import Simulator, has_gpu, on_host
 
 
 def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any) -> Any:
@@ -24,6 +26,7 @@ def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any
     chosen = resolve(variant)
     if isinstance(chosen, Library):
         device: Device = Simulator() if simulate or not has_gpu() else open_device()
+        device = open_device("cpu") if chosen.device == "cpu" else device
         return _library(chosen, (x, *more), device, options)
     arrays = [as_numpy(each) for each in (x, *more)]
     if not (chosen.problem or chosen.dtypes):
@@ -43,15 +46,17 @@ def _library(
         return put(values if values.dtype.kind in "fV" else values.astype(float))
 
     problem = variant.problem
-    with device.active(), variant.applied(), explained(variant.parts):
+    with device.active(), variant.context()(), explained(variant.parts):
         if not problem:
             function = getattr(ns, variant.operation or "softmax")
             given = [floats(arrays[0]), *(put(a) if np.ndim(a) else a for a in arrays[1:])]
         else:
-            function = problem.function.backward if problem.backward else problem.function
+            function = public(problem.function)
+            function = function.backward if problem.backward else function
             tupled = problem.backward and problem.graph.tupled
             given = [tuple(map(floats, arrays[0])) if tupled else floats(arrays[0])]
-            given += map(floats, arrays[1:])
+            count = len(problem.function.definition.rows) + problem.backward
+            given += [*map(floats, arrays[1:count]), *arrays[count:]]
         masks = {name: put(a) for name, a in options.items() if name == "mask" and a is not None}
         result = function(*given, **{**options, **masks})
         if isinstance(result, tuple):
