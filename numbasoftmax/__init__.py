@@ -18,6 +18,7 @@ from .ops.logits import (
     sparsemax,
 )
 from .ops.loss import cross_entropy, cross_entropy_with_grad
+from .ops.sampling import sample, top_log_probs
 from .ops.sequences import sequence_softmax, sequence_softmax_backward
 from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
 
@@ -37,6 +38,7 @@ __all__ = [
     "log_softmax_backward",
     "logsumexp",
     "rowwise",
+    "sample",
     "sequence_softmax",
     "sequence_softmax_backward",
     "set_batch_invariant",
@@ -45,6 +47,7 @@ __all__ = [
     "softmax_dropout",
     "softmax_dropout_backward",
     "sparsemax",
+    "top_log_probs",
 ]
 
 _released.install()

@@ -14,10 +14,10 @@ The first output is `out`, and may be an input itself. The options have fixed na
     offsets           int32 or int64; `Job.sequences` + 1 of them. The row is then axis 0 and the
                       batch is the heads; what is one a row steps along `row` once a sequence
     table             floats, contiguous, that `lookup` reads. Its strides are 0
-    seed              one int64 in the device's memory, in place of `Scalars.seed`
+    seed, counter     integers, one a row, in place of `Scalars.seed` and `Scalars.offset`
     causal, index     positions, not memory: the value is `start + strides . coordinates`.
                       `causal` is the length to keep, to be clamped to the row. `index` is the
-                      element's place in the dropout mask
+                      element's place among the random words
 
 A row value that is one Python number is no memory either: its bits stand where an address would.
 """
@@ -31,12 +31,14 @@ from typing import Any, NamedTuple
 from .graph.rounds import Operation
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+FRACTION_BITS = dict(zip(FLOATS, (10, 7, 23, 52), strict=True))
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 POSITION = "position"  # the type of an operand that is a number worked out from the coordinates
 BITS = {"float32": "float32 bits", "float64": "float64 bits"}  # and of a float passed as a number
 IMMEDIATE = (POSITION, *BITS.values())
 ITEMSIZE = {name: int(name.lstrip("bfloatuin")) // 8 for name in FLOATS + INTEGERS}
 ITEMSIZE |= dict.fromkeys(("bool", *IMMEDIATE), 1)
+WORD_STEP = 2.0**-32 - 2.0**-55  # from one random word's uniform number to the next. None is 1
 
 # The roles: read or written, one an element or one a row. A tally is an output that is added up
 # over the rows, into `Job.teams` partial totals.

@@ -28,8 +28,11 @@ def log_softmax(
     bias: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     causal: bool | str = False,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
 ) -> Array:
-    """`z - log(sum(exp(z)))` for `z = x / temperature + bias`; -inf where masked."""
+    """`z - log(sum(exp(z)))` for `z = x / temperature + bias`; -inf where masked or filtered."""
     x, temperature = _wide(x), _wide(temperature)
     keep = _taking_part(x.shape, axis, mask, lengths, causal, bias)
     legal = np.isfinite(temperature) & (temperature >= 0 if bias is None else temperature > 0)
@@ -37,8 +40,28 @@ def log_softmax(
     shifted = logits - _peak(logits, axis)
     if bias is None:
         shifted = np.where(shifted == 0, 0.0, shifted / np.abs(temperature))
+    if np.any(top_k) or np.any(np.not_equal(top_p, 1)) or np.any(min_p):
+        shifted = np.where(_filtered(logits, shifted, axis, top_k, top_p, min_p), -np.inf, shifted)
     result = np.where(legal, shifted - _log_total(shifted, axis), np.nan)
     return np.where(keep, result, -np.inf)
+
+
+def _filtered(logits: Array, shifted: Array, axis: Any, *settings: ArrayLike) -> Array:
+    """What top-k, top-p and min-p drop, by sorting each row."""
+    logits, shifted = (np.moveaxis(each, axis, -1) for each in (logits, shifted))
+    dropped, batch = np.zeros(logits.shape, bool), logits.shape[:-1]
+    kept = np.expand_dims(np.empty(batch), axis).shape
+    given = [np.asarray(each, np.float64) for each in settings]
+    given = [a if a.shape == batch else np.broadcast_to(a, kept).reshape(batch) for a in given]
+    for at in np.ndindex(batch):
+        (top_k, top_p, min_p), order = (each[at] for each in given), np.argsort(-logits[at])
+        larger = np.searchsorted(-logits[at][order], -logits[at])  # tokens with a larger logit
+        drops = larger >= top_k if top_k > 0 else np.zeros(larger.shape, bool)
+        weights = np.where(drops, 0, np.exp(shifted[at]))
+        mass = np.concatenate([[0], np.cumsum(weights[order])])
+        drops |= (mass[larger] >= top_p * mass[-1]) & (larger > 0) & (top_p < 1)
+        dropped[at] = (drops | (shifted[at] < np.log(min_p))) & ~np.isnan(logits[at])
+    return np.moveaxis(dropped, -1, axis)
 
 
 @_quiet
@@ -133,6 +156,36 @@ def is_kept(index: ArrayLike, p: float, seed: int, offset: int = 0) -> Array:
     words = philox(counter, [seed % 2**32, seed >> 32])
     chosen = np.take_along_axis(words, np.asarray(word, np.intp)[..., None], axis=-1)[..., 0]
     return np.asarray(chosen.astype(np.int64) >= round(p * 2**32))
+
+
+@_quiet
+def sample(
+    logits: ArrayLike, *, seed: ArrayLike, offset: ArrayLike = 0, **settings: Any
+) -> tuple[Array, Array]:
+    """The token that the seed gives in each row, and its log-probability."""
+    batch, width = np.shape(logits)[:-1], np.shape(logits)[-1]
+
+    def by_row(given: ArrayLike) -> Array:
+        array = np.asarray(given)
+        return np.broadcast_to(array[..., None] if array.shape == batch else array, (*batch, 1))
+
+    temperature, seeds, offsets = map(by_row, (settings.pop("temperature", 1.0), seed, offset))
+    log_probs = log_softmax(logits, temperature=temperature, **settings)
+    own = np.shape(seed) + (1,) * (np.shape(seed) == batch)
+    own = ((1,) * (len(batch) + 1) + own)[len(own) :]
+    sharing = [size if mine == 1 else 1 for size, mine in zip(batch, own, strict=False)]
+    streams = np.broadcast_to(np.arange(prod(sharing)).reshape(sharing), batch)
+    ids, drawn = np.full(batch, -1), np.full(batch, np.nan)
+    for at in np.ndindex(batch):
+        key, count = (int(each[at][0]) % 2**64 for each in (seeds, offsets))
+        rest = streams[at], count % 2**32, count >> 32
+        counters = np.stack(np.broadcast_arrays(2**31 + np.arange(-(-width // 4)), *rest), -1)
+        words = philox(counters, [key % 2**32, key >> 32]).ravel()[:width]
+        noise = -np.log(-np.log1p(-(words + 0.5) * (2.0**-32 - 2.0**-55)))
+        if not np.isnan(log_probs[at]).any() and (log_probs[at] > -np.inf).any():
+            ids[at] = np.argmax(log_probs[at] + noise * (temperature[at] > 0))
+            drawn[at] = log_probs[at][ids[at]]
+    return ids, drawn
 
 
 def dropout(

@@ -150,6 +150,24 @@ def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], 
     return raised
 
 
+@by_type
+def halfway(x: VectorType, y: VectorType) -> Callable[[Vector, Vector], Vector]:
+    """The float that has as many floats between it and `x` as between it and `y`."""
+    whole, sign = _FORMATS[x.element].whole, 1 << x.bits - 1
+
+    @inline
+    def ranked(bits: Vector) -> Vector:
+        """From a sign and a size to a number in the order of the floats."""
+        return where(bits >= sign, full_like(bits, 0) - bits, bits + sign)
+
+    def middle(x: Vector, y: Vector) -> Vector:
+        u, v = ranked(view(x, whole)), ranked(view(y, whole))
+        rank = (u & v) + ((u ^ v) >> 1)
+        return view(where(rank >= sign, rank - sign, full_like(rank, 0) - rank), x)
+
+    return middle
+
+
 @inline
 def reciprocal(x: Vector) -> Vector:
     return 1 / x

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numba.types import boolean, float16, float32, int64, none, uint16, uint32
+from numba.types import boolean, float16, float32, int64, none, uint16, uint32, uint64
 
+from ..job import FRACTION_BITS
 from .compiling.compiler import by_type, inline
 from .compiling.frame import on_operand
 from .compiling.memory import (
@@ -110,6 +111,13 @@ def _store_streaming(place: Place, value: Vector) -> None:
 
 
 @by_type
+def _as_stored(place: PlaceType, value: Any) -> Callable[..., Vector]:
+    spare = FRACTION_BITS[value.element.name] - FRACTION_BITS[place.dtype]
+    whole = uint32 if value.element == float32 else uint64
+    return lambda place, value: view(view(value, whole) >> spare << spare, value)
+
+
+@by_type
 def _past_line(place: PlaceType) -> Callable[..., int]:
     itemsize = place.stored.bits // 8
     return lambda place: address(place) % LINE // itemsize
@@ -128,6 +136,7 @@ load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
 load_integers = on_operand(_load, _lanes, "int64")
 lookup = on_operand(_lookup, _lanes)  # (table, indices, size): NaN for an index outside
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
+as_stored = on_operand(_as_stored, _lanes)  # (operand, value): without the bits that it lacks
 store = on_operand(_store, _nothing)  # (operand, value): the lanes that are inside
 store_streaming = on_operand(_store_streaming, _nothing)  # a whole, aligned vector, past the caches
 prefetch = on_operand(prefetch_line, _nothing)  # (operand)

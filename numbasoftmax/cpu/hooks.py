@@ -92,6 +92,12 @@ def _columns(at: Cursor) -> Vector:
 
 
 @inline
+def columns(at: Cursor, row: Row) -> Vector:
+    """Each lane's column, as a float."""
+    return cast(at.job.lane_column, at.job.zero) + (at.column - row.start)
+
+
+@inline
 def _lane(at: Cursor, column: Vector) -> int:
     """Along a row a column is one number, which saves comparing 64 bits in every lane."""
     return larger(smaller(first(column) - at.column, at.job.lanes), -1)

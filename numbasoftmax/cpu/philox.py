@@ -1,7 +1,10 @@
-"""Philox4x32-10 on vectors, and dropout's rule for what is kept."""
+"""Philox4x32-10 on vectors, and what dropout and sampling make of its words."""
+
+import math
 
 from numba import int64, uint32, uint64
 
+from ..job import WORD_STEP
 from .compiling.compiler import inline
 from .compiling.frame import Cursor
 from .compiling.memory import peek, poke
@@ -10,6 +13,8 @@ from .compiling.vectors import (
     Vector,
     Vectors,
     cast,
+    every,
+    fma,
     full_like,
     lane_numbers,
     shuffle,
@@ -17,7 +22,9 @@ from .compiling.vectors import (
     view,
     where,
 )
+from .elementary import log, log1p
 from .formats import address_of, load, load_one
+from .hooks import Row
 
 _LOW = 0xFFFFFFFF
 _interleave = shuffle(lambda n: [k // 2 + k % 2 * n for k in range(2 * n)])
@@ -44,7 +51,7 @@ def _philox(at: Cursor, counters: Vector) -> Vectors:
     """The four words of each counter. Each is the low half of a 64-bit lane, as products need."""
     job = at.job
     seed = load_one(at.seed) if job.has_seed else int64(job.seed)
-    offset = full_like(counters, job.offset)
+    offset = full_like(counters, load_one(at.counter) if job.has_counter else int64(job.offset))
     words = counters, counters >> 32, offset, offset >> 32
     return _five_rounds(_five_rounds(words, seed, 0), seed, 5)
 
@@ -72,14 +79,26 @@ def draw(at: Cursor, count: int, memory: int) -> None:
 
 
 @inline
+def _word(at: Cursor, words: int) -> Vector:
+    if at.job.draws:
+        return peek(words + 4 * at.column, cast(at.job.lane_row, uint32))
+    index = load(at.index, at.inside)
+    a, b, c, d = _philox(at, cast(index, uint64) >> 2)
+    even = (index & 1) == 0
+    return cast(where((index & 2) == 0, where(even, a, b), where(even, c, d)), uint32)
+
+
+@inline
 def is_kept(at: Cursor, words: int) -> Mask:
     """The lanes whose random word reaches the threshold."""
-    job = at.job
-    if job.draws:
-        word = peek(words + 4 * at.column, cast(job.lane_row, uint32))
-    else:
-        index = load(at.index, at.inside)
-        a, b, c, d = _philox(at, cast(index, uint64) >> 2)
-        even = (index & 1) == 0
-        word = cast(where((index & 2) == 0, where(even, a, b), where(even, c, d)), uint32)
-    return word & (_LOW if job.threshold <= _LOW else 0) >= smaller(job.threshold, _LOW)
+    threshold = at.job.threshold
+    return _word(at, words) & (_LOW if threshold <= _LOW else 0) >= smaller(threshold, _LOW)
+
+
+@inline
+def perturbed(at: Cursor, row: Row, logits: Vector) -> Vector:
+    """With Gumbel noise, but at temperature 0. A vector with no token left takes no logarithm."""
+    if every((logits == -math.inf) | row.frozen):
+        return logits
+    u = fma(cast(_word(at, row.words), logits), WORD_STEP, WORD_STEP / 2)
+    return logits - log(-log1p(-u))

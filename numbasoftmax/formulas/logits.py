@@ -21,16 +21,9 @@ from ..graph.builtin import (
 )
 from ..graph.loops import root
 from ..graph.tracing import tempered
+from .sampling import filtered
 
 TINY = 1e-37  # a normal float32, which keeps 0 / 0 and log(0) out of terms that are 0 anyway
-
-
-def log_probs(
-    logits: Row, *, ids: Number, temperature: Number, softcap: Number, ignore_index: Number
-) -> Number:
-    z = tempered(capped(logits, softcap), temperature)
-    log_p = element_or(ns.log_softmax(z), ids, -math.inf)
-    return guarded(np.where(is_ignored(ids, ignore_index), 0, log_p))
 
 
 def entropy(logits: Row, *, temperature: Number) -> Number:
@@ -38,13 +31,44 @@ def entropy(logits: Row, *, temperature: Number) -> Number:
     return guarded(not_negative(-ns.expectation(ns.log_softmax(z), z)))
 
 
+def _log_prob(kept: Row, filters: bool, ids: Number, temperature: Number) -> Number:
+    log_p = element_or(ns.log_softmax(tempered(kept, temperature)), ids, -math.inf)
+    if filters:  # as a masked id does, one that is dropped sends no gradient
+        return np.where(log_p == -math.inf, -math.inf, log_p)
+    return log_p
+
+
+def log_probs(
+    logits: Row,
+    *,
+    ids: Number,
+    temperature: Number,
+    softcap: Number,
+    ignore_index: Number,
+    top_k: Number = None,
+    top_p: Number = None,
+    min_p: Number = None,
+) -> Number:
+    kept = filtered(capped(logits, softcap), temperature, top_k, top_p, min_p)
+    log_p = _log_prob(kept, top_k is not None, ids, temperature)
+    return guarded(np.where(is_ignored(ids, ignore_index), 0, log_p))
+
+
 def log_probs_and_entropy(
-    logits: Row, *, ids: Number, temperature: Number, softcap: Number, ignore_index: Number
+    logits: Row,
+    *,
+    ids: Number,
+    temperature: Number,
+    softcap: Number,
+    ignore_index: Number,
+    top_k: Number = None,
+    top_p: Number = None,
+    min_p: Number = None,
 ) -> tuple[Number, Number]:
-    options = {"temperature": temperature, "softcap": softcap, "ignore_index": ignore_index}
-    nats = entropy(capped(logits, softcap), temperature=temperature)
-    nats = guarded(np.where(is_ignored(ids, ignore_index), 0, nats))
-    return log_probs(logits, ids=ids, **options), nats
+    kept = filtered(capped(logits, softcap), temperature, top_k, top_p, min_p)
+    log_p = _log_prob(kept, top_k is not None, ids, temperature)
+    nats, ignored = entropy(kept, temperature=temperature), is_ignored(ids, ignore_index)
+    return guarded(np.where(ignored, 0, log_p)), guarded(np.where(ignored, 0, nats))
 
 
 def kl_divergence(p: Row, q: Row, *, temperature: Number) -> Number:

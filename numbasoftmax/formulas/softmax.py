@@ -8,17 +8,40 @@ import math
 import numpy as np
 
 from ..graph import softmaxes as ns
-from ..graph.builtin import Number, Row, builtin, chain_rule, logits, zero_rows
+from ..graph.builtin import Number, Row, builtin, chain_rule, guarded, logits, zero_rows
+from .sampling import filtered
+
+
+def _logits(x: Row, bias: Row, temperature: Number, *filters: Number) -> Row:
+    if bias is None:
+        return logits(filtered(x, temperature, *filters), temperature)
+    return filtered(logits(x, temperature, bias), 1, *filters)
 
 
 @builtin()
-def softmax(x: Row, bias: Row = None, *, temperature: Number) -> Row:
-    return ns.softmax(logits(x, temperature, bias))
+def softmax(
+    x: Row,
+    bias: Row = None,
+    *,
+    temperature: Number,
+    top_k: Number = None,
+    top_p: Number = None,
+    min_p: Number = None,
+) -> Row:
+    return ns.softmax(_logits(x, bias, temperature, top_k, top_p, min_p))
 
 
 @builtin(masked=-math.inf)
-def log_softmax(x: Row, bias: Row = None, *, temperature: Number) -> Row:
-    return ns.log_softmax(logits(x, temperature, bias))
+def log_softmax(
+    x: Row,
+    bias: Row = None,
+    *,
+    temperature: Number,
+    top_k: Number = None,
+    top_p: Number = None,
+    min_p: Number = None,
+) -> Row:
+    return ns.log_softmax(_logits(x, bias, temperature, top_k, top_p, min_p))
 
 
 @builtin()
@@ -43,7 +66,7 @@ def logsumexp_backward(x: Row, *, weight: Number) -> Row:
 
 
 def expectation(values: Row, logits: Row) -> Number:
-    return ns.expectation(values, logits)
+    return guarded(ns.expectation(values, logits))
 
 
 def masked_expectation(values: Row, logits: Row, keep: Row) -> Number:

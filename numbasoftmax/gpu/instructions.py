@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..job import BITS, FLOATS, IMMEDIATE, ITEMSIZE, POSITION
+from ..graph import primitives
+from ..job import BITS, FLOATS, FRACTION_BITS, IMMEDIATE, ITEMSIZE, POSITION
 from .runtime import machine
 from .values import Divisor, Format, InformedRow, Operand, Run, Span, Summary, Tile, Work
 
@@ -134,6 +135,22 @@ def weighted(weight: Tile, value: Tile) -> Tile:
 def quotient(first: Tile, second: Tile) -> Tile:
     """`first / second`. In float32 it is good to 2 units in the last place, and has no branch."""
     return first / second
+
+
+def fma(first: Tile, second: Tile, third: Tile) -> Tile:
+    """`first * second + third`, in a way that the compiler cannot vary from place to place."""
+    return first * second + third
+
+
+def halfway(first: Tile, second: Tile) -> Tile:
+    """The float that has as many floats between it and the one as between it and the other."""
+    return primitives.halfway(first, second)
+
+
+def as_stored(tile: Tile, operand: Operand) -> Tile:
+    """Without the last bits, which the operand's type lacks."""
+    spare = FRACTION_BITS[tile.dtype.name] - FRACTION_BITS[operand.format.dtype]
+    return (tile.view(f"int{8 * tile.itemsize}") & -(1 << spare)).view(tile.dtype)
 
 
 def as_float(tile: Tile, kind: Format) -> Tile:

@@ -1,27 +1,46 @@
-"""Dropout's generator and keep rule, for any kernel to call.
+"""The random words of dropout and sampling, for any kernel to call.
 
 Philox4x32-10 is from Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
 """
 
+import math
+
+from ..job import WORD_STEP
 from .instructions import (
     arange,
+    as_float,
     every,
+    fma,
+    fold_max,
     interleave,
     join,
-    load,
+    log1p,
     multiply_wide,
+    quick_log,
     repeat,
     scalar,
     spread,
     where,
     word,
 )
-from .settings import ALIGNED_INDEX, EDGES, HAS_SEED, RUN, SHARED_INDEX, WIDTH
-from .tile import edge_addresses, row_address, vector_addresses
+from .settings import (
+    ALIGNED_INDEX,
+    EDGES,
+    EPSILON,
+    FLOAT,
+    HAS_COUNTER,
+    HAS_SEED,
+    RUN,
+    SHARED_INDEX,
+    WIDTH,
+)
+from .temperature import is_frozen
+from .tile import edge_addresses, row_address, row_value, vector_addresses
 from .values import Span, Tile, Work
 
 MULTIPLIER_A, MULTIPLIER_C = 0xD2511F53, 0xCD9E8D57
 BUMP_LOW, BUMP_HIGH = 0x9E3779B9, 0xBB67AE85
+SERIES_BELOW = 1 / 32  # where the hardware's logarithm of 1 - u has too few digits
 
 
 State = tuple[Tile, Tile, Tile, Tile, Tile, Tile]  # four words of counter and two of key
@@ -53,25 +72,42 @@ def word_at(indices: Tile, offset: int, seed: int) -> Tile:
     return where((indices & 2) == 2, where(odd, d, c), where(odd, b, a))
 
 
-def is_kept(work: Work, span: Span) -> Tile:
-    """Whether dropout keeps each element of a thread's tile."""
-    seed = work.key
+def random_words(work: Work, span: Span) -> Tile:
+    """One for each element of a thread's tile."""
+    seed, offset, number = work.key, work.offset, span.row.number
     if HAS_SEED:
-        seed = scalar(load(work.seed, work.seed.address, True, 0))
+        seed = scalar(row_value(work, work.seed, number))
+    if HAS_COUNTER:
+        offset = scalar(row_value(work, work.counter, number))
     starts = vector_addresses(work, work.mask_index, span)
     if ALIGNED_INDEX:
-        words = interleave(philox(every(spread(starts, WIDTH), 4) >> 2, work.offset, seed))
+        words = interleave(philox(every(spread(starts, WIDTH), 4) >> 2, offset, seed))
     elif SHARED_INDEX:
-        words = repeat(
-            word_at(
-                arange(1) + row_address(work, work.mask_index, span.row.number), work.offset, seed
-            ),
-            RUN,
-        )
+        index = arange(1) + row_address(work, work.mask_index, number)
+        words = repeat(word_at(index, offset, seed), RUN)
     else:
         along = spread(starts * 0, WIDTH) * work.mask_index.row[-1]
-        words = word_at(repeat(starts, WIDTH) + along, work.offset, seed)
+        words = word_at(repeat(starts, WIDTH) + along, offset, seed)
     if EDGES:
-        words = join(words, word_at(edge_addresses(work, work.mask_index, span), work.offset, seed))
-    # A threshold of 2**32 is no word, and keeps nothing.
-    return (words >= word(work.threshold)) & (work.threshold < 2**32)
+        return join(words, word_at(edge_addresses(work, work.mask_index, span), offset, seed))
+    return words
+
+
+def is_kept(work: Work, span: Span) -> Tile:
+    """Whether dropout keeps each element. A threshold of 2**32 is no word, and keeps nothing."""
+    return (random_words(work, span) >= word(work.threshold)) & (work.threshold < 2**32)
+
+
+def perturbed(work: Work, span: Span, logits: Tile) -> Tile:
+    """With Gumbel noise, but at temperature 0. A thread with no token left draws none.
+
+    Two rounds may each compute this, and must get the same bits: hence `fma`.
+    """
+    if scalar(fold_max(logits) > -math.inf) and not is_frozen(span.row):
+        u = fma(as_float(random_words(work, span), FLOAT), WORD_STEP, WORD_STEP / 2)
+        series = fma(fma(fma(u, 1 / 4, 1 / 3), u, 1 / 2), u, 1.0)  # of -log(1 - u) / u
+        wait = where(u < SERIES_BELOW, u * series, -quick_log(1 - u))
+        if EPSILON < 2.0**-23:
+            wait = -log1p(-u)
+        logits = fma(quick_log(wait), -1.0, logits)
+    return logits

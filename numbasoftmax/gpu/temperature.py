@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from .instructions import constant, exp2, where
+from .instructions import constant, exp2, scalar, where
 from .settings import FLOAT, HAS_BIAS, LOWEST, SCALED
 from .values import Row, Temperature, Tile
 
@@ -35,6 +35,13 @@ def temperature_of(temperature: Tile) -> Temperature:
     boosted = where(allowed, where(frozen, one * (4 / -LOWEST), temperature * coarse), math.nan)
     fine = 1 / boosted
     return Temperature(coarse, fine, LOG2E / boosted, where(frozen & allowed, 0.0, fine))
+
+
+def is_frozen(row: Row) -> bool:
+    """Whether the temperature is 0."""
+    if SCALED:
+        return scalar(row.temperature.slope == 0)
+    return False
 
 
 def divided(values: Tile, row: Row) -> Tile:

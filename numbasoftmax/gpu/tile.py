@@ -150,6 +150,14 @@ def may_hold(span: Span, column: int) -> bool:
     return near
 
 
+def columns(span: Span) -> Tile:
+    """The column of each place, as a float."""
+    run = do.as_float(spread(span.steps, WIDTH), FLOAT) + do.constant(span.first, FLOAT)
+    if EDGES:
+        return join(run, do.as_float(span.edges, FLOAT))
+    return run
+
+
 def is_column(span: Span, column: int) -> Tile:
     matches = spread(span.steps, WIDTH) == do.narrow(column - span.first)
     if EDGES:

@@ -129,9 +129,14 @@ def capped_slope(capped: Row, cap: Number) -> Row:
     return capped.trace.record(_capped_slope(capped.node, cap.node), True)
 
 
+def detached(value: Row) -> Row:
+    """A constant to a gradient."""
+    return primitive("detach", value, value)
+
+
 def gaps(x: Row, temperature: Number) -> Row:
     """`(x - max(x)) / temperature`, for a function that no shift of `x` changes."""
-    return tempered(x - primitive("detach", x, peak(x)), temperature)
+    return tempered(x - detached(peak(x)), temperature)
 
 
 def quick_log(values: Row) -> Row:
@@ -155,12 +160,22 @@ def everywhere(like: Row) -> Row:
     return primitive("constant", like, is_row=True, data=True)
 
 
+def columns(like: Row) -> Row:
+    """Each element's place in its row."""
+    return primitive("column", like)
+
+
 def is_column(index: Number) -> Row:
     return primitive("is_column", index, index.index)
 
 
 def is_inside(index: Number) -> Number:
     return primitive("is_inside", index, index.index)
+
+
+def is_within(value: Number, low: float, high: float, whole: bool = False) -> Number:
+    """A value on the host is refused if it is not, or if it should be `whole` and is a float."""
+    return primitive("is_within", value, value, low, high, whole)
 
 
 def is_ignored(label: Number, ignored: Number) -> Number:
@@ -181,6 +196,11 @@ def lookup(labels: Row, classes: Number) -> Row:
 def is_kept(like: Row) -> Row:
     """Whether dropout keeps each element."""
     return primitive("is_kept", like)
+
+
+def perturbed(logits: Row) -> Row:
+    """With Gumbel noise from the job's seed, but for a row at temperature 0."""
+    return primitive("perturbed", logits, logits)
 
 
 def keep_scale(like: Row) -> Number:

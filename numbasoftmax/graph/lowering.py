@@ -304,6 +304,8 @@ def _spelled(op: str, *args: Node) -> Node | None:
             return first
         case "not_negative":
             return where(first <= 0, 0, first)
+        case "is_within":
+            return (first >= args[1]) & (first <= args[2])
         case "capped":
             return where(equal(first, -math.inf), first, last * node("tanh", first * (1 / last)))
         case "root":

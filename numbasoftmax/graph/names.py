@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 # The options of a job, and what else a kernel's argument or cursor has.
 _RESERVED = re.compile(
-    r"(out|result)\d*|mask|mask_index|bias|lengths|causal|offsets|temperature|seed|table|index|count|kept"
+    r"(out|result)\d*|mask|mask_index|bias|lengths|causal|offsets|temperature|seed|counter|table|index|count|kept"
     r"|key|offset|threshold|scale|ignore_index|rows?|columns?|(row_)?sizes|phases?|steps|parts"
     r"|teams|totals|tallies|longest|pieces|lag|scratch|zeroed|borders|sets|heads|stretch|sequences|job|across|(first|second)_source|origin|inside|live"
 )

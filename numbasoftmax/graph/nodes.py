@@ -12,10 +12,11 @@ import numpy as np
 # What gives one number a row from a whole row, and what has one for each element by itself.
 REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
-_ELEMENTS |= {"lookup"}
+_ELEMENTS |= {"lookup", "column"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
-_TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside"}
+_TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within"}
+WIDEST = 2**24  # columns, up to which float32 counts exactly
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Node"]:
@@ -73,11 +74,27 @@ class Graph:
         return next((each.args[0] for each in self.find("temperature")), None)
 
     @functools.cached_property
+    def selects(self) -> bool:
+        """Whether a last bit could change which tokens it takes, so no batch may change one."""
+        return bool(self.find("halfway", "perturbed"))
+
+    @functools.cached_property
     def reads(self) -> tuple[str, ...]:
         """The row values that it needs as such, and not only as the temperature."""
         found = ordered(self.results.values(), lambda each: each.op == "temperature")
         names = {each.data for each in found if each.op in ("value", "integer")}
         return tuple(name for name in self.values if name in names)
+
+    @functools.cached_property
+    def counts(self) -> bool:
+        """Whether it counts columns in floats, which limits a row to `WIDEST`."""
+        return bool(self.find("halfway", "column"))
+
+    @functools.cached_property
+    def bounds(self) -> dict[str, tuple[Any, ...]]:
+        """The least and the most that some row values may be, and whether they are integers."""
+        tests = (each.args for each in self.find("is_within"))
+        return {value.data: tuple(each.data for each in limits) for value, *limits in tests}
 
     @functools.cached_property
     def positions(self) -> tuple[int, ...]:

@@ -52,6 +52,10 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
         return min(known, key=lambda arg: arg.sure) if same else None
     if op in ("tempered", "chain_rule"):
         return first if first and first.value in (0, -math.inf) else None
+    if op == "perturbed":
+        return first if first and first.value == -math.inf else None
+    if first == Known(-math.inf) and op == "greater":
+        return Known(False)
     if op == "zero_rows":
         return last if last and last.value == 0 else None
     if op == "weighted" and first and first.value == 0:

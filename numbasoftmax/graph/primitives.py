@@ -1,7 +1,7 @@
 """Each operation on single elements: its NumPy function, its source and its derivatives.
 
 To add one, such as `np.sin`, give it a line here, and give each device a function of that name:
-in `gpu/instructions.py` with its twin, and in `cpu/elementary.py`.
+`docs/contributing.md` has the steps.
 """
 
 from collections.abc import Callable
@@ -53,6 +53,15 @@ def _weighted(weight: Any, value: Any) -> Any:
 
 def _capped(x: Any, cap: Any) -> Any:
     return np.where(x == -np.inf, x, cap * np.tanh(x / cap))
+
+
+def halfway(a: Any, b: Any) -> Any:
+    """The float that has as many floats between it and `a` as between it and `b`."""
+    a, b = np.broadcast_arrays(a, b)
+    whole = f"int{8 * a.itemsize}"
+    u, v = (np.where(np.signbit(x), -1, 1).astype(whole) * np.abs(x).view(whole) for x in (a, b))
+    rank = np.asarray((u >> 1) + (v >> 1) + (u & v & 1))
+    return np.copysign(np.asarray(np.abs(rank)).view(a.dtype), rank.astype(a.dtype))
 
 
 def capped_slope(capped: Node, cap: Node) -> Node:
@@ -109,6 +118,9 @@ PRIMITIVES = {
     "not_negative": Primitive(lambda a: np.maximum(a, 0), partials=lambda y, a: (1,)),
     "capped": Primitive(_capped, partials=lambda y, a, cap: (capped_slope(y, cap),)),
     "final": Primitive(np.positive, "{}"),  # a guess, once its loop has ended
+    "halfway": Primitive(halfway, "halfway({}, {})"),
+    "as_stored": Primitive(np.positive),  # rounded towards 0, to the type of the input it names
+    "is_within": Primitive(lambda a, low, high, _: (a >= low) & (a <= high)),
     "is_ignored": Primitive(np.equal, "{} == {}", COMPARE),
     "quick_log": Primitive(np.log, "quick_log({})", CALL, lambda y, a: (1 / a,), costly=True),
     "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own peak to the row's

@@ -18,7 +18,8 @@ def _logits(
         refuse("the softmax family takes a row, and this is one number", "it on a row")
     for name, given in others.items():
         if given is not None and given is not False:
-            refuse(f"{name}= has no meaning inside a formula", "it in the formula's own call")
+            outside = "it in the formula's own call" if name in ("out", "dtype") else "mask="
+            refuse(f"{name}= has no meaning inside a formula", outside)
     logits = tempered(x, temperature)
     if bias is not None:
         logits = logits + bias

@@ -1,7 +1,7 @@
 """Apply a graph to arrays: check its row values and options, and run it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..layout import Shape, resolve_axes
 from . import arguments
 from .arguments import Input, layout_of
 from .call import DEFAULTS, run
-from .describe import Request, common_shape
+from .describe import ArgumentTypeError, Request, common_shape
 from .masks import add_masks, add_offsets, valid_causal
 
 
@@ -34,6 +34,7 @@ def apply(
     out: Any = None,
     scalars: Scalars = DEFAULTS,
     dropout: Scalars | None = None,
+    runner: Callable[..., list[Array]] = run,
     **fields: Any,
 ) -> list[Array]:
     """The graph's results. The `fields` are those of `Request`.
@@ -49,9 +50,9 @@ def apply(
         starts = add_offsets(inputs, shape_of(graph, inputs), offsets)
     if divisor := graph.temperature:
         temperature = divisor.data if divisor.is_constant else values[divisor.data]
-        if type(temperature) is not float or temperature != 1:
+        if type(temperature) is not float or temperature != 1 or graph.selects:
             scalars = Scalars(_add_temperature(inputs, temperature), *scalars[1:])
-            scaled = scalars.temperature != 1 or "temperature" in inputs
+            scaled = scalars.temperature != 1 or "temperature" in inputs or graph.selects
     numbers = {}
     for name in graph.reads:
         number = _add_value(graph, inputs, name, values[name])
@@ -74,7 +75,7 @@ def apply(
         numbers=tuple(numbers),
         **fields,
     )
-    return run(request, inputs, scalars, out, list(numbers.values()))
+    return runner(request, inputs, scalars, out, list(numbers.values()))
 
 
 def shape_of(graph: Graph, inputs: dict[str, Input]) -> Shape:
@@ -104,6 +105,8 @@ def _add_temperature(inputs: dict[str, Input], temperature: Any) -> float:
 def _add_value(graph: Graph, inputs: dict[str, Input], name: str, value: Any) -> float | None:
     """A number comes back as it is. An array joins `inputs`."""
     public = graph.public.get(name, name)
+    if name in graph.bounds:
+        _check_bounds(public, value, *graph.bounds[name])
     if name in graph.indices:
         if type(value) is int:
             return arguments.whole(public, value, -(2**63), 2**63)
@@ -116,6 +119,20 @@ def _add_value(graph: Graph, inputs: dict[str, Input], name: str, value: Any) ->
             raise TypeError(f"{public} is {dtype}, but must be a number or an array of numbers")
     inputs[name] = arguments.beside(next(iter(inputs.values())), taken)
     return None
+
+
+def _check_bounds(name: str, value: Any, low: float, high: float, whole: bool) -> None:
+    """Those on the host. On a GPU, a value outside them spoils its row."""
+    if (type(value) is int or (type(value) is float and not whole)) and low <= value <= high:
+        return
+    taken = arguments.take(name, value)
+    layout = layout_of(taken[1])
+    if whole and layout.dtype not in INTEGERS and 0 not in layout.shape:
+        raise ArgumentTypeError(f"{name} is {layout.dtype}, but must be an integer")
+    if layout.device == HOST and layout.dtype in FLOATS + INTEGERS:
+        known = arguments.on_host(taken)
+        if (outside := ~((known >= low) & (known <= high))).any():
+            raise ValueError(f"{name} is {known[outside][0]}, but must lie in [{low:g}, {high:g}]")
 
 
 def _check_indices(

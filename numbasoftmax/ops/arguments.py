@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import operator
+import secrets
 from typing import Any
 
 import numpy as np
@@ -156,6 +157,25 @@ def valid_temperature(value: float, biased: bool = False) -> float:
     if biased and value == 0:
         raise ValueError("temperature is 0, but must be above 0 beside a bias")
     return abs(value)  # -0.0 would flip the sign of 1 / temperature
+
+
+def filters(top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
+    """All three by name, so that one kernel serves any values; or none, if all are plainly off."""
+    numbers = type(top_k) is int and is_plain_number(top_p) and is_plain_number(min_p)
+    if numbers and top_k in (0, -1) and top_p == 1 and min_p == 0:
+        return {}
+    top_k = min(top_k, 2**62) if type(top_k) is int else top_k
+    return {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+
+
+def fresh_seed(x: Input) -> int:
+    layout = layout_of(x[1])
+    if layout.device != HOST and memory.capturing(x[0], layout):
+        raise RuntimeError(
+            "seed is None during CUDA graph capture, so every replay would repeat one draw: pass a "
+            "seed (an int64 array on the GPU can change between replays), or use numbasoftmax.torch"
+        )
+    return secrets.randbits(64)
 
 
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:

@@ -8,15 +8,16 @@ import numpy as np
 
 from .. import layout as geometry
 from ..arrays import HOST, Layout
-from ..graph.nodes import Graph
+from ..graph.nodes import WIDEST, Graph
 from ..graph.rounds import Operation, schedule
 from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
 from ..layout import Shape
 from . import invariance
 
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
-_OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "table"), OPTION)
+_OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "counter", "table"), OPTION)
 _OPTIONS |= dict.fromkeys(("lengths", "temperature"), VALUE)
+FIRST_WORD, STREAM_WORDS = 2**33, 2**34  # a sampler's words start where few dropout masks reach
 _HAND_WRITTEN = {"x": INPUT, "dy": INPUT, "out": OUTPUT}  # its other operands are one a row
 
 
@@ -51,7 +52,7 @@ class Description(NamedTuple):
 
 
 class ArgumentTypeError(TypeError, ValueError):
-    """A wrong type for `out`: NumPy raises the one for this, and SciPy the other."""
+    """A wrong type for `out` or a count: NumPy raises the one for this, and SciPy the other."""
 
 
 def describe(
@@ -74,6 +75,8 @@ def describe(
         name: work.output(name, padded[place], *request.like[place] if request.like else ())
         for place, name in enumerate(written)
     }
+    if graph and graph.counts and (width := prod(work.shape[a] for a in work.axes)) > WIDEST:
+        raise ValueError(f"a row has {width} tokens, but may have up to {WIDEST} to choose from")
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
@@ -84,7 +87,10 @@ def describe(
     if request.causal:
         starts.append(_first_causal_length(request.causal, shape, axes))
         strides["causal"] = (0,) * (len(shape) - 2) + (1, 0)
-    if request.random:
+    if operation and operation.uses("perturbed"):
+        starts.append(FIRST_WORD)
+        strides["index"] = work.streams(inputs.get("seed"))
+    elif request.random:
         starts.append(0)
         dense = geometry.dense_strides(work.varying)
         strides["index"] = geometry.broadcast(work.varying, dense, shape) or ()
@@ -110,6 +116,7 @@ def describe(
         Operand(name, dtypes.get(name, POSITION), across, along, roles.get(name, OPTION))
         for name, across, along in zip(strides, batch_strides, row_strides, strict=True)
     )
+    on_last_axis = work.axes == (len(shape) - 1,) and not work.sequenced
     job = Job(
         operation or str(request.operation),
         sizes,
@@ -123,7 +130,7 @@ def describe(
         sequences=work.sequences,
         teams=request.teams,
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
-        invariant=invariance.enabled and work.axes == (len(shape) - 1,) and not work.sequenced,
+        invariant=on_last_axis and (invariance.enabled or bool(graph and graph.selects)),
     )
     return Description(job, outputs, tuple(starts), shape)
 
@@ -207,6 +214,14 @@ class _Work:
     def only(self, axes: Sequence[int]) -> Shape:
         return tuple(n if a in axes else 1 for a, n in enumerate(self.shape))
 
+    def streams(self, seed: Layout | None) -> Shape:
+        """The strides of a sampler's random words. Rows that share a seed each have a stream."""
+        own = () if seed is None else seed.shape + (1,) * (seed.shape == self.dropped)
+        sizes = ((1,) * len(self.shape) + own)[len(own) :]
+        sharing = self.only([a for a, size in enumerate(sizes[:-1]) if size == 1])
+        steps = geometry.broadcast(sharing, geometry.dense_strides(sharing), self.shape) or ()
+        return (*(step * STREAM_WORDS for step in steps[:-1]), 1)
+
     def output(
         self, name: str, out: Layout | None, dtype: str | None = None, own: Shape | None = None
     ) -> Layout:
@@ -241,7 +256,9 @@ class _Work:
         request, role, rank = self.request, self.roles[name], len(self.shape)
         if name in request.along:
             return tuple(array.strides[0] * (a in self.axes) for a in range(rank))
-        if name in ("offsets", "seed", "table"):
+        if name in ("seed", "counter") and prod(array.shape) != 1:
+            role = VALUE
+        elif name in ("offsets", "seed", "counter", "table"):
             return (array.strides * (name == "offsets") + (0,) * rank)[:rank]
         if role == TALLY:
             return tuple(int(a in self.axes) for a in range(rank))

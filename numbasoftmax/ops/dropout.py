@@ -1,12 +1,10 @@
 """Dropout, alone and fused into softmax."""
 
-import secrets
 from math import prod
 from typing import Any
 
 from ..arrays import HOST, Array, kind_of
 from ..formulas import dropout as formulas
-from ..gpu.runtime import memory
 from ..job import Scalars
 from . import arguments
 from .arguments import Input, floats, layout_of
@@ -152,7 +150,7 @@ def _numbers(
     else:
         threshold, scale = 0, 1.0 if upscale else 1 - p
     if seed is None:
-        seed = _fresh_seed(inputs["x"]) if draws else 0
+        seed = arguments.fresh_seed(inputs["x"]) if draws else 0
     elif kind_of(seed) and (stored := _stored_seed(seed)):
         inputs |= {"seed": stored} if draws else {}
         seed = 0
@@ -170,13 +168,3 @@ def _stored_seed(seed: Array) -> Input | None:
             f"seed is {layout.dtype} of shape {layout.shape}, but must be an integer or one int64"
         )
     return taken
-
-
-def _fresh_seed(x: Input) -> int:
-    layout = layout_of(x[1])
-    if layout.device != HOST and memory.capturing(x[0], layout):
-        raise RuntimeError(
-            "seed is None during CUDA graph capture, so every replay would repeat one mask: pass a "
-            "seed (an int64 array on the GPU can change between replays), or use numbasoftmax.torch"
-        )
-    return secrets.randbits(64)

@@ -107,10 +107,14 @@ def log_probs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    top_k: int | Array = 0,
+    top_p: float | Array = 1.0,
+    min_p: float | Array = 0.0,
 ) -> Any:
     """`log_softmax(logits)[id]` for each row, with no row written. An ignored id gives 0.
 
-    With `return_entropy` it gives `(log_probs, entropy)`, from one read.
+    With `return_entropy` it gives `(log_probs, entropy)`, from one read. The filters are those of
+    `sample`.
 
     >>> log_probs([[0.0, 0.0], [5.0, 1.0]], [1, -100]).round(4)
     array([-0.6931,  0.    ])
@@ -126,6 +130,7 @@ def log_probs(
         ignore_index=ignore_index,
         axis=axis,
         mask=mask,
+        **arguments.filters(top_k, top_p, min_p),
     )
 
 

@@ -8,12 +8,15 @@ from ..formulas import logits
 from ..formulas import softmax as formulas
 from ..graph import softmaxes as traced
 from ..graph.builtin import Builtin
-from ..graph.tracing import Value
+from ..graph.tracing import Value, refuse
 from .apply import apply
-from .arguments import Axis, Input, beside, floats, is_plain_number, layout_of, result_type
+from .arguments import Axis, Input, beside, filters, floats, is_plain_number, layout_of, result_type
 from .call import run_plain
 from .describe import Request, common_type
 from .formula import Formula
+
+# The filters' defaults. A plain call knows them by identity, which is the quickest test.
+_K, _P, _M, _OFF = 0, 1.0, 0.0, dict[str, Any]()
 
 
 def softmax(
@@ -27,22 +30,35 @@ def softmax(
     causal: bool | str = False,
     dtype: Any = None,
     out: Array | None = None,
+    top_k: int | Array = _K,
+    top_p: float | Array = _P,
+    min_p: float | Array = _M,
 ) -> Array:
     """`exp(z) / sum(exp(z))` along `axis`, where `z = x / temperature + bias`.
 
     `mask` (True takes part), `lengths` (how many leading entries do) and `causal` intersect. A
-    masked entry gives 0. `dtype` sets the type of the result, and `out` may be `x` itself.
+    masked entry gives 0. `dtype` sets the type of the result, and `out` may be `x` itself. With
+    `top_k`, `top_p` or `min_p`, it is the distribution that `sample` draws from.
 
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
+    chosen = _OFF if top_k is _K and top_p is _P and min_p is _M else filters(top_k, top_p, min_p)
     plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    if plain and type(axis) is int and type(temperature) is float and temperature == 1:
+    if (
+        plain
+        and not chosen
+        and type(axis) is int
+        and type(temperature) is float
+        and temperature == 1
+    ):
         return run_plain(_plain(formulas.softmax, axis), x, out)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
     if type(x) is Value:
-        return traced.softmax(x, axis, temperature=temperature, out=out, **options)
-    return rows(formulas.softmax, {"x": floats("x", x)}, axis, temperature, out=out, **options)
+        return traced.softmax(x, axis, temperature=temperature, out=out, **options, **chosen)
+    return rows(
+        formulas.softmax, {"x": floats("x", x)}, axis, temperature, chosen, out=out, **options
+    )
 
 
 def log_softmax(
@@ -56,6 +72,9 @@ def log_softmax(
     causal: bool | str = False,
     dtype: Any = None,
     out: Array | None = None,
+    top_k: int | Array = _K,
+    top_p: float | Array = _P,
+    min_p: float | Array = _M,
 ) -> Array:
     """`z - log(sum(exp(z)))`, with the options of `softmax`. A masked entry gives -inf.
 
@@ -64,13 +83,22 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
+    chosen = _OFF if top_k is _K and top_p is _P and min_p is _M else filters(top_k, top_p, min_p)
     plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    if plain and type(axis) is int and type(temperature) is float and temperature == 1:
+    if (
+        plain
+        and not chosen
+        and type(axis) is int
+        and type(temperature) is float
+        and temperature == 1
+    ):
         return run_plain(_plain(formulas.log_softmax, axis), x, out)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
     if type(x) is Value:
-        return traced.log_softmax(x, axis, temperature=temperature, out=out, **options)
-    return rows(formulas.log_softmax, {"x": floats("x", x)}, axis, temperature, out=out, **options)
+        return traced.log_softmax(x, axis, temperature=temperature, out=out, **options, **chosen)
+    return rows(
+        formulas.log_softmax, {"x": floats("x", x)}, axis, temperature, chosen, out=out, **options
+    )
 
 
 def softmax_backward(
@@ -143,6 +171,8 @@ def logsumexp(
     array(-1.)
     """
     traces, plain = type(x) is Value or type(b) is Value, b is None and not return_sign
+    if traces and dtype is not None:
+        refuse("dtype= has no meaning inside a formula", "it in the formula's own call")
     if traces and plain:
         return traced.logsumexp(x, axis, mask)
     formula = SIGNED if return_sign else WEIGHTED
@@ -160,11 +190,18 @@ def logsumexp(
 
 
 def rows(
-    formula: Builtin, inputs: dict[str, Input], axis: Any, temperature: Any, **options: Any
+    formula: Builtin,
+    inputs: dict[str, Input],
+    axis: Any,
+    temperature: Any,
+    chosen: dict[str, Any] = _OFF,
+    **options: Any,
 ) -> Array:
-    """Any formula with a temperature, and perhaps a bias, that gives one row."""
-    graph = formula.graph() if options.get("bias") is None else formula.graph("bias")
-    return apply(graph, inputs, {"temperature": temperature}, axis, **options)[0]
+    """Any formula with a temperature, and perhaps a bias and filters, that gives one row."""
+    graph = (
+        formula.graph(*chosen) if options.get("bias") is None else formula.graph("bias", *chosen)
+    )
+    return apply(graph, inputs, {"temperature": temperature, **chosen}, axis, **options)[0]
 
 
 @functools.lru_cache(maxsize=64)

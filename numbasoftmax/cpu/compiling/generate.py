@@ -14,12 +14,12 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "epsilon exp exp_gap expm1 floored log log1p log_total "
-    "power reciprocal tanh weighted",
-    "numbasoftmax.cpu.formats": "load load_integers lookup store",
-    "numbasoftmax.cpu.hooks": "chain_rule exp_tempered is_column is_inside load_logits peak_of "
-    "position recall remember sum_of tempered",
-    "numbasoftmax.cpu.philox": "is_kept",
+    "numbasoftmax.cpu.elementary": "epsilon exp exp_gap expm1 floored halfway log log1p "
+    "log_total power reciprocal tanh weighted",
+    "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
+    "numbasoftmax.cpu.hooks": "chain_rule columns exp_tempered is_column is_inside load_logits "
+    "peak_of position recall remember sum_of tempered",
+    "numbasoftmax.cpu.philox": "is_kept perturbed",
 }
 _SPELLINGS = {
     "logits": "load_logits(at, row)",
@@ -34,6 +34,9 @@ _SPELLINGS = {
     "epsilon": "epsilon(at.job.zero)",
     "quick_log": "log({})",
     "is_kept": "is_kept(at, row.words)",
+    "perturbed": "perturbed(at, row, {})",
+    "column": "columns(at, row)",
+    "as_stored": "as_stored(at.NAME, {})",
     "keep_scale": "full_like(at.job.zero, at.job.scale)",
     "tempered": "tempered(at, row, {})",
     "chain_rule": "chain_rule(at, row, {})",
@@ -147,6 +150,8 @@ class _Generator:
             now = operation.rounds[turn]
             lines.append(f"peaks, sums = {len(now.peaks)}, {len(now.sums)}")
             lines += [f"earlier = {names[turn - 1]}"] * (turn > 0)
+            bases = ordered(self.bases[turn], _is_leaf)
+            lines += ["perturbs = True"] * any(each.op == "perturbed" for each in bases)
         if turn == len(names) - 1:
             summed = ordered(each for terms in self.terms for each in terms)
             out = self.outputs.get("out")

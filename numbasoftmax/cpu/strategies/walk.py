@@ -65,7 +65,8 @@ def walk(
     row = describe(at, statistics, first_word(at, words), begins)
     if job.long and job.limited:
         stop = larger(smaller(stop, first(row.limit)), start)
-    if job.draws and (now == RESULT or (now == TERMS and job.drops_terms)):
+    noisy = job.perturbs >> tile.turn & 1 != 0 if now == PEAKS else job.drops_terms
+    if job.draws and (now == RESULT or noisy):
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)

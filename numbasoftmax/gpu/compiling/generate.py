@@ -12,13 +12,14 @@ from ...graph.source import Body, Writer, as_class, as_tuple, class_names, execu
 _VOCABULARY = {
     "numbasoftmax.gpu.hooks": "blanked floored live_places live_sum "
     "load_logits load_masked log_total zero_rows",
-    "numbasoftmax.gpu.instructions": "absolute arange constant exp expm1 join log log1p maximum "
-    "power quick_log quotient reciprocal scalar sqrt tanh tile_max tile_sum weighted where",
-    "numbasoftmax.gpu.philox": "is_kept",
+    "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 halfway join "
+    "log log1p maximum power quick_log quotient reciprocal scalar sqrt tanh tile_max "
+    "tile_sum weighted where",
+    "numbasoftmax.gpu.philox": "is_kept perturbed",
     "numbasoftmax.gpu.settings": "EPSILON FLOAT LOWEST",
     "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
-    "numbasoftmax.gpu.tile": "is_column is_inside load less_at_column load_value lookup pick "
-    "present row_value set_row_value store whole",
+    "numbasoftmax.gpu.tile": "columns is_column is_inside load less_at_column load_value lookup "
+    "pick present row_value set_row_value store whole",
 }
 _SPELLINGS = {
     "logits": "load_logits(work, span)",
@@ -32,10 +33,14 @@ _SPELLINGS = {
     "lookup": "lookup(work.table, load(work, work.NAME, span, -1), {})",
     "epsilon": "constant(EPSILON, FLOAT)",
     "is_kept": "is_kept(work, span)",
+    "perturbed": "perturbed(work, span, {})",
+    "column": "columns(span)",
+    "as_stored": "as_stored({}, work.NAME)",
     "keep_scale": "work.scale",
     "chain_rule": "chain_rule({}, ROW)",
     "zero_rows": "zero_rows({}, {})",
 }
+_FREE = ("input", "is_column", "column")  # never worth holding as something computed
 
 
 class Variant(NamedTuple):
@@ -81,7 +86,7 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
                 wanted = wanted + _row_values(each for later in roots[1:] for each in later)
             for each in ordered(wanted, lambda v: v in born or is_summary(v) or is_hook(v)):
                 loaded = each.op in ("input", "logits") and each.data not in variant.broadcast
-                derived = computed and not each.per_row and each.op not in ("input", "is_column")
+                derived = computed and not each.per_row and each.op not in _FREE
                 if each in born:
                     last[each] = phase
                 elif loaded or derived or each.op in ("own_peak", "value", "integer"):

@@ -122,7 +122,7 @@ class Placed:
             return moves and fits and operand.batch[-1] == 1
 
         by_row = not isinstance(job.operation, str) and job.operation.uses(
-            "is_inside", "is_column", "zero_rows", "lookup"
+            "is_inside", "is_column", "column", "zero_rows", "lookup"
         )
         return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
 
