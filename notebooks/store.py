@@ -74,7 +74,8 @@ def main() -> int:
     options = parser.parse_args()
     paths = options.notebooks or sorted(Path(__file__).parent.glob("*.ipynb"))
     with tempfile.TemporaryDirectory() as data:  # your own tunings are neither used nor changed
-        variables = os.environ | {"NUMBASOFTMAX_DATA_DIR": data, "NUMBASOFTMAX_QUIET": "1"}
+        quiet = {"NUMBASOFTMAX_QUIET": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        variables = os.environ | quiet | {"NUMBASOFTMAX_DATA_DIR": data}
         return not asyncio.run(store(paths, options.out, variables))
 
 

@@ -37,7 +37,7 @@ def bench(options: argparse.Namespace) -> int:
     named = options.suite or []
     if options.key is not None and not options.logits:
         raise ValueError("--key picks an array of a file of logits, but no file is named")
-    chosen = [suites.logits(options.logits, options.key)] if options.logits else []
+    chosen = [suites.of_file(options.logits, options.key)] if options.logits else []
     chosen += [suite for name, suite in suites.SUITES.items() if name in named or "all" in named]
     chosen = chosen or [suite for suite in suites.SUITES.values() if suite.default]
     device = open_device(options.device)

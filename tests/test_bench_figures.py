@@ -13,7 +13,7 @@ from numbasoftmax.lab.bench.contest import blank
 from numbasoftmax.lab.results import COPY, OURS, Store
 
 SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
-WEIGHED = ("fused", "training")
+WEIGHED = ("fused", "training", "logits", "torch")
 
 
 def made_up(kind, hardware, *names):
@@ -44,6 +44,10 @@ def test_the_command_draws_every_figure_and_titles_state_the_data(tmp_path):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert "80% of the copy limit from 8 to 1,048,576 columns" in index
     assert "Dropout runs at 80% of the copy limit, 2.00 times as fast as PyTorch" in index
+    assert "The functions of logits run at 80% of the copy limit, 2.00 times as fast" in index
+    assert "µs, 2.00 times as fast as PyTorch](sampling.png)" in index
+    assert "The fused head takes 0.50 times as long as PyTorch, in 100% of its memory" in index
+    assert "A tiny softmax takes 0.50 times as long as a bare autograd.Function" in index
     assert "ahead in 0 of 208 random cases" in index
     assert "[A card](a-card.md)" in index
     assert "| 0.80    | 2.00 " in (tmp_path / "a-chip.md").read_text(encoding="utf-8")
@@ -98,6 +102,16 @@ def test_the_report_shows_scaling_memory_and_who_has_no_time():
     assert "Peak memory" in report
     scaling = report.split("| Scaling")[1].split("\n\n")[0].splitlines()[2:]
     assert [round(float(line.split("|")[2])) for line in scaling[1:]] == [10, 10, 10]
+
+
+def test_the_report_shows_what_batch_invariance_costs():
+    rows = [
+        replace(row, nanoseconds=round(row.nanoseconds * 1.1)) if "invariant" in row.case else row
+        for row in made_up("gpu", "A card", "logits")
+    ]
+    lines = tables.report(rows).split("| Batch-invariant mode")[1].splitlines()[2:]
+    assert {line.split("|")[2].strip() for line in lines} == {"1.10"}
+    assert {row.contender for row in rows if "invariant" in row.case} == {OURS, COPY}
 
 
 def test_a_folder_with_no_results_gets_the_recorded_ones(tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_the_expected_values_are_the_formulas_reference():
 
 def test_a_file_of_logits_gets_its_entropy(tmp_path):
     np.save(path := tmp_path / "real.npy", np.random.default_rng(0).normal(size=(4, 9)).astype("f"))
-    (case,) = [case for case in suites.logits(path).cases("gpu") if case.problem]
+    (case,) = [case for case in suites.of_file(path).cases("gpu") if case.problem]
     assert case.name == "entropy float32 4x9 real"
     assert (make_inputs(case, CPU).x == np.load(path)).all()
     assert outcomes(case, CPU, LIBRARY) == {OURS: "ok"}

@@ -27,6 +27,8 @@ def assert_clean(path, notebook):
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning is slow beside other tests
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so the language model is the small one
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(path, 4)
     rarely_collect = "--IPKernelApp.exec_lines=import gc; gc.set_threshold(50_000, 20, 100)"

@@ -20,8 +20,10 @@ _HOMES = {
     "has_gpu": "variant",
     "inspect": "inspecting",
     "kernel": "kernels",
+    "language_model": "language",
     "library": "library",
     "list_tunings": "tuning",
+    "race": "racing",
     "run": "running",
     "source": "forking",
     "sweep": "sweeping",
@@ -39,8 +41,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name] not in ("variant", "kernels", "library") and not all(map(find_spec, _EXTRA)):
         raise ImportError(f"lab.{name} needs the lab extra: pip install 'numbasoftmax[lab]'")
-    if name == "train" and not find_spec("torch"):
-        raise ImportError("lab.train needs the torch extra: pip install 'numbasoftmax[torch]'")
+    if name in ("train", "language_model") and not find_spec("torch"):
+        raise ImportError(f"lab.{name} needs the torch extra: pip install 'numbasoftmax[torch]'")
     return getattr(import_module(f"{__name__}.workbench.{_HOMES[name]}"), name)
 
 

@@ -7,9 +7,11 @@ from .workbench.forking import source as source
 from .workbench.inspecting import diff as diff
 from .workbench.inspecting import inspect as inspect
 from .workbench.kernels import kernel as kernel
+from .workbench.language import language_model as language_model
 from .workbench.library import library as library
 from .workbench.lookup import variants as variants
 from .workbench.nsight import traffic as traffic
+from .workbench.racing import race as race
 from .workbench.running import run as run
 from .workbench.sweeping import sweep as sweep
 from .workbench.training import train as train

@@ -1,6 +1,7 @@
 """A piece of work to time, and its inputs on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -23,6 +24,8 @@ LONGEST = 1_000_000  # sequence, under the power law
 PERIOD = 61  # rows. Where a gradient sums over all of them they repeat, so float64 needs only these
 FORMULAS = ("formula", "formula_backward")
 
+Judge = Callable[..., str | None]  # says what is wrong with a result, as `Sample.fault` does
+
 
 @dataclass(frozen=True)
 class Case:
@@ -40,6 +43,7 @@ class Case:
     wall: bool = False  # on the clock, so that the Python call counts
     autograd: bool = False  # forward and backward, through PyTorch's autograd
     temporary: bool = False  # each call first copies the logits, as a model's last layer makes them
+    invariant: bool = False  # in batch-invariant mode, which no peer has
     logits: Path | None = field(default=None, repr=False)  # a file in place of random data
     key: str | None = field(default=None, repr=False)  # which of that file's arrays
     problem: Problem | None = field(default=None, repr=False)
@@ -56,18 +60,20 @@ class Case:
     @property
     def name(self) -> str:
         """Identifies the case among a machine's results."""
-        flags = ("causal", "out", "cached", "wall", "autograd", "temporary")
+        flags = ("causal", "out", "cached", "wall", "autograd", "temporary", "invariant")
         words = [self.operation, self.dtype, "x".join(map(str, self.shape))]
         words += [f"axis={self.axis}"] * (self.axis != -1 and not self.lengths)
         words += [f"lengths={self.lengths}"] * bool(self.lengths)
         words += [f"temperature={self.temperature:g}"] * (self.temperature != 1)
-        words += (
-            [f"{name}={value:g}" for name, value in self.problem.values] if self.problem else []
-        )
-        words += [flag for flag in flags if getattr(self, flag)]
+        words += self.words + [flag for flag in flags if getattr(self, flag)]
         if self.logits:
             words.append(one_line(self.logits.stem + (f":{self.key}" if self.key else "")))
         return " ".join(words).strip()
+
+    @property
+    def words(self) -> list[str]:
+        """Its other settings, as its name has them."""
+        return [f"{name}={value:g}" for name, value in self.problem.values] if self.problem else []
 
     @property
     def width(self) -> int:
@@ -111,12 +117,31 @@ class Case:
     def layout(self, operand: Operand) -> tuple[Shape, str]:
         return operand.shape(self.shape, self.axis), operand.dtype(self.dtype)
 
+    @contextmanager
+    def mode(self) -> Iterator[None]:
+        before = ns.set_batch_invariant(self.invariant)
+        try:
+            yield
+        finally:
+            ns.set_batch_invariant(before)
+
+
+@dataclass(frozen=True)
+class Task(Case):
+    """A case that makes its own operands and checks its own results. Its suite has contenders."""
+
+    def arrays(self, device: Device, seed: int) -> list[Any]:
+        raise NotImplementedError
+
+    def judge(self, inputs: "Inputs") -> Judge:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Inputs:
     """A case's arrays on a device. In a backward pass, `x` is the forward result.
 
-    A problem has `operands` instead, of which `x` is the first row, and its `out` is a tuple.
+    A problem or a task has `operands` instead: `x` is the first row, and `out` is a tuple.
     """
 
     case: Case
@@ -142,6 +167,9 @@ class Inputs:
 def make_inputs(case: Case, device: Device, number: int = 0) -> Inputs:
     """The case's `number`th set of buffers, the same in every run."""
     seed = crc32(case.name.encode()) + 2 * number
+    if isinstance(case, Task):
+        made = case.arrays(device, seed)
+        return Inputs(case, device, made[0], operands=tuple(made))
     if case.problem:
         made = [_operand(case, device, o, seed + 97 * k) for k, o in enumerate(case.operands)]
         return Inputs.of(case, device, made)

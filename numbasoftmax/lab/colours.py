@@ -2,7 +2,7 @@
 
 from zlib import crc32
 
-from numbasoftmax.lab.results import COPY, IN_PLACE, OURS
+from numbasoftmax.lab.results import BARE, COPY, IN_PLACE, OURS, PRODUCTS
 
 COLOURS = {
     OURS: "#0b5cad",
@@ -19,6 +19,10 @@ COLOURS = {
     "ONNX Runtime": "#1b9aa0",
     "JAX": "#a23b72",
     "SciPy": "#999999",
+    "TRL": "#117733",
+    "entmax": "#882255",
+    PRODUCTS: "#555555",
+    BARE: "#999999",
 }
 _SPARE = ("#332288", "#88ccee", "#44aa99", "#117733", "#999933", "#cc6677", "#882255", "#aa4499")
 

@@ -36,7 +36,7 @@ class Contender:
 
     def takes(self, case: Case, device: Device) -> bool:
         suited = case.family in self.operations and case.autograd == self.autograd
-        return suited and device.kind in self.devices
+        return suited and device.kind in self.devices and (self.strict or not case.invariant)
 
     def call(self, inputs: Inputs) -> Call:
         """`prepare`, or `Skip` if something that it needs is missing."""
@@ -55,6 +55,10 @@ DROPPING = ("dropout", "softmax_dropout")
 SEQUENCES = ("sequence_softmax",)
 LOSS = ("cross_entropy_with_grad",)
 TRAINED = (*FORWARD, "cross_entropy")
+
+
+def tensors(inputs: Inputs) -> list[Any]:
+    return [as_tensor(array) for array in inputs.operands]
 
 
 def gradient(function: Callable[[Any], Any], inputs: Inputs) -> Call:

@@ -1,8 +1,8 @@
 """Other libraries, each called in the fastest way that it offers. `PEERS` is the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from math import inf, prod
 from typing import Any
@@ -23,11 +23,14 @@ from numbasoftmax.lab.contenders import (
     Contender,
     Skip,
     gradient,
+    tensors,
 )
 from numbasoftmax.lab.devices import Call, as_tensor
 
 MOST_LOOPED = 4096  # sequences; a loop over millions would take most of a minute
 MOST_PADDED = 4  # times the elements
+
+_latest: dict[Hashable, Callable[..., Any]] = {}  # what `compiled` made last
 
 
 def _torch_function(case: Case) -> Callable[..., Any]:
@@ -66,7 +69,7 @@ def _torch_function(case: Case) -> Callable[..., Any]:
 
 def _bind(function: Callable[..., Any], inputs: Inputs) -> Call:
     if inputs.operands:
-        return partial(function, *map(as_tensor, inputs.operands))
+        return partial(function, *tensors(inputs))
     x = as_tensor(inputs.x)
     if inputs.labels is not None:
         labels = as_tensor(inputs.labels)
@@ -90,22 +93,26 @@ def _eager(inputs: Inputs) -> Call:
     return _bind(_torch_function(case), inputs)
 
 
-@lru_cache(maxsize=1)
-def _compile(case: Case, graph: Any) -> Callable[..., Any]:
-    """A formula's `graph` is part of the key, since a later cell may change what it computes."""
+def compiled(function: Callable[..., Any], key: Hashable) -> Callable[..., Any]:
+    """`torch.compile` of a function. Calls in a row with one key share it: a case's buffers do."""
     import torch
 
-    torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
-    options: dict[str, Any] = {
-        "compile_threads": 1,  # one kernel does not repay a pool of processes
-        "autotune_local_cache": False,  # a choice made on a busy GPU must not be kept
-    }
-    return torch.compile(_torch_function(case), fullgraph=True, dynamic=False, options=options)
+    if key not in _latest:
+        torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
+        options: dict[str, Any] = {
+            "compile_threads": 1,  # one kernel does not repay a pool of processes
+            "autotune_local_cache": False,  # a choice made on a busy GPU must not be kept
+        }
+        _latest.clear()
+        _latest[key] = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    return _latest[key]
 
 
 def _compiled(inputs: Inputs) -> Call:
+    """A formula's graph is part of the key, since a later cell may change what it computes."""
     case = inputs.case
-    return _bind(_compile(case, case.problem and case.problem.graph), inputs)
+    key = case, case.problem and case.problem.graph
+    return _bind(compiled(_torch_function(case), key), inputs)
 
 
 def _eager_formula(inputs: Inputs) -> Call:
@@ -115,7 +122,7 @@ def _eager_formula(inputs: Inputs) -> Call:
     problem = inputs.case.problem
     if not (problem and problem.function in (examples.rms_norm, examples.layer_norm)):
         return _eager(inputs)
-    dys, rows, values = problem.split([as_tensor(array) for array in inputs.operands])
+    dys, rows, values = problem.split(tensors(inputs))
     if [row.kind for row in problem.rows] != ["row", *["shared"] * (len(rows) - 1)]:
         return _eager(inputs)
     norm = getattr(torch.nn.functional, problem.function.__name__)

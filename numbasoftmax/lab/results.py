@@ -12,6 +12,7 @@ from numbasoftmax.lab.names import from_cell, to_cell
 
 FORMAT = 1
 OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
+PRODUCTS, BARE = "products alone", "bare autograd.Function"  # floors, as the copy is: not peers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ class Sample:
         if self.case.problem:
             self.blocks = _of_problem(self.case.problem, inputs)
             return
-        for index in (_sequences if self.case.lengths else _rows)(self.case):
+        for index in (_sequences if self.case.lengths else sampled_rows)(self.case):
             x = self.device.gather(inputs.x, index)
             dy = None if inputs.dy is None else self.device.gather(inputs.dy, index)
             rows = _row_numbers(self.case, index)
@@ -53,7 +53,7 @@ class Sample:
                 found = accuracy.mismatch(got, expected, scale=scale)
                 fault = str(found) if found else None
             else:
-                fault = _far_off(self.case, got.astype(np.float64), expected, scale)
+                fault = far_off(self.case, got.astype(np.float64), expected, scale)
             if fault:
                 return fault
         return None
@@ -72,7 +72,7 @@ def _of_problem(problem: Problem, inputs: Inputs) -> list[Block]:
         arrays = [inputs.device.gather(array, places(index, each.kind)) for array, each in pairs]
         return problem.expected(arrays, case.dtype, counts)
 
-    (index,) = _rows(case)
+    (index,) = sampled_rows(case)
     sampled = whole = expected(index)
     if case.periodic:
         counts = np.bincount(np.arange(prod(case.shape[:-1])) % PERIOD)[:, None]
@@ -92,7 +92,7 @@ def _thinned(places: Array, expected: Array, scale: Array | None) -> tuple[Array
     return places[:, chosen], expected[:, chosen], None if scale is None else scale[:, chosen]
 
 
-def _rows(case: Case) -> list[Array]:
+def sampled_rows(case: Case) -> list[Array]:
     """The flat places of the sampled rows."""
     inner = prod(case.shape[case.axis :][1:])
     elements = SAMPLE if not case.logits else FORMULA_SAMPLE if case.problem else REAL_SAMPLE
@@ -148,7 +148,7 @@ def _wrong_rate(kept: Array) -> str | None:
 
 
 @np.errstate(invalid="ignore")
-def _far_off(case: Case, got: Array, expected: Array, scale: Array | None) -> str | None:
+def far_off(case: Case, got: Array, expected: Array, scale: Array | None) -> str | None:
     size = np.abs(expected) if scale is None else np.fmax(np.abs(expected), scale)
     floor = 1.0 if case.operation in ("log_softmax", "logsumexp") else 0.0  # log(1 + tiny) is lost
     largest = np.max(size, axis=1, keepdims=True, initial=floor, where=np.isfinite(size))

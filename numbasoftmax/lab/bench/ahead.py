@@ -50,5 +50,5 @@ def _worker(work: Sequence[tuple[Case, Contender]], taken: Any, kind: str) -> No
             os._exit(0)  # the caches are written, and tearing the libraries down takes seconds
         case, contender = work[place]
         # A kernel that faults makes `active` raise, which leaves the rest to the other workers.
-        with device.active(), suppress(Exception):
+        with device.active(), case.mode(), suppress(Exception):
             contender.call(make_inputs(case, device))()

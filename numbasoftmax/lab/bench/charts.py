@@ -57,16 +57,21 @@ def bars(
     axes.tick_params(axis="y", length=0)
 
 
-def dots(cases: Sequence[Comparison]) -> Figure:
-    """A line a case, with a dot for each contender's share: for more cases than bars can hold."""
-    figure, (axes,) = canvas(2 + 0.21 * len(cases))
-    for name in contenders(cases):
-        shares, size = [case.share(name) for case in cases], 8 if name == OURS else 5.5
-        axes.plot(shares, range(len(cases)), "o", color=colour(name), label=name, markersize=size)
-    axes.set_yticks(range(len(cases)), [spelled(case.case.case) for case in cases], fontsize=8)
-    axes.set_ylim(len(cases), -1)
-    axes.grid(alpha=0.25)
-    limit(axes, "x")
+def dots(cases: Sequence[Comparison], *beside: Value) -> Figure:
+    """A line a case, with a dot for each contender's share: for more cases than bars can hold.
+
+    Each value `beside` gets a panel of its own.
+    """
+    figure, panels = canvas(2 + 0.21 * len(cases), 1 + len(beside), sharey=True)
+    lines = range(len(cases))
+    for axes, value in zip(panels, (Comparison.share, *beside), strict=True):
+        for name in contenders(cases):
+            values, size = [value(case, name) for case in cases], 8 if name == OURS else 5.5
+            axes.plot(values, lines, "o", color=colour(name), label=name, markersize=size)
+        axes.grid(alpha=0.25)
+    panels[0].set_yticks(lines, [spelled(case.case.case) for case in cases], fontsize=8)
+    panels[0].set_ylim(len(cases), -1)
+    limit(panels[0], "x")
     return figure
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from numbasoftmax.lab.colours import COLOURS
-from numbasoftmax.lab.results import COPY, IN_PLACE, OURS, Result, by_case
+from numbasoftmax.lab.results import BARE, COPY, IN_PLACE, OURS, PRODUCTS, Result, by_case
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Comparison:
 
     @property
     def best_peer(self) -> str:
-        peers = [name for name in self.timed if name not in (OURS, IN_PLACE)]
+        peers = [name for name in self.timed if name not in (OURS, IN_PLACE, PRODUCTS, BARE)]
         return min(peers, key=self.seconds, default="")
 
     def row(self, contender: str) -> Result | None:

@@ -8,7 +8,7 @@ from math import prod
 
 from tqdm import tqdm
 
-from numbasoftmax.lab.cases import Case, make_inputs
+from numbasoftmax.lab.cases import Case, Task, make_inputs
 from numbasoftmax.lab.contenders import Contender, Skip
 from numbasoftmax.lab.devices import Call, Device
 from numbasoftmax.lab.results import COPY, Result
@@ -22,7 +22,7 @@ def contest(
     """A result for each name among the contenders that take the case, and one for the copy."""
     count = 1 if case.cached else buffer_sets(device, case.least_bytes)
     sets = [make_inputs(case, device, number) for number in range(count)]
-    sample = Sample(sets[0])
+    judge = case.judge(sets[0]) if isinstance(case, Task) else Sample(sets[0]).fault
     entered = [contender for contender in contenders if contender.takes(case, device)]
     rows = [blank(case, device, contender.name) for contender in entered]
     ready: dict[int, Sequence[Call]] = {}
@@ -31,7 +31,7 @@ def contest(
             calls = [contender.call(inputs) for inputs in sets]
             if case.out:
                 sets[0].out[...] = float("nan")  # or the last contender's answer would pass
-            if fault := sample.fault(calls[0](), strict=contender.strict):
+            if fault := judge(calls[0](), strict=contender.strict):
                 rows[place] = replace(rows[place], status="wrong", note=fault)
                 continue
             if memory:

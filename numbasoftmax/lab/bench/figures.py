@@ -12,10 +12,13 @@ from typing import Any, BinaryIO
 from matplotlib.figure import Figure
 
 from numbasoftmax.lab.bench import charts, ladder
+from numbasoftmax.lab.bench.autograd import HEADS, SMALL
 from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.bench.lettering import make_legible
+from numbasoftmax.lab.bench.logits import NUMBERS, SPARSE
 from numbasoftmax.lab.colours import COLOURS, colour
-from numbasoftmax.lab.results import OURS, Result
+from numbasoftmax.lab.contenders import LOSS
+from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Result
 
 Cases = Sequence[Comparison]
 Drawing = tuple[Figure, str] | None  # with its finding; None when there is nothing to show
@@ -114,6 +117,73 @@ def formulas(cases: Cases) -> Drawing:
     return charts.dots(cases), _finding("A few lines of NumPy run", cases)
 
 
+def logits(cases: Cases) -> Drawing:
+    figure = charts.dots(cases, _mebibytes)
+    shares, memory = figure.axes
+    shares.set_xlabel("Share of the copy limit")
+    memory.set_xscale("symlog", linthresh=1)
+    memory.set(xlabel="Peak extra memory (MiB)", xlim=(-0.2, None))
+    memory.xaxis.set_major_formatter("{x:,.0f}")
+    return figure, _finding("The functions of logits run", cases)
+
+
+def sampling(cases: Cases) -> Drawing:
+    """Time against rows, with a panel for each set of filters."""
+    groups: dict[str, list[Comparison]] = {}
+    for case in cases:
+        groups.setdefault(" ".join(case.case.case.split()[4:]), []).append(case)
+    figure, panels = charts.canvas(4.4, len(groups), sharey=True)
+    for axes, (title, group) in zip(panels, groups.items(), strict=True):
+        charts.lines(axes, group, _rows, _microseconds)
+        rows, reads = [*map(_rows, group)], [_microseconds(case, COPY) for case in group]
+        axes.plot(rows, reads, "--", color=colour(COPY), linewidth=1, label="copy limit")
+        charts.logarithmic(axes, "y", 10)
+        axes.set(xlabel=f"Rows of {_width(group[0]):,}", xticks=rows)
+        axes.set_title(title if "=" in title else f"no filter {title}", fontsize=10)
+    panels[0].set_ylabel("Time of a call (µs)")
+    finding = f"A batch is sampled in {_span(map(_microseconds, cases), charts.number)} µs"
+    return figure, finding + _over_peers(cases)
+
+
+def head(cases: Cases) -> Drawing:
+    """Time against peak memory. The best place is at the bottom left."""
+    figure, panels = charts.canvas(4.4, len(cases))
+    for axes, case in zip(panels, cases, strict=True):
+        for name in case.timed:
+            time, style = 1e3 * case.seconds(name), {"color": colour(name), "label": name}
+            if name == PRODUCTS:
+                axes.axhline(time, linestyle="--", linewidth=1, **style)  # type: ignore[arg-type]
+            else:
+                axes.plot(_mebibytes(case, name), time, "o", markersize=9, **style)  # type: ignore[arg-type]
+        gradients = (case.case.least_bytes or 0) / 2 / 2**20
+        axes.axvline(gradients, color="black", linestyle=":", linewidth=1, label="gradients alone")
+        operation, _, shape, hidden = case.case.case.split()[:4]
+        axes.set_title(f"{operation}\n{charts.spelled(shape)}, {hidden}", fontsize=9)
+        axes.margins(0.12)
+        axes.set(xlabel="Peak memory (MiB)", xlim=(0, None), ylim=(0, None))
+        axes.grid(alpha=0.25)
+    panels[0].set_ylabel("Time of both passes (ms)")
+    peers = {case.best_peer for case in cases} - {""}
+    if not peers:
+        return figure, "The fused head, in time and memory"
+    times = _span((1 / case.speedup() for case in cases), charts.number)
+    memory = (_mebibytes(c, OURS) / (_mebibytes(c, c.best_peer) or nan) for c in cases)
+    finding = f"The fused head takes {times} times as long as {_best(cases)}"
+    return figure, finding + (
+        f", in {share} of its memory" if (share := _span(memory, _percent)) else ""
+    )
+
+
+def overhead(cases: Cases) -> Drawing:
+    figure, (axes,) = charts.canvas(charts.bars_height(cases))
+    charts.bars(axes, cases, _microseconds)
+    axes.set_xlabel("Time of both passes, on the clock (µs)")
+    finding = "Small calls through autograd"
+    if floors := _span((1 / case.speedup(BARE) for case in cases), charts.number):
+        finding = f"A tiny softmax takes {floors} times as long as a bare autograd.Function"
+    return figure, finding
+
+
 def throughput(cases: Cases) -> Drawing:
     """The CPU, where arithmetic counts too: into a buffer, and allocating the result."""
     groups = {
@@ -145,7 +215,7 @@ def training(cases: Cases) -> Drawing:
     figure, panels = charts.canvas(4.8, len(sweeps) + 1)
     findings = []
     for axes, ((operation, width), sweep) in zip(panels, sweeps.items(), strict=False):
-        charts.lines(axes, sweep, _rows, lambda case, name: 1e6 * case.seconds(name))
+        charts.lines(axes, sweep, _rows, _microseconds)
         charts.logarithmic(axes, "y", 10)
         axes.set(title=operation, xlabel=f"Rows of {width:,}", ylabel="Wall time (µs)")
         if isfinite(speedup := sweep[-1].speedup("PyTorch")):
@@ -183,10 +253,17 @@ def cliffs(cases: Cases) -> Drawing:
 
 def _finding(subject: str, cases: Cases) -> str:
     finding = f"{subject} at {_span((case.share() for case in cases), _percent)} of the copy limit"
-    if speedups := _span((case.speedup() for case in cases), charts.number):
-        peer, *others = {case.best_peer for case in cases} - {""}
-        finding += f", {speedups} times as fast as {'the best peer' if others else peer}"
-    return finding
+    return finding + _over_peers(cases)
+
+
+def _over_peers(cases: Cases) -> str:
+    speedups = _span((case.speedup() for case in cases), charts.number)
+    return speedups and f", {speedups} times as fast as {_best(cases)}"
+
+
+def _best(cases: Cases) -> str:
+    peer, *others = {case.best_peer for case in cases} - {""}
+    return "the best peer" if others else peer
 
 
 def _width(case: Comparison) -> int:
@@ -195,6 +272,10 @@ def _width(case: Comparison) -> int:
 
 def _rows(case: Comparison) -> int:
     return (case.case.elements or 1) // _width(case)
+
+
+def _microseconds(case: Comparison, contender: str = OURS) -> float:
+    return 1e6 * case.seconds(contender)
 
 
 def _billions(case: Comparison, contender: str) -> float:
@@ -220,8 +301,13 @@ def _span(values: Iterable[float], form: Callable[[float], str]) -> str:
     return " to ".join(dict.fromkeys(form(value) for value in known[:1] + known[-1:]))
 
 
-def _in(suite: str) -> Callable[[Result], bool]:
-    return lambda row: row.suite == suite
+def _in(suite: str, *operations: str) -> Callable[[Result], bool]:
+    return lambda row: row.suite == suite and row.operation in (operations or [row.operation])
+
+
+def _of_logits(row: Result) -> bool:
+    """A file's cases are in this suite too."""
+    return _in("logits", *NUMBERS, *SPARSE, *LOSS)(row) and not row.case.endswith(" invariant")
 
 
 def _swept(row: Result) -> bool:
@@ -245,6 +331,12 @@ FIGURES = {
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
     "formulas": Plot("gpu", _in("formulas"), formulas),
     "formulas-cpu": Plot("cpu", _in("formulas"), partial(shares, "On the CPU, formulas run")),
+    "logits": Plot("gpu", _of_logits, logits),
+    "logits-cpu": Plot("cpu", _of_logits, logits),
+    "sampling": Plot("gpu", _in("sampling"), sampling),
+    "sampling-cpu": Plot("cpu", _in("sampling"), sampling),
+    "head": Plot("gpu", _in("torch", *HEADS), head),
+    "overhead": Plot("gpu", _in("torch", *SMALL), overhead),
     "ladder": Plot("gpu", _in("ladder"), ladder.draw),
     "ladder-cpu": Plot("cpu", _in("ladder"), ladder.draw),
     "training": Plot("gpu", _in("training"), training),

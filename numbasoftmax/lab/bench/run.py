@@ -25,8 +25,8 @@ from numbasoftmax.lab.results import OURS, Result, Store
 
 ROOM = 16 * 2**30  # of GPU memory, for the largest case and its graphs
 PACKAGES = {
-    "cpu": "numba numpy torch torch_geometric onnxruntime jax scipy",
-    "gpu": "numba-cuda torch triton liger_kernel torch_geometric",
+    "cpu": "numba numpy torch entmax torch_geometric onnxruntime jax scipy",
+    "gpu": "numba-cuda torch triton liger_kernel trl entmax torch_geometric",
 }
 
 
@@ -55,7 +55,7 @@ def benchmark(
         for suite, case in progress:
             progress.set_postfix_str(case.name)
             try:
-                with device.active():
+                with device.active(), case.mode():
                     rows = suite.run(case, device, field(suite))
             except Exception as error:
                 rows = [failure(blank(case, device, OURS), error, trace=True)]

@@ -9,7 +9,7 @@ from random import Random
 
 from numbasoftmax.job import FLOATS
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.bench import ladder, waiting
+from numbasoftmax.lab.bench import autograd, ladder, logits, sampling, waiting
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
@@ -147,7 +147,7 @@ def cliffs(kind: str) -> list[Case]:
     return cases
 
 
-def logits(path: Path, key: str | None = None) -> Suite:
+def of_file(path: Path, key: str | None = None) -> Suite:
     """The suite for a file of real logits."""
     values = read_logits(path, key)
     plain = [Case(name, values.shape, values.dtype.name, logits=path, key=key) for name in FORWARD]
@@ -171,9 +171,12 @@ SUITES = {
         Suite("sequences", sequences),
         Suite("fused", fused, run=_with_memory),
         Suite("formulas", formulas),
+        Suite("logits", logits.cases, logits.CONTENDERS, _with_memory),
+        Suite("sampling", sampling.cases, sampling.CONTENDERS),
         Suite("waiting", waiting.cases, _against("PyTorch", "SciPy"), waiting.run),
         Suite("widths", widths, _UNCOMPILED, default=False),
         Suite("training", training, run=_with_memory, default=False),
+        Suite("torch", autograd.cases, autograd.CONTENDERS, _with_memory, default=False),
         Suite("ladder", ladder.cases, _against("PyTorch"), ladder.run, default=False),
         Suite("cliffs", cliffs, _against("PyTorch", "cuDNN"), default=False),
     )

@@ -21,7 +21,7 @@ def report(results: Sequence[Result]) -> str:
             lead = f"The {WORST_CLIFFS} of {len(cases)} cases with the least speedup:\n\n"
             ranked = sorted(cases, key=lambda c: c.seconds() if isnan(c.speedup()) else c.speedup())
             cases = [case for case in ranked if OURS in case.timed][:WORST_CLIFFS]
-        parts = [lead + _times(cases), _memory(cases), _scaling(cases)]
+        parts = [lead + _times(cases), _memory(cases), _scaling(cases), _invariance(cases)]
         sections += [f"## {markdown(suite)}", *filter(None, parts)]
     if absent := _absent(results):
         sections += ["## Not timed", absent]
@@ -90,6 +90,16 @@ def _scaling(cases: Sequence[Comparison]) -> str:
         and round((large.case.elements or 0) / (small.case.elements or 1), 1) == 10
     ]
     return table(["Scaling", "Time over that of a tenth of the elements"], rows)
+
+
+def _invariance(cases: Sequence[Comparison]) -> str:
+    usual = {f"{case.case.case} invariant": case for case in cases}
+    rows = [
+        [twin.case.case, _ratio(case.seconds() / twin.seconds())]
+        for case in cases
+        if (twin := usual.get(case.case.case))
+    ]
+    return table(["Batch-invariant mode", "Time over that with the mode off"], rows)
 
 
 def _kind(case: Comparison) -> tuple[object, ...]:

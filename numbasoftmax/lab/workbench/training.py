@@ -1,13 +1,10 @@
 """Trains one GPT-2-shaped model with several ways to do its attention and its loss."""
 
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from itertools import cycle
 from math import nan
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +13,14 @@ from torch import Tensor, nn
 
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import COLOURS
-from numbasoftmax.lab.devices import open_device
-from numbasoftmax.lab.timing import measure
+from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.workbench.display import Table, titled
+from numbasoftmax.lab.workbench.language import corpus
+from numbasoftmax.lab.workbench.racing import costs, draw_costs
+from numbasoftmax.lab.workbench.variant import arrays_of
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # each is (batch, heads, time, channels)
-Recipe = tuple[Attention, Callable[[Tensor, Tensor], Tensor]]
+Recipe = tuple[Attention, Callable[..., Tensor]]
 
 
 class Size(NamedTuple):
@@ -64,12 +63,13 @@ class Gpt(nn.Module):
         x = nn.functional.embedding(tokens, self.words) + self.places
         for block in self.blocks:
             x = block(x, attention)
-        return self.norm(x) @ self.words.T
+        return self.norm(x).flatten(0, 1)
 
 
 def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None = None) -> Table:
     """Train from the same weights and batches with each `(attention, loss)`, and time a step.
 
+    A loss takes `(logits, labels)`, or as a fused head does, `(hidden, weight, labels)`.
     A GPU trains GPT-2's 124M weights under bfloat16 autocast, and a CPU a tiny model in float32.
     """
     if not recipes or steps < 1:
@@ -86,25 +86,24 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
         for name, recipe in recipes.items():
             model.load_state_dict(start)
             optimiser.state.clear()
-            step = partial(_step, model, optimiser, recipe)
+            steppers[name] = step = partial(_step, model, optimiser, recipe)
             curves[name] = torch.stack([step(batch) for batch in batches]).cpu()
-            steppers[name] = partial(step, batches[0])
-        peaks = {name: device.peak_bytes(step) for name, step in steppers.items()}
-        timings: Any = measure({name: [step] for name, step in steppers.items()}, device, wall=True)
-    first, rows = next(iter(recipes)), {}
-    for name, curve in curves.items():
-        if isinstance(timings[name], Exception):
-            raise timings[name]
-        rows[name] = {
-            "last loss": curve[-1].item(),
-            "largest gap": (curve - curves[first]).abs().max().item(),
-            "ms a step": 1e3 * timings[name].median,
-            "± ms": 1e3 * timings[name].spread / 2,
-            "peak MiB": nan if (peak := peaks[name]) is None else peak / 2**20,
-        }
+        first, rows = next(iter(recipes)), {}
+        for name, cost in costs(
+            {n: partial(s, batches[0]) for n, s in steppers.items()}, device
+        ).items():
+            rows[name] = {
+                "last loss": curves[name][-1].item(),
+                "largest gap": (curves[name] - curves[first]).abs().max().item(),
+                "ms a step": cost.pop("ms"),
+                **cost,
+            }
+            if on_gpu and size.batch > 1:
+                rows[name]["largest batch"] = _largest_batch(steppers[name], batches[0], device)
     shape = ", ".join(f"{key} {value:,}" for key, value in size._asdict().items())
     where = f"Measured on {device.name}"
     notes = f"Gaps are from the run {first!r}; memory is beyond the weights and Adam's state"
+    notes += "; the largest batch is extrapolated from two sizes" * ("largest batch" in rows[first])
     table = Table.of(rows, f"{shape.capitalize()}. {notes}. {where}.")
     table.figure = _plot(table, curves, where)
     return table
@@ -113,18 +112,28 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
 def _step(model: Gpt, optimiser: Any, recipe: Recipe, tokens: Tensor) -> Tensor:
     attention, loss_of = recipe
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
-        loss = loss_of(model(tokens[:, :-1], attention).flatten(0, 1), tokens[:, 1:].flatten())
+        hidden, labels = model(tokens[:, :-1], attention), tokens[:, 1:].flatten()
+        if len(arrays_of(loss_of)) == 3:
+            loss = loss_of(hidden, model.words, labels)
+        else:
+            loss = loss_of(hidden @ model.words.T, labels)
     loss.backward()
     optimiser.step()
     optimiser.zero_grad()
     return loss.detach()
 
 
+def _largest_batch(step: Callable[[Tensor], Tensor], batch: Tensor, gpu: Device) -> float:
+    """That fits in the card's memory, if each sequence adds what those of this batch did."""
+    fewer = batch[: len(batch) // 2]
+    less, peak = (gpu.peak_bytes(partial(step, each)) or 0 for each in (fewer, batch))
+    room = torch.cuda.mem_get_info()[1] - torch.cuda.memory_allocated() - peak
+    return len(batch) + room * (len(batch) - len(fewer)) // (peak - less) if peak > less else nan
+
+
 def _batches(size: Size, steps: int) -> Tensor:
-    """Random passages of Python's language reference, a word a token. Rare words share the last."""
-    words = re.findall(r"\w+|\S", " ".join(topics.values()))
-    ranks = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common())}
-    tokens = torch.tensor([min(ranks[word], size.vocabulary - 1) for word in words])
+    """Random passages of the corpus."""
+    tokens, _ = corpus(size.vocabulary)
     starts = torch.randint(len(tokens) - size.context, (steps, size.batch, 1))
     return tokens[starts + torch.arange(size.context + 1)]
 
@@ -141,12 +150,12 @@ def _plot(table: Table, curves: Mapping[str, Tensor], where: str) -> Figure:
     legend = losses.legend(losses.lines, ["name"] * len(curves), frameon=False, fontsize=8)
     for text, name in zip(legend.get_texts(), curves, strict=True):
         text.set_text(name)
-    units = {"ms a step": "Step time (ms)", "peak MiB": "Peak memory (MiB)"}
-    for axes, (column, label) in zip(panels, units.items(), strict=True):
-        bars = axes.barh(table.index, table[column], color=colours)
-        axes.bar_label(bars, fmt="{:,.1f}" if table[column].max() < 100 else "{:,.0f}", padding=3)
-        axes.set(xlabel=label, yticks=[], ylim=(len(table) - 0.4, -0.6))
-        axes.margins(x=0.25)
-    panels[0].set_yticks(range(len(table)), table.index, fontsize=9)
+    draw_costs(table, "ms a step", panels, colours)
     gap, fastest = table["largest gap"].max(), table["ms a step"].idxmin()
-    return titled(figure, f"The losses differ by at most {gap:.2g}. Fastest step: {fastest}", where)
+    finding = f"The losses differ by at most {gap:.2g}. Fastest step: {fastest}"
+    if "largest batch" in table and (batches := table["largest batch"]).max() > batches.iloc[0]:
+        finding += (
+            f". Largest batch: {batches.idxmax()}, {batches.max() / batches.iloc[0]:.1f} times"
+        )
+        finding += f" that of {table.index[0]}"
+    return titled(figure, finding, where)
