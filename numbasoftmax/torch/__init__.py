@@ -9,14 +9,22 @@ except ModuleNotFoundError as error:
 
 from . import _released  # noqa: F401
 from ._dropout import dropout, softmax_dropout
-from ._loss import cross_entropy
+from ._logits import entmax15, entropy, js_divergence, kl_divergence, log_probs, sparsemax
+from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
 from ._sharded import sharded_cross_entropy, sharded_log_softmax
 from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
 
 __all__ = [
+    "CrossEntropyLoss",
+    "causal_lm_loss",
     "cross_entropy",
     "dropout",
+    "entmax15",
+    "entropy",
+    "js_divergence",
+    "kl_divergence",
+    "log_probs",
     "log_softmax",
     "logsumexp",
     "rowwise",
@@ -25,4 +33,5 @@ __all__ = [
     "sharded_log_softmax",
     "softmax",
     "softmax_dropout",
+    "sparsemax",
 ]

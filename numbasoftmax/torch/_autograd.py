@@ -1,7 +1,7 @@
 """All of autograd for any formula. Each derivative is another program, run in the same way."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,18 @@ from torch import Tensor
 
 from ._batching import Batched, batched
 from ._call import Call, empty_results, run
-from ._operator import LIBRARY, Context, are_plain, define, is_transformed, is_watched, recorder
+from ._operator import (
+    LIBRARY,
+    Context,
+    are_plain,
+    define,
+    is_differentiated,
+    is_transformed,
+    is_watched,
+    recorder,
+)
 from ._options import Dim, as_axis, as_dims
-from ._program import gradient_of, program_of, tangent_of
+from ._program import gradient_of, program_of, saving_of, tangent_of, unsaved
 
 
 def differentiable(
@@ -54,7 +63,7 @@ def _split(program: str, operands: Mapping[str, Any], *options: Any) -> tuple[Ca
 def _evaluate(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if torch.compiler.is_dynamo_compiling():
         if not is_transformed():
-            return _OPERATOR(*_packed(call, tensors))
+            return _FORMULA(*_packed(call, tensors))
         from ._compiling import allow_in_graph
 
         allow_in_graph(__name__, "_transformed")
@@ -62,35 +71,56 @@ def _evaluate(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if is_transformed():
         return Transformable.apply(call, *tensors)
     if is_watched() or not are_plain(tensors):
-        return _OPERATOR(*_packed(call, tensors))
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return _record(call, *tensors)
+        return _FORMULA(*_packed(call, tensors))
+    if wanted := _wanted(call, tensors):
+        return _saving(_record, call, tensors, wanted)
     return run(call, tensors)
 
 
-def _save(ctx: Context, call: Call, tensors: Sequence[Tensor]) -> None:
+def _wanted(call: Call, tensors: Sequence[Tensor]) -> tuple[str, ...]:
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([name for name, x in zip(call.names, tensors, strict=True) if x.requires_grad])
+
+
+def _saving(
+    record: Callable[..., Any], call: Call, tensors: Sequence[Tensor], wanted: tuple[str, ...]
+) -> Sequence[Tensor]:
+    """The call's results, from a kernel that saves statistics too. `dtype` would round those."""
+    if not wanted or call.dtype is not None:
+        return record(call, *tensors)
+    program = saving_of(call.program, wanted)
+    return record(Call(program, *call[1:]), *tensors)[: -program_of(program).saved or None]
+
+
+def _save(ctx: Context, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    statistics = results[len(results) - program_of(call.program).saved :]
     ctx.set_materialize_grads(False)
     ctx.call = call
-    ctx.save_for_backward(*tensors)
+    ctx.mark_non_differentiable(*statistics)
+    ctx.save_for_backward(*tensors, *statistics)
 
 
 def _gradients(
-    call: Call, tensors: Sequence[Tensor], needs: Sequence[bool], dys: Sequence[Tensor | None]
+    call: Call, saved: Sequence[Tensor], needs: Sequence[bool], dys: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
+    """What is `saved` is the call's tensors, and then any statistics."""
+    program, tensors, statistics = call.program, saved[: len(needs)], saved[len(needs) :]
+    dys = dys[: len(dys) - len(statistics)]
     if not (given := [dy for dy in dys if dy is not None]):
         return [None] * len(needs)
-    wanted = tuple(name for name, need in zip(call.names, needs, strict=True) if need)
-    program = gradient_of(call.program, wanted, tuple(dy is not None for dy in dys))
+    if statistics and is_differentiated():  # they would be constants
+        program = unsaved(program)
+    wanted = tuple([name for name, need in zip(call.names, needs, strict=True) if need])
+    program = gradient_of(program, wanted, tuple([dy is not None for dy in dys]))
+    given += [statistics[place] for place in program_of(program).reads]
     found = iter(_derivative(call, program, *tensors, *given))
     return [next(found) if need else None for need in needs]
 
 
 def _derivative(call: Call, program: str, *tensors: Tensor) -> Sequence[Tensor]:
     """The call's own tensors are followed by the seeds."""
-    names = call.names + program_of(program).seeds
-    return _evaluate(replace(call, program=program, names=names), tensors)
+    return _evaluate(Call(program, call.names + program_of(program).seeds, *call[2:]), tensors)
 
 
 class Formula(torch.autograd.Function):
@@ -98,8 +128,9 @@ class Formula(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        _save(ctx, call, tensors)
-        return tuple(run(call, tensors))
+        results = tuple(run(call, tensors))
+        _save(ctx, call, tensors, results)
+        return results
 
     @staticmethod
     def backward(ctx: Context, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -114,11 +145,11 @@ class Transformable(Formula):
 
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple(_OPERATOR(*_packed(call, tensors)))
+        return tuple(_dispatched(call, *tensors))
 
     @staticmethod
     def setup_context(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1:])
+        _save(ctx, inputs[0], inputs[1:], output)
         ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
@@ -138,7 +169,7 @@ def _transformed(*arguments: Any) -> Sequence[Tensor]:
 
 
 def _packed(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    """The arguments of `_formula`."""
+    """The arguments of `_run_formula`."""
     integers = {
         name: int(n) for name, n in call.numbers.items() if isinstance(n, int | torch.SymInt)
     }
@@ -155,7 +186,7 @@ def _unpacked(program: str, names: str, tensors: Sequence[Tensor], *rest: Any) -
     return Call(program, tuple(words[:count]), numbers, as_axis(dim), *options), *tensors
 
 
-def _formula(
+def _run_formula(
     program: str,
     names: str,
     tensors: Sequence[Tensor],
@@ -187,7 +218,7 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 def _setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
     call, *tensors = _unpacked(*inputs)
-    _save(ctx, call, tensors)
+    _save(ctx, call, tensors, output)
 
 
 def _backward(ctx: Context, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -197,6 +228,18 @@ def _backward(ctx: Context, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return *nothing[:2], found, *nothing[3:]
 
 
-_OPERATOR = define(_formula, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides)
-torch.library.register_fake(_OPERATOR, _fake, lib=LIBRARY)
-torch.library.register_autograd(_OPERATOR, _backward, setup_context=_setup, lib=LIBRARY)
+def _dispatched(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+    return _RUN(*_packed(call, tensors))
+
+
+def _formula(*arguments: Any) -> Sequence[Tensor]:
+    """What a stored graph holds, so that the choice of statistics is no part of it."""
+    call, *tensors = _unpacked(*arguments)
+    return _saving(_dispatched, call, tensors, _wanted(call, tensors))
+
+
+_formula.__signature__ = inspect.signature(_run_formula)  # type: ignore[attr-defined]
+_FORMULA = define(_formula, "CompositeImplicitAutograd")
+_RUN = define(_run_formula, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides)
+torch.library.register_fake(_RUN, _fake, lib=LIBRARY)
+torch.library.register_autograd(_RUN, _backward, setup_context=_setup, lib=LIBRARY)

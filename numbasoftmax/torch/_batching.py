@@ -1,7 +1,6 @@
 """`torch.vmap`. A batch is one more axis of rows, so it takes one call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ def batched(
     """`places` says where each tensor has its batch, if it has one."""
     if dict(zip(call.names, places, strict=True)).get("offsets") is not None:
         return one_by_one(lambda *each: evaluate(call, each), size, places, tensors)
-    graph, _, likes = program_of(call.program)
+    graph, _, likes, *_ = program_of(call.program)
     given = {
         name: tensor[None] if place is None else tensor.movedim(place, 0)
         for name, tensor, place in zip(call.names, tensors, places, strict=True)
@@ -41,7 +40,7 @@ def batched(
         return tensor.movedim(0, at)
 
     dim = 0 if at else tuple(axis + 1 for axis in shapes.axes)
-    results = evaluate(replace(call, dim=dim), [lifted(*each) for each in given.items()])
+    results = evaluate(call._replace(dim=dim), [lifted(*each) for each in given.items()])
     if not likes:
         return tuple(results), at
     pairs = zip(results, likes, strict=True)

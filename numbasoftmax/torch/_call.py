@@ -1,8 +1,7 @@
 """One call of a program on plain tensors: the shapes of its results, and its kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +21,7 @@ from ._replay import replayed
 _OPTIONS = ("mask", "bias", "lengths", "offsets")
 
 
-@dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     """All but the tensors. Operands go by the names that they have in a kernel."""
 
     program: str
@@ -61,7 +59,8 @@ def shapes_of(call: Call, tensors: Sequence[Tensor]) -> Shapes:
 
 def empty_results(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A result is contiguous, and a gradient has the layout of its operand."""
-    (graph, _, likes), given = program_of(call.program), dict(zip(call.names, tensors, strict=True))
+    graph, _, likes, *_ = program_of(call.program)
+    given = dict(zip(call.names, tensors, strict=True))
     first = given[graph.inputs[0]]
     if likes:
         return [result_like(given[name]).to(first.device) for name in likes]
@@ -83,7 +82,7 @@ def run(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-    graph, _, likes = program_of(call.program)
+    graph, _, likes, *_ = program_of(call.program)
     given: dict[str, Any] = dict(zip(call.names, tensors, strict=True), **call.numbers)
     inputs = {name: floats(graph.public.get(name, name), given[name]) for name in graph.inputs}
     options = {name: given[name] for name in _OPTIONS if name in given}

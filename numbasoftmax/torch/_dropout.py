@@ -16,7 +16,7 @@ from ._operator import (
     Context,
     contiguous_first,
     contiguous_out,
-    is_transformed,
+    is_differentiated,
     like_first,
     like_second,
     operator,
@@ -185,7 +185,7 @@ def _fused_save(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
 def _fused_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
     x, bias, mask, lengths, temperatures, stored_seed = ctx.saved_tensors
     options = bias, mask, lengths, temperatures, ctx.temperature, ctx.causal
-    if ctx.needs_input_grad[4] or torch.is_grad_enabled() or is_transformed():
+    if ctx.needs_input_grad[4] or is_differentiated():
         wide = dy.to(torch.promote_types(dy.dtype, torch.float32))
         kept = _dropout(wide, stored_seed, *ctx.numbers, *_TRAINING)
         return softmax_gradients(ctx.needs_input_grad, kept, x, *options, [-1], False)

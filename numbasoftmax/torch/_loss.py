@@ -1,17 +1,30 @@
 """Cross-entropy. It saves the logits and two numbers a row, and no probabilities."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..arrays import dtype_name
+from ..formulas import slices
+from ..graph.builtin import Builtin
+from ..layout import resolve_axes
 from ..ops import partial
-from ..ops.arguments import beside, choice, floats, integers
-from ..ops.loss import REDUCTIONS, prepare
+from ..ops.apply import apply
+from ..ops.arguments import Input
+from ..ops.loss import Loss, prepare
+from ._autograd import differentiable
 from ._inplace import allow_overwriting, may_overwrite
-from ._operator import Context, like_second, operator, result_type
+from ._operator import (
+    Context,
+    flattened,
+    gradients_of,
+    is_differentiated,
+    like_first,
+    operator,
+    result_type,
+)
 from ._options import as_tensor
 
 
@@ -19,94 +32,193 @@ def cross_entropy(
     logits: Tensor,
     labels: Any,
     *,
+    dim: int = -1,
+    weight: Any = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: str = "mean",
     inplace_backward: bool = False,
 ) -> Tensor:
-    """`numbasoftmax.cross_entropy`, differentiable in `logits`. Classes are on the last axis.
+    """`numbasoftmax.cross_entropy`, differentiable in `logits`, soft `labels` and `weight`.
 
     With `inplace_backward`, the backward pass may write the gradient over `logits`.
     """
-    loss = _cross_entropy(logits, as_tensor(labels), ignore_index, label_smoothing, reduction)[0]
+    options = dim, ignore_index, label_smoothing, softcap, z_loss, reduction
+    loss = _loss(logits, as_tensor(labels), as_tensor(weight), *options)[0]
     if inplace_backward:
         allow_overwriting(loss)
     return loss
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """PyTorch's module, with the classes on dimension 1. The loss is float32 or wider."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+        )
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
+            target = target[0]
+        return cross_entropy(
+            input,
+            target,
+            dim=int(input.ndim > 1),
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            reduction=self.reduction,
+        )
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Any,
+    vocab_size: int | None = None,
+    num_items_in_batch: int | Tensor | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The loss of each next token, for a Transformers model's `loss_function`.
+
+    It is a mean, or else a sum over `num_items_in_batch`. The model's other keywords are ignored.
+    """
+    if shift_labels is None:
+        shift_labels = torch.nn.functional.pad(as_tensor(labels), (0, 1), value=ignore_index)[
+            ..., 1:
+        ]
+    if vocab_size is not None and vocab_size != logits.shape[-1]:
+        raise ValueError(f"vocab_size is {vocab_size}, but the logits have {logits.shape[-1]}")
+    if shift_labels.numel() == math.prod(logits.shape[:-1]):
+        shift_labels = shift_labels.reshape(logits.shape[:-1])
+    if not shift_labels.is_cpu:
+        shift_labels = shift_labels.to(logits.device)
+    if num_items_in_batch is None:
+        return cross_entropy(logits, shift_labels, ignore_index=ignore_index)
+    loss = cross_entropy(logits, shift_labels, ignore_index=ignore_index, reduction="sum")
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device, non_blocking=not loss.is_cpu)
+    return loss / num_items_in_batch
+
+
+class Arguments(NamedTuple):
+    logits: Tensor
+    labels: Tensor
+    weight: Tensor | None
+    dim: int
+    ignore_index: int
+    smoothing: float
+    softcap: float | None
+    z_loss: float
+    reduction: str
+
+    def prepared(self) -> Loss:
+        return prepare(self.logits, self.labels, self.dim, self.weight, *self[4:])
 
 
 def row_type(logits: Tensor) -> torch.dtype:
     return torch.promote_types(result_type(logits), torch.float32)
 
 
-def loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, then `peak`, `log_total` and the weight of a row."""
-    peak = logits.new_empty(logits.shape[:-1], dtype=row_type(logits))
-    loss = peak.new_empty(peak.shape if rest[-1] == "none" else ())
-    return loss, peak, torch.empty_like(peak), peak.new_empty(())
+def _fake(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = Arguments(*inputs)
+    axes = resolve_axes(call.dim, call.logits.ndim)
+    shape = [size for axis, size in enumerate(call.logits.shape) if axis not in axes]
+    peak = call.logits.new_empty(shape, dtype=row_type(call.logits))
+    return peak.new_empty(shape if call.reduction == "none" else ()), peak, torch.empty_like(peak)
 
 
-def reduced(
-    losses: Tensor, labels: Tensor, ignore_index: int, reduction: str
-) -> tuple[Tensor, Tensor]:
-    """The loss, and the weight of each row in it."""
-    if reduction != "mean":
-        return losses if reduction == "none" else partial.total(losses, None), losses.new_ones(())
-    weight = partial.label_weight(_beside(losses, labels), ignore_index, dtype_name(losses.dtype))
-    weight = torch.as_tensor(weight)  # labels on the host give a NumPy weight
-    return partial.total(losses, None, weight=weight), weight
-
-
-def _beside(x: Tensor, labels: Tensor) -> Any:
-    if labels.is_cuda or not x.is_cuda:
-        return labels
-    return beside(floats("logits", x), integers("labels", labels)[0])[0]
+def _general(*inputs: Any) -> tuple[Tensor]:
+    """The losses as a formula, and their mean in PyTorch: both have all of autograd."""
+    logits, labels, weight, dim, ignored, smoothing, softcap, z_loss, reduction = inputs
+    labels, soft = labels.to(logits.device), labels.is_floating_point()
+    operands = {"x": logits, "label_smoothing": smoothing or None, "softcap": softcap}
+    operands["z_loss"] = z_loss or None
+    counted = None if soft else labels != ignored
+    shares = counted
+    if weight is not None:
+        weight = weight.to(logits.device)
+        if soft or smoothing:
+            operands["class_weight"] = weight.view(-1, *[1] * (logits.ndim - 1 - dim % logits.ndim))
+        if not soft:
+            own = weight.take(labels.long().clamp(0, len(weight) - 1)).to(row_type(logits))
+            operands["label_weight"] = shares = own.where(counted, 0)
+            if z_loss and reduction == "mean":
+                operands["z_share"] = shares.sum() / counted.sum()
+    operands |= {"targets": labels} if soft else {"labels": labels, "ignored": ignored}
+    program = " ".join(["cross_entropy", *(k for k, v in operands.items() if v is not None)])
+    (losses,) = differentiable(program, operands, dim, False, row_type(logits))
+    if reduction == "none":
+        return (losses,)
+    return (losses.sum() / (1 if reduction == "sum" else losses.numel() if soft else shares.sum()),)
 
 
 def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    logits, labels, *ctx.options, _ = inputs
-    ctx.save_for_backward(logits, *output[1:], labels, None)
+    ctx.save_for_backward(*inputs[:3], *output[1:])
+    ctx.options = inputs[3:]
 
 
-def loss_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
-    logits, peak, log_total, weight, labels, widths = ctx.saved_tensors
-    inputs = dy * weight, logits, peak, log_total, labels, widths, *ctx.options
-    if may_overwrite(ctx, logits, dy):
-        return [_gradient(*inputs, out=logits.detach())]
-    return [_cross_entropy_backward(*inputs)]
+def _gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
+    *tensors, peak, log_total = ctx.saved_tensors
+    inputs, needs = (*tensors, *ctx.options), ctx.needs_input_grad
+    if needs[1] or needs[2] or is_differentiated():
+        return gradients_of(lambda *each: _general(*each)[0], inputs, needs, dy)
+    if may_overwrite(ctx, inputs[0], dy):
+        return [_gradient(Arguments(*inputs), dy, peak, log_total, inputs[0].detach())]
+    return [_loss_backward(*inputs, dy, peak, log_total)]
 
 
-@operator(loss_fake, _save, loss_gradients)
-def _cross_entropy(
-    logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    choice("reduction", reduction, REDUCTIONS)
-    losses, peak, log_total = prepare(
-        logits, labels, -1, None, ignore_index, smoothing, None, 0, "none"
-    ).run("with_summary")
-    loss, weight = reduced(losses, labels, ignore_index, reduction)
-    return loss, peak, log_total, weight
+@operator(_fake, _save, _gradients, general=_general, replays=True)
+@flattened
+def _loss(call: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, `peak` and `log_total`."""
+    return tuple(call.prepared().run("with_summary"))
 
 
-@operator(like_second)
-def _cross_entropy_backward(
-    dy: Tensor,
-    logits: Tensor,
-    peak: Tensor,
-    log_total: Tensor,
-    labels: Tensor,
-    widths: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-) -> Tensor:
-    return _gradient(dy, logits, peak, log_total, labels, widths, ignore_index, smoothing)
+@operator(like_first, replays=True)
+@flattened
+def _loss_backward(call: Arguments, dy: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
+    return _gradient(call, dy, peak, log_total)
 
 
-def _gradient(*inputs: Any, out: Tensor | None = None) -> Tensor:
-    """`widths` are those of every rank's slice, when the logits are one of several."""
-    dy, logits, peak, log_total, labels, widths, ignore_index, smoothing = inputs
-    classes = 1
-    if smoothing:
-        classes = logits.shape[-1:].numel() if widths is None else int(widths.sum())
-    options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "classes": classes}
-    labels = _beside(logits, labels)
-    return partial.exp_gradient(logits, peak, log_total, dy, labels=labels, out=out, **options)
+def _gradient(call: Arguments, dy: Tensor, peak: Tensor, log_total: Tensor, out: Any = None) -> Any:
+    loss = call.prepared()
+    if "targets" in loss.inputs:  # their sum takes a round anyway
+        return loss._replace(reduction="none").run("with_gradient", dy, out)[1]
+    values = gradient_values(loss) | {"peak": peak, "log_total": log_total, "dy": dy}
+    return run(slices.loss_gradient, loss.inputs, values, loss.axis, out=out)[0]
+
+
+def gradient_values(loss: Loss) -> dict[str, Any]:
+    """What `slices.loss_gradient` takes from a call."""
+    values = loss.values | {"classes": loss.scalars.classes, "share": loss.share}
+    if table := loss.inputs.get("class_weight"):
+        values["total_weight"] = partial.total(table[0])
+    return values
+
+
+def run(
+    formula: Builtin,
+    inputs: dict[str, Input],
+    values: dict[str, Any],
+    axis: int = -1,
+    switches: Sequence[str] = (),
+    out: Any = None,
+) -> list[Any]:
+    """A formula, on those of the `values` that it has and that are not None."""
+    graph = formula.graph(*switches, *inputs, *partial.present(values))
+    wide = partial.compute_type(next(iter(inputs.values())))
+    return apply(
+        graph, dict(inputs), values, axis, row_dtype=wide, along=("class_weight",), out=out
+    )

@@ -1,5 +1,7 @@
 """Turn a function on tensors into a `torch.library` operator with a quick eager path."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..layout import dense_strides, slowest_first
+from ._replay import replaying
 
 Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
 Function = Callable[..., Any]
@@ -33,6 +36,7 @@ def operator(
     gradients: Function = _refuse,
     *,
     general: Function | None = None,
+    replays: bool = False,
     tags: Sequence[torch.Tag] = (),
 ) -> Callable[[Function], Function]:
     """Register a kernel as `torch.ops.numbasoftmax.<name>`, with its annotations as the schema.
@@ -41,13 +45,14 @@ def operator(
     `gradients(ctx, dy)` turns the first output's gradient into those of the leading inputs.
     `general` computes the same from formulas, which have all of autograd. It serves `torch.func`
     and forward mode, and every derivative if there are no `gradients`.
+    A kernel that `replays` must do nothing but run the library's kernels.
     Exported models store the name and the schema, and rely on the layout of the results.
     """
 
     def register(kernel: Function) -> Function:
-        arity = kernel.__code__.co_argcount
-        types = list(kernel.__annotations__.values())[:arity]
+        types = [each.annotation for each in inspect.signature(kernel).parameters.values()]
         places = [i for i, given in enumerate(types) if given in (Tensor, Tensor | None)]
+        arity, kernel = len(types), replaying(kernel, places) if replays else kernel
 
         def setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
@@ -85,6 +90,42 @@ def operator(
         return call
 
     return register
+
+
+def flattened(kernel: Function) -> Function:
+    """A kernel whose first argument is a named tuple, as one that takes each of its fields."""
+    signature = inspect.signature(kernel)
+    first, *others = signature.parameters.values()
+    kind, count = first.annotation, len(first.annotation._fields)
+
+    @functools.wraps(kernel)
+    def flat(*inputs: Any) -> Any:
+        return kernel(kind._make(inputs[:count]), *inputs[count:])
+
+    fields = inspect.signature(kind).parameters.values()
+    flat.__signature__ = signature.replace(parameters=[*fields, *others])  # type: ignore[attr-defined]
+    return flat
+
+
+def is_differentiated() -> bool:
+    """Whether a backward pass will have derivatives of its own."""
+    return torch.is_grad_enabled() or is_transformed()
+
+
+def gradients_of(
+    general: Function, inputs: Sequence[Any], needs: Sequence[bool], dy: Tensor
+) -> Any:
+    """A backward pass that has all of autograd, from a forward pass that has."""
+
+    def of_needed(*needed: Tensor) -> Tensor:
+        given = iter(needed)
+        return general(
+            *(next(given) if need else x for x, need in zip(inputs, needs, strict=False))
+        )
+
+    needed = [x for x, need in zip(inputs, needs, strict=False) if need]
+    found = iter(torch.func.vjp(of_needed, *needed)[1](dy))
+    return [next(found) if need else None for need in needs]
 
 
 def composite(function: Function) -> Function:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._autograd import differentiable, gradients
 from ._dropout import _contiguous_softmax_dropout
+from ._loss import _loss
 from ._operator import composite, result_like, result_type
 from ._sharded import _contiguous_sharded_log_softmax
 from ._softmax import _contiguous_sequence_softmax, _contiguous_softmax
@@ -62,6 +63,16 @@ def _sequence_softmax(x: Tensor, offsets: Tensor, temperature: float) -> Tensor:
 @composite
 def _sharded_log_softmax(x: Tensor, group: str) -> Tensor:
     return _laid_out_as(x, _contiguous_sharded_log_softmax(x, group))
+
+
+@composite
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, then `peak`, `log_total` and the weight of a row."""
+    loss, *summary = _loss(logits, labels, None, -1, ignore_index, smoothing, None, 0.0, reduction)
+    count = (labels != ignore_index).sum() if reduction == "mean" else 1
+    return loss, *summary, loss.new_ones(()) / count
 
 
 @composite

@@ -3,6 +3,9 @@
 Checking a call and finding its plans takes several times as long as launching a small kernel.
 """
 
+import functools
+import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +26,23 @@ class Recording(NamedTuple):
 
 _recordings: dict[Hashable, Recording | None] = {}
 PLAN_CACHES.append(_recordings.clear)
+
+
+def replaying(kernel: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
+    """An operator's kernel, `replayed`. Its tensors, which may be None, are in these places."""
+    signature = inspect.signature(kernel)
+    others = operator.itemgetter(*(k for k in range(len(signature.parameters)) if k not in places))
+    single = signature.return_annotation is Tensor
+    listed = (lambda *inputs: [kernel(*inputs)]) if single else kernel
+
+    @functools.wraps(kernel)
+    def run(*inputs: Any) -> Any:
+        given = [place for place in places if inputs[place] is not None]
+        key = kernel, repr(others(inputs)), *given  # which tells 1 from True, and 0.0 from -0.0
+        results = replayed(listed, key, [inputs[place] for place in given], *inputs)
+        return results[0] if single else tuple(results)
+
+    return run
 
 
 def replayed(
@@ -52,6 +72,8 @@ def _record(
         launches.reset(token)
     if len(_recordings) >= MOST_RECORDINGS:
         _recordings.clear()
+    if any(hasattr(each, "shape") and all(each is not x for x in tensors) for each in args):
+        return results  # an array stands for a number, and the key may not hold all its digits
     if len(set(map(id, tensors))) == len(tensors):  # or else nothing tells which one a kernel read
         _recordings[key] = _recording(seen, tensors, results)
     return results

@@ -33,7 +33,7 @@ class TorchFormula(Formula):
         for each in (*rows, *options.values()):
             if type(each) is Value:
                 return self._call(*rows, **options)
-        return _call(self, *rows, **options)
+        return call_formula(self, *rows, **options)
 
 
 def rowwise(function: Callable[..., Any]) -> Any:
@@ -42,11 +42,11 @@ def rowwise(function: Callable[..., Any]) -> Any:
         from ._compiling import watch
 
         watch(function)
-        return functools.partial(_call, function)
+        return functools.partial(call_formula, function)
     return TorchFormula(function)
 
 
-def _call(
+def call_formula(
     formula: Any,
     /,
     *rows: Any,

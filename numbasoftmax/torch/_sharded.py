@@ -13,10 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_private
+from ..arrays import dtype_name
 from ..ops import arguments, partial
+from ..ops.arguments import beside, floats, integers
 from ..ops.loss import REDUCTIONS
-from ._inplace import allow_overwriting
-from ._loss import loss_fake, loss_gradients, reduced, row_type
+from ._inplace import allow_overwriting, may_overwrite
+from ._loss import row_type
 from ._operator import Context, composite, contiguous_first, contiguous_out, like_second, operator
 from ._options import as_tensor
 
@@ -123,6 +125,63 @@ def _slice_total(x: Tensor) -> Tensor:
 def _slice_log_softmax_backward(dy: Tensor, y: Tensor, total: Tensor) -> Tensor:
     zero = torch.zeros_like(total)
     return partial.exp_gradient(y, zero, zero, -total, dy=dy)
+
+
+def loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, then `peak`, `log_total` and the weight of a row."""
+    peak = logits.new_empty(logits.shape[:-1], dtype=row_type(logits))
+    loss = peak.new_empty(peak.shape if rest[-1] == "none" else ())
+    return loss, peak, torch.empty_like(peak), peak.new_empty(())
+
+
+def reduced(
+    losses: Tensor, labels: Tensor, ignore_index: int, reduction: str
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the weight of each row in it."""
+    if reduction != "mean":
+        return losses if reduction == "none" else partial.total(losses, None), losses.new_ones(())
+    weight = partial.label_weight(_beside(losses, labels), ignore_index, dtype_name(losses.dtype))
+    weight = torch.as_tensor(weight)  # labels on the host give a NumPy weight
+    return partial.total(losses, None, weight=weight), weight
+
+
+def _beside(x: Tensor, labels: Tensor) -> Any:
+    if labels.is_cuda or not x.is_cuda:
+        return labels
+    return beside(floats("logits", x), integers("labels", labels)[0])[0]
+
+
+def loss_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor]:
+    logits, peak, log_total, weight, labels, widths = ctx.saved_tensors
+    inputs = dy * weight, logits, peak, log_total, labels, widths, *ctx.options
+    if may_overwrite(ctx, logits, dy):
+        return [_gradient(*inputs, out=logits.detach())]
+    return [_cross_entropy_backward(*inputs)]
+
+
+@operator(like_second)
+def _cross_entropy_backward(
+    dy: Tensor,
+    logits: Tensor,
+    peak: Tensor,
+    log_total: Tensor,
+    labels: Tensor,
+    widths: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Tensor:
+    return _gradient(dy, logits, peak, log_total, labels, widths, ignore_index, smoothing)
+
+
+def _gradient(*inputs: Any, out: Tensor | None = None) -> Tensor:
+    """`widths` are those of every rank's slice, when the logits are one of several."""
+    dy, logits, peak, log_total, labels, widths, ignore_index, smoothing = inputs
+    classes = 1
+    if smoothing:
+        classes = logits.shape[-1:].numel() if widths is None else int(widths.sum())
+    options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "classes": classes}
+    labels = _beside(logits, labels)
+    return partial.exp_gradient(logits, peak, log_total, dy, labels=labels, out=out, **options)
 
 
 @composite

@@ -158,6 +158,7 @@ def _softmax_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
     _softmax_save,
     _softmax_gradients,
     general=any_softmax,
+    replays=True,
 )
 def _contiguous_softmax(
     x: Tensor,
@@ -176,7 +177,7 @@ def _contiguous_softmax(
     return forward(x, as_axis(dim), bias=bias, dtype=dtype, out=contiguous_out(x, dtype), **options)
 
 
-@operator(lambda dy, y, *rest: result_like(y, rest[-1]), general=_any_backward)
+@operator(lambda dy, y, *rest: result_like(y, rest[-1]), general=_any_backward, replays=True)
 def _softmax_backward(
     dy: Tensor,
     y: Tensor,

@@ -25,7 +25,7 @@ def bound(formula: Formula, rows: Any, values: dict[str, Any]) -> tuple[Any, ...
     """The program; whether it gives a tuple; and the rows and the row values, as named pairs."""
     graph, rows, values = formula.bind(rows, values)
     named = tuple(zip(graph.inputs, rows, strict=True)), tuple(values.items())
-    return text_of(graph), graph.tupled, *named
+    return text_of(formula, graph), graph.tupled, *named
 
 
 def __getattr__(question: str) -> tuple[Any, ...]:
