@@ -4,7 +4,15 @@ import entmax
 import pytest
 import torch
 from cases import inf, nan
-from torch_cases import assert_same, counting, everywhere, labels_for, randn, result_and_gradients
+from torch_cases import (
+    assert_near,
+    assert_same,
+    counting,
+    everywhere,
+    labels_for,
+    randn,
+    result_and_gradients,
+)
 from torch_cases import fresh_compiler as fresh_compiler
 
 import numbasoftmax.torch as nst
@@ -91,10 +99,6 @@ def cases(quick):
 def inputs_on(device):
     temperature = randn(device, (2, 3, 1), seed=2).detach().exp().requires_grad_()
     return randn(device), randn(device, seed=1), temperature
-
-
-def assert_near(got, expected):
-    torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-12)
 
 
 @everywhere

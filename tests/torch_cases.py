@@ -5,6 +5,7 @@ from math import prod
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import inf
 from devices import GPU, TORCH_CPU, on
 
@@ -94,8 +95,53 @@ def result_and_gradients(call, *inputs):
     return [y.detach(), *(g for g in gradients if g is not None)]
 
 
+def learned_gradients(call, inputs):
+    """`result_and_gradients`, where only some of the inputs need a gradient."""
+    learned = [x for x in inputs if getattr(x, "requires_grad", False)]
+    return result_and_gradients(lambda *_: call(*inputs), *learned)
+
+
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14)
+
+
+def assert_near(got, expected):
+    """For longer chains of arithmetic."""
+    torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-12)
+
+
+def head_inputs(device, classes, shape=(3, 9), dtype=torch.float64):
+    """Hidden states, a weight and a bias."""
+    shapes = (*shape, 8), (classes, 8), (classes,)
+    return tuple(randn(device, each, dtype, seed) for seed, each in enumerate(shapes))
+
+
+def token_labels(x, classes):
+    """All over the classes, and every fourth ignored."""
+    places = counting(x, x.shape[:-1])
+    return ((37 * places + classes - 1) % classes).masked_fill(places % 4 == 1, -100)
+
+
+def plain_loss(logits, labels, softcap=None, z_loss=0, reduction="mean", **options):
+    z = logits if softcap is None else softcap * (logits / softcap).tanh()
+    soft = labels.is_floating_point()
+    flat = z.reshape(-1, z.shape[-1]), labels.flatten(0, -2 if soft else -1)
+    loss = F.cross_entropy(*flat, reduction=reduction, **options)
+    counted = torch.ones_like(z[..., 0]) if soft else labels != -100
+    extra = z_loss * z.logsumexp(-1).square() * counted
+    if reduction == "none":
+        return loss.view(extra.shape) + extra
+    return loss + extra.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
+def plain_log_probs(logits, ids, temperature=1.0, softcap=None, return_entropy=False):
+    z = logits if softcap is None else softcap * (logits / softcap).tanh()
+    per_row = getattr(temperature, "shape", None) == ids.shape
+    log_p = (z / (temperature[..., None] if per_row else temperature)).log_softmax(-1)
+    picked = log_p.gather(-1, ids.clamp(min=0)[..., None])[..., 0]
+    if return_entropy:
+        picked = torch.stack([picked, -(log_p.exp() * log_p).sum(-1)])
+    return picked * (ids != -100)
 
 
 def capture(step):

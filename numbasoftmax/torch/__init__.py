@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from . import _released  # noqa: F401
 from ._dropout import dropout, softmax_dropout
+from ._head import linear_cross_entropy, linear_log_probs
 from ._logits import entmax15, entropy, js_divergence, kl_divergence, log_probs, sparsemax
 from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
@@ -24,6 +25,8 @@ __all__ = [
     "entropy",
     "js_divergence",
     "kl_divergence",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "log_probs",
     "log_softmax",
     "logsumexp",

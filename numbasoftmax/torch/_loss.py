@@ -10,10 +10,11 @@ from torch import Tensor
 from ..formulas import slices
 from ..graph.builtin import Builtin
 from ..layout import resolve_axes
-from ..ops import partial
+from ..ops import arguments, partial
 from ..ops.apply import apply
 from ..ops.arguments import Input
-from ..ops.loss import Loss, prepare
+from ..ops.logits import valid_softcap
+from ..ops.loss import REDUCTIONS, Loss, prepare
 from ._autograd import differentiable
 from ._inplace import allow_overwriting, may_overwrite
 from ._operator import (
@@ -123,6 +124,11 @@ class Arguments(NamedTuple):
     z_loss: float
     reduction: str
 
+    @property
+    def rows(self) -> list[int]:
+        axes = resolve_axes(self.dim, self.logits.ndim)
+        return [size for axis, size in enumerate(self.logits.shape) if axis not in axes]
+
     def prepared(self) -> Loss:
         return prepare(self.logits, self.labels, self.dim, self.weight, *self[4:])
 
@@ -131,17 +137,31 @@ def row_type(logits: Tensor) -> torch.dtype:
     return torch.promote_types(result_type(logits), torch.float32)
 
 
-def _fake(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = Arguments(*inputs)
-    axes = resolve_axes(call.dim, call.logits.ndim)
-    shape = [size for axis, size in enumerate(call.logits.shape) if axis not in axes]
-    peak = call.logits.new_empty(shape, dtype=row_type(call.logits))
-    return peak.new_empty(shape if call.reduction == "none" else ()), peak, torch.empty_like(peak)
+@flattened
+def _fake(call: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    peak = call.logits.new_empty(call.rows, dtype=row_type(call.logits))
+    loss = peak.new_empty(peak.shape if call.reduction == "none" else ())
+    return loss, peak, torch.empty_like(peak)
+
+
+def _check(call: Arguments) -> None:
+    """What `prepare` would, which cannot read the tensors of `torch.func`."""
+    arguments.choice("reduction", call.reduction, REDUCTIONS)
+    arguments.fraction("label_smoothing", call.smoothing)
+    valid_softcap(call.softcap)
+    if not 0 <= call.z_loss < math.inf:
+        raise ValueError(f"z_loss is {call.z_loss}, but must be finite and not negative")
+    labels = call.logits.shape if call.labels.is_floating_point() else call.rows
+    classes = [call.logits.shape[call.dim]]
+    for name, x, shape in ("labels", call.labels, labels), ("weight", call.weight, classes):
+        if x is not None and tuple(x.shape) != tuple(shape):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {tuple(shape)}")
 
 
 def _general(*inputs: Any) -> tuple[Tensor]:
     """The losses as a formula, and their mean in PyTorch: both have all of autograd."""
     logits, labels, weight, dim, ignored, smoothing, softcap, z_loss, reduction = inputs
+    _check(Arguments(*inputs))
     labels, soft = labels.to(logits.device), labels.is_floating_point()
     operands = {"x": logits, "label_smoothing": smoothing or None, "softcap": softcap}
     operands["z_loss"] = z_loss or None
@@ -212,7 +232,7 @@ def run(
     formula: Builtin,
     inputs: dict[str, Input],
     values: dict[str, Any],
-    axis: int = -1,
+    axis: int | None = -1,
     switches: Sequence[str] = (),
     out: Any = None,
 ) -> list[Any]:

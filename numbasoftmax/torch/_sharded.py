@@ -9,7 +9,6 @@ from math import inf, nan
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_private
@@ -21,6 +20,7 @@ from ._inplace import allow_overwriting, may_overwrite
 from ._loss import row_type
 from ._operator import Context, composite, contiguous_first, contiguous_out, like_second, operator
 from ._options import as_tensor
+from ._ranks import gather, name_of, sum_over_ranks
 
 # What becomes of a label that is not a column of this rank's slice.
 ELSEWHERE, IGNORED = -1, -2
@@ -53,27 +53,9 @@ def sharded_cross_entropy(
 
 
 def _name_of(group: Any, name: str, x: Tensor) -> str:
-    """A schema cannot carry a process group, so an operator finds it by name."""
     if not x.ndim:
         raise ValueError(f"{name} has shape (), but must have a last axis to split")
-    if not dist.is_initialized():
-        raise RuntimeError("there is no process group: call torch.distributed.init_process_group")
-    return (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
-
-
-def _sum_over_ranks(mine: Tensor, group: str) -> Tensor:
-    return torch_private.wait(torch_private.all_reduce(mine, "sum", group))
-
-
-def _gather(mine: Tensor, group: str) -> Tensor:
-    """Every rank's copy, along a new first axis.
-
-    It is a sum with zeros, which is exact, since gloo's traceable gather takes no GPU tensors.
-    """
-    ranks = torch_private.group_named(group)
-    everyone = mine.new_zeros((ranks.size(), *mine.shape))
-    everyone[ranks.rank()] = mine
-    return _sum_over_ranks(everyone, group)
+    return name_of(group)
 
 
 def _merge(peaks: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +70,7 @@ def _per_row(x: Tensor, *leading: int) -> Tensor:
 
 @composite
 def _contiguous_sharded_log_softmax(x: Tensor, group: str) -> Tensor:
-    return _slice_log_softmax(x, _gather(_slice_summary(x.detach()), group), group)
+    return _slice_log_softmax(x, gather(_slice_summary(x.detach()), group), group)
 
 
 @operator(lambda x: _per_row(x, 2))
@@ -113,7 +95,7 @@ def _slice_log_softmax(x: Tensor, summaries: Tensor, group: str) -> Tensor:
 
 @composite
 def _sharded_log_softmax_backward(dy: Tensor, y: Tensor, group: str) -> Tensor:
-    return _slice_log_softmax_backward(dy, y, _sum_over_ranks(_slice_total(dy.detach()), group))
+    return _slice_log_softmax_backward(dy, y, sum_over_ranks(_slice_total(dy.detach()), group))
 
 
 @operator(_per_row)
@@ -194,9 +176,9 @@ def _sharded_cross_entropy(
         raise ValueError(f"labels has shape {given}, but must have shape {wanted}")
     # A rank cannot tell which of its columns a label names until it knows the widths before it.
     values, rank = logits.detach(), torch_private.group_named(group).rank()
-    widths = _gather(_slice_width(values), group)
+    widths = gather(_slice_width(values), group)
     mine, columns = _slice_loss_summary(values, labels, widths, rank, ignore_index, smoothing)
-    summaries, options = _gather(mine, group), (ignore_index, smoothing, reduction)
+    summaries, options = gather(mine, group), (ignore_index, smoothing, reduction)
     loss, peak, log_total, weight = _slice_loss(
         logits, summaries, labels, columns, widths, *options
     )
