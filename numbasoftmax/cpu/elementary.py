@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, float64, int32, uint32, uint64
 
+from ..graph.primitives import FAR, NEAR
 from .compiling.compiler import by_type, inline
 from .compiling.vectors import (
     Vector,
@@ -151,7 +152,7 @@ def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], 
 
 
 @by_type
-def halfway(x: VectorType, y: VectorType) -> Callable[[Vector, Vector], Vector]:
+def _halfway(x: VectorType, y: VectorType) -> Callable[[Vector, Vector], Vector]:
     """The float that has as many floats between it and `x` as between it and `y`."""
     whole, sign = _FORMATS[x.element].whole, 1 << x.bits - 1
 
@@ -166,6 +167,12 @@ def halfway(x: VectorType, y: VectorType) -> Callable[[Vector, Vector], Vector]:
         return view(where(rank >= sign, rank - sign, full_like(rank, 0) - rank), x)
 
     return middle
+
+
+@inline
+def between(low: Vector, high: Vector) -> Vector:
+    """Halfway by value at the scale of logits, and by bits at any other."""
+    return where((high - low > NEAR) & (high - low < FAR), (low + high) / 2, _halfway(low, high))
 
 
 @inline

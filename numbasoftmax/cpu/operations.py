@@ -9,7 +9,7 @@ over the row, and its sums in another:
     rebase(at, row, own, sums, peaks)   a piece's sums, from under its `own` peaks to the row's
     conclude(at, row)                   once a row: store results, and `remember` what comes later
     start(at, row)                      for a round that repeats: `remember` the first guesses
-    advance(at, row) -> again           and the next ones, in the lanes that need another turn
+    advance(at, row) -> again           and the next ones; it says which lanes need another turn
     write(at, row, x) -> value          the element of `out`
     peaks, sums                         how many the round has
     perturbs                            whether `maxima` needs random words

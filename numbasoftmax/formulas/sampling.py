@@ -4,6 +4,7 @@ Each filter is a threshold on the logit, so nothing is sorted.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from ..graph import softmaxes as ns
 from ..graph.builtin import (
     Number,
     Row,
+    argmax,
+    between,
     builtin,
     columns,
     exp_gap,
@@ -21,24 +24,50 @@ from ..graph.builtin import (
     perturbed,
 )
 from ..graph.builtin import logits as scaled
-from ..graph.loops import crossing
+from ..graph.loops import until_done
 from ..graph.nodes import WIDEST
 from ..graph.tracing import tempered
 
-NO_SCORE = -100.0  # a maximum has a gap of 0, and no noise is below -3
+NO_SCORE = -100.0  # a maximum has a gap of 0, and no noise is below -4
+REACH = 16.0  # below the peak, where a search looks first
+
+
+def search(x: Row, weights: Row, enough: Number, least: Number) -> Number:
+    """A cut from `least` up: a token is above it if the larger ones weigh less than `enough`.
+
+    Each turn weighs what lies above three probes, and keeps a quarter of the bracket.
+    """
+
+    def quarters(low: Number, high: Number) -> tuple[Number, Number, Number]:
+        middle = between(low, high, x)
+        lower, upper = between(low, middle, x), between(middle, high, x)
+        return lower, middle, upper
+
+    def step(low: Number, high: Number, lower: Number, middle: Number, upper: Number) -> Any:
+        for probe in (lower, middle, upper):
+            above = np.sum((x > probe) * weights)
+            low = np.where((above >= enough) & (probe > low), probe, low)
+            high = np.where(~(above > enough) & (probe < high), probe, high)
+        lower, middle, upper = quarters(low, high)
+        return (low < middle) & (middle < high), low, high, lower, middle, upper
+
+    top = peak(x)
+    most = np.where(enough < math.inf, top, -math.inf)
+    bottom = np.where(least < top - REACH, top - REACH, least)
+    return until_done(x, step, least, most, *quarters(bottom, top))[0]
 
 
 def dropped_by(x: Row, temperature: Number, top_k: Number, top_p: Number, min_p: Number) -> Row:
     """The tokens that the filters drop: all, if a setting is not allowed, but never a NaN."""
-    top, z = peak(x), gaps(x, temperature)
-
     takes_k = (top_k > 0) & (top_k < x.size)
-    k_cut = crossing(x, 1, np.where(takes_k, top_k, math.inf), -math.inf, top)
+    count = np.where(takes_k, top_k, math.inf)
+    k_cut = search(x, 1, count, -math.inf)
 
+    z = gaps(x, temperature)
     weights = exp_gap(z)  # a maximum's is 1, so it stays however small top_p is
-    mass = np.sum(np.where(x > k_cut, weights, 0))
+    mass = np.sum((x > k_cut) * weights)
     enough = np.where(top_p < 1, np.maximum(top_p * mass, 0.5), math.inf)
-    p_cut = crossing(x, weights, enough, k_cut, top)
+    p_cut = search(x, weights, enough, k_cut)
 
     allowed = is_within(top_k, -1, math.inf, True) & is_within(top_p, 0, 1) & is_within(min_p, 0, 1)
     return (x <= np.where(allowed, p_cut, math.inf)) | (z < np.log(min_p))
@@ -48,13 +77,8 @@ def filtered(x: Row, temperature: Number, top_k: Number, top_p: Number, min_p: N
     """`x`, and -inf for the tokens that are dropped. With no filters, `x`."""
     if top_k is None:
         return x
-    return np.where(dropped_by(x, temperature, top_k, top_p, min_p), -math.inf, x)
-
-
-def first_maximum(values: Row) -> tuple[Number, Number]:
-    """The greatest value that is not NaN, and the first column that has it."""
-    best = peak(values)
-    return best, -peak(np.where(values == best, -columns(values), -math.inf))
+    dropped = dropped_by(x, temperature, top_k, top_p, min_p)
+    return np.where(dropped, -math.inf, x)
 
 
 @builtin(public={"counter": "offset"})
@@ -70,7 +94,8 @@ def sample(
     """With Gumbel noise on each logit, a token is the highest with just its probability."""
     kept = filtered(logits, temperature, top_k, top_p, min_p)
     z = tempered(kept - peak(logits), temperature)
-    best, winner = first_maximum(perturbed(z))
+    scores = perturbed(z)
+    best, winner = peak(scores), argmax(scores)
     drawn = (best > NO_SCORE) & ~np.isnan(np.sum(z))
     results = {"result": np.where(drawn, winner, -1)}
     if with_log_prob:
@@ -86,7 +111,8 @@ def next_best(
 ) -> dict[str, Number]:
     """The log-probability, the id and the logit of the token that comes after the last one."""
     later = (logits < last) | ((logits == last) & (columns(logits) > last_id))
-    best, token = first_maximum(np.where(later | (place == 0), logits, -math.inf))
+    left = np.where(later | (place == 0), logits, -math.inf)
+    best, token = peak(left), argmax(left)
     log_prob = scaled(best - peak(logits), temperature) - log_total(tempered(logits, temperature))
     log_prob = np.where((token < WIDEST) | np.isnan(log_prob), log_prob, -math.inf)
     found = log_prob > -math.inf

@@ -2,9 +2,11 @@
 
 import math
 
+from ..graph.primitives import FAR, NEAR
 from .instructions import (
     constant,
     fold_sum,
+    halfway,
     join,
     log1p,
     maximum,
@@ -71,6 +73,11 @@ def log_total(total: Tile, rest: Tile) -> Tile:
 def floored(values: Tile) -> Tile:
     """-inf as the lowest finite float, so that 0 times it is 0."""
     return maximum(values, LOWEST)
+
+
+def between(low: Tile, high: Tile) -> Tile:
+    """Halfway by value at the scale of logits, and by bits at any other."""
+    return where((high - low > NEAR) & (high - low < FAR), (low + high) / 2, halfway(low, high))
 
 
 def zero_rows(condition: Tile, values: Tile) -> Tile:

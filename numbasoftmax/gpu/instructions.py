@@ -53,6 +53,11 @@ def join(first: Tile, second: Tile) -> Tile:
     return np.concatenate([first, second])
 
 
+def spliced(first: tuple[Tile, ...], second: tuple[Tile, ...], count: int) -> tuple[Tile, ...]:
+    """The first `count` of one tuple, and the rest of the other."""
+    return first[:count] + second[count:]
+
+
 def interleave(tiles: tuple[Tile, ...]) -> Tile:
     return np.hstack(tiles).reshape(-1, 1)
 
@@ -109,6 +114,10 @@ def log(tile: Tile) -> Tile:
 def quick_log(tile: Tile) -> Tile:
     """In float32, one hardware instruction. Near 1, only its absolute error is small."""
     return np.log(tile)
+
+
+def quick_log2(tile: Tile) -> Tile:
+    return np.log2(tile)
 
 
 def tanh(tile: Tile) -> Tile:

@@ -12,6 +12,7 @@ An operation that reduces has these members:
 and these, where they apply:
 
     peaks       how many, if `peak` is a tuple of several
+    greatest    how many of the first sums are not added, but keep the greatest. None is below 0
     earlier     the class of the round before. Then `summarise` also takes what that one held, and
                 `row.summaries` has the whole row's summary from each round so far
     tiles       how many a thread holds at once, if not one for each input

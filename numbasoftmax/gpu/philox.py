@@ -16,7 +16,7 @@ from .instructions import (
     join,
     log1p,
     multiply_wide,
-    quick_log,
+    quick_log2,
     repeat,
     scalar,
     spread,
@@ -34,7 +34,7 @@ from .settings import (
     SHARED_INDEX,
     WIDTH,
 )
-from .temperature import is_frozen
+from .temperature import LOG2E, is_frozen
 from .tile import edge_addresses, row_address, row_value, vector_addresses
 from .values import Span, Tile, Work
 
@@ -101,13 +101,13 @@ def is_kept(work: Work, span: Span) -> Tile:
 def perturbed(work: Work, span: Span, logits: Tile) -> Tile:
     """With Gumbel noise, but at temperature 0. A thread with no token left draws none.
 
-    Two rounds may each compute this, and must get the same bits: hence `fma`.
+    Logarithms to base 2 are the hardware's, and move all the noise by one constant.
     """
     if scalar(fold_max(logits) > -math.inf) and not is_frozen(span.row):
         u = fma(as_float(random_words(work, span), FLOAT), WORD_STEP, WORD_STEP / 2)
-        series = fma(fma(fma(u, 1 / 4, 1 / 3), u, 1 / 2), u, 1.0)  # of -log(1 - u) / u
-        wait = where(u < SERIES_BELOW, u * series, -quick_log(1 - u))
-        if EPSILON < 2.0**-23:
-            wait = -log1p(-u)
-        logits = fma(quick_log(wait), -1.0, logits)
+        series = fma(fma(fma(u, LOG2E / 4, LOG2E / 3), u, LOG2E / 2), u, LOG2E)
+        wait = where(u < SERIES_BELOW, u * series, -quick_log2(1 - u))
+        if EPSILON < 2.0**-23:  # float64
+            wait = log1p(-u) * -LOG2E
+        logits = fma(quick_log2(wait), -1 / LOG2E, logits)
     return logits

@@ -29,11 +29,13 @@ from .instructions import (
     scalar,
     send,
     shuffle_xor,
+    spliced,
 )
 from .settings import (
     ACROSS,
     BLOCK_READS,
     BLOCKS,
+    GREATEST,
     LANES,
     MAILBOX_BYTES,
     OP,
@@ -49,13 +51,25 @@ from .settings import (
     WARPS,
 )
 from .toolchain import cuda
-from .values import EachEarlierRound, Row, Summary, Tile, Work
+from .values import EachEarlierRound, Row, Summary, Sums, Tile, Work
+
+
+def joined(first: Sums, second: Sums) -> Sums:
+    if GREATEST:
+        return spliced(maximum(first, second), add(first, second), GREATEST)
+    return add(first, second)
+
+
+def folded(sums: Sums) -> Sums:
+    if GREATEST:
+        return spliced(fold_max(sums), fold_sum(sums), GREATEST)
+    return fold_sum(sums)
 
 
 def merge(row: Row, first: Summary, second: Summary) -> Summary:
     if PEAKED:
         peak = maximum(first[0], second[0])
-        return peak, add(OP.rebase(row, first, peak), OP.rebase(row, second, peak))
+        return peak, joined(OP.rebase(row, first, peak), OP.rebase(row, second, peak))
     return first[0], add(first[1], second[1])
 
 
@@ -67,10 +81,10 @@ def across_lanes(row: Row, summaries: Summary, lanes: int) -> Summary:
             if 1 << step < lanes:
                 peak = maximum(peak, shuffle_xor(peak, ACROSS << step))
         sums = OP.rebase(row, summaries, peak)
-    totals = fold_sum(sums)
+    totals = folded(sums)
     for step in range(5):
         if 1 << step < lanes:
-            totals = add(totals, shuffle_xor(totals, ACROSS << step))
+            totals = joined(totals, shuffle_xor(totals, ACROSS << step))
     return peak, totals
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .instructions import informed, where
+from .instructions import informed
 from .reduce import across_row, in_any_row, reopen_mailbox
 from .settings import OP, REPEATS, ROUND
 from .values import EachEarlierRound, Row, Span, Summary, Work
@@ -17,9 +17,9 @@ def summarise_state(work: Work, state: State) -> tuple[Any, Summary]:
 
 
 def next_guesses(work: Work, row: Row, summary: Summary) -> tuple[bool, Any]:
-    """Whether to take another turn. A row that is done keeps its guesses until the others are."""
+    """Whether any row that these threads meet needs another turn, and this row's next guesses."""
     again, guesses = OP.advance(work, row, summary)
-    return in_any_row(again), where(again, guesses, summary[0])
+    return in_any_row(again), guesses
 
 
 def exchange(work: Work, state: State) -> tuple[Any, Summary]:
@@ -30,10 +30,10 @@ def exchange(work: Work, state: State) -> tuple[Any, Summary]:
         while True:
             reopen_mailbox()
             held, own = OP.summarise(work, informed(span, (guesses, 0)), state[1])
-            summary = guesses, across_row(span.row, own)[1]
-            again, guesses = next_guesses(work, span.row, summary)
+            sums = across_row(span.row, own)[1]
+            again, guesses = next_guesses(work, span.row, (guesses, sums))
             if not again:
-                return held, summary
+                return held, (guesses, sums)
     else:
         held, own = summarise_state(work, state)
         return held, across_row(span.row, own)

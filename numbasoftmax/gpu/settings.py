@@ -18,6 +18,7 @@ SLOT = 8  # bytes in a stored summary
 LOWEST = -3.4028234663852886e38  # the lowest finite FLOAT
 EPSILON = 2.0**-23  # from 1 to the next FLOAT
 PEAKED = True  # the summary has a maximum, to which its sums are relative
+GREATEST = 0  # of those sums, so many keep the greatest, as a place under the peak does
 REPORTS = False  # the operation writes values that are one a row
 
 # A block is GROUPS x THREADS x ACROSS threads, and ACROSS counts fastest.

@@ -129,14 +129,9 @@ def capped_slope(capped: Row, cap: Number) -> Row:
     return capped.trace.record(_capped_slope(capped.node, cap.node), True)
 
 
-def detached(value: Row) -> Row:
-    """A constant to a gradient."""
-    return primitive("detach", value, value)
-
-
 def gaps(x: Row, temperature: Number) -> Row:
     """`(x - max(x)) / temperature`, for a function that no shift of `x` changes."""
-    return tempered(x - detached(peak(x)), temperature)
+    return tempered(x - primitive("detach", x, peak(x)), temperature)
 
 
 def quick_log(values: Row) -> Row:
@@ -158,6 +153,21 @@ def element_or(values: Row, index: Number, masked: float) -> Number:
 def everywhere(like: Row) -> Row:
     """A row of True."""
     return primitive("constant", like, is_row=True, data=True)
+
+
+def argmax(values: Row) -> Number:
+    """The first column that holds `peak(values)`, or `WIDEST` or more if none does."""
+    return primitive("argmax", values, values)
+
+
+def between(low: Number, high: Number, x: Row) -> Number:
+    """A number of the type that `x` is stored in, strictly between the two if there is one.
+
+    It is halfway by value at the scale of logits, and by bits at any other. So a search that
+    halves a bracket ends after a bounded number of turns, whatever the row holds.
+    """
+    middle = primitive("between", x, low, high)
+    return primitive("as_stored", x, middle, data=x.node.data) if x.node.op == "input" else middle
 
 
 def columns(like: Row) -> Row:

@@ -84,9 +84,10 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
     def repeat(loop: Node) -> None:
         again, *state = loop.args
         guesses, nexts = state[: len(state) // 2], state[len(state) // 2 :]
-        while made[again].any():
-            pairs = zip(guesses, nexts, strict=True)
-            changed = {old: np.where(made[again], made[new], made[old]) for old, new in pairs}
+        going = True
+        while going:
+            going = made[again].any()
+            changed = {old: made[new] for old, new in zip(guesses, nexts, strict=True)}
             made.update(changed)
             for each in list(made):
                 if changed.keys() & set(each.args):

@@ -10,9 +10,9 @@ import math
 import operator
 from typing import NamedTuple
 
-from .nodes import Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
+from .nodes import WIDEST, Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
 
-EXCHANGED = ("sum", "pick", "peak")  # the reductions that are left
+EXCHANGED = ("sum", "pick", "peak", "first")  # the reductions that are left
 _ZERO = as_node(0)
 
 
@@ -29,10 +29,13 @@ class Linear(NamedTuple):
 
 
 class Lowering:
-    """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements."""
+    """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements.
 
-    def __init__(self, graph: Graph, ragged: bool) -> None:
-        self.ragged, self.labels = ragged, dict[Node, str]()
+    With `firsts`, a device can find a peak's place in the peak's own round.
+    """
+
+    def __init__(self, graph: Graph, ragged: bool, firsts: bool = False) -> None:
+        self.ragged, self.firsts, self.labels = ragged, firsts, dict[Node, str]()
         self.rebased: dict[Node, Node] = {}  # each sum under a peak, in terms of its parts
         self.loops: list[Node] = []
         self.turns: dict[Node, int] = {}
@@ -71,6 +74,8 @@ class Lowering:
                 return self.size
             case "max":
                 return self.maximum(*args)
+            case "argmax":
+                return self.argmax(*args)
             case "sum":
                 return self.sum(*original.args)
             case "pick":
@@ -109,6 +114,16 @@ class Lowering:
         seen = where(equal(values, -math.inf), 0, node("absolute", values) + 1)
         seen = self.named("seen", node("sum", seen))
         return where(seen > 0, node("peak", values), seen - math.inf)
+
+    def argmax(self, values: Node) -> Node:
+        """The first column that holds the peak. It counts from the far end, so that 0 is none."""
+        peak, place = node("peak", values), WIDEST - node("column")
+        if not self.firsts:
+            return WIDEST - self.named("place", node("peak", where(equal(values, peak), place, 0)))
+        own = node("own_peak", peak)
+        first = self.named("place", node("first", where(equal(values, own), place, 0)))
+        self.rebased[first] = where(equal(own, peak), first, 0)
+        return WIDEST - first
 
     def sum(self, values: Node) -> Node:
         if values.op in ("multiply", "weighted") and not values.args[0].per_row:

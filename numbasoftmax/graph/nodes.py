@@ -11,6 +11,7 @@ import numpy as np
 
 # What gives one number a row from a whole row, and what has one for each element by itself.
 REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
+REDUCTIONS |= {"argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
 _ELEMENTS |= {"lookup", "column"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
@@ -76,7 +77,7 @@ class Graph:
     @functools.cached_property
     def selects(self) -> bool:
         """Whether a last bit could change which tokens it takes, so no batch may change one."""
-        return bool(self.find("halfway", "perturbed"))
+        return bool(self.find("between", "perturbed"))
 
     @functools.cached_property
     def reads(self) -> tuple[str, ...]:
@@ -88,7 +89,7 @@ class Graph:
     @functools.cached_property
     def counts(self) -> bool:
         """Whether it counts columns in floats, which limits a row to `WIDEST`."""
-        return bool(self.find("halfway", "column"))
+        return bool(self.find("between", "argmax"))
 
     @functools.cached_property
     def bounds(self) -> dict[str, tuple[Any, ...]]:

@@ -13,6 +13,7 @@ from .nodes import Node, equal, node, weighted, where
 
 # Python's levels of precedence, loosest first.
 COMPARE, OR, XOR, AND, ADD, MULTIPLY, UNARY, CALL = range(8)
+NEAR, FAR = 2.0**-12, 64.0  # the distances at which `between` halves by value, and not by bits
 
 
 class Primitive(NamedTuple):
@@ -62,6 +63,10 @@ def halfway(a: Any, b: Any) -> Any:
     u, v = (np.where(np.signbit(x), -1, 1).astype(whole) * np.abs(x).view(whole) for x in (a, b))
     rank = np.asarray((u >> 1) + (v >> 1) + (u & v & 1))
     return np.copysign(np.asarray(np.abs(rank)).view(a.dtype), rank.astype(a.dtype))
+
+
+def _between(a: Any, b: Any) -> Any:
+    return np.where((b - a > NEAR) & (b - a < FAR), (a + b) / 2, halfway(a, b))
 
 
 def capped_slope(capped: Node, cap: Node) -> Node:
@@ -118,7 +123,7 @@ PRIMITIVES = {
     "not_negative": Primitive(lambda a: np.maximum(a, 0), partials=lambda y, a: (1,)),
     "capped": Primitive(_capped, partials=lambda y, a, cap: (capped_slope(y, cap),)),
     "final": Primitive(np.positive, "{}"),  # a guess, once its loop has ended
-    "halfway": Primitive(halfway, "halfway({}, {})"),
+    "between": Primitive(_between, "between({}, {})"),
     "as_stored": Primitive(np.positive),  # rounded towards 0, to the type of the input it names
     "is_within": Primitive(lambda a, low, high, _: (a >= low) & (a <= high)),
     "is_ignored": Primitive(np.equal, "{} == {}", COMPARE),

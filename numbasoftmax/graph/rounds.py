@@ -10,6 +10,8 @@ from . import padding
 from .lowering import EXCHANGED, Lowering, is_summary
 from .nodes import Graph, Node, ordered, substituted
 
+_ORDER = ("first", "sum", "pick")
+
 
 class Round(NamedTuple):
     """Reductions that share one exchange between the threads, or the pieces, of a row."""
@@ -78,8 +80,10 @@ def settled(values: Iterable[Node], peaks: Iterable[Node]) -> list[Node]:
 
 
 @functools.lru_cache(maxsize=512)
-def schedule(graph: Graph, ragged: bool, sequenced: bool = False) -> Operation:
-    lowering = Lowering(graph, ragged)
+def schedule(
+    graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
+) -> Operation:
+    lowering = Lowering(graph, ragged, firsts)
     results, rebased = lowering.results, lowering.rebased
     roots = list(results.values())
     needed = set(ordered(roots))
@@ -94,7 +98,7 @@ def schedule(graph: Graph, ragged: bool, sequenced: bool = False) -> Operation:
     for turn in sorted(set(map(lowering.turn, [*reductions, *loops]))):
         if now := [v for v in reductions if lowering.turn(v) == turn and v not in looped]:
             peaks = tuple(each for each in now if each.op == "peak")
-            sums = sorted((v for v in now if v.op != "peak"), key=lambda v: v.op == "pick")
+            sums = sorted((v for v in now if v.op != "peak"), key=lambda v: _ORDER.index(v.op))
             rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(v, v) for v in sums)))
         rounds += [each for loop, each in loops.items() if lowering.turn(loop) == turn]
     outputs = {name: value for name, value in results.items() if name in graph.rows}

@@ -14,7 +14,7 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "epsilon exp exp_gap expm1 floored halfway log log1p "
+    "numbasoftmax.cpu.elementary": "between epsilon exp exp_gap expm1 floored log log1p "
     "log_total power reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
     "numbasoftmax.cpu.hooks": "chain_rule columns exp_tempered is_column is_inside load_logits "
@@ -220,11 +220,10 @@ class _Generator:
         if not now.guesses:
             return []
         first = self.body(turn, [each.args[0] for each in now.guesses])
-        later = self.body(turn, [*now.again, *now.nexts, *now.guesses])
+        later = self.body(turn, [*now.again, *now.nexts])
         again = later.variable(*now.again)
         for guess, following in zip(now.guesses, now.nexts, strict=True):
-            chosen = f"where({again}, {later.text(following)}, {later.text(guess)})"
-            later.lines.append(f"remember(row, {self.state[guess]}, {chosen})")
+            later.lines.append(f"remember(row, {self.state[guess]}, {later.text(following)})")
             first.lines.append(f"remember(row, {self.state[guess]}, {first.text(guess.args[0])})")
         later.lines.append(f"return {again}")
         return [first.function("start(at, row)"), later.function("advance(at, row)")]

@@ -137,9 +137,9 @@ def _round(whole: Tile, stage: int, turn: int) -> None:
             sweep(tile, add_terms, True)
         if stage != WRITE:
             collect(tile, plus, job.peaks, job.sums)
-        if stage == WHOLE:
-            finish(tile)
         again = next_guesses(tile) if repeats else False
+        if stage == WHOLE and not again:
+            finish(tile)
 
 
 @inline

@@ -10,9 +10,9 @@ from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "blanked floored live_places live_sum "
+    "numbasoftmax.gpu.hooks": "between blanked floored live_places live_sum "
     "load_logits load_masked log_total zero_rows",
-    "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 halfway join "
+    "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 join "
     "log log1p maximum power quick_log quotient reciprocal scalar sqrt tanh tile_max "
     "tile_sum weighted where",
     "numbasoftmax.gpu.philox": "is_kept perturbed",
@@ -152,6 +152,8 @@ class _Generator:
             now = operation.rounds[phase]
             lines.append(f"sums, peaked = {len(now.sums)}, {bool(now.peaks)}")
             lines += [f"peaks = {len(now.peaks)}"] * (len(now.peaks) > 1)
+            firsts = sum(each.op == "first" for each in now.sums)
+            lines += [f"greatest = {firsts}"] * bool(firsts)
             lines += [f"earlier = {names[phase - 1]}"] * (phase > 0)
         if phase == len(names) - 1:
             lines.append(f"masked = {literal(operation.graph.masked)}")
@@ -215,6 +217,10 @@ class _Generator:
             bare = self.operation.is_neutral(highest)
             values = body.text(base) if bare else self.padded(body, base, "-math.inf")
             body.lines.append(f"{name} = maximum(tile_max({values}, span), LOWEST)")
+        for total in (each for each in now.sums if each.op == "first"):
+            bare = self.operation.is_neutral(total)
+            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
+            body.lines.append(f"{self.writer.name(total)} = tile_max({values}, span)")
         for total in (each for each in now.sums if each.op == "sum"):
             call = (
                 "tile_sum({}, span)"

@@ -132,6 +132,7 @@ for _name in (
     "every",
     "join",
     "interleave",
+    "spliced",
     "element",
     "redirect",
     "fetched",
@@ -235,6 +236,7 @@ _define_elementwise("absolute", "fabs")
 _define_elementwise("power", "pow")
 _define_elementwise("fma", "fma", "fma.rn.f32")
 _define_elementwise("sqrt", "sqrt", "sqrt.approx.f32")
+_define_elementwise("quick_log2", "log2", "lg2.approx.ftz.f32")
 _define_elementwise("quotient", "", "div.full.f32")
 
 

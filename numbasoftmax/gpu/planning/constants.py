@@ -82,6 +82,7 @@ def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, An
         "SUMMARY": Format(compute, compute, pack=shape.pack, space="generic", **counts),
         "SLOT": slot,
         "PEAKED": getattr(operation, "peaked", False),
+        "GREATEST": getattr(operation, "greatest", 0),
         "WARP_SLOTS": shape.block_size // _lanes(shape) * slot,
         "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,
     }

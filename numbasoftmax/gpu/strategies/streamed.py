@@ -47,10 +47,10 @@ def stream_summary(work: Work, row: Row, place: Place) -> Summary:
         guesses = OP.start(work, row)
         while True:
             reopen_mailbox()
-            summary = guesses, one_pass(work, informed(row, (guesses, 0)), place)[1]
-            again, guesses = next_guesses(work, row, summary)
+            sums = one_pass(work, informed(row, (guesses, 0)), place)[1]
+            again, guesses = next_guesses(work, row, (guesses, sums))
             if not again:
-                return summary
+                return guesses, sums
     else:
         return one_pass(work, row, place)
 
