@@ -80,7 +80,9 @@ def cases(kind: str) -> list[Case]:
         Trained(name, (n, v), dtype, hidden=h) for name in HEADS for n, h, v in sizes
     ]
     work += [Trained("softmax", TINY, layers=layers) for layers in (1, CHAIN)]
-    return [*work, Trained(SMALL[1], TINY), Trained(SMALL[1], (sizes[0][0] // 4, 50257), dtype)]
+    work += [Trained("cross_entropy", TINY)]
+    shared = Case("cross_entropy", (2048, 50257), dtype, wall=True, autograd=True)  # `training`'s
+    return work + [shared] * (kind == "gpu")
 
 
 def _operands(inputs: Inputs) -> list[Any]:

@@ -139,7 +139,7 @@ def sampling(cases: Cases) -> Drawing:
         axes.plot(rows, reads, "--", color=colour(COPY), linewidth=1, label="copy limit")
         charts.logarithmic(axes, "y", 10)
         axes.set(xlabel=f"Rows of {_width(group[0]):,}", xticks=rows)
-        axes.set_title(title if "=" in title else f"no filter {title}", fontsize=10)
+        axes.set_title(title if "=" in title else f"{title}, no filter", fontsize=10)
     panels[0].set_ylabel("Time of a call (µs)")
     finding = f"A batch is sampled in {_span(map(_microseconds, cases), charts.number)} µs"
     return figure, finding + _over_peers(cases)
@@ -158,7 +158,7 @@ def head(cases: Cases) -> Drawing:
         gradients = (case.case.least_bytes or 0) / 2 / 2**20
         axes.axvline(gradients, color="black", linestyle=":", linewidth=1, label="gradients alone")
         operation, _, shape, hidden = case.case.case.split()[:4]
-        axes.set_title(f"{operation}\n{charts.spelled(shape)}, {hidden}", fontsize=9)
+        axes.set_title(f"{operation}\n{charts.spelled(shape)}\n{hidden}", fontsize=9)
         axes.margins(0.12)
         axes.set(xlabel="Peak memory (MiB)", xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.25)

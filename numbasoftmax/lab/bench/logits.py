@@ -34,7 +34,9 @@ class Logits(Task):
 
     @property
     def words(self) -> list[str]:
-        return ["weight softcap z_loss"] * (self.operation in LOSS)
+        """The `formulas` suite has a user's divergence under the same name."""
+        notes = {"log_probs": "+entropy", "kl_divergence": "built-in", LOSS[0]: "+options"}
+        return notes.get(self.operation, "").split()
 
     @property
     def least_bytes(self) -> int:
