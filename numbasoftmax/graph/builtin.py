@@ -155,12 +155,37 @@ def everywhere(like: Row) -> Row:
     return primitive("constant", like, is_row=True, data=True)
 
 
+def argmax(values: Row) -> Number:
+    """The first column that holds `peak(values)`, or `WIDEST` or more if none does."""
+    return primitive("argmax", values, values)
+
+
+def between(low: Number, high: Number, x: Row) -> Number:
+    """A number of the type that `x` is stored in, strictly between the two if there is one.
+
+    It is halfway by value at the scale of logits, and by bits at any other. So a search that
+    halves a bracket ends after a bounded number of turns, whatever the row holds.
+    """
+    middle = primitive("between", x, low, high)
+    return primitive("as_stored", x, middle, data=x.node.data) if x.node.op == "input" else middle
+
+
+def columns(like: Row) -> Row:
+    """Each element's place in its row."""
+    return primitive("column", like)
+
+
 def is_column(index: Number) -> Row:
     return primitive("is_column", index, index.index)
 
 
 def is_inside(index: Number) -> Number:
     return primitive("is_inside", index, index.index)
+
+
+def is_within(value: Number, low: float, high: float, whole: bool = False) -> Number:
+    """A value on the host is refused if it is not, or if it should be `whole` and is a float."""
+    return primitive("is_within", value, value, low, high, whole)
 
 
 def is_ignored(label: Number, ignored: Number) -> Number:
@@ -181,6 +206,11 @@ def lookup(labels: Row, classes: Number) -> Row:
 def is_kept(like: Row) -> Row:
     """Whether dropout keeps each element."""
     return primitive("is_kept", like)
+
+
+def perturbed(logits: Row) -> Row:
+    """With Gumbel noise from the job's seed, but for a row at temperature 0."""
+    return primitive("perturbed", logits, logits)
 
 
 def keep_scale(like: Row) -> Number:

@@ -4,8 +4,11 @@ The loop's state is a few numbers a row, its *guesses*. Each turn is one round: 
 which may depend on the guesses, and then the next guesses. Some reduction must come before it.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from .builtin import Number, Row
 from .nodes import Node, node
@@ -13,16 +16,17 @@ from .tracing import Value
 
 
 def until_done(row: Row, step: Callable[..., tuple[Any, ...]], *starts: Any) -> list[Number]:
-    """Run `again, *guesses = step(*guesses)`, and give the guesses for which `again` is false.
+    """Run `again, *guesses = step(*guesses)` until `again` is false.
 
-    They are constants to a gradient.
+    A row that is done takes further turns while its neighbours do, so `step` must then leave its
+    guesses as they are. They are constants to a gradient.
     """
     trace = row.trace
     guesses: list[Value] = []
-    for start in starts:
-        guesses.append(
-            trace.record(node("guess", trace.take(start).number, data=trace.steps), False)
-        )
+    for name, start in zip(inspect.signature(step).parameters, starts, strict=True):
+        guess = node("guess", trace.take(start).number, data=trace.steps)
+        trace.labels[guess] = name
+        guesses.append(trace.record(guess, False))
     again, *nexts = (trace.take(each).node for each in step(*guesses))
     loop = node("loop", again, *(guess.node for guess in guesses), *nexts)
     return [trace.record(node("final", loop, guess.node), False) for guess in guesses]
@@ -40,7 +44,8 @@ def root(row: Row, excess: Callable[[Number], tuple[Number, Number]], start: flo
         (left, slope), epsilon = excess(threshold), row.trace.record(node("epsilon"), False)
         found.extend((left.node, slope.node))
         higher = threshold - left / slope * (1 - 16 * epsilon)
-        return (left > 2 * epsilon) & (higher > threshold), higher
+        again = (left > 2 * epsilon) & (higher > threshold)
+        return again, np.where(again, higher, threshold)
 
     [threshold] = until_done(row, step, start)
     return row.trace.record(node("root", threshold.node, *found), False)

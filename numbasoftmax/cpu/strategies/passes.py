@@ -35,7 +35,7 @@ def _peaks(tile: Tile, stretch: Stretch) -> None:
 @inline
 def find_peaks(tile: Tile) -> None:
     if tile.job.peaked >> tile.turn & 1:
-        sweep(tile, _peaks, False)
+        sweep(tile, _peaks, tile.job.perturbs != 0)
         collect(tile, larger, 0, tile.job.peaks)
 
 
@@ -137,9 +137,9 @@ def _round(whole: Tile, stage: int, turn: int) -> None:
             sweep(tile, add_terms, True)
         if stage != WRITE:
             collect(tile, plus, job.peaks, job.sums)
-        if stage == WHOLE:
-            finish(tile)
         again = next_guesses(tile) if repeats else False
+        if stage == WHOLE and not again:
+            finish(tile)
 
 
 @inline
