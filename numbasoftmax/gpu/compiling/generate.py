@@ -83,7 +83,7 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
         last: dict[Node, int] = {}
         for phase, wanted in enumerate(roots):
             if phase == 0 and len(roots) > 1:  # early, so that they arrive beside the tile
-                wanted = wanted + _row_values(each for later in roots[1:] for each in later)
+                wanted = wanted + _loads((each for later in roots[1:] for each in later), variant)
             for each in ordered(wanted, lambda v: v in born or is_summary(v) or is_hook(v)):
                 loaded = each.op in ("input", "logits") and each.data not in variant.broadcast
                 derived = computed and not each.per_row and each.op not in _FREE
@@ -106,9 +106,11 @@ def _is_costly(value: Node) -> bool:
     return any(not v.per_row and v.op in PRIMITIVES and PRIMITIVES[v.op].costly for v in steps)
 
 
-def _row_values(roots: Iterable[Node]) -> list[Node]:
+def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
+    """The row values and inputs that come from memory, and not from a cache."""
     found = ordered(roots, lambda each: is_summary(each) or is_hook(each))
-    return [each for each in found if each.op in ("value", "integer")]
+    read = (each for each in found if each.op in ("value", "integer", "input"))
+    return [each for each in read if each.data not in variant.broadcast]
 
 
 class _Generator:

@@ -41,6 +41,11 @@ class Placed:
         return max(len(self.job.sources), getattr(self.operation, "tiles", 1), 1 + shares)
 
     @property
+    def has_one_round(self) -> bool:
+        """Only such an operation can be split."""
+        return not hasattr(self.operation, "earlier")
+
+    @property
     def itemsize(self) -> int:
         return max(ITEMSIZE[operand.dtype] for operand in self.streamed)
 

@@ -8,6 +8,7 @@ from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
 BLOCK = 16384  # registers of data in a block that still shares its SM with another
+HEAVY = 16  # steps an element, past which arithmetic needs the registers more than data does
 MANY = 1 << 20  # rows that a batch-invariant job is planned for, however many it has
 
 
@@ -23,6 +24,7 @@ class Demand(NamedTuple):
     itemsize: int
     registers: int  # that a vector fills
     writes: bool
+    heavy: bool  # it has several rounds or much arithmetic, and so needs many warps at once
 
     @property
     def size(self) -> int:
@@ -70,6 +72,8 @@ def width_of(placed: Placed, overrides: Overrides) -> int:
 
 def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     job = placed.job
+    steps = 0 if isinstance(job.operation, str) else job.operation.steps
+    heavy = steps > HEAVY or not placed.has_one_round
 
     def demand(width: int, across: int, pack: int) -> Demand:
         pack = pack if pack > 1 and placed.packs(pack) else 1
@@ -79,7 +83,7 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         sets, vectors = ceil_div(job.rows, across * pack), max(job.columns // width, 1)
         sets = MANY if job.invariant else sets
         size, writes = placed.itemsize, bool(job.get("out"))
-        return Demand(width, across, pack, sets, vectors, values, size, registers, writes)
+        return Demand(width, across, pack, sets, vectors, values, size, registers, writes, heavy)
 
     if (
         job.columns == 1 and placed.packs(2) and not job.invariant

@@ -9,13 +9,14 @@ from dataclasses import replace
 from ...job import TALLY
 from .access import Placed
 from .constants import exchange_bytes, slot_bytes
-from .demand import FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
+from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
 from .plan import NO_OVERRIDES, STAGE_VECTORS, Card, Overrides, Plan, ceil_div, power_of_two
 from .sequences import for_sequences
 from .tallies import for_tallies
 from .teams import in_registers, rounded
 
 PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on an SM
+ONE_LOT = 64 * 1024  # bytes of a row that each of three blocks on an SM can park whole
 SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the least
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
 STREAMED_FROM = 16384  # registers of data in a row that is not written
@@ -65,19 +66,21 @@ def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) ->
         return ("held", *any_width)
     if _needs_no_holding(placed, row, card):
         return ("streamed",)
-    reads_again = row.writes or not _has_one_round(placed)
-    return ("held", "parked", *any_width) if reads_again else ("held", *any_width)
-
-
-def _has_one_round(placed: Placed) -> bool:
-    """Only such an operation can be split."""
-    return not hasattr(placed.operation, "earlier")
+    if _saves_cluster_barriers(placed, row):
+        return ("parked", "held", *any_width)
+    return ("held", "parked", *any_width) if row.writes else ("held", *any_width)
 
 
 def _needs_no_holding(placed: Placed, row: Demand, card: Card) -> bool:
     """Whether one pass over a wide row is all there is, and a block to each fills the card."""
-    one_pass = _has_one_round(placed) and not row.writes
-    return one_pass and row.held > STREAMED_FROM and row.sets > 4 * card.sms
+    one_pass = placed.has_one_round and not row.writes
+    return one_pass and row.held > STREAMED_FROM and (row.heavy or row.sets > 4 * card.sms)
+
+
+def _saves_cluster_barriers(placed: Placed, row: Demand) -> bool:
+    """Whether one block can park a row whose several rounds would each cross a cluster."""
+    rounds = row.writes and not placed.has_one_round and not hasattr(placed.operation, "advance")
+    return rounds and row.held > BLOCK and row.read <= ONE_LOT
 
 
 def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
@@ -94,7 +97,7 @@ def _leaves_card_idle(row: Demand, card: Card) -> bool:
 
 def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
     blocks = min(max(power_of_two(ceil_div(row.read, PARKING // 2)), 2), card.cluster)
-    blocks = overrides.blocks or blocks
+    blocks = overrides.blocks or (1 if _saves_cluster_barriers(placed, row) else blocks)
     share = row.read // blocks
     # The more that a block parks, the fewer share an SM, so the more warps each needs.
     warps = 32 if share > 128 * 1024 else 16 if share > 64 * 1024 else 8 if share > 8192 else 1
@@ -103,7 +106,7 @@ def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pl
     chunks = ceil_div(row.vectors, threads * vectors * blocks)
     slot = max(row.pack * SUMMARY_ROOM, slot_bytes(placed, row.plan("", "", 1, 1)))
     summaries = (threads // row.warp + blocks + 1) * row.across * slot
-    if not _has_one_round(placed):
+    if not placed.has_one_round:
         summaries += exchange_bytes(placed, row.plan("", "", threads, 1, blocks=blocks))
     room = min(card.shared - summaries, PARKING * (3 if overrides.steps else max(warps // 16, 1)))
     steps = min(
@@ -123,17 +126,20 @@ def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> 
     team = power_of_two(ceil_div(row.vectors, vectors))
     threads = overrides.threads or max(min(team, 8 * row.warp), row.warp)
     to_fill_card = power_of_two(ceil_div(4 * card.sms, row.sets))
-    blocks = overrides.blocks or max(min(to_fill_card, team // threads, card.cluster), 1)
+    reads_again = row.writes or not placed.has_one_round
+    to_stay_in_l2 = power_of_two(ceil_div(row.read, PARKING)) if reads_again else 1
+    wanted = max(to_fill_card, to_stay_in_l2)
+    blocks = overrides.blocks or max(min(wanted, team // threads, card.cluster), 1)
     if blocks == card.cluster and to_fill_card > 2 * blocks and team >= 8 * threads * blocks:
         threads = overrides.threads or 2 * threads  # so few blocks that each needs more in flight
     reason = "the row need not be kept, so its threads stream through it"
-    if row.writes or not _has_one_round(placed):
+    if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
     return row.plan("streamed", reason, threads, vectors, blocks=blocks)
 
 
 def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
-    if not _has_one_round(placed):
+    if not placed.has_one_round:
         return None
     small, side_by_side = row.vectors * row.across <= 4096, row.across > 2
     threads = overrides.threads or (2 if small else 8) * row.warp

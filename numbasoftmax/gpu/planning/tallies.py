@@ -9,20 +9,22 @@ LEAST_TURNS = 8  # rows to a team. With fewer, the teams' totals would be a larg
 EXCHANGE_ROOM = 8 * 1024  # bytes of shared memory
 
 
-def _tile(compute: str) -> int:
-    """The most columns that a thread takes."""
-    return 32 if compute == "float32" else 8
+def _tile(columns: int, compute: str) -> int:
+    """The most columns that a thread takes: 16 fit its registers, and 32 spill a few."""
+    if compute == "float64":
+        return 8
+    return 16 if columns <= 16 * SM_THREADS else 32
 
 
 def _threads(columns: int, compute: str) -> int:
-    return max(power_of_two(ceil_div(columns, _tile(compute))), 4)
+    return max(power_of_two(ceil_div(columns, _tile(columns, compute))), 4)
 
 
 def teams_for(card: Card, rows: int, columns: int, tallies: int, compute: str) -> int:
     """How many teams fill the card, or 0 if this strategy cannot serve."""
     threads = _threads(columns, compute)
     teams = max(card.sms * SM_THREADS, 128, threads) // threads
-    totals = tallies * SM_THREADS * _tile(compute) * ITEMSIZE[compute]
+    totals = tallies * SM_THREADS * _tile(columns, compute) * ITEMSIZE[compute]
     fits = threads <= SM_THREADS and totals + EXCHANGE_ROOM <= card.shared
     return teams if fits and rows >= LEAST_TURNS * teams else 0
 

@@ -47,6 +47,8 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
 
 def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> int:
     """A limit on registers, where the compiler would take a few too many for one more block."""
+    if row.heavy and threads in (256, 512) and tile <= TILE and row.itemsize < 8:
+        return 64  # 1,024 threads to an SM hide the barriers, even where a few registers spill
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
@@ -70,7 +72,7 @@ def _team(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tupl
     if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
         team //= 2  # each thread merges the summaries of many warps, so fewer do better
     if row.across == 1:
-        if row.itemsize == 2 and team > (32 if placed.job.get("index") else 64):
+        if row.itemsize == 2 and not row.heavy and team > (32 if placed.job.get("index") else 64):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         team = max(team, _to_read_lines(row))
     busy = power_of_two(ceil_div(card.sms * BUSY, row.sets * row.across))
