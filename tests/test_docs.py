@@ -67,6 +67,11 @@ def test_cpu_the_functions_of_logits():
     assert_close(names["log_p"], reference.log_softmax(names["student"]).diagonal())
 
 
+def test_cpu_sampling():
+    names = run("sampling")
+    assert_close(names["log_p"], names["scored"], 1)
+
+
 def test_cpu_the_formulas():
     names = run("formulas")
     assert_close(names["nats"], names["exact"])
@@ -112,7 +117,7 @@ def test_cpu_the_recipe_for_an_unsorted_index():
         torch.testing.assert_close(names["weights"][edges], scores[edges].softmax(0))
 
 
-@pytest.mark.parametrize("page", ["api", "logits"])
+@pytest.mark.parametrize("page", ["api", "logits", "sampling"])
 def test_each_signature_is_real(page):
     """A page may leave a keyword to another page."""
     rows = re.findall(r"^\| `(\w+)\(([^`]*)\)` \|", text_of(page), re.MULTILINE)
