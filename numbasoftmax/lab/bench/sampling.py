@@ -16,8 +16,10 @@ from numbasoftmax.lab.cases import Inputs, Judge, Task
 from numbasoftmax.lab.contenders import Contender, tensors
 from numbasoftmax.lab.devices import Call, Device
 from numbasoftmax.lab.peers import compiled
+from numbasoftmax.lab.problems import Operand
 from numbasoftmax.lab.results import OURS
 
+USUAL = {"top_k": 50, "top_p": 0.9}
 VOCABULARY, TEMPERATURE = 128256, 0.7
 DISTINCT = 16  # rows, which repeat
 SLACK = 1e-3  # of mass at the cut, for a peer's running sum in float32
@@ -34,6 +36,16 @@ class Sampling(Task):
         filters = [f"top_k={self.top_k}"] * bool(self.top_k)
         filters += [f"top_p={self.top_p:g}"] * (self.top_p < 1)
         return [*filters, "flat" if self.flat else "zipf"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords of `ns.sample`."""
+        filters = {"top_k": self.top_k, "top_p": self.top_p}
+        return filters | {"temperature": self.temperature, "seed": 1}
+
+    @property
+    def results(self) -> list[Operand]:
+        return [Operand("ids", "index")]
 
     @property
     def least_bytes(self) -> int:
@@ -73,6 +85,22 @@ class Sampling(Task):
         return ranks, mass, mass[min(np.searchsorted(mass, self.top_p), mass.size - 1)]
 
 
+class Requests(Sampling):
+    """For a check: each row has settings of its own, at which a wrong cut often changes a draw."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        random = np.random.default_rng(self.shape)
+        choices = {
+            "temperature": [0, 0.5, 1, 4, 4, 4, 4, 4],
+            "top_k": [0, 0, 1, 2, 3, 50],
+            "top_p": [1, 1, 1, 0, 0.3, 0.6, 0.9],
+            "min_p": [0, 0, 0, 0.3, 0.6],
+        }
+        settings = {name: random.choice(each, self.shape[0]) for name, each in choices.items()}
+        return settings | {"seed": self.width, "offset": 2**32 + 1}
+
+
 @lru_cache(maxsize=2)
 def _logits(width: int, dtype: str, flat: bool) -> NDArray[Any]:
     random = np.random.default_rng(0)
@@ -82,8 +110,7 @@ def _logits(width: int, dtype: str, flat: bool) -> NDArray[Any]:
 
 def cases(kind: str) -> list[Sampling]:
     dtype, counts = ("bfloat16", (1, 64, 512)) if kind == "gpu" else ("float32", (1, 64))
-    filters: list[dict[str, Any]] = [{}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}]
-    filters += [{"top_p": 0.9, "flat": True}]
+    filters: list[dict[str, Any]] = [{}, USUAL, {"top_p": 0.9}, {"top_p": 0.9, "flat": True}]
     return [
         Sampling("sample", (count, VOCABULARY), dtype, temperature=TEMPERATURE, **each)
         for each in filters
@@ -111,8 +138,8 @@ def _plain(case: Any) -> Callable[..., Any]:
 
 
 def _ours(inputs: Inputs) -> Call:
-    options = {name: getattr(inputs.case, name) for name in ("temperature", "top_k", "top_p")}
-    return partial(ns.sample, inputs.x, **options, seed=1)
+    case: Any = inputs.case
+    return partial(ns.sample, inputs.x, **case.settings)
 
 
 def _eager(inputs: Inputs) -> Call:

@@ -14,15 +14,15 @@ from numbasoftmax.gpu.planning.plan import STRATEGIES
 from numbasoftmax.job import FLOATS, ITEMSIZE
 from numbasoftmax.lab.bench.ladder import SHAPES
 from numbasoftmax.lab.cases import Case, make_inputs
-from numbasoftmax.lab.contenders import FORWARD, LIBRARY
+from numbasoftmax.lab.contenders import FORWARD
 from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.workbench.library import Library, is_refusal
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe
-from numbasoftmax.lab.workbench.parts import graphs_of
+from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of
 from numbasoftmax.lab.workbench.reach import unreached
-from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for
+from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for, sized
 from numbasoftmax.lab.workbench.variant import (
     Function,
     Simulator,
@@ -36,6 +36,7 @@ from numbasoftmax.lab.workbench.variant import (
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 # Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
 QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
+TRIED = (*FORWARD, "dropout", "sample")  # as formulas are; other functions are only screened
 CPU_PIECES = 2**18 + 3  # columns
 
 
@@ -105,7 +106,7 @@ def _of_edits(variant: Library, works: Sequence[Case], columns: int | None) -> R
     """An edit that softmax does not use is looked for in the library's other functions."""
     with unreached(variant) as waiting:
         report = examine(variant, works, columns, patient=True)
-        for name in () if variant.operation or works[0].problem else LIBRARY[0].operations[1:]:
+        for name in () if variant.operation or works[0].problem else OPERATIONS[1:]:
             if not (report and (before := set(waiting))):
                 break
             others = [replace(work, operation=name) for work in works]
@@ -133,8 +134,8 @@ def examine(
     patient: bool = False,
 ) -> Report:
     """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
-    name, plain = variant.name, works[0].problem or works[0].operation in (*FORWARD, "dropout")
-    if isinstance(variant, Library) and not plain:
+    name = variant.name
+    if isinstance(variant, Library) and not (works[0].problem or works[0].operation in TRIED):
         return screen(variant, works, columns)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
         return Report(name, "was not checked.", "It needs a GPU.")
@@ -223,7 +224,7 @@ def _compile(variant: Variant, work: Case, columns: int) -> str:
     if not (variant.is_plain_kernel or edited) or not find_spec("numba_cuda"):
         return ""
     try:
-        for code in variant.code(replace(work, shape=(SHAPES["gpu"][0], columns)), card()):
+        for code in variant.code(sized(work, (SHAPES["gpu"][0], columns)), card()):
             code.link("cubin")
     except Exception as error:
         return "" if is_refusal(error) else describe(error, variant.parts)
@@ -240,6 +241,7 @@ def _schedule(
 ) -> Iterator[tuple[Variant, Device, list[Trial]]]:
     kinds = kinds_for(work)
     inputs = sum(row.kind == "row" for row in work.problem.rows) if work.problem else 1
+    inputs = 3 if work.operation == "sample" else inputs  # a row gives only one draw to judge
     height, block = len(kinds) * inputs, variant.settings.get("rows", 1)
     asked = [columns] if columns else []
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab.bench import charts
+from numbasoftmax.lab.bench import charts, sampling
 from numbasoftmax.lab.bench.comparison import Comparison
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.bench.ladder import BACKING, SHAPES, shade
@@ -104,7 +104,9 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
         if not isinstance(variant, Peer):
             contenders.append(variant.contender(case.family))
         else:
-            contenders += [peer for peer in PEERS if peer.name == variant.name]
+            contenders += [
+                peer for peer in (*PEERS, *sampling.CONTENDERS) if peer.name == variant.name
+            ]
     with device.active(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
         warnings.filterwarnings("ignore", module="torch")  # on its own internals, while it compiles

@@ -21,6 +21,7 @@ from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
 from numbasoftmax.lab.workbench.parts import (
     GRAPHS,
+    OPERATIONS,
     defined_in,
     function_running,
     graphs_of,
@@ -106,9 +107,13 @@ def _piece(given: Any, device: str) -> _Piece:
         if given.edits:
             bodies = [body for edit in given.edits for body in rounds_of(edit)]
             return _Piece(bodies, list(given.edits), given.operation)
+        if given.operation not in (None, *GRAPHS):
+            raise ValueError(f"ns.{given.operation} runs no kernel, so it has no source here")
         piece = _built_in(GRAPHS[given.operation or "softmax"], device)
-        if given.operation or device == "cpu":
+        if given.operation in OPERATIONS:
             return piece._replace(operation=given.operation)
+        if given.operation or device == "cpu":
+            return piece
         kernel = [library_parts()[name] for name in MAIN_KERNEL]
         return _Piece(piece.bodies + kernel, piece.edits + kernel)
     body = vars(given)["body"] if isinstance(given, Variant) else given

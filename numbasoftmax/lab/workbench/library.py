@@ -15,6 +15,7 @@ from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
+from numbasoftmax.lab.bench import sampling
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.contenders import LIBRARY, Contender, Skip
 from numbasoftmax.lab.devices import Call
@@ -61,7 +62,9 @@ class Library(Variant):
         if self.problem and (asked := inputs.case.problem):
             own = replace(self.problem, backward=asked.backward).given(dict(asked.values))
             inputs = replace(inputs, case=replace(inputs.case, problem=own))
-        return LIBRARY[0].prepare(inputs)
+        return (sampling.CONTENDERS if inputs.case.operation == "sample" else LIBRARY)[0].prepare(
+            inputs
+        )
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(inputs.case)
@@ -158,4 +161,4 @@ def is_refusal(error: Exception) -> bool:
 
 
 def timed(operation: str) -> str:
-    return among(operation, LIBRARY[0].operations)
+    return among(operation, parts.OPERATIONS)

@@ -7,6 +7,7 @@ from inspect import getdoc
 from typing import Any
 
 import numbasoftmax as ns
+from numbasoftmax.lab.bench import sampling
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
@@ -126,10 +127,26 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
         if any("body" in vars(v) and v.operation for v in chosen):
             raise ValueError("backward is True, but a kernel among these is a forward pass")
         operation += "_backward"
+    if operation == "sample":
+        return _sampling(tuple(shape), types[0], options)
     defaults: dict[str, Any] = {"temperature": temperatures.pop()}
     if operation.startswith("sequence"):
         defaults |= {"axis": 0, "lengths": "10-500"}
     return Case(timed(operation), tuple(shape), types[0], **defaults | options)
+
+
+def _sampling(shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Case:
+    if extra := options.keys() - {"temperature", "top_k", "top_p", "flat"}:
+        raise ValueError(
+            f"sample is timed with temperature, top_k, top_p or flat, not {min(extra)}"
+        )
+    if len(shape) != 2:
+        raise ValueError(f"shape is {shape}, but must be the rows and the vocabulary")
+    filters = {} if options.keys() & sampling.USUAL.keys() else sampling.USUAL
+    options = {"temperature": sampling.TEMPERATURE} | filters | options
+    if not (options["temperature"] > 0 and 0 < options.get("top_p", 1) <= 1):
+        raise ValueError("a timed draw needs a temperature above 0, and 0 < top_p <= 1")
+    return sampling.Sampling("sample", shape, dtype, **options)
 
 
 def _common_problem(chosen: list[Variant], backward: bool, shared: tuple[str, ...]) -> Problem:

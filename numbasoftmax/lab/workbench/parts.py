@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from numbasoftmax import released
-from numbasoftmax.formulas import dropout, loss, softmax
+from numbasoftmax.formulas import dropout, loss, sampling, softmax
 from numbasoftmax.gpu import instructions, strategies
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.nodes import Graph
@@ -20,7 +20,8 @@ from numbasoftmax.shield import imported
 
 _HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
-# What each public function runs when it is given no options.
+OPERATIONS = (*LIBRARY[0].operations, "sample")  # the functions that the lab checks and times
+# What each public function runs when it is given no options; the sampler, with its filters.
 GRAPHS = {
     "softmax": softmax.softmax.graph(),
     "log_softmax": softmax.log_softmax.graph(),
@@ -35,6 +36,8 @@ GRAPHS = {
     "dropout_backward": dropout.dropout.graph("draws"),
     "cross_entropy_with_grad": loss.cross_entropy.graph(*_LABELS, *_GRADIENT),
     "cross_entropy": loss.cross_entropy.graph(*_LABELS),
+    "sample": sampling.sample.graph("top_k", "top_p", "min_p"),
+    "top_log_probs": sampling.next_best.graph(),
 }
 _PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
 _RELEASED = {
@@ -61,7 +64,7 @@ def graphs_of(problem: Problem) -> dict[str, Graph]:
 
 def function_running(graph: Graph | None) -> str | None:
     """The function, among those that the lab times, that runs this graph."""
-    return next((each for each in LIBRARY[0].operations if GRAPHS[each] is graph), None)
+    return next((each for each in OPERATIONS if GRAPHS[each] is graph), None)
 
 
 def device_of(edit: Any) -> str:

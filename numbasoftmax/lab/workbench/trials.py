@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasoftmax import accuracy, reference
+from numbasoftmax.lab.bench.sampling import Requests
 from numbasoftmax.lab.cases import DROPOUT, Case, Inputs, row_values
 from numbasoftmax.lab.contenders import Skip
 from numbasoftmax.lab.devices import Device
@@ -71,9 +72,15 @@ class Outcome(NamedTuple):
         return self.status in ("wrong", "error", "misspelt")
 
 
+def sized(work: Case, shape: tuple[int, int]) -> Case:
+    if work.operation == "sample":
+        return Requests("sample", shape, work.dtype)
+    return replace(work, shape=shape)
+
+
 def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outcome:
     """`work` says what is computed, and in which type. The trial gives its shape."""
-    case = replace(work, shape=trial[:2], out=not work.problem)
+    case = replace(sized(work, trial[:2]), out=not work.problem)
     sources = trial.operands(case)
     starts = [*sources, *(blank(result, case) for result in case.results)]
     before = [_guarded(values, k < len(sources)) for k, values in enumerate(starts)]
@@ -102,6 +109,8 @@ def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outco
         changed[GUARD:-GUARD] &= k < len(sources)
         if changed.any():
             return Outcome("wrong", _stray(operand, int(changed.argmax()) - GUARD, starts[k].shape))
+    if isinstance(case, Requests):
+        return _judge_draws(case, sources[0], got[0])
     return _judge(variant, case, trial, sources, got)
 
 
@@ -143,6 +152,16 @@ def _expected(variant: Variant, case: Case, sources: Sequence[Array]) -> list[Ex
     # Near 0, only the library promises a relative bound.
     loose = case.operation == "log_softmax" and not isinstance(variant, Library)
     return [(right, in_units(np.full(right.shape, float(loose)), case.dtype))]
+
+
+def _judge_draws(case: Requests, logits: Array, ids: Array) -> Outcome:
+    """The stream of random numbers is defined, so each draw has one right token."""
+    right, _ = reference.sample(logits, **case.settings)
+    for row in np.flatnonzero(ids != right):
+        asked = (f"{n}={v[row]:g}" for n, v in case.settings.items() if np.ndim(v))
+        drew = f"Row {row} drew token {ids[row]}, and its seed gives {right[row]}"
+        return Outcome("wrong", f"{drew}, with {', '.join(asked)}.")
+    return Outcome("right")
 
 
 def _judge(

@@ -203,7 +203,7 @@ def wrong_count(count: int, case: Case) -> str:
 def blank(result: Operand, case: Case) -> Array:
     """A result as it starts: NaN, to expose what is never written; 0 if rows add to it."""
     shape, dtype = case.layout(result)
-    return np.full(shape, 0 if result.kind == "shared" else np.nan, dtype)
+    return np.full(shape, {"shared": 0, "index": -2}.get(result.kind, np.nan), dtype)
 
 
 def targets(inputs: Inputs) -> tuple[Any, ...]:
