@@ -87,19 +87,25 @@ class Store:
 
     def __init__(self, folder: Path, hardware: str) -> None:
         self.path = folder / f"{slug(hardware)}.csv"
-        self._cases()  # an unreadable file is refused before anything is measured
+        self._content: bytes | None = None  # of the file, when `_lines` were made
+        self._lines: dict[tuple[str, str], str] = {}
+        self._catch_up()  # an unreadable file is refused before anything is measured
 
     def add(self, results: Iterable[Result]) -> None:
         """Replace these cases, all their contenders at once: a ratio holds only within a run."""
         with locked(self.path.parent):
-            cases = self._cases() | by_case(results)  # another run may have added some
-            writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-            writer.writerow(COLUMNS)
-            writer.writerows(_cells(row) for case in cases.values() for row in case)
-            write_whole(self.path, text.getvalue().encode(errors="backslashreplace"))
+            self._catch_up()
+            self._lines |= _lines(results)
+            text = "".join([",".join(COLUMNS), "\n", *self._lines.values()])
+            self._content = text.encode(errors="backslashreplace")
+            write_whole(self.path, self._content)
 
-    def _cases(self) -> dict[tuple[str, str], list[Result]]:
-        return by_case(read(self.path) if self.path.exists() else [])
+    def _catch_up(self) -> None:
+        """Another run may have added cases. Parsing them all takes as long as measuring one."""
+        content = self.path.read_bytes() if self.path.is_file() else None
+        if content is None or content != self._content:
+            self._lines = _lines(read(self.path) if self.path.exists() else [])
+            self._content = content
 
 
 def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -108,6 +114,14 @@ def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     for result in results:
         cases.setdefault((result.hardware, result.case), []).append(result)
     return cases
+
+
+def _lines(results: Iterable[Result]) -> dict[tuple[str, str], str]:
+    lines = {}
+    for case, rows in by_case(results).items():
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cells, rows))
+        lines[case] = text.getvalue()
+    return lines
 
 
 def _cells(row: Result) -> list[object]:

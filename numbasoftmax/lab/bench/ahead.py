@@ -6,13 +6,15 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from tqdm import tqdm
 
 from numbasoftmax.lab.cases import Case, make_inputs
 from numbasoftmax.lab.contenders import Contender
-from numbasoftmax.lab.devices import Device, cores, open_device
+from numbasoftmax.lab.devices import Device, as_tensor, cores, open_device
+from numbasoftmax.lab.peers import compiled
 
 WORKER_BYTES = 9 * 2**29  # of GPU memory: a context, and the largest case
 LEAST_WORKERS = 3  # fewer do not repay their start
@@ -33,10 +35,21 @@ def compile_ahead(work: Sequence[tuple[Case, Contender]], device: Device) -> Non
     crew = [context.Process(target=_worker, args=arguments, daemon=True) for _ in range(workers)]
     for process in crew:
         process.start()
+    _load_peers([entry for _, entry in work], device)
     with tqdm(desc="compiling", total=len(work), leave=False, disable=None) as progress:
         while any(process.is_alive() for process in crew):
             time.sleep(0.1)
             progress.update(min(taken.value, len(work)) - progress.n)
+
+
+def _load_peers(contenders: Sequence[Contender], device: Device) -> None:
+    """This process has nothing else to do meanwhile, and their first use takes many seconds."""
+    for module in {module for entry in contenders for module in entry.needs}:
+        with suppress(Exception):
+            import_module(module)
+    if any(entry.name == "torch.compile" for entry in contenders):
+        with suppress(Exception), device.active():
+            compiled(lambda x: x + x, None)(as_tensor(device.random((8,), "float32", 0)))
 
 
 def _worker(work: Sequence[tuple[Case, Contender]], taken: Any, kind: str) -> None:

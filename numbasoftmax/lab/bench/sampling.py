@@ -92,12 +92,15 @@ class Requests(Sampling):
     def settings(self) -> dict[str, Any]:
         random = np.random.default_rng(self.shape)
         choices = {
-            "temperature": [0, 0.5, 1, 4, 4, 4, 4, 4],
-            "top_k": [0, 0, 1, 2, 3, 50],
-            "top_p": [1, 1, 1, 0, 0.3, 0.6, 0.9],
-            "min_p": [0, 0, 0, 0.3, 0.6],
+            "temperature": [4, 4, 4, 4, 4, 0, 0.5, 1],
+            "top_k": [50, 0, 0, 1, 2, 3],
+            "top_p": [0.6, 1, 1, 1, 0, 0.3, 0.9],
+            "min_p": [0.3, 0, 0, 0, 0.6],
         }
-        settings = {name: random.choice(each, self.shape[0]) for name, each in choices.items()}
+        settings = {  # the first row has every filter
+            name: np.r_[each[0], random.choice(each, self.shape[0] - 1)]
+            for name, each in choices.items()
+        }
         return settings | {"seed": self.width, "offset": 2**32 + 1}
 
 

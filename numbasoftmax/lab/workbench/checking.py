@@ -36,6 +36,7 @@ from numbasoftmax.lab.workbench.variant import (
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 # Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
 QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
+QUICKLY_SEARCHED = 260
 TRIED = (*FORWARD, "dropout", "sample")  # as formulas are; other functions are only screened
 CPU_PIECES = 2**18 + 3  # columns
 
@@ -241,12 +242,16 @@ def _schedule(
 ) -> Iterator[tuple[Variant, Device, list[Trial]]]:
     kinds = kinds_for(work)
     inputs = sum(row.kind == "row" for row in work.problem.rows) if work.problem else 1
-    inputs = 3 if work.operation == "sample" else inputs  # a row gives only one draw to judge
-    height, block = len(kinds) * inputs, variant.settings.get("rows", 1)
+    draws = work.operation == "sample"  # a row gives only one to judge, so there are more rows
+    height, block = len(kinds) * (3 if draws else inputs), variant.settings.get("rows", 1)
     asked = [columns] if columns else []
 
     def at(*widths: int) -> list[Trial]:
         return [Trial(height, width, kinds) for width in dict.fromkeys(widths)]
+
+    def simulated(trials: list[Trial]) -> list[Trial]:
+        """A search takes tens of rounds, in each of which every simulated thread is run."""
+        return [t._replace(rows=2) if draws and t.columns > QUICKLY_SEARCHED else t for t in trials]
 
     trials, narrow = at(*usual, *own, *asked), int(min(7, variant.widest))
     # Blocks that are left part full, and one that is just filled.
@@ -257,11 +262,12 @@ def _schedule(
         wide = at(CPU_PIECES) if usual and isinstance(variant, Library) else []
         yield variant, open_device(variant.device or "cpu"), trials + tall + wide
         return
-    yield variant, Simulator(), trials
+    yield variant, Simulator(), simulated(trials)
     if isinstance(variant, Library):
         if usual and not any(variant.settings.values()):
+            forced = simulated(at(1027)) if draws else at(7, 1027)
             for strategy in STRATEGIES:  # small shapes reach few of them unforced
-                yield variant.tuned(strategy=strategy), Simulator(), at(7, 1027)
+                yield variant.tuned(strategy=strategy), Simulator(), forced
         if patient and variant.problem and not variant.device:
             yield variant, open_device("cpu"), at(1027, *asked)
         # Each width may be a kernel to compile.

@@ -104,9 +104,7 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
         if not isinstance(variant, Peer):
             contenders.append(variant.contender(case.family))
         else:
-            contenders += [
-                peer for peer in (*PEERS, *sampling.CONTENDERS) if peer.name == variant.name
-            ]
+            contenders += [p for p in (*PEERS, *sampling.CONTENDERS) if p.name == variant.name]
     with device.active(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
         warnings.filterwarnings("ignore", module="torch")  # on its own internals, while it compiles

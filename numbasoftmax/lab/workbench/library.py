@@ -62,9 +62,8 @@ class Library(Variant):
         if self.problem and (asked := inputs.case.problem):
             own = replace(self.problem, backward=asked.backward).given(dict(asked.values))
             inputs = replace(inputs, case=replace(inputs.case, problem=own))
-        return (sampling.CONTENDERS if inputs.case.operation == "sample" else LIBRARY)[0].prepare(
-            inputs
-        )
+        ours, *_ = sampling.CONTENDERS if inputs.case.operation == "sample" else LIBRARY
+        return ours.prepare(inputs)
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(inputs.case)
