@@ -13,6 +13,7 @@ from ._head import linear_cross_entropy, linear_log_probs
 from ._logits import entmax15, entropy, js_divergence, kl_divergence, log_probs, sparsemax
 from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
+from ._sampling import sample
 from ._sharded import sharded_cross_entropy, sharded_log_softmax
 from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
 
@@ -31,6 +32,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "rowwise",
+    "sample",
     "sequence_softmax",
     "sharded_cross_entropy",
     "sharded_log_softmax",

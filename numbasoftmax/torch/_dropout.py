@@ -10,7 +10,7 @@ from torch import Tensor
 import numbasoftmax as ns
 
 from ..layout import resolve_axes
-from ..ops.arguments import hashable_axis, whole
+from ..ops.arguments import hashable_axis
 from ._batching import Batched, one_by_one
 from ._operator import (
     Context,
@@ -24,7 +24,7 @@ from ._operator import (
     result_type,
 )
 from ._options import Dim, as_dims, bias_gradient, bias_gradient_type, pack, unpack
-from ._seed import fresh_seed
+from ._seed import fresh_seed, signed
 from ._softmax import any_softmax, softmax_gradients
 
 _TRAINING = True, "upscale_in_train", None  # the last arguments of `_dropout`
@@ -71,17 +71,8 @@ def _stream(x: Tensor, seed: Any, offset: int) -> tuple[Tensor | None, int, int]
     if seed is None:
         seed = fresh_seed(x.device)
     if isinstance(seed, Tensor):
-        return seed, 0, _signed("offset", offset)
-    return None, _signed("seed", seed), _signed("offset", offset)
-
-
-def _signed(name: str, number: Any) -> int:
-    """The same 64 bits as an integer that a schema can carry."""
-    if not isinstance(number, int):
-        number = whole(name, number, 0, 2**64)
-    if not 0 <= number < 2**64:
-        raise ValueError(f"{name} is {number}, but must lie in [0, {2**64})")
-    return number if number < 2**63 else number - 2**64
+        return seed, 0, signed("offset", offset)
+    return None, signed("seed", seed), signed("offset", offset)
 
 
 def _unsigned(stored_seed: Tensor | None, seed: int, offset: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..formulas import slices
 from ..ops.arguments import floats
 from . import _products
 from ._logits import log_probs
-from ._loss import cross_entropy, row_type, run
+from ._loss import cross_entropy, run
 from ._operator import (
     Context,
     are_plain,
@@ -23,6 +23,7 @@ from ._operator import (
     is_transformed,
     is_watched,
     operator,
+    row_type,
 )
 from ._options import as_tensor, row_value
 from ._products import Head

@@ -28,10 +28,14 @@ def log_probs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
 ) -> Any:
     """`numbasoftmax.log_probs`, differentiable in `logits` and `temperature`."""
     options = {"temperature": temperature, "mask": mask, "softcap": softcap}
     options |= {"ignore_index": ignore_index, "return_entropy": return_entropy}
+    options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     return _run(ops.log_probs.bind(logits, ids, dim, **options))
 
 

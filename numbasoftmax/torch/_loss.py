@@ -24,7 +24,7 @@ from ._operator import (
     is_differentiated,
     like_first,
     operator,
-    result_type,
+    row_type,
 )
 from ._options import as_tensor
 
@@ -131,10 +131,6 @@ class Arguments(NamedTuple):
 
     def prepared(self) -> Loss:
         return prepare(self.logits, self.labels, self.dim, self.weight, *self[4:])
-
-
-def row_type(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(result_type(logits), torch.float32)
 
 
 @flattened

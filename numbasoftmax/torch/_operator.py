@@ -178,6 +178,10 @@ def result_type(x: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
     return dtype or (x.dtype if x.is_floating_point() else torch.float64)
 
 
+def row_type(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(result_type(logits), torch.float32)
+
+
 def result_like(x: Tensor, dtype: torch.dtype | None = None, shape: Any = None) -> Tensor:
     """An empty tensor with the type and strides that the library gives a result of `x`."""
     dtype, shape = result_type(x, dtype), x.shape if shape is None else shape

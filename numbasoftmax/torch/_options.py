@@ -37,6 +37,16 @@ def row_value(value: Any, x: Tensor) -> Any:
     return value.to(x.device) if value.requires_grad else value
 
 
+def unfrozen(value: Any, like: Tensor) -> Any:
+    """A float that the compiler has seen change, as a tensor. An operator would freeze it."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        if not has_static_value(value):
+            return like.new_ones((), dtype=torch.float64) * value
+    return value
+
+
 def pack(
     x: Tensor, bias: Any, mask: Any, lengths: Any, temperature: Any, causal: Any
 ) -> tuple[Any, ...]:

@@ -16,7 +16,8 @@ from ..formulas import slices
 from ..ops import arguments, partial
 from ..ops.arguments import floats
 from ..ops.loss import Loss, prepare
-from ._loss import gradient_values, row_type, run
+from ._loss import gradient_values, run
+from ._operator import row_type
 
 SLICES = 8  # of the vocabulary, on each rank
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits

@@ -13,7 +13,7 @@ import functools
 import weakref
 from typing import NamedTuple
 
-from ..formulas import loss, softmax
+from ..formulas import kept, loss, softmax
 from ..graph import stored
 from ..graph.gradients import gradient
 from ..graph.higher import seeds_of, smoothed, tangent
@@ -27,6 +27,7 @@ BUILT_IN = {
     "softmax_backward": softmax.softmax_backward,
     "log_softmax": softmax.log_softmax,
     "log_softmax_backward": softmax.log_softmax_backward,
+    "kept_log_softmax": kept.kept_log_softmax,
     "logsumexp": softmax.logsumexp,
     "cross_entropy": loss.cross_entropy,
 }

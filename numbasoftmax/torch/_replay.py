@@ -15,6 +15,7 @@ from ..ops.call import Launch, launches
 from ..registry import PLAN_CACHES
 
 MOST_RECORDINGS = 4096
+_CHECKED = {"temperature", "top_k", "top_p", "min_p"}  # on the host, their values are
 
 
 class Recording(NamedTuple):
@@ -89,7 +90,7 @@ def _recording(
         read = [id(array) for array, _ in inputs.values()]
         if call.runner is None or None in call.allocators or not places.keys() >= set(read):
             return None
-        if "temperature" in inputs and inputs["temperature"][0].is_cpu:  # its values are checked
+        if any(inputs[name][0].is_cpu for name in inputs.keys() & _CHECKED):
             return None
         steps.append((call.runner, call.allocators, [places[k] for k in read], numbers, scalars))
         places |= {id(result): place for place, result in enumerate(made, len(places))}

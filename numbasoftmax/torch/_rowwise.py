@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..graph.tracing import Value
 from ..ops.formula import Formula, sequence_axis
 from . import _watched
 from ._autograd import differentiable
 from ._operator import result_type
-from ._options import as_tensor, row_value
+from ._options import as_tensor, row_value, unfrozen
 
 
 class TorchFormula(Formula):
@@ -66,7 +65,7 @@ def call_formula(
         if name not in operands:  # a number broadcasts, and widens nothing
             operands[name] = first.new_full((), row, dtype=result_type(first))
     for name, value in numbers:
-        operands[name] = row_value(_unfrozen(value, first), first)
+        operands[name] = row_value(unfrozen(value, first), first)
     operands |= {"mask": as_tensor(mask), "offsets": as_tensor(offsets)}
     dim = sequence_axis(dim, offsets)
     results = differentiable(program, operands, dim, bool(keepdim or keepdims), dtype)
@@ -80,13 +79,3 @@ def _guarded(formula: Any, rows: Any, values: dict[str, Any]) -> tuple[Any, ...]
     program, tupled, *groups = getattr(_watched, "__and__".join([f"formula_{id(formula)}", *words]))
     filled = [[(n, given[w] if isinstance(w, str) else w) for n, w in group] for group in groups]
     return program, tupled, *filled
-
-
-def _unfrozen(value: Any, like: Tensor) -> Any:
-    """A float that the compiler has seen change, as a tensor. An operator would freeze it."""
-    if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
-        from torch.fx.experimental.symbolic_shapes import has_static_value
-
-        if not has_static_value(value):
-            return like.new_ones((), dtype=torch.float64) * value
-    return value

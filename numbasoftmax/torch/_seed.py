@@ -1,9 +1,12 @@
 """A fresh seed from PyTorch's generator, which the backward pass of a compiled graph sees too."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..ops.arguments import whole
 from ._operator import operator
 
 
@@ -17,6 +20,15 @@ def fresh_seed(device: torch.device) -> Tensor:
         if has_memory_budget():
             return checkpoint(_draw_apart, device, use_reentrant=False)
     return _draw(device)
+
+
+def signed(name: str, number: Any) -> int:
+    """The same 64 bits as an integer that a schema can carry."""
+    if not isinstance(number, int):
+        number = whole(name, number, 0, 2**64)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{name} is {number}, but must lie in [0, {2**64})")
+    return number if number < 2**63 else number - 2**64
 
 
 def _draw(device: torch.device) -> Tensor:

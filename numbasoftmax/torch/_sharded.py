@@ -17,8 +17,15 @@ from ..ops import arguments, partial
 from ..ops.arguments import beside, floats, integers
 from ..ops.loss import REDUCTIONS
 from ._inplace import allow_overwriting, may_overwrite
-from ._loss import row_type
-from ._operator import Context, composite, contiguous_first, contiguous_out, like_second, operator
+from ._operator import (
+    Context,
+    composite,
+    contiguous_first,
+    contiguous_out,
+    like_second,
+    operator,
+    row_type,
+)
 from ._options import as_tensor
 from ._ranks import gather, name_of, sum_over_ranks
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import numbasoftmax as ns
 
 from ..formulas import softmax as formulas
-from ..ops.arguments import floats
+from ..ops.arguments import filters, floats
 from ..ops.softmax import rows
 from ._autograd import differentiable, gradients
 from ._operator import (
@@ -32,6 +32,7 @@ from ._options import (
     masked_by,
     pack,
     row_value,
+    unfrozen,
     unpack,
 )
 
@@ -46,10 +47,13 @@ def softmax(
     lengths: Any = None,
     causal: bool | str = False,
     dtype: torch.dtype | None = None,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
 ) -> Tensor:
     """`numbasoftmax.softmax`, differentiable in `x`, `bias` and `temperature`."""
     options = pack(x, bias, mask, lengths, temperature, causal)
-    return _contiguous_softmax(x, *options, as_dims(dim), False, dtype or _autocast_type(x))
+    return _softmax(x, options, filters(top_k, top_p, min_p), dim, False, dtype)
 
 
 def log_softmax(
@@ -62,10 +66,26 @@ def log_softmax(
     lengths: Any = None,
     causal: bool | str = False,
     dtype: torch.dtype | None = None,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
 ) -> Tensor:
     """`numbasoftmax.log_softmax`, differentiable in `x`, `bias` and `temperature`."""
     options = pack(x, bias, mask, lengths, temperature, causal)
-    return _contiguous_softmax(x, *options, as_dims(dim), True, dtype or _autocast_type(x))
+    return _softmax(x, options, filters(top_k, top_p, min_p), dim, True, dtype)
+
+
+def _softmax(
+    x: Tensor, options: Sequence[Any], chosen: dict[str, Any], dim: Dim, log: bool, dtype: Any
+) -> Tensor:
+    dtype = dtype or _autocast_type(x)
+    if not chosen:
+        return _contiguous_softmax(x, *options, as_dims(dim), log, dtype)
+    bias, *others, causal = options
+    operands = {"x": x, "bias": bias} | _operands(*others)
+    operands |= {name: row_value(unfrozen(value, x), x) for name, value in chosen.items()}
+    program = " ".join(["kept_" * log + _program(log, bias), *chosen])
+    return differentiable(program, operands, dim, False, dtype, causal)[0]
 
 
 def logsumexp(
