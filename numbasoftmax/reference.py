@@ -106,34 +106,51 @@ def log_softmax_backward(
 
 @_quiet
 def logsumexp(
-    x: ArrayLike, axis: Axis = -1, *, keepdims: bool = False, mask: ArrayLike | None = None
-) -> Array:
-    """`log(sum(exp(x)))` over the entries that take part."""
-    x = _wide(x)
-    logits = np.where(_taking_part(x.shape, axis, mask), x, -np.inf)
+    x: ArrayLike,
+    axis: Axis = -1,
+    *,
+    keepdims: bool = False,
+    mask: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    return_sign: bool = False,
+) -> Any:
+    """`log(sum(b * exp(x)))` over the entries that take part."""
+    x, weights = np.broadcast_arrays(_wide(x), _wide(1 if b is None else b))
+    logits = np.where(_taking_part(x.shape, axis, mask) & (weights != 0), x, -np.inf)
     peak = _peak(logits, axis)
-    result = np.where(np.isfinite(peak), peak + _log_total(logits - peak, axis), peak)
-    return result if keepdims else result.squeeze(_axes(axis, x.ndim))
+    shifted = np.where(logits == peak, 0, logits - peak)
+    total = _sum(np.where(logits == -np.inf, 0, weights * np.exp(shifted)), axis)
+    logged = np.log(np.abs(total) if return_sign else total)
+    result = peak + (_log_total(shifted, axis) if b is None else logged)
+    both = [a if keepdims else a.squeeze(_axes(axis, x.ndim)) for a in (result, np.sign(total))]
+    return tuple(both) if return_sign else both[0]
 
 
-def sequence_softmax(x: ArrayLike, offsets: ArrayLike, *, temperature: float = 1.0) -> Array:
+def sequence_softmax(x: ArrayLike, offsets: ArrayLike, *, temperature: ArrayLike = 1.0) -> Array:
     """The softmax of each `x[offsets[i]:offsets[i + 1]]` along axis 0."""
     x = _wide(x)
     y = np.empty_like(x)
-    for start, stop in pairwise(np.asarray(offsets)):
-        y[start:stop] = softmax(x[start:stop], 0, temperature=temperature)
+    for at, own in _sequences(x, offsets, temperature):
+        y[at] = softmax(x[at], 0, temperature=own)
     return y
 
 
 def sequence_softmax_backward(
-    dy: ArrayLike, y: ArrayLike, offsets: ArrayLike, *, temperature: float = 1.0
+    dy: ArrayLike, y: ArrayLike, offsets: ArrayLike, *, temperature: ArrayLike = 1.0
 ) -> Array:
     """`softmax_backward` of each sequence."""
     dy, y = _wide(dy), _wide(y)
     dx = np.empty_like(y)
-    for start, stop in pairwise(np.asarray(offsets)):
-        dx[start:stop] = softmax_backward(dy[start:stop], y[start:stop], 0, temperature=temperature)
+    for at, own in _sequences(y, offsets, temperature):
+        dx[at] = softmax_backward(dy[at], y[at], 0, temperature=own)
     return dx
+
+
+def _sequences(x: Array, offsets: ArrayLike, temperature: ArrayLike) -> list[tuple[slice, Array]]:
+    """Each sequence's place, and its temperature."""
+    places = [slice(*ends) for ends in pairwise(np.asarray(offsets))]
+    each = np.broadcast_to(temperature, (len(places), *x.shape[1:]))
+    return list(zip(places, each, strict=True))
 
 
 @_quiet
@@ -271,17 +288,40 @@ def cross_entropy_with_grad(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    axis: int = -1,
+    weight: ArrayLike | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    grad_scale: ArrayLike = 1.0,
 ) -> tuple[Array, Array]:
     """`-sum(target * log_softmax(logits))`, and its gradient `softmax(logits) - target`."""
-    log_p, labels = log_softmax(logits), np.asarray(labels)
-    classes, counted = log_p.shape[-1], labels != ignore_index
-    chosen = np.arange(classes) == labels[..., None]
-    target = (1 - label_smoothing) * chosen + np.divide(label_smoothing, classes)
-    loss = -np.where(target > 0, target * log_p, 0).sum(-1)
-    loss = np.where(counted, np.where(chosen.any(-1), loss, np.nan), 0)
-    count = counted.sum() if reduction == "mean" else 1
-    grad = np.where(counted[..., None], (np.exp(log_p) - target) / count, 0)
-    return np.asarray(loss if reduction == "none" else loss.sum() / count), grad
+    z, labels, slope = np.moveaxis(_wide(logits), axis, -1), np.asarray(labels), 1.0
+    if softcap:
+        slope = 1 / np.cosh(z / softcap) ** 2
+        z = np.where(z == -np.inf, z, softcap * np.tanh(z / softcap))
+    log_p, classes = log_softmax(z), z.shape[-1]
+    weights = _wide(1 if weight is None else weight)
+    if labels.shape == np.shape(logits):
+        chosen = np.moveaxis(_wide(labels), axis, -1)
+        counted = legal = np.ones(z.shape[:-1], bool)
+        shares = _wide(counted)
+    else:
+        chosen, counted = np.arange(classes) == labels[..., None], labels != ignore_index
+        legal = chosen.any(-1)
+        shares = counted * np.where(legal, (chosen * weights).sum(-1), 1)
+    target = weights * ((1 - label_smoothing) * chosen + np.divide(label_smoothing, classes))
+    count, rows = (shares.sum(), counted.sum()) if reduction == "mean" else (1, 1)
+    loss = -np.where(target != 0, target * log_p, 0).sum(-1)
+    mass = target.sum(-1) + (1 - label_smoothing) * ~legal
+    grad = (np.exp(log_p) * mass[..., None] - target) / count
+    loss = np.where(counted, np.where(legal, loss, np.nan), 0)
+    loss = loss if reduction == "none" else loss.sum() / count
+    if z_loss:
+        extra = np.where(counted, z_loss * logsumexp(z) ** 2, 0)
+        loss = loss + (extra if reduction == "none" else extra.sum() / rows)
+        grad += 2 * z_loss * logsumexp(z, keepdims=True) * np.exp(log_p) / rows
+    grad = np.where(counted[..., None], grad * slope * _wide(grad_scale).item(), 0)
+    return np.asarray(loss), np.moveaxis(grad, -1, axis)
 
 
 def _wide(values: ArrayLike) -> Array:

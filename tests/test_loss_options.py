@@ -9,6 +9,7 @@ from devices import FORCED, GPU, GPU_CODE, OnHost, every_device, every_real_devi
 from formula_cases import largest
 
 import numbasoftmax as ns
+from numbasoftmax import reference
 
 
 def in_pytorch(logits, labels, axis=-1, weight=None, softcap=None, z_loss=0, grad_scale=1, **rest):
@@ -34,6 +35,9 @@ def check(device, logits, labels, alone=False, **options):
     right_loss, right = in_pytorch(**arguments)
     assert_close(loss, right_loss)
     assert_close(gradient, right, largest(right))
+    defined = reference.cross_entropy_with_grad(**arguments)
+    for ours, theirs in zip(defined, (right_loss, right), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
     if alone:
         arguments.pop("grad_scale", None)
         assert_close(device.run("cross_entropy", **arguments), right_loss)

@@ -111,7 +111,7 @@ class Trace:
             return given
         number = given[()] if isinstance(given, np.ndarray) and not given.ndim else given
         if not isinstance(number, numbers.Real | np.bool_):
-            problem = f"a formula cannot compute with a {type(given).__name__} from outside"
+            problem = f"a formula cannot compute with this {type(given).__name__} from outside"
             refuse(problem, "it as an argument: positional for a row, keyword-only for a number")
         return Value(self, as_node(number), False)
 
@@ -202,6 +202,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def mean(self, *args: Any, **options: Any) -> "Value":
         return self._reduced("mean", *args, **options)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> "Value":
+        return _clipped(self.trace, self, min, max, **options)
 
     @property
     def size(self) -> "Value":

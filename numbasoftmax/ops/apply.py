@@ -150,7 +150,7 @@ def _check_indices(
     widths: Any = shape[axes[0]] if axes else 1
     if starts is not None:
         widths = np.diff(starts).reshape(-1, *[1] * (len(shape) - 1))
-    indices = {f"the index {place}": (np.asarray(place), None) for place in graph.positions}
+    indices = {f"the index in [{place}]": (np.asarray(place), None) for place in graph.positions}
     for name, ignored in graph.picks.items():
         public = graph.public.get(name, name)
         if (known := arguments.integers(public, values[name])[1]) is not None:
@@ -161,4 +161,4 @@ def _check_indices(
         outside = ((index < 0) | (index >= widths)) & (index != ignored_index)
         if outside.any():
             bad, width = (np.broadcast_to(a, outside.shape)[outside][0] for a in (index, widths))
-            raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}): the row")
+            raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}), within its row")

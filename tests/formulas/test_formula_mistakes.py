@@ -72,6 +72,14 @@ def test_a_function_that_is_no_formula(function, message):
         ns.rowwise(function)(X)
 
 
+def test_what_is_no_mistake():
+    clipped = ns.rowwise(lambda x: x.clip(0) + x.clip(max=1)).bind((X,), {})[0]
+    assert (
+        clipped is ns.rowwise(lambda x: np.clip(x, 0, None) + np.clip(x, None, 1)).bind((X,), {})[0]
+    )
+    assert ns.rowwise(ns.entropy).reference(X) == pytest.approx(ns.entropy.reference(X))
+
+
 def long_chain(x):
     for _ in range(10**9):
         x = np.tanh(x)

@@ -245,22 +245,14 @@ def test_temperature_is_a_row_value(device, form):
 @every_device
 def test_each_sequence_has_a_temperature(device):
     x, offsets, temperature = normal(15), np.array([0, 5, 10, 15]), np.float32([0.5, 0, 2])
+    options = {"offsets": offsets, "temperature": temperature}
     y = reference.softmax(x.reshape(3, 5), temperature=temperature[:, None])
-    assert_close(
-        device.run("sequence_softmax", x=x, offsets=offsets, temperature=temperature), y.ravel()
-    )
-    dx = device.run(
-        "sequence_softmax_backward",
-        dy=x,
-        y=float32.type(y.ravel()),
-        offsets=offsets,
-        temperature=temperature,
-    )
-    assert_close(
-        dx,
-        reference.softmax_backward(x.reshape(3, 5), y, temperature=temperature[:, None]).ravel(),
-        1,
-    )
+    dx = reference.softmax_backward(x.reshape(3, 5), y, temperature=temperature[:, None]).ravel()
+    y = y.ravel()
+    assert_close(device.run("sequence_softmax", x=x, **options), y)
+    assert_close(device.run("sequence_softmax_backward", dy=x, y=float32.type(y), **options), dx, 1)
+    assert_close(reference.sequence_softmax(x, **options), y)
+    assert_close(reference.sequence_softmax_backward(x, y, **options), dx)
 
 
 def test_a_new_row_value_compiles_nothing():

@@ -22,6 +22,7 @@ from formula_cases import as_tuple, check_formula, largest
 from scipy import special, stats
 
 import numbasoftmax as ns
+from numbasoftmax import reference
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 
 LOG3 = math.log(3)
@@ -66,10 +67,10 @@ def check(device, name, *rows, gradient=True, **options):
     results = as_tuple(device.get_all(function(*here, **placed)))
     expected = in_pytorch(name, *(leaf.requires_grad_() for leaf in leaves), **options)
     own = as_tuple(function.reference(*rows, **options))
-    for got, right, reference in zip(results, expected, own, strict=True):
+    for got, right, defined in zip(results, expected, own, strict=True):
         assert got.dtype == (float64 if rows[0].dtype == float64 else float32)
         assert_nats(got, right.detach())
-        assert_nats(reference, right.detach())
+        assert_nats(defined, right.detach())
         assert name == "log_probs" or not np.signbit(got).any()
     if gradient:
         dys = [normal(got.shape, got.dtype, seed=5 + k) for k, got in enumerate(results)]
@@ -293,8 +294,9 @@ def test_logsumexp_with_weights_is_scipys(device, return_sign):
     x, b = (np.array(column, float32) for column in zip(*SIGNED, strict=True))
     got = ns.logsumexp(device.put(x), b=device.put(b), return_sign=return_sign)
     right = special.logsumexp(x.astype(float64), -1, b.astype(float64), return_sign=return_sign)
-    for each, expected in zip(as_tuple(device.get_all(got)), as_tuple(right), strict=True):
-        assert_close(each, expected, 1)
+    for ours in (device.get_all(got), reference.logsumexp(x, b=b, return_sign=return_sign)):
+        for each, expected in zip(as_tuple(ours), as_tuple(right), strict=True):
+            assert_close(each, expected, 1)
 
 
 @on(GPU_CODE)
