@@ -1,7 +1,8 @@
-"""A vocabulary split over real processes, which talk over gloo."""
+"""A vocabulary split over real processes, which talk over gloo; and one rank over NCCL."""
 
 import sys
 from datetime import timedelta
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,14 @@ from devices import GPU, TORCH_CPU, on, to_numpy
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as partitioner
+from torch_cases import (
+    assert_near,
+    counting,
+    head_inputs,
+    randn,
+    result_and_gradients,
+    token_labels,
+)
 
 import numbasoftmax.torch as nst
 from numbasoftmax import reference
@@ -88,6 +97,8 @@ def check_compiled(device, cuts):
     ]:
         compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
         check(device, x, mine, None, compiled)
+    compiler = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    check_head(device, cuts, dist.group.WORLD, compiler)
 
 
 def check_in_place(device, cuts):
@@ -129,15 +140,63 @@ def check_two_heads(device, widths, backend, budget=1.0):
     torch.compiler.reset()
 
 
+def head_loss(hidden, weight, bias, temperature, **options):
+    options |= {"weight": counting(hidden, (CLASSES,)) / 50, "label_smoothing": 0.1}
+    labels = token_labels(hidden, CLASSES)
+    return nst.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
+
+
+def head_log_probs(hidden, weight, bias, temperature, **options):
+    options |= {"linear_bias": bias, "temperature": temperature, "return_entropy": True}
+    ids = token_labels(hidden, CLASSES)
+    return torch.stack(nst.linear_log_probs(hidden, weight, ids, softcap=3.0, **options))
+
+
+def check_head(device, cuts, group, wrap=lambda f: f):
+    """Each rank gets the whole layer's results, and its own rows of the layer's gradients."""
+    mine = slice(*cuts[dist.get_rank(group) :][:2])
+    hidden, *layer = head_inputs(device, CLASSES)
+    temperature = randn(device, (3, 9), seed=4).detach().exp().requires_grad_()
+    shards = [x.detach()[mine].requires_grad_() for x in layer]
+    for function in head_loss, head_log_probs:
+        expected = result_and_gradients(function, hidden, *layer, temperature)
+        expected[2:4] = [gradient[mine] for gradient in expected[2:4]]
+        sharded = wrap(partial(function, group=group))
+        assert_near(result_and_gradients(sharded, hidden, *shards, temperature), expected)
+
+
+def check_the_heads_refusals(device):
+    """The last rank alone is wrong. All raise, and are still in step for the next call."""
+    hidden, weight, bias = head_inputs(device, CLASSES // 3)
+    labels, last = token_labels(hidden, CLASSES), dist.get_rank() == 2
+    good = {"hidden": hidden, "linear_weight": weight, "labels": labels, "group": dist.group.WORLD}
+    for wrong, message in [
+        ({"linear_weight": weight.T}, "features" if last else "rank 2"),
+        ({"linear_bias": bias.float()}, "linear_bias" if last else "rank 2"),
+        ({"labels": labels[1:]}, "labels has shape" if last else "rank 2"),
+        ({"labels": labels.flip(0)}, "differ in their labels"),
+        ({"hidden": hidden[1:], "labels": labels[1:]}, "shape or type of hidden"),
+        ({"hidden": hidden.detach()}, "needs a gradient"),
+        ({"reduction": "average"}, "differ in their options"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            nst.linear_cross_entropy(**good | (wrong if last else {}))
+    with pytest.raises(ValueError, match="labels holds"):
+        nst.linear_cross_entropy(**good | {"labels": labels.cpu().clamp(min=CLASSES)})
+
+
 def rank_main(rank, device, store, thorough):
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
     )
+    check_the_heads_refusals(device)
     for cuts in SPLITS:
         check_everything(device, cuts, None)
+        check_head(device, cuts, dist.group.WORLD)
     pair = dist.new_group([0, 2])
     if rank != 1:
         check_everything(device, (0, 41, 75), pair, bfloat16 if device in GPU else float32)
+        check_head(device, (0, 41, 75), pair)
     check_refusals(device)
     check_in_place(device, SPLITS[0])
     if thorough:
@@ -157,11 +216,25 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
     dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
     try:
         check_everything(device, (0, CLASSES), None)  # the other ranks then find kernels compiled
+        check_head(device, (0, CLASSES), dist.group.WORLD)
         if thorough:
             check_compiled(device, (0, CLASSES))
     finally:
         dist.destroy_process_group()
     torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store", thorough), nprocs=3)
+
+
+@on(*GPU)
+def test_one_rank_over_nccl(device, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", store=dist.HashStore(), world_size=1, rank=0)
+    try:
+        x = logits_for(float32, False)
+        check_log_softmax(device, x, ..., None)
+        check_loss(device, x, ..., None, label_smoothing=0.1)
+        check_head(device, (0, CLASSES), dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
