@@ -38,7 +38,8 @@ MISTAKES = [
     (lambda x: np.sum(x, axis=1), "axis= in", "axis=1"),
     (lambda x: np.where(x > 0 & x, 1, 0), "brackets", "x > 0 & x"),
     (lambda x: ns.softmax(x.sum()), "on a row", "ns.softmax(x.sum())"),
-    (lambda x: ns.softmax(x, causal=True), "own call", "causal=True"),
+    (lambda x: ns.softmax(x, causal=True), "mask=", "causal=True"),
+    (lambda x: ns.softmax(x, dtype="float32"), "own call", "dtype="),
     (lambda x: entropy(x, mask=x > 0), "outer call", "mask=x > 0"),
     (lambda x: ns.dropout(x), "arithmetic", "ns.dropout(x)"),
     (assigns, "np.where", "x[0] = 1"),
@@ -73,10 +74,9 @@ def test_a_function_that_is_no_formula(function, message):
 
 
 def test_what_is_no_mistake():
-    clipped = ns.rowwise(lambda x: x.clip(0) + x.clip(max=1)).bind((X,), {})[0]
-    assert (
-        clipped is ns.rowwise(lambda x: np.clip(x, 0, None) + np.clip(x, None, 1)).bind((X,), {})[0]
-    )
+    graph = ns.rowwise(lambda x: x.clip(0) + x.clip(max=1)).bind((X,), {})[0]
+    same = ns.rowwise(lambda x: np.clip(x, 0, None) + np.clip(x, None, 1)).bind((X,), {})[0]
+    assert graph.results == same.results
     assert ns.rowwise(ns.entropy).reference(X) == pytest.approx(ns.entropy.reference(X))
 
 
