@@ -24,7 +24,6 @@ class Formula:
     definition: Definition
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        function = getattr(function, "formula", function)  # such as `ns.entropy`
         function = function.definition.function if isinstance(function, Formula) else function
         functools.update_wrapper(self, function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]  # whose signature lacks the options

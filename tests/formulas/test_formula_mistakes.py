@@ -73,11 +73,10 @@ def test_a_function_that_is_no_formula(function, message):
         ns.rowwise(function)(X)
 
 
-def test_what_is_no_mistake():
+def test_clip_is_a_method_too():
     graph = ns.rowwise(lambda x: x.clip(0) + x.clip(max=1)).bind((X,), {})[0]
     same = ns.rowwise(lambda x: np.clip(x, 0, None) + np.clip(x, None, 1)).bind((X,), {})[0]
     assert graph.results == same.results
-    assert ns.rowwise(ns.entropy).reference(X) == pytest.approx(ns.entropy.reference(X))
 
 
 def long_chain(x):
