@@ -342,21 +342,9 @@ def test_nothing_of_the_callers_is_overwritten(device, call):
 
 
 @everywhere
-def test_a_second_derivative_of_the_loss_is_not_silently_left_out(device):
-    x = randn(device)
-    loss = nst.cross_entropy(x.clone(), labels_for(x)) + x.square().sum()
-    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(gradient.sum(), x)
-
-
-@everywhere
 @every_call
-def test_second_derivatives_are_right_or_refused(device, call):
-    try:
-        assert torch.autograd.gradgradcheck(call, inputs_on(device), fast_mode=True)
-    except RuntimeError as error:
-        assert "no second derivatives" in str(error)
+def test_second_derivatives(device, call):
+    assert torch.autograd.gradgradcheck(call, inputs_on(device), fast_mode=True)
 
 
 @everywhere

@@ -35,18 +35,18 @@ def test_no_other_module_uses_a_private_name():
 
 
 doubled = ns.rowwise(lambda x: 2 * x)
-FUNCTIONS = {name: getattr(ns, name) for name in ns.__all__ if name != "rowwise"}
+TAKE_NO_ARRAY = "rowwise", "set_batch_invariant"
+FUNCTIONS = {name: getattr(ns, name) for name in ns.__all__ if name not in TAKE_NO_ARRAY}
 FUNCTIONS |= {"a formula": doubled, "a formula's gradient": doubled.backward}
 
 
 def arguments_of(name, x):
-    first = (
-        (x, x)
-        if name.endswith(("softmax_backward", "x_dropout_backward", "expectation", "gradient"))
-        else (x,)
-    )
-    if "cross_entropy" in name:
+    pairs = "softmax_backward", "x_dropout_backward", "expectation", "gradient", "divergence"
+    first = (x, x) if name.endswith(pairs) else (x,)
+    if "cross_entropy" in name or name == "log_probs":
         return (x, labels_for(x)), {}
+    if name in ("sample", "top_log_probs"):
+        return first, {"seed": 1} if name == "sample" else {"k": 2}
     if "sequence" in name:
         return (*first, [0, len(x)]), {}
     return ((*first, 0.5), {"seed": 1}) if "dropout" in name else (first, {})
