@@ -38,7 +38,7 @@ import numbasoftmax.torch as nst
 @every_call
 def test_gradcheck(device, call):
     """This also runs each backward pass twice, as `retain_graph` does, and wants the same bits."""
-    assert torch.autograd.gradcheck(call, inputs_on(device))
+    assert torch.autograd.gradcheck(call, inputs_on(device), check_batched_grad=True)
 
 
 class Recorder(TorchDispatchMode):
@@ -344,7 +344,9 @@ def test_nothing_of_the_callers_is_overwritten(device, call):
 @everywhere
 @every_call
 def test_second_derivatives(device, call):
-    assert torch.autograd.gradgradcheck(call, inputs_on(device), fast_mode=True)
+    assert torch.autograd.gradgradcheck(
+        call, inputs_on(device), fast_mode=True, check_batched_grad=True
+    )
 
 
 @everywhere

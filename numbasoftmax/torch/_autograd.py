@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._batching import Batched, batched
+from ._batching import Batched, batched, serve_batched_gradients
 from ._call import Call, empty_results, run
 from ._operator import (
     LIBRARY,
@@ -243,3 +243,5 @@ _FORMULA = define(_formula, "CompositeImplicitAutograd")
 _RUN = define(_run_formula, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides)
 torch.library.register_fake(_RUN, _fake, lib=LIBRARY)
 torch.library.register_autograd(_RUN, _backward, setup_context=_setup, lib=LIBRARY)
+serve_batched_gradients("formula")
+serve_batched_gradients("run_formula")

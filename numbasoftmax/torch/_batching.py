@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ._call import Call, Shapes
+from ._operator import LIBRARY
 from ._program import program_of
 
 Batched = tuple[Any, int]  # results, and where their batch is
+_SLOTS = 32  # as many tensors as a kernel takes
 
 
 def batched(
@@ -58,3 +60,31 @@ def one_by_one(
     if isinstance(samples[0], Tensor):
         return torch.stack(samples), 0
     return tuple(map(torch.stack, zip(*samples, strict=True))), 0
+
+
+def serve_batched_gradients(name: str) -> None:
+    """Let a formula's operator run under `is_grads_batched=True` and `vectorize=True`.
+
+    They use an older vmap, which loops over an operator only if it has no lists of tensors.
+    """
+    operator = getattr(torch.ops.numbasoftmax, name)
+    options = (
+        "float[] reals, int[] integers, int[]? dim, bool keepdim, ScalarType? dtype, str causal"
+    )
+    slots = ", ".join(f"Tensor? tensor{k}=None" for k in range(_SLOTS))
+
+    def one_result(place: int, program: str, names: str, *rest: Any) -> Tensor:
+        return operator(program, names, [x for x in rest[6:] if x is not None], *rest[:6])[place]
+
+    def results(program: str, names: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+        graph, _, likes, *_ = program_of(program)
+        looped = getattr(torch.ops.numbasoftmax, f"{name}_result")
+        return [
+            looped(k, program, names, *rest, *tensors) for k in range(len(likes or graph.results))
+        ]
+
+    LIBRARY.define(
+        f"{name}_result(int place, str program, str names, {options}, {slots}) -> Tensor"
+    )
+    LIBRARY.impl(f"{name}_result", one_result, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, results, "Batched")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..layout import overlaps_itself
-from ._operator import Context, are_plain, is_transformed, is_watched
+from ._operator import Context, is_direct
 
 _ALLOWED = "numbasoftmax.inplace_backward"
 
@@ -25,8 +25,7 @@ def may_overwrite(ctx: Context, x: Tensor, dy: Tensor) -> bool:
         return False
     base = torch_private.view_base.__get__(x)
     return (
-        not (is_watched() or is_transformed())
-        and are_plain((x, dy))
+        is_direct((x, dy))
         and not (torch.is_grad_enabled() or torch_private.keeps_graph())  # `x` is read again
         and not (x if base is None else base).is_leaf  # its `grad` would share its memory
         and not overlaps_itself(x.shape, x.stride())

@@ -51,8 +51,8 @@ def operator(
 
     def register(kernel: Function) -> Function:
         types = [each.annotation for each in inspect.signature(kernel).parameters.values()]
-        places = [i for i, given in enumerate(types) if given in (Tensor, Tensor | None)]
-        arity, kernel = len(types), replaying(kernel, places) if replays else kernel
+        places = [i for i, kind in enumerate(types) if kind in (Tensor, Tensor | None)]
+        arity, given, kernel = len(types), kernel, replaying(kernel, places) if replays else kernel
 
         def setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
@@ -87,6 +87,7 @@ def operator(
                         return record(*inputs)
             return (kernel if direct else traced)(*inputs)
 
+        call.kernel = given  # type: ignore[attr-defined]
         return call
 
     return register
@@ -161,6 +162,11 @@ def is_watched() -> bool:
     return bool(
         torch.compiler.is_compiling() or torch_private.dispatch_modes() or torch.jit.is_tracing()
     )
+
+
+def is_direct(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call may go straight to its kernel."""
+    return not (is_watched() or is_transformed()) and are_plain(tensors)
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:

@@ -17,8 +17,10 @@ from ._operator import (
     contiguous_first,
     contiguous_like,
     contiguous_out,
+    is_direct,
     like_second,
     operator,
+    recorder,
     result_like,
     result_type,
 )
@@ -35,6 +37,7 @@ from ._options import (
     unfrozen,
     unpack,
 )
+from ._replay import replayed
 
 
 def softmax(
@@ -79,10 +82,16 @@ def _softmax(
     x: Tensor, options: Sequence[Any], chosen: dict[str, Any], dim: Dim, log: bool, dtype: Any
 ) -> Tensor:
     dtype = dtype or _autocast_type(x)
+    bias, mask, lengths, temperatures, temperature, causal = options
     if not chosen:
+        alone = bias is None and mask is None and lengths is None and temperatures is None
+        if alone and is_direct((x,)) and type(dim) is int:
+            numbers = temperature, causal, (dim,), log, dtype
+            if x.requires_grad and torch.is_grad_enabled():
+                return _record(x, numbers)
+            return replayed(_forward, (_forward, numbers), (x,), x, *numbers)[0]
         return _contiguous_softmax(x, *options, as_dims(dim), log, dtype)
-    bias, *others, causal = options
-    operands = {"x": x, "bias": bias} | _operands(*others)
+    operands = {"x": x, "bias": bias} | _operands(mask, lengths, temperatures, temperature)
     operands |= {name: row_value(unfrozen(value, x), x) for name, value in chosen.items()}
     program = " ".join(["kept_" * log + _program(log, bias), *chosen])
     return differentiable(program, operands, dim, False, dtype, causal)[0]
@@ -216,6 +225,35 @@ def _softmax_backward(
     options = unpack(mask, lengths, temperatures, temperature, causal)
     options["dtype"] = None if dtype == y.dtype else dtype
     return rows(formula, inputs, as_axis(dim), **options)
+
+
+def _forward(x: Tensor, *numbers: Any) -> list[Tensor]:
+    return [_contiguous_softmax.kernel(x, None, None, None, None, *numbers)]  # type: ignore[attr-defined]
+
+
+def _backward(dy: Tensor, y: Tensor, *numbers: Any) -> list[Tensor]:
+    return [_softmax_backward.kernel(dy, y, None, None, None, *numbers)]  # type: ignore[attr-defined]
+
+
+class Softmax(torch.autograd.Function):
+    """An eager call whose only tensor is `x`, at half the cost of the operator's ten arguments."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, numbers: tuple[Any, ...]) -> Tensor:
+        (y,) = replayed(_forward, (_forward, numbers), (x,), x, *numbers)
+        ctx.save_for_backward(y)
+        ctx.numbers = *numbers[:-1], x.dtype
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        tensors, numbers = (dy, *ctx.saved_tensors), ctx.numbers
+        if torch.is_grad_enabled() or not is_direct(tensors):
+            return _softmax_backward(*tensors, None, None, None, *numbers), None
+        return replayed(_backward, (_backward, numbers), tensors, *tensors, *numbers)[0], None
+
+
+_record = recorder(Softmax)
 
 
 def _any_sequence_softmax(x: Tensor, offsets: Tensor, temperature: float | Tensor) -> Tensor:
