@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -170,23 +171,26 @@ def test_a_bias_of_minus_inf_masks_the_gradient_too(device, name):
 
 
 BIASED = {
-    "softmax": nst.softmax,
-    "log_softmax": nst.log_softmax,
-    "softmax_dropout": partial(nst.softmax_dropout, p=0.25, seed=1),
+    "softmax": (nst.softmax, PYTORCH["softmax"]),
+    "log_softmax": (nst.log_softmax, PYTORCH["log_softmax"]),
+    "softmax_dropout": (
+        partial(nst.softmax_dropout, p=0.25, seed=1),
+        lambda z: nst.dropout(z.softmax(-1), 0.25, seed=1),
+    ),
 }
 
 
 @everywhere
-@pytest.mark.parametrize("call", BIASED.values(), ids=BIASED)
+@pytest.mark.parametrize(("call", "plain"), BIASED.values(), ids=BIASED)
 @pytest.mark.parametrize(("temperature", "size"), [(128.0, 1e-3), (0.02, 2e4)])
-def test_the_gradient_of_a_bias_is_accurate_in_its_own_type(device, call, temperature, size):
+def test_the_gradient_of_a_bias_is_accurate_in_its_own_type(device, call, plain, temperature, size):
     """`dx` underflows in float16, or overflows; and a float16 result has too few digits."""
     x = (temperature * randn(device, (3, 8))).detach().half().requires_grad_()
     bias = randn(device, (8,), torch.float32, seed=1)
     dy = (size * counting(x, x.shape).sin()).half()
     dx, got = torch.autograd.grad(call(x, bias=bias, temperature=temperature), (x, bias), dy)
     wide = [tensor.detach().double().requires_grad_() for tensor in (x, bias)]
-    y = call(wide[0], bias=wide[1], temperature=temperature)
+    y = plain(wide[0] / temperature + wide[1])
     right_dx, right = torch.autograd.grad(y, wide, dy.double())
     torch.testing.assert_close(got, right.float(), rtol=1e-5, atol=1e-5 * size)
     atol = 1e-5 * size / temperature + 2**-24
@@ -347,6 +351,16 @@ def test_second_derivatives(device, call):
     assert torch.autograd.gradgradcheck(
         call, inputs_on(device), fast_mode=True, check_batched_grad=True
     )
+
+
+@everywhere
+def test_a_repeated_call_follows_its_options_and_its_values(device):
+    """From the second call on, the launches of the first are replayed."""
+    for seed, temperature in product((0, 1), (0.5, 0.7)):
+        x, ours = randn(device, seed=seed), partial(nst.softmax, temperature=temperature)
+        y, gradient = result_and_gradients(PYTORCH["softmax"], x / temperature)
+        assert_same(result_and_gradients(ours, x), [y, gradient / temperature])
+        assert_same(ours(x.detach()), y)
 
 
 @everywhere

@@ -9,6 +9,7 @@ from cases import inf
 from devices import GPU, on
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
+    EVERY_LOSS_OPTION,
     assert_near,
     capture,
     everywhere,
@@ -63,22 +64,19 @@ def class_weights(device):
     return randn(device, (CLASSES,), seed=3).detach().abs()
 
 
-EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.05}
-
-
 @everywhere
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("every_option", [False, True])
 def test_the_loss(device, way, reduction, every_option):
-    options = EVERYTHING | {"weight": class_weights(device)} if every_option else {}
+    options = EVERY_LOSS_OPTION | {"weight": class_weights(device)} if every_option else {}
     assert_equal_losses(head_inputs(device, CLASSES), reduction=reduction, **options)
 
 
 @thorough
 @everywhere
-@pytest.mark.parametrize("option", [*EVERYTHING, "weight"])
+@pytest.mark.parametrize("option", [*EVERY_LOSS_OPTION, "weight"])
 def test_each_option_of_the_loss_alone(device, way, option):
-    value = (EVERYTHING | {"weight": class_weights(device)})[option]
+    value = (EVERY_LOSS_OPTION | {"weight": class_weights(device)})[option]
     assert_equal_losses(head_inputs(device, CLASSES), **{option: value})
 
 
@@ -252,10 +250,14 @@ def test_in_float16_the_loss_scale_comes_before_any_rounding(device, size):
 
 
 @everywhere
-def test_autocast_does_what_it_does_to_the_layer(device, way):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_does_what_it_does_to_the_layer(device, way, compiled):
     inputs = head_inputs(device, 64, (512,), torch.float32)
+    loss = (
+        torch.compile(fused_loss, fullgraph=True, backend="aot_eager") if compiled else fused_loss
+    )
     with torch.autocast(device.place, torch.bfloat16):
-        got = result_and_gradients(fused_loss, *inputs)
+        got = result_and_gradients(loss, *inputs)
     expected = result_and_gradients(lambda *a: fused_loss(*(x.bfloat16() for x in a)), *inputs)
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert [x.dtype for x in got] == [torch.float32] * 4

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from devices import GPU, on
 from torch_cases import (
+    EVERY_LOSS_OPTION,
     SHAPE,
     assert_near,
     capture,
@@ -22,7 +23,6 @@ from torch_cases import fresh_compiler as fresh_compiler
 import numbasoftmax.torch as nst
 
 thorough = pytest.mark.thorough
-EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.05}
 hard_and_soft = pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
 
 
@@ -31,7 +31,7 @@ def case(device, soft, reduction="mean", learned=False):
     x = randn(device, (2, 7, 3))
     labels = randn(device, x.shape, seed=1).detach().abs() if soft else token_labels(x.mT, 7)
     weight = randn(device, (7,), seed=2).detach().abs().requires_grad_(learned and soft)
-    options = EVERYTHING | {"reduction": reduction}
+    options = EVERY_LOSS_OPTION | {"reduction": reduction}
 
     def ours(x, labels, weight):
         return nst.cross_entropy(x, labels, dim=1, weight=weight, **options)

@@ -16,6 +16,7 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as partitioner
 from torch_cases import (
+    EVERY_LOSS_OPTION,
     assert_near,
     counting,
     head_inputs,
@@ -27,9 +28,9 @@ from torch_cases import (
 import numbasoftmax.torch as nst
 from numbasoftmax import reference
 
-CLASSES = 75
-LABELS = np.array([[0, 74, -100, 5], [40, 41, 1, 0]])
-SPLITS = [(0, 5, 41, 75), (0, 0, 74, 75), (0, 41, 41, 75), (0, 75, 75, 75)]
+CLASSES = 36  # so few that most slices share the kernels of the whole
+LABELS = np.array([[0, 35, -100, 5], [20, 21, 1, 0]])
+SPLITS = [(0, 5, 21, 36), (0, 0, 35, 36), (0, 21, 21, 36), (0, 36, 36, 36)]
 
 
 def logits_for(dtype, awkward):
@@ -38,7 +39,7 @@ def logits_for(dtype, awkward):
     x[0, 1] += 1e4 if dtype == float32 else 0
     x[0, 2] = nan  # ignored by the loss
     if awkward:
-        x[0, 3, 41:], x[1, 0, :5], x[1, 1], x[1, 2, -1] = -inf, -inf, -inf, inf
+        x[0, 3, 21:], x[1, 0, :5], x[1, 1], x[1, 2, -1] = -inf, -inf, -inf, inf
     return x.astype(dtype)
 
 
@@ -76,7 +77,7 @@ def check_everything(device, cuts, group, dtype=float32):
 
 
 def check_refusals(device):
-    x = device.put(normal((2, 25)))
+    x = device.put(normal((2, CLASSES // 3)))
     with pytest.raises(ValueError, match="labels"):
         nst.sharded_cross_entropy(x, [0, CLASSES])
     with pytest.raises(ValueError, match="labels"):
@@ -141,7 +142,7 @@ def check_two_heads(device, widths, backend, budget=1.0):
 
 
 def head_loss(hidden, weight, bias, temperature, **options):
-    options |= {"weight": counting(hidden, (CLASSES,)) / 50, "label_smoothing": 0.1}
+    options |= EVERY_LOSS_OPTION | {"weight": counting(hidden, (CLASSES,)).double() / 20}
     labels = token_labels(hidden, CLASSES)
     return nst.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
 
@@ -186,6 +187,7 @@ def check_the_heads_refusals(device):
 
 
 def rank_main(rank, device, store, thorough):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
     )
@@ -195,8 +197,8 @@ def rank_main(rank, device, store, thorough):
         check_head(device, cuts, dist.group.WORLD)
     pair = dist.new_group([0, 2])
     if rank != 1:
-        check_everything(device, (0, 41, 75), pair, bfloat16 if device in GPU else float32)
-        check_head(device, (0, 41, 75), pair)
+        check_everything(device, (0, 21, 36), pair, bfloat16 if device in GPU else float32)
+        check_head(device, (0, 21, 36), pair)
     check_refusals(device)
     check_in_place(device, SPLITS[0])
     if thorough:
@@ -221,7 +223,10 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
             check_compiled(device, (0, CLASSES))
     finally:
         dist.destroy_process_group()
-    torch.multiprocessing.spawn(rank_main, (device, tmp_path / "store", thorough), nprocs=3)
+    # A fork saves each rank the imports, but is not safe with CUDA or Inductor.
+    method = "spawn" if GPU or thorough or sys.platform != "linux" else "fork"
+    arguments = device, tmp_path / "store", thorough
+    torch.multiprocessing.start_processes(rank_main, arguments, nprocs=3, start_method=method)
 
 
 @on(*GPU)

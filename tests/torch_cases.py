@@ -13,6 +13,7 @@ import numbasoftmax.torch as nst
 
 everywhere = on(TORCH_CPU, *GPU)
 SHAPE = (2, 3, 7)
+EVERY_LOSS_OPTION = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.05}
 
 
 def randn(device, shape=SHAPE, dtype=torch.float64, seed=0):
