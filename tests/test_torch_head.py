@@ -12,6 +12,7 @@ from torch_cases import (
     EVERY_LOSS_OPTION,
     assert_near,
     capture,
+    compiled_or_not,
     everywhere,
     head_inputs,
     learned_gradients,
@@ -253,9 +254,7 @@ def test_in_float16_the_loss_scale_comes_before_any_rounding(device, size):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_does_what_it_does_to_the_layer(device, way, compiled):
     inputs = head_inputs(device, 64, (512,), torch.float32)
-    loss = (
-        torch.compile(fused_loss, fullgraph=True, backend="aot_eager") if compiled else fused_loss
-    )
+    loss = compiled_or_not(fused_loss, compiled)
     with torch.autocast(device.place, torch.bfloat16):
         got = result_and_gradients(loss, *inputs)
     expected = result_and_gradients(lambda *a: fused_loss(*(x.bfloat16() for x in a)), *inputs)

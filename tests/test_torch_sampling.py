@@ -7,6 +7,7 @@ from devices import GPU, on
 from torch_cases import (
     assert_near,
     capture,
+    compiled_or_not,
     counting,
     everywhere,
     labels_for,
@@ -36,10 +37,6 @@ def filtered(z):
 
 def log_filtered(z):
     return filtered(z).log_softmax(-1).masked_fill(~kept(z, **FILTERS), -inf)
-
-
-def compiled_or_not(function, compiled):
-    return torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
 
 
 # Ours and PyTorch's, of logits, a bias and a temperature.

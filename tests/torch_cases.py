@@ -145,6 +145,10 @@ def plain_log_probs(logits, ids, temperature=1.0, softcap=None, return_entropy=F
     return picked * (ids != -100)
 
 
+def compiled_or_not(function, compiled):
+    return torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+
+
 def capture(step):
     """Warm up on a side stream, as PyTorch asks, and record `step`."""
     stream = torch.cuda.Stream()

@@ -196,7 +196,7 @@ def _saved(ctx: Context) -> tuple[Head, Sequence[Tensor]]:
 
 @flattened
 def _merged_fake(head: Head, *_: Any) -> tuple[Tensor, Tensor]:
-    entropy, shape = head.gives.endswith("entropy"), head.hidden.shape[:-1]
+    entropy, shape = head.gives.endswith("entropy"), tuple(head.hidden.shape[:-1])
     statistics = head.hidden.new_empty((2 + entropy, head.tokens), dtype=row_type(head.hidden))
     shape = () if head.reduction != "none" else (2, *shape) if entropy else shape
     return statistics.new_empty(shape), statistics

@@ -161,7 +161,7 @@ def _general(*inputs: Any) -> tuple[Tensor]:
     labels, soft = labels.to(logits.device), labels.is_floating_point()
     operands = {"x": logits, "label_smoothing": smoothing or None, "softcap": softcap}
     operands["z_loss"] = z_loss or None
-    counted = None if soft else labels != ignored
+    counted: Any = None if soft else labels != ignored
     shares = counted
     if weight is not None:
         weight = weight.to(logits.device)

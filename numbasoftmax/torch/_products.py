@@ -102,7 +102,8 @@ class _Work:
         self.head, self.wide = head, row_type(head.hidden)
         self.hidden = head.hidden.reshape(head.tokens, head.hidden.shape[-1])
         self.width = len(head.linear_weight)
-        self.start, classes = (0, self.width) if head.place is None else head.place.tolist()
+        place: list[int] = [0, self.width] if head.place is None else head.place.tolist()
+        self.start, classes = place
         labels, ignored = head.labels.reshape(-1), head.ignore_index
         if head.gives != "loss" and (ids := arguments.integers("ids", labels)[1]) is not None:
             arguments.within("ids", ids[ids != ignored], classes - 1, f"a class, or else {ignored}")

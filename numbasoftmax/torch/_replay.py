@@ -66,7 +66,8 @@ def replayed(
 def _record(
     function: Callable[..., Sequence[Tensor]], key: Hashable, tensors: Sequence[Tensor], args: Any
 ) -> Sequence[Tensor]:
-    token = launches.set(seen := [])
+    seen: list[Launch] = []
+    token = launches.set(seen)
     try:
         results = function(*args)
     finally:
