@@ -8,6 +8,9 @@ import torch
 from cases import assert_close, bfloat16, float32, normal, scale_of
 from devices import every_device, every_real_device, to_numpy
 
+import numbasoftmax.torch as nst
+from numbasoftmax import lab
+
 TEXTS = [  # the openings of three novels in the public domain
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, "
     "must be in want of a wife.",
@@ -84,3 +87,15 @@ def test_distilgpt2_loss_and_gradient_match_pytorch(device, language_model, dtyp
     loss, grad = device.run("cross_entropy_with_grad", **arguments, out=logits)
     assert_close(loss, to_numpy(theirs))
     assert_close(grad, to_numpy(x.grad), scale_of("cross_entropy_with_grad", arguments))
+
+
+@pytest.mark.model
+def test_distilgpt2_at_temperature_0_gives_the_tokens_of_transformers_greedy_search():
+    pytest.importorskip("transformers")
+    model = lab.language_model()
+    assert model.name == "distilbert/distilgpt2"
+    for text in TEXTS:
+        tokens = prompt = next(model.network.parameters()).new_tensor(model.encode(text)).long()
+        for _ in range(20):
+            tokens = torch.cat([tokens, nst.sample(model.network(tokens)[-1:], temperature=0)])
+        assert torch.equal(tokens, model.greedy(prompt, 20))

@@ -26,6 +26,14 @@ class LanguageModel:
     def __repr__(self) -> str:
         return self.name
 
+    def greedy(self, tokens: Tensor, steps: int) -> Tensor:
+        """`tokens`, and then the likeliest each time: by Transformers' own search, if it can be."""
+        if isinstance(self.network, _Logits):
+            return self.network.greedy(tokens, steps)
+        for _ in range(steps):
+            tokens = torch.cat([tokens, self.network(tokens)[-1:].argmax(-1)])
+        return tokens
+
 
 class _Logits(nn.Module):
     def __init__(self, model: Any) -> None:
@@ -34,6 +42,12 @@ class _Logits(nn.Module):
 
     def forward(self, tokens: Tensor) -> Any:
         return self.model(tokens[None]).logits[0]
+
+    def greedy(self, tokens: Tensor, steps: int) -> Any:
+        options = {"attention_mask": torch.ones_like(tokens)[None], "eos_token_id": None}
+        return self.model.generate(tokens[None], max_new_tokens=steps, do_sample=False, **options)[
+            0
+        ]
 
 
 def language_model() -> LanguageModel:
