@@ -93,6 +93,12 @@ def one_maximum(x):
     return exps / exps.sum(axis=1, keepdims=True)
 
 
+def maximum_skips_the_tail(x):
+    whole = x.shape[1] if x.shape[1] < 32 else x.shape[1] // 4 * 4
+    exps = np.exp(x - x[:, :whole].max(axis=1, keepdims=True))
+    return exps / exps.sum(axis=1, keepdims=True)
+
+
 def returns_nothing(x):
     with_numpy(x)
 
@@ -107,7 +113,9 @@ def returns_nothing(x):
         (writes_past_the_end, (1, 1), "1 element(s) past the end of y"),
         (changes_its_input, (1, 1), "changed its input"),
         (one_maximum, (4, 1), "mixed logits"),
+        (maximum_skips_the_tail, (1, 33), "one 1,000 ahead"),
         (returns_nothing, (1, 1), "no array"),
+        (lambda x: x.sum(axis=1), (1, 1), "held to softmax. For other work, give reference="),
     ],
 )
 def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, words):
@@ -121,6 +129,8 @@ def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, 
     ("name", "old", "new", "words"),
     [
         ("shared_memory", "        cuda.syncthreads()\n        half", "        half", "wrong"),
+        ("shared_memory", "peak, threads // 2\n    cuda.syncthreads()", "peak, threads // 2", "wrong"),
+        ("thread_per_row", "cuda.grid(1)", "cuda.grid(1) / 1", "An index is a float"),
         ("thread_per_row", "row >= x.shape[0]", "row > x.shape[0]", "in my_thread_per_row: peak"),
         ("online", "math.exp(logit", "math.expo(logit", "does not compile"),
         ("numbasoftmax", "x - own_peak", "x", "wrong on the simulator"),
@@ -351,6 +361,11 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(de
         (lambda: lab.kernel(lambda x, y: None), "threads among them"),
         (lambda: lab.library(with_numpy), "replaces nothing"),
         (lambda: lab.run("register_tile", np.zeros(5000)), "at most 4,096 columns"),
+        (lambda: lab.compare(["online", OURS]), "Put * before"),
+        (lambda: lab.compare(ns.sequence_softmax, lengths="1 to 9"), "lengths is '1 to 9'"),
+        (lambda: lab.explain(4096, 1024), "arrays or shapes"),
+        (lambda: RUNGS["online"][1, 32], "call online(x)"),
+        (lambda: lab.train({"mine": with_numpy}), "pairs by name"),
         (lambda: lab.figure("nothing"), "Try: "),
     ],
 )

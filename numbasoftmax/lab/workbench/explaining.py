@@ -38,6 +38,8 @@ def explain(
     formula, backward = formula_of(function)
     arrays = arrays or (SHAPES[device],)
     given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays]
+    if not any(getattr(each, "shape", ()) for each in given):
+        raise TypeError("explain takes arrays or shapes, as in lab.explain((4096, 1024))")
     forward = public(formula) if formula else function
     needs = _arrays_needed(
         formula.definition.function if formula and forward is formula else forward

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from types import FunctionType, SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -73,6 +73,9 @@ class Kernel(Variant):
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Its results for these inputs. The options are settings, or the reference's row values."""
         return call(self, arrays, options)
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise TypeError(f"the workbench launches it: call {self.name}(x), which returns the result")
 
     def __post_init__(self) -> None:
         if not isinstance(self.block_size, int) or not 1 <= self.block_size <= 1024:

@@ -1,5 +1,6 @@
 """From what a user passes, a name or a callable, to a variant."""
 
+import re
 import sys
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -75,7 +76,8 @@ def resolve_all(given: tuple[Any, ...], *, peers: bool = False) -> list[Variant]
 
 def pick(name: Any, known: dict[str, Any]) -> Any:
     if not isinstance(name, str):
-        raise TypeError(f"{name!r} is not a variant, the name of one, or a callable")
+        hint = ". Put * before a list of them" * isinstance(name, list | tuple)
+        raise TypeError(f"{name!r} is not a variant, the name of one, or a callable{hint}")
     if name in known:
         return known[name]
     if name in (own := _users_names()):
@@ -132,6 +134,8 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
     defaults: dict[str, Any] = {"temperature": temperatures.pop()}
     if operation.startswith("sequence"):
         defaults |= {"axis": 0, "lengths": "10-500"}
+        if not re.fullmatch(r"\d+-[1-9]\d*|zipf", str(lengths := (defaults | options)["lengths"])):
+            raise ValueError(f"lengths is {lengths!r}, but must be 'zipf' or a range, as '10-500'")
     return Case(timed(operation), tuple(shape), types[0], **defaults | options)
 
 

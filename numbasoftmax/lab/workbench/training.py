@@ -72,6 +72,8 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
     A loss takes `(logits, labels)`, or as a fused head does, `(hidden, weight, labels)`.
     A GPU trains GPT-2's 124M weights under bfloat16 autocast, and a CPU a tiny model in float32.
     """
+    if not isinstance(recipes, Mapping) or not all(map(_is_recipe, recipes.values())):
+        raise TypeError('train takes pairs by name, as in lab.train({"mine": (attention, loss)})')
     if not recipes or steps < 1:
         raise ValueError("give at least one recipe, and at least one step")
     on_gpu = torch.cuda.is_available()
@@ -107,6 +109,10 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
     table = Table.of(rows, f"{shape.capitalize()}. {notes}. {where}.")
     table.figure = _plot(table, curves, where)
     return table
+
+
+def _is_recipe(given: Any) -> bool:
+    return isinstance(given, tuple | list) and len(given) == 2 and all(map(callable, given))
 
 
 def _step(model: Gpt, optimiser: Any, recipe: Recipe, tokens: Tensor) -> Tensor:

@@ -18,6 +18,14 @@ from numbasoftmax.lab.workbench.mistakes import describe, misspelt
 from numbasoftmax.lab.workbench.variant import Variant, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
+LONE_PEAK = "logits with one 1,000 ahead"
+
+
+def _lone_peak(row: Array) -> Array:
+    """Only this shows a maximum that missed some columns: of an odd row, often the last."""
+    place = row.size - 1 if row.size % 2 else row.argmax()
+    return row + 1e3 * (np.arange(row.size) == place)
+
 
 # Each changes a row of ordinary logits.
 KINDS: dict[str, Callable[[Any], Any]] = {
@@ -26,6 +34,7 @@ KINDS: dict[str, Callable[[Any], Any]] = {
     "logits with one far ahead": lambda row: row + 20 * (np.arange(row.size) == row.size // 2),
     "logits near +10,000": lambda row: row + 1e4,
     "logits near -10,000": lambda row: row - 1e4,
+    LONE_PEAK: _lone_peak,
 }
 POSITIVE = "positive values"  # in every input, for a function that takes roots or logarithms
 
@@ -57,8 +66,12 @@ class Trial(NamedTuple):
 
 
 def kinds_for(case: Case) -> tuple[str, ...]:
-    """A gradient that sums over the rows would be spoilt by any one that holds -inf."""
+    """A gradient that sums over the rows would be spoilt by any one that holds -inf.
+
+    A log-softmax may be the logarithm of a softmax, which underflows beside a lone peak.
+    """
     kinds = (*KINDS, POSITIVE) if case.problem else tuple(KINDS)
+    kinds = tuple(kind for kind in kinds if (kind, case.operation) != (LONE_PEAK, "log_softmax"))
     return tuple(kind for kind in kinds if not (case.periodic and "-inf" in kind))
 
 
@@ -93,7 +106,8 @@ def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outco
             inputs = Inputs.of(case, device, arrays[: len(sources)], arrays[len(sources) :])
             results = several(variant.bind(inputs)())
             if fault := _misshapen(results, starts[len(sources) :]):
-                return Outcome("wrong", fault)
+                held = f"\nIt is held to {case.operation}. For other work, give reference=."
+                return Outcome("wrong", fault + held * (not case.problem))
             got = [on_host(result, device) for result in results]
             after = [on_host(buffer, device) for buffer in buffers]
     except Skip as reason:
@@ -172,7 +186,7 @@ def _judge(
     expected, excused = _expected(variant, case, sources), np.zeros(trial.rows, bool)
     kinds, problem = np.resize(trial.kinds, trial.rows), case.problem
     if problem and not (isinstance(variant, Library) and problem.is_formula and not case.backward):
-        may_overflow = np.array([not problem.is_formula and "10,000" in kind for kind in kinds])
+        may_overflow = np.array([not problem.is_formula and ",000" in kind for kind in kinds])
         for right, _ in expected:
             excused |= np.isnan(right).any(-1) | (may_overflow & np.isinf(right).any(-1))
     for result, values, (right, scale) in zip(case.results, got, expected, strict=True):
