@@ -9,6 +9,7 @@ from torch_cases import (
     CALLS,
     MORE_CALLS,
     assert_same,
+    counting,
     everywhere,
     inputs_on,
     randn,
@@ -79,6 +80,39 @@ def test_dropout_under_vmap_obeys_its_randomness(device, randomness):
     assert torch.equal(*torch.vmap(nst.dropout, randomness=randomness)(x)) == (randomness == "same")
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(nst.dropout)(x)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("shape", "bias_shape", "dim", "causal"),
+    [
+        ((3, 5, 200), (3, 5, 200), -1, "bottom_right"),
+        pytest.param((3, 5, 200), (200,), 1, False, marks=pytest.mark.thorough),
+        pytest.param((400, 400, 12), (12,), -1, "top_left", marks=pytest.mark.thorough),
+    ],
+)
+def test_each_of_several_gradients_is_0_past_the_end_of_a_row(
+    device, shape, bias_shape, dim, causal
+):
+    """A learned temperature makes one kernel give them all. In the last case a GPU tallies."""
+    inputs = randn(device, shape), randn(device, bias_shape, seed=1), randn(device, ()).exp()
+    lengths = 1 + 37 * counting(inputs[0], inputs[0].select(dim, 0).shape) % shape[dim]
+    kept = torch.ones_like(inputs[0]).cumsum(dim) <= lengths.unsqueeze(dim)
+    kept = kept.tril(shape[2] - shape[1] if causal == "bottom_right" else 0) if causal else kept
+
+    def ours(x, bias, t):
+        return nst.softmax(x, dim, bias=bias, temperature=t, lengths=lengths, causal=causal)
+
+    def theirs(x, bias, t):
+        return (x / t + bias).masked_fill(~kept, -torch.inf).softmax(dim)
+
+    expected = result_and_gradients(theirs, *inputs)
+    torch.use_deterministic_algorithms(True)  # new tensors then hold NaN
+    try:
+        got = result_and_gradients(ours, *inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)
 
 
 # Each takes logits that are divided already, or else a temperature; and the shape of that.

@@ -1,6 +1,8 @@
 """One call of a program on plain tensors: the shapes of its results, and its kernels."""
 
 from collections.abc import Sequence
+from functools import reduce
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from ..graph.nodes import Graph
 from ..layout import resolve_axes
 from ..ops import backward, partial
 from ..ops.apply import apply
-from ..ops.arguments import floats, hashable_axis
+from ..ops.arguments import Input, beside, floats, hashable_axis, integers
 from ..ops.describe import common_type
 from ._operator import result_like, result_type
 from ._options import BOOLEANS, Dim
@@ -88,6 +90,8 @@ def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     options = {name: given[name] for name in _OPTIONS if name in given}
     options["causal"] = BOOLEANS.get(call.causal, call.causal)
     if likes:
+        if "lengths" in options or options["causal"]:
+            options = _as_mask(options, shapes_of(call, tensors), inputs[graph.inputs[0]])
         kinds = tuple((dtype_name(given[name].dtype), tuple(given[name].shape)) for name in likes)
         found = backward.summed(graph, kinds, inputs, given, call.dim, **options)
         for place, name in enumerate(likes):
@@ -99,6 +103,28 @@ def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     if call.dtype is not None:
         options |= {"dtype": call.dtype, "row_dtype": dtype_name(call.dtype)}
     return apply(graph, inputs, given, call.dim, keepdims=call.keepdim, broadcasts=True, **options)
+
+
+def _as_mask(options: dict[str, Any], shapes: Shapes, x: Input) -> dict[str, Any]:
+    """`lengths` and `causal` as part of the mask. The forward pass has checked them.
+
+    Past the end of a row, kernels write only their first output, and only if they tally nothing.
+    """
+    options, (axis,), device = dict(options), shapes.axes or (0,), x[0].device
+    limits = []
+    if (lengths := options.pop("lengths", None)) is not None:
+        lengths = torch.as_tensor(beside(x, integers("lengths", lengths)[0])[0]).long()
+        limits.append(lengths.expand(shapes.dropped).reshape(shapes.kept))
+    if causal := options.pop("causal"):
+        queries, keys = shapes.whole[-2:]
+        first = 1 + (keys - queries if causal == "bottom_right" else 0)
+        limits.append(torch.arange(first, first + queries, device=device)[:, None])
+    width = shapes.whole[axis:][:1]
+    columns = torch.arange(prod(width), device=device)
+    kept = columns.view(width + (1,) * len(shapes.whole[axis + 1 :])) < reduce(
+        torch.minimum, limits
+    )
+    return options | {"mask": kept & options["mask"] if "mask" in options else kept}
 
 
 def _summed(gradient: Tensor, like: tuple[str, tuple[int, ...]], shapes: Shapes) -> Tensor:
