@@ -11,6 +11,7 @@ import pytest
 import torch
 from devices import GPU, on
 from torch_cases import (
+    assert_all_of_autograd,
     assert_same,
     capture,
     counting,
@@ -140,8 +141,7 @@ def test_a_formula_compiles_whole(device, name):
 @every_case
 def test_a_formula_has_all_of_autograd(device, name):
     inputs, ours, _ = case(device, name)
-    assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
+    assert_all_of_autograd(ours, inputs)
 
 
 @everywhere

@@ -28,7 +28,7 @@ import numbasoftmax.torch as nst
 from numbasoftmax.torch import _head, _products
 
 thorough = pytest.mark.thorough
-CLASSES = 100  # in seven slices, of which the last is narrow, and one more that is empty
+CLASSES = 100  # in four slices, of which the last is narrow
 
 
 @pytest.fixture(params=["three products", "four products"])

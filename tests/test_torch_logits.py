@@ -1,10 +1,13 @@
 """The functions of logits, beside the same mathematics in PyTorch."""
 
+from functools import partial
+
 import entmax
 import pytest
 import torch
 from cases import inf, nan
 from torch_cases import (
+    assert_all_of_autograd,
     assert_near,
     assert_same,
     counting,
@@ -113,10 +116,11 @@ def test_results_and_gradients(device, name, compiled):
 @everywhere
 @cases(0)
 def test_all_of_autograd(device, name):
-    ours, inputs = CASES[name][0], inputs_on(device)
-    inputs = inputs[0].detach() if "fixed" in name else inputs[0], *inputs[1:]
-    assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
+    ours, (p, *others) = CASES[name][0], inputs_on(device)
+    if "fixed" in name:
+        assert_all_of_autograd(partial(ours, p), others)
+    else:
+        assert_all_of_autograd(ours, [p, *others])
 
 
 @everywhere

@@ -111,6 +111,19 @@ def assert_near(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-12)
 
 
+def assert_all_of_autograd(call, inputs):
+    """The inputs are checked as one, since each subset of them would compile kernels of its own."""
+
+    def joined(flat):
+        parts = flat.split([x.numel() for x in inputs])
+        return call(*(part.view(x.shape).clone() for part, x in zip(parts, inputs, strict=True)))
+
+    flat = torch.cat([x.detach().flatten() for x in inputs]).requires_grad_()
+    options = {"fast_mode": True, "check_undefined_grad": False}
+    assert torch.autograd.gradcheck(joined, flat, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(joined, flat, check_fwd_over_rev=True, **options)
+
+
 def head_inputs(device, classes, shape=(3, 9), dtype=torch.float64):
     """Hidden states, a weight and a bias."""
     shapes = (*shape, 8), (classes, 8), (classes,)

@@ -17,6 +17,7 @@ from ..graph.builtin import (
     capped_slope,
     chain_rule,
     is_column,
+    is_counted,
     is_ignored,
     is_inside,
     log_total,
@@ -185,6 +186,13 @@ def loss_gradient(
     if softcap is not None:
         gradient = gradient * capped_slope(x, softcap)
     return zero_rows(is_ignored(labels, ignored), gradient)
+
+
+@builtin(exact_sums=True)
+def mean(x: Row, labels: Row, *, ignored: Number) -> dict[str, Number]:
+    """Of losses, over the labels that are not ignored; and each row's share of it."""
+    share = 1 / np.sum(is_counted(labels, ignored))
+    return {"result": np.sum(x) * share, "share": share}
 
 
 @builtin()

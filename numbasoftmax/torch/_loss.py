@@ -22,11 +22,14 @@ from ._operator import (
     flattened,
     gradients_of,
     is_differentiated,
+    is_direct,
     like_first,
     operator,
+    recorder,
     row_type,
 )
 from ._options import as_tensor
+from ._replay import replayed
 
 
 def cross_entropy(
@@ -47,7 +50,13 @@ def cross_entropy(
     With `inplace_backward`, the backward pass may write the gradient over `logits`.
     """
     options = dim, ignore_index, label_smoothing, softcap, z_loss, reduction
-    loss = _loss(logits, as_tensor(labels), as_tensor(weight), *options)[0]
+    labels, usual = (
+        as_tensor(labels),
+        weight is None and reduction == "mean" and not inplace_backward,
+    )
+    if usual and is_direct((logits, labels)) and not labels.is_floating_point():
+        return _record(logits, labels, options)
+    loss = _loss(logits, labels, as_tensor(weight), *options)[0]
     if inplace_backward:
         allow_overwriting(loss)
     return loss
@@ -185,13 +194,13 @@ def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.options = inputs[3:]
 
 
-def _gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
-    *tensors, peak, log_total = ctx.saved_tensors
+def _gradients(ctx: Context, dy: Tensor, *saved: Any) -> Sequence[Tensor | None]:
+    *tensors, peak, log_total = saved or ctx.saved_tensors
     inputs, needs = (*tensors, *ctx.options), ctx.needs_input_grad
     if needs[1] or needs[2] or is_differentiated():
         return gradients_of(lambda *each: _general(*each)[0], inputs, needs, dy)
     if may_overwrite(ctx, inputs[0], dy):
-        return [_gradient(Arguments(*inputs), dy, peak, log_total, inputs[0].detach())]
+        return [_gradient(Arguments(*inputs).prepared(), dy, peak, log_total, inputs[0].detach())]
     return [_loss_backward(*inputs, dy, peak, log_total)]
 
 
@@ -205,11 +214,56 @@ def _loss(call: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 @operator(like_first, replays=True)
 @flattened
 def _loss_backward(call: Arguments, dy: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
-    return _gradient(call, dy, peak, log_total)
+    return _gradient(call.prepared(), dy, peak, log_total)
 
 
-def _gradient(call: Arguments, dy: Tensor, peak: Tensor, log_total: Tensor, out: Any = None) -> Any:
-    loss = call.prepared()
+def _mean(logits: Tensor, labels: Tensor, *options: Any) -> list[Tensor]:
+    """The loss, each row's share of it, `peak` and `log_total`."""
+    loss = Arguments(logits, labels, None, *options)._replace(reduction="none").prepared()
+    losses, *statistics = loss.run("with_summary")
+    inputs = {
+        "x": arguments.floats("x", losses),
+        "labels": arguments.take("labels", loss.values["labels"]),
+    }
+    return run(slices.mean, inputs, loss.values, None) + statistics
+
+
+def _mean_gradient(
+    dy: Tensor,
+    share: Tensor,
+    peak: Tensor,
+    log_total: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    *options: Any,
+) -> list[Tensor]:
+    loss = Arguments(logits, labels, None, *options)._replace(reduction="none").prepared()
+    return [_gradient(loss._replace(share=share), dy, peak, log_total)]
+
+
+class MeanLoss(torch.autograd.Function):
+    """The usual eager call. Both passes take three launches, where the operators take five."""
+
+    @staticmethod
+    def forward(ctx: Context, logits: Tensor, labels: Tensor, options: tuple[Any, ...]) -> Tensor:
+        ctx.options, ctx.key, tensors = options, repr(options), (logits, labels)
+        loss, *statistics = replayed(_mean, (_mean, ctx.key), tensors, *tensors, *options)
+        ctx.save_for_backward(*statistics, *tensors)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        tensors = dy, _, peak, log_total, logits, labels = dy, *ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_direct(tensors):
+            return _gradients(ctx, dy, logits, labels, None, peak, log_total)[0], None, None
+        key = _mean_gradient, ctx.key
+        return replayed(_mean_gradient, key, tensors, *tensors, *ctx.options)[0], None, None
+
+
+_record = recorder(MeanLoss)
+
+
+def _gradient(loss: Loss, dy: Tensor, peak: Tensor, log_total: Tensor, out: Any = None) -> Any:
     if "targets" in loss.inputs:  # their sum takes a round anyway
         return loss._replace(reduction="none").run("with_gradient", dy, out)[1]
     values = gradient_values(loss) | {"peak": peak, "log_total": log_total, "dy": dy}

@@ -19,7 +19,7 @@ from ..ops.loss import Loss, prepare
 from ._loss import gradient_values, run
 from ._operator import row_type
 
-SLICES = 8  # of the vocabulary, on each rank
+SLICES = 4  # of the vocabulary, on each rank. Eight took 6 to 24% longer on an H100
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits
 LONG_CHUNK = 2048  # tokens, at which a product takes far longer than reading its weight
 

@@ -50,7 +50,9 @@ def replayed(
     function: Callable[..., Sequence[Tensor]], key: Hashable, tensors: Sequence[Tensor], *args: Any
 ) -> Sequence[Tensor]:
     """`function(*args)`, which must only run our kernels. `key` names all but its `tensors`."""
-    key = key, *[(x.dtype, x.shape, x.stride(), x.device, x.is_neg()) for x in tensors]
+    key = (key,)
+    for x in tensors:
+        key += x.dtype, x.shape, x.stride(), x.device, x.is_neg()
     if (recording := _recordings.get(key)) is None:
         return function(*args) if key in _recordings else _record(function, key, tensors, args)
     arrays = list(tensors)

@@ -40,6 +40,8 @@ def rowwise(function: Callable[..., Any]) -> Any:
     if torch.compiler.is_dynamo_compiling():
         from ._compiling import watch
 
+        if isinstance(function, Formula):  # PyTorch 2.11 takes a function as a constant, not this
+            function = function.definition.function
         watch(function)
         return functools.partial(call_formula, function)
     return TorchFormula(function)
