@@ -119,7 +119,8 @@ def logsumexp(
     logits = np.where(_taking_part(x.shape, axis, mask) & (weights != 0), x, -np.inf)
     peak = _peak(logits, axis)
     shifted = np.where(logits == peak, 0, logits - peak)
-    total = _sum(np.where(logits == -np.inf, 0, weights * np.exp(shifted)), axis)
+    terms = weights * np.exp(np.where(logits == np.inf, logits, shifted))
+    total = _sum(np.where(logits == -np.inf, 0, terms), axis)
     logged = np.log(np.abs(total) if return_sign else total)
     result = peak + (_log_total(shifted, axis) if b is None else logged)
     both = [a if keepdims else a.squeeze(_axes(axis, x.ndim)) for a in (result, np.sign(total))]

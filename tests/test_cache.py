@@ -93,7 +93,10 @@ def test_the_drafts_of_killed_processes_are_cleared(folder):
 @pytest.mark.parametrize(("kind", "generator"), [("cpu", cpu_generate), ("gpu", gpu_generate)])
 def test_every_operation_of_the_library_is_cached(kind, generator):
     scopes = map(vars, (formulas.softmax, formulas.loss, formulas.dropout))
-    graphs = [f.graph() for scope in scopes for f in scope.values() if isinstance(f, Builtin)]
+    built_in = [f for scope in scopes for f in scope.values() if isinstance(f, Builtin)]
+    graphs = [
+        f.graph(*["labels", "ignored"] * (f is formulas.loss.cross_entropy)) for f in built_in
+    ]
     assert len(graphs) > 10
     for graph in graphs:
         assert provenance.of_operation(generator.generated(schedule(graph, False)), kind)

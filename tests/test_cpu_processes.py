@@ -195,7 +195,7 @@ def as_a_new_process(monkeypatch, folder):
     """Call softmax with no kernel in memory."""
     monkeypatch.setenv("NUMBASOFTMAX_CACHE_DIR", str(folder))
     plan_afresh(monkeypatch)
-    launch._compiled.cache_clear()
+    launch.compiled.cache_clear()
     arguments = {"x": normal((3, 5))}
     assert_right("softmax", arguments, ns.softmax(**arguments))
 

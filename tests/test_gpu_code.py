@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import numbasoftmax as ns
@@ -62,6 +63,21 @@ def test_operands_that_start_off_the_grid_keep_their_vectors():
     [program] = programs(ns.softmax_backward, dy, y)
     vectors = program.plan.vectors
     assert ptx_of(ns.softmax_backward, dy, y).count("ld.global.v4") >= 3 * vectors
+
+
+def test_a_peak_of_products_is_made_with_no_fused_step():
+    """Or its gradient, which makes the values again, may find none that equals the peak."""
+    highest = ns.rowwise(lambda x: np.max(x * x + x / 7))
+    text = ptx_of(highest.backward, Phantom((64,)), Phantom((64, 256)))
+    assert "add.rn" in text
+    assert not re.search(r"fma\.|(mul|add|sub)\.f32", text)
+
+
+def test_a_masked_result_that_is_the_same_in_every_column_compiles():
+    """The simulator has no types, and so cannot tell."""
+    formula, x = ns.rowwise(lambda x, y: np.sum(y)), Phantom((64, 256))
+    mask = Phantom((64, 256), "bool")
+    assert "st.global" in ptx_of(formula.backward, Phantom((64,)), x, x, mask=mask)
 
 
 def test_every_option_is_one_launch():

@@ -129,7 +129,12 @@ def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, 
     ("name", "old", "new", "words"),
     [
         ("shared_memory", "        cuda.syncthreads()\n        half", "        half", "wrong"),
-        ("shared_memory", "peak, threads // 2\n    cuda.syncthreads()", "peak, threads // 2", "wrong"),
+        (
+            "shared_memory",
+            "peak, threads // 2\n    cuda.syncthreads()",
+            "peak, threads // 2",
+            "wrong",
+        ),
         ("thread_per_row", "cuda.grid(1)", "cuda.grid(1) / 1", "An index is a float"),
         ("thread_per_row", "row >= x.shape[0]", "row > x.shape[0]", "in my_thread_per_row: peak"),
         ("online", "math.exp(logit", "math.expo(logit", "does not compile"),

@@ -29,7 +29,7 @@ def test_cpu_bfloat16_needs_no_import_of_the_callers():
 
 def test_the_public_names():
     assert sorted(ns.__all__) == sorted(
-        [*EVERY_FUNCTION, *FORMULAS, "rowwise", "set_batch_invariant"]
+        [*EVERY_FUNCTION, *FORMULAS, "rowwise", "sample", "set_batch_invariant", "top_log_probs"]
     )
 
 

@@ -107,6 +107,7 @@ def load_logits(work: Work, span: Span) -> Tile:
 
 def store_result(work: Work, span: Span, values: Tile) -> None:
     if MASKED:
+        values = whole(span, values)
         # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.
         # Reading the mask again in that rare case frees the registers that would remember it.
         check = fold_sum(values)

@@ -16,6 +16,7 @@ and these, where they apply:
     earlier     the class of the round before. Then `summarise` also takes what that one held, and
                 `row.summaries` has the whole row's summary from each round so far
     tiles       how many a thread holds at once, if not one for each input
+    fuses       False rounds every product, so that a value has the same bits wherever it is made
     start(work, row) -> guesses                   for a round that repeats, and has no peak. Its
     advance(work, row, summary) -> again, guesses     guesses stand where a summary's peak does,
                                                       and `summarise` finds them in `row.summaries`

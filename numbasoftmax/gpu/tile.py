@@ -175,6 +175,7 @@ def pick(tile: Tile, span: Span, index: Tile) -> Tile:
 
 def less_at_column(tile: Tile, span: Span, index: Tile, amount: Tile) -> Tile:
     """The tile, with `amount` taken from one column. Most threads skip it."""
+    tile = whole(span, tile)
     if may_hold(span, scalar(index)):
         tile = where(is_column(span, scalar(index)), tile - amount, tile)
     return tile

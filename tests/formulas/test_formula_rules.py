@@ -255,6 +255,12 @@ def test_each_sequence_has_a_temperature(device):
     assert_close(reference.sequence_softmax_backward(x, y, **options), dx)
 
 
+@on(CPU)
+def test_several_rows_of_several_blocks_keep_their_places_between_passes(device):
+    for width in (600, 1024):
+        check_formula(device, kl_divergence, normal((4, width)), normal((4, width), seed=1))
+
+
 def test_a_new_row_value_compiles_nothing():
     x, gain = Phantom((64, 512)), Phantom((512,))
     kernels = {

@@ -29,7 +29,7 @@ def check(device, seed, widths):
 @on(CPU)
 @pytest.mark.parametrize("seed", seeds(5, 60))
 def test_on_the_cpu(device, seed):
-    check(device, seed, (1, 3, 37, 200, 1500, 40_000))
+    check(device, seed, (1, 3, 37, 200, 700, 1500, 40_000))
 
 
 @on(GPU_CODE)

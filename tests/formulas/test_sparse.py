@@ -68,7 +68,8 @@ def test_masks_and_temperatures(device, name, dtype):
 def test_every_strategy_on_rows_that_take_different_numbers_of_turns(device, name, dtype):
     width = device.width if device.strategy == "staged" else device.width // 8 * 8
     x = normal((9, width)) * np.geomspace(1e-3, 10, 9)[:, None]
-    check(device, name, x.astype(dtype), gradient=bool(GPU))
+    # At temperature 1, a 16-bit entry can lie exactly on the threshold, and have no gradient.
+    check(device, name, x.astype(dtype), gradient=bool(GPU), temperature=0.7)
 
 
 @every_device

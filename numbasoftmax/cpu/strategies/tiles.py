@@ -125,9 +125,14 @@ def at_sequence(tile: Tile, origin: Vector, strip: int) -> Vector:
 
 @inline
 def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
-    """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one."""
+    """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one.
+
+    Stretches lie in the buffer in the order of their visits, so all its passes take one order.
+    """
     job = tile.job
-    block = tile.block if job.blocked and (by_block or job.crossed or not job.along) else tile.stop
+    ordered = (job.staged or job.keeps) and tile.strips > 1
+    blocked = job.blocked and (by_block or ordered or job.crossed or not job.along)
+    block = tile.block if blocked else tile.stop
     slot, begin, number = tile.buffer, tile.start, 0
     while begin < tile.stop or (job.per_sequence and number == 0):  # an empty one has results
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)

@@ -56,7 +56,7 @@ def _waiting_first(kernel: Any) -> Callable[[Work], None]:
 
 
 @shielded
-def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:
+def link(lto: bytes, capability: tuple[int, int], output: str, fuses: bool = True) -> bytes:
     """The "ptx" or the "cubin".
 
     From PTX the linker would make relocatable code, which takes up to twice the registers, and the
@@ -70,7 +70,8 @@ def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:
     except Exception as error:  # it has no such function before 12.3
         raise toolkit.old_linker(error) from None
     arch = "sm_{}{}".format(*capability)
-    options = LinkerOptions(arch=arch, link_time_optimization=True, ptx=output == "ptx" or None)
+    chosen: dict[str, Any] = {"ptx": output == "ptx" or None, "fma": None if fuses else False}
+    options = LinkerOptions(arch=arch, link_time_optimization=True, **chosen)
     try:
         linker = Linker(ObjectCode.from_ltoir(lto), options=options)
     except Exception as error:  # so far it has only read the options and the header of the code
@@ -78,14 +79,19 @@ def link(lto: bytes, capability: tuple[int, int], output: str) -> bytes:
     return bytes(linker.link(output).code)
 
 
+def _built(kernel: Kernel, output: str) -> bytes:
+    fuses = getattr(dict(kernel.settings)["OP"], "fuses", True)
+    return link(to_lto(kernel), kernel.capability, output, fuses)
+
+
 def to_ptx(kernel: Kernel) -> str:
-    return link(to_lto(kernel), kernel.capability, "ptx").rstrip(b"\0").decode()
+    return _built(kernel, "ptx").rstrip(b"\0").decode()
 
 
 def to_cubin(kernel: Kernel) -> bytes:
     code = None if kernel.edits else provenance.of_operation(dict(kernel.settings)["OP"], "gpu")
     key = toolkit.versions(), str(kernel), code
-    return cache.fetch("gpu", key, lambda: link(to_lto(kernel), kernel.capability, "cubin"))
+    return cache.fetch("gpu", key, lambda: _built(kernel, "cubin"))
 
 
 def entry_point(cubin: bytes) -> bytes:

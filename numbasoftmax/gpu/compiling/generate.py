@@ -41,6 +41,7 @@ _SPELLINGS = {
     "zero_rows": "zero_rows({}, {})",
 }
 _FREE = ("input", "is_column", "column")  # never worth holding as something computed
+_NO_PRODUCT = ("add", "subtract", "negative", "absolute", "maximum", "minimum", "where", "spread")
 
 
 class Variant(NamedTuple):
@@ -106,6 +107,21 @@ def _is_costly(value: Node) -> bool:
     return any(not v.per_row and v.op in PRIMITIVES and PRIMITIVES[v.op].costly for v in steps)
 
 
+def _must_round(operation: Operation) -> bool:
+    """Whether a peak is taken of values that a multiplication helps to make.
+
+    The compiler may fuse that into an addition in one place and not in another, and then no value
+    equals the peak.
+    """
+
+    def is_given(value: Node) -> bool:
+        return is_hook(value) or is_summary(value) or value.boolean or value.op == "perturbed"
+
+    bases = (peak.args[0] for now in operation.rounds for peak in now.peaks)
+    steps = (each for each in ordered(bases, is_given) if each.args and not is_given(each))
+    return any(each.op not in _NO_PRODUCT for each in steps)
+
+
 def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
     """The row values and inputs that come from memory, and not from a cache."""
     found = ordered(roots, lambda each: is_summary(each) or is_hook(each))
@@ -159,6 +175,7 @@ class _Generator:
             lines += [f"earlier = {names[phase - 1]}"] * (phase > 0)
         if phase == len(names) - 1:
             lines.append(f"masked = {literal(operation.graph.masked)}")
+            lines += ["fuses = False"] * _must_round(operation)
             inputs = set(operation.operands) & set(operation.graph.inputs) - self.variant.broadcast
             lines += [f"tiles = {self.holding.tiles}"] * (self.holding.tiles > max(len(inputs), 1))
             lines.append(f"operands = {operands_of(operation, self.variant)!r}".replace("'", '"'))

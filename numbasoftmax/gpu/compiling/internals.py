@@ -7,10 +7,12 @@ from numba.cuda import dispatcher
 from numba.cuda.core.imputils import lower_constant
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAModule
+from numba.cuda.typeconv import Conversion
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 __all__ = [
     "AbstractTemplate",
+    "Conversion",
     "Dim3",
     "FakeCUDAModule",
     "cuda_target",

@@ -43,7 +43,14 @@ class Placed:
     @property
     def has_one_round(self) -> bool:
         """Only such an operation can be split."""
-        return not hasattr(self.operation, "earlier")
+        return self.rounds == 1
+
+    @property
+    def rounds(self) -> int:
+        count, each = 1, self.operation
+        while each := getattr(each, "earlier", None):
+            count += 1
+        return count
 
     @property
     def itemsize(self) -> int:

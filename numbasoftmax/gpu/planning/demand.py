@@ -42,7 +42,9 @@ class Demand(NamedTuple):
     @property
     def room(self) -> int:
         """The largest tile in a cluster. Past 8 values in float64, parking does better."""
-        return TILE if self.itemsize == 8 and self.width > 1 else FULL_TILE
+        if self.itemsize == 8 and self.width > 1:
+            return TILE
+        return FULL_TILE + TILE // 2 * (self.heavy and not self.writes and self.itemsize == 2)
 
     @property
     def warp(self) -> int:

@@ -48,7 +48,11 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
 def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> int:
     """A limit on registers, where the compiler would take a few too many for one more block."""
     if row.heavy and threads in (256, 512) and tile <= TILE and row.itemsize < 8:
-        return 64  # 1,024 threads to an SM hide the barriers, even where a few registers spill
+        # 1,024 threads to an SM hide the barriers, even where a few registers spill.
+        # The sampler's many rounds would spill too many.
+        return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
+    if row.heavy and threads == 256 and tile > FULL_TILE:
+        return 128
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:

@@ -11,7 +11,8 @@ from numbasoftmax.gpu.compiling.extension import types
 
 # isort: split
 from numba.cuda.extending import lower_cast, models, register_model
-from numba.cuda.typeconv import Conversion
+
+from numbasoftmax.gpu.compiling.internals import Conversion
 
 _HALF, _WORD = ir.IntType(16), ir.IntType(32)
 
