@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import GPU, on
+from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     EVERY_LOSS_OPTION,
     SHAPE,
@@ -50,6 +51,20 @@ def test_every_option_at_once(device, soft, reduction):
     for _ in range(2):  # the second call replays the first
         assert_near(learned_gradients(ours, inputs), learned_gradients(theirs, inputs))
         inputs[0].detach().mul_(2)
+
+
+@everywhere
+def test_a_repeated_mean_follows_its_labels(device):
+    """Each call ignores another number of them. On a GPU, the later calls replay the first."""
+    for seed in range(3):
+        x = randn(device, seed=seed)
+        labels = token_labels(x, 7)
+        labels[0, :seed] = -100
+        inputs, loss = (x, labels), partial(checkpoint, nst.cross_entropy, use_reentrant=False)
+        assert_near(learned_gradients(loss, inputs), learned_gradients(plain_loss, inputs))
+        assert_near(learned_gradients(nst.cross_entropy, inputs), learned_gradients(loss, inputs))
+        with torch.inference_mode():
+            assert_near(nst.cross_entropy(x.clone(), labels.clone()), plain_loss(x, labels))
 
 
 @everywhere

@@ -119,8 +119,8 @@ def assert_all_of_autograd(call, inputs):
         return call(*(part.view(x.shape).clone() for part, x in zip(parts, inputs, strict=True)))
 
     flat = torch.cat([x.detach().flatten() for x in inputs]).requires_grad_()
-    options = {"fast_mode": True, "check_undefined_grad": False}
-    assert torch.autograd.gradcheck(joined, flat, check_forward_ad=True, **options)
+    assert torch.autograd.gradcheck(joined, flat, check_forward_ad=True, fast_mode=True)
+    options = {"fast_mode": True, "check_undefined_grad": False}  # it would try subsets again
     assert torch.autograd.gradgradcheck(joined, flat, check_fwd_over_rev=True, **options)
 
 

@@ -177,7 +177,8 @@ def _general(*inputs: Any) -> tuple[Tensor]:
         if soft or smoothing:
             operands["class_weight"] = weight.view(-1, *[1] * (logits.ndim - 1 - dim % logits.ndim))
         if not soft:
-            own = weight.take(labels.long().clamp(0, len(weight) - 1)).to(row_type(logits))
+            places = labels.long().clamp(0, len(weight) - 1)
+            own = weight.gather(0, places.flatten()).view_as(places).to(row_type(logits))
             operands["label_weight"] = shares = own.where(counted, 0)
             if z_loss and reduction == "mean":
                 operands["z_share"] = shares.sum() / counted.sum()
@@ -229,12 +230,12 @@ def _mean(logits: Tensor, labels: Tensor, *options: Any) -> list[Tensor]:
 
 
 def _mean_gradient(
-    dy: Tensor,
+    logits: Tensor,
+    labels: Tensor,
     share: Tensor,
     peak: Tensor,
     log_total: Tensor,
-    logits: Tensor,
-    labels: Tensor,
+    dy: Tensor,
     *options: Any,
 ) -> list[Tensor]:
     loss = Arguments(logits, labels, None, *options)._replace(reduction="none").prepared()
@@ -248,12 +249,12 @@ class MeanLoss(torch.autograd.Function):
     def forward(ctx: Context, logits: Tensor, labels: Tensor, options: tuple[Any, ...]) -> Tensor:
         ctx.options, ctx.key, tensors = options, repr(options), (logits, labels)
         loss, *statistics = replayed(_mean, (_mean, ctx.key), tensors, *tensors, *options)
-        ctx.save_for_backward(*statistics, *tensors)
+        ctx.save_for_backward(*tensors, *statistics)
         return loss
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        tensors = dy, _, peak, log_total, logits, labels = dy, *ctx.saved_tensors
+        tensors = logits, labels, _, peak, log_total, dy = *ctx.saved_tensors, dy
         if torch.is_grad_enabled() or not is_direct(tensors):
             return _gradients(ctx, dy, logits, labels, None, peak, log_total)[0], None, None
         key = _mean_gradient, ctx.key

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -120,9 +121,7 @@ def gradients_of(
 
     def of_needed(*needed: Tensor) -> Tensor:
         given = iter(needed)
-        return general(
-            *(next(given) if need else x for x, need in zip(inputs, needs, strict=False))
-        )
+        return general(*(next(given) if need else x for x, need in zip_longest(inputs, needs)))
 
     needed = [x for x, need in zip(inputs, needs, strict=False) if need]
     found = iter(torch.func.vjp(of_needed, *needed)[1](dy))
