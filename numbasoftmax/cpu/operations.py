@@ -12,7 +12,6 @@ over the row, and its sums in another:
     advance(at, row) -> again           and the next ones; it says which lanes need another turn
     write(at, row, x) -> value          the element of `out`
     peaks, sums                         how many the round has
-    perturbs                            whether `maxima` needs random words
     earlier                             the class of the round before, if any
 
 The last round's class also says how many values are remembered (`state`), whether it `keeps`, what

@@ -25,6 +25,7 @@ from .compiling.vectors import (
 from .elementary import log, log1p
 from .formats import address_of, load, load_one
 from .hooks import Row
+from .spec import LINE
 
 _LOW = 0xFFFFFFFF
 _interleave = shuffle(lambda n: [k // 2 + k % 2 * n for k in range(2 * n)])
@@ -89,6 +90,26 @@ def _word(at: Cursor, words: int) -> Vector:
 
 
 @inline
+def forget(memory: int) -> None:
+    """Before the first `_word_on_demand` in a row."""
+    poke(memory, int64(-1 << 32))
+
+
+@inline
+def _word_on_demand(at: Cursor, memory: int) -> Vector:
+    """Where most are never needed. `memory` has an index, and a line later the words from it on."""
+    if not at.job.draws:
+        return _word(at, memory)
+    index = address_of(at.index)
+    skipped = index - peek(memory, index)
+    if skipped < 0 or skipped > 3 * at.job.lanes:
+        skipped = index & 3
+        draw(at, 1, memory + LINE)
+        poke(memory, index - skipped)
+    return peek(memory + LINE + 4 * skipped, cast(at.job.lane_row, uint32))
+
+
+@inline
 def is_kept(at: Cursor, words: int) -> Mask:
     """The lanes whose random word reaches the threshold."""
     threshold = at.job.threshold
@@ -97,8 +118,8 @@ def is_kept(at: Cursor, words: int) -> Mask:
 
 @inline
 def perturbed(at: Cursor, row: Row, logits: Vector) -> Vector:
-    """With Gumbel noise, but at temperature 0. A vector with no token left takes no logarithm."""
+    """With Gumbel noise, but at temperature 0. A vector with no token left takes no word."""
     if every((logits == -math.inf) | row.frozen):
         return logits
-    u = fma(cast(_word(at, row.words), logits), WORD_STEP, WORD_STEP / 2)
+    u = fma(cast(_word_on_demand(at, row.words), logits), WORD_STEP, WORD_STEP / 2)
     return logits - log(-log1p(-u))

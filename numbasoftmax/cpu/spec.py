@@ -127,7 +127,6 @@ class Spec:
                 "buffered": not self.split and (self.staged or keeps),
                 "peaked": sum(flag << turn for turn, flag in enumerate(peaked)),
                 "repeats": sum(hasattr(r, "advance") << turn for turn, r in enumerate(self.rounds)),
-                "perturbs": sum(hasattr(r, "perturbs") << k for k, r in enumerate(self.rounds)),
                 "rounds": len(self.rounds),
                 "peaks": self.most("peaks"),
                 "sums": self.most("sums"),
@@ -162,7 +161,7 @@ FLAGS |= {"packed", "side_by_side", "buffered"}
 FLAGS |= {"reduces", "keeps", "draws", "limited"}
 FLAGS |= {f"has_{name}" for name in OPTIONS}
 NUMBERS = dict.fromkeys(("span", "depth", "rounds", "peaks", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(("peaked", "repeats", "perturbs"), "int64")  # a bit for each round
+NUMBERS |= dict.fromkeys(("peaked", "repeats"), "int64")  # a bit for each round
 NUMBERS |= {"blank": "float64"}
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}

@@ -1,10 +1,10 @@
 """An operation as the source of the classes that `operations.py` describes."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...graph.nodes import Node, ordered
+from ...graph.nodes import Node, as_node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
@@ -13,7 +13,7 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
-    "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
+    "numbasoftmax.cpu.compiling.vectors": "absolute every full_like sqrt where",
     "numbasoftmax.cpu.elementary": "between epsilon exp exp_gap expm1 floored log log1p "
     "log_total power reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
@@ -51,6 +51,13 @@ def generated(operation: Operation) -> Any:
 
 def _is_leaf(value: Node) -> bool:
     return is_summary(value) or is_hook(value)
+
+
+def _bar(term: Node) -> Sequence[Node]:
+    """The `x` and `bar` of `(x > bar) * weight`. In a search, most vectors lie below every bar."""
+    gate = term.args[0] if term.op == "multiply" else term
+    counts = gate.op == "where" and gate.args[0].op == "greater" and gate.args[2] is as_node(0)
+    return gate.args[0].args if counts else ()
 
 
 class _Generator:
@@ -94,8 +101,9 @@ class _Generator:
         return template and template.replace("NAME", str(value.data))
 
     def turn(self, value: Node) -> int:
-        """The last round that it waits for, or -1."""
-        return max(self.turns.get(each, -1) for each in ordered([value], _is_leaf))
+        """The last round that it waits for, or -1. What is costly is worked out in the first."""
+        costly = value.op in PRIMITIVES and PRIMITIVES[value.op].costly
+        return max(self.turns.get(each, costly - 1) for each in ordered([value], _is_leaf))
 
     def body(
         self, turn: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
@@ -150,8 +158,6 @@ class _Generator:
             now = operation.rounds[turn]
             lines.append(f"peaks, sums = {len(now.peaks)}, {len(now.sums)}")
             lines += [f"earlier = {names[turn - 1]}"] * (turn > 0)
-            bases = ordered(self.bases[turn], _is_leaf)
-            lines += ["perturbs = True"] * any(each.op == "perturbed" for each in bases)
         if turn == len(names) - 1:
             summed = ordered(each for terms in self.terms for each in terms)
             out = self.outputs.get("out")
@@ -195,6 +201,10 @@ class _Generator:
         kept = [self.kept] if self.kept and turn == len(self.terms) - 1 else []
         indices = [total.args[1] for total in now.sums if total.op == "pick"]
         body = self.body(turn, [*self.terms[turn], *kept, *indices], given)
+        if self.guesses and (bars := [*map(_bar, self.terms[turn])]) and all(bars):
+            below = " & ".join(f"({body.variable(x)} <= {body.text(bar)})" for x, bar in bars)
+            zeros = as_tuple(["at.job.zero"] * len(bars))
+            body.lines += [f"if every({below}):", f"    return logits, bundled(at, {zeros})"]
         texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[turn], strict=True)]
         first = body.text(kept[0]) if kept else "logits"
         body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")

@@ -35,7 +35,7 @@ def _peaks(tile: Tile, stretch: Stretch) -> None:
 @inline
 def find_peaks(tile: Tile) -> None:
     if tile.job.peaked >> tile.turn & 1:
-        sweep(tile, _peaks, tile.job.perturbs != 0)
+        sweep(tile, _peaks, False)
         collect(tile, larger, 0, tile.job.peaks)
 
 

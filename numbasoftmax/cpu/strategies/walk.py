@@ -7,7 +7,7 @@ from ..compiling.frame import Cursor, cursor, restrict
 from ..compiling.vectors import Vectors, first, larger, smaller
 from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
-from ..philox import draw, first_word
+from ..philox import draw, first_word, forget
 from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
@@ -62,11 +62,12 @@ def walk(
     at = cursor_at(job, stretch, start, rows)
     statistics = known(tile, stretch.strip * (job.itemsize if job.along else job.size))
     begins = offset(job, tile.sequence + stretch.strip) if job.per_sequence else 0
-    row = describe(at, statistics, first_word(at, words), begins)
+    row = describe(at, statistics, words if now == PEAKS else first_word(at, words), begins)
     if job.long and job.limited:
         stop = larger(smaller(stop, first(row.limit)), start)
-    noisy = job.perturbs >> tile.turn & 1 != 0 if now == PEAKS else job.drops_terms
-    if job.draws and (now == RESULT or noisy):
+    if job.draws and now == PEAKS:
+        forget(words)
+    elif job.draws and (now == RESULT or job.drops_terms):
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)
