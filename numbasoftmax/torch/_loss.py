@@ -254,8 +254,9 @@ class MeanLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        tensors = logits, labels, _, peak, log_total, dy = *ctx.saved_tensors, dy
+        tensors = (*ctx.saved_tensors, dy)
         if torch.is_grad_enabled() or not is_direct(tensors):
+            logits, labels, _, peak, log_total, _ = tensors
             return _gradients(ctx, dy, logits, labels, None, peak, log_total)[0], None, None
         key = _mean_gradient, ctx.key
         return replayed(_mean_gradient, key, tensors, *tensors, *ctx.options)[0], None, None

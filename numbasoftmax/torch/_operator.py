@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -120,11 +119,11 @@ def gradients_of(
     """A backward pass that has all of autograd, from a forward pass that has."""
 
     def of_needed(*needed: Tensor) -> Tensor:
-        given = iter(needed)
-        return general(*(next(given) if need else x for x, need in zip_longest(inputs, needs)))
+        given = dict(zip(places, needed, strict=True))
+        return general(*(given.get(place, x) for place, x in enumerate(inputs)))
 
-    needed = [x for x, need in zip(inputs, needs, strict=False) if need]
-    found = iter(torch.func.vjp(of_needed, *needed)[1](dy))
+    places = [place for place, need in enumerate(needs) if need]
+    found = iter(torch.func.vjp(of_needed, *(inputs[place] for place in places))[1](dy))
     return [next(found) if need else None for need in needs]
 
 
