@@ -1,17 +1,20 @@
 """Every notebook runs from top to bottom, with or without a GPU."""
 
+import os
 import re
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
 
 from numbasoftmax import notice
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 MEANT_TO_FAIL = {"07_your_own_kernel": 1}  # checks of a kernel that the notebook then mends
+AFRESH = "import gc; gc.set_threshold(50_000, 20, 100)\n%reset -f"
 
 
 def assert_clean(path, notebook):
@@ -23,16 +26,26 @@ def assert_clean(path, notebook):
     assert len(found) == MEANT_TO_FAIL.get(path.stem, 0), found
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel for all, since importing and starting the compilers takes most of the time."""
+    folder = str(tmp_path_factory.mktemp("notebooks"))
+    variables = os.environ | {
+        "IPYTHONDIR": folder,
+        "OMP_WAIT_POLICY": "passive",  # spinning is slow beside other tests
+        "HF_HUB_OFFLINE": "1",  # so the language model is the small one
+        "HF_HUB_CACHE": folder,
+    }
+    client = NotebookClient(new_notebook(), timeout=600)
+    with client.setup_kernel(env=variables, cwd=folder):
+        yield client
+
+
 @each_notebook
-def test_a_notebook_runs(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning is slow beside other tests
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so the language model is the small one
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    notebook = nbformat.read(path, 4)
-    rarely_collect = "--IPKernelApp.exec_lines=import gc; gc.set_threshold(50_000, 20, 100)"
-    NotebookClient(notebook, timeout=600, extra_arguments=[rarely_collect]).execute()
+def test_a_notebook_runs(path, client):
+    client.nb = notebook = nbformat.read(path, 4)
+    notebook.cells.insert(0, new_code_cell(AFRESH))
+    client.execute(cleanup_kc=False)
     assert_clean(path, notebook)
 
 

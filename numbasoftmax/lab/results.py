@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from pathlib import Path
 
 from numbasoftmax.lab.files import locked, write_whole
@@ -65,6 +66,11 @@ def read(path: Path) -> list[Result]:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8 text; save it as CSV UTF-8"
         raise Unreadable(f"cannot read {path}: {reason}") from None
+    return list(_rows(text, path))
+
+
+@lru_cache(maxsize=8)  # the workbench looks through the recorded times for each variant
+def _rows(text: str, path: Path) -> list[Result]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:

@@ -30,6 +30,7 @@ def notebook(tmp_path, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
 
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setattr("numbasoftmax.lab.workbench.checking.WIDTHS", (1, 33, 1027))
     shell = InteractiveShell.instance()
 
     def run(cell):

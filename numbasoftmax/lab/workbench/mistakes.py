@@ -26,7 +26,9 @@ def describe(error: Exception, parts: Iterable[Any]) -> str:
     text = "\n".join([f"{type(error).__name__}: {error}".strip(), *getattr(error, "__notes__", ())])
     text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Numba colours its errors
     # The overloads that Numba tried fill a screen. The call before them and the line after say it.
-    text = re.sub(r"(?s)There are \d+ candidate implementations:.*?(?=^File |\Z)", "", text, flags=re.M)
+    text = re.sub(
+        r"(?s)There are \d+ candidate implementations:.*?(?=^File |\Z)", "", text, flags=re.M
+    )
     if re.search(r"[gs]etitem\(array\([^)]*\), (\w*Tuple\([^)]*)?float", text):
         text = f"An index is a float. Divide with //, and not with /.\n{text}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -49,10 +49,11 @@ class Trial(NamedTuple):
     def operands(self, case: Case) -> list[Array]:
         dys = len(case.problem.dys) if case.problem else 0
         varied = [k for k, each in enumerate(case.operands) if k >= dys and each.kind == "row"]
-        made = []
+        kinds, made = np.resize(self.kinds, self.rows), []
+        drawn = np.maximum(np.cumsum(kinds != LONE_PEAK), 1)  # that kind reuses the row before it
         for k, operand in enumerate(case.operands):
-            x = np.random.default_rng(k).normal(0, 2, (self.columns, self.rows)).T
-            for row, kind in enumerate(np.resize(self.kinds, self.rows)):
+            x = np.random.default_rng(k).normal(0, 2, (self.columns, drawn[-1])).T[drawn - 1]
+            for row, kind in enumerate(kinds):
                 if kind == POSITIVE:
                     x[row] = np.abs(x[row]) + 0.1
                 elif k == varied[row // len(self.kinds) % len(varied)]:
