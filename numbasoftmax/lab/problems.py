@@ -92,7 +92,9 @@ class Problem:
             own = self.function.definition.signature.parameters
             if (function := public(self.function)) is self.function:
                 return dict(own)
-            outer = inspect.signature(function).parameters  # which has the defaults
+            # The function has the defaults. What it may leave out, as it does a filter, stays out.
+            outer = dict(inspect.signature(function).parameters)
+            outer |= {name: p for name, p in own.items() if p.default is None}
             return {name: p.replace(default=outer.get(name, p).default) for name, p in own.items()}
         if isinstance(self.function, np.ufunc):
             names = [f"x{k}" for k in range(self.function.nin)]

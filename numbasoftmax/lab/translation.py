@@ -23,7 +23,6 @@ _OPERATORS: dict[str, Function] = {
     "power": operator.pow,
     **dict.fromkeys(("temperature", "guarded", "stationary"), lambda x: x),
     "is_ignored": operator.eq,
-    "is_within": lambda x, low, high, _: (x >= low) & (x <= high),
     "not_negative": lambda x: x.clamp(min=0),
     "quick_log": torch.log,
     "tempered": lambda x, t: x if isinstance(t, float) and t == 1 else x / t,
