@@ -91,7 +91,7 @@ class Requests(Sampling):
     @property
     def settings(self) -> dict[str, Any]:
         random = np.random.default_rng(self.shape)
-        choices = {
+        choices: dict[str, list[float]] = {
             "temperature": [4, 4, 4, 4, 4, 0, 0.5, 1],
             "top_k": [50, 0, 0, 1, 2, 3],
             "top_p": [0.6, 1, 1, 1, 0, 0.3, 0.9],
