@@ -19,7 +19,7 @@ from ..ops.loss import Loss, prepare
 from ._loss import gradient_values, run
 from ._operator import row_type
 
-SLICES = 8  # of the vocabulary, on each rank
+SLICES = 4  # of the vocabulary, on each rank. Eight took 6 to 24% longer on an H100
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits
 LONG_CHUNK = 2048  # tokens, at which a product takes far longer than reading its weight
 
@@ -102,7 +102,8 @@ class _Work:
         self.head, self.wide = head, row_type(head.hidden)
         self.hidden = head.hidden.reshape(head.tokens, head.hidden.shape[-1])
         self.width = len(head.linear_weight)
-        self.start, classes = (0, self.width) if head.place is None else head.place.tolist()
+        place: list[int] = [0, self.width] if head.place is None else head.place.tolist()
+        self.start, classes = place
         labels, ignored = head.labels.reshape(-1), head.ignore_index
         if head.gives != "loss" and (ids := arguments.integers("ids", labels)[1]) is not None:
             arguments.within("ids", ids[ids != ignored], classes - 1, f"a class, or else {ignored}")
