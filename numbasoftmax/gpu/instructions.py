@@ -397,7 +397,7 @@ def advance(work: Work, sequence: int, start: int, step: Any = lambda a, n, by: 
     return type(work)(*map(moved, work._fields, work))
 
 
-def informed(place: Any, summary: Summary) -> Any:
+def informed(place: Any, summary: tuple[Any, Any]) -> Any:
     """A row, or a span of one, that also knows the whole row's summary of one more round."""
     if isinstance(place, Span):
         return place._replace(row=informed(place.row, summary))

@@ -105,7 +105,7 @@ class Graph:
     @functools.cached_property
     def picks(self) -> dict[str, Node | None]:
         """The row values that index a row, each with the value of it that is ignored, if any."""
-        ignored = dict(each.args for each in self.find("is_ignored"))  # type: ignore[misc]
+        ignored = {each.args[0]: each.args[1] for each in self.find("is_ignored")}
         return {each.data: ignored.get(each) for each in self._picked if each.op == "integer"}
 
     @functools.cached_property

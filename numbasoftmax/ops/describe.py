@@ -73,8 +73,8 @@ def describe(
         name: work.output(name, padded[place], *request.like[place] if request.like else ())
         for place, name in enumerate(written)
     }
-    if graph and graph.counts and (width := prod(work.shape[a] for a in work.axes)) > WIDEST:
-        raise ValueError(f"a row has {width} tokens, but may have up to {WIDEST} to choose from")
+    if graph and graph.counts and (tokens := prod(work.shape[a] for a in work.axes)) > WIDEST:
+        raise ValueError(f"a row has {tokens} tokens, but may have up to {WIDEST} to choose from")
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)

@@ -103,7 +103,7 @@ def softmax_dropout(
     inputs = {"x": floats("x", x)}
     scalars = _numbers(inputs, p, seed, offset)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
-    return rows(formulas.softmax_dropout, inputs, -1, temperature, dropout=scalars, **options)
+    return rows(formulas.softmax_dropout, inputs, -1, temperature, {}, dropout=scalars, **options)
 
 
 def softmax_dropout_backward(
@@ -131,7 +131,7 @@ def softmax_dropout_backward(
     scalars = _numbers(inputs, p, seed, offset)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
     backward = formulas.softmax_dropout_backward
-    return rows(backward, inputs, -1, temperature, dropout=scalars, **options)
+    return rows(backward, inputs, -1, temperature, {}, dropout=scalars, **options)
 
 
 def _numbers(

@@ -21,7 +21,7 @@ from .arguments import layout_of, take
 from .describe import Request, describe
 from .formula import Formula
 
-FUNCTIONS = [softmax.softmax, softmax.log_softmax, softmax.logsumexp]
+FUNCTIONS: list[Any] = [softmax.softmax, softmax.log_softmax, softmax.logsumexp]
 FUNCTIONS += [each for each in vars(logits).values() if hasattr(each, "formula")]
 _OPTIONS = ("axis", "mask", "out")
 _SAMPLE = 1024  # columns: any width for which the planner walks along the row

@@ -122,7 +122,7 @@ def softmax_backward(
     """
     inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
     options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
-    return rows(formulas.softmax_backward, inputs, axis, temperature, out=out, **options)
+    return rows(formulas.softmax_backward, inputs, axis, temperature, {}, out=out, **options)
 
 
 def log_softmax_backward(
@@ -144,7 +144,7 @@ def log_softmax_backward(
     """
     inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
     options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
-    return rows(formulas.log_softmax_backward, inputs, axis, temperature, out=out, **options)
+    return rows(formulas.log_softmax_backward, inputs, axis, temperature, {}, out=out, **options)
 
 
 SIGNED, WEIGHTED = Formula(logits.signed_logsumexp), Formula(logits.weighted_logsumexp)
