@@ -106,7 +106,7 @@ def tanh(x: Vector) -> Vector:
 
 @by_type
 def _logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], Vector]:
-    """`log(u)` for a u that is not subnormal, where `excess` is `u - 1` before rounding."""
+    """`log(u)` for a normal number above 0, where `excess` is `u - 1` before rounding."""
     whole, bits, bias, _, terms = _FORMATS[u.element]
     series = polynomial(*(2 / (2 * k + 1) for k in reversed(range(terms))))
     shift = int((2 - math.sqrt(2)) * 2**bits)  # carries into the exponent from sqrt(2) up
@@ -116,23 +116,33 @@ def _logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], 
         fraction = view(view(u, whole) - (exponent << bits), u)  # between sqrt(1/2) and sqrt(2)
         f = where(exponent == 0, excess, fraction - 1)
         s = f / (f + 2)
-        result = fma(cast(cast(exponent, int32), u), _LN2, s * series(s * s))
-        special = where(u == 0, -math.inf, where(u < 0, math.nan, u))
-        return where((u > 0) & (u < math.inf), result, special)
+        return fma(cast(cast(exponent, int32), u), _LN2, s * series(s * s))
 
     return logarithm
 
 
 @inline
+def _any_logarithm(u: Vector, excess: Vector) -> Vector:
+    """Of 0, a negative number, infinity and NaN too."""
+    special = where(u == 0, -math.inf, where(u < 0, math.nan, u))
+    return where((u > 0) & (u < math.inf), _logarithm(u, excess), special)
+
+
+@inline
+def quick_log(x: Vector) -> Vector:
+    return _logarithm(x, x - 1)
+
+
+@inline
 def log1p(x: Vector) -> Vector:
-    return _logarithm(x + 1, x)
+    return _any_logarithm(x + 1, x)
 
 
 @inline
 def log(x: Vector) -> Vector:
     tiny = x < 2.0**-126
     u = where(tiny, x * 2.0**64, x)
-    return _logarithm(u, u - 1) - where(tiny, 64 * _LN2, full_like(x, 0))
+    return _any_logarithm(u, u - 1) - where(tiny, 64 * _LN2, full_like(x, 0))
 
 
 @by_type

@@ -15,7 +15,7 @@ _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute every full_like sqrt where",
     "numbasoftmax.cpu.elementary": "between epsilon exp exp_gap expm1 floored log log1p "
-    "log_total power reciprocal tanh weighted",
+    "log_total power quick_log reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
     "numbasoftmax.cpu.hooks": "chain_rule columns exp_tempered is_column is_inside load_logits "
     "peak_of position recall remember sum_of tempered",
@@ -32,7 +32,6 @@ _SPELLINGS = {
     "is_counted": "load_integers(at.NAME, at.live) != {}",
     "lookup": "lookup(at.table, load_integers(at.NAME, at.live), {})",
     "epsilon": "epsilon(at.job.zero)",
-    "quick_log": "log({})",
     "is_kept": "is_kept(at, row.words)",
     "perturbed": "perturbed(at, row, {})",
     "column": "columns(at, row)",
