@@ -130,7 +130,8 @@ def _any_logarithm(u: Vector, excess: Vector) -> Vector:
 
 @inline
 def quick_log(x: Vector) -> Vector:
-    return _logarithm(x, x - 1)
+    """Of a normal number above 0, or of NaN."""
+    return fma(x, 0.0, _logarithm(x, x - 1))
 
 
 @inline
