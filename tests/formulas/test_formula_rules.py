@@ -6,6 +6,7 @@ from cases import (
     assert_close,
     assert_same_bits,
     bfloat16,
+    coin_flips,
     combinations,
     float16,
     float32,
@@ -257,8 +258,9 @@ def test_each_sequence_has_a_temperature(device):
 
 @on(CPU)
 def test_several_rows_of_several_blocks_keep_their_places_between_passes(device):
-    for width in (600, 1024):
-        check_formula(device, kl_divergence, normal((4, width)), normal((4, width), seed=1))
+    for shape in [(4, 523), (9, 600), (4, 1024), (3, 2000)]:
+        check_formula(device, kl_divergence, normal(shape), normal(shape, seed=1))
+        device.check("softmax", x=normal(shape), mask=coin_flips(shape))
 
 
 def test_a_new_row_value_compiles_nothing():

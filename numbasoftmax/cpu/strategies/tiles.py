@@ -128,9 +128,10 @@ def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
     """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one.
 
     Stretches lie in the buffer in the order of their visits, so all its passes take one order.
+    That of the overlapped kernel is row by row.
     """
     job = tile.job
-    ordered = (job.staged or job.keeps) and tile.strips > 1
+    ordered = (job.staged or job.keeps) and tile.strips > 1 and not job.overlapped
     blocked = job.blocked and (by_block or ordered or job.crossed or not job.along)
     block = tile.block if blocked else tile.stop
     slot, begin, number = tile.buffer, tile.start, 0
