@@ -119,12 +119,14 @@ def logsumexp(
     logits = np.where(_taking_part(x.shape, axis, mask) & (weights != 0), x, -np.inf)
     peak = _peak(logits, axis)
     shifted = np.where(logits == peak, 0, logits - peak)
+    gone = () if keepdims else _axes(axis, x.ndim)
+    if b is None and not return_sign:
+        return (peak + _log_total(shifted, axis)).squeeze(gone)
     terms = weights * np.exp(np.where(logits == np.inf, logits, shifted))
     total = _sum(np.where(logits == -np.inf, 0, terms), axis)
     logged = np.log(np.abs(total) if return_sign else total)
-    result = peak + (_log_total(shifted, axis) if b is None else logged)
-    both = [a if keepdims else a.squeeze(_axes(axis, x.ndim)) for a in (result, np.sign(total))]
-    return tuple(both) if return_sign else both[0]
+    result = (peak + (_log_total(shifted, axis) if b is None else logged)).squeeze(gone)
+    return (result, np.sign(total).squeeze(gone)) if return_sign else result
 
 
 def sequence_softmax(x: ArrayLike, offsets: ArrayLike, *, temperature: ArrayLike = 1.0) -> Array:
@@ -318,9 +320,10 @@ def cross_entropy_with_grad(
     loss = np.where(counted, np.where(legal, loss, np.nan), 0)
     loss = loss if reduction == "none" else loss.sum() / count
     if z_loss:
-        extra = np.where(counted, z_loss * logsumexp(z) ** 2, 0)
+        normaliser = logsumexp(z)
+        extra = np.where(counted, z_loss * normaliser**2, 0)
         loss = loss + (extra if reduction == "none" else extra.sum() / rows)
-        grad += 2 * z_loss * logsumexp(z, keepdims=True) * np.exp(log_p) / rows
+        grad += 2 * z_loss * normaliser[..., None] * np.exp(log_p) / rows
     grad = np.where(counted[..., None], grad * slope * _wide(grad_scale).item(), 0)
     return np.asarray(loss), np.moveaxis(grad, -1, axis)
 

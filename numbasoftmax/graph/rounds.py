@@ -45,7 +45,7 @@ class Operation:
         rebased = (value for each in self.rounds for value in (*each.rebased, *each.nexts))
         return ordered([*self.outputs.values(), *self.results.values(), *rebased], is_hook)
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         """How many values it computes for each element."""
         return sum(not each.per_row for each in self.nodes)

@@ -83,7 +83,7 @@ def describe(
 
     starts = []
     if request.causal:
-        starts.append(_first_causal_length(request.causal, shape, axes))
+        starts.append(first_causal_length(request.causal, shape, axes))
         strides["causal"] = (0,) * (len(shape) - 2) + (1, 0)
     if operation and operation.uses("perturbed"):
         starts.append(FIRST_WORD)
@@ -284,7 +284,7 @@ class _Work:
         return tuple(0 if a in self.axes else next(remaining) for a in range(rank))
 
 
-def _first_causal_length(causal: bool | str, shape: Shape, axes: Shape) -> int:
+def first_causal_length(causal: bool | str, shape: Shape, axes: Shape) -> int:
     """How many entries the first query keeps. Each later one keeps one more."""
     if len(shape) < 2 or axes != (len(shape) - 1,):
         raise ValueError(

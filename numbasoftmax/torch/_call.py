@@ -14,7 +14,7 @@ from ..layout import resolve_axes
 from ..ops import backward, partial
 from ..ops.apply import apply
 from ..ops.arguments import Input, beside, floats, hashable_axis, integers
-from ..ops.describe import common_type
+from ..ops.describe import common_type, first_causal_length
 from ._operator import result_like, result_type
 from ._options import BOOLEANS, Dim
 from ._program import program_of
@@ -116,9 +116,8 @@ def _as_mask(options: dict[str, Any], shapes: Shapes, x: Input) -> dict[str, Any
         lengths = torch.as_tensor(beside(x, integers("lengths", lengths)[0])[0]).long()
         limits.append(lengths.expand(shapes.dropped).reshape(shapes.kept))
     if causal := options.pop("causal"):
-        queries, keys = shapes.whole[-2:]
-        first = 1 + (keys - queries if causal == "bottom_right" else 0)
-        limits.append(torch.arange(first, first + queries, device=device)[:, None])
+        first = first_causal_length(causal, shapes.whole, shapes.axes)
+        limits.append(torch.arange(first, first + shapes.whole[-2], device=device)[:, None])
     width = shapes.whole[axis:][:1]
     columns = torch.arange(prod(width), device=device)
     kept = columns.view(width + (1,) * len(shapes.whole[axis + 1 :])) < reduce(

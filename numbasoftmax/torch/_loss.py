@@ -50,10 +50,8 @@ def cross_entropy(
     With `inplace_backward`, the backward pass may write the gradient over `logits`.
     """
     options = dim, ignore_index, label_smoothing, softcap, z_loss, reduction
-    labels, usual = (
-        as_tensor(labels),
-        weight is None and reduction == "mean" and not inplace_backward,
-    )
+    labels = as_tensor(labels)
+    usual = weight is None and reduction == "mean" and not inplace_backward
     if usual and is_direct((logits, labels)) and not labels.is_floating_point():
         return _record(logits, labels, options)
     loss = _loss(logits, labels, as_tensor(weight), *options)[0]
