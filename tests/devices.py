@@ -194,6 +194,8 @@ CPU = Device()
 TORCH_CPU = Torch("cpu-torch")
 GPU_CODE = Torch("gpu") if HAS_GPU else Simulator("simulator")  # whatever runs the GPU's kernels
 FORCED = [type(GPU_CODE)(GPU_CODE.name, strategy) for strategy in STRATEGIES]
+# Unless it is forced, a small job takes a kernel that suits any width.
+WARP, STAGED = (FORCED[STRATEGIES.index(name)] for name in ("warp", "staged"))
 GPU = [GPU_CODE] if HAS_GPU else []
 GPU_LIBRARIES = [GPU_CODE, CuPy("gpu-cupy"), Numba("gpu-numba")] if HAS_GPU else []
 

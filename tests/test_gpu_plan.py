@@ -35,6 +35,7 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((128, 2**23), -1, "float32", "split"),
         ((1, 2**20), -1, "float32", "split"),
         ((24, 21, 512, 512), 1, "float32", "block"),
+        ((24, 21, 513, 513), 1, "float32", "staged"),
         ((65536, 2048), 0, "float32", "split"),
     ],
 )
@@ -68,12 +69,17 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
             assert plan.threads * plan.blocks * plan.vectors >= width // plan.width
 
 
-def test_a_growing_width_needs_few_kernels():
-    kernels = {
-        programs(ns.softmax, Phantom((32, width)))[0].launches[0].kernel
-        for width in range(512, 2049)
-    }
-    assert len(kernels) <= 8
+@pytest.mark.parametrize(
+    ("batch", "dtype", "masked"),
+    [((1, 12), "float32", False), ((32, 32), "bfloat16", False), ((4, 8), "float16", True)],
+)
+def test_a_growing_width_needs_few_kernels(batch, dtype, masked):
+    kernels = set()
+    for width in range(2 if masked else 1, 2049):
+        mask = {"mask": Phantom((batch[0], 1, width), "bool")} if masked else {}
+        [program] = programs(ns.softmax, Phantom((*batch, width), dtype), **mask)
+        kernels.add(program.launches[0].kernel)
+    assert len(kernels) <= 6
 
 
 @pytest.mark.parametrize("heads", [(), (3,), (8,), (100,)])

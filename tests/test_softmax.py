@@ -30,6 +30,8 @@ from devices import (
     FORCED,
     GPU,
     GPU_CODE,
+    STAGED,
+    WARP,
     every_device,
     every_real_device,
     every_strategy,
@@ -182,20 +184,20 @@ def test_every_tile_size_with_rows_enough_to_fill_a_gpu(device, name, dtype, wid
             device.check(name, **arguments_for(name, normal((2**20 // width + 2, width), dtype)))
 
 
-@on(GPU_CODE, sanitize=True)
+@on(WARP, sanitize=True)
 @pytest.mark.parametrize("width", [1, 2, 3, 8, 10, 31, 33, 128, 197])
 def test_short_rows_in_numbers_that_leave_a_block_part_full(device, width):
     device.check("softmax", x=normal((device.size(1031, 700 // width + 2), width)))
 
 
-@on(GPU_CODE, sanitize=True)
+@on(WARP, sanitize=True)
 @combinations("name width", ROW_WISE, (6, 12))
 def test_short_rows_in_vectors_narrower_than_16_bytes(device, name, width):
     options = {"mask": normal((37, width), seed=5) > -2} if name in MASKED else {}
     device.check(name, **arguments_for(name, normal((37, width), bfloat16), **options))
 
 
-@every_device
+@on(CPU, WARP, sanitize=True)
 @combinations("name rows", FORWARD + BACKWARD, (260, 262, 263))
 def test_rows_of_one_column_stay_apart(device, name, rows):
     """A vector holds four, two or one of them, as their number allows."""
@@ -291,6 +293,46 @@ def test_columns_with_nan_and_inf(device):
     x = normal((2, device.size(523, 37), 6))
     x[0, 2, 0], x[0, -1, 1], x[0, 5, 2], x[1, :, 3], x[1, 1:, 4] = nan, nan, inf, -inf, -inf
     device.check("softmax", x=x, axis=1)
+
+
+@on(*FORCED, sanitize=True)
+@pytest.mark.parametrize(
+    ("rows", "name", "dtype"),
+    [
+        (9, "softmax", bfloat16),
+        (3, "log_softmax", float64),
+        (6, "softmax_backward", float32),
+        (7, "log_softmax_backward", float16),
+        (12, "logsumexp", bfloat16),
+    ],
+    ids=str,
+)
+def test_a_few_rows_that_interleave(device, rows, name, dtype):
+    """Each set of them starts at another place within a vector."""
+    x = normal((device.size(9, 3), device.size(1027, 67), rows), dtype)
+    device.check(name, **arguments_for(name, x, axis=1))
+
+
+@on(STAGED, sanitize=True)
+@pytest.mark.parametrize(
+    ("name", "dtype", "columns"),
+    [
+        ("softmax", bfloat16, 70),
+        ("log_softmax", float32, 3),
+        ("softmax_backward", float16, 21),
+        ("log_softmax_backward", float64, 5),
+        (LOSSES[1], float32, 21),
+    ],
+    ids=str,
+)
+def test_rows_side_by_side_at_an_odd_pitch(device, name, dtype, columns):
+    """The last block of each image gets fewer rows than a vector holds."""
+    x = normal((2, columns, 257), dtype)
+    if name in LOSSES:  # its classes come last, and lie apart in memory
+        arguments = arguments_for(name, x.swapaxes(1, 2))
+        device.check(name, **arguments, out=np.full_like(x, nan).swapaxes(1, 2))
+    else:
+        device.check(name, **arguments_for(name, x, axis=1))
 
 
 @every_real_device

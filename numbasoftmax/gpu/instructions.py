@@ -5,6 +5,7 @@ Those that say "nested" also take tuples of tiles, such as a summary.
 """
 
 from collections.abc import Callable
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -245,13 +246,13 @@ def pitch(operand: Operand) -> int:
 
 
 def load(operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
-    """One element from each address, or `fill` where it is not inside."""
-    return _load(operand.format, np.atleast_2d(addresses), inside, fill)
+    """One column from each address, or `fill` where it is not inside."""
+    return _load(operand.format, _packed(operand.format, addresses), inside, fill)
 
 
 def store(operand: Operand, addresses: Any, inside: Any, tile: Tile, first: int) -> None:
-    """One element to each address that is inside, from column `first` of the tile on."""
-    _store(operand.format, np.atleast_2d(addresses), inside, tile, first)
+    """One column to each address that is inside, from column `first` of the tile on."""
+    _store(operand.format, _packed(operand.format, addresses), inside, tile, first)
 
 
 def load_vectors(operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
@@ -277,18 +278,19 @@ def store_tallies(operands: tuple[Operand, ...], places: Tile, inside: Tile, joi
 
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
     kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
-    size = ITEMSIZE[kind.dtype]
-    if (
-        kind.access == "aligned"
-        and (addresses[inside] % min(16, kind.width * kind.pack * size)).any()
-    ):
+    starts, size = addresses[inside], kind.width * kind.pack * ITEMSIZE[kind.dtype]
+    if kind.access == "aligned" and (starts % gcd(size, 16)).any():
         raise ValueError("misaligned address")
-    if kind.access == "shifted":  # the GPU reads the whole of both vectors that this one straddles
-        machine.read(
-            np.concatenate([addresses[inside] & -16, addresses[inside] + 15 | 15]), "uint8"
-        )
+    if kind.grain:  # the GPU reads all of one grain more than the vector has
+        lowest = starts & -kind.grain
+        machine.read(np.concatenate([lowest, lowest + size + kind.grain - 1]), "uint8")
     along = (addresses + np.arange(kind.width) * operand.row[-1]).reshape(-1, 1)
-    return along + np.arange(kind.pack) * size, repeat(inside, kind.width)
+    return _packed(kind, along), repeat(inside, kind.width)
+
+
+def _packed(kind: Format, addresses: Any) -> Tile:
+    """The addresses of the same column in each row of a pack."""
+    return np.atleast_2d(addresses) + np.arange(kind.pack) * ITEMSIZE[kind.dtype]
 
 
 def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
@@ -337,8 +339,7 @@ def parked_wait() -> None:
 
 def get(addresses: Any, inside: Any, kind: Format) -> Summary:
     """The summaries stored at some addresses, past L1; where not inside, that of nothing."""
-    size = ITEMSIZE[kind.dtype]
-    places = np.atleast_2d(addresses) + np.arange(kind.pack) * size
+    size, places = ITEMSIZE[kind.dtype], _packed(kind, addresses)
     fills = enumerate(neutrals(kind))
     return as_summary(
         [_load(kind, places + i * kind.pack * size, inside, v) for i, v in fills], kind
@@ -373,12 +374,17 @@ def fetched(work: Work, place: int) -> Operand:
     return next(each for each in work if isinstance(each, Operand) and each.format.early == place)
 
 
-def redirect(work: Work, first: int, second: int) -> Work:
-    """The same work with `out` and the first input at `first`, and the second at `second`."""
+def redirect(work: Work, first: int, second: int, *row: int) -> Work:
+    """The same work with `out` and the first input at `first`, and the second at `second`.
+
+    They keep their strides, unless `row` gives others.
+    """
 
     def moved(name: str, field: Any) -> Any:
         place = 0 if name == "out" else field.format.early if isinstance(field, Operand) else -1
-        return field._replace(address=(first, second)[place]) if place >= 0 else field
+        if place < 0:
+            return field
+        return field._replace(address=(first, second)[place], row=row or field.row)
 
     return type(work)(*map(moved, work._fields, work))
 

@@ -12,6 +12,7 @@ from .instructions import (
     every,
     fma,
     fold_max,
+    fold_sum,
     interleave,
     join,
     log1p,
@@ -89,7 +90,10 @@ def random_words(work: Work, span: Span) -> Tile:
         along = spread(starts * 0, WIDTH) * work.mask_index.row[-1]
         words = word_at(repeat(starts, WIDTH) + along, offset, seed)
     if EDGES:
-        return join(words, word_at(edge_addresses(work, work.mask_index, span), offset, seed))
+        ends = word(span.edges)
+        if scalar(fold_sum(span.edges_inside)):  # few warps hold any, and each costs as four do
+            ends = word_at(edge_addresses(work, work.mask_index, span), offset, seed)
+        return join(words, ends)
     return words
 
 

@@ -4,6 +4,8 @@ Every access is predicated, not branched around, so that all of a thread's loads
 once. Between memory and a tile, values are 32-bit words.
 """
 
+import functools
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -29,13 +31,19 @@ def _only_if(flag: int, instruction: str) -> str:
     return f"{{ .reg .pred p; setp.ne.u32 p, ${flag}, 0; @p {instruction}; }}"
 
 
+def _pieces(b: IRBuilder, address: Any, size: int, words: list[Any]) -> list[tuple[Any, Any]]:
+    """Some words in runs of `size` bytes, each with its address."""
+    starts = range(0, len(words), size // 4)
+    return [(b.add(address, I64(4 * i)), words[i : i + size // 4]) for i in starts]
+
+
 def read(
     b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: list[Any]
 ) -> list[Any]:
     """`size` bytes as words, or the words of `fill` when not inside."""
-    if size > 16:
-        rest = read(b, space, b.add(address, I64(16)), inside, size - 16, fill[4:])
-        return read(b, space, address, inside, 16, fill[:4]) + rest
+    if size not in _SHAPES:
+        pieces = _pieces(b, address, gcd(size, 16), fill)
+        return [w for at, part in pieces for w in read(b, space, at, inside, 4 * len(part), part)]
     n = len(fill)
     text = "".join(f"mov.b32 ${i}, ${n + 2 + i}; " for i in range(n))
     text += _only_if(n + 1, f"{_LOADS[space]}.{_SHAPES[size]} {_registers(0, n)}, [${n}]")
@@ -43,6 +51,10 @@ def read(
 
 
 def write(b: IRBuilder, space: str, address: Any, inside: Any, size: int, words: list[Any]) -> None:
+    if size not in _SHAPES:
+        for at, part in _pieces(b, address, gcd(size, 16), words):
+            write(b, space, at, inside, 4 * len(part), part)
+        return
     text = _only_if(1, f"{_STORES[space]}.{_SHAPES[size]} [$0], {_registers(2, len(words))}")
     asm(b, text, [], cast(b, address, I64), cast(b, inside, I32), *words, memory=True)
 
@@ -115,7 +127,10 @@ def _read_values(
     """`count` contiguous values from each address, along a new last axis."""
     size, filler = count * ITEMSIZE[kind.dtype], pack(b, kind, [fill] * count)
     places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
-    fetch = _read_shifted if kind.access == "shifted" and count > 1 else read
+    fetch: Any = read
+    if kind.grain and count > 1:  # whole vectors lie between a thread's, so all shift alike
+        skip = b.and_(places.flat[0], I64(kind.grain - 1))
+        fetch = functools.partial(_read_shifted, grain=kind.grain, skip=skip)
     words = [
         fetch(b, space, *pair, size, filler) for pair in zip(places.flat, flags.flat, strict=True)
     ]
@@ -124,27 +139,33 @@ def _read_values(
 
 
 def _read_shifted(
-    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: list[Any]
+    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: Any, grain: int, skip: Any
 ) -> list[Any]:
-    """Sixteen bytes at any address, cut out of the two aligned vectors that they straddle."""
-    aligned, skip = b.and_(address, I64(-16)), b.trunc(address, I32)
-    words = read(b, space, aligned, inside, 16, fill)
-    words += read(b, space, b.add(aligned, I64(16)), inside, 16, fill)
-    for step in (2, 1):
+    """A vector at any address, cut out of the aligned grains that it straddles."""
+    pieces = _pieces(b, b.sub(address, skip), grain, fill + fill[: grain // 4])
+    words = [w for at, part in pieces for w in read(b, space, at, inside, grain, part)]
+    skip = b.trunc(skip, I32)
+    for step in [s for s in (2, 1) if 4 * s < grain]:
         moved = b.icmp_unsigned("!=", b.and_(skip, I32(4 * step)), I32(0))
         words = [b.select(moved, far, near) for near, far in zip(words, words[step:], strict=False)]
     bits = b.shl(b.and_(skip, I32(3)), I32(3))
     return [
         asm(b, "shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *words[i : i + 2], bits)[0]
-        for i in range(4)
+        for i in range(size // 4)
     ]
 
 
 def _strided(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
     """The address and the predicate of each element of some vectors."""
-    steps = [b.mul(operand.row[-1], I64(k)) for k in range(operand.format.width)]
+    steps = [b.mul(pitch(b, operand), I64(k)) for k in range(operand.format.width)]
     places = each(b.add, addresses, np.fromiter(steps, object)[None])
     return places.reshape(-1, 1), np.broadcast_to(as_tile(inside), places.shape).reshape(-1, 1)
+
+
+def _packed(b: IRBuilder, kind: Format, addresses: Any) -> Tile:
+    """The addresses of the same column in each row of a pack."""
+    steps = np.arange(kind.pack, dtype=object)[None] * ITEMSIZE[kind.dtype]
+    return each(lambda a, step: b.add(cast(b, a, I64), I64(step)), addresses, steps)
 
 
 def _write_values(
@@ -152,7 +173,7 @@ def _write_values(
 ) -> None:
     places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
     tile, total = as_tile(tile), places.size * count
-    values = list(tile.flat)[first : first + total] if len(tile) > 1 else list(tile.flat) * total
+    values = list(tile[first:].flat) if len(tile) > 1 else list(tile.flat) * total
     for i, pair in enumerate(zip(places.flat, flags.flat, strict=True)):
         words = pack(b, kind, values[i * count : (i + 1) * count])
         write(b, kind.space, *pair, count * ITEMSIZE[kind.dtype], words)
@@ -183,8 +204,8 @@ def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[
 @twin
 def pitch(b: IRBuilder, operand: Operand) -> Any:
     kind = operand.format
-    contiguous = kind.access != "strided" and kind.pack == 1
-    return I64(ITEMSIZE[kind.dtype]) if contiguous else operand.row[-1]
+    contiguous = kind.access != "strided" and (kind.pack == 1 or kind.width > 1)
+    return I64(ITEMSIZE[kind.dtype] * kind.pack) if contiguous else operand.row[-1]
 
 
 @twin
@@ -195,20 +216,22 @@ def load(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any)
     if kind.dtype in IMMEDIATE:
         whole = I32 if kind.compute == "float32" else I64
         return each(lambda v: b.bitcast(cast(b, v, whole), REGISTERS[kind.compute]), addresses)
-    return _read_values(b, kind, kind.space, addresses, inside, fill, 1)[..., 0]
+    return _read_values(b, kind, kind.space, _packed(b, kind, addresses), inside, fill, 1)[..., 0]
 
 
 @twin
 def store(
     b: IRBuilder, operand: Operand, addresses: Any, inside: Any, tile: Any, first: int
 ) -> None:
-    _write_values(b, operand.format, addresses, inside, tile, first, 1)
+    kind, tile = operand.format, as_tile(tile)
+    tile = np.broadcast_to(tile, (len(tile), kind.pack))
+    _write_values(b, kind, _packed(b, kind, addresses), inside, tile, first, 1)
 
 
 @twin
 def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
     kind = operand.format
-    if kind.access == "strided":
+    if kind.access != "aligned" and not kind.grain:
         return load(b, operand, *_strided(b, operand, addresses, inside), fill)
     count = kind.width * kind.pack
     return _read_values(b, kind, kind.space, addresses, inside, fill, count).reshape(-1, kind.pack)
@@ -217,7 +240,7 @@ def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, f
 @twin
 def store_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
     kind = operand.format
-    if kind.access == "strided":
+    if kind.access != "aligned":
         store(b, operand, *_strided(b, operand, addresses, inside), tile, 0)
     else:
         tile = np.broadcast_to(tile, (len(tile), kind.pack))
@@ -282,14 +305,8 @@ def parked_wait(b: IRBuilder) -> None:
 
 def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
     """The addresses of each peak and each sum, for each row of a pack."""
-    steps = (
-        np.arange((kind.peaks + kind.sums) * kind.pack).reshape(-1, 1, kind.pack)
-        * ITEMSIZE[kind.dtype]
-    )
-    return [
-        each(lambda a, step: b.add(cast(b, a, I64), I64(step)), addresses, part.astype(object))
-        for part in steps
-    ]
+    places, size = _packed(b, kind, addresses), kind.pack * ITEMSIZE[kind.dtype]
+    return [each(b.add, places, I64(k * size)) for k in range(kind.peaks + kind.sums)]
 
 
 @twin

@@ -1,6 +1,7 @@
 """Which operands can move as vectors, given their strides and where they start."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
@@ -10,6 +11,8 @@ from ...layout import dense_strides
 from .operation import operation_of
 
 PACKS_RESULTS_FROM = 1 << 22  # elements. A smaller reduction gains more from twice the threads
+MOST_INTERLEAVED = 15  # rows
+GRAIN = 4
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ class Placed:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """Elements from a vector's start to the first row's, and from each row's to the next."""
+        """Columns from a vector's start to the first row's, and from each row's to the next."""
         places = (self.phase(self.anchor), *self.anchor.batch)
+        if rows := self.interleaved:  # modulo 8, an odd number is its own reciprocal
+            even = rows & -rows
+            return (*(n // even * (rows // even) for n in places[:-1]), 0)
         return (0,) * len(places) if self.job.invariant else places
 
     def shifts(self, width: int) -> bool:
@@ -81,7 +87,7 @@ class Placed:
         """How many elements of a row a vector can hold."""
         if self.job.invariant:  # vectors start at column 0, and only loads can shift
             most = 16 // self.itemsize
-            return gcd(most, self.job.columns) if self.job.having(OUTPUT) else most
+            return gcd(most, self.job.columns % most) if self.job.having(OUTPUT) else most
         return 16 // self.itemsize if self.anchor.row == (1,) else 1
 
     def peeled(self, width: int) -> bool:
@@ -92,19 +98,23 @@ class Placed:
 
     def access(self, operand: Operand, width: int, pack: int) -> str:
         """See `Format.access`."""
-        if pack > 1 and not self.is_shared(operand):
-            return "aligned"
-        if width == 1 or operand.row != (1,) or operand.per_row or operand.role == TALLY:
+        if pack > 1:
+            return "strided" if self.is_shared(operand) else "aligned"
+        if operand.row != (1,) or operand.per_row or operand.role == TALLY:
             return "strided"
-        size = ITEMSIZE[operand.dtype]
-        grain = 4 if operand.dtype == POSITION else min(width, 16 // size)
-        ours = (self.phase(operand), *operand.batch)
-        if width % grain == 0 and not any(
-            (a - b) % grain for a, b in zip(ours, self.grid, strict=True)
-        ):
+        counted = operand.dtype == POSITION
+        step = 4 if counted else min(width, 16 // ITEMSIZE[operand.dtype])
+        ours = zip((self.phase(operand), *operand.batch), self.grid, strict=True)
+        if width % step == 0 and not any((a - b) % step for a, b in ours):
             return "aligned"
-        can_shift = width * size == 16 and operand.role != OUTPUT and self.shifts(width)
-        return "shifted" if can_shift else "strided"
+        return "strided" if counted else "shifted"
+
+    def grain(self, operand: Operand, width: int) -> int:
+        """See `Format.grain`. Such loads reach past their vector, so the row needs margins."""
+        size = ITEMSIZE[operand.dtype]
+        grain = min(GRAIN, width * size)
+        can_shift = operand.role != OUTPUT and self.shifts(width)
+        return grain if can_shift and grain > size and grain >= 4 else 0
 
     def lies_across(self) -> bool:
         """Whether neighbouring rows lie closer together than neighbouring columns."""
@@ -133,30 +143,51 @@ class Placed:
             fits = pack * ITEMSIZE[operand.dtype] <= 16 and not any(n % pack for n in places)
             return moves and fits and operand.batch[-1] == 1
 
-        by_row = not isinstance(job.operation, str) and job.operation.uses(
+        return self._all_share_or(in_vectors)
+
+    @functools.cached_property
+    def interleaved(self) -> int:
+        """How many rows take turns in one stretch of memory, if a thread can hold all; else 0."""
+        rows, size = self.job.batch[-1], self.itemsize
+        if not (self.lies_across() and rows & (rows - 1) and rows <= MOST_INTERLEAVED):
+            return 0
+
+        def places(operand: Operand) -> list[int]:
+            return [n % (16 // size) for n in (self.phase(operand), *operand.batch[:-1])]
+
+        def in_step(operand: Operand) -> bool:
+            if operand.batch[-1] != 1 or "float" not in operand.dtype:
+                return False
+            dense = operand.row == (rows,) and ITEMSIZE[operand.dtype] == size
+            return operand.role == RESULT or (dense and places(operand) == places(self.anchor))
+
+        on_grid = not any(n % (rows & -rows) for n in places(self.anchor))
+        return rows * (on_grid and self._all_share_or(in_step))
+
+    def _all_share_or(self, holds: Callable[[Operand], bool]) -> bool:
+        """Whether a thread may take several rows, given a test for the operands that differ."""
+        operation = self.job.operation
+        by_row = not isinstance(operation, str) and operation.uses(
             "is_inside", "is_column", "column", "zero_rows", "lookup"
         )
-        return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
+        return not by_row and all(self.is_shared(o) or holds(o) for o in self.job.operands)
 
     def parks(self, width: int, pack: int) -> bool:
         """Whether the fetched inputs are of one size, in vectors that can be copied ahead."""
         aligned = all(self.access(o, width, pack) == "aligned" for o in self.fetched)
         sizes = {width * pack * ITEMSIZE[o.dtype] for o in self.fetched}
-        return aligned and len(sizes) == 1 and min(sizes) >= 4
+        return aligned and len(sizes) == 1 and min(sizes) in (4, 8, 16)
 
     def stageable(self) -> bool:
-        """Whether the rows lie end to end, in one type, and all of each is read and written."""
-        job, dtype = self.job, self.streamed[0].dtype
-        if (
-            job.invariant
-            or job.accumulate
-            or job.get("lengths")
-            or job.get("causal")
-            or "float" not in dtype
-        ):
+        """Whether the rows lie end to end or side by side, alike in every operand that moves, and
+        all of each is read and written."""
+        job, x = self.job, self.streamed[0]
+        limited = job.get("lengths") or job.get("causal")
+        if job.invariant or job.accumulate or limited or "float" not in x.dtype:
             return False
-        dense = dense_strides((*job.batch, job.columns))[:-1]
+        layout = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
+        if self.lies_across():
+            layout = x.row[-1:], (*x.batch[:-1], 1), self.phase(x)
         return all(
-            (o.dtype, o.row, o.batch, self.phase(o)) == (dtype, (1,), dense, 0)
-            for o in self.streamed
+            (o.dtype, o.row, o.batch, self.phase(o)) == (x.dtype, *layout) for o in self.streamed
         )

@@ -35,6 +35,23 @@ def lot_bytes(placed: Placed, shape: Plan) -> int:
     return len(placed.fetched) * shape.vectors * shape.block_size * _vector_bytes(placed, shape)
 
 
+def line_bytes(placed: Placed, shape: Plan) -> int:
+    """Of one column of the rows that a block stages side by side."""
+    return shape.turns * shape.groups * shape.across * placed.itemsize
+
+
+def stage_pitch(placed: Placed, shape: Plan) -> int:
+    """Bytes between staged lines. Each lies on the 16-byte grid as it does in memory, and the
+    lines that a warp reads at once start in different banks."""
+    gap = ceil_div(shape.across * placed.itemsize, 16) * 16 * (shape.threads > 1)
+    return line_bytes(placed, shape) + gap + placed.streamed[0].row[-1] * placed.itemsize % 16
+
+
+def stage_bytes(placed: Placed, shape: Plan) -> int:
+    """For the lines of one operand."""
+    return ceil_div(placed.job.columns * stage_pitch(placed, shape), 16) * 16 + 16
+
+
 def totals_format(placed: Placed, shape: Plan) -> Format:
     """Of a thread's tallies, in shared memory."""
     compute = placed.job.compute
@@ -54,16 +71,21 @@ def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
         elif shape.strategy == "split" and operand.name == "out":
             space = "streaming"
         access = placed.access(operand, shape.width, shape.pack)
+        if operand.name in ("offsets", "table"):
+            access = "strided"
+        elif shape.any_width and access == "aligned" and operand.name in ("mask", "bias"):
+            access = "shifted"
         formats[operand.name] = Format(
             operand.dtype,
             placed.job.compute,
             shape.width,
             1 if placed.is_shared(operand) else shape.pack,
-            "strided" if operand.name in ("offsets", "table") else access,
+            access,
             space,
             early,
             ampere=card.capability >= (8, 0),
             per_row=operand.per_row,
+            grain=placed.grain(operand, shape.width) if access == "shifted" else 0,
         )
     return formats
 
@@ -95,10 +117,10 @@ def settings_of(
     job, operation, lanes = placed.job, placed.operation, _lanes(shape)
     *earlier, last = (_round_settings(placed, shape, each) for each in rounds_of(operation))
     warps, segmented = shape.threads // lanes, name == "segments.segment_kernel"
-    margin = shape.width * any(kind.access == "shifted" for kind in formats.values())
+    margin = shape.width * any(kind.grain for kind in formats.values())
     if job.invariant:
         margin = shape.width * placed.shifts(shape.width)
-    peeled = margin or placed.peeled(shape.width) or job.get("offsets")
+    peeled = margin or shape.any_width or placed.peeled(shape.width) or job.get("offsets")
     edges = 2 * (shape.width - 1 + margin) if peeled and not segmented else 0
     index, totals = job.get("index"), totals_format(placed, shape)
     return (
@@ -135,6 +157,7 @@ def settings_of(
             "SHARED_INDEX": bool(index and index.row == (0,)),
             "COPIES": STAGE_VECTORS,
             "STAGE_BYTES": STAGE_VECTORS * 16 * shape.block_size,
+            "LINE": line_bytes(placed, shape) // 16 * (name == "staged.across_kernel"),
             "SEGMENTED": segmented,
             "TWO_INPUTS": len(placed.fetched) > 1,
             "LONG": shape.strategy == "ragged" and not shape.longest,

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from .access import Placed
-from .plan import Card, Overrides, Plan, ceil_div, power_of_two
+from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div, power_of_two
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
 BLOCK = 16384  # registers of data in a block that still shares its SM with another
 HEAVY = 16  # steps an element, past which arithmetic needs the registers more than data does
+MOST_VALUES = 72  # in a vector of interleaved rows
 MANY = 1 << 20  # rows that a batch-invariant job is planned for, however many it has
 
 
@@ -25,6 +26,7 @@ class Demand(NamedTuple):
     registers: int  # that a vector fills
     writes: bool
     heavy: bool  # it has several rounds or much arithmetic, and so needs many warps at once
+    any_width: bool = False  # see `Plan`
 
     @property
     def size(self) -> int:
@@ -53,7 +55,7 @@ class Demand(NamedTuple):
 
     def plan(self, strategy: str, reason: str, threads: int, vectors: int, **rest: int) -> Plan:
         shape = {"width": self.width, "across": self.across, "pack": self.pack}
-        return Plan(strategy, reason, threads, vectors, **shape, **rest)
+        return Plan(strategy, reason, threads, vectors, any_width=self.any_width, **shape, **rest)
 
 
 def mostly_ends(placed: Placed) -> bool:
@@ -72,13 +74,32 @@ def width_of(placed: Placed, overrides: Overrides) -> int:
     return width
 
 
+def _is_brief(placed: Placed, overrides: Overrides) -> bool:
+    """Whether the launch takes longer than the work, as in a step of decoding. There the width
+    grows with each call, and a few kernels for all widths save a wait for each new one."""
+    job, free = placed.job, overrides._replace(edits=()) == NO_OVERRIDES
+    small = job.rows <= 1024 and job.columns <= min(4096, 2**21 // job.rows)
+    return small and free and placed.widest() > 1 and not (job.invariant or placed.lies_across())
+
+
+def _interleaved_width(placed: Placed, overrides: Overrides) -> int:
+    """The columns of interleaved rows that come to whole vectors, if a thread has room for them."""
+    rows = placed.interleaved
+    if not rows or overrides.pack:
+        return 1
+    width = min(16 // placed.itemsize // (rows & -rows), overrides.width or 16)
+    while width * rows * placed.tiles * (4 if placed.itemsize == 8 else 1) > MOST_VALUES:
+        width //= 2
+    return width if placed.job.columns >= 8 * width else 1
+
+
 def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     job = placed.job
     steps = 0 if isinstance(job.operation, str) else job.operation.steps
     heavy = steps > HEAVY or not placed.has_one_round
 
     def demand(width: int, across: int, pack: int) -> Demand:
-        pack = pack if pack > 1 and placed.packs(pack) else 1
+        pack = pack if pack > 1 and (width > 1 or placed.packs(pack)) else 1
         across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
         values = width * pack * placed.tiles
         registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
@@ -87,14 +108,18 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         size, writes = placed.itemsize, bool(job.get("out"))
         return Demand(width, across, pack, sets, vectors, values, size, registers, writes, heavy)
 
-    if (
-        job.columns == 1 and placed.packs(2) and not job.invariant
-    ):  # a vector can only hold neighbouring rows
+    if _is_brief(placed, overrides):
+        row = demand(placed.widest(), 1, 1)
+        vectors = 8 if row.vectors <= 8 else max(power_of_two(row.vectors), 32)
+        return row._replace(vectors=vectors, any_width=True)
+    if job.columns == 1 and placed.packs(2) and not job.invariant:  # vectors hold neighbours
         return demand(1, 1, overrides.pack or (4 if placed.packs(4) else 2))
     if not placed.lies_across():
         return demand(width_of(placed, overrides), 1, 1)
     if overrides.across:
         return demand(1, overrides.across, overrides.pack or 2)
+    if (width := _interleaved_width(placed, overrides)) > 1:
+        return demand(width, 1, placed.interleaved)
     # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
     row = demand(1, 32, overrides.pack or (1 if placed.itemsize == 8 else 2))
     if job.columns > 64:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...job import TALLY
 from .access import Placed
-from .constants import exchange_bytes, slot_bytes
+from .constants import exchange_bytes, slot_bytes, stage_bytes
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
 from .plan import NO_OVERRIDES, STAGE_VECTORS, Card, Overrides, Plan, ceil_div, power_of_two
 from .sequences import for_sequences
@@ -20,6 +20,8 @@ ONE_LOT = 64 * 1024  # bytes of a row that each of three blocks on an SM can par
 SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the least
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
 STREAMED_FROM = 16384  # registers of data in a row that is not written
+STAGE = 48 * 1024  # bytes of rows side by side that a block stages, so that four share an SM
+SHORTEST_LINE = 256  # bytes of each of their columns
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
@@ -55,20 +57,22 @@ def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
 
 def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
     """The strategies to try, in order. "held" is warp, block or cluster."""
-    any_width = ("streamed",) if placed.job.invariant else ("split", "streamed")
+    unheld = ("streamed",) if placed.job.invariant else ("split", "streamed")
     if overrides.sets_shape or overrides.width:
-        return ("held", *any_width)
+        return ("held", *unheld)
+    if row.any_width:
+        return ("held", *unheld)
     if _repays_staging(placed, row, card):
-        return ("staged", "held", *any_width)
+        return ("staged", "held", *unheld)
     if _leaves_card_idle(row, card):
         return ("split", "held", "streamed")
     if row.across > 2:
-        return ("held", *any_width)
+        return ("held", *unheld)
     if _needs_no_holding(placed, row, card):
         return ("streamed",)
     if _saves_cluster_barriers(placed, row):
-        return ("parked", "held", *any_width)
-    return ("held", "parked", *any_width) if row.writes else ("held", *any_width)
+        return ("parked", "held", *unheld)
+    return ("held", "parked", *unheld) if row.writes else ("held", *unheld)
 
 
 def _needs_no_holding(placed: Placed, row: Demand, card: Card) -> bool:
@@ -84,7 +88,12 @@ def _saves_cluster_barriers(placed: Placed, row: Demand) -> bool:
 
 
 def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
-    """Whether narrow loads would keep too few bytes in flight, for long enough to matter."""
+    """Whether narrow loads would keep too few bytes in flight, or narrow stores would fill too
+    many sectors by halves, for long enough to matter."""
+    if placed.lies_across():
+        job, pitch = placed.job, placed.streamed[0].row[-1] * row.itemsize
+        many = job.batch[-1] >= 1024 and job.columns >= 16 and job.rows > 1024 * card.sms
+        return row.writes and pitch % 32 != 0 and many
     narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
     many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.sms
     return mostly_ends(placed) and narrow and many
@@ -162,6 +171,8 @@ def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pla
 
 
 def _staged(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
+    if placed.lies_across():
+        return _staged_across(placed, row, card, overrides)
     columns, block = placed.job.columns, overrides.block_size or 128
     capacity = block * STAGE_VECTORS * placed.widest() // columns  # in rows
     threads = overrides.threads or power_of_two(ceil_div(block, max(capacity, 1)))
@@ -174,6 +185,22 @@ def _staged(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pl
     to_fill_card = ceil_div(placed.job.rows, 16 * groups * card.sms or 1)
     steps = min(overrides.steps or to_fill_card, capacity // groups)
     return Plan("staged", reason, threads, vectors, groups=groups, turns=steps)
+
+
+def _staged_across(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
+    columns, block, size = placed.job.columns, overrides.block_size or 256, row.itemsize
+    per_thread = TILE // (placed.tiles * (4 if size == 8 else 1)) or 1
+    threads = overrides.threads or power_of_two(ceil_div(columns, per_thread))
+    if not placed.stageable() or threads > 32:
+        return None
+    read = columns * len(placed.fetched) * size  # of one row
+    rows = overrides.steps or power_of_two(STAGE // read + 1) // 2
+    rows = min(max(power_of_two(rows), block // threads, SHORTEST_LINE // size), block)
+    reason = "the columns lie off the grid of sectors, so they go through shared memory in vectors"
+    shape = {"across": 32 // threads, "groups": block // 32, "turns": rows * threads // block}
+    chosen = Plan("staged", reason, threads, rounded(ceil_div(columns, threads)), **shape)
+    fits = len(placed.fetched) * stage_bytes(placed, chosen) <= min(card.shared, PARKING)
+    return chosen if fits and rows * size >= SHORTEST_LINE else None
 
 
 def _pointwise(placed: Placed, overrides: Overrides) -> Plan:

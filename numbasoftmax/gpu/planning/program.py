@@ -8,7 +8,15 @@ from .. import settings
 from ..values import Format, Operand, Work, divisor
 from .access import Placed
 from .argument import SCRATCH, Blank, Numbers, numbers_of, transform, work_of
-from .constants import formats_of, lot_bytes, settings_of, slot_bytes, totals_format
+from .constants import (
+    formats_of,
+    lot_bytes,
+    settings_of,
+    slot_bytes,
+    stage_bytes,
+    stage_pitch,
+    totals_format,
+)
 from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div
 from .planner import plan
 
@@ -104,6 +112,8 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
             step = _Step(
                 "parked.parked_kernel", shape, grid, {"steps": shape.parked_chunks}, shared
             )
+        case "staged" if placed.lies_across():
+            step = _staged_across(placed, shape)
         case "staged":
             grid = ceil_div(grid, shape.turns)
             step = _Step("staged.staged_kernel", shape, grid, {"steps": shape.turns})
@@ -130,6 +140,15 @@ def _split(placed: Placed, shape: Plan, sets: int, chunks: int) -> tuple[list[_S
     fields |= {"scratch": Blank(SCRATCH), "zeroed": zeroed}
     scratch = zeroed + sets * (parts + 1) * shape.across * slot_bytes(placed, shape)
     return [_Step("split.split_kernel", shape, pieces + lag, fields)], scratch, zeroed
+
+
+def _staged_across(placed: Placed, shape: Plan) -> _Step:
+    inner, size = placed.job.batch[-1], stage_bytes(placed, shape)
+    parts = ceil_div(inner, shape.turns * shape.groups * shape.across)
+    fields = {"parts": divisor(parts), "steps": shape.turns, "inner": inner}
+    fields |= {"stage_pitch": stage_pitch(placed, shape), "stage_bytes": size}
+    grid = placed.job.rows // inner * parts
+    return _Step("staged.across_kernel", shape, grid, fields, len(placed.fetched) * size)
 
 
 def _tallied(placed: Placed, shape: Plan) -> _Step:

@@ -27,7 +27,7 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
     threads, blocks = overrides.threads or threads, overrides.blocks or blocks
     vectors = overrides.vectors or rounded(ceil_div(row.vectors, threads * blocks))
     tile = vectors * row.registers
-    if tile > (row.room if blocks > 1 else FULL_TILE) and not overrides.sets_shape:
+    if tile > (row.room if blocks > 1 else FULL_TILE) and vectors > 1 and not overrides.sets_shape:
         return None
     if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
         raise ValueError(
@@ -52,6 +52,8 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         # The sampler's many rounds would spill too many.
         return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
     if row.heavy and threads == 256 and tile > FULL_TILE:
+        return 128
+    if row.width > 1 and row.pack > 1:
         return 128
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
@@ -78,7 +80,8 @@ def _team(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tupl
     if row.across == 1:
         if row.itemsize == 2 and not row.heavy and team > (32 if placed.job.get("index") else 64):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
-        team = max(team, _to_read_lines(row))
+        fewest = power_of_two(ceil_div(row.vectors, max(FULL_TILE // row.registers, 1)))
+        team = max(min(team, power_of_two(row.vectors)), fewest, _to_read_lines(row))
     busy = power_of_two(ceil_div(card.sms * BUSY, row.sets * row.across))
     team, warp = max(team, min(busy, power_of_two(row.vectors))), row.warp
     if overrides.strategy == "warp":

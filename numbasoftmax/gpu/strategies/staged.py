@@ -1,7 +1,8 @@
-"""Short rows of odd widths, which hold too few whole vectors to load one at a time.
+"""Rows that hold too few whole vectors to load one at a time.
 
-A block copies many rows into shared memory as one stretch of vectors, works on them there, and
-copies them back.
+A block copies many rows into shared memory in vectors, works on them there, and copies them back.
+Short rows lie end to end, in one stretch. Rows that lie side by side have a stretch for each
+column, a *line*, and at an odd pitch each line starts at another place within a vector.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..instructions import (
     address_of,
     arange,
     copy_vectors,
+    divide,
     fetched,
     load,
     narrow,
@@ -18,10 +20,23 @@ from ..instructions import (
     redirect,
     store,
 )
-from ..settings import BLOCK_SIZE, COPIES, GROUPS, HAS_OUT, STAGE_BYTES, THREADS, TWO_INPUTS
+from ..settings import (
+    ACROSS,
+    BLOCK_SIZE,
+    COPIES,
+    GROUPS,
+    HAS_OUT,
+    LINE,
+    STAGE_BYTES,
+    THREADS,
+    TWO_INPUTS,
+)
+from ..tile import row_address
 from ..toolchain import cuda
 from ..values import Operand, Work
 from .rows import whole_row
+
+Lines = tuple[int, int]  # the address of the first, and the bytes from one to the next
 
 
 def staged_kernel(work: Work) -> None:
@@ -51,3 +66,48 @@ def copy(like: Operand, target: int, source: int, size: int) -> None:
     left_over = (size & -16) + thread_index() * pitch(like)
     if left_over < size:
         store(like, target + left_over, True, load(like, source + left_over, True, 0.0), 0)
+
+
+def across_kernel(work: Work) -> None:
+    outer, part = divide(block_index(), work.parts)
+    first = outer * work.inner + part * work.steps * GROUPS * ACROSS
+    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner)
+    x = fetched(work, 0)
+    skipped, size = row_address(work, x, first) - x.address, (end - first) * x.batch[-1]
+    stage = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + (x.address + skipped & 15)
+    second_stage = stage + work.stage_bytes
+    copy_lines(work, (stage, work.stage_pitch), (x.address + skipped, pitch(x)), size)
+    if TWO_INPUTS:
+        source = fetched(work, 1).address + skipped, pitch(x)
+        copy_lines(work, (second_stage, work.stage_pitch), source, size)
+    cuda.syncthreads()
+    staged = redirect(work, stage - skipped, second_stage - skipped, work.stage_pitch)
+    own = thread_index() // (ACROSS * THREADS) * ACROSS + thread_index() % ACROSS
+    while first < end:
+        number = first + own if first + own < end else work.rows
+        whole_row(staged, number, thread_index() // ACROSS % THREADS)
+        first += GROUPS * ACROSS
+    if HAS_OUT:
+        cuda.syncthreads()
+        copy_lines(work, (work.out.address + skipped, pitch(x)), (stage, work.stage_pitch), size)
+
+
+def copy_lines(work: Work, target: Lines, source: Lines, size: int) -> None:
+    """The block moves `size` bytes of each column: the whole vectors, and the ends one by one.
+
+    A thread's lines are so far apart that all start at the same place within a vector.
+    """
+    like, line, lane = fetched(work, 0), thread_index() // LINE, thread_index() % LINE
+    head = min(-(source[0] + line * source[1]) & 15, size)
+    vector, single = head + lane * 16, lane * like.batch[-1]
+    if single >= head:
+        single += size - head & -16
+    steps = arange(COPIES) * (BLOCK_SIZE // LINE)
+    while line < work.columns:
+        inside = steps < narrow(work.columns - line)
+        targets = target[0] + line * target[1] + steps * target[1]
+        sources = source[0] + line * source[1] + steps * source[1]
+        ends = load(like, sources + single, inside & (single < size), 0.0)
+        copy_vectors(targets + vector, sources + vector, inside & (vector + 16 <= size))
+        store(like, targets + single, inside & (single < size), ends, 0)
+        line += COPIES * (BLOCK_SIZE // LINE)
