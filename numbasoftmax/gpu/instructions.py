@@ -13,7 +13,18 @@ import numpy as np
 from ..graph import primitives
 from ..job import BITS, FLOATS, FRACTION_BITS, IMMEDIATE, ITEMSIZE, POSITION
 from .runtime import machine
-from .values import Divisor, Format, InformedRow, Operand, Run, Span, Summary, Tile, Work
+from .values import (
+    Divisor,
+    Format,
+    InformedRow,
+    Operand,
+    Run,
+    ShortDivisor,
+    Span,
+    Summary,
+    Tile,
+    Work,
+)
 
 
 def nested(function: Callable[..., Any], *values: Any) -> Any:
@@ -224,7 +235,7 @@ def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
 # Memory
 
 
-def divide(number: Any, by: Divisor) -> tuple[Any, Any]:
+def divide(number: Any, by: Divisor | ShortDivisor) -> tuple[Any, Any]:
     """`divmod` of a number that is not negative."""
     return divmod(number, by.size)
 

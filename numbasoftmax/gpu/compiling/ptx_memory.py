@@ -14,7 +14,7 @@ from llvmlite.ir import IRBuilder
 
 from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
 from ..instructions import as_summary, neutrals, tiles_of
-from ..values import Divisor, Format, Operand, Summary, Tile
+from ..values import Divisor, Format, Operand, ShortDivisor, Summary, Tile
 from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -180,7 +180,12 @@ def _write_values(
 
 
 @twin
-def divide(b: IRBuilder, number: Any, by: Divisor) -> tuple[Any, Any]:
+def divide(b: IRBuilder, number: Any, by: Divisor | ShortDivisor) -> tuple[Any, Any]:
+    if isinstance(by, ShortDivisor):
+        number, size, multiplier, shift = (cast(b, each, I32) for each in (number, *by))
+        high = asm(b, "mul.hi.u32 $0, $1, $2;", [I32], b.shl(number, I32(1)), multiplier)[0]
+        quotient = b.lshr(high, shift)
+        return b.zext(quotient, I64), b.zext(b.sub(number, b.mul(quotient, size)), I64)
     number = cast(b, number, I64)
     high = asm(b, "mul.hi.u64 $0, $1, $2;", [I64], b.shl(number, I64(1)), by.multiplier)[0]
     quotient = b.lshr(high, by.shift)
