@@ -37,6 +37,7 @@ SEGMENT_SLOTS = 8
 
 # A thread's tile is VECTORS x WIDTH + EDGES columns of PACK rows.
 VECTORS = 8
+FILLED = 0  # of those, so many are inside the row in every thread, and need no test
 WIDTH = 4  # elements that one instruction moves along the row
 RUN = 32  # VECTORS x WIDTH
 CHUNK = 1024  # columns that all the threads of a row hold at once

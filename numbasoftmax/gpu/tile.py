@@ -9,6 +9,7 @@ from .settings import (
     BLOCK_SIZE,
     BLOCKS,
     EDGES,
+    FILLED,
     FLOAT,
     FOLDED,
     HAS_CAUSAL,
@@ -81,6 +82,8 @@ def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int, pa
     first = low + head + (chunk * VECTORS * team + thread) * WIDTH
     steps = arange(VECTORS) * (team * WIDTH)
     inside = steps < do.narrow(end - first)
+    if FILLED:
+        inside = where(arange(VECTORS) < FILLED, row.live, inside)
     if EDGES:
         place = arange(EDGES) * team + thread
         edges = place + where(place < head, low, end - head)

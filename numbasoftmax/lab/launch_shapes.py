@@ -6,10 +6,9 @@ from typing import Any
 
 from numbasoftmax.gpu.planning.access import Placed
 from numbasoftmax.gpu.planning.demand import FULL_TILE, demand_of
-from numbasoftmax.gpu.planning.plan import NO_OVERRIDES, Card, Plan, power_of_two
+from numbasoftmax.gpu.planning.plan import HELD, NO_OVERRIDES, Card, Plan, power_of_two
 from numbasoftmax.gpu.runtime.tunings import Settings, with_settings
 
-HELD = ("warp", "block", "cluster")
 # The numbers that each strategy heeds. A held row's vectors follow from its threads and blocks.
 KNOBS = {
     "warp": ("threads", "blocks", "block_size"),

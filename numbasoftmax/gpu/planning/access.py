@@ -90,11 +90,14 @@ class Placed:
             return gcd(most, self.job.columns % most) if self.job.having(OUTPUT) else most
         return 16 // self.itemsize if self.anchor.row == (1,) else 1
 
+    @property
+    def limited(self) -> bool:
+        return bool(self.job.get("lengths") or self.job.get("causal"))
+
     def peeled(self, width: int) -> bool:
         """Whether a row may start or end inside a vector."""
-        limited = self.job.get("lengths") or self.job.get("causal")
         places = (self.job.columns, *self.grid)
-        return width > 1 and (bool(limited) or any(n % width for n in places))
+        return width > 1 and (self.limited or any(n % width for n in places))
 
     def access(self, operand: Operand, width: int, pack: int) -> str:
         """See `Format.access`."""
@@ -182,8 +185,7 @@ class Placed:
         """Whether the rows lie end to end or side by side, alike in every operand that moves, and
         all of each is read and written."""
         job, x = self.job, self.streamed[0]
-        limited = job.get("lengths") or job.get("causal")
-        if job.invariant or job.accumulate or limited or "float" not in x.dtype:
+        if job.invariant or job.accumulate or self.limited or "float" not in x.dtype:
             return False
         layout = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
         if self.lies_across():

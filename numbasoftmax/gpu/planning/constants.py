@@ -8,7 +8,7 @@ from ...job import ITEMSIZE, TALLY, rounds_of
 from .. import settings
 from ..values import Format
 from .access import Placed
-from .plan import STAGE_VECTORS, Card, Plan, ceil_div
+from .plan import HELD, STAGE_VECTORS, Card, Plan, ceil_div, power_of_two
 
 
 def slot_bytes(placed: Placed, shape: Plan, operation: Any = None) -> int:
@@ -94,6 +94,15 @@ def _lanes(shape: Plan) -> int:
     return max(1, min(shape.threads, 32 // shape.across))
 
 
+def _filled(placed: Placed, shape: Plan) -> int:
+    """Tests of single elements outnumber the predicate registers. The count is that of the next
+    smaller tile, which the row overflows, so that it makes no more kernels."""
+    whole = shape.strategy in (*HELD, "staged") and not placed.limited and not placed.edits
+    smaller = shape.vectors - max(power_of_two(shape.vectors) // 8, 1)
+    overflows = placed.job.columns >= smaller * shape.threads * shape.blocks
+    return smaller if whole and overflows and shape.width == 1 and smaller > 4 else 0
+
+
 def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, Any]:
     compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
     counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
@@ -143,6 +152,7 @@ def settings_of(
             "BLOCK_READS": ceil_div(shape.blocks, lanes),
             "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * last["SLOT"],
             "VECTORS": shape.vectors,
+            "FILLED": _filled(placed, shape),
             "WIDTH": shape.width,
             "RUN": shape.vectors * shape.width,
             "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-STRATEGIES = ("warp", "block", "cluster", "parked", "split", "staged", "streamed")
+HELD = ("warp", "block", "cluster")  # in registers
+STRATEGIES = (*HELD, "parked", "split", "staged", "streamed")
 STAGE_VECTORS = 4  # that a thread copies into shared memory
 
 
