@@ -94,6 +94,7 @@ class Job:
     sequences: int = 0
     teams: int = 0
     entries: int = 0  # in the table
+    numbers: int = 0  # the last operands, which are Python numbers
     invariant: bool = False  # a row's bits may not depend on the other rows, or on its address
 
     @property
@@ -105,7 +106,10 @@ class Job:
         return prod(self.row)
 
     def get(self, name: str) -> Operand | None:
-        return next((operand for operand in self.operands if operand.name == name), None)
+        for operand in self.operands:
+            if operand.name == name:
+                return operand
+        return None
 
     def having(self, *roles: str) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]

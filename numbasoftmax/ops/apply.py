@@ -1,6 +1,5 @@
 """Apply a graph to arrays: check its row values and options, and run it."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -80,11 +79,9 @@ def apply(
 
 def shape_of(graph: Graph, inputs: dict[str, Input]) -> Shape:
     """What the inputs broadcast to."""
-    shapes = ((graph.public.get(n, n), layout_of(inputs[n][1]).shape) for n in graph.inputs)
-    return _common_shape(tuple(shapes))
-
-
-_common_shape = functools.lru_cache(maxsize=1024)(common_shape)
+    return common_shape(
+        [(graph.public.get(n, n), layout_of(inputs[n][1]).shape) for n in graph.inputs]
+    )
 
 
 def _add_temperature(inputs: dict[str, Input], temperature: Any) -> float:

@@ -16,9 +16,10 @@ from .. import cpu
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
 from ..gpu.runtime import launch, memory
 from ..graph.nodes import Graph
-from ..job import FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Job, Runner, Scalars
+from ..job import BITS, FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Runner, Scalars
 from ..layout import Shape, extent
 from ..registry import PLAN_CACHES
+from ..shortcuts import Shortcuts
 from .arguments import Input, beside, floats, layout_of, take
 from .describe import Request, describe, public
 from .overlap import Extent, check_overlap
@@ -125,8 +126,11 @@ def run_plain(request: Request, x: Any, out: Any) -> Array:
 
 @functools.lru_cache(maxsize=4096)
 def _prepare_plain(request: Request, x: Signature, out: Signature | None) -> Any:
-    layout = layout_of(x)
-    if layout.dtype not in FLOATS or 0 in layout.shape or (out and not x[0].has_current_stream):
+    if (
+        (layout := layout_of(x)).dtype not in FLOATS
+        or 0 in layout.shape
+        or (out and not x[0].has_current_stream)
+    ):
         return None
     return prepare(request, (out,) if out else (), (request.operation.inputs[0], x))  # type: ignore[union-attr]
 
@@ -135,17 +139,25 @@ def _prepare_plain(request: Request, x: Signature, out: Signature | None) -> Any
 def prepare(
     request: Request, outs: tuple[Signature | None, ...], *inputs: tuple[str, Signature]
 ) -> Call:
+    job, x, made, rest = _describe(request.operation, request, outs, inputs)
+    runner = job and (cpu.prepare(job) if x.device == HOST else launch.prepare(job, x))
+    return Call(runner, tuple([new and x.kind.allocator(new, x) for new in made]), *rest)
+
+
+PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
+
+
+@Shortcuts
+def _describe(
+    request: Request, outs: tuple[Signature | None, ...], inputs: tuple[tuple[str, Signature], ...]
+) -> tuple[Any, ...]:
+    """The job, the first input's layout, that of each output to make, and the rest of `Call`."""
     layouts = {name: signature[0].layout(signature) for name, signature in inputs}
     given = [out[0].layout(out) if out else None for out in outs]
     job, outputs, starts, shape = describe(request, layouts, given)
     x = next(iter(layouts.values()))
-    runner = None
-    if job:
-        runner = cpu.prepare(job) if x.device == HOST else launch.prepare(job, x)
     own = [name for name, out in zip(outputs, given, strict=False) if out]
-    allocators = tuple(
-        None if name in own else x.kind.allocator(new, x) for name, new in outputs.items()
-    )
+    made = tuple(None if name in own else new for name, new in outputs.items())
     layouts |= {name: outputs[name] for name in own}
     elements = {operand.name for operand in job.having(INPUT, OUTPUT)} if job else set()
     extents = tuple(
@@ -157,24 +169,22 @@ def prepare(
             name in elements,
         )
         for name, a in layouts.items()
+        if outs
     )
     one_stream = x.device == HOST or all(
         a.kind is x.kind and a.kind.has_current_stream for a in layouts.values()
     )
-    encoders = tuple(_encoder(job, name) for name in request.numbers)
-    return Call(
-        runner, allocators, starts, tuple(layouts.values()), extents, one_stream, encoders, shape
-    )
+    types = {operand.name: operand.dtype for operand in job.operands} if job else {}
+    encoders = tuple(_ENCODERS[types.get(name, POSITION)] for name in request.numbers)
+    return job, x, made, (starts, tuple(layouts.values()), extents, one_stream, encoders, shape)
 
 
-PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
-
-
-def _encoder(job: Job | None, name: str) -> Callable[[Any], int]:
-    if job is None or job.get(name).dtype == POSITION:  # type: ignore[union-attr]
-        return lambda number: number
-    real, whole = ("d", "q") if job.compute == "float64" else ("f", "i")
+def _bits(real: str, whole: str) -> Callable[[Any], int]:
     return lambda number: packing.array(whole, packing.array(real, (number,)).tobytes())[0]
+
+
+_ENCODERS = {BITS["float32"]: _bits("f", "i"), BITS["float64"]: _bits("d", "q")}
+_ENCODERS[POSITION] = lambda number: number
 
 
 def _target(out: Any) -> Input:

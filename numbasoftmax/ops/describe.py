@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from .. import layout as geometry
 from ..arrays import HOST, Layout
 from ..graph.nodes import WIDEST, Graph
@@ -128,6 +126,7 @@ def describe(
         sequences=work.sequences,
         teams=request.teams,
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
+        numbers=len(request.numbers),
         invariant=on_last_axis and (invariance.enabled or bool(graph and graph.selects)),
     )
     return Description(job, outputs, tuple(starts), shape)
@@ -139,11 +138,17 @@ def public(name: str, request: Request) -> str:
 
 
 def common_shape(shapes: Sequence[tuple[str, Shape]]) -> Shape:
-    try:
-        return np.broadcast_shapes(*(shape for _, shape in shapes))
-    except ValueError:
-        listed = " and ".join(f"{name} has shape {shape}" for name, shape in shapes)
-        raise ValueError(f"{listed}, but they must broadcast against each other") from None
+    common: Shape = ()
+    for _, shape in shapes:
+        common, short = (shape, common) if len(shape) > len(common) else (common, shape)
+        if short and short != common:
+            lead = len(common) - len(short)
+            pairs = list(zip(common[lead:], short, strict=True))
+            if any(a != 1 and b != 1 and a != b for a, b in pairs):
+                listed = " and ".join(f"{name} has shape {shape}" for name, shape in shapes)
+                raise ValueError(f"{listed}, but they must broadcast against each other")
+            common = (*common[:lead], *(b if a == 1 else a for a, b in pairs))
+    return common
 
 
 def common_type(dtypes: Sequence[str]) -> str:

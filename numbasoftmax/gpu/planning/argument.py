@@ -86,32 +86,41 @@ def numbers_of(job: Job, edited: bool) -> tuple[dict[str, Any], Numbers | None]:
     sources: list[Numbers] = []
     count, compute = ADDRESSES + len(job.operands), job.compute
 
-    def add(names: str, dtype: str, source: Numbers) -> None:
-        for name in names.split():
+    def add(names: Sequence[str], dtype: str, source: Numbers) -> None:
+        for name in names:
             fields[name] = Blank(count + len(fields), dtype)
         sources.append(source)
 
     if job.get("index"):
-        add(
-            "key offset threshold",
-            "int64",
-            lambda s: (_signed(s.seed), _signed(s.offset), s.threshold),
-        )
+        add(("key", "offset", "threshold"), "int64", _random_numbers)
     if edited or isinstance(job.operation, str):
         for name, (dtype, source) in released.numbers(job).items():
-            add(name, dtype, source)
+            add((name,), dtype, source)
     elif job.operation.uses("keep_scale"):
-        add("scale", compute, lambda s: (s.scale,))
+        add(("scale",), compute, _scale)
     if job.scaled and not job.get("temperature"):
-        add(
-            " ".join(Temperature._fields),
-            compute,
-            lambda s: host_temperature(s.temperature, compute),
-        )
+        add(Temperature._fields, compute, _temperature(compute))
         fields["temperature"] = Temperature(*map(fields.pop, Temperature._fields))
-    if not sources:
-        return fields, None
-    return fields, lambda scalars: [number for source in sources for number in source(scalars)]
+    return fields, _joined(*sources) if len(sources) > 1 else next(iter(sources), None)
+
+
+# Equal jobs get the very same functions, so that their programs are equal too.
+@functools.lru_cache(maxsize=64)
+def _joined(*sources: Numbers) -> Numbers:
+    return lambda scalars: [number for source in sources for number in source(scalars)]
+
+
+@functools.cache
+def _temperature(compute: str) -> Numbers:
+    return lambda scalars: host_temperature(scalars.temperature, compute)
+
+
+def _scale(scalars: Scalars) -> tuple[float]:
+    return (scalars.scale,)
+
+
+def _random_numbers(scalars: Scalars) -> tuple[int, int, int]:
+    return _signed(scalars.seed), _signed(scalars.offset), scalars.threshold
 
 
 def _signed(bits: int) -> int:

@@ -1,13 +1,14 @@
 """From a plan to its launches: which kernels run, on what grid, with how much scratch memory."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...job import ITEMSIZE, TALLY
 from .. import settings
 from ..values import Format, Operand, Work, divisor
 from .access import Placed
-from .argument import SCRATCH, Blank, Numbers, numbers_of, transform, work_of
+from .argument import SCRATCH, Blank, Numbers, leaves, numbers_of, transform, work_of
 from .constants import (
     formats_of,
     lot_bytes,
@@ -33,6 +34,14 @@ class Kernel:
     registers: int  # the most that a thread may have, or 0 to leave it to the compiler
     capability: tuple[int, int]
     edits: tuple[tuple[str, Any], ...]
+    blanks: tuple[int, ...] = field(repr=False)  # the index of each, which the code does not use
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.settings, self.argument, self.block_size, self.registers))
 
     @property
     def starts_early(self) -> bool:
@@ -45,7 +54,16 @@ class Launch(NamedTuple):
     grid: int
     cluster: int
     shared: int  # bytes, beyond the kernel's fixed arrays
-    work: Work
+    sizes: tuple[int, ...]  # the integers of its argument, in order
+
+    @property
+    def work(self) -> Work:
+        """The kernel's argument, with these sizes and with its blanks."""
+        sizes, indices = iter(self.sizes), iter(self.kernel.blanks)
+        return transform(
+            self.kernel.argument,
+            lambda leaf: Blank(next(indices), leaf.dtype) if leaf else next(sizes),
+        )
 
 
 class Program(NamedTuple):
@@ -82,19 +100,28 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         if constants["EDGES"]:
             fields |= {"phase": placed.grid[0], "phases": placed.grid[1:]}
         work = work_of(job, formats, fields, bool(overrides.edits))
+        parameters = list(leaves(work))
         kernel = Kernel(
             step.name,
             tuple(constants.items()),
-            transform(work, lambda leaf: replace(leaf, index=0) if isinstance(leaf, Blank) else 0),
+            transform(work, lambda leaf: Blank(0, leaf.dtype) if isinstance(leaf, Blank) else 0),
             work._fields,
             shape.block_size,
             shape.registers,
             card.capability,
             overrides.edits,
+            tuple(each.index for each in parameters if isinstance(each, Blank)),
         )
-        return Launch(kernel, step.grid, shape.blocks, step.shared, work)
+        sizes = tuple(each for each in parameters if not isinstance(each, Blank))
+        return Launch(_first_seen(kernel), step.grid, shape.blocks, step.shared, sizes)
 
     return Program(placed, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_seen(kernel: Kernel) -> Kernel:
+    """One object for equal kernels, since comparing two takes longer than a launch."""
+    return kernel
 
 
 def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:

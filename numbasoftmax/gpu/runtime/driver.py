@@ -10,7 +10,7 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -57,7 +57,7 @@ class Gpu:
         self.context = self.contexts.primary() if context is None else context
         self.ordinal, self.identity = ordinal, int(check(cu.cuCtxGetId(self.context)))
         self.card = card_of(self.context, self.contexts.device)
-        self.functions: dict[Kernel, int] = {}
+        self.functions: dict[Kernel, _Loaded] = {}
         self.streams: set[int] = set()
         self.launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_address("cuLaunchKernelEx"))
         self.get_identity = ctypes.PYFUNCTYPE(ctypes.c_int)(_address("cuCtxGetId"))
@@ -81,15 +81,24 @@ class Gpu:
         gpu.streams.add(stream)
         return gpu
 
-    def load(self, launch: Launch) -> int:
+    def load(self, launch: Launch) -> None:
         if launch.kernel not in self.functions:
             cubin = to_cubin(launch.kernel)
             with entered(self.context):
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
                 allow(function, launch.cluster, self.card.shared if launch.shared else 0)
-            self.functions[launch.kernel] = int(function)
-        return self.functions[launch.kernel]
+            self.functions[launch.kernel] = _loaded(int(function), launch)
+
+    def steps(self, program: Program) -> list[tuple[Any, ...]]:
+        """What `queue` needs of each launch, or nothing while a kernel is not loaded."""
+        steps = []
+        for launch in program.launches:
+            if not (loaded := self.functions.get(launch.kernel)):
+                return []
+            function, pack_into, pick, between = loaded
+            steps.append((function, pack_into, pick, between(launch)))
+        return steps
 
     def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
         """A function that queues the program, given the values for its blanks.
@@ -98,14 +107,15 @@ class Gpu:
         """
         identity, streams, zeroed = self.identity, self.streams, program.zeroed
         launch_kernel, get_identity = self.launch_kernel, self.get_identity
-        steps: list[tuple[Any, ...]] = []  # loaded once the context is known to be the right one
+        steps = self.steps(program)
 
         def detour(values: list[Any]) -> Gpu | None:
             if (owner := self.owner(values[STREAM])) is not self:
                 return owner
-            if not steps:
-                pointer = ctypes.c_void_p.from_param
-                steps[:] = [(pointer(self.load(each)), *_packer(each)) for each in program.launches]
+            if not steps:  # kernels are loaded once the context is known to be the right one
+                for launch in program.launches:
+                    self.load(launch)
+                steps[:] = self.steps(program)
             with entered(self.context):
                 return queue(values, True)
 
@@ -116,11 +126,12 @@ class Gpu:
                 return detour(values)
             if zeroed:
                 check(cu.cuMemsetD32Async(values[SCRATCH], 0, zeroed // 4, values[STREAM]))
-            for function, pack_into, pick, constants in steps:
-                pack_into(memory, 0, *pick(constants + values))
+            for step in steps:
+                function, pack_into, pick, between = step
+                pack_into(memory, 0, *pick(between + values))
                 if status := launch_kernel(config, function, None, extra):
                     # A stream of a green context may have been given the handle of one of ours.
-                    if function is steps[0][0] and not sure:
+                    if step is steps[0] and not sure:
                         return detour(values)
                     check((status,))
             return None
@@ -151,27 +162,44 @@ class Gpu:
                     cu.cuEventDestroy(event)
 
 
-def _packer(launch: Launch) -> tuple[Any, Any, list[Any]]:
-    """How to lay out a launch: `pack_into(memory, 0, *pick(constants + values))`."""
-    parameters = list(leaves(launch.work))
-    codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
-    array, count = _launch_attributes(launch.cluster, launch.kernel.starts_early)
-    attributes = ctypes.addressof(array), count
-    shape = launch.grid, 1, 1, launch.kernel.block_size, 1, 1, launch.shared
-    fields = [*shape, Blank(STREAM), *attributes, struct.calcsize(codes), *parameters]
-    codes = f"{_CONFIG}Q{codes}"
-    whole = struct.pack(codes, *(0 if isinstance(field, Blank) else field for field in fields))
+class _Loaded(NamedTuple):
+    """A kernel, and how to lay out a launch: `pack_into(memory, 0, *pick(between + values))`.
 
-    # Whatever lies between two blanks is packed now, and copied as one string at each launch.
-    blanks = [(i, field) for i, field in enumerate(fields) if isinstance(field, Blank)]
-    layout, constants, places, done = "=", [], [], 0
-    for i, blank in blanks:
+    What lies between two blanks is packed once for a shape, and copied as one string at a launch.
+    """
+
+    function: Any
+    pack_into: Callable[..., None]
+    pick: Callable[[list[Any]], tuple[Any, ...]]
+    between: Callable[[Launch], list[bytes]]
+
+
+def _loaded(function: int, launch: Launch) -> _Loaded:
+    kernel, parameters = launch.kernel, list(leaves(launch.work))
+    codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
+    array, count = _launch_attributes(launch.cluster, kernel.starts_early)
+    block, rest = kernel.block_size, (ctypes.addressof(array), count, struct.calcsize(codes))
+    fields, codes = [*[0] * 7, Blank(STREAM), *rest, *parameters], f"{_CONFIG}Q{codes}"
+    blanks = {i: field for i, field in enumerate(fields) if isinstance(field, Blank)}
+
+    # A blank is aligned as C would, and then skipped.
+    padded = (f"0{c}{struct.calcsize(c)}x" if i in blanks else c for i, c in enumerate(codes))
+    pack = struct.Struct("".join(padded)).pack
+    layout, gaps, places, done = "=", list[slice](), [], 0
+    for i, blank in blanks.items():
         end = struct.calcsize(codes[: i + 1])
-        constants.append(whole[done : end - struct.calcsize(codes[i])])
-        places += [len(constants) - 1, len(blanks) + 1 + blank.index]
-        layout, done = f"{layout}{len(constants[-1])}s{codes[i]}", end
-    pack_into = struct.Struct(f"{layout}{len(whole) - done}s").pack_into
-    return pack_into, operator.itemgetter(*places, len(blanks)), [*constants, whole[done:]]
+        start = end - struct.calcsize(codes[i])
+        places += [len(gaps), len(blanks) + 1 + blank.index]
+        gaps.append(slice(done, start))
+        layout, done = f"{layout}{start - done}s{codes[i]}", end
+    split = operator.itemgetter(*gaps, slice(done, None))
+
+    def between(each: Launch) -> list[bytes]:
+        return [*split(pack(each.grid, 1, 1, block, 1, 1, each.shared, *rest, *each.sizes))]
+
+    pack_into = struct.Struct(f"{layout}{struct.calcsize(codes) - done}s").pack_into
+    pick = operator.itemgetter(*places, len(blanks))
+    return _Loaded(ctypes.c_void_p.from_param(function), pack_into, pick, between)
 
 
 @functools.cache

@@ -124,14 +124,14 @@ class Simulator:
         steps = []
         for launch in program.launches:
             fake = _Cuda((launch.grid, 1, 1), (launch.kernel.block_size, 1, 1), 0)
-            steps.append((launch, source(launch.kernel, cuda=fake)))
+            steps.append((launch, launch.work, source(launch.kernel, cuda=fake)))
 
         def run(values: list[Any]) -> None:
             regions = _regions(program, values)
             if program.zeroed:
                 ctypes.memset(values[SCRATCH], 0, program.zeroed)
-            for launch, function in steps:
-                body = functools.partial(function, filled(launch.work, values))
+            for launch, work, function in steps:
+                body = functools.partial(function, filled(work, values))
                 machine.run(body, launch.grid, launch.kernel.block_size, launch.cluster, regions)
 
         return run
