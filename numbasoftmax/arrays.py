@@ -4,6 +4,7 @@ No library is imported for this: an array of a kind can only exist once its libr
 """
 
 import ctypes
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -35,11 +36,11 @@ class Kind:
     has_current_stream = True
     pools_graph_memory = False  # whether memory freed during a capture stays with the graph
 
-    def adopt(self, name: str, array: Array) -> Array:
-        """The array itself when kernels can read it, or else a copy that they can."""
-        if array.dtype.isnative and array.flags.aligned:
-            return array
-        return array.astype(array.dtype.newbyteorder("="))
+    def take(self, name: str, array: Array) -> tuple[Array, Signature]:
+        """The array, or a copy if kernels cannot read it; and its `signature`."""
+        if not (array.dtype.isnative and array.flags.aligned):
+            array = array.astype(array.dtype.newbyteorder("="))
+        return array, self.signature(array)
 
     def signature(self, array: Array) -> Signature:
         """Cheap to make and to hash, since every call does so."""
@@ -62,9 +63,9 @@ class Kind:
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         """A function that makes an array with the dense layout `new`, beside its argument."""
         dtype, order = numpy_dtype(new.dtype), slowest_first(new.shape, new.strides)
-        shape, back = tuple(new.shape[a] for a in order), tuple(map(int, np.argsort(order)))
         if order == sorted(order):
-            return lambda array: self.empty(array, shape, dtype)
+            return lambda array: self.empty(array, new.shape, dtype)
+        shape, back = tuple(new.shape[a] for a in order), tuple(map(int, np.argsort(order)))
         return lambda array: self.empty(array, shape, dtype).transpose(back)
 
     def empty(self, like: Array, shape: Shape, dtype: np.dtype) -> Array:
@@ -92,7 +93,7 @@ class Torch(Kind):
         self.forward_ad = self.torch.autograd.forward_ad
         self.dual_level = torch_private.dual_level_reader()
 
-    def adopt(self, name: str, array: Array) -> Array:
+    def take(self, name: str, array: Array) -> tuple[Array, Signature]:
         if (array.requires_grad and self.torch.is_grad_enabled()) or (
             self.dual_level() >= 0 and self.forward_ad.unpack_dual(array).tangent is not None
         ):
@@ -102,7 +103,8 @@ class Torch(Kind):
             )
         try:
             if array.data_ptr() or array.is_meta or not array.numel():
-                return array.resolve_neg() if array.is_neg() else array
+                array = array.resolve_neg() if array.is_neg() else array
+                return array, (self, array.dtype, array.shape, array.stride(), array.device)
         except RuntimeError:
             pass
         raise ValueError(f"{name} is sparse or has no memory, but must be a dense tensor")
@@ -121,8 +123,10 @@ class Torch(Kind):
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         if new == like:
             return self.torch.empty_like
+        if new.dtype == like.dtype:  # a keyword takes a third of the time
+            return operator.methodcaller("new_empty_strided", new.shape, new.strides)
         dtype = getattr(self.torch, new.dtype)
-        return lambda array: array.new_empty_strided(new.shape, new.strides, dtype=dtype)
+        return operator.methodcaller("new_empty_strided", new.shape, new.strides, dtype=dtype)
 
     def to_float64(self, array: Array) -> Array:
         return array.double()
@@ -137,13 +141,13 @@ class Torch(Kind):
 class DeviceKind(Kind):
     """What CuPy and Numba arrays share: NumPy's types and byte strides, on a GPU."""
 
-    def adopt(self, name: str, array: Array) -> Array:
+    def take(self, name: str, array: Array) -> tuple[Array, Signature]:
         size = array.dtype.itemsize
         if not array.dtype.isnative or any(n % size for n in (self.address(array), *array.strides)):
             raise ValueError(
                 f"{name} is byte-swapped or starts between elements, but on a GPU must be neither"
             )
-        return array
+        return array, self.signature(array)
 
     def writable(self, array: Array) -> bool:
         return True

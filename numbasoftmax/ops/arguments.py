@@ -34,21 +34,22 @@ def take(name: str, array: Any) -> Input:
             raise type(error)(
                 f"{name} must be an array, but NumPy cannot read it: {error}"
             ) from None
-    array = kind.adopt(name, array)
-    return array, kind.signature(array)
+    return kind.take(name, array)
 
 
-_KNOWN_FLOATS: set[Any] = set()  # each library's own type objects, to skip the layout
+_TYPE_NAMES: dict[Any, str] = {}  # of each library's own type objects, to skip the layout
+
+
+def type_of(signature: Signature) -> str:
+    own = signature[1]
+    return _TYPE_NAMES.get(own) or _TYPE_NAMES.setdefault(own, layout_of(signature).dtype)
 
 
 def floats(name: str, array: Any) -> Input:
     taken = array, signature = take(name, array)
-    if signature[1] in _KNOWN_FLOATS:
+    if type_of(signature) in FLOATS:
         return taken
     layout = layout_of(signature)
-    if layout.dtype in FLOATS:
-        _KNOWN_FLOATS.add(signature[1])
-        return taken
     if layout.device == HOST and layout.dtype in (*INTEGERS, "bool"):
         return take(name, layout.kind.to_float64(array))
     raise TypeError(f"{name} is {layout.dtype}, but must be one of {', '.join(FLOATS)}")
@@ -56,7 +57,7 @@ def floats(name: str, array: Any) -> Input:
 
 def booleans(name: str, array: Any) -> Input:
     taken = take(name, array)
-    if (dtype := layout_of(taken[1]).dtype) != "bool":
+    if (dtype := type_of(taken[1])) != "bool":
         raise TypeError(f"{name} is {dtype}, but must be boolean")
     return taken
 
@@ -125,10 +126,11 @@ def real(name: str, value: Any) -> float:
 
 
 def is_number(value: Any) -> bool:
-    if isinstance(value, float | numbers.Real | np.generic):
+    if type(value) in (float, int):
+        return True
+    if type(value) not in KINDS and isinstance(value, numbers.Real | np.generic):
         return not isinstance(value, str | bytes | np.complexfloating)
-    kind = kind_of(value)
-    if kind is None:
+    if kind_of(value) is None:
         return False
     layout = layout_of(take("a number", value)[1])
     return layout.device == HOST and not layout.shape and layout.dtype in FLOATS + INTEGERS

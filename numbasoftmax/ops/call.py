@@ -6,6 +6,8 @@
 import array as packing
 import functools
 import math
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -20,7 +22,7 @@ from ..job import BITS, FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Runner, Scala
 from ..layout import Shape, extent
 from ..registry import PLAN_CACHES
 from ..shortcuts import Shortcuts
-from .arguments import Input, beside, floats, layout_of, take
+from .arguments import Input, beside, floats, layout_of, take, type_of
 from .describe import Request, describe, public
 from .overlap import Extent, check_overlap
 
@@ -29,7 +31,7 @@ DEFAULTS = Scalars()
 
 class Call(NamedTuple):
     runner: Runner | None  # None when there are no elements
-    allocators: tuple[Callable[[Array], Array] | None, ...]  # of each output that is not given
+    allocators: Sequence[Callable[[Array], Array] | None]  # of each output that is not given
     starts: tuple[int, ...]
     layouts: tuple[Layout, ...]  # the inputs, then the outputs that the caller gave
     extents: tuple[Extent, ...]  # of the same
@@ -84,7 +86,7 @@ def run(
             addresses.append(address_of(results[-1]) if allocate else next(remaining)[2])
     addresses += call.starts
     if numbers:
-        addresses += [encode(number) for encode, number in zip(call.encoders, numbers, strict=True)]
+        addresses += map(operator.call, call.encoders, numbers)
     if (seen := launches.get()) is not None:
         seen.append(Launch(call, inputs, results, addresses[len(key) + len(results) :], scalars))
     if call.runner is None:
@@ -104,35 +106,33 @@ def run(
     return results
 
 
-def run_plain(request: Request, x: Any, out: Any) -> Array:
-    """`run` for one array, one result and no options. On a small array it costs half as much."""
+def run_plain(request: Request, x: Any, out: Any = None, scalars: Scalars = DEFAULTS) -> Array:
+    """`run` for one array, one result and no numbers. On a small array it costs half as much."""
     if kind := KINDS.get(type(x)):
-        x = kind.adopt("x", x)
-        signature = kind.signature(x)
-        if out is None and (call := _prepare_plain(request, signature, None)):
-            out = call.allocators[0](x)
-            call.runner((kind.address(x), kind.address(out)), DEFAULTS, x)
-            return out
-        ready = type(out) is type(x) and kind.writable(out) and kind.adopt("out", out) is out
-        if ready and (call := _prepare_plain(request, signature, kind.signature(out))):
-            addresses = kind.address(x), kind.address(out)
-            check_overlap(call.extents, addresses)
-            call.runner(addresses, DEFAULTS, x)
-            kind.written(out)
-            return out
+        x, signature = kind.take("x", x)
+        address = kind.address
+        if out is None:
+            if call := _prepare_plain(request, signature):
+                out = call.allocators[0](x)
+                call.runner((address(x), address(out)), scalars, x)
+                return out
+        elif type(out) is type(x) and kind.has_current_stream and kind.writable(out):
+            target, its_signature = kind.take("out", out)
+            if target is out and (call := _prepare_plain(request, signature, its_signature)):
+                addresses = address(x), address(out)
+                check_overlap(call.extents, addresses)
+                call.runner(addresses, scalars, x)
+                kind.written(out)
+                return out
     name = request.operation.inputs[0]  # type: ignore[union-attr]
-    return run(request, {name: floats(public(name, request), x)}, out=out)[0]
+    return run(request, {name: floats(public(name, request), x)}, scalars, out)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare_plain(request: Request, x: Signature, out: Signature | None) -> Any:
-    if (
-        (layout := layout_of(x)).dtype not in FLOATS
-        or 0 in layout.shape
-        or (out and not x[0].has_current_stream)
-    ):
+def _prepare_plain(request: Request, x: Signature, *outs: Signature) -> Any:
+    if type_of(x) not in FLOATS or 0 in x[2]:
         return None
-    return prepare(request, (out,) if out else (), (request.operation.inputs[0], x))  # type: ignore[union-attr]
+    return prepare.__wrapped__(request, outs, (request.operation.inputs[0], x))  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -140,8 +140,8 @@ def prepare(
     request: Request, outs: tuple[Signature | None, ...], *inputs: tuple[str, Signature]
 ) -> Call:
     job, x, made, rest = _describe(request.operation, request, outs, inputs)
-    runner = job and (cpu.prepare(job) if x.device == HOST else launch.prepare(job, x))
-    return Call(runner, tuple([new and x.kind.allocator(new, x) for new in made]), *rest)
+    runner = job and (cpu.prepare(job) if x.device == HOST else launch.Launcher(job, x).run)
+    return Call._make((runner, [new and x.kind.allocator(new, x) for new in made], *rest))
 
 
 PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
@@ -179,12 +179,11 @@ def _describe(
     return job, x, made, (starts, tuple(layouts.values()), extents, one_stream, encoders, shape)
 
 
-def _bits(real: str, whole: str) -> Callable[[Any], int]:
-    return lambda number: packing.array(whole, packing.array(real, (number,)).tobytes())[0]
+def _bits(code: str) -> Callable[[Any], int]:
+    return lambda number: int.from_bytes(packing.array(code, (number,)), sys.byteorder, signed=True)
 
 
-_ENCODERS = {BITS["float32"]: _bits("f", "i"), BITS["float64"]: _bits("d", "q")}
-_ENCODERS[POSITION] = lambda number: number
+_ENCODERS = {BITS["float32"]: _bits("f"), BITS["float64"]: _bits("d"), POSITION: int}
 
 
 def _target(out: Any) -> Input:
@@ -194,8 +193,7 @@ def _target(out: Any) -> Input:
         raise TypeError(f"out is a {type(out).__name__}, but must be an array")
     if not kind.writable(out):
         raise ValueError("out is read-only, but must be writable")
-    target = kind.adopt("out", out)
-    return target, kind.signature(target)
+    return kind.take("out", out)
 
 
 def _run_empty(

@@ -1,21 +1,34 @@
 """`rowwise`: a NumPy function of one row, as an operation on arrays with a gradient."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from ..arrays import Array
+from ..arrays import KINDS, Array
 from ..graph.definitions import Definition
 from ..graph.nodes import Graph
 from ..graph.staleness import watches
 from ..graph.tracing import Value, check_axis, refuse
+from ..job import Scalars
 from . import backward, checking
 from .apply import apply
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
-from .call import run_plain
+from .call import run, run_plain
 from .describe import Request
 
 Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
+MOST_CHECKED = 64
+_HASHED = frozenset([int, float, bool, str, type(None)])  # the options that can be a key
+
+
+class _Checked(NamedTuple):
+    """What a call came to whose only arrays were its rows. One like it need not be checked."""
+
+    request: Request
+    scalars: Scalars
+    numbers: Sequence[float]
+    graph: Graph
+    is_plain: bool  # it has one row, one result and no numbers
 
 
 class Formula:
@@ -32,7 +45,7 @@ class Formula:
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._graphs: dict[frozenset[str], Graph] = {}
         self._watches: Sequence[Any] = ()
-        self._plain: Request | None = None  # for one row, one result and nothing else
+        self._checked: dict[Hashable, _Checked] = {}  # by the count of rows, and the options
 
     def __repr__(self) -> str:
         return f"<formula {self.definition.name}{self.definition.signature}>"
@@ -46,16 +59,30 @@ class Formula:
     def __call__(self, *rows: Any, **options: Any) -> Any:
         """The options are the formula's row values, and `axis=-1, keepdims=False, mask=None,
         offsets=None, dtype=None, out=None`."""
-        if self._plain and not options and len(rows) == 1 and type(rows[0]) is not Value:
-            for look, seen in self._watches:
-                if look() is not seen:
-                    break
-            else:
-                return run_plain(self._plain, rows[0], None)
-        return self._call(*rows, **options)
+        key: Any = len(rows)
+        if options:
+            kinds = tuple(map(type, options.values()))
+            key = (key, kinds, *options.items()) if _HASHED.issuperset(kinds) else None
+        for row in rows:
+            if type(row) not in KINDS:
+                key = None
+        for look, seen in self._watches:
+            if look() is not seen:
+                key = None
+        if (checked := self._checked.get(key)) is None:
+            return self._call(key, *rows, **options)
+        request, scalars, numbers, graph, is_plain = checked
+        if is_plain:
+            return run_plain(request, rows[0], None, scalars)
+        inputs = {}
+        for name, row in zip(graph.inputs, rows):  # noqa: B905
+            inputs[name] = floats(graph.public[name], row)
+        results = run(request, inputs, scalars, None, numbers)
+        return tuple(results) if graph.tupled else results[0]
 
     def _call(
         self,
+        key: Hashable,
         /,
         *rows: Any,
         axis: Axis = -1,
@@ -86,8 +113,26 @@ class Formula:
         }
         options |= {"dtype": dtype, "row_dtype": None if dtype is None else result_type(dtype)}
         inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
+        if key and len(inputs) == len(rows) and self._is_repeatable(graph, values):
+            options["runner"] = functools.partial(self._remember, key)
         results = apply(graph, inputs, values, axis, broadcasts=True, **options)
         return tuple(results) if graph.tupled else results[0]
+
+    def _is_repeatable(self, graph: Graph, values: dict[str, Any]) -> bool:
+        """An index is checked against the width, and a key cannot tell 0.0 from -0.0."""
+        told = all(type(v) in _HASHED and (v or type(v) is not float) for v in values.values())
+        return told and graph in self._graphs.values() and not (graph.picks or graph.positions)
+
+    def _remember(
+        self, key: Hashable, request: Any, inputs: Any, scalars: Scalars, _: None, numbers: Any
+    ) -> list[Array]:
+        graph = request.operation
+        if len(self._checked) >= MOST_CHECKED:
+            self._checked.clear()
+        if len(inputs) == len(graph.inputs):
+            is_plain = len(inputs) == 1 and not (numbers or graph.tupled)
+            self._checked[key] = _Checked(request, scalars, numbers, graph, is_plain)
+        return run(request, inputs, scalars, None, numbers)
 
     def backward(
         self,
@@ -152,16 +197,13 @@ class Formula:
         if absent is None:
             absent = frozenset(name for name, value in self._defaults.items() if value is None)
         if any(look() is not seen for look, seen in self._watches):
-            self._graphs, self._plain = {}, None
+            self._graphs, self._checked = {}, {}
         if (graph := self._graphs.get(absent)) is None:
             watched, graph = watches(self.definition.function), self.definition.trace(absent)
             if not graph.inputs:
                 raise TypeError(f"{self.definition.name} was given no row")
             if watched is not None:
                 self._watches, self._graphs[absent] = watched, graph
-                simple = len(self.definition.signature.parameters) == 1 and not graph.tupled
-                if simple and not (graph.temperature or graph.positions):
-                    self._plain = Request(graph, broadcasts=True)
         return graph
 
     @staticmethod

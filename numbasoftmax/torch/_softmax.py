@@ -202,8 +202,9 @@ def _contiguous_softmax(
     dtype: torch.dtype | None,
 ) -> Tensor:
     options = unpack(mask, lengths, temperatures, temperature, causal)
-    forward: Any = ns.log_softmax if log else ns.softmax
-    return forward(x, as_axis(dim), bias=bias, dtype=dtype, out=contiguous_out(x, dtype), **options)
+    options |= {"bias": bias, "dtype": dtype, "out": contiguous_out(x, dtype)}
+    formula = formulas.log_softmax if log else formulas.softmax
+    return rows(formula, {"x": floats("x", x)}, as_axis(dim), **options)
 
 
 @operator(lambda dy, y, *rest: result_like(y, rest[-1]), general=_any_backward, replays=True)

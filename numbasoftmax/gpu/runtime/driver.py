@@ -90,53 +90,12 @@ class Gpu:
                 allow(function, launch.cluster, self.card.shared if launch.shared else 0)
             self.functions[launch.kernel] = _loaded(int(function), launch)
 
-    def steps(self, program: Program) -> list[tuple[Any, ...]]:
-        """What `queue` needs of each launch, or nothing while a kernel is not loaded."""
-        steps = []
-        for launch in program.launches:
-            if not (loaded := self.functions.get(launch.kernel)):
-                return []
-            function, pack_into, pick, between = loaded
-            steps.append((function, pack_into, pick, between(launch)))
-        return steps
-
     def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
         """A function that queues the program, given the values for its blanks.
 
         If the stream is another context's, it queues nothing and returns that context's `Gpu`.
         """
-        identity, streams, zeroed = self.identity, self.streams, program.zeroed
-        launch_kernel, get_identity = self.launch_kernel, self.get_identity
-        steps = self.steps(program)
-
-        def detour(values: list[Any]) -> Gpu | None:
-            if (owner := self.owner(values[STREAM])) is not self:
-                return owner
-            if not steps:  # kernels are loaded once the context is known to be the right one
-                for launch in program.launches:
-                    self.load(launch)
-                steps[:] = self.steps(program)
-            with entered(self.context):
-                return queue(values, True)
-
-        def queue(values: list[Any], sure: bool = False) -> Gpu | None:
-            memory, config, extra, current, current_address = _buffers.all
-            elsewhere = get_identity(None, current_address) or current.value != identity
-            if (elsewhere or not steps or values[STREAM] not in streams) and not sure:
-                return detour(values)
-            if zeroed:
-                check(cu.cuMemsetD32Async(values[SCRATCH], 0, zeroed // 4, values[STREAM]))
-            for step in steps:
-                function, pack_into, pick, between = step
-                pack_into(memory, 0, *pick(between + values))
-                if status := launch_kernel(config, function, None, extra):
-                    # A stream of a green context may have been given the handle of one of ours.
-                    if step is steps[0] and not sure:
-                        return detour(values)
-                    check((status,))
-            return None
-
-        return queue
+        return _Launches(self, program).queue
 
     def capturing(self, stream: int) -> bool:
         with entered(self.contexts.of_stream(stream)):
@@ -160,6 +119,51 @@ class Gpu:
                             check(cu.cuStreamWaitEvent(stream, event, 0))
                 finally:
                     cu.cuEventDestroy(event)
+
+
+class _Launches:
+    __slots__ = ("gpu", "program", "steps", "zeroed")
+
+    def __init__(self, gpu: Gpu, program: Program) -> None:
+        self.gpu, self.program, self.zeroed = gpu, program, program.zeroed
+        self.steps = self.packed()
+
+    def packed(self) -> list[tuple[Any, ...]]:
+        """Each launch, or none while a kernel has yet to be loaded."""
+        steps = []
+        for launch in self.program.launches:
+            if not (loaded := self.gpu.functions.get(launch.kernel)):
+                return []
+            steps.append((loaded.function, loaded.pack_into, loaded.pick, loaded.between(launch)))
+        return steps
+
+    def queue(self, values: list[Any], sure: bool = False) -> Gpu | None:
+        gpu, steps = self.gpu, self.steps
+        memory, config, extra, current, current_address = _buffers.all
+        elsewhere = gpu.get_identity(None, current_address) or current.value != gpu.identity
+        if (elsewhere or not steps or values[STREAM] not in gpu.streams) and not sure:
+            return self.detour(values)
+        if self.zeroed:
+            check(cu.cuMemsetD32Async(values[SCRATCH], 0, self.zeroed // 4, values[STREAM]))
+        for function, pack_into, pick, between in steps:
+            pack_into(memory, 0, *pick(between + values))
+            if status := gpu.launch_kernel(config, function, None, extra):
+                # A stream of a green context may have been given the handle of one of ours.
+                if between is steps[0][-1] and not sure:
+                    return self.detour(values)
+                check((status,))
+        return None
+
+    def detour(self, values: list[Any]) -> Gpu | None:
+        """Kernels are loaded only once their context is known to be the right one."""
+        if (owner := self.gpu.owner(values[STREAM])) is not self.gpu:
+            return owner
+        if not self.steps:
+            for launch in self.program.launches:
+                self.gpu.load(launch)
+            self.steps = self.packed()
+        with entered(self.gpu.context):
+            return self.queue(values, True)
 
 
 class _Loaded(NamedTuple):

@@ -6,7 +6,7 @@ from math import gcd
 from typing import Any
 
 from ...arrays import Array, Layout, allocator
-from ...job import INPUT, OUTPUT, Job, Runner, Scalars
+from ...job import INPUT, OUTPUT, Job, Scalars
 from ...shortcuts import Shortcuts
 from ..planning.access import Placed
 from ..planning.argument import SCRATCH
@@ -18,41 +18,48 @@ from .tunings import program_for
 MOST_VARIANTS = 16  # of one job that are kept: each alignment, context and override has its own
 
 
-def prepare(job: Job, like: Layout) -> Runner:
-    gpu, stream_of, count = device(like.device), like.kind.stream, len(job.operands) - job.numbers
-    variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    usual = None  # the variant for aligned operands
+class Launcher:
+    """`run` is the job's `Runner`. The job is planned anew for each alignment of its operands."""
 
-    def variant(remainders: tuple[int, ...], overrides: Overrides) -> tuple[Any, ...]:
-        if not (found := variants.get(key := (remainders, gpu, overrides))):
-            plain = overrides is NO_OVERRIDES
-            program = _quickly(job.operation, job, *key[:2]) if plain else _program(job, *key)
-            scratch = program.scratch and allocator(like, (program.scratch,), "uint8")
-            if len(variants) >= MOST_VARIANTS:
-                variants.clear()
-            variants[key] = found = gpu.launcher(program), program.numbers, scratch
-        return found
+    __slots__ = ("count", "gpu", "job", "like", "stream_of", "usual", "variants")
 
-    def run(addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        nonlocal gpu, usual
-        places = addresses[:count]
+    def __init__(self, job: Job, like: Layout) -> None:
+        self.job, self.like, self.gpu = job, like, device(like.device)
+        self.stream_of, self.count = like.kind.stream, len(job.operands) - job.numbers
+        self.usual: tuple[Any, ...] | None = None  # the variant for aligned operands
+        self.variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # the others
+
+    def run(self, addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
+        places = addresses[: self.count]
         if overridden.get() is NO_OVERRIDES and gcd(16, *places) == 16:
-            usual = usual or variant((0,) * count, NO_OVERRIDES)
-            queue, numbers, allocate = usual
+            if not (variant := self.usual):
+                variant = self.usual = self._variant((0,) * self.count, self.gpu, NO_OVERRIDES)
         else:
-            queue, numbers, allocate = variant(tuple([a & 15 for a in places]), overridden.get())
-        values = [stream_of(array), 0, *addresses]
+            key = tuple([a & 15 for a in places]), self.gpu, overridden.get()
+            if not (variant := self.variants.get(key)):
+                if len(self.variants) >= MOST_VARIANTS:
+                    self.variants.clear()
+                variant = self.variants[key] = self._variant(*key)
+        queue, numbers, allocate = variant
+        values = [self.stream_of(array), 0, *addresses]
         if numbers:
             values += numbers(scalars)
         if allocate:
             scratch = allocate(array)
-            values[SCRATCH] = like.kind.address(scratch)
-            keep_for_replay(array, like, scratch)
+            values[SCRATCH] = self.like.kind.address(scratch)
+            keep_for_replay(array, self.like, scratch)
         if other := queue(values):  # the stream is another context's, so plan for that one
-            gpu, usual = other, None
-            run(addresses, scalars, array)
+            self.gpu, self.usual = other, None
+            self.run(addresses, scalars, array)
 
-    return run
+    def _variant(self, remainders: tuple[int, ...], gpu: Any, overrides: Any) -> tuple[Any, ...]:
+        job = self.job
+        if overrides is NO_OVERRIDES:
+            program = _quickly(job.operation, job, remainders, gpu)
+        else:
+            program = _program(job, remainders, gpu, overrides)
+        scratch = program.scratch and allocator(self.like, (program.scratch,), "uint8")
+        return gpu.launcher(program), program.numbers, scratch
 
 
 def _program(

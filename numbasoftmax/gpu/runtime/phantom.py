@@ -31,8 +31,8 @@ class Phantom:
 
 
 class _Kind(arrays.DeviceKind):
-    def adopt(self, name: str, array: Phantom) -> Phantom:
-        return array
+    def take(self, name: str, array: Phantom) -> tuple[Phantom, arrays.Signature]:
+        return array, self.signature(array)
 
     def signature(self, array: Phantom) -> arrays.Signature:
         strides = array.strides or dense_strides(array.shape)

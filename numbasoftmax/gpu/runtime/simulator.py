@@ -38,8 +38,8 @@ class SimulatedArray:
 
 
 class _Simulated(arrays.DeviceKind):
-    def adopt(self, name: str, array: SimulatedArray) -> SimulatedArray:
-        return array
+    def take(self, name: str, array: SimulatedArray) -> tuple[SimulatedArray, arrays.Signature]:
+        return array, self.signature(array)
 
     def signature(self, array: SimulatedArray) -> arrays.Signature:
         return self, array.host.dtype, array.host.shape, array.host.strides, "simulator"
