@@ -218,7 +218,7 @@ def test_a_name_is_one_case_and_the_cliff_hunt_ranges_widely(kind):
     work = suites.select(suites.SUITES.values(), kind)
     assert len({case.name for _, case in work}) == len(work)
     hunt = [case for suite, case in work if suite.name == "cliffs"]
-    assert len(hunt) >= 200 and hunt == list(dict.fromkeys(suites.cliffs(kind)))
+    assert len(hunt) >= 200 and hunt == list(dict.fromkeys(suites.SUITES["cliffs"].cases(kind)))
     assert min(case.width for case in hunt) == 1 and max(case.width for case in hunt) > 2**21
     assert len({(case.operation, case.dtype, case.axis) for case in hunt}) > 30
 

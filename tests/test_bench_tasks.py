@@ -1,4 +1,4 @@
-"""The suites whose cases bring their own operands and checks: logits, sampling and torch."""
+"""The suites whose cases bring their own operands and checks: logits, sampling, torch and mixed."""
 
 import pickle
 from dataclasses import replace
@@ -8,10 +8,11 @@ import pytest
 
 import numbasoftmax as ns
 from numbasoftmax.lab import timing
-from numbasoftmax.lab.bench import suites
+from numbasoftmax.lab.bench import hunt, suites
 from numbasoftmax.lab.bench.autograd import Trained
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.bench.logits import Logits
+from numbasoftmax.lab.bench.options import WithOptions
 from numbasoftmax.lab.bench.sampling import Sampling
 from numbasoftmax.lab.cases import make_inputs
 from numbasoftmax.lab.devices import open_device
@@ -27,11 +28,17 @@ def small(case):
     return replace(case, hidden=16) if getattr(case, "hidden", 0) else case
 
 
+OPTIONED = [
+    WithOptions("softmax", (3, 4, 9), mask=(3, 1, 9), bias=(4, 9), heated=True, sliced=True),
+    WithOptions("cross_entropy_with_grad", (3, 5, 7), axis=1, numbers=hunt.LOSS_OPTIONS),
+]
+
+
 WORK = dict.fromkeys(
     (name, small(case))
     for name in ("logits", "sampling", "torch")
     for case in suites.SUITES[name].cases("cpu")
-)
+) | dict.fromkeys(("mixed", case) for case in OPTIONED)
 each_case = pytest.mark.parametrize(("suite", "case"), WORK, ids=[case.name for _, case in WORK])
 
 

@@ -26,16 +26,18 @@ from ..graph.builtin import (
 from ..graph.builtin import logits as scaled
 from ..graph.loops import until_done
 from ..graph.nodes import WIDEST
+from ..graph.primitives import FAR
 from ..graph.tracing import tempered
 
 NO_SCORE = -100.0  # a maximum has a gap of 0, and no noise is below -4
-REACH = 16.0  # below the peak, where a search looks first
+REACH = 8.0  # below the peak, where a search looks first
 
 
 def search(x: Row, weights: Row, enough: Number, least: Number) -> Number:
     """A cut from `least` up: a token is above it if the larger ones weigh less than `enough`.
 
-    Each turn weighs what lies above three probes, and keeps a quarter of the bracket.
+    Each turn weighs what lies above three probes, and keeps a quarter of the bracket. The probes
+    work down from the peak, since a turn takes longer the more tokens lie above them.
     """
 
     def quarters(low: Number, high: Number) -> tuple[Number, Number, Number]:
@@ -48,12 +50,14 @@ def search(x: Row, weights: Row, enough: Number, least: Number) -> Number:
             above = np.sum((x > probe) * weights)
             low = np.where((above >= enough) & (probe > low), probe, low)
             high = np.where(~(above > enough) & (probe < high), probe, high)
-        lower, middle, upper = quarters(low, high)
+        near = high - np.maximum(top - high, REACH)
+        descends = (low < near) & (near < high - np.abs(high) / 32) & (top - high < FAR)
+        lower, middle, upper = quarters(np.where(descends, near, low), high)
         return (low < middle) & (middle < high), low, high, lower, middle, upper
 
     top = peak(x)
     most = np.where(enough < math.inf, top, -math.inf)
-    bottom = np.where(least < top - REACH, top - REACH, least)
+    bottom = np.where(enough < math.inf, np.maximum(least, top - REACH), top)
     return until_done(x, step, least, most, *quarters(bottom, top))[0]
 
 
@@ -96,11 +100,11 @@ def sample(
     z = tempered(kept - peak(logits), temperature)
     scores = perturbed(z)
     best, winner = peak(scores), argmax(scores)
-    drawn = (best > NO_SCORE) & ~np.isnan(np.sum(z))
+    drawn = (best > NO_SCORE) & (np.sum(np.isnan(z)) == 0)
     results = {"result": np.where(drawn, winner, -1)}
     if with_log_prob:
         log_probs = ns.log_softmax(tempered(kept, temperature))
-        log_prob = np.sum(np.where(columns(z) == winner, log_probs, 0))
+        log_prob = np.sum(np.where((columns(z) == winner) & (kept > -math.inf), log_probs, 0))
         results["result2"] = np.where(drawn, log_prob, math.nan)
     return results
 

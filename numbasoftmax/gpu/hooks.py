@@ -5,6 +5,7 @@ import math
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
     constant,
+    fold_max,
     fold_sum,
     halfway,
     join,
@@ -73,6 +74,12 @@ def log_total(total: Tile, rest: Tile) -> Tile:
 def floored(values: Tile) -> Tile:
     """-inf as the lowest finite float, so that 0 times it is 0."""
     return maximum(values, LOWEST)
+
+
+def highest(values: Tile) -> Tile:
+    """The largest in a tile, or NaN if it may hold one."""
+    total = fold_sum(values)
+    return where(total != total, total, fold_max(values))
 
 
 def between(low: Tile, high: Tile) -> Tile:

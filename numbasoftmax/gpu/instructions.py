@@ -199,6 +199,11 @@ def narrow(value: int) -> int:
     return max(-(2**31), min(value, 2**31 - 1))
 
 
+def lowest_bit(bits: int) -> int:
+    """The place of the first of 32 that is set."""
+    return (bits & -bits).bit_length() - 1
+
+
 def fold_max(tile: Tile) -> Tile:
     """Nested."""
     return nested(lambda leaf: np.fmax.reduce(leaf, axis=0, keepdims=True), tile)

@@ -20,6 +20,9 @@ and these, where they apply:
     start(work, row) -> guesses                   for a round that repeats, and has no peak. Its
     advance(work, row, summary) -> again, guesses     guesses stand where a summary's peak does,
                                                       and `summarise` finds them in `row.summaries`
+    ceiling(held) -> number                       in a first round, with `floor` in later ones: a
+    floor(work, row) -> number                        tile whose ceiling is at or below a round's
+                                                      floor adds nothing to it, and may be skipped
     tally(work, span, held, summary) -> tile      what to add up over the rows; several are joined
 
 An operation that reduces nothing has `compute(work, span) -> tile` alone.

@@ -12,6 +12,7 @@ from .values import Format
 OP: Any = None  # the operation, or its present round: see `operations`
 ROUND = 0  # how many rounds come before
 REPEATS = False  # it runs until its row is done
+SIFTS = False  # it visits only the chunks above its floor
 FLOAT = Format("float32")  # the type of the arithmetic
 SUMMARY = Format("float32")  # the shape of the operation's summary
 SLOT = 8  # bytes in a stored summary
@@ -49,6 +50,8 @@ ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
 SHARED_INDEX = False  # a whole row shares one
 
 TWO_INPUTS = False  # the strategy fetches two ahead, and not one
+CEILINGS = 0  # that a thread remembers, one for each of its chunks
+CEILING_BYTES = 0  # of a block
 PARKED = False  # those wait in shared memory
 VECTOR_BYTES = 16
 LOT = 16384  # bytes that a block parks for each chunk

@@ -20,8 +20,17 @@ class Known(NamedTuple):
 
 
 def is_neutral(reduction: Node, fills: Mapping[str, float]) -> bool:
-    neutral = -math.inf if reduction.op == "peak" else 0
-    return _of_padding(reduction.args[0], fills) == Known(neutral)
+    return _of_padding(reduction.args[0], fills) == Known(_ignored_by(reduction))
+
+
+def vanishes(reduction: Node, tests: Mapping[Node, bool]) -> bool:
+    """Whether an element for which the tests come out so adds nothing, in a row with no NaN."""
+    known = _of_padding(reduction.args[0], {}, {test: Known(tests[test]) for test in tests})
+    return known is not None and known.value == _ignored_by(reduction)
+
+
+def _ignored_by(reduction: Node) -> float:
+    return -math.inf if reduction.op == "peak" else 0
 
 
 def is_blank(output: Node, masked: float, fills: Mapping[str, float]) -> bool:
@@ -29,11 +38,16 @@ def is_blank(output: Node, masked: float, fills: Mapping[str, float]) -> bool:
     return known is not None and known.value == masked
 
 
-def _of_padding(root: Node, fills: Mapping[str, float]) -> Known | None:
+def _of_padding(
+    root: Node, fills: Mapping[str, float], given: Mapping[Node, Known] | None = None
+) -> Known | None:
+    """With some values `given`, it is of any element, and the inputs are unknown."""
     found: dict[Node, Known | None] = {}
     for each in ordered([root], lambda value: value.per_row or value.op == "logits"):
         if each.per_row:
             found[each] = Known(each.data) if each.is_constant else None
+        elif given and (each in given or each.op in ("input", "logits")):
+            found[each] = given.get(each)
         elif each.op in ("input", "logits"):
             found[each] = Known(fills[each.data] if each.op == "input" else -math.inf)
         else:
@@ -56,6 +70,8 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
         return first if first and first.value == -math.inf else None
     if first == Known(-math.inf) and op == "greater":
         return Known(False)
+    if op in ("logical_or", "logical_and") and Known(op == "logical_or") in args:
+        return Known(op == "logical_or")
     if op == "zero_rows":
         return last if last and last.value == 0 else None
     if op == "weighted" and first and first.value == 0:

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from ...graph.floors import floor_of, ranked
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "between blanked floored live_places live_sum "
+    "numbasoftmax.gpu.hooks": "between blanked floored highest live_places live_sum "
     "load_logits load_masked log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 join "
     "log log1p maximum power quick_log quotient reciprocal scalar sqrt tanh tile_max "
@@ -156,7 +157,8 @@ class _Generator:
     def source(self) -> str:
         names, rounds = class_names(self.operation), self.operation.rounds
         members = [
-            [self.summarise(k), *self.rebase(now), *self.looping(k)] for k, now in enumerate(rounds)
+            [self.summarise(k), *self.rebase(now), *self.looping(k), *self.sifting(k)]
+            for k, now in enumerate(rounds)
         ] or [[]]
         members[-1] += self.ending()
         classes = [
@@ -286,6 +288,20 @@ class _Generator:
         later = self.body(phase + 1, [*now.again, *now.nexts], last=True)
         later.lines.append(f"return {listed(later, now.again)}, {listed(later, now.nexts)}")
         return [first.function("start(work, row)"), later.function("advance(work, row, summary)")]
+
+    def sifting(self, phase: int) -> list[str]:
+        row, held, self.row = ranked(self.operation), self.holding.held[0], "row"
+        if row not in held:
+            return []
+        if phase == 0:
+            body = self.body(0, [row], held)
+            body.lines.append(f"return highest({body.text(row)})")
+            return [body.function("ceiling(held)")]
+        if not (floor := floor_of(self.operation, phase)):
+            return []
+        body = self.body(phase + bool(self.operation.rounds[phase].guesses), [floor])
+        body.lines.append(f"return {body.text(floor)}")
+        return [body.function("floor(work, row)")]
 
     def ending(self) -> list[str]:
         operation, phase = self.operation, len(self.operation.rounds)

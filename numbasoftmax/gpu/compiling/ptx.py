@@ -322,6 +322,12 @@ def narrow(b: IRBuilder, value: Any) -> Any:
     return b.sext(asm(b, "cvt.sat.s32.s64 $0, $1;", [I32], cast(b, value, I64))[0], I64)
 
 
+@twin
+def lowest_bit(b: IRBuilder, bits: Any) -> Any:
+    text = "brev.b32 $0, $1; bfind.shiftamt.u32 $0, $0;"
+    return b.zext(b.and_(asm(b, text, [I32], cast(b, bits, I32))[0], I32(31)), I64)
+
+
 def _fold(combine: Callable[[Any, Any], Any], tile: Tile) -> Tile:
     """Four chains: short enough to overlap, and few enough to leave the registers to the tile."""
     chains = [tile[i::4] for i in range(min(4, len(tile)))]

@@ -6,7 +6,19 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from ...job import IMMEDIATE, INPUT, ITEMSIZE, OUTPUT, POSITION, RESULT, TALLY, UNUSED, Job, Operand
+from ...job import (
+    IMMEDIATE,
+    INPUT,
+    ITEMSIZE,
+    OUTPUT,
+    POSITION,
+    RESULT,
+    TALLY,
+    UNUSED,
+    Job,
+    Operand,
+    rounds_of,
+)
 from ...layout import dense_strides
 from .operation import operation_of
 
@@ -50,10 +62,12 @@ class Placed:
 
     @property
     def rounds(self) -> int:
-        count, each = 1, self.operation
-        while each := getattr(each, "earlier", None):
-            count += 1
-        return count
+        return len(rounds_of(self.operation))
+
+    @property
+    def sifts(self) -> bool:
+        """Whether its later rounds need only the largest elements."""
+        return hasattr(rounds_of(self.operation)[0], "ceiling")
 
     @property
     def itemsize(self) -> int:
@@ -187,7 +201,7 @@ class Placed:
         job, x = self.job, self.streamed[0]
         if job.invariant or job.accumulate or self.limited or "float" not in x.dtype:
             return False
-        layout = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
+        layout: tuple[Any, ...] = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
         if self.lies_across():
             layout = x.row[-1:], (*x.batch[:-1], 1), self.phase(x)
         return all(

@@ -53,6 +53,7 @@ class Plan:
     groups: int = 1
     part_chunks: int = 1  # that a block takes of a split row
     parked_chunks: int = 1  # that wait in shared memory
+    ceilings: int = 0  # chunks whose largest elements a thread has room to remember
     turns: int = 1  # sets of rows that a block takes, one after another
     borders: int = 1  # between stretches of sequences, that a warp mends
     longest: int = 0  # sequence that a team takes

@@ -6,7 +6,7 @@ table serves every type, operation and axis.
 
 from dataclasses import replace
 
-from ...job import TALLY
+from ...job import ITEMSIZE, TALLY
 from .access import Placed
 from .constants import exchange_bytes, slot_bytes, stage_bytes
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
@@ -19,6 +19,7 @@ PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on an SM
 ONE_LOT = 64 * 1024  # bytes of a row that each of three blocks on an SM can park whole
 SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the least
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
+CEILING_ROOM = 32 * 1024  # of those, for the largest element of each chunk
 STREAMED_FROM = 16384  # registers of data in a row that is not written
 STAGE = 48 * 1024  # bytes of rows side by side that a block stages, so that four share an SM
 SHORTEST_LINE = 256  # bytes of each of their columns
@@ -68,7 +69,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) ->
         return ("split", "held", "streamed")
     if row.across > 2:
         return ("held", *unheld)
-    if _needs_no_holding(placed, row, card):
+    if _needs_no_holding(placed, row, card) or (placed.sifts and row.held > BLOCK):
         return ("streamed",)
     if _saves_cluster_barriers(placed, row):
         return ("parked", "held", *unheld)
@@ -131,7 +132,8 @@ def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pl
 
 
 def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan:
-    vectors = overrides.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
+    tile = TILE // 2 if placed.sifts else TILE  # the smaller a chunk, the more often it is skipped
+    vectors = overrides.vectors or max(min(tile // row.registers, 64 // row.size), 1)
     team = power_of_two(ceil_div(row.vectors, vectors))
     threads = overrides.threads or max(min(team, 8 * row.warp), row.warp)
     to_fill_card = power_of_two(ceil_div(4 * card.sms, row.sets))
@@ -144,7 +146,13 @@ def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> 
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
-    return row.plan("streamed", reason, threads, vectors, blocks=blocks)
+    chosen = row.plan("streamed", reason, threads, vectors, blocks=blocks)
+    ceilings = power_of_two(ceil_div(placed.job.columns, row.width * vectors * threads * blocks))
+    room = min(CEILING_ROOM // (chosen.block_size * ITEMSIZE[placed.job.compute]), 32)
+    if placed.sifts and row.pack == 1 and ceilings <= room:
+        reason = "after one read, each round visits only the chunks that hold its largest elements"
+        return replace(chosen, reason=reason, ceilings=ceilings, registers=64 * (row.itemsize < 8))
+    return chosen
 
 
 def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
@@ -197,8 +205,10 @@ def _staged_across(placed: Placed, row: Demand, card: Card, overrides: Overrides
     rows = overrides.steps or power_of_two(STAGE // read + 1) // 2
     rows = min(max(power_of_two(rows), block // threads, SHORTEST_LINE // size), block)
     reason = "the columns lie off the grid of sectors, so they go through shared memory in vectors"
-    shape = {"across": 32 // threads, "groups": block // 32, "turns": rows * threads // block}
-    chosen = Plan("staged", reason, threads, rounded(ceil_div(columns, threads)), **shape)
+    vectors, turns = rounded(ceil_div(columns, threads)), rows * threads // block
+    chosen = Plan(
+        "staged", reason, threads, vectors, across=32 // threads, groups=block // 32, turns=turns
+    )
     fits = len(placed.fetched) * stage_bytes(placed, chosen) <= min(card.shared, PARKING)
     return chosen if fits and rows * size >= SHORTEST_LINE else None
 

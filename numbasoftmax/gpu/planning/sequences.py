@@ -39,13 +39,11 @@ def _ragged(placed: Placed, overrides: Overrides) -> Plan:
     width = placed.widest() if across == 1 and mean >= 16 * placed.widest() else 1
     vectors = overrides.vectors or max(min(TILE // (width * placed.tiles), 4), 1)
     threads = min(max(power_of_two(ceil_div(mean, vectors * width)), 8), 32 // across)
-    shape = {
-        "across": across,
-        "groups": 128 // (threads * across),
-        "longest": overrides.steps or LONGEST,
-    }
+    groups, longest = 128 // (threads * across), overrides.steps or LONGEST
     reason = "a team streams through each sequence, and a block through each long one"
-    return Plan("ragged", reason, threads, vectors, width, **shape)
+    return Plan(
+        "ragged", reason, threads, vectors, width, across=across, groups=groups, longest=longest
+    )
 
 
 def _segments(placed: Placed, card: Card, overrides: Overrides) -> Plan:

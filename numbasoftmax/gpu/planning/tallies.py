@@ -39,5 +39,7 @@ def for_tallies(placed: Placed) -> Plan:
     threads = _threads(job.columns, job.compute)
     vectors, groups = ceil_div(job.columns, threads * width), max(128 // threads, 1)
     reason = "each team takes many rows, and adds up what they share"
-    shape = {"groups": groups, "turns": ceil_div(job.rows, job.teams), "registers": 128}
-    return Plan("tallied", reason, threads, vectors, width, **shape)
+    turns = ceil_div(job.rows, job.teams)
+    return Plan(
+        "tallied", reason, threads, vectors, width, groups=groups, turns=turns, registers=128
+    )

@@ -2,20 +2,52 @@
 
 An operation of one round that writes no row reads memory once this way, at any width. Each further
 round, and the writing, is another pass, which L2 may serve.
+
+A filter such as top-k has many rounds, but few elements count in them. Its first round notes each
+chunk's largest element, its *ceiling*, and the others skip the chunks that lie below their floor.
 """
 
 from typing import Any
 
-from ..grid import row_and_thread
+from ..grid import row_and_thread, thread_index
 from ..hooks import store_cut_off, store_result
-from ..instructions import get, informed
+from ..instructions import (
+    arange,
+    fold_sum,
+    get,
+    informed,
+    lowest_bit,
+    mailbox,
+    narrow,
+    put,
+    scalar,
+    where,
+    word,
+)
 from ..reduce import across_row, join_cluster, merge, reopen_mailbox
 from ..rounds import next_guesses, replay_earlier
-from ..settings import CHUNK, HAS_OUT, LIMITED, LOT, OP, PARKED, REPEATS, REPORTS, ROUND, SUMMARY
+from ..settings import (
+    BLOCK_SIZE,
+    CEILING_BYTES,
+    CEILINGS,
+    CHUNK,
+    FLOAT,
+    HAS_OUT,
+    LIMITED,
+    LOT,
+    OP,
+    PARKED,
+    REPEATS,
+    REPORTS,
+    ROUND,
+    SIFTS,
+    SUMMARY,
+)
 from ..tile import cover, locate
 from ..values import EachEarlierRound, Row, Span, Summary, Work
 
 LAP = 32  # chunks in a running sum, which drifts with each addition
+CEILING_BOX = 1000  # the number of a mailbox that is no round's
 Place = tuple[int, int]  # a thread's number in its team, and where its chunks are parked, or 0
 
 
@@ -56,14 +88,36 @@ def stream_summary(work: Work, row: Row, place: Place) -> Summary:
 
 
 def one_pass(work: Work, row: Row, place: Place) -> Summary:
+    if SIFTS:
+        return sifting_pass(work, row, place)
     chunks, chunk, summary = (row.length + CHUNK - 1) // CHUNK, 0, get(0, False, SUMMARY)
     while chunk < chunks:
         lap, end = get(0, False, SUMMARY), min(chunk + LAP, chunks)
         while chunk < end:
-            lap = merge(row, lap, summarise_chunk(work, chunk_of(work, row, place, chunk))[1])
+            held, own = summarise_chunk(work, chunk_of(work, row, place, chunk))
+            if CEILINGS and ROUND == 0:
+                put(ceiling_slots(chunk), (OP.ceiling(held), ()), FLOAT)
+            lap = merge(row, lap, own)
             chunk += 1
         summary = merge(row, summary, lap)
     return across_row(row, summary)
+
+
+def sifting_pass(work: Work, row: Row, place: Place) -> Summary:
+    """The threads of a warp each take the next of their own chunks, so few turns serve them all."""
+    chunks, summary = arange(CEILINGS), get(0, False, SUMMARY)
+    ceilings = get(ceiling_slots(chunks), chunks * CHUNK < narrow(row.length), FLOAT)[0]
+    wanted = scalar(fold_sum(where(ceilings <= OP.floor(work, row), 0, word(1 << chunks))))
+    while wanted:
+        span = chunk_of(work, row, place, lowest_bit(wanted))
+        summary = merge(row, summary, summarise_chunk(work, span)[1])
+        wanted &= wanted - 1
+    return across_row(row, summary)
+
+
+def ceiling_slots(chunks: Any) -> Any:
+    size = CEILING_BYTES // (CEILINGS * BLOCK_SIZE)
+    return mailbox(CEILING_BYTES, CEILING_BOX) + (chunks * BLOCK_SIZE + thread_index()) * size
 
 
 def chunk_of(work: Work, row: Row, place: Place, chunk: int) -> Span:

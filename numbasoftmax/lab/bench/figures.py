@@ -69,7 +69,7 @@ def save(drawing: Drawing, hardware: str, file: BinaryIO) -> str:
 def overview(cases: Cases) -> Drawing:
     """A machine's named cases; failing those, the first of its sweeps."""
     cases = [case for case in cases if isfinite(case.share()) and case.case.suite != "ladder"]
-    cases = [c for c in cases if c.case.suite not in ("cliffs", "widths")] or cases[:60]
+    cases = [c for c in cases if c.case.suite not in ("cliffs", "mixed", "widths")] or cases[:60]
     if not cases:
         return None
     finding = f"In the median case, numbasoftmax runs at {median(c.share() for c in cases):.0%}"
@@ -340,5 +340,7 @@ FIGURES = {
     "ladder": Plot("gpu", _in("ladder"), ladder.draw),
     "ladder-cpu": Plot("cpu", _in("ladder"), ladder.draw),
     "training": Plot("gpu", _in("training"), training),
+    "awkward": Plot("gpu", _in("awkward"), partial(shares, "Odd sizes and options run")),
     "cliffs": Plot("gpu", _in("cliffs"), cliffs),
+    "mixed": Plot("gpu", _in("mixed"), cliffs),
 }

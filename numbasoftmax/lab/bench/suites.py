@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from random import Random
 
 from numbasoftmax.job import FLOATS
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.bench import autograd, ladder, logits, sampling, waiting
+from numbasoftmax.lab.bench import autograd, hunt, ladder, logits, options, sampling, waiting
 from numbasoftmax.lab.bench.contest import contest
+from numbasoftmax.lab.bench.options import WithOptions
 from numbasoftmax.lab.cases import Case
-from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, Contender
+from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LIBRARY, LOSS, Contender
 from numbasoftmax.lab.devices import Device, Shape
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.peers import PEERS
@@ -22,7 +22,6 @@ from numbasoftmax.lab.results import Result
 TYPES = ("float32", "bfloat16")
 ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
 FORMULA_ELEMENTS = 2**28  # on a GPU: some formulas only read, so they are done sooner
-CLIFF_CASES = 208
 
 
 @dataclass(frozen=True)
@@ -131,19 +130,29 @@ def training(kind: str) -> list[Case]:
     return cases + [replace(case, temporary=True) for case in (cases[-3], cases[-1])]
 
 
-def cliffs(kind: str) -> list[Case]:
-    """Seeded random work, to find the kinds of shape that the planner serves badly."""
-    random, most = Random(0), 26 if kind == "gpu" else 22
-    cases = []
-    for _ in range(CLIFF_CASES):
-        width = round(2 ** random.uniform(0, 22))
-        if width > 8 and random.random() < 0.4:
-            width -= width % 8
-        rows = max(1, round(2 ** random.uniform(most - 10, most) / width))
-        inner = round(rows ** random.random()) if random.random() < 0.35 else 1
-        shape, axis = ((rows // inner, width, inner), 1) if inner > 1 else ((rows, width), -1)
-        name = random.choice((*FORWARD, *FORWARD, *BACKWARD, "logsumexp"))
-        cases.append(Case(name, shape, random.choice(FLOATS + TYPES), axis))
+def awkward(kind: str) -> list[Case]:
+    """Odd sizes beside an option or another axis. The CPU gets about an eighth of each."""
+    half, loss, smoothed = "bfloat16", LOSS[0], (("label_smoothing", 0.1),)
+    layouts = [(16, 150, 257, 257), (2048, 20001, 3), (3600, 4001, 9), (8, 1855088, 9)]
+    cases = [Case("softmax", shape, dtype, 1) for shape in layouts for dtype in TYPES]
+    cases += [
+        WithOptions(loss, (16, 21, 513, 513), axis=1),
+        WithOptions("softmax", (4096, 12, 49, 49), half, bias=(12, 49, 49)),
+        WithOptions("softmax", (4096, 12, 49, 49), half, mask=(49, 49)),
+        WithOptions("softmax", (256, 12, 197, 197), half, bias=(12, 197, 197)),
+        WithOptions("softmax", (32, 12, 577, 577), half, mask=(1, 1, 577)),
+        WithOptions("softmax", (384, 128256), half, mask=(384, 128256), heated=True),
+        WithOptions(loss, (4096, 32001), half),
+        WithOptions(loss, (8, 511, 32001), half, sliced=True),
+        WithOptions(loss, (4096, 32001), half, numbers=smoothed),
+        Case("logsumexp", rows_of(128256), half),
+        Case("softmax", (1335, 50257), "float64"),
+        Case("dropout", (32767, 4097), half),
+        Case("softmax_dropout", (128, 1023, 1023), half, causal=True),
+    ]
+    if kind == "cpu":
+        cases = [c for c in cases if not isinstance(c, WithOptions) or c.mask != c.shape]
+        return [replace(case, shape=(case.shape[0] // 8, *case.shape[1:])) for case in cases]
     return cases
 
 
@@ -162,6 +171,7 @@ def _against(*names: str) -> tuple[Contender, ...]:
 
 _with_memory = partial(contest, memory=True)
 _UNCOMPILED = _against("PyTorch", "cuDNN", "Liger", "ONNX Runtime")  # no seconds spent a shape
+_OPTIONED = _against("PyTorch", "torch.compile") + options.CONTENDERS
 SUITES = {
     suite.name: suite
     for suite in (
@@ -178,7 +188,9 @@ SUITES = {
         Suite("training", training, run=_with_memory, default=False),
         Suite("torch", autograd.cases, autograd.CONTENDERS, _with_memory, default=False),
         Suite("ladder", ladder.cases, _against("PyTorch"), ladder.run, default=False),
-        Suite("cliffs", cliffs, _against("PyTorch", "cuDNN"), default=False),
+        Suite("awkward", awkward, _OPTIONED, default=False),
+        Suite("cliffs", hunt.cliffs, _against("PyTorch", "cuDNN"), default=False),
+        Suite("mixed", hunt.mixed, _OPTIONED + hunt.LOGITS_CONTENDERS, default=False),
     )
 }
 

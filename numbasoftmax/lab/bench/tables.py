@@ -17,7 +17,7 @@ def report(results: Sequence[Result]) -> str:
     for suite in dict.fromkeys(row.suite for row in results):
         cases = comparisons(row for row in results if row.suite == suite)
         lead = ""
-        if suite == "cliffs" and len(cases) > WORST_CLIFFS:
+        if suite in ("cliffs", "mixed") and len(cases) > WORST_CLIFFS:
             lead = f"The {WORST_CLIFFS} of {len(cases)} cases with the least speedup:\n\n"
             ranked = sorted(cases, key=lambda c: c.seconds() if isnan(c.speedup()) else c.speedup())
             cases = [case for case in ranked if OURS in case.timed][:WORST_CLIFFS]
