@@ -8,7 +8,7 @@ import pytest
 
 import numbasoftmax as ns
 from numbasoftmax.lab import timing
-from numbasoftmax.lab.bench import hunt, suites
+from numbasoftmax.lab.bench import hunt, suites, waiting
 from numbasoftmax.lab.bench.autograd import Trained
 from numbasoftmax.lab.bench.contest import contest
 from numbasoftmax.lab.bench.logits import Logits
@@ -112,3 +112,11 @@ def test_the_work_pickles_for_the_workers():
         (case, suite.contenders) for suite, case in suites.select(suites.SUITES.values(), "gpu")
     ]
     assert [case for case, _ in pickle.loads(pickle.dumps(work))] == [case for case, _ in work]
+
+
+def test_new_shapes_are_checked_and_timed(monkeypatch):
+    monkeypatch.setattr(waiting, "NEW_SHAPES", 3)
+    ours = suites.SUITES["waiting"].contenders[0]
+    wrong = replace(ours, name="wrong", prepare=lambda inputs: lambda: inputs.x)
+    rows = waiting.run(waiting.NEW_SHAPE, CPU, [ours, wrong])
+    assert [(row.status, bool(row.nanoseconds)) for row in rows] == [("ok", True), ("wrong", False)]
