@@ -80,6 +80,7 @@ class Job:
     Axes are merged wherever every operand allows it, and sorted so that the first input moves
     fastest along the last. `row` has several axes only for a tuple of axes that do not merge.
     Where nothing depends on the rows, the row is the axis along which that input moves fastest.
+    A row of one column is contiguous: inputs and outputs have the stride 1 along it.
     """
 
     operation: Operation | str  # or the name of a hand-written one
@@ -121,7 +122,7 @@ class Job:
         if self.invariant:  # beside a single row, nothing looks broadcast
             return inputs
         whole = (o for o in inputs if any(o.batch) or self.rows == 1)
-        return [o for o in whole if any(o.row) or self.columns == 1] or inputs[:1]
+        return [o for o in whole if any(o.row)] or inputs[:1]
 
 
 def rounds_of(operation: Any) -> list[Any]:

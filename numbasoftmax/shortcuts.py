@@ -68,18 +68,20 @@ class Shortcuts(Generic[Result]):
 
 
 def _written(function: Callable[..., Any], arguments: tuple[Any, ...], result: Any) -> Any:
-    """The shortcut for these arguments, or None if the function hides a size in its result."""
+    """The shortcut for these arguments, checked against their `result`. None if anything is amiss:
+    the function may hide a size in a closure, or ask of one what a `_Size` cannot do."""
     tape, names = _Tape(), [f"a{place}" for place in range(len(arguments))]
     try:
         made = tape.source(function(*map(tape.stand_in, names, arguments)), result)
-    except (_Differs, AttributeError, TypeError):  # the last two, from what a `_Size` lacks
+        body = "\n ".join([*tape.lines, f"return {made or tape.constant(result)}"])
+        exec(f"def shortcut({', '.join(names)}):\n {body}", tape.constants)
+        shortcut = tape.constants.pop("shortcut")
+        return shortcut if shortcut(*arguments) == result else None
+    except Exception:
         return None
     finally:
         for size in tape.sizes:  # a cache may have kept it
             size.tape = None
-    body = "\n ".join([*tape.lines, f"return {made or tape.constant(result)}"])
-    exec(f"def shortcut({', '.join(names)}):\n {body}", tape.constants)
-    return tape.constants.pop("shortcut")
 
 
 def _is_size(value: Any) -> bool:

@@ -82,6 +82,15 @@ def test_a_growing_width_needs_few_kernels(batch, dtype, masked):
     assert len(kernels) <= 6
 
 
+def test_kernels_that_differ_only_in_their_divisors_are_not_equal():
+    def kernel(rows):
+        x, mask = Phantom((rows, 1024, 128), "float16"), Phantom((rows, 1, 128), "bool")
+        return programs(ns.softmax, x, mask=mask)[0].launches[0].kernel
+
+    assert kernel(2**21).settings == kernel(2**19).settings
+    assert kernel(2**21) != kernel(2**19) == kernel(2**18)
+
+
 @pytest.mark.parametrize("heads", [(), (3,), (8,), (100,)])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_sequences_need_little_scratch(heads, dtype):

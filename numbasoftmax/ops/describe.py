@@ -108,6 +108,9 @@ def describe(
     single = [(1,) + (0,) * len(steps)]
     sizes, *batch_strides = zip(*batch or single, strict=True)
     width, *row_strides = zip(*row or single, strict=True)
+    if width == (1,):
+        pairs = zip(strides, row_strides, strict=True)
+        row_strides = [(1,) if roles.get(n) in (INPUT, OUTPUT) else step for n, step in pairs]
     operands = tuple(
         Operand(name, dtypes.get(name, POSITION), across, along, roles.get(name, OPTION))
         for name, across, along in zip(strides, batch_strides, row_strides, strict=True)

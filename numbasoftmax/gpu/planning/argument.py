@@ -11,7 +11,7 @@ import numpy as np
 from ... import released
 from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE, Job, Scalars
 from ..temperature import host_temperature
-from ..values import Format, Operand, Temperature, Work, divisor
+from ..values import Format, Operand, Temperature, Work, divisor, short_divisor
 
 STREAM, SCRATCH, ADDRESSES = 0, 1, 2  # where these lie among a call's values; its numbers follow
 Numbers = Callable[[Scalars], Sequence[Any]]
@@ -74,7 +74,9 @@ def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited
         fields = fields | {"tallies": tuple(operands[each.name] for each in tallies)}
     if edited:
         fields = fields | released.operand_aliases(job, operands)
-    sizes, row_sizes = (tuple(map(divisor, shape[1:])) for shape in (job.batch, job.row))
+    few = job.rows < 2**30  # so that even a spare thread's row has a number below 2**31
+    sizes = tuple(map(short_divisor if few else divisor, job.batch[1:]))
+    row_sizes = tuple(map(divisor, job.row[1:]))
     shapes = {"sizes": sizes, "row_sizes": row_sizes, "rows": job.rows, "columns": job.columns}
     fields = operands | shapes | fields
     return work_type(tuple(fields))(**fields)

@@ -29,7 +29,7 @@ class Kernel:
     name: str  # "module.function"
     settings: tuple[tuple[str, Any], ...]
     argument: Work  # with every integer 0
-    fields: tuple[str, ...]
+    types: str = field(repr=False)  # that as text, since named tuples compare as plain ones
     block_size: int
     registers: int  # the most that a thread may have, or 0 to leave it to the compiler
     capability: tuple[int, int]
@@ -101,11 +101,12 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
             fields |= {"phase": placed.grid[0], "phases": placed.grid[1:]}
         work = work_of(job, formats, fields, bool(overrides.edits))
         parameters = list(leaves(work))
+        empty = transform(work, lambda leaf: Blank(0, leaf.dtype) if isinstance(leaf, Blank) else 0)
         kernel = Kernel(
             step.name,
             tuple(constants.items()),
-            transform(work, lambda leaf: Blank(0, leaf.dtype) if isinstance(leaf, Blank) else 0),
-            work._fields,
+            empty,
+            repr(empty),
             shape.block_size,
             shape.registers,
             card.capability,

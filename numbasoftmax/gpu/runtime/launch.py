@@ -1,12 +1,11 @@
 """Turn a job into a runner on a GPU, real or simulated."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import gcd
 from typing import Any
 
 from ...arrays import Array, Layout, allocator
-from ...job import INPUT, OUTPUT, Job, Scalars
+from ...job import Job, Scalars
 from ...shortcuts import Shortcuts
 from ..planning.access import Placed
 from ..planning.argument import SCRATCH
@@ -65,9 +64,6 @@ class Launcher:
 def _program(
     job: Job, remainders: tuple[int, ...], gpu: Any, overrides: Overrides = NO_OVERRIDES
 ) -> Program:
-    if job.columns == 1:  # any stride will do, and 1 lets such rows pass as contiguous
-        operands = (o._replace(row=(1,)) if o.role in (INPUT, OUTPUT) else o for o in job.operands)
-        job = replace(job, operands=tuple(operands))
     return program_for(Placed(job, remainders), gpu, overrides)
 
 
