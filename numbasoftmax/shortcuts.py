@@ -244,6 +244,12 @@ class _Size:
     def __float__(self) -> float:
         return float(self.exact())
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return divmod(self.exact(), other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return divmod(other, self.exact())
+
     def __repr__(self) -> str:
         return repr(self.exact())
 
