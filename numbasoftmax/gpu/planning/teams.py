@@ -53,8 +53,8 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
     if row.heavy and threads == 256 and tile > FULL_TILE:
         return 128
-    if row.width > 1 and row.pack > 1:
-        return 128
+    if row.width > 1 and row.pack > 1:  # each row's summary takes registers too
+        return 128 if tile > TILE else 0
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
@@ -63,6 +63,17 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
     if row.itemsize == 8 and threads == 512 and tile <= TILE:
         return 64  # two, not one
     return 0
+
+
+def _crowds_full_tile(placed: Placed, row: Demand) -> bool:
+    """Whether sums, peeled ends and further loads would make it spill from 80 registers."""
+    threads = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE))
+    tile = rounded(ceil_div(row.vectors, threads)) * row.registers
+    shifted = any(placed.access(o, row.width, 1) == "shifted" for o in placed.fetched)
+    loads = (
+        placed.job.get("mask") or placed.job.get("bias") or (shifted and not placed.job.invariant)
+    )
+    return tile + 4 * (placed.operation.sums + placed.peeled(row.width)) + 16 * bool(loads) > 76
 
 
 def _to_read_lines(row: Demand) -> int:
@@ -78,7 +89,8 @@ def _team(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tupl
     if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
         team //= 2  # each thread merges the summaries of many warps, so fewer do better
     if row.across == 1:
-        if row.itemsize == 2 and not row.heavy and team > (32 if placed.job.get("index") else 64):
+        large = team > (32 if placed.job.get("index") else 64)
+        if row.itemsize == 2 and large and not (row.heavy or _crowds_full_tile(placed, row)):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         fewest = power_of_two(ceil_div(row.vectors, max(FULL_TILE // row.registers, 1)))
         team = max(min(team, power_of_two(row.vectors)), fewest, _to_read_lines(row))
