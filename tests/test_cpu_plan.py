@@ -67,7 +67,7 @@ def traits(spec):
         ((65536, 3), -1, "packed", "packed", "staged"),
         ((65536, 10), -1, "rows", "rows", ""),
         ((4096, 197), -1, "rows", "rows", "long"),
-        ((16384, 512), -1, "rows", "rows", "long streams"),
+        ((16384, 512), -1, "rows", "rows", "long overlapped streams"),
         ((256, 2048), -1, "rows", "rows", "long overlapped"),
         ((512, 50257), -1, "rows", "rows", "long overlapped streams"),
         ((64, 262144), -1, "rows", "rows", "long overlapped streams"),

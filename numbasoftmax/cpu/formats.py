@@ -7,7 +7,7 @@ from typing import Any
 from numba.types import boolean, float16, float32, int64, none, uint16, uint32, uint64
 
 from ..job import FRACTION_BITS
-from .compiling.compiler import by_type, inline
+from .compiling.compiler import by_type, inline, primitive
 from .compiling.frame import on_operand
 from .compiling.memory import (
     Place,
@@ -20,7 +20,7 @@ from .compiling.memory import (
     stream,
     write,
 )
-from .compiling.vectors import Mask, Vector, cast, view, where
+from .compiling.vectors import Vector, cast, view, where
 from .spec import LINE
 
 
@@ -57,57 +57,46 @@ def to_float16(value: Vector) -> Vector:
     return cast(result | ((bits >> 16) & 0x8000), uint16)
 
 
-@by_type
-def decode(place: PlaceType, stored: Any) -> Callable[..., Vector]:
-    """What `read` gave, as numbers that LLVM can convert."""
+def _coding(place: PlaceType) -> tuple[Any, Any]:
+    """From what is stored to numbers that LLVM can convert; and from their type back."""
     if place.dtype == "bfloat16":
-        return lambda place, stored: from_bfloat16(stored)
-    if place.dtype == "float16" and place.native_half:
-        return lambda place, stored: cast(view(stored, float16), float32)
+        return from_bfloat16, to_bfloat16
     if place.dtype == "float16":
-        return lambda place, stored: from_float16(stored)
-    return lambda place, stored: stored
+        return (_from_half, _to_half) if place.native_half else (from_float16, to_float16)
+    return _is_true if place.loaded.element == boolean else _same, _same
+
+
+_same = primitive(lambda vector: (vector, lambda _, __, value: value))
+_is_true = inline(lambda stored: stored != 0)
+_from_half = inline(lambda bits: cast(view(bits, float16), float32))
+_to_half = inline(lambda value: view(cast(value, float16), uint16))
 
 
 @by_type
-def encode(place: PlaceType, value: Any) -> Callable[..., Vector]:
-    if place.dtype == "bfloat16":
-        return lambda place, value: to_bfloat16(cast(value, float32))
-    if place.dtype == "float16" and place.native_half:
-        return lambda place, value: view(cast(cast(value, float32), float16), uint16)
-    if place.dtype == "float16":
-        return lambda place, value: to_float16(cast(value, float32))
-    element = place.stored.element
-    return lambda place, value: cast(value, element)
+def _load(place: PlaceType, mask: Any) -> Callable[..., Vector]:
+    (decode, _), element = _coding(place), place.loaded.element
+    return lambda place, mask: cast(decode(read(place, mask)), element)
 
 
 @by_type
-def _convert(place: PlaceType, stored: Any) -> Callable[..., Vector]:
-    if place.loaded.element == boolean:
-        return lambda place, stored: stored != 0
-    element = place.loaded.element
-    return lambda place, stored: cast(decode(place, stored), element)
+def _lookup(place: PlaceType, indices: Any, size: Any) -> Callable[..., Vector]:
+    (decode, _), element = _coding(place), place.loaded.element
+
+    def look_up(place: Place, indices: Vector, size: Vector) -> Vector:
+        inside = (indices >= 0) & (indices < size)
+        return where(inside, cast(decode(read_at(place, indices, inside)), element), math.nan)
+
+    return look_up
 
 
-@inline
-def _load(place: Place, mask: Mask) -> Vector:
-    return _convert(place, read(place, mask))
+def _storing(move: Any) -> Any:
+    def choose(place: PlaceType, value: Any) -> Callable[..., None]:
+        _, encode = _coding(place)
+        element = place.stored.element if encode is _same else float32
+        return lambda place, value: move(place, encode(cast(value, element)))
 
-
-@inline
-def _lookup(place: Place, indices: Vector, size: Vector) -> Vector:
-    inside = (indices >= 0) & (indices < size)
-    return where(inside, _convert(place, read_at(place, indices, inside)), math.nan)
-
-
-@inline
-def _store(place: Place, value: Vector) -> None:
-    write(place, encode(place, value))
-
-
-@inline
-def _store_streaming(place: Place, value: Vector) -> None:
-    stream(place, encode(place, value))
+    choose.__name__ = move.__name__  # which names its symbol
+    return by_type(choose)
 
 
 @by_type
@@ -137,8 +126,8 @@ load_integers = on_operand(_load, _lanes, "int64")
 lookup = on_operand(_lookup, _lanes)  # (table, indices, size): NaN for an index outside
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
 as_stored = on_operand(_as_stored, _lanes)  # (operand, value): without the bits that it lacks
-store = on_operand(_store, _nothing)  # (operand, value): the lanes that are inside
-store_streaming = on_operand(_store_streaming, _nothing)  # a whole, aligned vector, past the caches
+store = on_operand(_storing(write), _nothing)  # (operand, value): the lanes that are inside
+store_streaming = on_operand(_storing(stream), _nothing)  # a whole, aligned vector, uncached
 prefetch = on_operand(prefetch_line, _nothing)  # (operand)
 address_of = on_operand(address, _number)  # (operand)
 past_line = on_operand(_past_line, _number)  # (operand): the elements since a line of memory began

@@ -36,8 +36,8 @@ _low_halves = shuffle(lambda n: [k - k % 2 + k % 2 * n for k in range(n)])
 def _round(words: Vectors, seed: int, number: int) -> Vectors:
     a, b, c, d = words
     left, right = (a & _LOW) * 0xD2511F53, (c & _LOW) * 0xCD9E8D57
-    keys = seed + number * 0x9E3779B9, (seed >> 32) + number * 0xBB67AE85
-    return (right >> 32) ^ (b ^ keys[0]), right, (left >> 32) ^ (d ^ keys[1]), left
+    key, other_key = seed + number * 0x9E3779B9, (seed >> 32) + number * 0xBB67AE85
+    return (right >> 32) ^ (b ^ key), right, (left >> 32) ^ (d ^ other_key), left
 
 
 @inline

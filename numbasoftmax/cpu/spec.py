@@ -19,21 +19,19 @@ ABSENT, DENSE, UNIFORM, SCATTERED = "absent", "dense", "uniform", "scattered"
 STAGES = 4  # a kernel gets its stage plus this many for each earlier round
 WHOLE, SUMMARISE, MERGE, WRITE = range(STAGES)
 
-# The passes over a tile.
-PEAKS, TERMS, RESULT = range(3)
+# The passes over a tile. The last is for the part of a result that goes past the caches.
+PEAKS, TERMS, RESULT, STREAMED = range(4)
 
 SLOTS = 32  # the most operands
 MOST_SUMS, MOST_FIELDS = 64, 192  # in a round; and of a row's statistics, with what is remembered
 STRIPS = 64  # the most strips in a tile
-BLOCK = 64  # the most vectors in a running sum: float32 drifts by 4e-8 an addition
+BLOCK = 64  # the most additions in a running sum: float32 drifts by 4e-8 with each
 LINE = 64  # the bytes of a line of memory, and of the widest vector
 
 # A thread's scratch memory, as offsets in bytes. It starts with a tile's running sums.
 CARRIES = STRIPS * MOST_SUMS * LINE  # a tile's running sums in float64
 WORDS = CARRIES + 2 * CARRIES  # the random words for one block
-ROOMS = (
-    WORDS + 2 * BLOCK * LINE
-)  # two tiles each have a room, for their statistics and their buffer
+ROOMS = WORDS + 3 * BLOCK * LINE  # two tiles each have one, for their statistics and their buffer
 STATISTICS, BUFFER = STRIPS * MOST_FIELDS * LINE, 1 << 20
 ROOM = STATISTICS + BUFFER + STRIPS * LINE
 SCRATCH = ROOMS + 2 * ROOM

@@ -8,6 +8,7 @@ once, on the whole, and folds those definitions in.
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,9 @@ from .float_mode import default_mode
 from .internals import (
     AbstractTemplate,
     CodeLibrary,
+    Compiler,
+    CompilerBase,
+    DefaultPassBuilder,
     Flags,
     compile_extra,
     cpu_target,
@@ -34,6 +38,10 @@ from .machine import Machine
 Resolved = tuple[Any, Callable[..., Any]] | None
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
+# Those of Numba's passes that find nothing to do in our functions. They take a third of its time.
+_UNNEEDED = {"with_lifting", "inline_closure_likes", "inline_inlinables", "inline_overloads"}
+_UNNEEDED |= {"find_literally", "literal_unroll", "LiteralPropagation", "ir_legalization"}
+_UNNEEDED |= {"reconstruct_ssa", "strip_phis", "nopython_supported_feature_validation"}
 _resolvers: dict[Any, Callable[..., Resolved]] = {}
 
 
@@ -137,6 +145,16 @@ class _Unoptimised(CodeLibrary):
     get_function = get_asm_str = finalize
 
 
+class _Plain(CompilerBase):
+    """For our own functions, in which a variable has one type and nothing is allocated."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [each for each in pipeline.passes if each[0].name() not in _UNNEEDED]
+        pipeline.finalize()
+        return [pipeline]
+
+
 @functools.cache
 def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     flags = Flags()
@@ -145,7 +163,9 @@ def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     flags.error_model = "numpy"  # never fastmath, which assumes away NaN and inf
     contexts = cpu_target.typing_context, cpu_target.target_context
     library = _Unoptimised(function.__name__)
-    return compile_extra(*contexts, function, arguments, None, flags, {}, library)
+    ours = (function.__module__ or "").startswith(__name__.rsplit(".", 2)[0])
+    pipeline = _Plain if ours else Compiler
+    return compile_extra(*contexts, function, arguments, None, flags, {}, library, pipeline)
 
 
 def _entry(result: Any, readable: int, machine: Machine) -> Any:
@@ -211,8 +231,21 @@ def _jit_enabled() -> Iterator[None]:
         config.DISABLE_JIT = disabled
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Looking for garbage among the compiler's objects would add a tenth to its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 @shielded
 @global_compiler_lock
+@_uncollected()
 @_jit_enabled()
 def build(
     function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0

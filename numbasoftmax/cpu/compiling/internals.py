@@ -1,7 +1,7 @@
 """The private names of Numba that the CPU kernels need. No other module imports one."""
 
 from numba.core.codegen import CodeLibrary, get_host_cpu_features
-from numba.core.compiler import Flags, compile_extra
+from numba.core.compiler import Compiler, CompilerBase, DefaultPassBuilder, Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
@@ -10,6 +10,9 @@ __all__ = [
     "AbstractTemplate",
     "AttributeTemplate",
     "CodeLibrary",
+    "Compiler",
+    "CompilerBase",
+    "DefaultPassBuilder",
     "Flags",
     "compile_extra",
     "cpu_target",

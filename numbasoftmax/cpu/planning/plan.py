@@ -113,6 +113,10 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         and access[job.sources[0].name] == DENSE
         and not {"mask", "bias"} & set(access)
     )
+    overlaps = reduces and once and len(job.having(OUTPUT)) == 1 and not (split or nested)
+    streams = run >= STREAM_RUN and cold
+    if overlapped := overlaps and (run > block or streams):
+        strips = 1
     spec = Spec(
         operation,
         compute,
@@ -132,15 +136,11 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         long=along and job.row[-1] >= LONG * lanes,
         crossed=crossed,
         blocked=segmented or nested or job.columns > block,
-        overlapped=run > block
-        and len(job.having(OUTPUT)) == 1
-        and reduces
-        and once
-        and not (split or nested),
+        overlapped=overlapped,
         split=split,
         parks=parks,
         staged=hasattr(operation, "logits") and not (plain or segmented),
-        streams=run >= STREAM_RUN and cold,
+        streams=streams,
         scaled=job.scaled,
         accumulate=job.accumulate,
     )
@@ -220,6 +220,8 @@ def _tile(job: Job, layout: Layout, reduces: bool, size: int) -> tuple[int, int,
     """The strips in a tile, and the columns in a block and in a piece, for vectors of `size`."""
     lanes, vectors, side_by_side = len(layout.lanes), _vectors(job, layout), layout.depth == 1
     block, piece = layout.depth * (COLUMN_BLOCK if side_by_side else BLOCK), job.columns
+    if layout.span == 1:  # its vectors are added in pairs
+        block = min(2 * block, TILE // 2)
     if side_by_side and _aliases(job):
         block //= 4 if len(job.sources) > 1 else 2
     if _is_cut(job, layout, block, size) or (vectors > PIECE and not reduces):

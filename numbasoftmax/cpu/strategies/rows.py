@@ -3,12 +3,12 @@
 from ..compiling.compiler import inline
 from ..compiling.frame import Frame
 from ..compiling.memory import fence
-from ..compiling.vectors import plus, smaller
+from ..compiling.vectors import smaller
 from ..formats import prefetch, to_line
-from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE, WRITE
-from .passes import add_terms, find_peaks, process, write_out
+from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, TERMS, WHOLE, WRITE
+from .passes import find_peaks, process, summarise, write_out
 from .statistics import collect, finish, merge, share_out
-from .tiles import Stretch, Tile, cursor_at, cut, place, vectors
+from .tiles import Stretch, Tile, cursor_at, cut, place
 
 
 @inline
@@ -59,16 +59,15 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
 
 
 @inline
-def _row(tile: Tile, strip: int) -> Stretch:
-    slot = tile.buffer + strip * vectors(tile.job, tile.stop) * tile.job.size
-    return Stretch(tile.origin, strip, tile.row + strip, 0, tile.stop, slot, 0, True)
+def _row(tile: Tile) -> Stretch:
+    return Stretch(tile.origin, 0, tile.row, 0, tile.stop, tile.buffer, 0, True)
 
 
 @inline
-def _overlap(tile: Tile, behind: Tile, strip: int, sums: bool, writes: bool) -> None:
+def _overlap(tile: Tile, behind: Tile, sums: bool, writes: bool) -> None:
     """Take turns, a block at a time, so that the stores drain during the arithmetic. The writing
     keeps ahead in the buffer that they may share, and its blocks end where lines of `out` do."""
-    job, this, that = tile.job, _row(tile, strip), _row(behind, strip)
+    job, this, that = tile.job, _row(tile), _row(behind)
     shift = to_line(cursor_at(job, that, 0, job.everywhere).out)
     if job.streams:  # the line that this row shares with the next is written through the cache
         prefetch(cursor_at(job, this, job.width - 1, job.everywhere).out)
@@ -80,13 +79,13 @@ def _overlap(tile: Tile, behind: Tile, strip: int, sums: bool, writes: bool) -> 
             write_out(behind, cut(job, that, written, end, 0))
             written = end
         if sums:
-            add_terms(tile, cut(job, this, start, stop, number))
+            summarise(tile, cut(job, this, start, stop, number), TERMS)
         start, number = stop, number + 1
 
 
 @inline
 def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    """Each tile is written while the next is summed, so there is one turn more than tiles."""
+    """A tile is one row. It is written while the next is summed, so there is one turn more."""
     rooms = scratch + ROOMS
     behind = _locate(job, scratch, first, 0, 0, rooms, rooms, rooms)
     for unit in range(first, last + 1):
@@ -95,10 +94,9 @@ def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: in
         tile = _locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
         if sums:
             find_peaks(tile)
-        for k in range(job.strips):
-            _overlap(tile, behind, k, sums and k < tile.strips, writes and k < behind.strips)
+        _overlap(tile, behind, sums, writes)
         if sums:
-            collect(tile, plus, job.peaks, job.sums)
+            collect(tile, TERMS)
             finish(tile)
         behind = tile
     if job.streams:

@@ -4,17 +4,26 @@ They are handled a group at a time: a vector with a row in each lane. So a divis
 serves many rows at once, even where each row has whole vectors to itself.
 """
 
-from typing import Any
-
 from numba import float64
 
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor_across
 from ..compiling.memory import peek, poke, reduce_each
-from ..compiling.vectors import Vectors, cast, every, full_like, larger, permute, plus, where
+from ..compiling.vectors import (
+    Vector,
+    Vectors,
+    cast,
+    every,
+    full_like,
+    larger,
+    permute,
+    plus,
+    where,
+)
 from ..hooks import describe, exp_tempered
 from ..operations import advance, conclude, rebase, start
-from ..spec import CARRIES
+from ..spec import CARRIES, PEAKS
+from .steps import combine
 from .tiles import Stretch, Tile, at_sequence, known, rows_inside
 
 _CARRY_EVERY = 16
@@ -35,47 +44,51 @@ def _across(tile: Tile, group: int) -> Cursor:
 
 
 @inline
-def _with_partner(values: Vectors, partner: Any, combine: Any) -> Vectors:
-    return where(partner >= 0, combine(values, permute(values, partner)), values)
+def _with_partner(now: int, values: Vectors, partner: Vector) -> Vectors:
+    return where(partner >= 0, combine(now, values, permute(values, partner)), values)
 
 
 @inline
-def fold(job: Frame, values: Vectors, combine: Any) -> Vectors:
+def _fold(job: Frame, now: int, values: Vectors) -> Vectors:
     """Reduce the lanes of each row in three halvings, then give the result back to them all."""
-    values = _with_partner(values, job.lane_4_on, combine)
-    values = _with_partner(values, job.lane_2_on, combine)
-    values = _with_partner(values, job.lane_1_on, combine)
+    values = _with_partner(now, values, job.lane_4_on)
+    values = _with_partner(now, values, job.lane_2_on)
+    values = _with_partner(now, values, job.lane_1_on)
     return permute(values, larger(job.lane_first, 0))
 
 
 @inline
-def add_partial(tile: Tile, stretch: Stretch, result: Vectors, combine: Any, count: int) -> None:
+def add_partial(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> None:
     """Join the result of a stretch to its strip's. Many would drift, so float64 takes them over."""
-    size, number = tile.job.size, stretch.number
+    job, size, number = tile.job, tile.job.size, stretch.number
+    count = job.peaks if now == PEAKS else job.sums
     place = stretch.strip * size * count
     if number % _CARRY_EVERY:
-        result = combine(peek(tile.scratch + place, result, size), result)
+        result = combine(now, peek(tile.scratch + place, result, size), result)
     if number % _CARRY_EVERY == _CARRY_EVERY - 1 or (number >= _CARRY_EVERY and stretch.last):
         carry, total = tile.scratch + CARRIES + 2 * place, cast(result, float64)
         if number >= _CARRY_EVERY:
-            total = combine(peek(carry, total, 2 * size), total)
+            total = combine(now, peek(carry, total, 2 * size), total)
         poke(carry, total, 2 * size, count)
-        result = cast(total, tile.job.zero)
+        result = cast(total, job.zero)
     poke(tile.scratch + place, result, size, count)
 
 
 @inline
-def collect(tile: Tile, combine: Any, field: int, count: int) -> None:
-    """Reduce the partial results of a sweep into `count` fields of the statistics."""
+def collect(tile: Tile, now: int) -> None:
+    """Reduce the partial results of a pass into the peaks or the sums of the statistics."""
     job = tile.job
-    size = job.size * count
+    field, count = (0, job.peaks) if now == PEAKS else (job.peaks, job.sums)
     for group in range(_groups(tile)):
-        if job.along:
-            values = reduce_each(tile.scratch + group * job.lanes * size, job.zeros, combine, count)
+        start = tile.scratch + group * job.size * count * (job.lanes if job.along else 1)
+        if not job.along:
+            values = peek(start, job.zeros, job.size)
+        elif now == PEAKS:
+            values = reduce_each(start, job.zeros, larger, count)
         else:
-            values = peek(tile.scratch + group * size, job.zeros, job.size)
+            values = reduce_each(start, job.zeros, plus, count)
         if job.folded:
-            values = fold(job, values, combine)
+            values = _fold(job, now, values)
         poke(tile.statistics + field * tile.pitch + group * job.size, values, tile.pitch, count)
 
 

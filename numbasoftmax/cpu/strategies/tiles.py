@@ -3,12 +3,12 @@
 It is a few strips, and a strip is a run of vectors down one row, or down a few rows side by side.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor
 from ..compiling.memory import peek
-from ..compiling.vectors import Mask, Vector, larger, smaller
+from ..compiling.vectors import Mask, Vector, smaller
 from ..formats import load_one
 from ..hooks import Known
 from ..spec import SLOTS
@@ -121,38 +121,6 @@ def at_sequence(tile: Tile, origin: Vector, strip: int) -> Vector:
     """Move what is one a sequence to that of a strip."""
     job = tile.job
     return origin + job.sequence_stride * (tile.sequence + strip) if job.per_sequence else origin
-
-
-@inline
-def sweep(tile: Tile, visit: Any, by_block: bool) -> None:
-    """Call `visit` on each stretch. Unless `by_block`, a row with its own vectors may be one.
-
-    Stretches lie in the buffer in the order of their visits, so all its passes take one order.
-    That of the overlapped kernel is row by row.
-    """
-    job = tile.job
-    ordered = (job.staged or job.keeps) and tile.strips > 1 and not job.overlapped
-    blocked = job.blocked and (by_block or ordered or job.crossed or not job.along)
-    block = tile.block if blocked else tile.stop
-    slot, begin, number = tile.buffer, tile.start, 0
-    while begin < tile.stop or (job.per_sequence and number == 0):  # an empty one has results
-        origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
-        if job.nested:
-            origin = unravel(origin, job.row_axes, begin // job.run)
-            skipped = begin - begin % job.run
-            end = smaller(end, skipped + job.run)
-        for strip in range(tile.strips):
-            row, start, stop = tile.row + strip * job.span, begin - skipped, end - skipped
-            if job.segmented:
-                row = tile.row
-                start = larger(start, offset(job, tile.sequence + strip))
-                stop = smaller(stop, offset(job, tile.sequence + strip + 1))
-            here = at_sequence(tile, origin, strip)
-            visit(tile, Stretch(here, strip, row, start, stop, slot, number, end == tile.stop))
-            slot += vectors(job, stop - start) * job.size
-        if not job.blocked:
-            break
-        begin, number = end, number + 1
 
 
 @inline

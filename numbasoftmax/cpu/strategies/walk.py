@@ -1,14 +1,14 @@
 """The inner loops: a pass takes a step on each vector of a stretch."""
 
-from typing import Any
-
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, cursor, restrict
-from ..compiling.vectors import Vectors, first, larger, smaller
+from ..compiling.vectors import Vectors, first, full_like, larger, smaller
+from ..elementary import greatest
 from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
 from ..philox import draw, first_word, forget
 from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
+from .steps import combine, compute, put
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
 
@@ -25,23 +25,17 @@ def _prefetch(at: Cursor, now: int, turn: int) -> None:
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
     if job.side_by_side:
         reads = now == (PEAKS if job.peaked & 1 else TERMS) and turn == 0
-        reads |= now == RESULT and not (job.buffered or job.parks)
-        writes = now == RESULT or (now == TERMS and job.parks)
+        reads |= now >= RESULT and not (job.buffered or job.parks)
+        writes = now >= RESULT or (now == TERMS and job.parks)
     else:
-        reads = (
-            now == TERMS and turn == job.rounds - 1 and (job.peaked != 0 or job.streams or turn > 0)
-        )
-        writes = (
-            now == TERMS
-            and turn == job.rounds - 1
-            and not job.streams
-            and (job.parks or not job.split)
-        )
+        last = now == TERMS and turn == job.rounds - 1
+        reads = last and (job.peaked != 0 or job.streams or turn > 0)
+        writes = last and not job.streams and (job.parks or not job.split)
     if reads:
         prefetch(ahead.first_source)
         prefetch(ahead.second_source)
     if writes and job.overlapped:
-        prefetch(_moved(at, -job.strips, job.block).out)
+        prefetch(_moved(at, -1, job.block).out)
     elif writes:
         prefetch((ahead if job.parks or job.side_by_side else at).out)
 
@@ -52,11 +46,31 @@ def _limited(at: Cursor, row: Row) -> Cursor:
 
 
 @inline
-def walk(
-    tile: Tile, stretch: Stretch, now: int, step: Any, combine: Any, result: Vectors
-) -> tuple[Vectors, int]:
-    """Combine what `step` makes of each vector in the pass `now`: pairs, single vectors, and a
-    ragged end. Also returns the column that it came to, since a long row ends at its limit."""
+def _step(now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
+    _prefetch(at, now, row.known.turn)
+    at = unmasked(at)
+    value, part = compute(now, at, row, slot)
+    put(now, row.known.turn, at, slot, value)
+    return combine(now, result, part)
+
+
+@inline
+def _two_steps(now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
+    job, turn, after = at.job, row.known.turn, _moved(at, 0, at.job.depth)
+    _prefetch(at, now, turn)
+    if job.size >= LINE:
+        _prefetch(after, now, turn)
+    value, part = compute(now, unmasked(at), row, slot)
+    next_value, next_part = compute(now, unmasked(after), row, slot + job.size)
+    put(now, turn, at, slot, value)
+    put(now, turn, after, slot + job.size, next_value)
+    return combine(now, result, combine(now, part, next_part))
+
+
+@inline
+def walk(tile: Tile, stretch: Stretch, now: int) -> tuple[Vectors, int]:
+    """Take the pass `now` down a stretch: pairs of vectors, single ones, and a ragged end. Returns
+    its peaks or sums, and the column that it came to, since a long row ends at its limit."""
     job, start, stop, words = tile.job, stretch.start, stretch.stop, tile.scratch + WORDS
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
@@ -67,31 +81,23 @@ def walk(
         stop = larger(smaller(stop, first(row.limit)), start)
     if job.draws and now == PEAKS:
         forget(words)
-    elif job.draws and (now == RESULT or job.drops_terms):
+    elif job.draws and (now >= RESULT or job.drops_terms):
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)
+    result = full_like(job.zeros, -greatest(job.zero)) if now == PEAKS else job.zeros
 
     for k in range(0, paired, 2):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
-        after, slot = _moved(at, 0, job.depth), stretch.slot + k * job.size
-        _prefetch(at, now, tile.turn)
-        if job.size >= LINE:
-            _prefetch(after, now, tile.turn)
-        one = step(unmasked(at), row, slot)
-        other = step(unmasked(after), row, slot + job.size)
-        result = combine(result, combine(one, other))
+        result = _two_steps(now, at, row, stretch.slot + k * job.size, result)
     for k in range(paired, whole):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
-        _prefetch(at, now, tile.turn)
-        at = unmasked(at if job.long else _limited(at, row))
-        result = combine(result, step(at, row, stretch.slot + k * job.size))
+        at = at if job.long else _limited(at, row)
+        result = _step(now, at, row, stretch.slot + k * job.size, result)
     for k in range(whole, count):
         column = start + k * job.depth
         at = cursor_at(job, stretch, column, rows & within(job, stretch.stop - column))
-        _prefetch(at, now, tile.turn)
-        at = unmasked(_limited(at, row))
-        result = combine(result, step(at, row, stretch.slot + k * job.size))
+        result = _step(now, _limited(at, row), row, stretch.slot + k * job.size, result)
         if job.along:  # there is no more, but LLVM cannot tell
             break
     return result, start + count * job.depth

@@ -1,0 +1,55 @@
+"""What each pass does with one vector. Its `slot` is its place in the buffer.
+
+A step first computes and then stores, so that two can be computed together: the compiler would not
+move the second's loads past the first's store.
+"""
+
+from ..compiling.compiler import inline
+from ..compiling.frame import Cursor
+from ..compiling.memory import peek, poke
+from ..compiling.vectors import Vector, Vectors, larger, plus, where
+from ..formats import load, store, store_streaming
+from ..hooks import Row
+from ..operations import logits, maxima, terms, write
+from ..spec import PEAKS, RESULT, STREAMED, TERMS
+
+
+@inline
+def _result(at: Cursor, row: Row, slot: int) -> Vector:
+    job, last = at.job, larger(at.job.rounds - 1, 0)
+    if job.parks:
+        x = load(at.out, at.live)
+    elif job.buffered:
+        x = peek(slot, job.zero)
+    else:
+        x = logits(last, at, row)
+        if job.keeps:
+            x, _ = terms(last, at, row, x)
+    value = where(at.live, write(last, at, row, x), job.blank)
+    return value + load(at.out, at.inside) if job.accumulate else value
+
+
+@inline
+def compute(now: int, at: Cursor, row: Row, slot: int) -> tuple[Vector, Vectors]:
+    """What to `put`, and what to `combine` with the rest of the row."""
+    job, turn = at.job, row.known.turn
+    if now >= RESULT:
+        return _result(at, row, slot), job.zeros
+    x = peek(slot, job.zero) if job.staged and now == TERMS else logits(turn, at, row)
+    return (x, maxima(turn, at, row, x)) if now == PEAKS else terms(turn, at, row, x)
+
+
+@inline
+def put(now: int, turn: int, at: Cursor, slot: int, value: Vector) -> None:
+    job = at.job
+    if now == STREAMED:
+        store_streaming(at.out, value)
+    elif now == RESULT or (now == TERMS and job.parks):
+        store(at.out, value)
+    elif job.staged if now == PEAKS else job.keeps and not job.split and turn == job.rounds - 1:
+        poke(slot, value)
+
+
+@inline
+def combine(now: int, these: Vectors, those: Vectors) -> Vectors:
+    return larger(these, those) if now == PEAKS else plus(these, those)
