@@ -1,5 +1,7 @@
 """Which kernel the CPU takes for a shape, and that those for large shapes are right."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -21,8 +23,10 @@ from numbasoftmax import cpu
 from numbasoftmax.cpu.compiling.machine import Machine
 from numbasoftmax.cpu.planning import plan as planning
 from numbasoftmax.cpu.planning.plan import plan
+from numbasoftmax.cpu.runtime import launch
 from numbasoftmax.cpu.runtime.launch import statistics_bytes
 from numbasoftmax.ops import call
+from numbasoftmax.shortcuts import Shortcuts
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")
 AVX512 = AVX2._replace(name="skylake-avx512", features=AVX2.features + ",+avx512f,+avx512bw")
@@ -37,7 +41,8 @@ def plan_afresh(patch):
     """Make every call plan again, and leave the cached plans as they are."""
     for name, function in list(vars(call).items()):
         if hasattr(function, "cache_clear"):
-            patch.setattr(call, name, function.__wrapped__)
+            patch.setattr(call, name, functools.lru_cache(0)(function.__wrapped__))
+    patch.setattr(launch, "_planned", Shortcuts(launch._planned.function))
 
 
 def job_of(function, *arguments, **options):

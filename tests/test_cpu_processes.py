@@ -1,7 +1,9 @@
 """The CPU kernels under threads and `fork`, and their cache on disk."""
 
+import mmap
 import os
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from processes import start, succeed
 from test_cpu_plan import plan_afresh
 
 import numbasoftmax as ns
+from numbasoftmax import cpu
 from numbasoftmax.cpu.runtime import launch, threads
 
 
@@ -103,7 +106,7 @@ def test_raising_the_thread_count_after_the_first_call(cache):
         numba.config.reload_config()
         check()
         assert helpers() == 127
-        assert pool._pool.memory.size >= pool._NEXT + 129 * pool.APART
+        assert pool._pool.memory.size >= pool._TICKETS + 129 * pool.APART
     """
     succeed(start(program, cache, NUMBA_NUM_THREADS="2"))
 
@@ -213,3 +216,39 @@ def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
     (tmp_path / "file").touch()  # stops root too, which a read-only folder would not
     as_a_new_process(monkeypatch, tmp_path / "file" / "cache")
     assert os.listdir(tmp_path) == ["file"]
+
+
+def large_array(size=cpu.RECYCLED_FROM):
+    return cpu.recycled(lambda size: np.empty(size, np.uint8), size)(size)
+
+
+def test_a_large_result_is_an_ordinary_array_whose_memory_is_reused_once_it_is_free():
+    first = large_array()
+    assert type(first) is np.ndarray and first.flags.owndata and first.base is None
+    first[:] = 7
+    view, address = first[100:], first.ctypes.data
+    del first
+    second = large_array()
+    second[:] = 0
+    assert (view == 7).all()
+    del view
+    third = large_array()
+    assert third.ctypes.data == address and (third[100:] == 7).all()
+    third.resize(200, refcheck=False)
+    assert (third[100:] == 7).all()
+    assert np._core.multiarray.get_handler_name() == "default_allocator"
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+def test_one_block_at_the_most_is_kept():
+    def mapped():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    large_array()
+    before, size = mapped(), cpu.RECYCLED_UP_TO
+    arrays = [large_array(size + extra) for extra in (0, 0, -1, 0, 1)]
+    assert mapped() - before > 4.5 * size
+    del arrays
+    assert 0.5 * size < mapped() - before < 1.5 * size
+    cpu.release_memory()
+    assert mapped() - before < 0.5 * size

@@ -1,10 +1,18 @@
 """The CPU kernels. docs/cpu.md says how the parts fit."""
 
 import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ..job import Job, Runner
 from ..shield import imported
 from . import edits
+
+# The bytes of a result whose memory is kept when it is freed. `malloc` keeps a smaller one's.
+RECYCLED_FROM, RECYCLED_UP_TO = 1 << 24, 1 << 28
 
 
 def prepare(job: Job) -> Runner:
@@ -14,3 +22,16 @@ def prepare(job: Job) -> Runner:
         return runner(job)
     under = functools.lru_cache(maxsize=16)(lambda _: runner(job))  # the planner reads the edits
     return lambda *arguments: under(edits.current.get())(*arguments)
+
+
+def recycled(make: Callable[[Any], Any], size: int) -> Callable[[Any], Any]:
+    """`make`, which returns a new NumPy array of `size` bytes, with a large one's memory reused."""
+    if not RECYCLED_FROM <= size <= RECYCLED_UP_TO:
+        return make
+    return functools.partial(imported(f"{__name__}.runtime.recycling").allocate, make)
+
+
+def release_memory() -> None:
+    """Give back the block that is kept for the next large result."""
+    if recycling := sys.modules.get(f"{__name__}.runtime.recycling"):
+        recycling.allocate(np.empty, 1)

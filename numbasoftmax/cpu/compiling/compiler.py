@@ -77,6 +77,16 @@ def primitive(resolve: Callable[..., Resolved]) -> Any:
     return resolve
 
 
+def replacing(field: str) -> Any:
+    """Make `f(record, value)`, which is a named tuple with another value in one field."""
+
+    def resolve(record: Any, _: Any) -> Resolved:
+        place = record.fields.index(field)
+        return record, lambda _, builder, old, value: builder.insert_value(old, value, place)
+
+    return primitive(resolve)
+
+
 def inline(function: Callable[..., Any]) -> Any:
     """A Numba function, compiled for each set of argument types and inlined where it is called."""
 
@@ -169,19 +179,21 @@ def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def _entry(result: Any, readable: int, machine: Machine) -> Any:
-    """`void entry(...)`, which C can call, around a function with Numba's calling convention."""
+    """`entry(...)`, which C can call, around a function with Numba's calling convention."""
     context, library = cpu_target.target_context, _Unoptimised("entry")
     module = library.create_ir_module("entry")
     parameters = [context.get_value_type(kind) for kind in result.signature.args]
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "entry")
+    returned = context.get_value_type(result.signature.return_type)
+    entry = ir.Function(module, ir.FunctionType(returned, parameters), "entry")
     entry.attributes.add("nounwind")
     if readable:
         entry.args[0].add_attribute("noalias")
         entry.args[0].attributes.dereferenceable = readable
     builder = ir.IRBuilder(entry.append_basic_block())
     with default_mode(builder, machine.triple):
-        context.call_internal_no_propagate(builder, result.fndesc, result.signature, entry.args)
-    builder.ret_void()
+        invoke = context.call_internal_no_propagate
+        _, value = invoke(builder, result.fndesc, result.signature, entry.args)
+    builder.ret(value)
     library.add_ir_module(module)
     library.add_linking_library(result.library)
     return library

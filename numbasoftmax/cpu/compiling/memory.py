@@ -11,6 +11,7 @@ from numba.extending import models, register_model
 from ...job import BITS, POSITION
 from ..spec import ABSENT, DENSE, UNIFORM, Spec
 from .compiler import I32, I64, POINTER, Resolved, call, primitive
+from .machine import host
 from .vectors import VectorType, broadcast, indices
 
 Place: TypeAlias = Any
@@ -302,16 +303,17 @@ def reduce_each(at: Any, like: Any, combine: Any, members: Any) -> Resolved:
     return like, emit
 
 
-@primitive
-def atomic_add(at: Any, amount: Any) -> Resolved:
-    """Add to an int64 that threads share, and return what it held before."""
+def _atomic(operation: str) -> Any:
+    """Make `f(address, value)`, which changes an int64 that threads share and returns its last."""
 
     def emit(_: Any, builder: Any, start: Any, value: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", builder.inttoptr(start, I64.as_pointer()), value, "seq_cst"
-        )
+        pointer = builder.inttoptr(start, I64.as_pointer())
+        return builder.atomic_rmw(operation, pointer, value, "seq_cst")
 
-    return types.int64, emit
+    return primitive(lambda at, value: (types.int64, emit))
+
+
+atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
 
 
 @primitive
@@ -323,7 +325,30 @@ def atomic_read(at: Any) -> Resolved:
 
 
 @primitive
+def publish(at: Any, value: Any) -> Resolved:
+    """Store an int64. A thread that reads it atomically sees all that was stored before."""
+
+    def emit(_: Any, builder: Any, start: Any, number: Any) -> None:
+        builder.store_atomic(number, builder.inttoptr(start, I64.as_pointer()), "release", 8)
+
+    return types.none, emit
+
+
+@primitive
+def pause() -> Resolved:
+    """While a thread waits, this leaves its core to the other thread that shares it."""
+
+    def emit(_: Any, builder: Any) -> None:
+        if host().triple.startswith("x86_64"):
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif host().triple.startswith(("aarch64", "arm64")):
+            call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+    return types.none, emit
+
+
+@primitive
 def call_address(function: Any, *arguments: Any) -> Resolved:
-    """Call the C function at an address, with int64 arguments."""
-    signature = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
-    return types.none, lambda _, b, at, *values: b.call(b.inttoptr(at, signature), values)
+    """Call the C function at an address, with int64 arguments, and an int64 result if any."""
+    signature = ir.FunctionType(I64, [I64] * len(arguments)).as_pointer()
+    return types.int64, lambda _, b, at, *values: b.call(b.inttoptr(at, signature), values)

@@ -35,6 +35,7 @@ MOST_BLOCKS = 512  # in a piece: float64 drifts by 7e-17 an addition
 # Sizes in bytes.
 PAGE = 1 << 12
 STREAM_FROM = 1 << 24  # an `out` that is more than the caches will keep for the caller
+PARK_FROM = 1 << 16  # a row whose buffer would crowd it and its result out of the second cache
 PARK_UP_TO = 1 << 23  # a tile that is still in cache when its sums are known
 
 # Costs, where the three passes over one vector cost 1.
@@ -106,7 +107,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     row_bytes = job.columns * ITEMSIZE[out.dtype] if out and access["out"] == DENSE else 0
     parks = split and _can_park(job, layout) and strips * layout.span * row_bytes <= PARK_UP_TO
     run = job.row[-1] if along and not crossed else 0  # what is walked without a break
-    cold = job.rows * row_bytes >= STREAM_FROM and not (job.fresh or job.accumulate or parks)
+    cold = job.rows * row_bytes >= STREAM_FROM and not (job.accumulate or parks)
     plain = (
         along
         and getattr(operation, "loads_logits", False)
@@ -252,10 +253,8 @@ def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
     )
     if too_long or job.invariant:
         return too_long
-    return (
-        (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM)
-        # A buffer this large leaves the second cache, so `out` is as good a place, if it is cached.
-        or (kept > BUFFER // 4 and job.rows * kept < STREAM_FROM and _can_park(job, layout))
+    return (job.rows < FEW_ROWS * layout.span and vectors * len(layout.lanes) > SHARED_FROM) or (
+        kept > PARK_FROM and job.rows * kept < STREAM_FROM and _can_park(job, layout)
     )
 
 

@@ -5,7 +5,9 @@ import functools
 import mmap
 import struct
 import sys
+from array import array
 from collections.abc import Sequence
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -13,6 +15,8 @@ import numba
 import numpy as np
 
 from ...job import ITEMSIZE, Job, Runner, Scalars
+from ...shortcuts import Shortcuts
+from .. import edits
 from ..compiling import machine
 from ..compiling.compiler import build
 from ..compiling.frame import FrameType
@@ -27,7 +31,7 @@ OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps
 HUGE_PAGE = 1 << 21
 
 Stages = list[tuple[int, int, int]]
-_SHAPE = np.dtype(SHAPE)
+_SHAPE = struct.Struct(f"{np.dtype(SHAPE).itemsize // 8}q")
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # with the frame's address
 
@@ -45,16 +49,24 @@ def compiled(spec: Spec) -> int:
     return machine.load(repr(spec), spec.machine, lambda: module(spec), spec.operation)
 
 
-def runner(job: Job) -> Runner:
+@Shortcuts
+def _planned(job: Job, _edits: Any) -> tuple[Any, ...]:
+    """All that `runner` takes from a plan, as tuples. The planner reads the edits."""
     chosen = plan(job)
     job, sizes = chosen.job, _sizes(chosen)
-    address, (shape, axes) = compiled(chosen.spec), shape_of(chosen)
-    kernel, count = _Kernel(address), len(job.operands)
-    pack = struct.Struct(f"={count}q{8 * (SLOTS - count)}xdqdQQqdqq{len(shape)}s").pack
-    by_tile, by_piece = _stages(chosen, sizes)
+    by_tile, by_piece = map(tuple, _stages(chosen, sizes))
+    most_threads = min(job.rows * job.columns // PER_THREAD, by_piece[0][1], pool.MOST_THREADS)
+    counts = sizes["tiles"], most_threads, statistics_bytes(chosen)
+    return chosen.spec, numbers_of(chosen), by_tile, by_piece, counts, _untouched(job)
+
+
+def runner(job: Job) -> Runner:
+    planned = _planned(job.operation, job, edits.current.get())
+    spec, numbers, by_tile, by_piece, (tiles, most_threads, shared_bytes), out = planned
+    address, (shape, axes) = compiled(spec), shape_of(*numbers)
+    kernel, pack = _Kernel(address), _packer(len(job.operands))
     whole_tiles, single_pieces = pool.schedule(address, by_tile), pool.schedule(address, by_piece)
-    shared_bytes, most_threads = statistics_bytes(chosen), job.rows * job.columns // PER_THREAD
-    scratch, (stage, units, _), out = pool.scratch, by_tile[0], _untouched(job)
+    scratch, (stage, units, _) = pool.scratch, by_tile[0]
 
     # The frame has the addresses of `axes`, so each function keeps them alive.
     def run_small(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
@@ -70,7 +82,7 @@ def runner(job: Job) -> Runner:
         shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
         frame = pack(*addresses, *scalars, shared, shape)
         threads = min(pool.thread_count(), most_threads)
-        schedule = whole_tiles if sizes["tiles"] >= 4 * threads else single_pieces
+        schedule = whole_tiles if tiles >= 4 * threads else single_pieces
         if threads < 2 or not pool.run(schedule, frame, own, threads):
             for stage, units, _ in by_tile:
                 kernel(frame, own, stage, 0, units)
@@ -111,26 +123,32 @@ def _in_bytes(job: Job, strides: Sequence[int]) -> list[int]:
     return steps + [0] * (SLOTS - len(steps))
 
 
-def _outer_axes(chosen: Plan, sizes: dict[str, int]) -> dict[str, np.ndarray]:
-    """The tables that `tiles.unravel` reads. Tiles are counted in the order of memory."""
+def numbers_of(chosen: Plan) -> tuple[tuple[int, ...], ...]:
+    """The frame's strides and sizes, and the two tables that `tiles.unravel` reads. Tiles are
+    counted in the order of memory."""
+    job, sizes = chosen.job, _sizes(chosen)
 
     def table(part: str) -> list[list[int]]:
-        outer = reversed(list(enumerate(getattr(chosen.job, part)[:-1])))
-        return [[size, *_strides(chosen.job, part, axis)] for axis, size in outer]
+        outer = reversed(list(enumerate(getattr(job, part)[:-1])))
+        return [[size, *_strides(job, part, axis)] for axis, size in outer]
 
     batch = table("batch")
     batch.insert(chosen.passed, [sizes["tiles_across"]] + [0] * SLOTS)
-    return {"batch_axes": np.array(batch, np.int64), "row_axes": np.array(table("row"), np.int64)}
+    last = _strides(job, "batch", -1), _strides(job, "row", -1)
+    strides = *last, _in_bytes(job, chosen.sequence_strides)
+    ordered = [sizes[name] for name, *_ in SHAPE if name in sizes]
+    return tuple(tuple(chain(*each)) for each in (strides, [ordered], batch, table("row")))
 
 
-def shape_of(chosen: Plan) -> tuple[bytes, dict[str, np.ndarray]]:
+def shape_of(strides: Any, sizes: Any, *tables: Any) -> tuple[bytes, list[Any]]:
     """The part of the frame that is the same at every call, and the tables that it points to."""
-    sizes = _sizes(chosen)
-    axes = _outer_axes(chosen, sizes)
-    fields: dict[str, Any] = sizes | {name: table.ctypes.data for name, table in axes.items()}
-    fields |= {f"{part}_stride": _strides(chosen.job, part, -1) for part in ("batch", "row")}
-    fields["sequence_stride"] = _in_bytes(chosen.job, chosen.sequence_strides)
-    return np.array(tuple(fields[name] for name in _SHAPE.names or ()), _SHAPE).tobytes(), axes
+    axes = [array("q", table) for table in tables]
+    return _SHAPE.pack(*strides, *[each.buffer_info()[0] for each in axes], *sizes), axes
+
+
+@functools.cache
+def _packer(operands: int) -> Any:
+    return struct.Struct(f"={operands}q{8 * (SLOTS - operands)}xdqdQQqdqq{_SHAPE.size}s").pack
 
 
 def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:

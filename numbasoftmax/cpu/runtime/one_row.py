@@ -11,7 +11,7 @@ from numba import literal_unroll
 from ...job import ITEMSIZE, Job
 from ..planning.plan import plan
 from ..spec import FRAME, LINE, ROOMS, STATISTICS, WHOLE
-from .launch import Kernel, compiled, shape_of
+from .launch import Kernel, compiled, numbers_of, shape_of
 
 ORIGIN, STRIDE, TEMPERATURE, RUN, WIDTH, PIECE = (
     FRAME.fields[name][1] // 8  # type: ignore[index]
@@ -26,7 +26,7 @@ def runner(job: Job) -> Callable[..., None]:
     """
     chosen = plan(replace(job, invariant=True))
     chosen = replace(chosen, spec=replace(chosen.spec, blocked=True, overlapped=False))
-    kernel, shape = Kernel(compiled(chosen.spec)), shape_of(chosen)[0]
+    kernel, shape = Kernel(compiled(chosen.spec)), shape_of(*numbers_of(chosen))[0]
     template = np.frombuffer(bytes(FRAME.itemsize - len(shape)) + shape, np.int64).copy()
     along = np.array([not operand.per_row for operand in job.operands])
     itemsize = ITEMSIZE[chosen.spec.compute]

@@ -18,34 +18,62 @@ import numpy as np
 
 from ..compiling import machine
 from ..compiling.compiler import build, inline
-from ..compiling.memory import atomic_add, atomic_read, call_address, peek, poke
+from ..compiling.memory import (
+    atomic_add,
+    atomic_read,
+    atomic_swap,
+    call_address,
+    pause,
+    peek,
+    poke,
+    publish,
+)
 from ..compiling.vectors import smaller
 from ..spec import SCRATCH
 from .threads import thread_count as thread_count
 
 MOST_THREADS = 1024  # the shares that the board has room for
 APART = 128  # bytes between counters that different threads write
-# The board. `_POSTED` is odd while a job is open, and `_INSIDE` counts the helpers in it.
-# `_JOB` has the frame, the threads and the stage; `_NEXT` the units taken from each share.
-_POSTED, _INSIDE, _JOB, _NEXT = 0, APART, 2 * APART, 3 * APART
-_PATIENCE = 1 << 19  # looks at the board before a helper sleeps: some 200 microseconds
+# The board. `_JOB` has the frame, the threads and the stage. From `_TICKETS` on, each thread's
+# share has a count of the tickets left, each for a few units. `_OWED` counts those not yet done.
+_JOB, _OWED, _TICKETS = 0, APART, 2 * APART
+_PATIENCE = 1 << 13  # pauses before a helper sleeps: some 200 microseconds
+
+
+@inline
+def _share(task: int, share: int, threads: int) -> tuple[int, int, int]:
+    """Its first unit, its end, and its tickets. The first share is never empty."""
+    units, grain = peek(task + 16, task), peek(task + 24, task)
+    start, stop = -(-units * share // threads), -(-units * (share + 1) // threads)
+    return start, stop, -((start - stop) // grain)
+
+
+@inline
+def _drain(board: int, share: int, scratch: int) -> None:
+    """Do what is left of a share. The job is read with a ticket in hand, so it cannot end."""
+    counter, done = board + _TICKETS + share * APART, 0
+    while atomic_read(counter) > 0:
+        left = atomic_add(counter, -1)
+        if left <= 0:
+            break
+        frame, task = peek(board + _JOB, done), peek(board + _JOB + 16, done)
+        start, stop, tickets = _share(task, share, peek(board + _JOB + 8, done))
+        kernel, stage, grain = peek(task, done), peek(task + 8, done), peek(task + 24, done)
+        first = start + (tickets - left) * grain
+        call_address(kernel, frame, scratch, stage, first, smaller(first + grain, stop))
+        done += 1
+    if done:
+        atomic_add(board + _OWED, -done)
 
 
 @inline
 def _work(board: int, me: int, scratch: int) -> None:
-    """Take turns of one's own share, which keeps it in one's own cache, then of the others'."""
-    job = board + _JOB
-    frame, threads, task = peek(job, me), peek(job + 8, me), peek(job + 16, me)
-    kernel, stage = peek(task, me), peek(task + 8, me)
-    units, grain = peek(task + 16, me), peek(task + 24, me)
-    for k in range(threads if me < threads else 0):
-        share = (me + k) % threads
-        start, stop = units * share // threads, units * (share + 1) // threads
-        while True:
-            first = start + atomic_add(board + _NEXT + share * APART, grain)
-            if first >= stop:
-                break
-            call_address(kernel, frame, scratch, stage, first, smaller(first + grain, stop))
+    """One's own share first, which keeps it in one's own cache, and then the others'."""
+    threads = atomic_read(board + _JOB + 8)
+    for k in range(threads):
+        if k and not atomic_read(board + _OWED):
+            break
+        _drain(board, (me + k) % threads, scratch)
 
 
 @inline
@@ -54,28 +82,30 @@ def _lead(board: int, scratch: int, frame: int, schedule: int, threads: int) -> 
     poke(board + _JOB + 8, threads)
     while peek(schedule, schedule):
         poke(board + _JOB + 16, schedule)
+        owed = 0
         for share in range(threads):
-            poke(board + _NEXT + share * APART, 0)
-        atomic_add(board + _POSTED, 1)
+            _, _, tickets = _share(schedule, share, threads)
+            owed += tickets
+        atomic_swap(board + _OWED, owed)
+        for share in range(threads):
+            _, _, tickets = _share(schedule, share, threads)
+            if tickets:
+                publish(board + _TICKETS + share * APART, tickets)
         _work(board, 0, scratch)
-        atomic_add(board + _POSTED, 1)
-        while atomic_read(board + _INSIDE):
-            pass
+        while atomic_read(board + _OWED):
+            pause()
         schedule += 32
 
 
 @inline
 def _help(board: int, me: int, scratch: int) -> None:
-    done, idle = 0, 0
+    idle = 0
     while idle < _PATIENCE:
-        posted, idle = atomic_read(board + _POSTED), idle + 1
-        if posted & 1 and posted != done:
-            atomic_add(board + _INSIDE, 1)
-            if atomic_read(board + _POSTED) == posted:  # or it closed before we were counted
-                _work(board, me, scratch)
-                idle = 0 if me < peek(board + _JOB + 8, me) else idle
-            atomic_add(board + _INSIDE, -1)
-            done = posted
+        if atomic_read(board + _TICKETS + me * APART) > 0:
+            _work(board, me, scratch)
+            idle = 0
+        pause()
+        idle += 1
 
 
 @inline
@@ -115,7 +145,7 @@ scratch = _Scratch()
 
 class _Pool:
     def __init__(self) -> None:
-        self.memory = np.zeros(_NEXT + (MOST_THREADS + 1) * APART, np.uint8)
+        self.memory = np.zeros(_TICKETS + (MOST_THREADS + 1) * APART, np.uint8)
         self.board = _aligned(self.memory)
         self.busy = threading.Lock()
         self.bells: list[threading.Lock] = []  # a helper sleeps on its bell while that is locked
@@ -158,7 +188,7 @@ def schedule(kernel: int, stages: Sequence[tuple[int, int, int]]) -> bytes:
 
 def run(schedule: bytes, frame: bytes, own: int, threads: int) -> bool:
     """Run the stages in turn, with `own` as scratch. False when another caller has the helpers."""
-    pool, join, threads = _pool, _compiled(), min(threads, MOST_THREADS)
+    pool, join = _pool, _compiled()
     if pool.busy.locked():
         return False
     with pool.busy:

@@ -9,17 +9,18 @@ from pathlib import Path, PurePosixPath
 
 import numba
 
+from ..compiling.internals import parallel
+
 ROOT = Path("/")
 
 
 def thread_count() -> int:
     """`most_threads`, or what `numba.set_num_threads` has lowered it to."""
     most = _most(numba.config.NUMBA_NUM_THREADS)
-    try:  # `get_num_threads` would start Numba's threads, and so reset OpenMP's count for PyTorch
-        numba.threading_layer()
-    except ValueError:
-        return most
-    return min(most, numba.get_num_threads())
+    # It appears when Numba starts its threads. `numba.get_num_threads` would start them, and so
+    # reset OpenMP's count for PyTorch, and it takes two locks.
+    lowered = vars(parallel).get("_get_num_threads")
+    return min(most, lowered()) if lowered else most
 
 
 def most_threads() -> int:

@@ -8,7 +8,7 @@ from ..formats import prefetch, to_line
 from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, TERMS, WHOLE, WRITE
 from .passes import find_peaks, process, summarise, write_out
 from .statistics import collect, finish, merge, share_out
-from .tiles import Stretch, Tile, cursor_at, cut, place
+from .tiles import Stretch, Tile, ahead_of, cursor_at, cut, place
 
 
 @inline
@@ -42,6 +42,7 @@ def _locate(
         turn,
         scratch,
         room + STATISTICS,
+        0,
     )
 
 
@@ -94,7 +95,7 @@ def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: in
         tile = _locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
         if sums:
             find_peaks(tile)
-        _overlap(tile, behind, sums, writes)
+        _overlap(ahead_of(tile, 1 if writes else 0), behind, sums, writes)
         if sums:
             collect(tile, TERMS)
             finish(tile)

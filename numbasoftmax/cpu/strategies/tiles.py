@@ -5,7 +5,7 @@ It is a few strips, and a strip is a run of vectors down one row, or down a few 
 
 from typing import NamedTuple
 
-from ..compiling.compiler import inline
+from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Cursor, Frame, cursor
 from ..compiling.memory import peek
 from ..compiling.vectors import Mask, Vector, smaller
@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     turn: int  # the present round
     scratch: int  # the address of this thread's running sums
     buffer: int  # the address of what is kept between passes
+    behind: int  # the rows back to one that this thread is writing meanwhile, or 0
 
 
 class Stretch(NamedTuple):
@@ -80,40 +81,7 @@ def known(tile: Tile, skip: int) -> Known:
     return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.turn)
 
 
-@inline
-def in_round(tile: Tile, turn: int) -> Tile:
-    (
-        job,
-        origin,
-        row,
-        strips,
-        start,
-        stop,
-        block,
-        sequence,
-        statistics,
-        state,
-        pitch,
-        _,
-        scratch,
-        buffer,
-    ) = tile
-    return Tile(
-        job,
-        origin,
-        row,
-        strips,
-        start,
-        stop,
-        block,
-        sequence,
-        statistics,
-        state,
-        pitch,
-        turn,
-        scratch,
-        buffer,
-    )
+in_round, ahead_of = replacing("turn"), replacing("behind")
 
 
 @inline

@@ -11,6 +11,8 @@ from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
 from .steps import combine, compute, put
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
+_LEAD = 256  # the columns by which a piece asks ahead for its `out`
+
 
 @inline
 def _moved(at: Cursor, rows: int, columns: int) -> Cursor:
@@ -18,10 +20,11 @@ def _moved(at: Cursor, rows: int, columns: int) -> Cursor:
 
 
 @inline
-def _prefetch(at: Cursor, now: int, turn: int) -> None:
+def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
     """Along rows, the arithmetic of the terms hides the wait for the next tile and for `out`.
-    Side by side, a tile is too large for that, so each pass asks for its own lines."""
-    job = at.job
+    Side by side, a tile is too large for that, so each pass asks for its own lines. Asking for
+    a part of `out` that another thread is writing would take it from that thread."""
+    job, turn = at.job, tile.turn
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
     if job.side_by_side:
         reads = now == (PEAKS if job.peaked & 1 else TERMS) and turn == 0
@@ -35,7 +38,9 @@ def _prefetch(at: Cursor, now: int, turn: int) -> None:
         prefetch(ahead.first_source)
         prefetch(ahead.second_source)
     if writes and job.overlapped:
-        prefetch(_moved(at, -1, job.block).out)
+        prefetch(_moved(at, -tile.behind, job.block).out)
+    elif writes and job.along:
+        prefetch(_moved(at, 0, _LEAD if job.split else 0).out)
     elif writes:
         prefetch((ahead if job.parks or job.side_by_side else at).out)
 
@@ -46,20 +51,20 @@ def _limited(at: Cursor, row: Row) -> Cursor:
 
 
 @inline
-def _step(now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
-    _prefetch(at, now, row.known.turn)
+def _step(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
+    _prefetch(tile, at, now)
     at = unmasked(at)
     value, part = compute(now, at, row, slot)
-    put(now, row.known.turn, at, slot, value)
+    put(now, tile.turn, at, slot, value)
     return combine(now, result, part)
 
 
 @inline
-def _two_steps(now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
-    job, turn, after = at.job, row.known.turn, _moved(at, 0, at.job.depth)
-    _prefetch(at, now, turn)
+def _two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
+    job, turn, after = at.job, tile.turn, _moved(at, 0, at.job.depth)
+    _prefetch(tile, at, now)
     if job.size >= LINE:
-        _prefetch(after, now, turn)
+        _prefetch(tile, after, now)
     value, part = compute(now, unmasked(at), row, slot)
     next_value, next_part = compute(now, unmasked(after), row, slot + job.size)
     put(now, turn, at, slot, value)
@@ -89,15 +94,15 @@ def walk(tile: Tile, stretch: Stretch, now: int) -> tuple[Vectors, int]:
 
     for k in range(0, paired, 2):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
-        result = _two_steps(now, at, row, stretch.slot + k * job.size, result)
+        result = _two_steps(tile, now, at, row, stretch.slot + k * job.size, result)
     for k in range(paired, whole):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
         at = at if job.long else _limited(at, row)
-        result = _step(now, at, row, stretch.slot + k * job.size, result)
+        result = _step(tile, now, at, row, stretch.slot + k * job.size, result)
     for k in range(whole, count):
         column = start + k * job.depth
         at = cursor_at(job, stretch, column, rows & within(job, stretch.stop - column))
-        result = _step(now, _limited(at, row), row, stretch.slot + k * job.size, result)
+        result = _step(tile, now, _limited(at, row), row, stretch.slot + k * job.size, result)
         if job.along:  # there is no more, but LLVM cannot tell
             break
     return result, start + count * job.depth
