@@ -4,6 +4,7 @@ No library is imported for this: an array of a kind can only exist once its libr
 """
 
 import ctypes
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -114,8 +115,7 @@ class Torch(Kind):
 
     def layout(self, signature: Signature) -> Layout:
         _, dtype, shape, strides, device = signature
-        name = HOST if device.type == "cpu" else str(device)
-        return Layout(self, dtype_name(dtype), tuple(shape), strides, name)
+        return Layout(self, _torch_name(dtype), tuple(shape), strides, _torch_name(device))
 
     def stream(self, array: Array) -> int:
         return torch_private.raw_stream(array.get_device())
@@ -136,6 +136,12 @@ class Torch(Kind):
 
     def written(self, array: Array) -> None:
         self.torch.autograd.graph.increment_version(array)
+
+
+@functools.cache
+def _torch_name(dtype_or_device: Any) -> str:
+    name = str(dtype_or_device).removeprefix("torch.")
+    return HOST if name.startswith(HOST) else name
 
 
 class DeviceKind(Kind):

@@ -252,3 +252,9 @@ def test_one_block_at_the_most_is_kept():
     assert 0.5 * size < mapped() - before < 1.5 * size
     cpu.release_memory()
     assert mapped() - before < 0.5 * size
+
+
+def test_a_large_softmax_reuses_the_last_ones_memory():
+    y = ns.softmax(np.zeros((cpu.RECYCLED_FROM // 4096, 1024), np.float32))
+    assert np._core.multiarray.get_handler_name(y) == "numbasoftmax"
+    assert (y == 2**-10).all()

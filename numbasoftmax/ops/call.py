@@ -18,15 +18,16 @@ from .. import cpu
 from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
 from ..gpu.runtime import launch, memory
 from ..graph.nodes import Graph
-from ..job import BITS, FLOATS, INPUT, ITEMSIZE, OUTPUT, POSITION, Runner, Scalars
+from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, POSITION, Runner, Scalars
 from ..layout import Shape, extent
 from ..registry import PLAN_CACHES
 from ..shortcuts import Shortcuts
-from .arguments import Input, beside, floats, layout_of, take, type_of
+from .arguments import Input, beside, layout_of, take
 from .describe import Request, describe, public
 from .overlap import Extent, check_overlap
 
 DEFAULTS = Scalars()
+MOST_CALLS = 4096  # that stay prepared
 
 
 class Call(NamedTuple):
@@ -106,45 +107,23 @@ def run(
     return results
 
 
-def run_plain(request: Request, x: Any, out: Any = None, scalars: Scalars = DEFAULTS) -> Array:
-    """`run` for one array, one result and no numbers. On a small array it costs half as much."""
-    if kind := KINDS.get(type(x)):
-        x, signature = kind.take("x", x)
-        address = kind.address
-        if out is None:
-            if call := _prepare_plain(request, signature):
-                out = call.allocators[0](x)
-                call.runner((address(x), address(out)), scalars, x)
-                return out
-        elif type(out) is type(x) and kind.has_current_stream and kind.writable(out):
-            target, its_signature = kind.take("out", out)
-            if target is out and (call := _prepare_plain(request, signature, its_signature)):
-                addresses = address(x), address(out)
-                check_overlap(call.extents, addresses)
-                call.runner(addresses, scalars, x)
-                kind.written(out)
-                return out
-    name = request.operation.inputs[0]  # type: ignore[union-attr]
-    return run(request, {name: floats(public(name, request), x)}, scalars, out)[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _prepare_plain(request: Request, x: Signature, *outs: Signature) -> Any:
-    if type_of(x) not in FLOATS or 0 in x[2]:
-        return None
-    return prepare.__wrapped__(request, outs, (request.operation.inputs[0], x))  # type: ignore[union-attr]
-
-
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=MOST_CALLS)
 def prepare(
     request: Request, outs: tuple[Signature | None, ...], *inputs: tuple[str, Signature]
 ) -> Call:
     job, x, made, rest = _describe(request.operation, request, outs, inputs)
     runner = job and (cpu.prepare(job) if x.device == HOST else launch.Launcher(job, x).run)
-    return Call._make((runner, [new and x.kind.allocator(new, x) for new in made], *rest))
+    return Call._make((runner, [new and _allocator(new, x) for new in made], *rest))
 
 
-PLAN_CACHES.extend([prepare.cache_clear, _prepare_plain.cache_clear])
+PLAN_CACHES.append(prepare.cache_clear)
+
+
+def _allocator(new: Layout, like: Layout) -> Callable[[Array], Array]:
+    make = like.kind.allocator(new, like)
+    if like.kind is not NUMPY:
+        return make
+    return cpu.recycled(make, math.prod(new.shape) * ITEMSIZE[new.dtype])
 
 
 @Shortcuts

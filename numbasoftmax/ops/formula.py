@@ -13,8 +13,9 @@ from ..job import Scalars
 from . import backward, checking
 from .apply import apply
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
-from .call import run, run_plain
+from .call import run
 from .describe import Request
+from .plain import plain
 
 Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
 MOST_CHECKED = 64
@@ -28,7 +29,7 @@ class _Checked(NamedTuple):
     scalars: Scalars
     numbers: Sequence[float]
     graph: Graph
-    is_plain: bool  # it has one row, one result and no numbers
+    run_plain: Callable[..., Array] | None  # where it has one row, one result and no numbers
 
 
 class Formula:
@@ -71,9 +72,9 @@ class Formula:
                 key = None
         if (checked := self._checked.get(key)) is None:
             return self._call(key, *rows, **options)
-        request, scalars, numbers, graph, is_plain = checked
-        if is_plain:
-            return run_plain(request, rows[0], None, scalars)
+        request, scalars, numbers, graph, run_plain = checked
+        if run_plain:
+            return run_plain(rows[0], None)
         inputs = {}
         for name, row in zip(graph.inputs, rows):  # noqa: B905
             inputs[name] = floats(graph.public[name], row)
@@ -131,7 +132,8 @@ class Formula:
             self._checked.clear()
         if len(inputs) == len(graph.inputs):
             is_plain = len(inputs) == 1 and not (numbers or graph.tupled)
-            self._checked[key] = _Checked(request, scalars, numbers, graph, is_plain)
+            run_plain = plain(request, scalars) if is_plain else None
+            self._checked[key] = _Checked(request, scalars, numbers, graph, run_plain)
         return run(request, inputs, scalars, None, numbers)
 
     def backward(

@@ -1,6 +1,7 @@
 """Softmax, log-softmax, their gradients, and logsumexp."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ..arrays import Array
@@ -9,11 +10,22 @@ from ..formulas import softmax as formulas
 from ..graph import softmaxes as traced
 from ..graph.builtin import Builtin
 from ..graph.tracing import Value, refuse
+from ..job import Scalars
 from .apply import apply
-from .arguments import Axis, Input, beside, filters, floats, is_plain_number, layout_of, result_type
-from .call import run_plain
+from .arguments import (
+    Axis,
+    Input,
+    beside,
+    filters,
+    floats,
+    is_plain_number,
+    layout_of,
+    result_type,
+    valid_temperature,
+)
 from .describe import Request, common_type
 from .formula import Formula
+from .plain import plain
 
 # The filters' defaults. A plain call knows them by identity, which is the quickest test.
 _K, _P, _M, _OFF = 0, 1.0, 0.0, dict[str, Any]()
@@ -43,22 +55,12 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    chosen = _OFF if top_k is _K and top_p is _P and min_p is _M else filters(top_k, top_p, min_p)
-    plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    if (
-        plain
-        and not chosen
-        and type(axis) is int
-        and type(temperature) is float
-        and temperature == 1
-    ):
-        return run_plain(_plain(formulas.softmax, axis), x, out)
+    bare = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
+    unfiltered = top_k is _K and top_p is _P and min_p is _M
+    if bare and unfiltered and type(axis) is int and type(temperature) is float:
+        return _plain("softmax", axis, temperature)(x, out)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
-    if type(x) is Value:
-        return traced.softmax(x, axis, temperature=temperature, out=out, **options, **chosen)
-    return rows(
-        formulas.softmax, {"x": floats("x", x)}, axis, temperature, chosen, out=out, **options
-    )
+    return _with_options("softmax", x, axis, temperature, (top_k, top_p, min_p), out, options)
 
 
 def log_softmax(
@@ -83,22 +85,28 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    chosen = _OFF if top_k is _K and top_p is _P and min_p is _M else filters(top_k, top_p, min_p)
-    plain = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    if (
-        plain
-        and not chosen
-        and type(axis) is int
-        and type(temperature) is float
-        and temperature == 1
-    ):
-        return run_plain(_plain(formulas.log_softmax, axis), x, out)
+    bare = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
+    unfiltered = top_k is _K and top_p is _P and min_p is _M
+    if bare and unfiltered and type(axis) is int and type(temperature) is float:
+        return _plain("log_softmax", axis, temperature)(x, out)
     options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
+    return _with_options("log_softmax", x, axis, temperature, (top_k, top_p, min_p), out, options)
+
+
+@functools.lru_cache(maxsize=64)
+def _plain(name: str, axis: int, temperature: float) -> Callable[..., Array]:
+    request = Request(getattr(formulas, name).graph(), axis, scaled=temperature != 1)
+    return plain(request, Scalars(valid_temperature(temperature)))
+
+
+def _with_options(
+    name: str, x: Any, axis: Any, temperature: Any, limits: Any, out: Any, options: dict[str, Any]
+) -> Array:
+    chosen = filters(*limits)
     if type(x) is Value:
-        return traced.log_softmax(x, axis, temperature=temperature, out=out, **options, **chosen)
-    return rows(
-        formulas.log_softmax, {"x": floats("x", x)}, axis, temperature, chosen, out=out, **options
-    )
+        return getattr(traced, name)(x, axis, temperature=temperature, out=out, **options, **chosen)
+    inputs = {"x": floats("x", x)}
+    return rows(getattr(formulas, name), inputs, axis, temperature, chosen, out=out, **options)
 
 
 def softmax_backward(
@@ -170,17 +178,17 @@ def logsumexp(
     >>> logsumexp([0.0, 0.0], b=[1, -2], return_sign=True)[1]
     array(-1.)
     """
-    traces, plain = type(x) is Value or type(b) is Value, b is None and not return_sign
+    traces, bare = type(x) is Value or type(b) is Value, b is None and not return_sign
     if traces and dtype is not None:
         refuse("dtype= has no meaning inside a formula", "it in the formula's own call")
-    if traces and plain:
+    if traces and bare:
         return traced.logsumexp(x, axis, mask)
     formula = SIGNED if return_sign else WEIGHTED
     if traces:
         return formula(x, b, axis=axis, mask=mask)
     taken = floats("x", x)
     own = layout_of(taken[1]).dtype if dtype is None else result_type(dtype)
-    if plain:
+    if bare:
         graph = formulas.logsumexp.graph()
         return apply(graph, {"x": taken}, {}, axis, mask=mask, keepdims=keepdims, row_dtype=own)[0]
     if b is not None and not is_plain_number(b):
@@ -202,8 +210,3 @@ def rows(
         formula.graph(*chosen) if options.get("bias") is None else formula.graph("bias", *chosen)
     )
     return apply(graph, inputs, {"temperature": temperature, **chosen}, axis, **options)[0]
-
-
-@functools.lru_cache(maxsize=64)
-def _plain(formula: Builtin, axis: int) -> Request:
-    return Request(formula.graph(), axis)

@@ -61,3 +61,32 @@ def test_cpu_kernels_are_kept_on_disk_by_what_they_compute(tmp_path):
 
 def test_a_formula_pickles_by_name():
     assert pickle.loads(pickle.dumps(entropy)) is entropy
+
+
+@on(GPU_CODE)
+def test_a_call_like_an_earlier_one_takes_nothing_from_it_that_differs(device):
+    shift = 1
+
+    @ns.rowwise
+    def formula(x, y=2.0, *, k=1.0):
+        return x * y + shift, np.max(x) / k
+
+    x = np.abs(X)
+    calls = [((x, x[0]), {}), ((x[:, :3], 3.0), {}), ((x,), {}), ((x, x), {"axis": 0})]
+    calls += [((x, x), {"k": k}) for k in (2, 0.5, 0.0, -0.0, x[:, 0])]
+    for shift in 1, 1, 5:  # noqa: B007
+        for rows, options in calls:
+            got = formula(*(r if np.isscalar(r) else device.put(r) for r in rows), **options)
+            for own, right in zip(got, formula.reference(*rows, **options), strict=True):
+                np.testing.assert_allclose(device.get(own), right, 1e-6)
+    with pytest.raises(TypeError, match="axis"):
+        formula(device.put(x), device.put(x), axis=False)
+
+
+@on(GPU_CODE)
+def test_an_index_is_checked_at_every_call(device):
+    pick = ns.rowwise(lambda x, *, place: x[place])
+    for _ in range(2):
+        assert_close(device.get(pick(device.put(X), place=4)), X[:, 4])
+    with pytest.raises(ValueError, match="place holds 4"):
+        pick(device.put(X[:, :4].copy()), place=4)
