@@ -118,6 +118,12 @@ def within(name: str, values: np.ndarray, top: int, what: str) -> None:
         raise ValueError(f"{name} holds {bad}, but must lie in [0, {top}]: {what}")
 
 
+def within_classes(name: str, values: np.ndarray | None, classes: int, ignored: int) -> None:
+    """Labels that are on the host."""
+    if values is not None:
+        within(name, values[values != ignored], classes - 1, f"a class, or else {ignored}")
+
+
 def real(name: str, value: Any) -> float:
     """A Python or NumPy number, or a 0-d array on the host."""
     if not is_number(value):

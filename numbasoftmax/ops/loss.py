@@ -115,12 +115,8 @@ def prepare(
 ) -> Loss:
     """Check a call, and queue the small kernels that weigh its labels."""
     ignore_index = arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
-    smoothing = arguments.fraction("label_smoothing", smoothing)
-    reduction = arguments.choice("reduction", reduction, REDUCTIONS)
-    if not 0 <= (z_loss := arguments.real("z_loss", z_loss)) < math.inf:
-        raise ValueError(f"z_loss is {z_loss}, but must be finite and not negative")
-    values = {"label_smoothing": smoothing or None, "softcap": valid_softcap(softcap)}
-    values |= {"z_loss": z_loss or None}
+    values = valid_options(smoothing, softcap, z_loss, reduction)
+    smoothing = values["label_smoothing"] or 0.0
     x = floats("logits", logits)
     inputs, shape, dtype = {"x": x}, layout_of(x[1]).shape, partial.compute_type(x)
     axis = arguments.whole("axis", axis, -(2**31), 2**31)
@@ -140,7 +136,7 @@ def prepare(
             own, per_weight, mean = partial.class_weights(labels, table[0], ignore_index, dtype)
             values["label_weight"] = own
             if reduction == "mean":
-                share, values["z_share"] = per_weight, mean if z_loss else None
+                share, values["z_share"] = per_weight, mean if values["z_loss"] else None
         elif reduction == "mean":
             share = partial.label_weight(labels, ignore_index, dtype)
     if table and (soft or smoothing):
@@ -149,11 +145,19 @@ def prepare(
     return Loss(inputs, values, axis, reduction, share, scalars)
 
 
+def valid_options(smoothing: Any, softcap: Any, z_loss: Any, reduction: Any) -> dict[str, Any]:
+    """The numbers, by their names in the formula. One that is off is None."""
+    smoothing = arguments.fraction("label_smoothing", smoothing)
+    arguments.choice("reduction", reduction, REDUCTIONS)
+    if not 0 <= (z_loss := arguments.real("z_loss", z_loss)) < math.inf:
+        raise ValueError(f"z_loss is {z_loss}, but must be finite and not negative")
+    cap = valid_softcap(softcap)
+    return {"label_smoothing": smoothing or None, "softcap": cap, "z_loss": z_loss or None}
+
+
 def _hard_labels(labels: Any, x: Input, classes: int, ignore_index: int) -> Array:
     taken, known = arguments.integers("labels", labels)
-    if known is not None:
-        counted = known[known != ignore_index]
-        arguments.within("labels", counted, classes - 1, f"a class, or else {ignore_index}")
+    arguments.within_classes("labels", known, classes, ignore_index)
     return arguments.beside(x, taken)[0]
 
 

@@ -9,11 +9,11 @@ from ..arrays import HOST, Array
 from ..formulas import loss
 from ..gpu.runtime import memory
 from .apply import apply
-from .arguments import Input, floats, integers, layout_of
+from .arguments import Input, floats, integers, layout_of, type_of
 
 
 def compute_type(x: Input) -> str:
-    return "float64" if layout_of(x[1]).dtype == "float64" else "float32"
+    return "float64" if type_of(x[1]) == "float64" else "float32"
 
 
 def present(values: dict[str, Any]) -> list[str]:

@@ -14,7 +14,8 @@ from ._logits import entmax15, entropy, js_divergence, kl_divergence, log_probs,
 from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
 from ._sampling import sample
-from ._sharded import sharded_cross_entropy, sharded_log_softmax
+from ._sharded import sharded_log_softmax
+from ._sharded_loss import sharded_cross_entropy
 from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
 
 __all__ = [

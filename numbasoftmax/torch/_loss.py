@@ -13,8 +13,7 @@ from ..layout import resolve_axes
 from ..ops import arguments, partial
 from ..ops.apply import apply
 from ..ops.arguments import Input
-from ..ops.logits import valid_softcap
-from ..ops.loss import REDUCTIONS, Loss, prepare
+from ..ops.loss import Loss, prepare, valid_options
 from ._autograd import differentiable
 from ._inplace import allow_overwriting, may_overwrite
 from ._operator import (
@@ -149,11 +148,7 @@ def _fake(call: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 
 def _check(call: Arguments) -> None:
     """What `prepare` would, which cannot read the tensors of `torch.func`."""
-    arguments.choice("reduction", call.reduction, REDUCTIONS)
-    arguments.fraction("label_smoothing", call.smoothing)
-    valid_softcap(call.softcap)
-    if not 0 <= call.z_loss < math.inf:
-        raise ValueError(f"z_loss is {call.z_loss}, but must be finite and not negative")
+    valid_options(*call[5:])
     labels = call.logits.shape if call.labels.is_floating_point() else call.rows
     classes = [call.logits.shape[call.dim]]
     for name, x, shape in ("labels", call.labels, labels), ("weight", call.weight, classes):

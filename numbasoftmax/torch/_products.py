@@ -105,8 +105,8 @@ class _Work:
         place: list[int] = [0, self.width] if head.place is None else head.place.tolist()
         self.start, classes = place
         labels, ignored = head.labels.reshape(-1), head.ignore_index
-        if head.gives != "loss" and (ids := arguments.integers("ids", labels)[1]) is not None:
-            arguments.within("ids", ids[ids != ignored], classes - 1, f"a class, or else {ignored}")
+        if head.gives != "loss":
+            arguments.within_classes("ids", arguments.integers("ids", labels)[1], classes, ignored)
         like = self.hidden.new_empty(()).expand(head.tokens, classes)
         options = head.smoothing, head.softcap, head.z_loss, head.reduction
         self.loss: Loss = prepare(like, labels, -1, head.weight, ignored, *options)
