@@ -162,7 +162,8 @@ def _bits(code: str) -> Callable[[Any], int]:
     return lambda number: int.from_bytes(packing.array(code, (number,)), sys.byteorder, signed=True)
 
 
-_ENCODERS = {BITS["float32"]: _bits("f"), BITS["float64"]: _bits("d"), POSITION: int}
+_ENCODERS = {BITS["float32"]: _bits("f"), BITS["float64"]: _bits("d")}
+_ENCODERS[POSITION] = lambda number: number
 
 
 def _target(out: Any) -> Input:

@@ -23,6 +23,7 @@ from .arguments import (
     result_type,
     valid_temperature,
 )
+from .call import run
 from .describe import Request, common_type
 from .formula import Formula
 from .plain import plain
@@ -94,9 +95,15 @@ def log_softmax(
 
 
 @functools.lru_cache(maxsize=64)
-def _plain(name: str, axis: int, temperature: float) -> Callable[..., Array]:
+def _bare(name: str, axis: int, temperature: float) -> tuple[Request, Scalars]:
+    """A call with no other option. Checking it again would take as long as all the rest."""
     request = Request(getattr(formulas, name).graph(), axis, scaled=temperature != 1)
-    return plain(request, Scalars(valid_temperature(temperature)))
+    return request, Scalars(valid_temperature(temperature))
+
+
+@functools.lru_cache(maxsize=64)
+def _plain(name: str, axis: int, temperature: float) -> Callable[..., Array]:
+    return plain(*_bare(name, axis, temperature))
 
 
 def _with_options(
@@ -128,9 +135,9 @@ def softmax_backward(
     >>> softmax_backward([1.0, 0.0], [0.5, 0.5])
     array([ 0.25, -0.25])
     """
-    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
-    options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
-    return rows(formulas.softmax_backward, inputs, axis, temperature, {}, out=out, **options)
+    return _backward(
+        "softmax_backward", dy, y, axis, temperature, mask, lengths, causal, out, accumulate
+    )
 
 
 def log_softmax_backward(
@@ -150,9 +157,20 @@ def log_softmax_backward(
     >>> log_softmax_backward([1.0, 0.0], log_softmax([3.0, 3.0]))
     array([ 0.5, -0.5])
     """
+    return _backward(
+        "log_softmax_backward", dy, y, axis, temperature, mask, lengths, causal, out, accumulate
+    )
+
+
+def _backward(name: str, dy: Any, y: Any, axis: Any, temperature: Any, *rest: Any) -> Array:
+    mask, lengths, causal, out, accumulate = rest
     inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
+    bare = mask is lengths is None and causal is accumulate is False
+    if bare and type(axis) is int and type(temperature) is float:
+        request, scalars = _bare(name, axis, temperature)
+        return run(request, inputs, scalars, out)[0]
     options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
-    return rows(formulas.log_softmax_backward, inputs, axis, temperature, {}, out=out, **options)
+    return rows(getattr(formulas, name), inputs, axis, temperature, out=out, **options)
 
 
 SIGNED, WEIGHTED = Formula(logits.signed_logsumexp), Formula(logits.weighted_logsumexp)
@@ -186,6 +204,8 @@ def logsumexp(
     formula = SIGNED if return_sign else WEIGHTED
     if traces:
         return formula(x, b, axis=axis, mask=mask)
+    if bare and mask is dtype is None and keepdims is False and type(axis) is int:
+        return _plain("logsumexp", axis, 1.0)(x, None)
     taken = floats("x", x)
     own = layout_of(taken[1]).dtype if dtype is None else result_type(dtype)
     if bare:
