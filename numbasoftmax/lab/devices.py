@@ -23,6 +23,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from numbasoftmax.cpu import release_memory
 from numbasoftmax.cpu.runtime.threads import most_threads, quotas
 from numbasoftmax.lab.buffers import Call as Call
 from numbasoftmax.lab.buffers import Device as Device
@@ -96,6 +97,7 @@ class Cpu:
         )
 
     def peak_bytes(self, call: Call) -> int | None:
+        release_memory()
         try:
             ctypes.CDLL(None).malloc_trim(0)  # glibc: memory freed earlier would be reused unseen
             Path("/proc/self/clear_refs").write_text("5")  # Linux: forget the high-water mark

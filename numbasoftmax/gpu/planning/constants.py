@@ -9,6 +9,7 @@ from .. import settings
 from ..values import Format
 from .access import Placed
 from .plan import HELD, STAGE_VECTORS, Card, Plan, ceil_div, power_of_two
+from .staging import line_bytes
 
 
 def slot_bytes(placed: Placed, shape: Plan, operation: Any = None) -> int:
@@ -33,23 +34,6 @@ def _vector_bytes(placed: Placed, shape: Plan) -> int:
 
 def lot_bytes(placed: Placed, shape: Plan) -> int:
     return len(placed.fetched) * shape.vectors * shape.block_size * _vector_bytes(placed, shape)
-
-
-def line_bytes(placed: Placed, shape: Plan) -> int:
-    """Of one column of the rows that a block stages side by side."""
-    return shape.turns * shape.groups * shape.across * placed.itemsize
-
-
-def stage_pitch(placed: Placed, shape: Plan) -> int:
-    """Bytes between staged lines. Each lies on the 16-byte grid as it does in memory, and the
-    lines that a warp reads at once start in different banks."""
-    gap = ceil_div(shape.across * placed.itemsize, 16) * 16 * (shape.threads > 1)
-    return line_bytes(placed, shape) + gap + placed.streamed[0].row[-1] * placed.itemsize % 16
-
-
-def stage_bytes(placed: Placed, shape: Plan) -> int:
-    """For the lines of one operand."""
-    return ceil_div(placed.job.columns * stage_pitch(placed, shape), 16) * 16 + 16
 
 
 def totals_format(placed: Placed, shape: Plan) -> Format:

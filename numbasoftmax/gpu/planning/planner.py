@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from ...job import ITEMSIZE, TALLY
 from .access import Placed
-from .constants import exchange_bytes, slot_bytes, stage_bytes
-from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, mostly_ends, width_of
-from .plan import NO_OVERRIDES, STAGE_VECTORS, Card, Overrides, Plan, ceil_div, power_of_two
+from .constants import exchange_bytes, slot_bytes
+from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, width_of
+from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div, power_of_two
 from .sequences import for_sequences
+from .staging import repays_staging, staged
 from .tallies import for_tallies
-from .teams import in_registers, rounded
+from .teams import in_registers
 
 PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on an SM
 ONE_LOT = 64 * 1024  # bytes of a row that each of three blocks on an SM can park whole
@@ -21,8 +22,6 @@ SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the lea
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
 CEILING_ROOM = 32 * 1024  # of those, for the largest element of each chunk
 STREAMED_FROM = 16384  # registers of data in a row that is not written
-STAGE = 48 * 1024  # bytes of rows side by side that a block stages, so that four share an SM
-SHORTEST_LINE = 256  # bytes of each of their columns
 SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
@@ -45,7 +44,7 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
 
 def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     row = demand_of(placed, card, overrides)
-    attempts = {"staged": _staged, "parked": _parked, "split": _split, "streamed": _streamed}
+    attempts = {"staged": staged, "parked": _parked, "split": _split, "streamed": _streamed}
     for strategy in (
         [overrides.strategy] if overrides.strategy else _preferred(placed, row, card, overrides)
     ):
@@ -63,7 +62,7 @@ def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) ->
         return ("held", *unheld)
     if row.any_width:
         return ("held", *unheld)
-    if _repays_staging(placed, row, card):
+    if repays_staging(placed, row, card):
         return ("staged", "held", *unheld)
     if _leaves_card_idle(row, card):
         return ("split", "held", "streamed")
@@ -86,18 +85,6 @@ def _saves_cluster_barriers(placed: Placed, row: Demand) -> bool:
     """Whether one block can park a row whose several rounds would each cross a cluster."""
     rounds = row.writes and not placed.has_one_round and not hasattr(placed.operation, "advance")
     return rounds and row.held > BLOCK and row.read <= ONE_LOT
-
-
-def _repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
-    """Whether narrow loads would keep too few bytes in flight, or narrow stores would fill too
-    many sectors by halves, for long enough to matter."""
-    if placed.lies_across():
-        job, pitch = placed.job, placed.streamed[0].row[-1] * row.itemsize
-        many = job.batch[-1] >= 1024 and job.columns >= 16 and job.rows > 1024 * card.sms
-        return row.writes and pitch % 32 != 0 and many
-    narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
-    many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.sms
-    return mostly_ends(placed) and narrow and many
 
 
 def _leaves_card_idle(row: Demand, card: Card) -> bool:
@@ -176,41 +163,6 @@ def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pla
         steps = max(steps, min(share, chunks, 16))
     steps, slack = overrides.steps or steps, overrides.slack or slack
     return row.plan("split", reason, threads, vectors, part_chunks=steps, slack=slack)
-
-
-def _staged(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
-    if placed.lies_across():
-        return _staged_across(placed, row, card, overrides)
-    columns, block = placed.job.columns, overrides.block_size or 128
-    capacity = block * STAGE_VECTORS * placed.widest() // columns  # in rows
-    threads = overrides.threads or power_of_two(ceil_div(block, max(capacity, 1)))
-    groups = block // threads
-    # Eight rows or more, so that each block's stretch starts at a whole vector.
-    if not placed.stageable() or threads > 32 or not 8 <= groups <= capacity:
-        return None
-    reason = "rows this short hold few whole vectors, so many go through shared memory at once"
-    vectors = rounded(ceil_div(columns, threads))
-    to_fill_card = ceil_div(placed.job.rows, 16 * groups * card.sms or 1)
-    steps = min(overrides.steps or to_fill_card, capacity // groups)
-    return Plan("staged", reason, threads, vectors, groups=groups, turns=steps)
-
-
-def _staged_across(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
-    columns, block, size = placed.job.columns, overrides.block_size or 256, row.itemsize
-    per_thread = TILE // (placed.tiles * (4 if size == 8 else 1)) or 1
-    threads = overrides.threads or power_of_two(ceil_div(columns, per_thread))
-    if not placed.stageable() or threads > 32:
-        return None
-    read = columns * len(placed.fetched) * size  # of one row
-    rows = overrides.steps or power_of_two(STAGE // read + 1) // 2
-    rows = min(max(power_of_two(rows), block // threads, SHORTEST_LINE // size), block)
-    reason = "the columns lie off the grid of sectors, so they go through shared memory in vectors"
-    vectors, turns = rounded(ceil_div(columns, threads)), rows * threads // block
-    chosen = Plan(
-        "staged", reason, threads, vectors, across=32 // threads, groups=block // 32, turns=turns
-    )
-    fits = len(placed.fetched) * stage_bytes(placed, chosen) <= min(card.shared, PARKING)
-    return chosen if fits and rows * size >= SHORTEST_LINE else None
 
 
 def _pointwise(placed: Placed, overrides: Overrides) -> Plan:

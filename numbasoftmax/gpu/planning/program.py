@@ -14,12 +14,11 @@ from .constants import (
     lot_bytes,
     settings_of,
     slot_bytes,
-    stage_bytes,
-    stage_pitch,
     totals_format,
 )
 from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div
 from .planner import plan
+from .staging import stage_bytes, stage_pitch
 
 
 @dataclass(frozen=True)

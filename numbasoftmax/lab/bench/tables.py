@@ -119,4 +119,5 @@ def _absent(results: Sequence[Result]) -> str:
         for row in results
         if row.status in ("wrong", "failed")
     ]
+    lines += [f"- {row.case}: {row.note}" for row in results if row.status == "ok" and row.note]
     return "\n".join(map(markdown, lines))
