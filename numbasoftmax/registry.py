@@ -7,8 +7,12 @@ from typing import Any
 PLAN_CACHES: list[Callable[[], None]] = []  # how to clear each
 
 
+def forget_plans() -> None:
+    for clear in PLAN_CACHES:
+        clear()
+
+
 class Registry(UserDict[str, Any]):
     def __setitem__(self, name: str, operation: Any) -> None:
         super().__setitem__(name, operation)
-        for clear in PLAN_CACHES:
-            clear()
+        forget_plans()

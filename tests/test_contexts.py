@@ -16,7 +16,7 @@ from numbasoftmax.gpu.planning.plan import Card
 from numbasoftmax.gpu.runtime import contexts, driver, memory
 from numbasoftmax.gpu.runtime.contexts import check, entered
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.registry import PLAN_CACHES
+from numbasoftmax.registry import forget_plans
 
 PRIMARY, GREEN, STREAM = 100, 200, 50
 WIDE = (64, 400_000)  # takes clusters of 16 on a whole H100
@@ -97,8 +97,7 @@ def model(monkeypatch):
     monkeypatch.setattr(kind, "stream", lambda *_: model.stream, raising=False)
     model.softmax = softmax
     yield model
-    for clear in PLAN_CACHES:
-        clear()
+    forget_plans()
 
 
 def test_work_is_planned_for_the_context_of_its_stream(model):

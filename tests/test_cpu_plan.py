@@ -25,7 +25,7 @@ from numbasoftmax.cpu.planning import plan as planning
 from numbasoftmax.cpu.planning.plan import plan
 from numbasoftmax.cpu.runtime import launch
 from numbasoftmax.cpu.runtime.launch import statistics_bytes
-from numbasoftmax.ops import call
+from numbasoftmax.ops import call, plain
 from numbasoftmax.shortcuts import Shortcuts
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")
@@ -42,6 +42,7 @@ def plan_afresh(patch):
     for name, function in list(vars(call).items()):
         if hasattr(function, "cache_clear"):
             patch.setattr(call, name, functools.lru_cache(0)(function.__wrapped__))
+    patch.setattr(plain, "KINDS", {})  # which has plans of its own
     patch.setattr(launch, "_planned", Shortcuts(launch._planned.function))
 
 

@@ -1,9 +1,8 @@
 """The CPU kernels under threads and `fork`, and their cache on disk."""
 
-import mmap
+import ctypes
 import os
 import platform
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -239,19 +238,23 @@ def test_a_large_result_is_an_ordinary_array_whose_memory_is_reused_once_it_is_f
     assert np._core.multiarray.get_handler_name() == "default_allocator"
 
 
-@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc what is allocated")
 def test_one_block_at_the_most_is_kept():
-    def mapped():
-        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    class Counts(ctypes.Structure):
+        _fields_ = (("bytes", ctypes.c_size_t * 10),)
+
+    def allocated():
+        counts = ctypes.CFUNCTYPE(Counts)(("mallinfo2", ctypes.CDLL(None)))().bytes
+        return counts[4] + counts[7]  # in blocks that are mapped, and on the heap
 
     large_array()
-    before, size = mapped(), cpu.RECYCLED_UP_TO
+    before, size = allocated(), cpu.RECYCLED_UP_TO
     arrays = [large_array(size + extra) for extra in (0, 0, -1, 0, 1)]
-    assert mapped() - before > 4.5 * size
+    assert allocated() - before > 4.5 * size
     del arrays
-    assert 0.5 * size < mapped() - before < 1.5 * size
+    assert 0.5 * size < allocated() - before < 1.5 * size
     cpu.release_memory()
-    assert mapped() - before < 0.5 * size
+    assert allocated() - before < 0.5 * size
 
 
 def test_a_large_softmax_reuses_the_last_ones_memory():

@@ -58,11 +58,11 @@ def test_log_softmax_takes_one_exponential_an_element():
     assert counts == [16 + 1, 32 + 1]
 
 
-def test_operands_that_start_off_the_grid_keep_their_vectors():
+def test_an_operand_that_starts_off_the_grid_is_read_in_words_and_the_other_in_vectors():
     y, dy = Phantom((ROWS, 197), "bfloat16"), Phantom((ROWS, 197), "bfloat16", address=6)
     [program] = programs(ns.softmax_backward, dy, y)
-    vectors = program.plan.vectors
-    assert ptx_of(ns.softmax_backward, dy, y).count("ld.global.v4") >= 3 * vectors
+    vectors, text = program.plan.vectors, ptx_of(ns.softmax_backward, dy, y)
+    assert (text.count("ld.global.v4"), text.count("ld.global.b32")) == (vectors, 5 * vectors)
 
 
 def test_a_peak_of_products_is_made_with_no_fused_step():

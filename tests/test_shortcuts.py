@@ -14,7 +14,7 @@ from numbasoftmax.gpu.runtime import launch
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.lab.examples import entropy, rms_norm
 from numbasoftmax.ops import call
-from numbasoftmax.registry import PLAN_CACHES
+from numbasoftmax.registry import forget_plans
 from numbasoftmax.shortcuts import Shortcuts
 
 
@@ -86,11 +86,6 @@ CALLS = {
 }
 
 
-def forget():
-    for clear in PLAN_CACHES:
-        clear()
-
-
 @pytest.mark.parametrize("name", CALLS)
 def test_programs_are_the_planners_own(monkeypatch, name):
     draw, arrays = random.Random(name), []
@@ -99,9 +94,9 @@ def test_programs_are_the_planners_own(monkeypatch, name):
         for _ in range(12):
             shape[draw.randrange(2)] += draw.choice((1, 1, 8, 100))
             arrays.append(Phantom(tuple(shape), "bfloat16"))
-    forget()
+    forget_plans()
     quick = [programs(*CALLS[name](x)) for x in arrays]
-    forget()
+    forget_plans()
     monkeypatch.setattr(Shortcuts, "__call__", lambda self, _, *given: self.function(*given))
     assert quick == [programs(*CALLS[name](x)) for x in arrays]
 
@@ -110,7 +105,7 @@ def test_programs_are_the_planners_own(monkeypatch, name):
 @pytest.mark.parametrize("growing", ["rows", "columns"])
 def test_few_sizes_of_a_growing_shape_are_planned_in_full(monkeypatch, name, growing):
     """It fails once a planner uses a size in a way that a shortcut cannot follow."""
-    forget()
+    forget_plans()
     runs = [counting(monkeypatch, each) for each in (call._describe, launch._quickly)]
     for size in range(1100, 1300):
         found = programs(*CALLS[name](Phantom((size, 64) if growing == "rows" else (64, size))))

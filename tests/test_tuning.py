@@ -25,7 +25,7 @@ from numbasoftmax.lab.launch_shapes import around, bare
 from numbasoftmax.lab.timing import Timing
 from numbasoftmax.lab.tunings import changing
 from numbasoftmax.lab.workbench import explaining, tuning
-from numbasoftmax.registry import PLAN_CACHES
+from numbasoftmax.registry import forget_plans
 
 PINNED = Path(__file__).with_name("data") / "tunings_v1.json"
 CARD = SimpleNamespace(name="A card", card=H100)
@@ -37,8 +37,7 @@ X = Phantom((4096, 1024))
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBASOFTMAX_DATA_DIR", str(tmp_path))
     for when in "before", "after":
-        for clear in PLAN_CACHES:
-            clear()
+        forget_plans()
         if when == "before":
             yield tmp_path / "tunings.json"
 

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-from ..registry import PLAN_CACHES
+from ..registry import forget_plans
 
 current: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("edits", default=())
 ever_used = False  # until then, no call spends time on looking for edits
@@ -18,8 +18,7 @@ def edited(*pairs: tuple[Any, Any]) -> Iterator[None]:
     global ever_used
     if not ever_used:
         ever_used = True
-        for clear in PLAN_CACHES:
-            clear()
+        forget_plans()
     token = current.set(pairs)
     try:
         yield

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from numbasoftmax.gpu.runtime import tunings
 from numbasoftmax.gpu.runtime.tunings import Kind, Tuning
 from numbasoftmax.lab.files import locked, write_whole
-from numbasoftmax.registry import PLAN_CACHES
+from numbasoftmax.registry import forget_plans
 
 
 @contextmanager
@@ -28,5 +28,4 @@ def changing() -> Iterator[dict[Kind, Tuning]]:
             entries = [kind._asdict() | tuning._asdict() for kind, tuning in after.items()]
             text = json.dumps({"format": tunings.FORMAT, "tunings": entries}, indent=1)
             write_whole(file, f"{text}\n".encode())
-    for clear in PLAN_CACHES:
-        clear()
+    forget_plans()

@@ -1,6 +1,6 @@
 """Batch-invariant mode: a row's bits do not depend on the rows that come with it."""
 
-from ..registry import PLAN_CACHES
+from ..registry import forget_plans
 
 enabled = False
 
@@ -17,6 +17,5 @@ def set_batch_invariant(on: bool) -> bool:
         raise TypeError(f"the setting is {on!r}, but must be True or False")
     before, enabled = enabled, bool(on)
     if before != enabled:
-        for clear in PLAN_CACHES:
-            clear()
+        forget_plans()
     return before

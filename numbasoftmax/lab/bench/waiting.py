@@ -18,7 +18,7 @@ from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.results import OURS, Result
 from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.timing import LEAST_ROUNDS, Timing
-from numbasoftmax.registry import PLAN_CACHES
+from numbasoftmax.registry import forget_plans
 
 SHAPE = (256, 1024)
 TINY = Case("softmax", (4, 16), cached=True, wall=True)
@@ -98,8 +98,7 @@ def _growing(last: Case, device: Device, count: int) -> list[Inputs]:
 
 def _on_new_shapes(row: Result, contender: Contender, sets: Sequence[Inputs]) -> Result:
     """The median call, which leaves out the few that compile or are planned in full."""
-    for clear in PLAN_CACHES:
-        clear()
+    forget_plans()
     seconds = []
     try:
         for call in [contender.call(inputs) for inputs in sets]:
