@@ -31,9 +31,8 @@ def from_bfloat16(bits: Vector) -> Vector:
 
 @inline
 def to_bfloat16(value: Vector) -> Vector:
-    bits = view(value, uint32)
-    nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
-    return cast(where(value == value, nearest_even, 0x7FC00000) >> 16, uint16)
+    bits = view(where(value == value, value, math.nan), uint32)  # a NaN's bits may not carry
+    return cast((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, uint16)
 
 
 @inline

@@ -68,6 +68,7 @@ class Spec:
     sources: tuple[str, ...]  # the inputs that are worth prefetching
     layout: Layout
     machine: Machine
+    vector_bytes: int
     segmented: bool
     per_sequence: bool  # some operand has a value for each sequence
     drops_terms: bool  # `terms` needs dropout's random words too
@@ -80,6 +81,7 @@ class Spec:
     parks: bool  # the exponentials of a piece wait in `out` until the sums are known
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
+    prefetches: bool
     scaled: bool
     accumulate: bool
 
@@ -88,7 +90,7 @@ class Spec:
 
     @property
     def lanes(self) -> int:
-        return self.machine.vector_bytes // ITEMSIZE[self.compute]
+        return self.vector_bytes // ITEMSIZE[self.compute]
 
     @functools.cached_property
     def rounds(self) -> list[Any]:

@@ -12,7 +12,7 @@ from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
 from ..edits import in_place_of
 from ..operations import OPERATIONS
-from ..spec import BLOCK, BUFFER, DENSE, SCATTERED, STRIPS, Layout, Spec
+from ..spec import BLOCK, BUFFER, DENSE, LINE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
 TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and for their sizes
@@ -21,6 +21,8 @@ COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of me
 SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
 CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second cache holds
 STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
+WIDE_FROM = 512  # rows side by side, for which vectors as long as a line halve the loops' own work
+FOLLOWED = 32  # the columns, each a stream of memory, that the processor prefetches better alone
 
 FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
 
@@ -38,8 +40,8 @@ STREAM_FROM = 1 << 24  # an `out` that is more than the caches will keep for the
 PARK_FROM = 1 << 16  # a row whose buffer would crowd it and its result out of the second cache
 PARK_UP_TO = 1 << 23  # a tile that is still in cache when its sums are known
 
-# Costs, where the three passes over one vector cost 1.
-GATHER_COST, SCATTER_COST, STRIP_COST, TILE_COST = 2, 2.2, 1.5, 16
+# Costs, where the three passes over one vector cost 10.
+GATHER_COST, SCATTER_COST, STRIP_COST, TILE_COST = 20, 22, 15, 160
 
 REASONS = {
     "rows": "Each row is read along its length, a few rows at a time, and stays in cache.",
@@ -72,6 +74,11 @@ class Plan:
         return self.spec.layout.name if self.spec.rounds else "pointwise"
 
     @property
+    def cost(self) -> int:
+        """Of the whole job, roughly, in vectors."""
+        return _cost(self.job, self.spec.layout) * max(len(self.spec.rounds), 1) // 10
+
+    @property
     def reason(self) -> str:
         return REASONS[self.strategy]
 
@@ -85,9 +92,14 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     sequence_strides = tuple(o.row[-1] * o.per_row for o in job.operands)
     operands = (o._replace(row=(0,) * len(o.row)) if o.per_row else o for o in job.operands)
     job = replace(job, operands=tuple(operands))
-    lanes, segmented = machine.vector_bytes // ITEMSIZE[compute], job.get("offsets") is not None
+    size, segmented = machine.vector_bytes, job.get("offsets") is not None
+    lanes = size // ITEMSIZE[compute]
     passed, layout = _arrange(job, lanes, segmented)
     job = _moved(job, passed)
+    side_by_side = layout.name == "columns" and not segmented
+    if side_by_side and job.batch[-1] >= WIDE_FROM:
+        size, lanes = LINE, LINE // ITEMSIZE[compute]
+        layout = _layouts(job, lanes, segmented)[1]
     repeats = any(hasattr(each, "advance") for each in rounds_of(operation))
     crossed = not (segmented or repeats or job.invariant) and _is_crossed(job, layout)
     if segmented:
@@ -96,7 +108,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         strips, block = min(STRIPS, job.batch[-1]), CROSS_BLOCK
         piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
     else:
-        strips, block, piece = _tile(job, layout, reduces, machine.vector_bytes)
+        strips, block, piece = _tile(job, layout, reduces, size)
     if repeats:  # one thread takes a row through all its turns, and keeps none of it in a buffer
         piece = job.columns
 
@@ -125,6 +137,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         tuple(source.name for source in job.sources[:2]),
         layout,
         machine,
+        size,
         segmented=segmented,
         per_sequence=segmented
         and (
@@ -142,6 +155,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         parks=parks,
         staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=streams,
+        prefetches=not side_by_side or job.columns > FOLLOWED or _aliases(job),
         scaled=job.scaled,
         accumulate=job.accumulate,
     )
@@ -202,8 +216,7 @@ def _vectors(job: Job, layout: Layout) -> int:
     return job.columns // job.row[-1] * ceil_div(job.row[-1], layout.depth)
 
 
-def _cost(job: Job, layout: Layout) -> float:
-    """Of one row."""
+def _cost(job: Job, layout: Layout) -> int:
     moving = [
         o
         for o in job.operands
@@ -212,9 +225,9 @@ def _cost(job: Job, layout: Layout) -> float:
     scattered = [operand.role for operand in moving if layout.access(operand) == SCATTERED]
     moves = sum(SCATTER_COST if role == OUTPUT else GATHER_COST for role in scattered)
     runs = job.columns // job.row[-1]
-    strip = _vectors(job, layout) * (1 + moves) + runs * STRIP_COST
+    strip = _vectors(job, layout) * (10 + moves) + runs * STRIP_COST
     strips = ceil_div(job.batch[-1], layout.span)
-    return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) / job.batch[-1]
+    return (strips * strip + ceil_div(strips, STRIPS) * TILE_COST) * (job.rows // job.batch[-1])
 
 
 def _tile(job: Job, layout: Layout, reduces: bool, size: int) -> tuple[int, int, int]:
@@ -225,6 +238,8 @@ def _tile(job: Job, layout: Layout, reduces: bool, size: int) -> tuple[int, int,
         block = min(2 * block, TILE // 2)
     if side_by_side and _aliases(job):
         block //= 4 if len(job.sources) > 1 else 2
+    elif side_by_side:  # columns that are close together share their lines
+        block = min(max(block, PAGE // max(_column_bytes(job), 1)), BLOCK)
     if _is_cut(job, layout, block, size) or (vectors > PIECE and not reduces):
         vectors = COLUMN_PIECE if side_by_side else PIECE
         piece = min(vectors * layout.depth, job.row[-1] * BLOCK)
@@ -267,8 +282,12 @@ def _can_park(job: Job, layout: Layout) -> bool:
 
 def _aliases(job: Job) -> bool:
     """Whether the elements of a row all fall in one set of the first cache, which holds eight."""
+    return _column_bytes(job) % PAGE == 0
+
+
+def _column_bytes(job: Job) -> int:
     x = job.sources[0]
-    return x.row[-1] * ITEMSIZE[x.dtype] % PAGE == 0
+    return abs(x.row[-1]) * ITEMSIZE[x.dtype]
 
 
 def _ahead(job: Job, spec: Spec, strips: int, block: int, piece: int) -> tuple[int, int]:

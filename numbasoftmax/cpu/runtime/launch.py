@@ -25,7 +25,7 @@ from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, STAGES, SUMMARISE, W
 from ..strategies import rows, segments
 from . import pool
 
-PER_THREAD = 1 << 14  # elements: below this, handing work over costs more than doing it
+PER_THREAD = 1280  # vectors: below this, handing work over costs more than doing it
 GRAIN = 1 << 15  # elements that a thread takes at a time
 OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps nothing
 HUGE_PAGE = 1 << 21
@@ -55,7 +55,7 @@ def _planned(job: Job, _edits: Any) -> tuple[Any, ...]:
     chosen = plan(job)
     job, sizes = chosen.job, _sizes(chosen)
     by_tile, by_piece = map(tuple, _stages(chosen, sizes))
-    most_threads = min(job.rows * job.columns // PER_THREAD, by_piece[0][1], pool.MOST_THREADS)
+    most_threads = min(chosen.cost // PER_THREAD, by_piece[0][1], pool.MOST_THREADS)
     counts = sizes["tiles"], most_threads, statistics_bytes(chosen)
     return chosen.spec, numbers_of(chosen), by_tile, by_piece, counts, _untouched(job)
 
@@ -108,7 +108,7 @@ def _sizes(chosen: Plan) -> dict[str, int]:
         "block": chosen.block,
         "piece": chosen.piece,
         "pieces": pieces,
-        "pitch": groups * spec.machine.vector_bytes,
+        "pitch": groups * spec.vector_bytes,
         "rows_ahead": chosen.ahead[0],
         "columns_ahead": chosen.ahead[1],
     }
@@ -177,7 +177,7 @@ def statistics_bytes(chosen: Plan) -> int:
     spec, sizes = chosen.spec, _sizes(chosen)
     if sizes["pieces"] == 1 or not spec.rounds:
         return 0
-    pitch = 2 * spec.machine.vector_bytes if spec.segmented else sizes["pitch"]
+    pitch = 2 * spec.vector_bytes if spec.segmented else sizes["pitch"]
     return sizes["tiles"] * (1 + sizes["pieces"]) * spec.fields * pitch
 
 
