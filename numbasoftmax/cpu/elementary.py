@@ -105,33 +105,33 @@ def tanh(x: Vector) -> Vector:
 
 
 @by_type
-def _logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], Vector]:
+def logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], Vector]:
     """`log(u)` for a normal number above 0, where `excess` is `u - 1` before rounding."""
     whole, bits, bias, _, terms = _FORMATS[u.element]
     series = polynomial(*(2 / (2 * k + 1) for k in reversed(range(terms))))
     shift = int((2 - math.sqrt(2)) * 2**bits)  # carries into the exponent from sqrt(2) up
 
-    def logarithm(u: Vector, excess: Vector) -> Vector:
+    def reduced(u: Vector, excess: Vector) -> Vector:
         exponent = ((view(u, whole) + shift) >> bits) - bias
         fraction = view(view(u, whole) - (exponent << bits), u)  # between sqrt(1/2) and sqrt(2)
         f = where(exponent == 0, excess, fraction - 1)
         s = f / (f + 2)
         return fma(cast(cast(exponent, int32), u), _LN2, s * series(s * s))
 
-    return logarithm
+    return reduced
 
 
 @inline
 def _any_logarithm(u: Vector, excess: Vector) -> Vector:
     """Of 0, a negative number, infinity and NaN too."""
     special = where(u == 0, -math.inf, where(u < 0, math.nan, u))
-    return where((u > 0) & (u < math.inf), _logarithm(u, excess), special)
+    return where((u > 0) & (u < math.inf), logarithm(u, excess), special)
 
 
 @inline
 def quick_log(x: Vector) -> Vector:
     """Of a normal number above 0, or of NaN."""
-    return fma(x, 0.0, _logarithm(x, x - 1))
+    return fma(x, 0.0, logarithm(x, x - 1))
 
 
 @inline

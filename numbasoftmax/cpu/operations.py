@@ -10,6 +10,7 @@ over the row, and its sums in another:
     conclude(at, row)                   once a row: store results, and `remember` what comes later
     start(at, row)                      for a round that repeats: `remember` the first guesses
     advance(at, row) -> again           and the next ones; it says which lanes need another turn
+    floor(at, row) -> value             what is no larger under the first peak adds nothing
     write(at, row, x) -> value          the element of `out`
     peaks, sums                         how many the round has
     earlier                             the class of the round before, if any
@@ -34,4 +35,5 @@ rebase = of_operation("rebase", lambda job: job.bundle)
 conclude = of_operation("conclude", lambda job: types.none)
 start = of_operation("start", lambda job: types.none)
 advance = of_operation("advance", lambda job: job.vector.of(types.boolean))
+floor = of_operation("floor", lambda job: job.vector)
 write = of_operation("write", lambda job: job.vector)

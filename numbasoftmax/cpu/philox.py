@@ -2,11 +2,11 @@
 
 import math
 
-from numba import int64, uint32, uint64
+from numba import float32, int32, int64, uint32, uint64
 
 from ..job import WORD_STEP
 from .compiling.compiler import inline
-from .compiling.frame import Cursor
+from .compiling.frame import Cursor, only_if
 from .compiling.memory import peek, poke
 from .compiling.vectors import (
     Mask,
@@ -17,17 +17,19 @@ from .compiling.vectors import (
     fma,
     full_like,
     lane_numbers,
+    larger,
     shuffle,
     smaller,
     view,
     where,
 )
-from .elementary import log, log1p
+from .elementary import logarithm
 from .formats import address_of, load, load_one
 from .hooks import Row
 from .spec import LINE
 
-_LOW = 0xFFFFFFFF
+_LOW, _LN2 = 0xFFFFFFFF, math.log(2)
+_BEST = 8 * LINE  # past the words that are drawn on demand
 _interleave = shuffle(lambda n: [k // 2 + k % 2 * n for k in range(2 * n)])
 _low_halves = shuffle(lambda n: [k - k % 2 + k % 2 * n for k in range(n)])
 
@@ -68,7 +70,7 @@ def first_word(at: Cursor, memory: int) -> int:
     return memory + 4 * ((address_of(at.index) & 3) - at.column)
 
 
-@inline
+@only_if("draws")
 def draw(at: Cursor, count: int, memory: int) -> None:
     """Store the words of the next `count` elements. So no word is wasted, wherever a row starts."""
     index, lanes = address_of(at.index), at.job.lanes
@@ -89,10 +91,11 @@ def _word(at: Cursor, words: int) -> Vector:
     return cast(where((index & 2) == 0, where(even, a, b), where(even, c, d)), uint32)
 
 
-@inline
-def forget(memory: int) -> None:
-    """Before the first `_word_on_demand` in a row."""
+@only_if("draws")
+def forget(at: Cursor, memory: int) -> None:
+    """Before the first `perturbed` in a stretch."""
     poke(memory, int64(-1 << 32))
+    poke(memory + _BEST, full_like(at.job.zero, -math.inf))
 
 
 @inline
@@ -118,8 +121,18 @@ def is_kept(at: Cursor, words: int) -> Mask:
 
 @inline
 def perturbed(at: Cursor, row: Row, logits: Vector) -> Vector:
-    """With Gumbel noise, but at temperature 0. A vector with no token left takes no word."""
+    """With Gumbel noise, but at temperature 0. Only their peak is wanted, so a vector that cannot
+    beat its lanes' best so far gives -inf, and one with no token left takes no word."""
     if every((logits == -math.inf) | row.frozen):
         return logits
     u = fma(cast(_word_on_demand(at, row.words), logits), WORD_STEP, WORD_STEP / 2)
-    return logits - log(-log1p(-u))
+    # The noise is below -log(u), and a float's bits are a straight line just under its logarithm.
+    most = fma(cast(view(cast(u, float32), int32), u), -_LN2 / 2**23, 127 * _LN2 + 0.01)
+    best = peek(row.words + _BEST, u) if at.job.draws else full_like(u, -math.inf)
+    if every(logits + most < best):
+        return full_like(u, -math.inf)
+    waiting = -logarithm(1 - u, -u)
+    scores = logits - logarithm(waiting, waiting - 1)
+    if at.job.draws:
+        poke(row.words + _BEST, larger(best, scores))
+    return scores

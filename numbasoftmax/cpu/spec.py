@@ -26,6 +26,7 @@ SLOTS = 32  # the most operands
 MOST_SUMS, MOST_FIELDS = 64, 192  # in a round; and of a row's statistics, with what is remembered
 STRIPS = 64  # the most strips in a tile
 BLOCK = 64  # the most additions in a running sum: float32 drifts by 4e-8 with each
+CHUNK = 4  # the vectors that a filter visits or skips together
 LINE = 64  # the bytes of a line of memory, and of the widest vector
 
 # A thread's scratch memory, as offsets in bytes. It starts with a tile's running sums.
@@ -79,6 +80,7 @@ class Spec:
     overlapped: bool  # a tile is written while the next is summed
     split: bool  # rows are cut into pieces
     parks: bool  # the exponentials of a piece wait in `out` until the sums are known
+    sieved: bool  # a round with a floor skips the chunks of a row that lie below it
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
     prefetches: bool
@@ -127,6 +129,7 @@ class Spec:
                 "buffered": not self.split and (self.staged or keeps),
                 "peaked": sum(flag << turn for turn, flag in enumerate(peaked)),
                 "repeats": sum(hasattr(r, "advance") << turn for turn, r in enumerate(self.rounds)),
+                "floored": sum(hasattr(r, "floor") << turn for turn, r in enumerate(self.rounds)),
                 "rounds": len(self.rounds),
                 "peaks": self.most("peaks"),
                 "sums": self.most("sums"),
@@ -161,7 +164,7 @@ FLAGS |= {"packed", "side_by_side", "buffered"}
 FLAGS |= {"reduces", "keeps", "draws", "limited"}
 FLAGS |= {f"has_{name}" for name in OPTIONS}
 NUMBERS = dict.fromkeys(("span", "depth", "rounds", "peaks", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(("peaked", "repeats"), "int64")  # a bit for each round
+NUMBERS |= dict.fromkeys(("peaked", "repeats", "floored"), "int64")  # a bit for each round
 NUMBERS |= {"blank": "float64"}
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}

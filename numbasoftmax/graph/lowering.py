@@ -119,7 +119,8 @@ class Lowering:
         """The first column that holds the peak. It counts from the far end, so that 0 is none."""
         peak, place = node("peak", values), WIDEST - node("column")
         if not self.firsts:
-            return WIDEST - self.named("place", node("peak", where(equal(values, peak), place, 0)))
+            places = where(equal(values, peak), place, -math.inf)
+            return WIDEST - self.named("place", node("peak", places))
         own = node("own_peak", peak)
         first = self.named("place", node("first", where(equal(values, own), place, 0)))
         self.rebased[first] = where(equal(own, peak), first, 0)

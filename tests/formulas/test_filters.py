@@ -122,6 +122,14 @@ def test_chunks_that_are_skipped_hide_nothing(device):
 
 
 @every_real_device
+def test_a_nan_among_the_least_likely_tokens_of_a_wide_row_is_not_skipped(device):
+    x = normal((3, 5003))
+    x[0, 2500], x[1, -1] = nan, nan
+    y = device.run("log_softmax", x=x, **settings(3, 0.7, 5, 0.9))
+    assert np.isnan(y).all(-1).tolist() == [True, True, False]
+
+
+@every_real_device
 @pytest.mark.parametrize(("width", "top_k"), [(50_257, 5_000), (1_000_000, 40_000)])
 def test_wide_rows(device, width, top_k):
     x = hard_rows(width)[[0, 3, 8, 10] if width > 10**5 else slice(None)]

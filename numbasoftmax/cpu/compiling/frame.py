@@ -22,7 +22,7 @@ from ..spec import (
     UNIFORM,
     Spec,
 )
-from .compiler import I32, I64, POINTER, Resolved, inlined, late, meaning, primitive
+from .compiler import I32, I64, POINTER, Resolved, define, inlined, late, meaning, primitive
 from .internals import AttributeTemplate
 from .memory import PlaceType
 from .vectors import VectorType, broadcast
@@ -204,6 +204,24 @@ def each_round(function: Any, *others: Any) -> Resolved:
         return types.none, emit
 
     return late(f"each round's {function.typing_key.__name__}", types.none, definition)
+
+
+def only_if(flag: str) -> Callable[[Any], Any]:
+    """Like `inline`, for a function with no result. Without the flag, it is not even compiled."""
+
+    def decorate(function: Any) -> Any:
+        def resolve(*given: Any) -> Resolved:
+            def definition(spec: Spec) -> Resolved:
+                nothing = types.none, lambda *_: None
+                return inlined(function, *given) if spec.constants[flag] else nothing
+
+            symbol = f"{function.__name__} {[*map(types.unliteral, given)]}"
+            return late(symbol, types.none, definition)
+
+        define(function, resolve)
+        return function
+
+    return decorate
 
 
 @primitive

@@ -1,10 +1,11 @@
 """An operation as the source of the classes that `operations.py` describes."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from ...graph.nodes import Node, as_node, ordered
+from ...graph.floors import floor_of
+from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
@@ -13,7 +14,7 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
-    "numbasoftmax.cpu.compiling.vectors": "absolute every full_like sqrt where",
+    "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
     "numbasoftmax.cpu.elementary": "between epsilon exp exp_gap expm1 floored log log1p "
     "log_total power quick_log reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
@@ -50,13 +51,6 @@ def generated(operation: Operation) -> Any:
 
 def _is_leaf(value: Node) -> bool:
     return is_summary(value) or is_hook(value)
-
-
-def _bar(term: Node) -> Sequence[Node]:
-    """The `x` and `bar` of `(x > bar) * weight`. In a search, most vectors lie below every bar."""
-    gate = term.args[0] if term.op == "multiply" else term
-    counts = gate.op == "where" and gate.args[0].op == "greater" and gate.args[2] is as_node(0)
-    return gate.args[0].args if counts else ()
 
 
 class _Generator:
@@ -141,7 +135,7 @@ class _Generator:
         writing = self.write() if self.outputs else []
         for turn in reversed(range(len(operation.rounds))):  # later ones say what to remember
             members[turn] = [*self.passes(turn), *self.rebase(turn), *self.looping(turn)]
-            members[turn] += self.conclude(turn)
+            members[turn] += [*self.floor(turn), *self.conclude(turn)]
         members[-1] += writing
         most = max((max(len(now.peaks), len(now.sums)) for now in operation.rounds), default=0)
         if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > 62:
@@ -200,10 +194,6 @@ class _Generator:
         kept = [self.kept] if self.kept and turn == len(self.terms) - 1 else []
         indices = [total.args[1] for total in now.sums if total.op == "pick"]
         body = self.body(turn, [*self.terms[turn], *kept, *indices], given)
-        if self.guesses and (bars := [*map(_bar, self.terms[turn])]) and all(bars):
-            below = " & ".join(f"({body.variable(x)} <= {body.text(bar)})" for x, bar in bars)
-            zeros = as_tuple(["at.job.zero"] * len(bars))
-            body.lines += [f"if every({below}):", f"    return logits, bundled(at, {zeros})"]
         texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[turn], strict=True)]
         first = body.text(kept[0]) if kept else "logits"
         body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")
@@ -236,6 +226,13 @@ class _Generator:
             first.lines.append(f"remember(row, {self.state[guess]}, {first.text(guess.args[0])})")
         later.lines.append(f"return {again}")
         return [first.function("start(at, row)"), later.function("advance(at, row)")]
+
+    def floor(self, turn: int) -> list[str]:
+        if not (floor := floor_of(self.operation, turn)):
+            return []
+        body = self.body(turn, [floor])
+        body.lines.append(f"return {body.text(floor)}")
+        return [body.function("floor(at, row)")]
 
     def conclude(self, turn: int) -> list[str]:
         results = self.operation.results if turn == len(self.terms) - 1 else {}

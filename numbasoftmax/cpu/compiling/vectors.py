@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from .compiler import I32, Resolved, call, define, primitive
+from .compiler import I32, I64, Resolved, call, define, primitive
 
 Vector: TypeAlias = Any  # annotations for what compiled code holds
 Mask: TypeAlias = Any
@@ -232,6 +232,17 @@ def first(v: VectorType) -> Resolved:
 def every(mask: VectorType) -> Resolved:
     name = f"llvm.vector.reduce.and.{mask.suffix}"
     return types.boolean, lambda _, builder, value: call(builder, name, ir.IntType(1), value)
+
+
+@primitive
+def lane_bits(mask: VectorType) -> Resolved:
+    """A bit for each lane, from the lowest up."""
+    return types.int64, lambda _, b, value: b.zext(b.bitcast(value, ir.IntType(mask.lanes)), I64)
+
+
+@primitive
+def trailing_zeros(number: Any) -> Resolved:
+    return types.int64, lambda _, builder, value: builder.cttz(value, cgutils.true_bit)
 
 
 @primitive

@@ -12,7 +12,7 @@ from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
 from ..edits import in_place_of
 from ..operations import OPERATIONS
-from ..spec import BLOCK, BUFFER, DENSE, LINE, SCATTERED, STRIPS, Layout, Spec
+from ..spec import BLOCK, BUFFER, CHUNK, DENSE, LINE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
 TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and for their sizes
@@ -130,6 +130,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     streams = run >= STREAM_RUN and cold
     if overlapped := overlaps and (run > block or streams):
         strips = 1
+    floors = repeats and any(hasattr(each, "floor") for each in rounds_of(operation))
+    sieved = floors and not nested and TILE <= run <= BUFFER // size * lanes * CHUNK * lanes
     spec = Spec(
         operation,
         compute,
@@ -153,6 +155,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         overlapped=overlapped,
         split=split,
         parks=parks,
+        sieved=sieved,
         staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=streams,
         prefetches=not side_by_side or job.columns > FOLLOWED or _aliases(job),

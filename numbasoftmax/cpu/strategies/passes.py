@@ -9,6 +9,7 @@ from ..compiling.frame import each_round
 from ..compiling.vectors import full_like, larger, smaller
 from ..formats import address_of, load, past_line, to_line
 from ..spec import LINE, PEAKS, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
+from .sieve import note_maxima, sift
 from .statistics import add_partial, collect, finish, first_guesses, next_guesses
 from .steps import put
 from .tiles import (
@@ -100,10 +101,21 @@ def _sweep(tile: Tile, now: int) -> None:
 
 
 @inline
+def _reduce(tile: Tile, now: int) -> None:
+    job = tile.job
+    if job.sieved and job.floored >> tile.turn & 1:
+        sift(tile, now)
+    elif job.sieved and now == PEAKS and tile.turn == 0:
+        note_maxima(tile)
+    else:
+        _sweep(tile, now)
+    collect(tile, now)
+
+
+@inline
 def find_peaks(tile: Tile) -> None:
     if tile.job.peaked >> tile.turn & 1:
-        _sweep(tile, PEAKS)
-        collect(tile, PEAKS)
+        _reduce(tile, PEAKS)
 
 
 @inline
@@ -116,10 +128,9 @@ def _round(whole: Tile, stage: int, turn: int) -> None:
     while again:
         if stage != WRITE:
             find_peaks(tile)
-        if stage != WRITE or (job.keeps and job.segmented):
+            _reduce(tile, TERMS)
+        elif job.keeps and job.segmented:
             _sweep(tile, TERMS)
-        if stage != WRITE:
-            collect(tile, TERMS)
         again = next_guesses(tile) if repeats else False
         if stage == WHOLE and not again:
             finish(tile)

@@ -8,7 +8,7 @@ from ..formats import prefetch, to_line
 from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, TERMS, WHOLE, WRITE
 from .passes import find_peaks, process, summarise, write_out
 from .statistics import collect, finish, merge, share_out
-from .tiles import Stretch, Tile, ahead_of, cursor_at, cut, place
+from .tiles import Tile, ahead_of, cursor_at, cut, place, whole_row
 
 
 @inline
@@ -60,15 +60,10 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
 
 
 @inline
-def _row(tile: Tile) -> Stretch:
-    return Stretch(tile.origin, 0, tile.row, 0, tile.stop, tile.buffer, 0, True)
-
-
-@inline
 def _overlap(tile: Tile, behind: Tile, sums: bool, writes: bool) -> None:
     """Take turns, a block at a time, so that the stores drain during the arithmetic. The writing
     keeps ahead in the buffer that they may share, and its blocks end where lines of `out` do."""
-    job, this, that = tile.job, _row(tile), _row(behind)
+    job, this, that = tile.job, whole_row(tile), whole_row(behind)
     shift = to_line(cursor_at(job, that, 0, job.everywhere).out)
     if job.streams:  # the line that this row shares with the next is written through the cache
         prefetch(cursor_at(job, this, job.width - 1, job.everywhere).out)

@@ -7,7 +7,7 @@ serves many rows at once, even where each row has whole vectors to itself.
 from numba import float64
 
 from ..compiling.compiler import inline
-from ..compiling.frame import Cursor, Frame, cursor_across
+from ..compiling.frame import Cursor, Frame, cursor_across, only_if
 from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import (
     Vector,
@@ -99,7 +99,7 @@ def finish(tile: Tile) -> None:
         conclude(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
 
 
-@inline
+@only_if("repeats")
 def first_guesses(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at = _across(tile, group)

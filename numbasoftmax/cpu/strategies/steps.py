@@ -4,10 +4,13 @@ A step first computes and then stores, so that two can be computed together: the
 move the second's loads past the first's store.
 """
 
+import math
+
 from ..compiling.compiler import inline
-from ..compiling.frame import Cursor
+from ..compiling.frame import Cursor, Frame
 from ..compiling.memory import peek, poke
-from ..compiling.vectors import Vector, Vectors, larger, plus, where
+from ..compiling.vectors import Vector, Vectors, full_like, larger, plus, smaller, where
+from ..elementary import greatest
 from ..formats import load, store, store_streaming
 from ..hooks import Row
 from ..operations import logits, maxima, terms, write
@@ -36,7 +39,12 @@ def compute(now: int, at: Cursor, row: Row, slot: int) -> tuple[Vector, Vectors]
     if now >= RESULT:
         return _result(at, row, slot), job.zeros
     x = peek(slot, job.zero) if job.staged and now == TERMS else logits(turn, at, row)
-    return (x, maxima(turn, at, row, x)) if now == PEAKS else terms(turn, at, row, x)
+    if now == TERMS:
+        return terms(turn, at, row, x)
+    values = maxima(turn, at, row, x)
+    if job.sieved and turn == 0:  # a NaN counts as infinite
+        values = smaller(full_like(values, math.inf), values)
+    return x, values
 
 
 @inline
@@ -48,6 +56,11 @@ def put(now: int, turn: int, at: Cursor, slot: int, value: Vector) -> None:
         store(at.out, value)
     elif job.staged if now == PEAKS else job.keeps and not job.split and turn == job.rounds - 1:
         poke(slot, value)
+
+
+@inline
+def neutral(job: Frame, now: int) -> Vectors:
+    return full_like(job.zeros, -greatest(job.zero)) if now == PEAKS else job.zeros
 
 
 @inline

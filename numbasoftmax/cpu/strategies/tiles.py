@@ -98,6 +98,12 @@ def vectors(job: Frame, count: int) -> int:
 
 
 @inline
+def whole_row(tile: Tile) -> Stretch:
+    """Of a tile that is one row."""
+    return Stretch(tile.origin, 0, tile.row, 0, tile.stop, tile.buffer, 0, True)
+
+
+@inline
 def cut(job: Frame, whole: Stretch, start: int, stop: int, number: int) -> Stretch:
     """Some columns of a stretch along a row."""
     slot, last = whole.slot + (start - whole.start) * job.itemsize, stop == whole.stop

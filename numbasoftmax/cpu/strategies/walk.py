@@ -2,13 +2,12 @@
 
 from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, cursor, restrict
-from ..compiling.vectors import Vectors, first, full_like, larger, smaller
-from ..elementary import greatest
+from ..compiling.vectors import Vectors, first, larger, smaller
 from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
 from ..philox import draw, first_word, forget
 from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
-from .steps import combine, compute, put
+from .steps import combine, compute, neutral, put
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
 _LEAD = 256  # the columns by which a piece asks ahead for its `out`
@@ -87,12 +86,12 @@ def walk(tile: Tile, stretch: Stretch, now: int) -> tuple[Vectors, int]:
     if job.long and job.limited:
         stop = larger(smaller(stop, first(row.limit)), start)
     if job.draws and now == PEAKS:
-        forget(words)
+        forget(at, words)
     elif job.draws and (now >= RESULT or job.drops_terms):
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)
-    result = full_like(job.zeros, -greatest(job.zero)) if now == PEAKS else job.zeros
+    result = neutral(job, now)
 
     for k in range(0, paired, 2):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)

@@ -1,0 +1,53 @@
+"""Passes that skip most of a long row, for filters that keep only its largest elements.
+
+The first pass notes the maximum of each chunk in the buffer. A later round has a `floor`, and
+visits only the chunks that rise above it. A tile is one row.
+"""
+
+from numba import float64
+
+from ..compiling.frame import only_if
+from ..compiling.memory import peek, poke, reduce_each
+from ..compiling.vectors import cast, lane_bits, larger, smaller, trailing_zeros
+from ..elementary import greatest
+from ..hooks import describe
+from ..operations import floor
+from ..spec import CHUNK, PEAKS
+from .statistics import add_partial
+from .steps import combine, neutral
+from .tiles import Tile, cursor_at, cut, known, whole_row
+from .walk import walk
+
+
+@only_if("sieved")
+def note_maxima(tile: Tile) -> None:
+    job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
+    peaks, start, note = neutral(job, PEAKS), 0, tile.buffer
+    while start < row.stop:
+        for lane in range(job.lanes):
+            stop = smaller(start + chunk, row.stop)
+            own, _ = walk(tile, cut(job, row, start, stop, 0), PEAKS)
+            poke(tile.scratch + lane * job.size, own, 0, 1)
+            peaks, start = larger(peaks, own), stop
+        poke(note, reduce_each(tile.scratch, job.zeros, larger, 1), 0, 1)
+        note += job.size
+    add_partial(tile, row, PEAKS, peaks)
+
+
+@only_if("sieved")
+def sift(tile: Tile, now: int) -> None:
+    """Take a pass over each run of chunks above the floor. One with a NaN is noted as infinite."""
+    job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
+    at = cursor_at(job, row, 0, job.everywhere)
+    least = smaller(floor(tile.turn, at, describe(at, known(tile, 0), 0, 0)), greatest(job.zero))
+    total, begin, note = cast(neutral(job, now), float64), 0, tile.buffer
+    while begin < row.stop:
+        above = lane_bits(~(peek(note, least) <= least))
+        while above:
+            beyond = above + (above & -above)  # the carry runs through the lowest run of ones
+            start = smaller(begin + trailing_zeros(above) * chunk, row.stop)
+            stop = smaller(begin + trailing_zeros(beyond) * chunk, row.stop)
+            part, _ = walk(tile, cut(job, row, start, stop, 0), now)
+            total, above = combine(now, total, cast(part, float64)), above & beyond
+        begin, note = begin + job.lanes * chunk, note + job.size
+    add_partial(tile, row, now, cast(total, job.zero))
