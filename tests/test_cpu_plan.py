@@ -131,14 +131,15 @@ OPTIONS = {
         ("softmax", float32, "plain"),
         ("softmax", bfloat16, "mask"),
         ("softmax_backward", float32, "plain"),
+        ("log_softmax", float32, "lengths"),
         ("softmax_dropout", float32, "lengths"),
     ],
 )
-def test_overlapped_rows_are_streamed_to_any_alignment_and_in_place(specs, name, dtype, options):
+def test_wide_rows_are_streamed_to_any_alignment_and_in_place(specs, name, dtype, options):
     arguments = arguments_for(name, normal(WIDE, dtype), **OPTIONS[options])
     for out in (shifted(poisoned(WIDE, dtype), 3), arguments.get("x", arguments.get("dy"))):
         CPU.check(name, **arguments, out=out)
-    assert all(spec.overlapped and spec.streams for spec in specs)
+    assert {(spec.streams, spec.overlapped) for spec in specs} == {(True, "dropout" not in name)}
 
 
 def test_the_bits_do_not_depend_on_where_out_lies(specs):

@@ -21,6 +21,7 @@ COLUMN_TILE = 1 << 17  # fits the second, and is wide enough for long runs of me
 SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there are few
 CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second cache holds
 STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
+OVERLAP_FROM = 640  # a shorter row in cache gains more by sharing a tile with others
 WIDE_FROM = 512  # rows side by side, for which vectors as long as a line halve the loops' own work
 FOLLOWED = 32  # the columns, each a stream of memory, that the processor prefetches better alone
 
@@ -128,7 +129,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     )
     overlaps = reduces and once and len(job.having(OUTPUT)) == 1 and not (split or nested)
     streams = run >= STREAM_RUN and cold
-    if overlapped := overlaps and (run > block or streams):
+    draws = job.get("index") is not None  # its random words are drawn for one row at a time
+    if overlapped := overlaps and not draws and (run >= OVERLAP_FROM or streams):
         strips = 1
     floors = repeats and any(hasattr(each, "floor") for each in rounds_of(operation))
     sieved = floors and not nested and TILE <= run <= BUFFER // size * lanes * CHUNK * lanes
@@ -151,7 +153,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         nested=nested,
         long=along and job.row[-1] >= LONG * lanes,
         crossed=crossed,
-        blocked=segmented or nested or job.columns > block,
+        blocked=segmented or nested or overlapped or job.columns > block,
         overlapped=overlapped,
         split=split,
         parks=parks,

@@ -22,7 +22,7 @@ from ..compiling.compiler import build
 from ..compiling.frame import FrameType
 from ..planning.plan import Plan, ceil_div, plan
 from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, STAGES, SUMMARISE, WHOLE, WRITE, Spec
-from ..strategies import rows, segments
+from ..strategies import overlapped, rows, segments
 from . import pool
 
 PER_THREAD = 1280  # vectors: below this, handing work over costs more than doing it
@@ -38,7 +38,7 @@ Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # with the frame's addre
 
 def module(spec: Spec) -> Any:
     """The optimised LLVM module of a kernel."""
-    kernel = rows.overlapped_kernel if spec.overlapped else rows.kernel
+    kernel = overlapped.kernel if spec.overlapped else rows.kernel
     kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else kernel
     job = FrameType(spec.compute, spec.lanes, max(spec.most("peaks"), spec.most("sums")))
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)

@@ -5,13 +5,13 @@ LLVM makes a copy for each constant.
 """
 
 from ..compiling.compiler import inline
-from ..compiling.frame import each_round
+from ..compiling.frame import Frame, each_round
 from ..compiling.vectors import full_like, larger, smaller
 from ..formats import address_of, load, past_line, to_line
 from ..spec import LINE, PEAKS, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
 from .sieve import note_maxima, sift
 from .statistics import add_partial, collect, finish, first_guesses, next_guesses
-from .steps import put
+from .steps import neutral, put
 from .tiles import (
     Stretch,
     Tile,
@@ -29,14 +29,14 @@ from .walk import walk
 
 @inline
 def summarise(tile: Tile, stretch: Stretch, now: int) -> None:
-    result, _ = walk(tile, stretch, now)
+    result, _ = walk(tile, stretch, now, neutral(tile.job, now))
     add_partial(tile, stretch, now, result)
 
 
 @inline
 def _write(tile: Tile, stretch: Stretch, now: int) -> None:
     """The results, and then blanks from the row's limit on."""
-    job, (_, column) = tile.job, walk(tile, stretch, now)
+    job, (_, column) = tile.job, walk(tile, stretch, now, tile.job.zeros)
     while job.long and job.limited and column < stretch.stop:
         inside = within(job, stretch.stop - column)
         at, value = cursor_at(job, stretch, column, inside), full_like(job.zero, job.blank)
@@ -45,9 +45,16 @@ def _write(tile: Tile, stretch: Stretch, now: int) -> None:
 
 
 @inline
-def write_out(tile: Tile, stretch: Stretch) -> None:
-    """Only whole lines of memory can go past the caches. In place, they are in them already.
+def can_stream(job: Frame, stretch: Stretch, column: int) -> bool:
+    """Whether `out` can go past the caches from this column on. In place, it is in them already.
     A tensor may start at any byte, and then no element starts a line."""
+    at = cursor_at(job, stretch, column, job.everywhere)
+    return address_of(at.out) % LINE == 0 and address_of(at.out) != address_of(at.first_source)
+
+
+@inline
+def write_out(tile: Tile, stretch: Stretch) -> None:
+    """Only whole lines of memory can go past the caches."""
     job = tile.job
     if not job.streams:
         _write(tile, stretch, RESULT)
@@ -56,8 +63,7 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
     at = cursor_at(job, stretch, start, job.everywhere)
     head = smaller(start + to_line(at.out), stop)
     tail = larger(stop - past_line(cursor_at(job, stretch, stop, job.everywhere).out), head)
-    aligned = address_of(cursor_at(job, stretch, head, job.everywhere).out) % LINE == 0
-    if address_of(at.out) == address_of(at.first_source) or not aligned:
+    if not can_stream(job, stretch, head):
         tail = head
     bounds = start, head, tail, stop
     for part in range(3):

@@ -4,15 +4,14 @@ from ..compiling.compiler import inline
 from ..compiling.frame import Frame
 from ..compiling.memory import fence
 from ..compiling.vectors import smaller
-from ..formats import prefetch, to_line
-from ..spec import MERGE, ROOM, ROOMS, STAGES, STATISTICS, SUMMARISE, TERMS, WHOLE, WRITE
-from .passes import find_peaks, process, summarise, write_out
-from .statistics import collect, finish, merge, share_out
-from .tiles import Tile, ahead_of, cursor_at, cut, place, whole_row
+from ..spec import MERGE, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE, WRITE
+from .passes import process
+from .statistics import finish, merge, share_out
+from .tiles import Tile, place
 
 
 @inline
-def _locate(
+def locate(
     job: Frame,
     scratch: int,
     index: int,
@@ -42,7 +41,6 @@ def _locate(
         turn,
         scratch,
         room + STATISTICS,
-        0,
     )
 
 
@@ -51,50 +49,7 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     room = scratch + ROOMS
     for unit in range(first, last):
         index, piece = (unit, 0) if job.reduces else (unit // job.pieces, unit % job.pieces)
-        process(_locate(job, scratch, index, piece, 0, room, room, room), WHOLE)
-    if job.streams:
-        fence()
-
-
-# Wide rows
-
-
-@inline
-def _overlap(tile: Tile, behind: Tile, sums: bool, writes: bool) -> None:
-    """Take turns, a block at a time, so that the stores drain during the arithmetic. The writing
-    keeps ahead in the buffer that they may share, and its blocks end where lines of `out` do."""
-    job, this, that = tile.job, whole_row(tile), whole_row(behind)
-    shift = to_line(cursor_at(job, that, 0, job.everywhere).out)
-    if job.streams:  # the line that this row shares with the next is written through the cache
-        prefetch(cursor_at(job, this, job.width - 1, job.everywhere).out)
-    start, written, number = 0, 0, 0
-    while start < job.width:
-        stop = smaller(start + job.block, job.width)
-        if writes:
-            end = smaller(stop + shift, job.width)
-            write_out(behind, cut(job, that, written, end, 0))
-            written = end
-        if sums:
-            summarise(tile, cut(job, this, start, stop, number), TERMS)
-        start, number = stop, number + 1
-
-
-@inline
-def overlapped_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    """A tile is one row. It is written while the next is summed, so there is one turn more."""
-    rooms = scratch + ROOMS
-    behind = _locate(job, scratch, first, 0, 0, rooms, rooms, rooms)
-    for unit in range(first, last + 1):
-        room, sums, writes = rooms + (unit & 1) * ROOM, unit < last, unit > first
-        index = smaller(unit, last - 1)
-        tile = _locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
-        if sums:
-            find_peaks(tile)
-        _overlap(ahead_of(tile, 1 if writes else 0), behind, sums, writes)
-        if sums:
-            collect(tile, TERMS)
-            finish(tile)
-        behind = tile
+        process(locate(job, scratch, index, piece, 0, room, room, room), WHOLE)
     if job.streams:
         fence()
 
@@ -134,7 +89,7 @@ def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) ->
             own if todo == SUMMARISE or parked else merged,
             own if parked else merged,
         )
-        tile = _locate(
+        tile = locate(
             job,
             scratch,
             index,

@@ -80,7 +80,6 @@ def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: i
             turn,
             scratch,
             room + STATISTICS,
-            0,
         )
         if todo != MERGE:
             process(tile, todo)

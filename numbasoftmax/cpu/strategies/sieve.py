@@ -26,7 +26,7 @@ def note_maxima(tile: Tile) -> None:
     while start < row.stop:
         for lane in range(job.lanes):
             stop = smaller(start + chunk, row.stop)
-            own, _ = walk(tile, cut(job, row, start, stop, 0), PEAKS)
+            own, _ = walk(tile, cut(job, row, start, stop, 0), PEAKS, neutral(job, PEAKS))
             poke(tile.scratch + lane * job.size, own, 0, 1)
             peaks, start = larger(peaks, own), stop
         poke(note, reduce_each(tile.scratch, job.zeros, larger, 1), 0, 1)
@@ -47,7 +47,7 @@ def sift(tile: Tile, now: int) -> None:
             beyond = above + (above & -above)  # the carry runs through the lowest run of ones
             start = smaller(begin + trailing_zeros(above) * chunk, row.stop)
             stop = smaller(begin + trailing_zeros(beyond) * chunk, row.stop)
-            part, _ = walk(tile, cut(job, row, start, stop, 0), now)
+            part, _ = walk(tile, cut(job, row, start, stop, 0), now, neutral(job, now))
             total, above = combine(now, total, cast(part, float64)), above & beyond
         begin, note = begin + job.lanes * chunk, note + job.size
     add_partial(tile, row, now, cast(total, job.zero))

@@ -31,7 +31,6 @@ class Tile(NamedTuple):
     turn: int  # the present round
     scratch: int  # the address of this thread's running sums
     buffer: int  # the address of what is kept between passes
-    behind: int  # the rows back to one that this thread is writing meanwhile, or 0
 
 
 class Stretch(NamedTuple):
@@ -81,7 +80,7 @@ def known(tile: Tile, skip: int) -> Known:
     return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.turn)
 
 
-in_round, ahead_of = replacing("turn"), replacing("behind")
+in_round = replacing("turn")
 
 
 @inline

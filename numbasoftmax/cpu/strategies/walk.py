@@ -7,7 +7,7 @@ from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
 from ..philox import draw, first_word, forget
 from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
-from .steps import combine, compute, neutral, put
+from .steps import combine, compute, put
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
 _LEAD = 256  # the columns by which a piece asks ahead for its `out`
@@ -32,15 +32,13 @@ def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
     else:
         last = now == TERMS and turn == job.rounds - 1
         reads = last and (job.peaked != 0 or job.streams or turn > 0)
-        writes = last and not job.streams and (job.parks or not job.split)
+        writes = last and not (job.streams or job.overlapped) and (job.parks or not job.split)
     if not job.prefetches:
         return
     if reads:
         prefetch(ahead.first_source)
         prefetch(ahead.second_source)
-    if writes and job.overlapped:
-        prefetch(_moved(at, -tile.behind, job.block).out)
-    elif writes and job.along:
+    if writes and job.along:
         prefetch(_moved(at, 0, _LEAD if job.split else 0).out)
     elif writes:
         prefetch((ahead if job.parks or job.side_by_side else at).out)
@@ -61,7 +59,7 @@ def _step(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors
 
 
 @inline
-def _two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
+def two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
     job, turn, after = at.job, tile.turn, _moved(at, 0, at.job.depth)
     _prefetch(tile, at, now)
     if job.size >= LINE:
@@ -74,9 +72,9 @@ def _two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Ve
 
 
 @inline
-def walk(tile: Tile, stretch: Stretch, now: int) -> tuple[Vectors, int]:
+def walk(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> tuple[Vectors, int]:
     """Take the pass `now` down a stretch: pairs of vectors, single ones, and a ragged end. Returns
-    its peaks or sums, and the column that it came to, since a long row ends at its limit."""
+    `result` with its peaks or sums, and the column it came to: a long row ends at its limit."""
     job, start, stop, words = tile.job, stretch.start, stretch.stop, tile.scratch + WORDS
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
@@ -91,11 +89,10 @@ def walk(tile: Tile, stretch: Stretch, now: int) -> tuple[Vectors, int]:
         draw(at, stop - start, words)
     whole = (stop - start) // job.depth if job.along or stretch.row + job.span <= job.rows else 0
     paired, count = whole & ~1 if job.long else 0, vectors(job, stop - start)
-    result = neutral(job, now)
 
     for k in range(0, paired, 2):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
-        result = _two_steps(tile, now, at, row, stretch.slot + k * job.size, result)
+        result = two_steps(tile, now, at, row, stretch.slot + k * job.size, result)
     for k in range(paired, whole):
         at = cursor_at(job, stretch, start + k * job.depth, job.everywhere)
         at = at if job.long else _limited(at, row)
