@@ -82,6 +82,7 @@ def traits(spec):
         ((1, 2**24), -1, "split", "rows", "long streams"),
         ((8, 21, 65536), 1, "columns", "columns", "staged"),
         ((64, 1000, 2), 1, "interleaved", "interleaved", "staged"),
+        ((1000, 2), 0, "interleaved", "interleaved", "staged"),
         ((65536, 2, 3), 1, "columns", "columns", "staged"),
         ((65536, 2048), 0, "split", "columns", "staged"),
     ],

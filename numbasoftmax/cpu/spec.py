@@ -83,7 +83,6 @@ class Spec:
     sieved: bool  # a round with a floor skips the chunks of a row that lie below it
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
-    prefetches: bool
     scaled: bool
     accumulate: bool
 

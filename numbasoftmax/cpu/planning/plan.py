@@ -23,7 +23,6 @@ CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second
 STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
 OVERLAP_FROM = 640  # a shorter row in cache gains more by sharing a tile with others
 WIDE_FROM = 512  # rows side by side, for which vectors as long as a line halve the loops' own work
-FOLLOWED = 32  # the columns, each a stream of memory, that the processor prefetches better alone
 
 FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
 
@@ -97,8 +96,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     lanes = size // ITEMSIZE[compute]
     passed, layout = _arrange(job, lanes, segmented)
     job = _moved(job, passed)
-    side_by_side = layout.name == "columns" and not segmented
-    if side_by_side and job.batch[-1] >= WIDE_FROM:
+    if layout.name == "columns" and not segmented and job.batch[-1] >= WIDE_FROM:
         size, lanes = LINE, LINE // ITEMSIZE[compute]
         layout = _layouts(job, lanes, segmented)[1]
     repeats = any(hasattr(each, "advance") for each in rounds_of(operation))
@@ -160,7 +158,6 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         sieved=sieved,
         staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=streams,
-        prefetches=not side_by_side or job.columns > FOLLOWED or _aliases(job),
         scaled=job.scaled,
         accumulate=job.accumulate,
     )
@@ -195,8 +192,8 @@ def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
     if job.invariant:
         return 0, _layouts(job, lanes, segmented)[0]
     if (size := job.rows * job.columns) <= SMALL:
-        general = _layouts(job, lanes, segmented)[: 1 if size <= TINY else 2]
-        return 0, min(general, key=lambda layout: _cost(job, layout))
+        general = [way for way in _layouts(job, lanes, segmented) if way.name != "packed"]
+        return 0, min(general[: 1 if size <= TINY else 3], key=lambda layout: _cost(job, layout))
     near = [k for k in range(len(job.batch)) if prod(job.batch[len(job.batch) - k :]) < STRIPS]
     options = [(k, way) for k in near for way in _layouts(_moved(job, k), lanes, segmented)]
     return min(options, key=lambda option: _cost(_moved(job, option[0]), option[1]))

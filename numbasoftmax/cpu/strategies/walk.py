@@ -33,8 +33,6 @@ def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
         last = now == TERMS and turn == job.rounds - 1
         reads = last and (job.peaked != 0 or job.streams or turn > 0)
         writes = last and not (job.streams or job.overlapped) and (job.parks or not job.split)
-    if not job.prefetches:
-        return
     if reads:
         prefetch(ahead.first_source)
         prefetch(ahead.second_source)
