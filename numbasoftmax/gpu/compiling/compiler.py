@@ -1,5 +1,6 @@
 """From a kernel to PTX, and on to machine code that is cached on disk. Neither needs a GPU."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from types import FunctionType
@@ -63,20 +64,33 @@ def link(lto: bytes, capability: tuple[int, int], output: str, fuses: bool = Tru
     driver would refuse PTX from a compiler newer than itself. Hence link-time optimisation.
     """
     from cuda.bindings import nvjitlink
-    from cuda.core import Linker, LinkerOptions, ObjectCode
 
     try:
         nvjitlink.version()
     except Exception as error:  # it has no such function before 12.3
         raise toolkit.old_linker(error) from None
-    arch = "sm_{}{}".format(*capability)
-    chosen: dict[str, Any] = {"ptx": output == "ptx" or None, "fma": None if fuses else False}
-    options = LinkerOptions(arch=arch, link_time_optimization=True, **chosen)
-    try:
-        linker = Linker(ObjectCode.from_ltoir(lto), options=options)
-    except Exception as error:  # so far it has only read the options and the header of the code
-        raise toolkit.old_linker(error) from None
-    return bytes(linker.link(output).code)
+    # `cuda.core` would write "-fma=false", which nvJitLink 13.0 refuses.
+    options = ["-arch=sm_{}{}".format(*capability), "-lto", *["-fma=0"] * (not fuses)]
+    options += ["-ptx"] * (output == "ptx")
+    with contextlib.ExitStack() as stack:
+        try:
+            linker = nvjitlink.create(len(options), options)
+            stack.callback(nvjitlink.destroy, linker)
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, lto, len(lto), "kernel")
+        except Exception as error:  # so far it has only read the options and the code's header
+            raise toolkit.old_linker(error) from None
+        try:
+            nvjitlink.complete(linker)
+        except nvjitlink.nvJitLinkError as error:
+            error.add_note(_read(nvjitlink, linker, "error_log").decode(errors="replace"))
+            raise
+        return _read(nvjitlink, linker, f"linked_{output}")
+
+
+def _read(nvjitlink: Any, linker: int, name: str) -> bytes:
+    text = bytearray(getattr(nvjitlink, f"get_{name}_size")(linker))
+    getattr(nvjitlink, f"get_{name}")(linker, text)
+    return bytes(text)
 
 
 def _built(kernel: Kernel, output: str) -> bytes:

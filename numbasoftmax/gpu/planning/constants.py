@@ -121,7 +121,7 @@ def settings_of(
         last
         | {
             "EARLIER": tuple(tuple(each.items()) for each in earlier),
-            "FLOAT": Format(job.compute, job.compute, pack=shape.pack),
+            "FLOAT": Format(job.compute, job.compute, pack=shape.pack, space="generic"),
             "LOWEST": float(np.finfo(job.compute).min),
             "EPSILON": float(np.finfo(job.compute).eps),
             "REPORTS": hasattr(operation, "report"),
