@@ -142,11 +142,11 @@ def test_a_gpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
     assert not os.listdir(folder)
 
 
-@pytest.mark.parametrize("where", ["cuda.core.Linker", "cuda.bindings.nvjitlink.version"])
+@pytest.mark.parametrize("where", ["create", "add_data", "version"])
 def test_an_old_nvjitlink_is_named(monkeypatch, where):
     def refuse(*_, **__):
         raise RuntimeError("ERROR_OUTDATED_LIBRARY (14)")
 
-    monkeypatch.setattr(where, refuse)
+    monkeypatch.setattr(f"cuda.bindings.nvjitlink.{where}", refuse)
     with pytest.raises(RuntimeError, match=r"nvJitLink \(.+\) is too old.*OUTDATED"):
         compiler.link(b"code", (9, 0), "cubin")

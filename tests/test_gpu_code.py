@@ -7,8 +7,11 @@ import pytest
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.compiling import compiler
+from numbasoftmax.gpu.instructions import constant, mailbox, put
 from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
+from numbasoftmax.gpu.values import Format
 
 T4, A100, RTX_5090 = Card((7, 5), 40), Card((8, 0), 108), Card((12, 0), 170)
 ROWS = 65536
@@ -71,6 +74,16 @@ def test_a_peak_of_products_is_made_with_no_fused_step():
     text = ptx_of(highest.backward, Phantom((64,)), Phantom((64, 256)))
     assert "add.rn" in text
     assert not re.search(r"fma\.|(mul|add|sub)\.f32", text)
+
+
+def test_the_simulator_refuses_a_global_store_to_shared_memory_as_a_gpu_does():
+    def store(space):
+        kind = Format("float32", space=space)
+        return lambda: put(mailbox(16, 0), (constant(1.0, kind), ()), kind)
+
+    machine.run(store("generic"), 1, 1, 1, ())
+    with pytest.raises(ValueError, match='not "global"'):
+        machine.run(store("global"), 1, 1, 1, ())
 
 
 def test_a_masked_result_that_is_the_same_in_every_column_compiles():

@@ -338,7 +338,14 @@ def test_rows_side_by_side_at_an_odd_pitch(device, name, dtype, columns):
 @every_real_device
 @combinations(
     "shape name dtype",
-    [(70_000, 2, 2), (2, 2, 70_000), (1, 70_000, 8), (3, 1000, 260), (4, 21, 4096)],
+    [
+        (70_000, 2, 2),
+        (2, 2, 70_000),
+        (1, 70_000, 8),
+        (2, 99_999, 5),
+        (3, 1000, 260),
+        (4, 21, 4096),
+    ],
     ("softmax", "log_softmax_backward"),
     FLOATS[:2],
     quick=lambda _, name, dtype: (name, dtype) == ("softmax", float32),

@@ -297,9 +297,8 @@ def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Til
     starts, size = addresses[inside], kind.width * kind.pack * ITEMSIZE[kind.dtype]
     if kind.access == "aligned" and (starts % gcd(size, 16)).any():
         raise ValueError("misaligned address")
-    if kind.grain:  # the GPU reads all of one grain more than the vector has
-        lowest = starts & -kind.grain
-        machine.read(np.concatenate([lowest, lowest + size + kind.grain - 1]), "uint8")
+    if kind.by_words:  # the GPU reads all of one word more than the vector has
+        machine.read(np.concatenate([starts & -4, (starts & -4) + size + 3]), "uint8")
     along = (addresses + np.arange(kind.width) * operand.row[-1]).reshape(-1, 1)
     return _packed(kind, along), repeat(inside, kind.width)
 
@@ -316,7 +315,7 @@ def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
     register = kind.compute if kind.dtype in FLOATS else "bool" if kind.dtype == "bool" else "int64"
     inside = np.broadcast_to(inside, addresses.shape)
     tile = np.full(addresses.shape, fill, register)
-    tile[inside] = machine.read(addresses[inside], kind.dtype)
+    tile[inside] = machine.read(addresses[inside], kind.dtype, kind.space)
     return tile
 
 
@@ -324,7 +323,7 @@ def _store(kind: Format, addresses: Tile, inside: Any, tile: Tile, first: int) -
     tile = np.atleast_2d(tile)
     values = tile if len(tile) == 1 else tile[first : first + len(addresses)]
     inside, values = (np.broadcast_to(a, addresses.shape) for a in (inside, values))
-    machine.write(addresses[inside], values[inside].astype(kind.dtype))
+    machine.write(addresses[inside], values[inside].astype(kind.dtype), kind.space)
 
 
 def copy_vectors(targets: Tile, sources: Tile, inside: Tile) -> None:
@@ -378,7 +377,8 @@ def tiles_of(summary: Summary, kind: Format) -> list[Tile]:
 
 def put(address: int, summary: Summary, kind: Format) -> None:
     values = np.concatenate(tiles_of(summary, kind), axis=None)
-    machine.write(address + np.arange(len(values)) * values.itemsize, values.astype(kind.dtype))
+    places = address + np.arange(len(values)) * values.itemsize
+    machine.write(places, values.astype(kind.dtype), kind.space)
 
 
 def address_of(array: np.ndarray) -> int:

@@ -29,7 +29,7 @@ class Format:
     ampere: bool = True  # has instructions for bfloat16
     peaks: int = 1  # of a stored summary
     per_row: bool = False
-    grain: int = 0  # bytes in each aligned load of a shifted vector, or 0 for one an element
+    by_words: bool = False  # a shifted vector is cut out of aligned words, not read by elements
 
 
 class Operand(NamedTuple):

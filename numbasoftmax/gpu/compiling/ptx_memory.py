@@ -128,9 +128,8 @@ def _read_values(
     size, filler = count * ITEMSIZE[kind.dtype], pack(b, kind, [fill] * count)
     places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
     fetch: Any = read
-    if kind.grain and count > 1:  # whole vectors lie between a thread's, so all shift alike
-        skip = b.and_(places.flat[0], I64(kind.grain - 1))
-        fetch = functools.partial(_read_shifted, grain=kind.grain, skip=skip)
+    if kind.by_words and count > 1:  # whole vectors lie between a thread's, so all shift alike
+        fetch = functools.partial(_read_shifted, skip=b.and_(places.flat[0], I64(3)))
     words = [
         fetch(b, space, *pair, size, filler) for pair in zip(places.flat, flags.flat, strict=True)
     ]
@@ -139,16 +138,12 @@ def _read_values(
 
 
 def _read_shifted(
-    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: Any, grain: int, skip: Any
+    b: IRBuilder, space: str, address: Any, inside: Any, size: int, fill: Any, skip: Any
 ) -> list[Any]:
-    """A vector at any address, cut out of the aligned grains that it straddles."""
-    pieces = _pieces(b, b.sub(address, skip), grain, fill + fill[: grain // 4])
-    words = [w for at, part in pieces for w in read(b, space, at, inside, grain, part)]
-    skip = b.trunc(skip, I32)
-    for step in [s for s in (2, 1) if 4 * s < grain]:
-        moved = b.icmp_unsigned("!=", b.and_(skip, I32(4 * step)), I32(0))
-        words = [b.select(moved, far, near) for near, far in zip(words, words[step:], strict=False)]
-    bits = b.shl(b.and_(skip, I32(3)), I32(3))
+    """A vector at any address, cut out of the aligned words that it straddles."""
+    pieces = _pieces(b, b.sub(address, skip), 4, fill + fill[:1])
+    words = [w for at, part in pieces for w in read(b, space, at, inside, 4, part)]
+    bits = b.shl(b.trunc(skip, I32), I32(3))
     return [
         asm(b, "shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *words[i : i + 2], bits)[0]
         for i in range(size // 4)
@@ -236,7 +231,7 @@ def store(
 @twin
 def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
     kind = operand.format
-    if kind.access != "aligned" and not kind.grain:
+    if kind.access != "aligned" and not kind.by_words:
         return load(b, operand, *_strided(b, operand, addresses, inside), fill)
     count = kind.width * kind.pack
     return _read_values(b, kind, kind.space, addresses, inside, fill, count).reshape(-1, kind.pack)

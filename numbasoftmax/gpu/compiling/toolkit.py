@@ -30,7 +30,7 @@ def versions() -> str:
     files = [_library("nvvm"), _library("nvJitLink")]
     with contextlib.suppress(finder.BitcodeLibNotFoundError):  # then it is the one beside NVVM
         files.append(finder.find_bitcode_lib("device"))
-    return " ".join([version, importlib.metadata.version("cuda-core"), *map(_build_of, files)])
+    return " ".join([version, *map(_build_of, files)])
 
 
 def _library(name: str) -> str:

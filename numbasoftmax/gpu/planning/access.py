@@ -24,7 +24,6 @@ from .operation import operation_of
 
 PACKS_RESULTS_FROM = 1 << 22  # elements. A smaller reduction gains more from twice the threads
 MOST_INTERLEAVED = 15  # rows
-GRAIN = 4
 
 
 @dataclass(frozen=True)
@@ -126,12 +125,11 @@ class Placed:
             return "aligned"
         return "strided" if counted else "shifted"
 
-    def grain(self, operand: Operand, width: int) -> int:
-        """See `Format.grain`. Such loads reach past their vector, so the row needs margins."""
-        size = ITEMSIZE[operand.dtype]
-        grain = min(GRAIN, width * size)
-        can_shift = operand.role != OUTPUT and self.shifts(width)
-        return grain if can_shift and grain > size and grain >= 4 else 0
+    def by_words(self, operand: Operand, width: int) -> bool:
+        """See `Format.by_words`. Such loads reach past their vector, so the row needs margins,
+        which cost more than a mask or a bias would gain."""
+        gains = operand.role != OUTPUT and operand.name not in ("mask", "bias")
+        return gains and self.shifts(width) and ITEMSIZE[operand.dtype] == 2 and width > 1
 
     def lies_across(self) -> bool:
         """Whether neighbouring rows lie closer together than neighbouring columns."""

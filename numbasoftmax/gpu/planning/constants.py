@@ -69,7 +69,7 @@ def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
             early,
             ampere=card.capability >= (8, 0),
             per_row=operand.per_row,
-            grain=placed.grain(operand, shape.width) if access == "shifted" else 0,
+            by_words=access == "shifted" and placed.by_words(operand, shape.width),
         )
     return formats
 
@@ -111,7 +111,7 @@ def settings_of(
     job, operation, lanes = placed.job, placed.operation, _lanes(shape)
     *earlier, last = (_round_settings(placed, shape, each) for each in rounds_of(operation))
     warps, segmented = shape.threads // lanes, name == "segments.segment_kernel"
-    margin = shape.width * any(kind.grain for kind in formats.values())
+    margin = shape.width * any(kind.by_words for kind in formats.values())
     if job.invariant:
         margin = shape.width * placed.shifts(shape.width)
     peeled = margin or shape.any_width or placed.peeled(shape.width) or job.get("offsets")

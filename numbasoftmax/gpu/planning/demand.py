@@ -118,8 +118,9 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         return demand(width_of(placed, overrides), 1, 1)
     if overrides.across:
         return demand(1, overrides.across, overrides.pack or 2)
-    if (width := _interleaved_width(placed, overrides)) > 1:
-        return demand(width, 1, placed.interleaved)
+    interleaved = _interleaved_width(placed, overrides)
+    if interleaved > 1 and overrides.strategy:
+        return demand(interleaved, 1, placed.interleaved)
     # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
     row = demand(1, 32, overrides.pack or (1 if placed.itemsize == 8 else 2))
     if job.columns > 64:
@@ -131,6 +132,8 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
             return row  # off the grid of sectors, a set half as wide would still touch two
         row = demand(1, row.across // 2, row.pack)
     if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
+        if interleaved > 1:  # in rows that are held, their many summaries cost what vectors save
+            return demand(interleaved, 1, placed.interleaved)
         many = row.itemsize == 2 and job.batch[-1] >= 1024  # or one block would merge them all
         return demand(1, 32, overrides.pack or (4 if many and placed.packs(4) else 2))
     return row

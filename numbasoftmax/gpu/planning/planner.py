@@ -130,6 +130,9 @@ def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> 
     blocks = overrides.blocks or max(min(wanted, team // threads, card.cluster), 1)
     if blocks == card.cluster and to_fill_card > 2 * blocks and team >= 8 * threads * blocks:
         threads = overrides.threads or 2 * threads  # so few blocks that each needs more in flight
+    free = not (overrides.threads or overrides.blocks)
+    if placed.sifts and free and threads == 256 and 1 < blocks <= card.cluster // 2:
+        threads, blocks = 128, 2 * blocks  # a few rows then reach twice the SMs
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
@@ -161,6 +164,8 @@ def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pla
         slack = 1 << 40
         share = chunks * row.sets // (enough + 1) + (1 if side_by_side else 0)
         steps = max(steps, min(share, chunks, 16))
+    if row.width > 1 and row.pack > 1:  # interleaved rows have many summaries to merge
+        steps = max(steps, min(chunks * row.sets // (enough + 1), chunks, 4))
     steps, slack = overrides.steps or steps, overrides.slack or slack
     return row.plan("split", reason, threads, vectors, part_chunks=steps, slack=slack)
 
@@ -168,7 +173,10 @@ def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pla
 def _pointwise(placed: Placed, overrides: Overrides) -> Plan:
     width, block = width_of(placed, overrides), overrides.block_size or 256
     needed = max(placed.job.columns // width, 1)
-    vectors = overrides.vectors or (1 if width > 1 else 8 if needed > 64 else 2)
+    vectors = 1 if width > 1 else 8 if needed > 64 else 2
+    if placed.job.get("index") and placed.peeled(width) and needed > 1 << 20:
+        vectors = 4  # every thread tests for the row's ends, and dropout has no time to spare
+    vectors = overrides.vectors or vectors
     threads = overrides.threads or min(power_of_two(ceil_div(needed, vectors)), block)
     reason = "nothing is reduced, so any thread can take any element"
     return Plan("pointwise", reason, threads, vectors, width, groups=max(block // threads, 1))

@@ -14,7 +14,7 @@ def repays_staging(placed: Placed, row: Demand, card: Card) -> bool:
     many sectors by halves, for long enough to matter."""
     if placed.lies_across():
         job, pitch = placed.job, placed.streamed[0].row[-1] * row.itemsize
-        many = job.batch[-1] >= 1024 and job.columns >= 16 and job.rows > 1024 * card.sms
+        many = job.batch[-1] >= 1024 and job.columns > 32 and job.rows > 1024 * card.sms
         return row.writes and pitch % 32 != 0 and many
     narrow = row.pack == 1 and (row.width == 1 or (row.width == 2 and row.vectors <= 5))
     many = placed.job.rows * placed.job.columns > 2**14 * row.values**2 * card.sms

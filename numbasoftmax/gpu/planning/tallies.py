@@ -33,7 +33,7 @@ def for_tallies(placed: Placed) -> Plan:
     """A thread must have the same columns in every row, so no row may have peeled ends."""
     job, width = placed.job, placed.widest()
     while placed.peeled(width) or any(
-        placed.access(o, width, 1) == "shifted" and placed.grain(o, width) for o in job.operands
+        placed.access(o, width, 1) == "shifted" and placed.by_words(o, width) for o in job.operands
     ):
         width //= 2
     threads = _threads(job.columns, job.compute)

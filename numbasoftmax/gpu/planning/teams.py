@@ -89,7 +89,7 @@ def _team(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tupl
     if row.across > 1 and team * row.across > 128 and (team > 4 or row.itemsize == 2):
         team //= 2  # each thread merges the summaries of many warps, so fewer do better
     if row.across == 1:
-        large = team > (32 if placed.job.get("index") else 64)
+        large = team > ((16 if placed.limited else 32) if placed.job.get("index") else 64)
         if row.itemsize == 2 and large and not (row.heavy or _crowds_full_tile(placed, row)):
             team //= 2  # they fill registers by half: it takes a full tile to keep memory busy
         fewest = power_of_two(ceil_div(row.vectors, max(FULL_TILE // row.registers, 1)))

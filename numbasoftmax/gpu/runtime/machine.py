@@ -49,6 +49,7 @@ class _State(threading.local):
     thread: Thread
     blocks: list[Block]
     regions: list[Region]
+    shared: list[Region]
     ready: collections.deque[Thread]
 
 
@@ -65,7 +66,7 @@ def run(
     for first in range(0, blocks, cluster):
         state.blocks = [Block(number) for number in range(first, first + cluster)]
         starts = [block.shared.ctypes.data for block in state.blocks]
-        state.regions = regions + [(start, start + SHARED_BYTES) for start in starts]
+        state.regions, state.shared = regions, [(start, start + SHARED_BYTES) for start in starts]
         state.ready = collections.deque()
         meetings: dict[Any, Meeting] = collections.defaultdict(Meeting)
         for block in state.blocks:
@@ -137,23 +138,28 @@ def in_block(address: int, rank: int) -> int:
     return address - state.thread.block.shared.ctypes.data + state.blocks[rank].shared.ctypes.data
 
 
-def read(addresses: np.ndarray, dtype: Any) -> np.ndarray:
-    memory, indices = _window(addresses, np.dtype(dtype))
+def read(addresses: np.ndarray, dtype: Any, space: str = "generic") -> np.ndarray:
+    memory, indices = _window(addresses, np.dtype(dtype), space)
     return memory[indices]
 
 
-def write(addresses: np.ndarray, values: np.ndarray) -> None:
-    memory, indices = _window(addresses, values.dtype)
+def write(addresses: np.ndarray, values: np.ndarray, space: str = "generic") -> None:
+    memory, indices = _window(addresses, values.dtype, space)
     memory[indices] = values
 
 
-def _window(addresses: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+def _window(addresses: np.ndarray, dtype: np.dtype, space: str) -> tuple[np.ndarray, np.ndarray]:
     places = addresses.tolist()
     if not places:
         return np.empty(0, dtype), addresses
     low, high = min(places), max(places) + dtype.itemsize
     if not any(start <= low and high <= end for start, end in state.regions):
-        raise IndexError(f"out of bounds: bytes {low:#x} to {high:#x} lie in no array")
+        if not any(start <= low and high <= end for start, end in state.shared):
+            raise IndexError(f"out of bounds: bytes {low:#x} to {high:#x} lie in no array")
+        if space != "generic":
+            raise ValueError(
+                f'shared memory needs a format whose space is "generic", not "{space}"'
+            )
     everything: Any = (ctypes.c_char * 2**62).from_address(low)  # one type for every size
     memory = np.frombuffer(everything, dtype, (high - low) // dtype.itemsize)
     return memory, (addresses - low) // dtype.itemsize
