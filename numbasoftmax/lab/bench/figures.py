@@ -160,6 +160,7 @@ def head(cases: Cases) -> Drawing:
         operation, _, shape, hidden = case.case.case.split()[:4]
         axes.set_title(f"{operation}\n{charts.spelled(shape)}\n{hidden}", fontsize=9)
         axes.margins(0.12)
+        axes.update_datalim([(0, 0)])  # so that the margin is a share of the whole axis
         axes.set(xlabel="Peak memory (MiB)", xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("Time of both passes (ms)")
