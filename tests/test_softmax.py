@@ -342,7 +342,7 @@ def test_rows_side_by_side_at_an_odd_pitch(device, name, dtype, columns):
         (70_000, 2, 2),
         (2, 2, 70_000),
         (1, 70_000, 8),
-        (2, 99_999, 5),
+        (2, 430_001, 5),
         (3, 1000, 260),
         (4, 21, 4096),
     ],

@@ -132,7 +132,8 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
             return row  # off the grid of sectors, a set half as wide would still touch two
         row = demand(1, row.across // 2, row.pack)
     if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
-        if interleaved > 1:  # in rows that are held, their many summaries cost what vectors save
+        # In rows that are held, or in a small job, their many summaries cost what vectors save.
+        if interleaved > 1 and job.rows * job.columns > 1 << 22:
             return demand(interleaved, 1, placed.interleaved)
         many = row.itemsize == 2 and job.batch[-1] >= 1024  # or one block would merge them all
         return demand(1, 32, overrides.pack or (4 if many and placed.packs(4) else 2))
