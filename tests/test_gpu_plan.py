@@ -37,7 +37,8 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((24, 21, 512, 512), 1, "float32", "block"),
         ((24, 21, 513, 513), 1, "float32", "warp"),
         ((16, 150, 257, 257), 1, "float32", "staged"),
-        ((8, 1855088, 9), 1, "float32", "split"),
+        ((8, 1855088, 9), 1, "float32", "interleaved"),
+        ((8, 1855088, 33), 1, "float32", "split"),
         ((65536, 2048), 0, "float32", "split"),
     ],
 )
@@ -46,7 +47,7 @@ def test_the_strategy_for_a_shape(shape, axis, dtype, strategy):
     assert program.plan.strategy == strategy
 
 
-@pytest.mark.parametrize("strategy", [None, *STRATEGIES])
+@pytest.mark.parametrize("strategy", [None, *STRATEGIES, "interleaved"])
 def test_every_plan_holds_its_row_and_fits_its_card(strategy):
     draw = random.Random(strategy)
     for _ in range(500):
@@ -62,13 +63,15 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
             [program] = programs(function, *args, axis=1, card=card)
         plan, [launch] = program.plan, program.launches
         sizes = dict(launch.kernel.settings)
-        fixed = sizes["WARP_SLOTS"] * (sizes["WARPS"] > 1) + sizes["MAILBOX_BYTES"]
+        fixed = sizes["WARP_SLOTS"] * (sizes["WARPS"] > 1) + sizes["MAILBOX_ROOM"]
+        fixed += sizes["TABLE_BYTES"]
         assert plan.block_size in (32, 64, 128, 256, 512, 1024), (shape, plan)
         assert plan.blocks <= card.cluster
         assert fixed <= 48 * 1024
         assert not launch.shared or launch.shared + fixed <= card.shared
-        if plan.strategy not in ("split", "parked", "streamed"):  # these go chunk by chunk
-            assert plan.threads * plan.blocks * plan.vectors >= width // plan.width
+        if not plan.slack and plan.strategy not in ("parked", "streamed"):  # those go by chunks
+            vectors = (plan.rows or 1) * width // plan.width
+            assert (plan.loaders or plan.threads) * plan.blocks * plan.vectors >= vectors
 
 
 @pytest.mark.parametrize(

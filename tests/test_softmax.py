@@ -295,22 +295,39 @@ def test_columns_with_nan_and_inf(device):
     device.check("softmax", x=x, axis=1)
 
 
-@on(*FORCED, sanitize=True)
-@pytest.mark.parametrize(
-    ("rows", "name", "dtype"),
-    [
-        (9, "softmax", bfloat16),
-        (3, "log_softmax", float64),
-        (6, "softmax_backward", float32),
-        (7, "log_softmax_backward", float16),
-        (12, "logsumexp", bfloat16),
-    ],
-    ids=str,
-)
-def test_a_few_rows_that_interleave(device, rows, name, dtype):
-    """Each set of them starts at another place within a vector."""
-    x = normal((device.size(9, 3), device.size(1027, 67), rows), dtype)
-    device.check(name, **arguments_for(name, x, axis=1))
+INTERLEAVED = {
+    9: ("softmax", bfloat16),
+    3: ("log_softmax", float64),
+    6: ("softmax_backward", float32),
+    2: ("log_softmax_backward", float16),
+    21: ("logsumexp", bfloat16),
+}
+TEAMS = {"one team": {}, "cluster": {"blocks": 2}, "split": {"steps": 2, "vectors": 1}}
+
+
+@on(GPU_CODE, sanitize=True)
+@combinations("rows teams", INTERLEAVED, TEAMS)
+def test_a_few_rows_that_interleave(device, rows, teams):
+    """Each set of them starts at another place within a vector, and ends where it must show."""
+    name, dtype = INTERLEAVED[rows]
+    x = normal((device.size(9, 3), device.size(4099, 1300) // rows | 1, rows), dtype)
+    x[0, 0], x[1, -1], x[2, :2, 0], x[2, -1, 1], x[1, 5, 1] = 9, 9, -inf, -inf, nan
+    with forced(strategy="interleaved", **TEAMS[teams]):
+        [program] = programs(ns.softmax, x, axis=1)
+        device.check(name, **arguments_for(name, x, axis=1))
+    assert (program.plan.strategy, program.plan.rows) == ("interleaved", rows)
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize("teams", TEAMS)
+def test_interleaved_rows_with_a_mask_and_a_temperature_for_each_set(device, teams):
+    x, mask = normal((3, 301, 5)), normal((3, 301, 5), seed=1) > -1
+    mask[1, :, 2], temperature = False, np.array([0.5, 2, 0], float32).reshape(3, 1, 1)
+    options = {"axis": 1, "mask": mask, "temperature": temperature}
+    with forced(strategy="interleaved", **TEAMS[teams]):
+        [program] = programs(ns.log_softmax, x, **options)
+        device.check("log_softmax", x=x, **options)
+    assert program.plan.strategy == "interleaved"
 
 
 @on(STAGED, sanitize=True)

@@ -104,6 +104,11 @@ def tanh(x: Vector) -> Vector:
     return grown / (grown + 2)
 
 
+@inline
+def capped(x: Vector, cap: Vector) -> Vector:
+    return where(x == -math.inf, x, cap * tanh(x * (1 / cap)))
+
+
 @by_type
 def logarithm(u: VectorType, excess: VectorType) -> Callable[[Vector, Vector], Vector]:
     """`log(u)` for a normal number above 0, where `excess` is `u - 1` before rounding."""

@@ -71,15 +71,17 @@ def cross_entropy(
     if with_gradient:
         gradient = ns.softmax(z) * (scale * mass)
         if labels is None:
-            gradient = gradient - scale * targets
+            gradient, on_label = gradient - scale * targets, None
         else:
-            weights = label_weight, class_weight
-            gradient = _less_target(gradient, labels, scale, label_smoothing, x.size, *weights)
-        if softcap is not None:
+            gradient, on_label = _less_floor(gradient, scale, label_smoothing, x.size, class_weight)
+        if softcap is not None:  # before the label's branch, so that `z` need not outlive it
             gradient = gradient * capped_slope(z, softcap)
-        results["out"] = (
-            gradient if labels is None else zero_rows(is_ignored(labels, ignored), gradient)
-        )
+        if labels is not None:
+            slope = None if softcap is None else capped_slope(z[labels], softcap)
+            gradient = _less_label(
+                gradient, labels, ignored, _product(on_label, label_weight, slope)
+            )
+        results["out"] = gradient
     if with_summary:
         results |= {"peak": peak(z), "log_total": log_total(z)}
     return results | {
@@ -92,20 +94,18 @@ def _product(*factors: Any) -> Any:
     return math.prod(factor for factor in factors if factor is not None)
 
 
-def _less_target(
-    gradient: Row,
-    labels: Number,
-    scale: Number,
-    smoothing: Number,
-    classes: Number,
-    label_weight: Number = None,
-    class_weight: Row = None,
-) -> Row:
-    """The gradient less `scale` times the target, which is one label's and smoothed."""
-    if smoothing is not None:
-        gradient = gradient - _product(scale * (smoothing / classes), class_weight)
-        scale = scale * (1 - smoothing)
-    return np.where(is_column(labels), gradient - _product(scale, label_weight), gradient)
+def _less_floor(
+    gradient: Row, scale: Number, smoothing: Number, classes: Number, class_weight: Row = None
+) -> tuple[Row, Number]:
+    """The gradient less the part of `scale` that smoothing spreads, and the part that is left."""
+    if smoothing is None:
+        return gradient, scale
+    return gradient - _product(scale * (smoothing / classes), class_weight), scale * (1 - smoothing)
+
+
+def _less_label(gradient: Row, labels: Number, ignored: Number, amount: Number) -> Row:
+    gradient = np.where(is_column(labels), gradient - amount, gradient)
+    return zero_rows(is_ignored(labels, ignored), gradient)
 
 
 @builtin()
@@ -124,8 +124,8 @@ def exp_gradient(
     """`dy + weight * (softmax - target)`, from a row's `summary`. A label may match no column."""
     gradient = np.exp(x - peak - log_total) * weight
     if labels is not None:
-        gradient = _less_target(gradient, labels, weight, label_smoothing, classes)
-        gradient = zero_rows(is_ignored(labels, ignored), gradient)
+        gradient, on_label = _less_floor(gradient, weight, label_smoothing, classes)
+        gradient = _less_label(gradient, labels, ignored, on_label)
     return gradient if dy is None else gradient + dy
 
 

@@ -5,13 +5,19 @@ import math
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
     constant,
+    exp2,
+    fma,
     fold_max,
     fold_sum,
     halfway,
     join,
     log1p,
     maximum,
+    quotient,
+    reciprocal,
     scalar,
+    seldom,
+    tanh,
     tile_sum,
     vector_sums,
     where,
@@ -19,16 +25,18 @@ from .instructions import (
 from .settings import (
     ACCUMULATE,
     EDGES,
+    EPSILON,
     FLOAT,
     HAS_BIAS,
     HAS_MASK,
+    INTERLEAVED,
     LOWEST,
     MASKED,
     OP,
     VECTORS,
     WIDTH,
 )
-from .temperature import divided
+from .temperature import LOG2E, divided
 from .tile import cover, load, present, store, whole
 from .values import Operand, Row, Span, Tile, Work
 
@@ -51,7 +59,7 @@ def live_places(work: Work, span: Span) -> Tile:
 
 def live_sum(work: Work, span: Span, values: Tile) -> Tile:
     """`tile_sum` of the places that take part. With no mask, one test serves a whole vector."""
-    if MASKED:
+    if MASKED or INTERLEAVED:
         return tile_sum(where(live_places(work, span), values, 0.0), span)
     sums = vector_sums(whole(span, values), VECTORS, WIDTH)
     if EDGES:
@@ -87,9 +95,22 @@ def between(low: Tile, high: Tile) -> Tile:
     return where((high - low > NEAR) & (high - low < FAR), (low + high) / 2, halfway(low, high))
 
 
+def capped(values: Tile, cap: Tile) -> Tile:
+    """`cap * tanh(values / cap)`, but -inf stays. In float32 it takes two thirds of the
+    instructions of that, and ends in no product that the compiler could fuse."""
+    if EPSILON < 2.0**-23:  # float64
+        return where(values == -math.inf, values, fma(cap, tanh(values * (1 / cap)), -0.0))
+    exponents = values * quotient(2 * LOG2E, cap)
+    far = fma(reciprocal(fma(exp2(exponents), 0.5, 0.5)), -cap, cap)
+    s = exponents * exponents  # below 3, a minimax polynomial has a relative error of 8e-8
+    series = fma(fma(fma(s, 3.2496647e-6, -9.0477642e-5), s, 1.920709e-3), s, -4.0036867e-2)
+    return where((s < 3) | (values == -math.inf), fma(values, series * s, values), far)
+
+
 def zero_rows(condition: Tile, values: Tile) -> Tile:
     """`where(condition, 0, values)` for a condition on the row that is rare."""
     if scalar(condition):
+        seldom()
         values = where(condition, 0.0, values)
     return values
 

@@ -5,7 +5,6 @@ Those that say "nested" also take tuples of tiles, such as a summary.
 """
 
 from collections.abc import Callable
-from math import gcd
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from .values import (
     Run,
     ShortDivisor,
     Span,
+    Strands,
     Summary,
     Tile,
     Work,
@@ -220,21 +220,44 @@ def vector_sums(tile: Tile, vectors: int, width: int) -> Tile:
     return np.concatenate([sums, tile[vectors * width :]])
 
 
-def tile_max(tile: Tile, span: Span | Run) -> Tile:
+def tile_max(tile: Tile, span: Span | Run | Strands) -> Tile:
     """The maximum of what this thread holds of each row.
 
-    Of packed sequences, each element gets that of its own sequence.
+    Of packed sequences or interleaved rows, each element gets that of its own.
     """
+    if isinstance(span, Strands):
+        return by_strand(fold_max, tile, span)
     return _segments(np.fmax, tile, span.starts) if np.ndim(span.starts) else fold_max(tile)
 
 
-def tile_sum(tile: Tile, span: Span | Run) -> Tile:
+def tile_sum(tile: Tile, span: Span | Run | Strands) -> Tile:
+    if isinstance(span, Strands):
+        return by_strand(fold_sum, tile, span)
     return _segments(np.add, tile, span.starts) if np.ndim(span.starts) else fold_sum(tile)
 
 
 def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
     begins = np.concatenate([[True], starts[1:, 0]])
     return function.reduceat(tile, np.flatnonzero(begins), axis=0)[np.cumsum(begins) - 1]
+
+
+def by_strand(fold: Callable[[Tile], Tile], tile: Tile, span: Strands) -> Tile:
+    vectors = tile[:-1].reshape(len(span.steps), -1)
+    return per_element(join(fold(vectors).T, tile[-1:]), len(vectors))
+
+
+def per_strand(values: Any, width: int) -> Any:
+    """From a value for each element to one for each place in a vector, and the edge's; nested."""
+    return nested(lambda leaf: leaf[np.append(np.arange(width), -1) % len(leaf)], values)
+
+
+def per_element(values: Any, vectors: int) -> Any:
+    """The reverse of `per_strand`."""
+    return nested(lambda leaf: join(np.tile(leaf[:-1], (vectors, 1)), leaf[-1:]), values)
+
+
+def seldom() -> None:
+    """Keeps a branch: the compiler would otherwise do its work always, and select."""
 
 
 # Memory
@@ -295,7 +318,7 @@ def store_tallies(operands: tuple[Operand, ...], places: Tile, inside: Tile, joi
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
     kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
     starts, size = addresses[inside], kind.width * kind.pack * ITEMSIZE[kind.dtype]
-    if kind.access == "aligned" and (starts % gcd(size, 16)).any():
+    if kind.access == "aligned" and (starts % min(size, 16)).any():
         raise ValueError("misaligned address")
     if kind.by_words:  # the GPU reads all of one word more than the vector has
         machine.read(np.concatenate([starts & -4, (starts & -4) + size + 3]), "uint8")
@@ -372,13 +395,14 @@ def as_summary(tiles: list[Tile], kind: Format) -> Summary:
 
 def tiles_of(summary: Summary, kind: Format) -> list[Tile]:
     peaks = summary[0] if kind.peaks > 1 else summary[:1]
-    return [np.broadcast_to(tile, (1, kind.pack)) for tile in (*peaks, *summary[1])]
+    return [np.broadcast_to(tile, (len(tile), kind.pack)) for tile in (*peaks, *summary[1])]
 
 
-def put(address: int, summary: Summary, kind: Format) -> None:
-    values = np.concatenate(tiles_of(summary, kind), axis=None)
-    places = address + np.arange(len(values)) * values.itemsize
-    machine.write(places, values.astype(kind.dtype), kind.space)
+def put(addresses: Any, summary: Summary, kind: Format) -> None:
+    """Store a summary, or the first few of a tile of them."""
+    size, places = ITEMSIZE[kind.dtype], _packed(kind, addresses)
+    for i, tile in enumerate(tiles_of(summary, kind)):
+        _store(kind, places + i * kind.pack * size, True, tile, 0)
 
 
 def address_of(array: np.ndarray) -> int:
@@ -473,8 +497,8 @@ def expect(barrier: int, size: int) -> None:
     """Set up a barrier in shared memory that opens once `size` bytes have been sent to it."""
 
 
-def retire(barrier: int) -> None:
-    """End a barrier that nothing waits for, so that it may be set up again."""
+def expect_again(barrier: int, size: int) -> None:
+    """Make a barrier that has opened wait for `size` more bytes."""
 
 
 def cluster_arrive() -> None:
@@ -491,6 +515,9 @@ def send(address: int, barrier: int, rank: int, summary: Summary, kind: Format) 
     put(machine.in_block(address, rank), summary, kind)
 
 
-def receive(barrier: int) -> None:
-    """Wait for the expected bytes. A cluster barrier would wait for a fence on all of memory."""
+def receive(barrier: int, before: int = 0) -> None:
+    """Wait for the bytes expected by a barrier that has opened `before` times.
+
+    A cluster barrier would wait for a fence on all of memory.
+    """
     machine.meet("cluster")

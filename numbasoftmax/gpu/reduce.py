@@ -17,6 +17,7 @@ from .instructions import (
     cluster_arrive,
     cluster_wait,
     expect,
+    expect_again,
     fold_max,
     fold_sum,
     get,
@@ -25,7 +26,6 @@ from .instructions import (
     maximum,
     put,
     receive,
-    retire,
     scalar,
     send,
     shuffle_xor,
@@ -38,6 +38,7 @@ from .settings import (
     GREATEST,
     LANES,
     MAILBOX_BYTES,
+    MAILBOX_ROOM,
     OP,
     PEAKED,
     REPEATS,
@@ -92,27 +93,28 @@ def join_cluster() -> None:
     """Comes first in a kernel, so that the blocks have met by the time that their rows arrive."""
     if BLOCKS > 1:
         if thread_index() == 0:
-            expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
+            open_mailbox(0, 0)
             if ROUND:
                 open_earlier_mailboxes(0, 0)
         cluster_arrive()
 
 
+def mailbox_of(turn: int) -> int:
+    """A barrier of 16 bytes, and then a slot for each block.
+
+    A round that repeats alternates between two, since a block may be one turn ahead of another.
+    """
+    return mailbox(MAILBOX_ROOM, ROUND) + (turn & 1) * MAILBOX_BYTES
+
+
 def open_mailbox(work: Work, state: int) -> int:
-    expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
+    expect(mailbox_of(0), MAILBOX_BYTES - 16)
+    if REPEATS:
+        expect(mailbox_of(1), MAILBOX_BYTES - 16)
     return state
 
 
 open_earlier_mailboxes: Any = EachEarlierRound(open_mailbox)
-
-
-def reopen_mailbox() -> None:
-    """Starts each turn of a round that repeats. No block sends until all have come this far."""
-    if BLOCKS > 1:
-        if thread_index() == 0:
-            retire(mailbox(MAILBOX_BYTES, ROUND))
-            expect(mailbox(MAILBOX_BYTES, ROUND), MAILBOX_BYTES - 16)
-        cluster_arrive()
 
 
 def in_any_row(flags: Tile) -> bool:
@@ -139,15 +141,20 @@ def across_row(row: Row, summary: Summary) -> Summary:
         places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
-        barrier = mailbox(MAILBOX_BYTES, ROUND)  # 16 bytes, and then a slot for each block
+        turn = 0
+        if REPEATS:  # its guesses come with their turn
+            turn = row.summaries[ROUND][1]  # type: ignore[attr-defined]
+        barrier = mailbox_of(turn)
         slots = barrier + 16 + thread_index() % ACROSS * SLOT
         ours = slots + block_index() % BLOCKS * ACROSS * SLOT
-        if ROUND == 0 or REPEATS:
+        if ROUND == 0 and turn == 0:
             cluster_wait()
         for step in range(BLOCK_READS):  # tell each block, in its own shared memory
             if thread < min(LANES, BLOCKS):
                 send(ours, barrier, step * LANES + thread, summary, SUMMARY)
-        receive(barrier)
+        receive(barrier, turn >> 1)
+        if REPEATS and thread_index() == 0:
+            expect_again(barrier, MAILBOX_BYTES - 16)
         places = slots + (arange(BLOCK_READS) * LANES + lane % BLOCKS) * (ACROSS * SLOT)
         summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, BLOCKS))
     return summary

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .instructions import informed
-from .reduce import across_row, in_any_row, reopen_mailbox
+from .reduce import across_row, in_any_row
 from .settings import OP, REPEATS, ROUND
 from .values import EachEarlierRound, Row, Span, Summary, Work
 
@@ -26,14 +26,15 @@ def exchange(work: Work, state: State) -> tuple[Any, Summary]:
     """A round of a row that is held: what the thread holds now, and the whole row's summary."""
     span = state[0]
     if REPEATS:
-        guesses = OP.start(work, span.row)
+        guesses, turn = OP.start(work, span.row), 0
         while True:
-            reopen_mailbox()
-            held, own = OP.summarise(work, informed(span, (guesses, 0)), state[1])
-            sums = across_row(span.row, own)[1]
+            guessing = informed(span, (guesses, turn))
+            held, own = OP.summarise(work, guessing, state[1])
+            sums = across_row(guessing.row, own)[1]
             again, guesses = next_guesses(work, span.row, (guesses, sums))
             if not again:
                 return held, (guesses, sums)
+            turn += 1
     else:
         held, own = summarise_state(work, state)
         return held, across_row(span.row, own)

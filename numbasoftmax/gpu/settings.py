@@ -34,6 +34,7 @@ BLOCK_READS = 1  # and when blocks do
 SCRATCH_READS = 8  # and has in flight from scratch memory
 WARP_SLOTS = 8  # bytes of shared memory for each meeting
 MAILBOX_BYTES = 24
+MAILBOX_ROOM = 24  # for all of a round's
 SEGMENT_SLOTS = 8
 
 # A thread's tile is VECTORS x WIDTH + EDGES columns of PACK rows.
@@ -58,6 +59,10 @@ LOT = 16384  # bytes that a block parks for each chunk
 COPIES = 4  # vectors that a thread stages in shared memory
 STAGE_BYTES = 8192
 LINE = 16  # vectors in one column of the rows that a block stages side by side
+INTERLEAVED = 0  # rows that take turns in one stretch of memory
+LOADERS = 0  # threads of a team that load vectors of it
+TABLE_BYTES = 0  # of the tables that sort their summaries
+TABLE_READS = 0  # entries that a thread merges from there
 SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
 NEAR = 16  # stretches of a sequence, up to which those who mend it merge the summaries too
 LONG = False  # the launch takes the sequences that are too long for a team

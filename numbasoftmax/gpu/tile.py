@@ -41,7 +41,7 @@ def row_value(work: Work, operand: Operand, number: int) -> Tile:
 
 def set_row_value(work: Work, operand: Operand, row: Row, value: Tile) -> None:
     address = row_address(work, operand, row.number)
-    if PACK > 1 and WIDTH == 1:
+    if PACK > 1:
         do.store_vectors(operand, arange(1) + address, row.live, value)
     else:
         do.store(operand, address, row.live, value, 0)

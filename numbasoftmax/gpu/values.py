@@ -116,6 +116,19 @@ class Span(NamedTuple):
     starts: bool  # False: all of it is one row, unlike a `Run`
 
 
+class Strands(NamedTuple):
+    """As a `Span`, of several rows that take turns in memory. Its one edge is of its own row."""
+
+    row: Row
+    first: int
+    steps: Tile
+    inside: Tile
+    edges: Tile
+    edges_inside: Tile
+    parked: int
+    head: int  # elements before the first whole vector
+
+
 class Run(NamedTuple):
     """The consecutive elements of packed sequences that one thread holds."""
 

@@ -126,7 +126,7 @@ def capped(x: Row, cap: Number) -> Row:
 
 
 def capped_slope(capped: Row, cap: Number) -> Row:
-    return capped.trace.record(_capped_slope(capped.node, cap.node), True)
+    return capped.trace.record(_capped_slope(capped.node, cap.node), capped.is_row)
 
 
 def gaps(x: Row, temperature: Number) -> Row:

@@ -322,8 +322,6 @@ def _spelled(op: str, *args: Node) -> Node | None:
             return where(first <= 0, 0, first)
         case "is_within":
             return (first >= args[1]) & (first <= args[2])
-        case "capped":
-            return where(equal(first, -math.inf), first, last * node("tanh", first * (1 / last)))
         case "root":
             return where((last < 0) & equal(args[1], args[1]), first, math.nan)
         case "maximum" | "minimum":

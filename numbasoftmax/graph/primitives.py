@@ -121,7 +121,9 @@ PRIMITIVES = {
     "stationary": Primitive(np.positive, partials=lambda y, a: (1,)),  # see `builtin`
     "guarded": Primitive(np.positive, partials=lambda y, a: (1,)),
     "not_negative": Primitive(lambda a: np.maximum(a, 0), partials=lambda y, a: (1,)),
-    "capped": Primitive(_capped, partials=lambda y, a, cap: (capped_slope(y, cap),)),
+    "capped": Primitive(
+        _capped, "capped({}, {})", CALL, lambda y, a, cap: (capped_slope(y, cap),), costly=True
+    ),
     "final": Primitive(np.positive, "{}"),  # a guess, once its loop has ended
     "between": Primitive(_between, "between({}, {})"),
     "as_stored": Primitive(np.positive),  # rounded towards 0, to the type of the input it names

@@ -23,7 +23,7 @@ _NOUNS = {
     "negative": "negated", "where": "chosen", "sum": "total", "pick": "picked", "exp": "exps",
     "exp_gap": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude", "tempered": "scaled",
     "weighted": "term", "is_kept": "kept", "keep_scale": "scale", "tanh": "squashed",
-    "root": "threshold", "lookup": "entries", "quick_log": "logs",
+    "root": "threshold", "lookup": "entries", "quick_log": "logs", "capped": "squashed",
 }  # fmt: skip
 
 

@@ -15,8 +15,8 @@ from ..spec import MOST_FIELDS, MOST_SUMS
 _VOCABULARY = {
     "numbasoftmax.cpu.compiling.frame": "bundled",
     "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "between epsilon exp exp_gap expm1 floored log log1p "
-    "log_total power quick_log reciprocal tanh weighted",
+    "numbasoftmax.cpu.elementary": "between capped epsilon exp exp_gap expm1 floored log "
+    "log1p log_total power quick_log reciprocal tanh weighted",
     "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
     "numbasoftmax.cpu.hooks": "chain_rule columns exp_tempered is_column is_inside load_logits "
     "peak_of position recall remember sum_of tempered",

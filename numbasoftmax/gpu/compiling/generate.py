@@ -11,7 +11,7 @@ from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 
 _VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "between blanked floored highest live_places live_sum "
+    "numbasoftmax.gpu.hooks": "between blanked capped floored highest live_places live_sum "
     "load_logits load_masked log_total zero_rows",
     "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 join "
     "log log1p maximum power quick_log quotient reciprocal scalar sqrt tanh tile_max "
@@ -43,6 +43,7 @@ _SPELLINGS = {
 }
 _FREE = ("input", "is_column", "column")  # never worth holding as something computed
 _NO_PRODUCT = ("add", "subtract", "negative", "absolute", "maximum", "minimum", "where", "spread")
+_ROUNDED = ("perturbed", "capped")  # they end in `fma`
 
 
 class Variant(NamedTuple):
@@ -116,7 +117,7 @@ def _must_round(operation: Operation) -> bool:
     """
 
     def is_given(value: Node) -> bool:
-        return is_hook(value) or is_summary(value) or value.boolean or value.op == "perturbed"
+        return is_hook(value) or is_summary(value) or value.boolean or value.op in _ROUNDED
 
     bases = (peak.args[0] for now in operation.rounds for peak in now.peaks)
     steps = (each for each in ordered(bases, is_given) if each.args and not is_given(each))

@@ -17,13 +17,14 @@ from llvmlite.ir import IRBuilder
 from ...job import FRACTION_BITS, ITEMSIZE
 from .. import instructions
 from ..instructions import nested
-from ..values import Format, Operand, Run, Span, Tile
+from ..values import Format, Operand, Run, Span, Strands, Tile
 from .extension import compiles
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 REGISTERS = {"float32": F32, "float64": F64}
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+_EXPECT = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 
 
 def twin(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,6 +138,8 @@ for _name in (
     "redirect",
     "fetched",
     "informed",
+    "per_strand",
+    "per_element",
 ):
     _same = getattr(instructions, _name)
     compiles(_same)(functools.partial(lambda f, b, *values: f(*values), _same))
@@ -234,10 +237,18 @@ for _name in ("expm1", "log", "log1p", "tanh"):
     _define_elementwise(_name, _name)
 _define_elementwise("absolute", "fabs")
 _define_elementwise("power", "pow")
-_define_elementwise("fma", "fma", "fma.rn.f32")
 _define_elementwise("sqrt", "sqrt", "sqrt.approx.f32")
 _define_elementwise("quick_log2", "log2", "lg2.approx.ftz.f32")
 _define_elementwise("quotient", "", "div.full.f32")
+
+
+@twin
+def fma(b: IRBuilder, *tiles: Any) -> Tile:
+    def one(*values: Any) -> Any:
+        kind = values[0].type
+        return asm(b, f"fma.rn.f{32 if kind == F32 else 64} $0, $1, $2, $3;", [kind], *values)[0]
+
+    return each(one, *common(b, *tiles))
 
 
 @twin
@@ -368,13 +379,22 @@ def _segments(b: IRBuilder, combine: Any, tile: Tile, starts: Tile) -> Tile:
 
 
 @twin
-def tile_max(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+def tile_max(b: IRBuilder, tile: Tile, span: Span | Run | Strands) -> Tile:
+    if isinstance(span, Strands):
+        return instructions.by_strand(functools.partial(fold_max, b), tile, span)
     return _segments(b, _max, tile, span.starts) if np.ndim(span.starts) else fold_max(b, tile)
 
 
 @twin
-def tile_sum(b: IRBuilder, tile: Tile, span: Span | Run) -> Tile:
+def tile_sum(b: IRBuilder, tile: Tile, span: Span | Run | Strands) -> Tile:
+    if isinstance(span, Strands):
+        return instructions.by_strand(functools.partial(fold_sum, b), tile, span)
     return _segments(b, _add, tile, span.starts) if np.ndim(span.starts) else fold_sum(b, tile)
+
+
+@twin
+def seldom(b: IRBuilder) -> None:
+    asm(b, "pmevent 0;", [], memory=True)  # it counts for profilers, and cannot be speculated
 
 
 def _shuffle(b: IRBuilder, mode: str, limit: int, value: Any, distance: Any) -> Any:
@@ -430,17 +450,13 @@ def mailbox(b: IRBuilder, size: int, number: int = 0) -> Any:
 
 @twin
 def expect(b: IRBuilder, barrier: Any, size: int) -> None:
-    text = (
-        "mbarrier.init.shared::cta.b64 [$0], 1; "
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; "
-        "fence.mbarrier_init.release.cluster;"
-    )
+    text = f"mbarrier.init.shared::cta.b64 [$0], 1; {_EXPECT} fence.mbarrier_init.release.cluster;"
     asm(b, text, [], shared_address(b, barrier), cast(b, size, I32), memory=True)
 
 
 @twin
-def retire(b: IRBuilder, barrier: Any) -> None:
-    asm(b, "mbarrier.inval.shared::cta.b64 [$0];", [], shared_address(b, barrier), memory=True)
+def expect_again(b: IRBuilder, barrier: Any, size: int) -> None:
+    asm(b, _EXPECT, [], shared_address(b, barrier), cast(b, size, I32), memory=True)
 
 
 @twin
@@ -466,7 +482,8 @@ def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, summary: Any, kind
 
 
 @twin
-def receive(b: IRBuilder, barrier: Any) -> None:
-    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], 0"
+def receive(b: IRBuilder, barrier: Any, before: Any = 0) -> None:
+    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], $1"
     text = f"{{ .reg .pred p; again: {wait}; @!p bra again; }}"
-    asm(b, text, [], shared_address(b, barrier), memory=True)
+    parity = b.and_(cast(b, before, I32), I32(1))
+    asm(b, text, [], shared_address(b, barrier), parity, memory=True)

@@ -5,7 +5,6 @@ once. Between memory and a tile, values are 32-bit words.
 """
 
 import functools
-from math import gcd
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,7 @@ def read(
 ) -> list[Any]:
     """`size` bytes as words, or the words of `fill` when not inside."""
     if size not in _SHAPES:
-        pieces = _pieces(b, address, gcd(size, 16), fill)
+        pieces = _pieces(b, address, 16, fill)
         return [w for at, part in pieces for w in read(b, space, at, inside, 4 * len(part), part)]
     n = len(fill)
     text = "".join(f"mov.b32 ${i}, ${n + 2 + i}; " for i in range(n))
@@ -52,7 +51,7 @@ def read(
 
 def write(b: IRBuilder, space: str, address: Any, inside: Any, size: int, words: list[Any]) -> None:
     if size not in _SHAPES:
-        for at, part in _pieces(b, address, gcd(size, 16), words):
+        for at, part in _pieces(b, address, 16, words):
             write(b, space, at, inside, 4 * len(part), part)
         return
     text = _only_if(1, f"{_STORES[space]}.{_SHAPES[size]} [$0], {_registers(2, len(words))}")
@@ -204,8 +203,8 @@ def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[
 @twin
 def pitch(b: IRBuilder, operand: Operand) -> Any:
     kind = operand.format
-    contiguous = kind.access != "strided" and (kind.pack == 1 or kind.width > 1)
-    return I64(ITEMSIZE[kind.dtype] * kind.pack) if contiguous else operand.row[-1]
+    contiguous = kind.access != "strided" and kind.pack == 1
+    return I64(ITEMSIZE[kind.dtype]) if contiguous else operand.row[-1]
 
 
 @twin
@@ -317,8 +316,8 @@ def get(b: IRBuilder, addresses: Any, inside: Any, kind: Format) -> Summary:
 
 
 @twin
-def put(b: IRBuilder, address: Any, summary: Summary, kind: Format) -> None:
-    for places, tile in zip(_parts(b, address, kind), tiles_of(summary, kind), strict=True):
+def put(b: IRBuilder, addresses: Any, summary: Summary, kind: Format) -> None:
+    for places, tile in zip(_parts(b, addresses, kind), tiles_of(summary, kind), strict=True):
         _write_values(b, kind, places, True, tile, 0, 1)
 
 

@@ -1,7 +1,6 @@
 """Which operands can move as vectors, given their strides and where they start."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
@@ -23,7 +22,7 @@ from ...layout import dense_strides
 from .operation import operation_of
 
 PACKS_RESULTS_FROM = 1 << 22  # elements. A smaller reduction gains more from twice the threads
-MOST_INTERLEAVED = 15  # rows
+BY_ROW = "is_inside", "is_column", "column", "zero_rows", "lookup"  # take a thread to have one
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,6 @@ class Placed:
     def grid(self) -> tuple[int, ...]:
         """Columns from a vector's start to the first row's, and from each row's to the next."""
         places = (self.phase(self.anchor), *self.anchor.batch)
-        if rows := self.interleaved:  # modulo 8, an odd number is its own reciprocal
-            even = rows & -rows
-            return (*(n // even * (rows // even) for n in places[:-1]), 0)
         return (0,) * len(places) if self.job.invariant else places
 
     def shifts(self, width: int) -> bool:
@@ -158,34 +154,8 @@ class Placed:
             fits = pack * ITEMSIZE[operand.dtype] <= 16 and not any(n % pack for n in places)
             return moves and fits and operand.batch[-1] == 1
 
-        return self._all_share_or(in_vectors)
-
-    @functools.cached_property
-    def interleaved(self) -> int:
-        """How many rows take turns in one stretch of memory, if a thread can hold all; else 0."""
-        rows, size = self.job.batch[-1], self.itemsize
-        if not (self.lies_across() and rows & (rows - 1) and rows <= MOST_INTERLEAVED):
-            return 0
-
-        def places(operand: Operand) -> list[int]:
-            return [n % (16 // size) for n in (self.phase(operand), *operand.batch[:-1])]
-
-        def in_step(operand: Operand) -> bool:
-            if operand.batch[-1] != 1 or "float" not in operand.dtype:
-                return False
-            dense = operand.row == (rows,) and ITEMSIZE[operand.dtype] == size
-            return operand.role == RESULT or (dense and places(operand) == places(self.anchor))
-
-        on_grid = not any(n % (rows & -rows) for n in places(self.anchor))
-        return rows * (on_grid and self._all_share_or(in_step))
-
-    def _all_share_or(self, holds: Callable[[Operand], bool]) -> bool:
-        """Whether a thread may take several rows, given a test for the operands that differ."""
-        operation = self.job.operation
-        by_row = not isinstance(operation, str) and operation.uses(
-            "is_inside", "is_column", "column", "zero_rows", "lookup"
-        )
-        return not by_row and all(self.is_shared(o) or holds(o) for o in self.job.operands)
+        by_row = not isinstance(job.operation, str) and job.operation.uses(*BY_ROW)
+        return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
 
     def parks(self, width: int, pack: int) -> bool:
         """Whether the fetched inputs are of one size, in vectors that can be copied ahead."""

@@ -23,9 +23,15 @@ def exchange_bytes(placed: Placed, shape: Plan) -> int:
     """The shared memory in which warps and blocks meet, over all rounds."""
     rounds = [_round_settings(placed, shape, each) for each in rounds_of(placed.operation)]
     meets = shape.threads * shape.across > 32
-    return sum(
-        each["WARP_SLOTS"] * meets + each["MAILBOX_BYTES"] * (shape.blocks > 1) for each in rounds
+    return _table_bytes(placed, shape) + sum(
+        each["WARP_SLOTS"] * meets + each["MAILBOX_ROOM"] * (shape.blocks > 1) for each in rounds
     )
+
+
+def _table_bytes(placed: Placed, shape: Plan) -> int:
+    """Of `interleaved.py`: each team's strands, and then its rows."""
+    entries = shape.loaders * (shape.width + 1) + shape.rows + shape.width
+    return shape.groups * entries * slot_bytes(placed, shape) if shape.rows else 0
 
 
 def _vector_bytes(placed: Placed, shape: Plan) -> int:
@@ -52,7 +58,7 @@ def formats_of(placed: Placed, shape: Plan, card: Card) -> dict[str, Format]:
             shape.strategy in ("staged", "parked") and early >= 0
         ):
             space = "generic"
-        elif shape.strategy == "split" and operand.name == "out":
+        elif shape.slack and operand.name == "out":
             space = "streaming"
         access = placed.access(operand, shape.width, shape.pack)
         if operand.name in ("offsets", "table"):
@@ -90,17 +96,19 @@ def _filled(placed: Placed, shape: Plan) -> int:
 def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, Any]:
     compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
     counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
+    repeats, mailbox = hasattr(operation, "advance"), 16 + shape.blocks * shape.across * slot
     return {
         "OP": operation,
         "ROUND": len(rounds_of(operation)) - 1,
-        "REPEATS": hasattr(operation, "advance"),
+        "REPEATS": repeats,
         "SIFTS": bool(shape.ceilings) and hasattr(operation, "floor"),
         "SUMMARY": Format(compute, compute, pack=shape.pack, space="generic", **counts),
         "SLOT": slot,
         "PEAKED": getattr(operation, "peaked", False),
         "GREATEST": getattr(operation, "greatest", 0),
         "WARP_SLOTS": shape.block_size // _lanes(shape) * slot,
-        "MAILBOX_BYTES": 16 + shape.blocks * shape.across * slot,
+        "MAILBOX_BYTES": mailbox,
+        "MAILBOX_ROOM": mailbox * (1 + repeats),
     }
 
 
@@ -147,7 +155,7 @@ def settings_of(
             "VECTOR_BYTES": _vector_bytes(placed, shape),
             "LOT": lot_bytes(placed, shape),
             "PACK": shape.pack,
-            "EDGES": ceil_div(edges, shape.threads * shape.blocks),
+            "EDGES": 1 if shape.rows else ceil_div(edges, shape.threads * shape.blocks),
             "MARGIN": margin,
             "FOLDED": len(job.row) > 1,
             "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),
@@ -155,6 +163,10 @@ def settings_of(
             "COPIES": STAGE_VECTORS,
             "STAGE_BYTES": STAGE_VECTORS * 16 * shape.block_size,
             "LINE": line_bytes(placed, shape) // 16 * (name == "staged.across_kernel"),
+            "INTERLEAVED": shape.rows,
+            "LOADERS": shape.loaders,
+            "TABLE_BYTES": _table_bytes(placed, shape),
+            "TABLE_READS": ceil_div(shape.loaders * shape.width, shape.rows * shape.threads or 1),
             "SEGMENTED": segmented,
             "TWO_INPUTS": len(placed.fetched) > 1,
             "LONG": shape.strategy == "ragged" and not shape.longest,

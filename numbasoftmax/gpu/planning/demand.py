@@ -9,7 +9,6 @@ TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
 BLOCK = 16384  # registers of data in a block that still shares its SM with another
 HEAVY = 16  # steps an element, past which arithmetic needs the registers more than data does
-MOST_VALUES = 72  # in a vector of interleaved rows
 MANY = 1 << 20  # rows that a batch-invariant job is planned for, however many it has
 
 
@@ -82,24 +81,13 @@ def _is_brief(placed: Placed, overrides: Overrides) -> bool:
     return small and free and placed.widest() > 1 and not (job.invariant or placed.lies_across())
 
 
-def _interleaved_width(placed: Placed, overrides: Overrides) -> int:
-    """The columns of interleaved rows that come to whole vectors, if a thread has room for them."""
-    rows = placed.interleaved
-    if not rows or overrides.pack:
-        return 1
-    width = min(16 // placed.itemsize // (rows & -rows), overrides.width or 16)
-    while width * rows * placed.tiles * (4 if placed.itemsize == 8 else 1) > MOST_VALUES:
-        width //= 2
-    return width if placed.job.columns >= 8 * width else 1
-
-
 def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     job = placed.job
     steps = 0 if isinstance(job.operation, str) else job.operation.steps
     heavy = steps > HEAVY or not placed.has_one_round
 
     def demand(width: int, across: int, pack: int) -> Demand:
-        pack = pack if pack > 1 and (width > 1 or placed.packs(pack)) else 1
+        pack = pack if pack > 1 and placed.packs(pack) else 1
         across = min(across, power_of_two(ceil_div(job.batch[-1], pack)))
         values = width * pack * placed.tiles
         registers = values * (4 if job.compute == "float64" else 1)  # its exponential is long
@@ -118,9 +106,6 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         return demand(width_of(placed, overrides), 1, 1)
     if overrides.across:
         return demand(1, overrides.across, overrides.pack or 2)
-    interleaved = _interleaved_width(placed, overrides)
-    if interleaved > 1 and overrides.strategy:
-        return demand(interleaved, 1, placed.interleaved)
     # The longer the rows, the fewer neighbours fit beside them: down to one 32-byte sector.
     row = demand(1, 32, overrides.pack or (1 if placed.itemsize == 8 else 2))
     if job.columns > 64:
@@ -132,9 +117,6 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
             return row  # off the grid of sectors, a set half as wide would still touch two
         row = demand(1, row.across // 2, row.pack)
     if row.held > BLOCK * max(card.cluster, 2) and row.across > 2:  # a split reads whole lines
-        # In rows that are held, or in a small job, their many summaries cost what vectors save.
-        if interleaved > 1 and job.rows * job.columns > 1 << 22:
-            return demand(interleaved, 1, placed.interleaved)
         many = row.itemsize == 2 and job.batch[-1] >= 1024  # or one block would merge them all
         return demand(1, 32, overrides.pack or (4 if many and placed.packs(4) else 2))
     return row

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 HELD = ("warp", "block", "cluster")  # in registers
-STRATEGIES = (*HELD, "parked", "split", "staged", "streamed")
+STRATEGIES = (*HELD, "parked", "split", "staged", "streamed")  # that take rows along the last axis
 STAGE_VECTORS = 4  # that a thread copies into shared memory
+SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
 class Card(NamedTuple):
@@ -59,11 +60,16 @@ class Plan:
     longest: int = 0  # sequence that a team takes
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
+    rows: int = 0  # that are interleaved
     any_width: bool = False  # the kernel takes every row that fits, whatever its alignment
 
     @property
     def block_size(self) -> int:
         return self.groups * self.threads * self.across
+
+    @property
+    def loaders(self) -> int:
+        return self.rows and self.threads * self.across // self.rows * self.rows
 
 
 class Overrides(NamedTuple):
@@ -102,8 +108,8 @@ def forced(**choices: Any) -> Iterator[None]:
     A strategy that cannot hold the row is ignored. Numbers that cannot are a `ValueError`.
     """
     overrides = overridden.get()._replace(**choices)
-    if overrides.strategy not in (None, *STRATEGIES):
-        raise ValueError(f"strategy is {overrides.strategy!r}, but must be one of {STRATEGIES}")
+    if overrides.strategy not in (None, *(known := (*STRATEGIES, "interleaved"))):
+        raise ValueError(f"strategy is {overrides.strategy!r}, but must be one of {known}")
     for name in ("threads", "blocks", "width", "across", "pack", "block_size"):
         value = getattr(overrides, name)
         if value is not None and value not in [1 << n for n in range(11)]:

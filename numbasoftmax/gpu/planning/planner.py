@@ -10,7 +10,8 @@ from ...job import ITEMSIZE, TALLY
 from .access import Placed
 from .constants import exchange_bytes, slot_bytes
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, width_of
-from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div, power_of_two
+from .interleaving import interleaved, repays_interleaving
+from .plan import NO_OVERRIDES, SLACK, Card, Overrides, Plan, ceil_div, power_of_two
 from .sequences import for_sequences
 from .staging import repays_staging, staged
 from .tallies import for_tallies
@@ -22,7 +23,6 @@ SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the lea
 FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
 CEILING_ROOM = 32 * 1024  # of those, for the largest element of each chunk
 STREAMED_FROM = 16384  # registers of data in a row that is not written
-SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
 
 
 def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Plan:
@@ -45,6 +45,13 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
 def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     row = demand_of(placed, card, overrides)
     attempts = {"staged": staged, "parked": _parked, "split": _split, "streamed": _streamed}
+    if overrides.strategy == "interleaved" or (
+        overrides._replace(edits=()) == NO_OVERRIDES and repays_interleaving(placed)
+    ):
+        chosen = interleaved(placed, row, card, overrides)
+        if chosen and exchange_bytes(placed, chosen) <= FIXED_SHARED:
+            return chosen
+        overrides = overrides._replace(strategy=None)
     for strategy in (
         [overrides.strategy] if overrides.strategy else _preferred(placed, row, card, overrides)
     ):
@@ -164,8 +171,6 @@ def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Pla
         slack = 1 << 40
         share = chunks * row.sets // (enough + 1) + (1 if side_by_side else 0)
         steps = max(steps, min(share, chunks, 16))
-    if row.width > 1 and row.pack > 1:  # interleaved rows have many summaries to merge
-        steps = max(steps, min(chunks * row.sets // (enough + 1), chunks, 4))
     steps, slack = overrides.steps or steps, overrides.slack or slack
     return row.plan("split", reason, threads, vectors, part_chunks=steps, slack=slack)
 

@@ -16,6 +16,7 @@ from .constants import (
     slot_bytes,
     totals_format,
 )
+from .interleaving import as_one_stretch
 from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div
 from .planner import plan
 from .staging import stage_bytes, stage_pitch
@@ -86,7 +87,9 @@ class _Step(NamedTuple):
 
 def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Program:
     placed = replace(placed, edits=overrides.edits) if overrides.edits else placed
-    job, chosen = placed.job, plan(placed, card, overrides)
+    given, chosen = placed, plan(placed, card, overrides)
+    placed = as_one_stretch(placed) if chosen.rows else placed
+    job = placed.job
     blanks, numbers = numbers_of(job, bool(overrides.edits))
     steps, scratch, zeroed = _steps(placed, chosen)
 
@@ -115,7 +118,7 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         sizes = tuple(each for each in parameters if not isinstance(each, Blank))
         return Launch(_first_seen(kernel), step.grid, shape.blocks, step.shared, sizes)
 
-    return Program(placed, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
+    return Program(given, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,7 +134,9 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
     grid = ceil_div(sets, shape.groups) * shape.blocks
     match shape.strategy:
         case "split":
-            return _split(placed, shape, sets, chunks)
+            return _split(placed, shape, "split.split_kernel", sets, chunks)
+        case "interleaved":
+            return _interleaved(placed, shape)
         case "segments":
             return _segments(placed, shape, sets)
         case "parked":
@@ -158,7 +163,18 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
     return [step], 0, 0
 
 
-def _split(placed: Placed, shape: Plan, sets: int, chunks: int) -> tuple[list[_Step], int, int]:
+def _interleaved(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
+    sets, vectors = placed.job.rows // shape.rows, placed.job.columns * shape.rows // shape.width
+    if shape.slack:
+        chunks = ceil_div(vectors, shape.loaders * shape.vectors)
+        return _split(placed, shape, "interleaved.interleaved_split_kernel", sets, chunks)
+    grid = ceil_div(sets, shape.groups) * shape.blocks
+    return [_Step("interleaved.interleaved_kernel", shape, grid, {})], 0, 0
+
+
+def _split(
+    placed: Placed, shape: Plan, name: str, sets: int, chunks: int
+) -> tuple[list[_Step], int, int]:
     job, parts = placed.job, ceil_div(chunks, shape.part_chunks)
     pieces, zeroed = sets * parts, ceil_div(sets, 4) * 16
     part_bytes = shape.part_chunks * lot_bytes(placed, shape)
@@ -166,7 +182,7 @@ def _split(placed: Placed, shape: Plan, sets: int, chunks: int) -> tuple[list[_S
     fields = {"parts": divisor(parts), "steps": shape.part_chunks, "pieces": pieces, "lag": lag}
     fields |= {"scratch": Blank(SCRATCH), "zeroed": zeroed}
     scratch = zeroed + sets * (parts + 1) * shape.across * slot_bytes(placed, shape)
-    return [_Step("split.split_kernel", shape, pieces + lag, fields)], scratch, zeroed
+    return [_Step(name, shape, pieces + lag, fields)], scratch, zeroed
 
 
 def _staged_across(placed: Placed, shape: Plan) -> _Step:

@@ -53,8 +53,6 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
     if row.heavy and threads == 256 and tile > FULL_TILE:
         return 128
-    if row.width > 1 and row.pack > 1:  # each row's summary takes registers too
-        return 128 if tile > TILE else 0
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
         return 0
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:

@@ -14,7 +14,7 @@ from ..reduce import across_row, gather, merge
 from ..settings import ACROSS, HAS_OUT, LIMITED, OP, PACK, REPORTS, SLOT, SUMMARY
 from ..tile import cover, locate
 from ..toolchain import cuda
-from ..values import Work
+from ..values import Row, Summary, Work
 
 
 def split_kernel(work: Work) -> None:
@@ -33,12 +33,18 @@ def slot(work: Work, group: int, part: int) -> int:
 
 
 def summarise_part(work: Work, group: int, part: int) -> None:
-    thread, counter = thread_index() // ACROSS, work.scratch + group * 4
+    thread = thread_index() // ACROSS
     row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
     summary = get(0, False, SUMMARY)
     for chunk in range(part * work.steps, (part + 1) * work.steps):
         span = cover(work, row, 0, row.length, thread, chunk, parked=0)
         summary = merge(row, summary, OP.summarise(work, span)[1])
+    post_summary(work, row, group, part, summary)
+
+
+def post_summary(work: Work, row: Row, group: int, part: int, summary: Summary) -> None:
+    """Of a part, from its threads'. The last block to post also merges those of the whole row."""
+    thread, counter = thread_index() // ACROSS, work.scratch + group * 4
     summary = across_row(row, summary)
     if thread == 0:
         put(slot(work, group, part), summary, SUMMARY)
@@ -57,13 +63,18 @@ def summarise_part(work: Work, group: int, part: int) -> None:
             count_up(counter)
 
 
-def finish_part(work: Work, group: int, part: int) -> None:
-    thread, counter = thread_index() // ACROSS, work.scratch + group * 4
-    row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
-    while thread_index() == 0 and read_count(counter) <= work.parts.size:
+def await_summary(work: Work, group: int) -> int:
+    """Where that of the thread's whole row lies, once it does."""
+    while thread_index() == 0 and read_count(work.scratch + group * 4) <= work.parts.size:
         pass
     cuda.syncthreads()
-    summary = get(slot(work, group, work.parts.size), True, SUMMARY)
+    return slot(work, group, work.parts.size)
+
+
+def finish_part(work: Work, group: int, part: int) -> None:
+    thread = thread_index() // ACROSS
+    row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
+    summary = get(await_summary(work, group), True, SUMMARY)
     for chunk in range(part * work.steps, (part + 1) * work.steps):
         if LIMITED:
             store_cut_off(work, row, thread, chunk)

@@ -24,7 +24,7 @@ from ..instructions import (
     where,
     word,
 )
-from ..reduce import across_row, join_cluster, merge, reopen_mailbox
+from ..reduce import across_row, join_cluster, merge
 from ..rounds import next_guesses, replay_earlier
 from ..settings import (
     BLOCK_SIZE,
@@ -76,13 +76,13 @@ def stream_row(work: Work, row: Row, place: Place) -> None:
 
 def stream_summary(work: Work, row: Row, place: Place) -> Summary:
     if REPEATS:
-        guesses = OP.start(work, row)
+        guesses, turn = OP.start(work, row), 0
         while True:
-            reopen_mailbox()
-            sums = one_pass(work, informed(row, (guesses, 0)), place)[1]
+            sums = one_pass(work, informed(row, (guesses, turn)), place)[1]
             again, guesses = next_guesses(work, row, (guesses, sums))
             if not again:
                 return guesses, sums
+            turn += 1
     else:
         return one_pass(work, row, place)
 
