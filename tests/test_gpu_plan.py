@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import combinations
+from cases import arguments_for, combinations, normal
 from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
 from numbasoftmax import reference
+from numbasoftmax.gpu.planning import ordering
 from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.job import FLOATS
@@ -139,3 +140,41 @@ def test_the_manuals_new_operation(device):
     x = np.random.default_rng(0).normal(0, 3, (9, device.width)).astype(np.float32)
     got = device.get(names["collision"](device.put(x)))
     np.testing.assert_allclose(got, (reference.softmax(x) ** 2).sum(-1), rtol=1e-5)
+
+
+@on(GPU_CODE, sanitize=True)
+@combinations("name threads", ("softmax_dropout", "softmax_dropout_backward"), (8, 64))
+def test_rows_on_both_sides_of_the_length_that_half_a_tile_holds(device, name, threads):
+    half = 2 * 4 * threads
+    lengths = np.repeat([0, half - 1, half, half + 1, half + 4, 2 * half - 1], 4)
+    x = normal((len(lengths), 2 * half - 1))
+    arguments = arguments_for(name, x, lengths=lengths)
+    with forced(threads=threads, vectors=4, block_size=64):
+        assert dict(programs(getattr(ns, name), **arguments)[0].launches[0].kernel.settings)[
+            "HALVES"
+        ]
+        device.check(name, **arguments)
+
+
+@on(GPU_CODE, sanitize=True)
+@combinations("blocks name", (3, 7), ("cross_entropy_with_grad", "log_softmax"))
+def test_a_cluster_of_any_size(device, blocks, name):
+    x = normal((5, blocks * 32 * 8 - 3))
+    x[0, -1], x[1, 0], x[2, x.shape[1] // 2] = 12, 12, 12
+    with forced(threads=32, blocks=blocks):
+        assert programs(ns.softmax, x)[0].plan.blocks == blocks
+        device.check(name, **arguments_for(name, x))
+
+
+@on(GPU_CODE, sanitize=True)
+def test_rows_that_share_a_bias_are_taken_together(device, monkeypatch):
+    monkeypatch.setattr(ordering, "LAP", 0)
+    x, bias = normal((3, 2, 5, 131)), normal((2, 5, 131), seed=1)
+    options = {
+        "bias": bias,
+        "causal": "bottom_right",
+        "temperature": np.arange(1, 4.0).reshape(3, 1, 1, 1),
+    }
+    work = programs(ns.softmax, x, **options)[0].launches[0].work
+    assert (work.sizes[-1].size, work.bias.batch[-1]) == (3, 0)
+    device.check("softmax_dropout", **arguments_for("softmax_dropout", x, **options))

@@ -61,6 +61,12 @@ def every(tile: Tile, step: int) -> Tile:
     return tile[::step]
 
 
+def first_half(span: Span) -> Span:
+    """Without the later half of its vectors."""
+    count = (len(span.steps) + 1) // 2
+    return span._replace(steps=span.steps[:count], inside=span.inside[:count])
+
+
 def join(first: Tile, second: Tile) -> Tile:
     return np.concatenate([first, second])
 
@@ -344,7 +350,7 @@ def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
 
 def _store(kind: Format, addresses: Tile, inside: Any, tile: Tile, first: int) -> None:
     tile = np.atleast_2d(tile)
-    values = tile if len(tile) == 1 else tile[first : first + len(addresses)]
+    values = tile if len(tile) == 1 else tile[first:][: len(addresses)]
     inside, values = (np.broadcast_to(a, addresses.shape) for a in (inside, values))
     machine.write(addresses[inside], values[inside].astype(kind.dtype), kind.space)
 

@@ -6,12 +6,9 @@ so every thread of a row ends with the same bits, on every run.
 
 from typing import Any
 
-import numpy as np
-
 from .grid import block_index, thread_index
 from .instructions import (
     add,
-    address_of,
     any_lane,
     arange,
     cluster_arrive,
@@ -33,6 +30,7 @@ from .instructions import (
 )
 from .settings import (
     ACROSS,
+    BLOCK_LANES,
     BLOCK_READS,
     BLOCKS,
     GREATEST,
@@ -47,6 +45,7 @@ from .settings import (
     SLOT,
     SUMMARY,
     THREADS,
+    WARP_BOX,
     WARP_READS,
     WARP_SLOTS,
     WARPS,
@@ -104,7 +103,7 @@ def mailbox_of(turn: int) -> int:
 
     A round that repeats alternates between two, since a block may be one turn ahead of another.
     """
-    return mailbox(MAILBOX_ROOM, ROUND) + (turn & 1) * MAILBOX_BYTES
+    return mailbox(MAILBOX_ROOM, ROUND) + (turn & 1) * (MAILBOX_ROOM // 2)
 
 
 def open_mailbox(work: Work, state: int) -> int:
@@ -118,7 +117,7 @@ open_earlier_mailboxes: Any = EachEarlierRound(open_mailbox)
 
 
 def in_any_row(flags: Tile) -> bool:
-    """Among the rows whose threads meet. It ends a turn: all have read the summaries by then."""
+    """Among the rows whose threads meet. By then all have read the summaries of a turn."""
     flag = scalar(fold_sum(interleave((flags,)))) > 0
     if WARPS > 1 or BLOCKS > 1:
         return cuda.syncthreads_or(int(flag)) != 0
@@ -132,7 +131,7 @@ def across_row(row: Row, summary: Summary) -> Summary:
     thread = thread_index() // ACROSS % THREADS
     lane = thread % LANES
     if WARPS > 1:
-        slots = address_of(cuda.shared.array(WARP_SLOTS, np.uint8, alignment=16))
+        slots = mailbox(WARP_SLOTS, WARP_BOX)
         group = thread_index() // (ACROSS * THREADS)
         slots += (group * WARPS * ACROSS + thread_index() % ACROSS) * SLOT
         if lane == 0:
@@ -150,13 +149,14 @@ def across_row(row: Row, summary: Summary) -> Summary:
         if ROUND == 0 and turn == 0:
             cluster_wait()
         for step in range(BLOCK_READS):  # tell each block, in its own shared memory
-            if thread < min(LANES, BLOCKS):
+            if thread < min(LANES, BLOCKS - step * LANES):
                 send(ours, barrier, step * LANES + thread, summary, SUMMARY)
         receive(barrier, turn >> 1)
         if REPEATS and thread_index() == 0:
             expect_again(barrier, MAILBOX_BYTES - 16)
-        places = slots + (arange(BLOCK_READS) * LANES + lane % BLOCKS) * (ACROSS * SLOT)
-        summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, BLOCKS))
+        ranks = arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
+        posted = get(slots + ranks * (ACROSS * SLOT), ranks < BLOCKS, SUMMARY)
+        summary = across_lanes(row, posted, BLOCK_LANES)
     return summary
 
 

@@ -9,6 +9,7 @@ from .settings import (
     BLOCK_SIZE,
     BLOCKS,
     EDGES,
+    EDGES_FROM,
     FILLED,
     FLOAT,
     FOLDED,
@@ -18,7 +19,6 @@ from .settings import (
     MARGIN,
     PACK,
     PARKED,
-    RUN,
     SCALED,
     SEGMENTED,
     THREADS,
@@ -119,7 +119,7 @@ def load(work: Work, operand: Operand, span: Any, fill: Any) -> Tile:
 def store(work: Work, operand: Operand, span: Span, tile: Tile) -> None:
     do.store_vectors(operand, vector_addresses(work, operand, span), span.inside, tile)
     if EDGES:
-        do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, RUN)
+        do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, EDGES_FROM)
 
 
 def parking(operand: Operand, span: Span) -> Tile:
@@ -147,7 +147,7 @@ def whole(span: Span, values: Tile) -> Tile:
 
 def may_hold(span: Span, column: int) -> bool:
     """False for most threads, at the cost of one comparison instead of one an element."""
-    near = (column - span.first) & (THREADS * BLOCKS * WIDTH - 1) < WIDTH
+    near = (column - span.first) & (THREADS * (BLOCKS & -BLOCKS) * WIDTH - 1) < WIDTH
     if EDGES:
         return near | (scalar(fold_sum(span.edges == column)) > 0)
     return near

@@ -131,6 +131,7 @@ compiles(operator.neg, operator=True)(
 for _name in (
     "repeat",
     "every",
+    "first_half",
     "join",
     "interleave",
     "spliced",

@@ -93,6 +93,13 @@ def _filled(placed: Placed, shape: Plan) -> int:
     return smaller if whole and overflows and shape.width == 1 and smaller > 4 else 0
 
 
+def _halves(placed: Placed, shape: Plan, formats: dict[str, Format]) -> bool:
+    """It makes half as much code again, which only dropout's random words repay."""
+    draws = "index" in formats and formats["index"].access == "aligned"
+    whole = shape.strategy in ("warp", "block") and not (shape.any_width or placed.edits)
+    return draws and whole and placed.limited and placed.has_one_round and shape.vectors > 3
+
+
 def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, Any]:
     compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
     counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
@@ -107,8 +114,9 @@ def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, An
         "PEAKED": getattr(operation, "peaked", False),
         "GREATEST": getattr(operation, "greatest", 0),
         "WARP_SLOTS": shape.block_size // _lanes(shape) * slot,
+        "WARP_BOX": settings.WARP_BOX + len(rounds_of(operation)),
         "MAILBOX_BYTES": mailbox,
-        "MAILBOX_ROOM": mailbox * (1 + repeats),
+        "MAILBOX_ROOM": ceil_div(mailbox, 8) * 8 * (1 + repeats),
     }
 
 
@@ -124,6 +132,7 @@ def settings_of(
         margin = shape.width * placed.shifts(shape.width)
     peeled = margin or shape.any_width or placed.peeled(shape.width) or job.get("offsets")
     edges = 2 * (shape.width - 1 + margin) if peeled and not segmented else 0
+    edges = 1 if shape.rows else ceil_div(edges, shape.threads * shape.blocks)
     index, totals = job.get("index"), totals_format(placed, shape)
     return (
         last
@@ -143,9 +152,11 @@ def settings_of(
             "WARP_READS": ceil_div(warps, lanes),
             "SCRATCH_READS": max(8 // shape.pack, 2),
             "BLOCK_READS": ceil_div(shape.blocks, lanes),
+            "BLOCK_LANES": min(lanes, power_of_two(shape.blocks)),
             "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * last["SLOT"],
             "VECTORS": shape.vectors,
             "FILLED": _filled(placed, shape),
+            "HALVES": _halves(placed, shape, formats),
             "WIDTH": shape.width,
             "RUN": shape.vectors * shape.width,
             "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,
@@ -155,7 +166,8 @@ def settings_of(
             "VECTOR_BYTES": _vector_bytes(placed, shape),
             "LOT": lot_bytes(placed, shape),
             "PACK": shape.pack,
-            "EDGES": 1 if shape.rows else ceil_div(edges, shape.threads * shape.blocks),
+            "EDGES": edges,
+            "EDGES_FROM": -edges,
             "MARGIN": margin,
             "FOLDED": len(job.row) > 1,
             "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ...job import IMMEDIATE, INPUT, OPTION, OUTPUT, RESULT, UNUSED, Operand
 from .access import BY_ROW, Placed
-from .demand import FULL_TILE, TILE, Demand
+from .demand import BLOCK, TILE, Demand
 from .plan import SLACK, Card, Overrides, Plan, ceil_div, power_of_two
-from .teams import BUSY, rounded
+from .teams import BUSY
 
 MOST_ROWS = 31
 FEWEST_VECTORS = 96  # in a set, for its table to be worth filling
@@ -19,8 +19,11 @@ def as_one_stretch(placed: Placed) -> Placed:
     return replace(placed, job=replace(placed.job, operands=tuple(operands)))
 
 
-def repays_interleaving(placed: Placed) -> bool:
+def repays_interleaving(placed: Placed, row: Demand, card: Card) -> bool:
+    """Not where threads hold neighbouring rows in pairs, with none to spare."""
     job = placed.job
+    if row.pack > 1 and job.batch[-1] == row.pack * row.across and row.held <= BLOCK * card.cluster:
+        return False
     if job.batch[-1] > MOST_ROWS or job.rows * job.columns < FEWEST_ELEMENTS:
         return False
     return job.batch[-1] * job.columns * placed.itemsize >= 16 * FEWEST_VECTORS
@@ -55,30 +58,28 @@ def interleaved(placed: Placed, row: Demand, card: Card, overrides: Overrides) -
     rows, width = placed.job.batch[-1], 16 // placed.itemsize
     across, sets = power_of_two(rows), placed.job.rows // rows
     registers = width * placed.tiles * (4 if placed.job.compute == "float64" else 1)
-    most = max((TILE if row.heavy else FULL_TILE) // registers, 1)
+    most = max((TILE if row.heavy else 5 * TILE // 2) // registers, 1)
     needed = rows * placed.job.columns // width
 
-    def vectors_for(team: int, blocks: int) -> int:
-        return rounded(ceil_div(needed, team // rows * rows * blocks))
+    def chunks_of(team: int, vectors: int) -> int:
+        return ceil_div(needed, team // rows * rows * vectors)
 
-    team, blocks = max(32, across * max(width, overrides.threads or 0)), 1
-    while vectors_for(team, blocks) > most or (
-        sets * team * blocks < BUSY * card.sms and team * blocks < needed
-    ):
-        if team < 256 and not overrides.threads:
-            team *= 2
-        elif blocks < card.cluster:
-            blocks *= 2
-        else:
-            break
-    blocks = overrides.blocks or blocks
-    vectors, groups = vectors_for(team, blocks), max((overrides.block_size or 128) // team, 1)
+    team = max(32, across * max(width, overrides.threads or 0))
+    busy = min(ceil_div(BUSY * card.sms, sets), needed)  # threads to a set, that fill the card
+    while team < 256 and not overrides.threads and (chunks_of(team, most) > 1 or team < busy):
+        team *= 2
+    blocks = overrides.blocks or max(chunks_of(team, most), min(busy // team, card.cluster))
+    blocks = power_of_two(blocks) if placed.edits else blocks  # as `fewest_blocks` explains
     reason = "the rows take turns in memory, so whole vectors hold some of each"
-    chosen = Plan("interleaved", reason, team // across, vectors, width, blocks, across, rows=rows)
-    if vectors <= (overrides.vectors or most) and not overrides.steps:
-        return replace(chosen, groups=groups if blocks == 1 else 1)
-    vectors = overrides.vectors or max(most // 2, 1)
-    chunks = ceil_div(needed, team // rows * rows * vectors)
-    steps = overrides.steps or max(min(chunks * sets // (8 * card.sms), chunks, 4), 1)
+    chosen = Plan("interleaved", reason, team // across, 1, width, across=across, rows=rows)
+    vectors = chunks_of(team, blocks)
+    if blocks <= card.cluster and vectors <= most and not overrides.steps:
+        groups = max((overrides.block_size or 128) // team, 1) if blocks == 1 else 1
+        cap = 0 if row.heavy or placed.tiles > 1 else 80 if vectors * registers <= 48 else 128
+        return replace(chosen, vectors=vectors, blocks=blocks, groups=groups, registers=cap)
+    vectors = overrides.vectors or max(TILE // registers, 1)
+    # Short parts let L2 serve the second read. Where it cannot, long ones meet less often.
+    steps = 8 if needed * 16 > 4 * SLACK else 4 // placed.itemsize or 1
+    steps = min(steps, ceil_div(chunks_of(team, vectors) * sets, 8 * card.sms or 1))
     slack = overrides.slack or SLACK
-    return replace(chosen, vectors=vectors, blocks=1, part_chunks=steps, slack=slack)
+    return replace(chosen, vectors=vectors, part_chunks=overrides.steps or steps, slack=slack)

@@ -97,7 +97,8 @@ class Overrides(NamedTuple):
 
 
 NO_OVERRIDES = Overrides()
-_RANGES = {"vectors": (1, 128), "registers": (16, 255), "steps": (1, 2**31), "slack": (1, 2**40)}
+_RANGES = {"vectors": (1, 128), "blocks": (1, 1024), "registers": (16, 255)}
+_RANGES |= {"steps": (1, 2**31), "slack": (1, 2**40)}
 overridden = contextvars.ContextVar("overridden", default=NO_OVERRIDES)
 
 
@@ -110,7 +111,7 @@ def forced(**choices: Any) -> Iterator[None]:
     overrides = overridden.get()._replace(**choices)
     if overrides.strategy not in (None, *(known := (*STRATEGIES, "interleaved"))):
         raise ValueError(f"strategy is {overrides.strategy!r}, but must be one of {known}")
-    for name in ("threads", "blocks", "width", "across", "pack", "block_size"):
+    for name in ("threads", "width", "across", "pack", "block_size"):
         value = getattr(overrides, name)
         if value is not None and value not in [1 << n for n in range(11)]:
             raise ValueError(f"{name} is {value}, but must be a power of two up to 1024")

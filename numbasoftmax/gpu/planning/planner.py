@@ -46,7 +46,7 @@ def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     row = demand_of(placed, card, overrides)
     attempts = {"staged": staged, "parked": _parked, "split": _split, "streamed": _streamed}
     if overrides.strategy == "interleaved" or (
-        overrides._replace(edits=()) == NO_OVERRIDES and repays_interleaving(placed)
+        overrides._replace(edits=()) == NO_OVERRIDES and repays_interleaving(placed, row, card)
     ):
         chosen = interleaved(placed, row, card, overrides)
         if chosen and exchange_bytes(placed, chosen) <= FIXED_SHARED:

@@ -17,6 +17,7 @@ from .constants import (
     totals_format,
 )
 from .interleaving import as_one_stretch
+from .ordering import sharers_together
 from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div
 from .planner import plan
 from .staging import stage_bytes, stage_pitch
@@ -87,7 +88,8 @@ class _Step(NamedTuple):
 
 def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Program:
     placed = replace(placed, edits=overrides.edits) if overrides.edits else placed
-    given, chosen = placed, plan(placed, card, overrides)
+    given, placed = placed, sharers_together(placed)
+    chosen = plan(placed, card, overrides)
     placed = as_one_stretch(placed) if chosen.rows else placed
     job = placed.job
     blanks, numbers = numbers_of(job, bool(overrides.edits))

@@ -13,17 +13,23 @@ def rounded(vectors: int) -> int:
     return ceil_div(vectors, step) * step
 
 
+def fewest_blocks(placed: Placed, blocks: int, needed: int) -> int:
+    """A cluster may have any size, though what 0.1.0 forked takes it for a power of two. Each size
+    is another kernel, so a sixteenth is not worth saving."""
+    return needed if 2 < needed <= blocks * 7 // 8 and not placed.edits else blocks
+
+
 def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
     threads, blocks = _team(placed, row, card, overrides)
     if overrides.vectors:
         team = power_of_two(ceil_div(row.vectors, overrides.vectors))
         most = overrides.threads or max(threads, 8 * row.warp)
         blocks = overrides.blocks or max(min(team // most, card.cluster), 1)
-        threads = max(team // blocks, 1)
+        threads = power_of_two(ceil_div(team, power_of_two(blocks)))
     elif overrides.threads:
         blocks = power_of_two(ceil_div(row.vectors * row.registers, FULL_TILE * overrides.threads))
     elif overrides.blocks:
-        threads = max(threads * blocks // overrides.blocks, row.warp)
+        threads = max(threads * blocks // power_of_two(overrides.blocks), row.warp)
     threads, blocks = overrides.threads or threads, overrides.blocks or blocks
     vectors = overrides.vectors or rounded(ceil_div(row.vectors, threads * blocks))
     tile = vectors * row.registers
@@ -35,6 +41,8 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
             f"of {row.vectors} vectors in registers"
         )
     cap = _cap(placed, row, threads, blocks, tile)
+    if not overrides.blocks:
+        blocks = fewest_blocks(placed, blocks, ceil_div(row.vectors, threads * vectors))
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
         return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
