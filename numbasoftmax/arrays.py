@@ -115,7 +115,7 @@ class Torch(Kind):
 
     def layout(self, signature: Signature) -> Layout:
         _, dtype, shape, strides, device = signature
-        return Layout(self, _torch_name(dtype), tuple(shape), strides, _torch_name(device))
+        return Layout(self, _type_name(dtype), tuple(shape), strides, _device_name(device))
 
     def stream(self, array: Array) -> int:
         return torch_private.raw_stream(array.get_device())
@@ -139,9 +139,8 @@ class Torch(Kind):
 
 
 @functools.cache
-def _torch_name(dtype_or_device: Any) -> str:
-    name = str(dtype_or_device).removeprefix("torch.")
-    return HOST if name.startswith(HOST) else name
+def _device_name(device: Any) -> str:
+    return HOST if device.type == HOST else str(device)
 
 
 class DeviceKind(Kind):
@@ -248,6 +247,9 @@ def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     return numpy_dtype(dtype).name
+
+
+_type_name = functools.cache(dtype_name)
 
 
 def allocator(like: Layout, shape: Shape, dtype: str) -> Callable[[Array], Array]:

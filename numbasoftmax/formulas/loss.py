@@ -78,9 +78,8 @@ def cross_entropy(
             gradient = gradient * capped_slope(z, softcap)
         if labels is not None:
             slope = None if softcap is None else capped_slope(z[labels], softcap)
-            gradient = _less_label(
-                gradient, labels, ignored, _product(on_label, label_weight, slope)
-            )
+            gradient = _less_label(gradient, labels, _product(on_label, label_weight, slope))
+            gradient = zero_rows(is_ignored(labels, ignored), gradient)
         results["out"] = gradient
     if with_summary:
         results |= {"peak": peak(z), "log_total": log_total(z)}
@@ -103,9 +102,8 @@ def _less_floor(
     return gradient - _product(scale * (smoothing / classes), class_weight), scale * (1 - smoothing)
 
 
-def _less_label(gradient: Row, labels: Number, ignored: Number, amount: Number) -> Row:
-    gradient = np.where(is_column(labels), gradient - amount, gradient)
-    return zero_rows(is_ignored(labels, ignored), gradient)
+def _less_label(gradient: Row, labels: Number, amount: Number) -> Row:
+    return np.where(is_column(labels), gradient - amount, gradient)
 
 
 @builtin()
@@ -125,7 +123,7 @@ def exp_gradient(
     gradient = np.exp(x - peak - log_total) * weight
     if labels is not None:
         gradient, on_label = _less_floor(gradient, weight, label_smoothing, classes)
-        gradient = _less_label(gradient, labels, ignored, on_label)
+        gradient = zero_rows(is_ignored(labels, ignored), _less_label(gradient, labels, on_label))
     return gradient if dy is None else gradient + dy
 
 

@@ -27,7 +27,7 @@ from ..graph.builtin import (
     weighted,
     zero_rows,
 )
-from .loss import _less_target, _product
+from .loss import _less_floor, _less_label, _product
 
 # The summary of a slice with no columns.
 EMPTY = {"peaks": -math.inf, "log_totals": -math.inf, "picks": math.nan}
@@ -181,8 +181,8 @@ def loss_gradient(
     if z_loss is not None:
         mass = mass + 2 * _product(z_loss, z_share) * (peak + log_total)
     gradient = np.exp(x - peak - log_total) * (scale * mass)
-    weights = label_weight, class_weight
-    gradient = _less_target(gradient, label_column, scale, label_smoothing, classes, *weights)
+    gradient, on_label = _less_floor(gradient, scale, label_smoothing, classes, class_weight)
+    gradient = _less_label(gradient, label_column, _product(on_label, label_weight))
     if softcap is not None:
         gradient = gradient * capped_slope(x, softcap)
     return zero_rows(is_ignored(labels, ignored), gradient)

@@ -1,6 +1,7 @@
 """The options that act where a tile is loaded or stored, whatever the operation and strategy."""
 
 import math
+from typing import Any
 
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
@@ -133,7 +134,7 @@ def load_logits(work: Work, span: Span) -> Tile:
     return logits
 
 
-def store_result(work: Work, span: Span, values: Tile) -> None:
+def store_result(work: Work, span: Any, values: Tile) -> None:
     if MASKED:
         values = whole(span, values)
         # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.

@@ -15,7 +15,7 @@ from .apply import apply
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
 from .call import run
 from .describe import Request
-from .plain import plain
+from .plain import plain, plain_pair
 
 Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
 MOST_CHECKED = 64
@@ -29,7 +29,7 @@ class _Checked(NamedTuple):
     scalars: Scalars
     numbers: Sequence[float]
     graph: Graph
-    run_plain: Callable[..., Array] | None  # where it has one row, one result and no numbers
+    run_plain: Callable[..., Array] | None  # where it has a row or two, one result and no numbers
 
 
 class Formula:
@@ -74,7 +74,7 @@ class Formula:
             return self._call(key, *rows, **options)
         request, scalars, numbers, graph, run_plain = checked
         if run_plain:
-            return run_plain(rows[0], None)
+            return run_plain(*rows) if len(rows) == 2 else run_plain(rows[0], None)
         inputs = {}
         for name, row in zip(graph.inputs, rows):  # noqa: B905
             inputs[name] = floats(graph.public[name], row)
@@ -131,8 +131,8 @@ class Formula:
         if len(self._checked) >= MOST_CHECKED:
             self._checked.clear()
         if len(inputs) == len(graph.inputs):
-            is_plain = len(inputs) == 1 and not (numbers or graph.tupled)
-            run_plain = plain(request, scalars) if is_plain else None
+            make = None if numbers or graph.tupled else {1: plain, 2: plain_pair}.get(len(inputs))
+            run_plain = make(request, scalars) if make else None
             self._checked[key] = _Checked(request, scalars, numbers, graph, run_plain)
         return run(request, inputs, scalars, None, numbers)
 

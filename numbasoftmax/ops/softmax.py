@@ -26,7 +26,7 @@ from .arguments import (
 from .call import run
 from .describe import Request, common_type
 from .formula import Formula
-from .plain import plain
+from .plain import plain, plain_pair
 
 # The filters' defaults. A plain call knows them by identity, which is the quickest test.
 _K, _P, _M, _OFF = 0, 1.0, 0.0, dict[str, Any]()
@@ -103,7 +103,7 @@ def _bare(name: str, axis: int, temperature: float) -> tuple[Request, Scalars]:
 
 @functools.lru_cache(maxsize=64)
 def _plain(name: str, axis: int, temperature: float) -> Callable[..., Array]:
-    return plain(*_bare(name, axis, temperature))
+    return (plain_pair if name.endswith("backward") else plain)(*_bare(name, axis, temperature))
 
 
 def _with_options(
@@ -164,9 +164,12 @@ def log_softmax_backward(
 
 def _backward(name: str, dy: Any, y: Any, axis: Any, temperature: Any, *rest: Any) -> Array:
     mask, lengths, causal, out, accumulate = rest
-    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
     bare = mask is lengths is None and causal is accumulate is False
-    if bare and type(axis) is int and type(temperature) is float:
+    bare = bare and type(axis) is int and type(temperature) is float
+    if bare and out is None:
+        return _plain(name, axis, temperature)(y, dy)
+    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
+    if bare:
         request, scalars = _bare(name, axis, temperature)
         return run(request, inputs, scalars, out)[0]
     options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}

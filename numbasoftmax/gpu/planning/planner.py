@@ -137,19 +137,25 @@ def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> 
     blocks = overrides.blocks or max(min(wanted, team // threads, card.cluster), 1)
     if blocks == card.cluster and to_fill_card > 2 * blocks and team >= 8 * threads * blocks:
         threads = overrides.threads or 2 * threads  # so few blocks that each needs more in flight
-    free = not (overrides.threads or overrides.blocks)
-    if placed.sifts and free and threads == 256 and 1 < blocks <= card.cluster // 2:
-        threads, blocks = 128, 2 * blocks  # a few rows then reach twice the SMs
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
     chosen = row.plan("streamed", reason, threads, vectors, blocks=blocks)
-    ceilings = power_of_two(ceil_div(placed.job.columns, row.width * vectors * threads * blocks))
+    return _sifting(placed, chosen, card, overrides) if placed.sifts else chosen
+
+
+def _sifting(placed: Placed, chosen: Plan, card: Card, overrides: Overrides) -> Plan:
+    """A streamed plan with its ceilings, if there is room for them."""
+    free = not (overrides.threads or overrides.blocks)
+    if free and chosen.threads == 256 and 1 < chosen.blocks <= card.cluster // 2:
+        chosen = replace(chosen, threads=128, blocks=2 * chosen.blocks)  # reaches twice the SMs
+    chunk = chosen.width * chosen.vectors * chosen.threads * chosen.blocks
+    ceilings = power_of_two(ceil_div(placed.job.columns, chunk))
     room = min(CEILING_ROOM // (chosen.block_size * ITEMSIZE[placed.job.compute]), 32)
-    if placed.sifts and row.pack == 1 and ceilings <= room:
-        reason = "after one read, each round visits only the chunks that hold its largest elements"
-        return replace(chosen, reason=reason, ceilings=ceilings, registers=64 * (row.itemsize < 8))
-    return chosen
+    if chosen.pack > 1 or ceilings > room:
+        return chosen
+    reason = "after one read, each round visits only the chunks that hold its largest elements"
+    return replace(chosen, reason=reason, ceilings=ceilings, registers=64 * (placed.itemsize < 8))
 
 
 def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
