@@ -101,7 +101,7 @@ def capped(values: Tile, cap: Tile) -> Tile:
     instructions of that, and ends in no product that the compiler could fuse."""
     if EPSILON < 2.0**-23:  # float64
         return where(values == -math.inf, values, fma(cap, tanh(values * (1 / cap)), -0.0))
-    exponents = values * quotient(2 * LOG2E, cap)
+    exponents = values * maximum(quotient(2 * LOG2E, cap), 1.2e-38)  # -inf stays, whatever the cap
     far = fma(reciprocal(fma(exp2(exponents), 0.5, 0.5)), -cap, cap)
     s = exponents * exponents  # below 3, a minimax polynomial has a relative error of 8e-8
     series = fma(fma(fma(s, 3.2496647e-6, -9.0477642e-5), s, 1.920709e-3), s, -4.0036867e-2)

@@ -21,6 +21,7 @@ EPSILON = 2.0**-23  # from 1 to the next FLOAT
 PEAKED = True  # the summary has a maximum, to which its sums are relative
 GREATEST = 0  # of those sums, so many keep the greatest, as a place under the peak does
 REPORTS = False  # the operation writes values that are one a row
+FIRST_ONLY = False  # and nothing else, so only a row's first thread needs this round's summary
 
 # A block is GROUPS x THREADS x ACROSS threads, and ACROSS counts fastest.
 THREADS = 32  # of a block, that share one row

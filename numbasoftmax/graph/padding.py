@@ -64,9 +64,9 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
             return args[1 if first.value else 2]
         same = args[1] and last and args[1].value == last.value
         return min(known, key=lambda arg: arg.sure) if same else None
-    if op in ("tempered", "chain_rule", "capped"):
+    if op in ("tempered", "chain_rule"):
         return first if first and first.value in (0, -math.inf) else None
-    if op == "perturbed":
+    if op in ("perturbed", "capped"):
         return first if first and first.value == -math.inf else None
     if first == Known(-math.inf) and op == "greater":
         return Known(False)
