@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import arguments_for, combinations, normal
+from cases import WRITES_OUT, arguments_for, assert_right, combinations, normal
 from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.gpu.planning import ordering
+from numbasoftmax.gpu.planning import ordering, seams
 from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.job import FLOATS
@@ -178,3 +178,27 @@ def test_rows_that_share_a_bias_are_taken_together(device, monkeypatch):
     work = programs(ns.softmax, x, **options)[0].launches[0].work
     assert (work.sizes[-1].size, work.bias.batch[-1]) == (3, 0)
     device.check("softmax_dropout", **arguments_for("softmax_dropout", x, **options))
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "strategy"),
+    [
+        ("softmax", (2, 5, 701), "float32", "warp"),
+        ("log_softmax_backward", (2, 40, 302), "float16", "block"),
+        ("cross_entropy_with_grad", (2, 7, 601), "float16", "warp"),
+        ("log_softmax", (2, 40, 301), "float16", "staged"),
+        ("softmax_backward", (3, 35, 129), "float32", "staged"),
+    ],
+    ids=str,
+)
+def test_rows_side_by_side_off_the_grid_of_sectors(
+    device, name, shape, dtype, strategy, monkeypatch
+):
+    """Into a new array, whose seams the blocks may shift, and in place, where they may not."""
+    monkeypatch.setattr(seams, "FEWEST", 0)
+    arguments = arguments_for(name, normal(shape, dtype).swapaxes(1, 2))
+    with forced(strategy=strategy):
+        new = device.get_all(getattr(ns, name)(**device.put_all(arguments)))
+        assert_right(name, arguments, new)
+        device.check(name, **arguments, out=arguments[WRITES_OUT[name]])

@@ -197,6 +197,7 @@ def test_it_takes_few_products_and_never_holds_the_logits(device, how, products)
         if loss.requires_grad:
             loss.sum().backward()
 
+    step()  # so that cuBLAS has its workspace
     done, largest = products_and_largest_tensor(step, (hidden, weight))
     assert done == products
     assert 0 < largest <= 1024 * 1024 * 8 / 4

@@ -4,8 +4,10 @@ The masks change no value. They prove that the index is not negative, so `//` an
 two compile to one instruction each, without Python's correction for signs.
 """
 
-from .settings import ACROSS, BLOCK_SIZE, BLOCKS, GROUPS, PACK, THREADS
+from .instructions import word
+from .settings import ACROSS, BLOCK_SIZE, BLOCKS, GROUPS, HALO, PACK, THREADS
 from .toolchain import cuda
+from .values import Tile
 
 
 def thread_index() -> int:
@@ -21,4 +23,14 @@ def row_and_thread() -> tuple[int, int]:
     block, place = block_index(), thread_index()
     group = block // BLOCKS * GROUPS + place // (ACROSS * THREADS)
     thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
-    return (group * ACROSS + place % ACROSS) * PACK, thread
+    number = (group * ACROSS + place % ACROSS) * PACK
+    if HALO:
+        number = (number - (block // BLOCKS + 1) * HALO) & (2**62 - 1)  # none lie before the first
+    return number, thread
+
+
+def own_sectors(addresses: Tile, size: int) -> Tile:
+    """Whether each sector starts among the rows that this block does not leave to the next."""
+    place = thread_index() // (ACROSS * THREADS) * ACROSS + thread_index() % ACROSS
+    start = word(place * PACK * size - (addresses & 31))
+    return start < (GROUPS * ACROSS * PACK - HALO) * size

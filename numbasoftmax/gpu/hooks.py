@@ -5,6 +5,8 @@ from typing import Any
 
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
+    cluster_arrive,
+    cluster_wait,
     constant,
     exp2,
     fma,
@@ -28,17 +30,20 @@ from .settings import (
     EDGES,
     EPSILON,
     FLOAT,
+    GANG,
     HAS_BIAS,
     HAS_MASK,
     INTERLEAVED,
     LOWEST,
     MASKED,
     OP,
+    SEAMS,
     VECTORS,
     WIDTH,
 )
 from .temperature import LOG2E, divided
 from .tile import cover, load, present, store, whole
+from .toolchain import cuda
 from .values import Operand, Row, Span, Tile, Work
 
 
@@ -144,7 +149,17 @@ def store_result(work: Work, span: Any, values: Tile) -> None:
             values = where(takes_part(work, span), values, OP.masked)
     if ACCUMULATE:
         values = values + load(work, work.out, span, 0.0)
+    if SEAMS:
+        together()
     store(work, work.out, span, values)
+
+
+def together() -> None:
+    if GANG > 1:
+        cluster_arrive()
+        cluster_wait()
+    else:
+        cuda.syncthreads()
 
 
 def store_cut_off(work: Work, row: Row, thread: int, chunk: int) -> None:

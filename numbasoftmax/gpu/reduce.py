@@ -1,7 +1,7 @@
 """One reduction for every operation: from thread to warp, to block, to cluster.
 
 Each level finds the highest peak, rebases the sums to it once, and adds them. The order is fixed,
-so every thread that needs a row's summary ends with the same bits, on every run.
+so every thread of a row ends with the same bits, on every run.
 """
 
 from typing import Any
@@ -33,7 +33,6 @@ from .settings import (
     BLOCK_LANES,
     BLOCK_READS,
     BLOCKS,
-    FIRST_ONLY,
     GREATEST,
     LANES,
     MAILBOX_BYTES,
@@ -125,11 +124,6 @@ def in_any_row(flags: Tile) -> bool:
     return any_lane(flag)
 
 
-def in_first_warp(thread: int) -> bool:
-    """By a vote, from which the compiler knows that the warp stays together for its shuffles."""
-    return any_lane(thread < LANES)
-
-
 def across_row(row: Row, summary: Summary) -> Summary:
     """Merge the summaries of all the threads that share a row."""
     if LANES > 1:
@@ -143,34 +137,27 @@ def across_row(row: Row, summary: Summary) -> Summary:
         if lane == 0:
             put(slots + thread // LANES * ACROSS * SLOT, summary, SUMMARY)
         cuda.syncthreads()
-        if not (BLOCKS > 1 or FIRST_ONLY) or in_first_warp(thread):  # which speaks for all
-            places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
-            summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
+        places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
+        summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
     if BLOCKS > 1:
-        summary = across_blocks(row, summary, thread)
+        turn = 0
+        if REPEATS:  # its guesses come with their turn
+            turn = row.summaries[ROUND][1]  # type: ignore[attr-defined]
+        barrier = mailbox_of(turn)
+        slots = barrier + 16 + thread_index() % ACROSS * SLOT
+        ours = slots + block_index() % BLOCKS * ACROSS * SLOT
+        if ROUND == 0 and turn == 0:
+            cluster_wait()
+        for step in range(BLOCK_READS):  # tell each block, in its own shared memory
+            if thread < min(LANES, BLOCKS - step * LANES):
+                send(ours, barrier, step * LANES + thread, summary, SUMMARY)
+        receive(barrier, turn >> 1)
+        if REPEATS and thread_index() == 0:
+            expect_again(barrier, MAILBOX_BYTES - 16)
+        ranks = arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
+        posted = get(slots + ranks * (ACROSS * SLOT), ranks < BLOCKS, SUMMARY)
+        summary = across_lanes(row, posted, BLOCK_LANES)
     return summary
-
-
-def across_blocks(row: Row, summary: Summary, thread: int) -> Summary:
-    """The first warp of each block posts its summary in the shared memory of all that need it."""
-    turn = 0
-    if REPEATS:  # its guesses come with their turn
-        turn = row.summaries[ROUND][1]  # type: ignore[attr-defined]
-    barrier, rank = mailbox_of(turn), block_index() % BLOCKS
-    slots = barrier + 16 + thread_index() % ACROSS * SLOT
-    if ROUND == 0 and turn == 0:
-        cluster_wait()
-    for step in range(BLOCK_READS):
-        if thread < min(LANES, (1 if FIRST_ONLY else BLOCKS) - step * LANES):
-            send(slots + rank * ACROSS * SLOT, barrier, step * LANES + thread, summary, SUMMARY)
-    if FIRST_ONLY and (rank > 0 or not in_first_warp(thread)):
-        return summary
-    receive(barrier, turn >> 1)
-    if REPEATS and thread_index() == 0:
-        expect_again(barrier, MAILBOX_BYTES - 16)
-    ranks = arange(BLOCK_READS) * LANES + thread % BLOCK_LANES
-    posted = get(slots + ranks * (ACROSS * SLOT), ranks < BLOCKS, SUMMARY)
-    return across_lanes(row, posted, BLOCK_LANES)
 
 
 def gather(row: Row, address: int, pitch: int, count: int, thread: int) -> Summary:

@@ -21,7 +21,6 @@ EPSILON = 2.0**-23  # from 1 to the next FLOAT
 PEAKED = True  # the summary has a maximum, to which its sums are relative
 GREATEST = 0  # of those sums, so many keep the greatest, as a place under the peak does
 REPORTS = False  # the operation writes values that are one a row
-FIRST_ONLY = False  # and nothing else, so only a row's first thread needs this round's summary
 
 # A block is GROUPS x THREADS x ACROSS threads, and ACROSS counts fastest.
 THREADS = 32  # of a block, that share one row
@@ -51,6 +50,9 @@ PACK = 1  # and across neighbouring rows
 EDGES = 0  # single elements, for the ends of a row that are not whole aligned vectors
 EDGES_FROM = 0  # their first place, counted back from the tile's end
 MARGIN = 0  # more columns at each end, so that shifted loads stay inside the row
+SEAMS = False  # rows side by side lie off the grid of sectors, so neighbours store together
+GANG = 1  # blocks that do
+HALO = 0  # rows that a block shares with the next, so that each stores only whole sectors
 FOLDED = False  # the row runs over several axes
 ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
 SHARED_INDEX = False  # a whole row shares one

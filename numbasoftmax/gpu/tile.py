@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from . import instructions as do
+from .grid import own_sectors
 from .instructions import arange, fold_sum, join, offset, pitch, repeat, scalar, spread, where
 from .settings import (
     BLOCK_SIZE,
@@ -13,9 +14,11 @@ from .settings import (
     FILLED,
     FLOAT,
     FOLDED,
+    HALO,
     HAS_CAUSAL,
     HAS_LENGTHS,
     HAS_TEMPERATURE,
+    LINE,
     MARGIN,
     PACK,
     PARKED,
@@ -117,7 +120,10 @@ def load(work: Work, operand: Operand, span: Any, fill: Any) -> Tile:
 
 
 def store(work: Work, operand: Operand, span: Span, tile: Tile) -> None:
-    do.store_vectors(operand, vector_addresses(work, operand, span), span.inside, tile)
+    addresses, inside = vector_addresses(work, operand, span), span.inside
+    if HALO and not LINE:
+        inside = inside & own_sectors(addresses, 32 // HALO)
+    do.store_vectors(operand, addresses, inside, tile)
     if EDGES:
         do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, EDGES_FROM)
 

@@ -120,6 +120,10 @@ def _place_by_place(
         else memory.in_order(arrays, call.layouts[: len(arrays)])
     ):
         before = [start for start, _ in starts]
+        # The first launch ignores what it reads there, but `compute-sanitizer` cannot know.
+        for start, size in starts[1:] if like.device != HOST else ():
+            size *= prod(like.shape[:-1]) * k
+            memory.device(like.device).zero(start, size, like.kind.stream(x))
         for place in range(k):
             now = [start + place * size for start, size in starts]
             call.runner([*given, before[2], before[1], *now, call.encoders[0](place)], scalars, x)

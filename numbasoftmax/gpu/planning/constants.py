@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...job import ITEMSIZE, OUTPUT, TALLY, rounds_of
+from ...job import ITEMSIZE, TALLY, rounds_of
 from .. import settings
 from ..values import Format
 from .access import Placed
@@ -104,10 +104,8 @@ def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, An
     compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
     counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
     repeats, mailbox = hasattr(operation, "advance"), 16 + shape.blocks * shape.across * slot
-    last = operation is placed.operation and not (repeats or placed.edits)
     return {
         "OP": operation,
-        "FIRST_ONLY": last and not placed.job.having(OUTPUT, TALLY),
         "ROUND": len(rounds_of(operation)) - 1,
         "REPEATS": repeats,
         "SIFTS": bool(shape.ceilings) and hasattr(operation, "floor"),
@@ -171,6 +169,9 @@ def settings_of(
             "EDGES": edges,
             "EDGES_FROM": -edges,
             "MARGIN": margin,
+            "SEAMS": shape.seams,
+            "GANG": shape.gang,
+            "HALO": shape.halo,
             "FOLDED": len(job.row) > 1,
             "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),
             "SHARED_INDEX": bool(index and index.row == (0,)),

@@ -112,6 +112,8 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
     most = BLOCK * min(card.cluster, 8)
     ragged = row.itemsize == 4 and job.batch[-1] > 64 and placed.streamed[0].row[-1] % 8
+    if ragged and row.across == 16 and row.pack == 1 and job.fresh and 2 * row.held <= most:
+        return demand(1, 32, 1)  # room for a halo
     while row.held > most and row.across * row.pack * row.itemsize > 32:
         if ragged and row.across * row.pack == 16 and row.held <= 2 * BLOCK * card.cluster:
             return row  # off the grid of sectors, a set half as wide would still touch two

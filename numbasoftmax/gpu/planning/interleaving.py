@@ -9,7 +9,7 @@ from .plan import SLACK, Card, Overrides, Plan, ceil_div, power_of_two
 from .teams import BUSY
 
 MOST_ROWS = 31
-FEWEST_VECTORS = 96  # in a set, for its table to be worth filling
+FEWEST_VECTORS = 64  # in a set, for its table to be worth filling
 FEWEST_ELEMENTS = 1 << 21  # in a job, below which the two further barriers show
 
 
@@ -20,9 +20,10 @@ def as_one_stretch(placed: Placed) -> Placed:
 
 
 def repays_interleaving(placed: Placed, row: Demand, card: Card) -> bool:
-    """Not where threads hold neighbouring rows in pairs, with none to spare."""
+    """Not where threads hold or park neighbouring rows in pairs, with none to spare."""
     job = placed.job
-    if row.pack > 1 and job.batch[-1] == row.pack * row.across and row.held <= BLOCK * card.cluster:
+    room = BLOCK * card.cluster * (4 if row.writes and row.across <= 2 else 1)
+    if row.pack > 1 and job.batch[-1] == row.pack * row.across and row.held <= room:
         return False
     if job.batch[-1] > MOST_ROWS or job.rows * job.columns < FEWEST_ELEMENTS:
         return False

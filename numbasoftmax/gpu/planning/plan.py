@@ -60,6 +60,9 @@ class Plan:
     longest: int = 0  # sequence that a team takes
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
+    seams: bool = False  # see `settings.py`
+    gang: int = 1
+    halo: int = 0
     rows: int = 0  # that are interleaved
     any_width: bool = False  # the kernel takes every row that fits, whatever its alignment
 

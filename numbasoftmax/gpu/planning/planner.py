@@ -12,6 +12,7 @@ from .constants import exchange_bytes, slot_bytes
 from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, width_of
 from .interleaving import interleaved, repays_interleaving
 from .plan import NO_OVERRIDES, SLACK, Card, Overrides, Plan, ceil_div, power_of_two
+from .seams import with_seams
 from .sequences import for_sequences
 from .staging import repays_staging, staged
 from .tallies import for_tallies
@@ -33,7 +34,7 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
     elif hasattr(placed.operation, "compute"):
         chosen = _pointwise(placed, overrides)
     else:
-        chosen = _reducing(placed, card, overrides)
+        chosen = with_seams(placed, _reducing(placed, card, overrides), card)
     if chosen.block_size > 1024 or chosen.block_size % 32 or chosen.blocks > card.cluster:
         raise ValueError(
             f"{chosen.blocks} block(s) of {chosen.block_size} threads cannot be launched: a block "

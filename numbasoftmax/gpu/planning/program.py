@@ -118,7 +118,8 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
             tuple(each.index for each in parameters if isinstance(each, Blank)),
         )
         sizes = tuple(each for each in parameters if not isinstance(each, Blank))
-        return Launch(_first_seen(kernel), step.grid, shape.blocks, step.shared, sizes)
+        grid = ceil_div(step.grid, shape.gang) * shape.gang
+        return Launch(_first_seen(kernel), grid, shape.blocks * shape.gang, step.shared, sizes)
 
     return Program(given, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
 
@@ -161,6 +162,8 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
             grid = ceil_div(sets * chunks, shape.groups)
             step = _Step("pointwise.pointwise_kernel", shape, grid, {"parts": divisor(chunks)})
         case _:
+            held = shape.groups * shape.across * shape.pack
+            grid = ceil_div(job.rows + shape.halo, held - shape.halo) * shape.blocks
             step = _Step("rows.row_kernel", shape, grid, {})
     return [step], 0, 0
 
@@ -189,7 +192,8 @@ def _split(
 
 def _staged_across(placed: Placed, shape: Plan) -> _Step:
     inner, size = placed.job.batch[-1], stage_bytes(placed, shape)
-    parts = ceil_div(inner, shape.turns * shape.groups * shape.across)
+    held = shape.turns * shape.groups * shape.across
+    parts = ceil_div(max(inner - shape.halo, 1), held - shape.halo)
     fields = {"parts": divisor(parts), "steps": shape.turns, "inner": inner}
     fields |= {"stage_pitch": stage_pitch(placed, shape), "stage_bytes": size}
     grid = placed.job.rows // inner * parts

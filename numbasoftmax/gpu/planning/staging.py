@@ -42,6 +42,8 @@ def _side_by_side(placed: Placed, row: Demand, card: Card, overrides: Overrides)
     columns, block, size = placed.job.columns, overrides.block_size or 256, row.itemsize
     per_thread = TILE // (placed.tiles * (4 if size == 8 else 1)) or 1
     threads = overrides.threads or power_of_two(ceil_div(columns, per_thread))
+    if threads == 8 and size == 4 and not overrides.threads:
+        threads = 16
     if not placed.stageable() or threads > 32:
         return None
     read = columns * len(placed.fetched) * size  # of one row

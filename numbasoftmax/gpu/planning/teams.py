@@ -40,8 +40,11 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
             f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
             f"of {row.vectors} vectors in registers"
         )
+    if row.itemsize == 8 and blocks == 16 and threads == 512 and vectors == 4 and row.width > 1:
+        if placed.tiles == 1 and not (overrides.sets_shape or placed.edits or row.heavy) and row.sets > card.sms:
+            vectors, tile = 5, 40
     cap = _cap(placed, row, threads, blocks, tile)
-    if not overrides.blocks:
+    if not overrides.blocks and row.sets * blocks > 16 * card.sms:
         blocks = fewest_blocks(placed, blocks, ceil_div(row.vectors, threads * vectors))
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
@@ -59,6 +62,10 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         # 1,024 threads to an SM hide the barriers, even where a few registers spill.
         # The sampler's many rounds would spill too many.
         return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
+    if row.heavy and threads == 256 and tile <= 40 and row.writes and placed.has_one_round:
+        return 64 if row.itemsize == 2 else 0
+    if placed.job.get("index") and placed.limited and TILE < tile <= FULL_TILE and row.itemsize == 2:
+        return 128 if placed.tiles == 1 else 0
     if row.heavy and threads == 256 and tile > FULL_TILE:
         return 128
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
@@ -66,7 +73,7 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
         two_suffice = tile == FULL_TILE and blocks <= 4 and not placed.peeled(row.width)
         return 0 if two_suffice else 80  # three blocks to an SM, at the risk of a spill
-    if row.itemsize == 8 and threads == 512 and tile <= TILE:
+    if row.itemsize == 8 and threads == 512 and tile <= 40:
         return 64  # two, not one
     return 0
 

@@ -8,6 +8,7 @@ column, a *line*, and at an odd pitch each line starts at another place within a
 import numpy as np
 
 from ..grid import block_index, thread_index
+from ..hooks import together
 from ..instructions import (
     address_of,
     arange,
@@ -24,7 +25,9 @@ from ..settings import (
     ACROSS,
     BLOCK_SIZE,
     COPIES,
+    GANG,
     GROUPS,
+    HALO,
     HAS_OUT,
     LINE,
     STAGE_BYTES,
@@ -70,8 +73,8 @@ def copy(like: Operand, target: int, source: int, size: int) -> None:
 
 def across_kernel(work: Work) -> None:
     outer, part = divide(block_index(), work.parts)
-    first = outer * work.inner + part * work.steps * GROUPS * ACROSS
-    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner)
+    first = outer * work.inner + part * (work.steps * GROUPS * ACROSS - HALO)
+    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner, work.rows)
     x = fetched(work, 0)
     skipped, size = row_address(work, x, first) - x.address, (end - first) * x.batch[-1]
     stage = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + (x.address + skipped & 15)
@@ -89,7 +92,14 @@ def across_kernel(work: Work) -> None:
         first += GROUPS * ACROSS
     if HAS_OUT:
         cuda.syncthreads()
-        copy_lines(work, (work.out.address + skipped, pitch(x)), (stage, work.stage_pitch), size)
+        if GANG > 1:
+            together()
+        target, low = work.out.address + skipped, 0
+        if HALO:
+            ahead = -(target + thread_index() // LINE * pitch(x)) & 31
+            low = ahead if part > 0 else 0
+            size = size - 32 + ahead if part < work.parts.size - 1 else size
+        copy_lines(work, (target + low, pitch(x)), (stage + low, work.stage_pitch), size - low)
 
 
 def copy_lines(work: Work, target: Lines, source: Lines, size: int) -> None:
