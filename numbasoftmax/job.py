@@ -91,7 +91,7 @@ class Job:
     scaled: bool = False  # a temperature applies, as a number or as an operand
     smoothed: bool = False  # label smoothing is above 0
     accumulate: bool = False  # add to `out`
-    fresh: bool = False  # `out` was allocated for this call, so its pages are untouched
+    fresh: bool = False  # `out` was allocated for this call: it is untouched, and is no input
     sequences: int = 0
     teams: int = 0
     entries: int = 0  # in the table

@@ -39,6 +39,8 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((24, 21, 513, 513), 1, "float32", "warp"),
         ((16, 150, 257, 257), 1, "float32", "staged"),
         ((8, 1855088, 9), 1, "float32", "interleaved"),
+        ((3600, 4001, 9), 1, "bfloat16", "interleaved"),
+        ((1024, 65536, 2), 1, "float32", "cluster"),
         ((8, 1855088, 33), 1, "float32", "split"),
         ((65536, 2048), 0, "float32", "split"),
     ],
@@ -46,6 +48,13 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
 def test_the_strategy_for_a_shape(shape, axis, dtype, strategy):
     [program] = programs(ns.softmax, Phantom(shape, dtype), axis)
     assert program.plan.strategy == strategy
+
+
+@pytest.mark.parametrize("shape", [(16, 150, 257, 257), (24, 21, 513, 513), (128, 1000, 1023)])
+def test_blocks_share_rows_only_where_the_result_cannot_be_the_input(shape):
+    x = Phantom(shape)
+    halos = [programs(ns.softmax, x, 1, out=out)[0].plan.halo for out in (None, x)]
+    assert halos == [8, 0]
 
 
 @pytest.mark.parametrize("strategy", [None, *STRATEGIES, "interleaved"])

@@ -25,7 +25,7 @@ def row_and_thread() -> tuple[int, int]:
     thread = block % BLOCKS * THREADS + place // ACROSS % THREADS
     number = (group * ACROSS + place % ACROSS) * PACK
     if HALO:
-        number = (number - (block // BLOCKS + 1) * HALO) & (2**62 - 1)  # none lie before the first
+        number = (number - (block // BLOCKS + 1) * HALO) & (2**62 - 1)  # a negative one is no row
     return number, thread
 
 

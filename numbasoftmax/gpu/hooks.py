@@ -5,8 +5,6 @@ from typing import Any
 
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
-    cluster_arrive,
-    cluster_wait,
     constant,
     exp2,
     fma,
@@ -30,7 +28,6 @@ from .settings import (
     EDGES,
     EPSILON,
     FLOAT,
-    GANG,
     HAS_BIAS,
     HAS_MASK,
     INTERLEAVED,
@@ -150,16 +147,8 @@ def store_result(work: Work, span: Any, values: Tile) -> None:
     if ACCUMULATE:
         values = values + load(work, work.out, span, 0.0)
     if SEAMS:
-        together()
-    store(work, work.out, span, values)
-
-
-def together() -> None:
-    if GANG > 1:
-        cluster_arrive()
-        cluster_wait()
-    else:
         cuda.syncthreads()
+    store(work, work.out, span, values)
 
 
 def store_cut_off(work: Work, row: Row, thread: int, chunk: int) -> None:

@@ -25,7 +25,7 @@ from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, STAGES, SUMMARISE, W
 from ..strategies import overlapped, rows, segments
 from . import pool
 
-PER_THREAD = 1280  # vectors: below this, handing work over costs more than doing it
+SHARED_FROM, PER_THREAD = 2560, 640  # vectors that repay handing work over at all, and to one more
 GRAIN = 1 << 15  # elements that a thread takes at a time
 OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps nothing
 HUGE_PAGE = 1 << 21
@@ -55,7 +55,8 @@ def _planned(job: Job, _edits: Any) -> tuple[Any, ...]:
     chosen = plan(job)
     job, sizes = chosen.job, _sizes(chosen)
     by_tile, by_piece = map(tuple, _stages(chosen, sizes))
-    most_threads = min(chosen.cost // PER_THREAD, by_piece[0][1], pool.MOST_THREADS)
+    worth = chosen.cost // PER_THREAD if chosen.cost >= SHARED_FROM else 1
+    most_threads = min(worth, by_piece[0][1], pool.MOST_THREADS)
     counts = sizes["tiles"], most_threads, statistics_bytes(chosen)
     return chosen.spec, numbers_of(chosen), by_tile, by_piece, counts, _untouched(job)
 

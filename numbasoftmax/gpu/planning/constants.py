@@ -170,7 +170,6 @@ def settings_of(
             "EDGES_FROM": -edges,
             "MARGIN": margin,
             "SEAMS": shape.seams,
-            "GANG": shape.gang,
             "HALO": shape.halo,
             "FOLDED": len(job.row) > 1,
             "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),

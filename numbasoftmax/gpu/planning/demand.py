@@ -1,9 +1,10 @@
 """What a job's rows ask of a card, in registers and bytes: the planner's one measure of a shape."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .access import Placed
 from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div, power_of_two
+from .seams import has_seams
 
 TILE = 32  # registers of data that a thread does best with
 FULL_TILE = 64  # and has room for
@@ -53,8 +54,8 @@ class Demand(NamedTuple):
         return max(32 // self.across, 1)
 
     def plan(self, strategy: str, reason: str, threads: int, vectors: int, **rest: int) -> Plan:
-        shape = {"width": self.width, "across": self.across, "pack": self.pack}
-        return Plan(strategy, reason, threads, vectors, any_width=self.any_width, **shape, **rest)
+        shape: Any = {"width": self.width, "across": self.across, "pack": self.pack}
+        return Plan(strategy, reason, threads, vectors, any_width=self.any_width, **shape | rest)
 
 
 def mostly_ends(placed: Placed) -> bool:
@@ -112,7 +113,7 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         row = demand(1, 32 if row.pack * row.itemsize <= 2 else 16, row.pack)
     most = BLOCK * min(card.cluster, 8)
     ragged = row.itemsize == 4 and job.batch[-1] > 64 and placed.streamed[0].row[-1] % 8
-    if ragged and row.across == 16 and row.pack == 1 and job.fresh and 2 * row.held <= most:
+    if ragged and row.pack == 1 and job.fresh and 2 * row.held <= most and has_seams(placed):
         return demand(1, 32, 1)  # room for a halo
     while row.held > most and row.across * row.pack * row.itemsize > 32:
         if ragged and row.across * row.pack == 16 and row.held <= 2 * BLOCK * card.cluster:

@@ -6,7 +6,7 @@ from ...job import IMMEDIATE, INPUT, OPTION, OUTPUT, RESULT, UNUSED, Operand
 from .access import BY_ROW, Placed
 from .demand import BLOCK, TILE, Demand
 from .plan import SLACK, Card, Overrides, Plan, ceil_div, power_of_two
-from .teams import BUSY
+from .teams import BUSY, ROOMY_TILE
 
 MOST_ROWS = 31
 FEWEST_VECTORS = 64  # in a set, for its table to be worth filling
@@ -46,9 +46,8 @@ def _can_interleave(placed: Placed) -> bool:
             return dense and flat.access(seen, width, 1) == "aligned"
         if operand.role == OPTION:
             return operand.name == "temperature" and not operand.batch[-1]
-        return (
-            operand.role in (RESULT, UNUSED) or operand.dtype in IMMEDIATE or not operand.batch[-1]
-        )
+        shared = operand.dtype in IMMEDIATE or not operand.batch[-1]
+        return shared or operand.role in (RESULT, UNUSED)
 
     return rows * job.columns >= width and all(map(fits, job.operands, flat.job.operands))
 
@@ -59,7 +58,7 @@ def interleaved(placed: Placed, row: Demand, card: Card, overrides: Overrides) -
     rows, width = placed.job.batch[-1], 16 // placed.itemsize
     across, sets = power_of_two(rows), placed.job.rows // rows
     registers = width * placed.tiles * (4 if placed.job.compute == "float64" else 1)
-    most = max((TILE if row.heavy else 5 * TILE // 2) // registers, 1)
+    most = max((TILE if row.heavy else 2 * ROOMY_TILE) // registers, 1)
     needed = rows * placed.job.columns // width
 
     def chunks_of(team: int, vectors: int) -> int:
@@ -70,7 +69,7 @@ def interleaved(placed: Placed, row: Demand, card: Card, overrides: Overrides) -
     while team < 256 and not overrides.threads and (chunks_of(team, most) > 1 or team < busy):
         team *= 2
     blocks = overrides.blocks or max(chunks_of(team, most), min(busy // team, card.cluster))
-    blocks = power_of_two(blocks) if placed.edits else blocks  # as `fewest_blocks` explains
+    blocks = power_of_two(blocks) if placed.edits else blocks  # see `teams._fewest_blocks`
     reason = "the rows take turns in memory, so whole vectors hold some of each"
     chosen = Plan("interleaved", reason, team // across, 1, width, across=across, rows=rows)
     vectors = chunks_of(team, blocks)

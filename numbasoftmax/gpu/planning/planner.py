@@ -34,7 +34,7 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
     elif hasattr(placed.operation, "compute"):
         chosen = _pointwise(placed, overrides)
     else:
-        chosen = with_seams(placed, _reducing(placed, card, overrides), card)
+        chosen = _reducing(placed, card, overrides)
     if chosen.block_size > 1024 or chosen.block_size % 32 or chosen.blocks > card.cluster:
         raise ValueError(
             f"{chosen.blocks} block(s) of {chosen.block_size} threads cannot be launched: a block "
@@ -46,25 +46,27 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
 def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     row = demand_of(placed, card, overrides)
     attempts = {"staged": staged, "parked": _parked, "split": _split, "streamed": _streamed}
-    if overrides.strategy == "interleaved" or (
-        overrides._replace(edits=()) == NO_OVERRIDES and repays_interleaving(placed, row, card)
-    ):
-        chosen = interleaved(placed, row, card, overrides)
-        if chosen and exchange_bytes(placed, chosen) <= FIXED_SHARED:
-            return chosen
-        overrides = overrides._replace(strategy=None)
+    attempts["interleaved"] = interleaved
     for strategy in (
         [overrides.strategy] if overrides.strategy else _preferred(placed, row, card, overrides)
     ):
         if chosen := attempts.get(strategy, in_registers)(placed, row, card, overrides):
-            if exchange_bytes(placed, chosen) <= FIXED_SHARED or row.across == 1:
+            chosen = with_seams(placed, chosen, row.heavy)
+            if exchange_bytes(placed, chosen) <= FIXED_SHARED or chosen.across == 1:
                 return chosen
-            return _reducing(placed, card, overrides._replace(across=row.across // 2, pack=1))
+            if not chosen.rows:  # an interleaved table cannot shrink, so the next strategy is tried
+                return _reducing(placed, card, overrides._replace(across=row.across // 2, pack=1))
     return _reducing(placed, card, overrides._replace(strategy=None))
 
 
 def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
     """The strategies to try, in order. "held" is warp, block or cluster."""
+    usual = _usual(placed, row, card, overrides)
+    free = overrides._replace(edits=()) == NO_OVERRIDES
+    return ("interleaved", *usual) if free and repays_interleaving(placed, row, card) else usual
+
+
+def _usual(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
     unheld = ("streamed",) if placed.job.invariant else ("split", "streamed")
     if overrides.sets_shape or overrides.width:
         return ("held", *unheld)

@@ -118,8 +118,7 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
             tuple(each.index for each in parameters if isinstance(each, Blank)),
         )
         sizes = tuple(each for each in parameters if not isinstance(each, Blank))
-        grid = ceil_div(step.grid, shape.gang) * shape.gang
-        return Launch(_first_seen(kernel), grid, shape.blocks * shape.gang, step.shared, sizes)
+        return Launch(_first_seen(kernel), step.grid, shape.blocks, step.shared, sizes)
 
     return Program(given, chosen, tuple(map(launch, steps)), numbers, scratch, zeroed)
 

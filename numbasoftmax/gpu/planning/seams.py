@@ -1,33 +1,41 @@
-"""Rows side by side whose columns lie off the grid of 32-byte sectors."""
+"""Rows side by side whose columns lie off the grid of 32-byte sectors, as in an odd-sized image.
+
+Two warps then write parts of one sector. Unless they do so at nearly the same time, each such
+*seam* costs about as much as moving 130 more bytes. So a block's warps wait for each other before
+they store. Blocks cannot, so each also computes the first rows of the next, its *halo*, and stores
+just the sectors that start in its own. That needs a new `out`, which cannot be the input.
+"""
 
 from dataclasses import replace
 
 from ...job import OUTPUT
 from .access import Placed
-from .plan import Card, Plan
+from .plan import HELD, Plan
 
-FEWEST = 1 << 22  # elements
+SECTOR = 32  # bytes
+FEWEST = 1 << 22  # elements in a job, below which L2 keeps its sectors until they are whole
 
 
-def is_off_grid(placed: Placed) -> bool:
+def has_seams(placed: Placed) -> bool:
     job, outputs = placed.job, placed.job.having(OUTPUT)
     if not placed.lies_across() or len(outputs) != 1 or job.rows * job.columns < FEWEST:
         return False
-    [out], size = outputs, placed.itemsize
+    [out] = outputs
     dense = out.batch[-1] == 1 and out.dtype == placed.streamed[0].dtype and len(out.row) == 1
-    return dense and job.batch[-1] >= 128 and out.row[-1] * size % 32 != 0
+    off_grid = out.row[-1] * placed.itemsize % SECTOR != 0
+    return dense and off_grid and job.batch[-1] >= 128 and not placed.edits
 
 
-def with_seams(placed: Placed, chosen: Plan, card: Card) -> Plan:
-    if placed.edits or not is_off_grid(placed):
+def with_seams(placed: Placed, chosen: Plan, heavy: bool) -> Plan:
+    """In 16 bits, a staged or a heavy kernel has no instructions to spare."""
+    busy = placed.itemsize == 2 and (heavy or chosen.strategy == "staged")
+    if busy or chosen.strategy not in (*HELD, "staged") or not has_seams(placed):
         return chosen
-    halo = 32 // placed.itemsize * placed.job.fresh
+    halo = SECTOR // placed.itemsize * placed.job.fresh
     if chosen.strategy == "staged":
-        return replace(chosen, halo=halo * (placed.itemsize > 2))
-    if chosen.strategy not in ("warp", "block", "cluster"):
-        return chosen
+        return replace(chosen, halo=halo)
     team = chosen.threads * chosen.across
     if chosen.blocks == 1 and team <= 128 and chosen.vectors * chosen.pack * placed.tiles <= 64:
         chosen = replace(chosen, groups=512 // team)
-    halo *= chosen.groups * chosen.across * chosen.pack >= 4 * halo
-    return replace(chosen, seams=chosen.groups > 1, halo=halo)
+    rows = chosen.groups * chosen.across * chosen.pack
+    return replace(chosen, seams=chosen.groups > 1, halo=halo if rows >= 4 * halo else 0)

@@ -4,6 +4,7 @@ from .access import Placed
 from .demand import BLOCK, FULL_TILE, TILE, Demand
 from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 
+ROOMY_TILE = 40  # registers of data that still fit in 64, where little else is kept
 BUSY = 256  # threads to an SM, below which rows are spread thinner
 
 
@@ -13,10 +14,10 @@ def rounded(vectors: int) -> int:
     return ceil_div(vectors, step) * step
 
 
-def fewest_blocks(placed: Placed, blocks: int, needed: int) -> int:
-    """A cluster may have any size, though what 0.1.0 forked takes it for a power of two. Each size
-    is another kernel, so a sixteenth is not worth saving."""
-    return needed if 2 < needed <= blocks * 7 // 8 and not placed.edits else blocks
+def _fewest_blocks(blocks: int, needed: int) -> int:
+    """A cluster may have any size, though edits that 0.1.0 forked take it for a power of two. Each
+    size is another kernel, so a sixteenth is not worth saving."""
+    return needed if 2 < needed <= blocks * 7 // 8 else blocks
 
 
 def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
@@ -35,17 +36,18 @@ def in_registers(placed: Placed, row: Demand, card: Card, overrides: Overrides) 
     tile = vectors * row.registers
     if tile > (row.room if blocks > 1 else FULL_TILE) and vectors > 1 and not overrides.sets_shape:
         return None
+    trims = not (overrides.blocks or placed.edits) and row.sets * blocks > 16 * card.sms
+    plain_double = row.itemsize == 8 and row.width > 1 and placed.tiles == 1 and not row.heavy
+    if trims and plain_double and (threads, tile) == (512, TILE) and not overrides.sets_shape:
+        vectors, tile = vectors + 1, ROOMY_TILE  # fewer blocks, with as many to an SM
     if vectors * threads * blocks < row.vectors or tile > 4 * FULL_TILE:
         raise ValueError(
             f"{blocks} block(s) of {threads} threads with {vectors} vectors each cannot hold a row "
             f"of {row.vectors} vectors in registers"
         )
-    if row.itemsize == 8 and blocks == 16 and threads == 512 and vectors == 4 and row.width > 1:
-        if placed.tiles == 1 and not (overrides.sets_shape or placed.edits or row.heavy) and row.sets > card.sms:
-            vectors, tile = 5, 40
     cap = _cap(placed, row, threads, blocks, tile)
-    if not overrides.blocks and row.sets * blocks > 16 * card.sms:
-        blocks = fewest_blocks(placed, blocks, ceil_div(row.vectors, threads * vectors))
+    if trims:
+        blocks = _fewest_blocks(blocks, ceil_div(row.vectors, threads * vectors))
     if blocks > 1:
         reason = "the row needs the registers of several blocks"
         return row.plan("cluster", reason, threads, vectors, blocks=blocks, registers=cap)
@@ -62,10 +64,11 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
         # 1,024 threads to an SM hide the barriers, even where a few registers spill.
         # The sampler's many rounds would spill too many.
         return 80 if placed.rounds > 2 and not row.writes and threads == 256 else 64
-    if row.heavy and threads == 256 and tile <= 40 and row.writes and placed.has_one_round:
-        return 64 if row.itemsize == 2 else 0
-    if placed.job.get("index") and placed.limited and TILE < tile <= FULL_TILE and row.itemsize == 2:
-        return 128 if placed.tiles == 1 else 0
+    narrow = row.itemsize == 2 and row.writes and placed.has_one_round
+    if narrow and row.heavy and threads == 256 and tile <= ROOMY_TILE:
+        return 64
+    if narrow and placed.job.get("index") and placed.limited and placed.tiles == 1:
+        return 128 if TILE < tile <= FULL_TILE else 0  # its two paths would take 168
     if row.heavy and threads == 256 and tile > FULL_TILE:
         return 128
     if row.width == 1 or placed.tiles > 1 or any(map(placed.job.get, ("mask", "bias", "index"))):
@@ -73,7 +76,7 @@ def _cap(placed: Placed, row: Demand, threads: int, blocks: int, tile: int) -> i
     if row.itemsize == 2 and threads <= 256 and TILE < tile <= FULL_TILE:
         two_suffice = tile == FULL_TILE and blocks <= 4 and not placed.peeled(row.width)
         return 0 if two_suffice else 80  # three blocks to an SM, at the risk of a spill
-    if row.itemsize == 8 and threads == 512 and tile <= 40:
+    if row.itemsize == 8 and threads == 512 and tile <= ROOMY_TILE:
         return 64  # two, not one
     return 0
 

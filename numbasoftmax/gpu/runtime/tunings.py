@@ -20,6 +20,7 @@ import platformdirs
 
 from ...job import UNUSED
 from ..planning.access import Placed
+from ..planning.interleaving import MOST_ROWS
 from ..planning.plan import NO_OVERRIDES, Card, Overrides, forced, overridden, power_of_two
 from ..planning.program import Program, build
 from ..planning.teams import rounded
@@ -106,6 +107,7 @@ def kind_of(placed: Placed, gpu: Any) -> Kind:
     job, width, source = placed.job, placed.widest(), getattr(placed.operation, "source", "")
     if placed.lies_across():
         layout = "side by side" + ", in pairs" * placed.packs(2)
+        layout += ", few" * (job.batch[-1] <= MOST_ROWS)
     else:
         layout = "strided" if width == 1 else "unaligned" if placed.peeled(width) else "aligned"
     if job.get("offsets"):

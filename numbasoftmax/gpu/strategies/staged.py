@@ -8,7 +8,6 @@ column, a *line*, and at an odd pitch each line starts at another place within a
 import numpy as np
 
 from ..grid import block_index, thread_index
-from ..hooks import together
 from ..instructions import (
     address_of,
     arange,
@@ -25,7 +24,6 @@ from ..settings import (
     ACROSS,
     BLOCK_SIZE,
     COPIES,
-    GANG,
     GROUPS,
     HALO,
     HAS_OUT,
@@ -92,10 +90,8 @@ def across_kernel(work: Work) -> None:
         first += GROUPS * ACROSS
     if HAS_OUT:
         cuda.syncthreads()
-        if GANG > 1:
-            together()
         target, low = work.out.address + skipped, 0
-        if HALO:
+        if HALO:  # each line from one boundary between sectors to another
             ahead = -(target + thread_index() // LINE * pitch(x)) & 31
             low = ahead if part > 0 else 0
             size = size - 32 + ahead if part < work.parts.size - 1 else size
