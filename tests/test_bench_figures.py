@@ -77,6 +77,13 @@ def test_a_figure_comes_from_one_machine_the_one_with_most_results():
     assert {case.case.hardware for case in cases} == {"Many"}
 
 
+def test_among_machines_with_as_many_results_the_newest_is_drawn():
+    dates = {"Old": "2026-01-01", "New": "2026-02-01", "Older": "2025-01-01"}
+    rows = [replace(r, date=dates[name]) for name in dates for r in made_up("gpu", name, "core")]
+    cases = figures.FIGURES["headline"].cases(comparisons(rows))
+    assert {case.case.hardware for case in cases} == {"New"}
+
+
 @pytest.fixture(scope="module")
 def without_peers():
     rows = [*made_up("gpu", "A card", *suites.SUITES), *made_up("cpu", "A chip", "core")]

@@ -32,8 +32,9 @@ def check_overlap(extents: Sequence[Extent], addresses: Sequence[int]) -> None:
                 continue
             in_place = other.per_element and out.per_element and not other.written
             in_place = in_place and address == start and _same_places(other.layout, out.layout)
-            arrays = _unread(other.layout, address), _unread(out.layout, start)
-            if not in_place and _share_memory(*arrays):
+            if in_place:
+                continue
+            if _share_memory(_unread(other.layout, address), _unread(out.layout, start)):
                 raise ValueError(
                     f"out overlaps {other.name}, but must be that very array or lie apart from it"
                 )

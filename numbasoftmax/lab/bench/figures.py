@@ -28,7 +28,7 @@ BEHIND = 1.05  # a peer is ahead when the library takes this many times as long
 
 @dataclass(frozen=True)
 class Plot:
-    """Draws the cases that `takes` accepts, from the machine that has the most of them."""
+    """Draws the cases that `takes` accepts, from the machine with the most, or the newest."""
 
     device: str
     takes: Callable[[Result], bool]
@@ -37,7 +37,8 @@ class Plot:
     def cases(self, everything: Cases) -> list[Comparison]:
         ours = [c for c in everything if c.case.device == self.device and OURS in c.timed]
         taken = [case for case in ours if self.takes(case.case)]
-        rows = Counter(row.hardware for case in taken for row in case.rows if row.nanoseconds)
+        newest = sorted(taken, key=lambda case: case.case.date, reverse=True)
+        rows = Counter(row.hardware for case in newest for row in case.rows if row.nanoseconds)
         return [case for case in taken if case.case.hardware == rows.most_common(1)[0][0]]
 
 
