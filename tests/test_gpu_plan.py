@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import WRITES_OUT, arguments_for, assert_right, combinations, normal
+from cases import LOSSES, WRITES_OUT, arguments_for, assert_right, combinations, normal
 from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
@@ -196,7 +196,7 @@ def test_rows_that_share_a_bias_are_taken_together(device, monkeypatch):
         ("softmax", (2, 5, 701), "float32", "warp"),
         ("log_softmax_backward", (2, 40, 302), "float16", "block"),
         ("cross_entropy_with_grad", (2, 7, 601), "float16", "warp"),
-        ("log_softmax", (2, 40, 301), "float16", "staged"),
+        ("log_softmax", (2, 40, 301), "float32", "staged"),
         ("softmax_backward", (3, 35, 129), "float32", "staged"),
     ],
     ids=str,
@@ -206,8 +206,13 @@ def test_rows_side_by_side_off_the_grid_of_sectors(
 ):
     """Into a new array, whose seams the blocks may shift, and in place, where they may not."""
     monkeypatch.setattr(seams, "FEWEST", 0)
-    arguments = arguments_for(name, normal(shape, dtype).swapaxes(1, 2))
+    x = normal(shape, dtype)
+    if name in LOSSES:  # its classes come last, and lie apart in memory
+        arguments = arguments_for(name, x.swapaxes(1, 2))
+    else:
+        arguments = arguments_for(name, x, axis=1)
     with forced(strategy=strategy):
+        assert any(program.plan.halo for program in programs(getattr(ns, name), **arguments))
         new = device.get_all(getattr(ns, name)(**device.put_all(arguments)))
         assert_right(name, arguments, new)
         device.check(name, **arguments, out=arguments[WRITES_OUT[name]])
