@@ -71,7 +71,7 @@ def cross_entropy(
     if with_gradient:
         gradient = ns.softmax(z) * (scale * mass)
         if labels is None:
-            gradient, on_label = gradient - scale * targets, None
+            gradient = gradient - scale * targets
         else:
             gradient, on_label = _less_floor(gradient, scale, label_smoothing, x.size, class_weight)
         if softcap is not None:  # before the label's branch, so that `z` need not outlive it

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .access import Placed
-from .plan import NO_OVERRIDES, Card, Overrides, Plan, ceil_div, power_of_two
+from .plan import Card, Overrides, Plan, ceil_div, power_of_two
 from .seams import has_seams
 
 TILE = 32  # registers of data that a thread does best with
@@ -77,7 +77,7 @@ def width_of(placed: Placed, overrides: Overrides) -> int:
 def _is_brief(placed: Placed, overrides: Overrides) -> bool:
     """Whether the launch takes longer than the work, as in a step of decoding. There the width
     grows with each call, and a few kernels for all widths save a wait for each new one."""
-    job, free = placed.job, overrides._replace(edits=()) == NO_OVERRIDES
+    job, free = placed.job, overrides.leaves_plan_free
     small = job.rows <= 1024 and job.columns <= min(4096, 2**21 // job.rows)
     return small and free and placed.widest() > 1 and not (job.invariant or placed.lies_across())
 

@@ -98,6 +98,11 @@ class Overrides(NamedTuple):
     def sets_shape(self) -> bool:
         return bool(self.threads or self.vectors or self.blocks)
 
+    @property
+    def leaves_plan_free(self) -> bool:
+        """Whether it has nothing but edits."""
+        return self._replace(edits=()) == NO_OVERRIDES
+
 
 NO_OVERRIDES = Overrides()
 _RANGES = {"vectors": (1, 128), "blocks": (1, 1024), "registers": (16, 255)}

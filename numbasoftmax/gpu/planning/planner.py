@@ -62,8 +62,8 @@ def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
 def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
     """The strategies to try, in order. "held" is warp, block or cluster."""
     usual = _usual(placed, row, card, overrides)
-    free = overrides._replace(edits=()) == NO_OVERRIDES
-    return ("interleaved", *usual) if free and repays_interleaving(placed, row, card) else usual
+    interleaves = overrides.leaves_plan_free and repays_interleaving(placed, row, card)
+    return ("interleaved", *usual) if interleaves else usual
 
 
 def _usual(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:

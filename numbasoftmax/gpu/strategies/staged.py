@@ -72,7 +72,7 @@ def copy(like: Operand, target: int, source: int, size: int) -> None:
 def across_kernel(work: Work) -> None:
     outer, part = divide(block_index(), work.parts)
     first = outer * work.inner + part * (work.steps * GROUPS * ACROSS - HALO)
-    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner, work.rows)
+    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner)
     x = fetched(work, 0)
     skipped, size = row_address(work, x, first) - x.address, (end - first) * x.batch[-1]
     stage = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + (x.address + skipped & 15)
