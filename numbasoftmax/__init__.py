@@ -1,7 +1,6 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
 from . import provenance  # noqa: F401  (first, to see each file before it is imported)
-from . import released as _released
 from . import shield as _shield
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
@@ -50,7 +49,6 @@ __all__ = [
     "top_log_probs",
 ]
 
-_released.install()
 _shield.after_import("numba", f"{__name__}.ops.jitted")
 _torch_private.hide_from_compiler(
     [*map(globals().get, __all__), _Formula.__call__, _Formula.backward, _Formula.reference]

@@ -2,7 +2,6 @@
 
 import re
 from html import unescape
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +14,10 @@ from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.lab import examples
 from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.workbench import checking, display, forking
 from numbasoftmax.lab.workbench.lookup import case_for
-from numbasoftmax.lab.workbench.parts import GRAPHS, named_graphs
+from numbasoftmax.lab.workbench.parts import GRAPHS, defined_in, library_parts, named_graphs
 from numbasoftmax.lab.workbench.snapshots import snapshot
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])
@@ -114,12 +114,9 @@ def test_what_does_not_fork(shell, call, words):
         shell.run(call)
 
 
-def test_every_name_that_a_release_forked_still_forks():
-    cells = (Path(__file__).parent / "released" / "cells.txt").read_text(encoding="utf-8")
-    for title in re.findall("^#### (.*)", cells, re.MULTILINE):
-        for name in title.split():
-            given = getattr(ns, name[3:]) if name.startswith("ns.") else name
-            assert lab.source(given) and compile(forking.cell(given), name, "exec")
+def test_every_part_forks():
+    for name in [*RUNGS, *library_parts(), *defined_in(pieces), "numbasoftmax"]:
+        assert lab.source(name) and compile(forking.cell(name), name, "exec")
 
 
 @DEVICES

@@ -78,11 +78,10 @@ TALLY_STEP = 2048  # bytes from one to the next
 BLOCK_SIZE = 128
 
 SCALED = False
-SMOOTHED = False
 ACCUMULATE = False
 LIMITED = False  # lengths or causal
 MASKED = False  # mask or bias
 
 # Which operands the job has: see `job.py`.
-HAS_BIAS = HAS_CAUSAL = HAS_COUNTER = HAS_DY = HAS_GAP = HAS_INDEX = HAS_KEPT = HAS_LABELS = False
-HAS_LENGTHS = HAS_MASK = HAS_OUT = HAS_PEAK = HAS_SEED = HAS_TEMPERATURE = HAS_WEIGHT = False
+HAS_BIAS = HAS_CAUSAL = HAS_COUNTER = HAS_LENGTHS = HAS_MASK = False
+HAS_OUT = HAS_SEED = HAS_TEMPERATURE = False

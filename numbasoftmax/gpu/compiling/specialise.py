@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ... import released
 from .. import instructions
 from ..values import EachEarlierRound
 
@@ -52,13 +51,12 @@ class _Copier:
         return self.copies[id(value)]
 
     def copy(self, function: FunctionType, finish: Callable[[FunctionType], Any]) -> Any:
-        scope, code = dict(function.__globals__), released.with_present_names(function)
+        scope, code = dict(function.__globals__), function.__code__
         cells = tuple(CellType(self.convert(c.cell_contents)) for c in function.__closure__ or ())
         clone = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
         self.copies[id(function)] = finish(clone)
         for name in _names_in(code) & (scope.keys() | self.names.keys()):
-            replaced = released.present_name(name)
-            scope[name] = self.convert(self.names.get(replaced, scope.get(name)))
+            scope[name] = self.convert(self.names.get(name, scope.get(name)))
         return clone
 
     def in_turn(self, steps: list[Any]) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ... import released
 from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE, Job, Scalars
 from ..temperature import host_temperature
 from ..values import Format, Operand, Temperature, Work, divisor, short_divisor
@@ -59,7 +58,7 @@ def work_type(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Work", fields)  # type: ignore[misc]
 
 
-def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited: bool) -> Work:
+def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Work:
     operands = {}
     for place, (name, dtype, *strides, role) in enumerate(job.operands):
         batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)
@@ -72,8 +71,6 @@ def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited
         operands[field] = Operand(address, batch, row, formats[name])
     if tallies := job.having(TALLY):
         fields = fields | {"tallies": tuple(operands[each.name] for each in tallies)}
-    if edited:
-        fields = fields | released.operand_aliases(job, operands)
     few = job.rows < 2**30  # so that even a spare thread's row has a number below 2**31
     sizes = tuple(map(short_divisor if few else divisor, job.batch[1:]))
     row_sizes = tuple(map(divisor, job.row[1:]))
@@ -82,7 +79,7 @@ def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any], edited
     return work_type(tuple(fields))(**fields)
 
 
-def numbers_of(job: Job, edited: bool) -> tuple[dict[str, Any], Numbers | None]:
+def numbers_of(job: Job) -> tuple[dict[str, Any], Numbers | None]:
     """The fields that come from a call's scalars, and a function that works out their values."""
     fields: dict[str, Any] = {}
     sources: list[Numbers] = []
@@ -95,10 +92,7 @@ def numbers_of(job: Job, edited: bool) -> tuple[dict[str, Any], Numbers | None]:
 
     if job.get("index"):
         add(("key", "offset", "threshold"), "int64", _random_numbers)
-    if edited or isinstance(job.operation, str):
-        for name, (dtype, source) in released.numbers(job).items():
-            add((name,), dtype, source)
-    elif job.operation.uses("keep_scale"):
+    if not isinstance(job.operation, str) and job.operation.uses("keep_scale"):
         add(("scale",), compute, _scale)
     if job.scaled and not job.get("temperature"):
         add(Temperature._fields, compute, _temperature(compute))

@@ -188,7 +188,6 @@ def settings_of(
             "TALLY_BYTES": totals.width * ITEMSIZE[job.compute],
             "TALLY_STEP": totals.width * ITEMSIZE[job.compute] * shape.block_size,
             "SCALED": job.scaled,
-            "SMOOTHED": job.smoothed,
             "ACCUMULATE": job.accumulate,
             "LIMITED": "lengths" in formats or "causal" in formats,
             "MASKED": "mask" in formats or "bias" in formats,

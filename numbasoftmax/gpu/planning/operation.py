@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ... import released
 from ...job import INPUT, TALLY, Job
 from ..compiling.generate import Variant, generated
 from ..operations import OPERATIONS
@@ -16,12 +15,10 @@ def operation_of(job: Job, edits: tuple[tuple[str, Any], ...] = ()) -> Any:
         original = generated(
             job.operation, Variant(broadcast, tuple(o.name for o in job.having(TALLY)))
         )
-    edit = dict(edits).get(original.__name__)
-    if not hasattr(edit, "operands"):
-        return released.edited(job, original, dict(edits)) if edits else original
-    if edit.operands != original.operands:  # type: ignore[union-attr]
+    edit = dict(edits).get(original.__name__, original)
+    if hasattr(edit, "operands") and edit.operands != original.operands:
         raise ValueError(
-            f"the edit of {original.__name__} has the operands {edit.operands}, "  # type: ignore[union-attr]
+            f"the edit of {original.__name__} has the operands {edit.operands}, "
             f"but this call has {original.operands}"
         )
     return edit

@@ -92,7 +92,7 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
     chosen = plan(placed, card, overrides)
     placed = as_one_stretch(placed) if chosen.rows else placed
     job = placed.job
-    blanks, numbers = numbers_of(job, bool(overrides.edits))
+    blanks, numbers = numbers_of(job)
     steps, scratch, zeroed = _steps(placed, chosen)
 
     def launch(step: _Step) -> Launch:
@@ -103,7 +103,7 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         constants = settings_of(step.name, placed, shape, formats)
         if constants["EDGES"]:
             fields |= {"phase": placed.grid[0], "phases": placed.grid[1:]}
-        work = work_of(job, formats, fields, bool(overrides.edits))
+        work = work_of(job, formats, fields)
         parameters = list(leaves(work))
         empty = transform(work, lambda leaf: Blank(0, leaf.dtype) if isinstance(leaf, Blank) else 0)
         kernel = Kernel(

@@ -28,7 +28,6 @@ from numbasoftmax.lab.workbench.parts import (
     library_parts,
     named_graphs,
     operation_class,
-    released_parts,
 )
 from numbasoftmax.lab.workbench.variant import Variant
 
@@ -96,7 +95,7 @@ def _piece(given: Any, device: str) -> _Piece:
     if isinstance(given, str):
         if given in named_graphs():
             return _built_in(named_graphs()[given], device)
-        parts = library_parts() | released_parts() | defined_in(pieces)
+        parts = library_parts() | defined_in(pieces)
         given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
     formula, backward = formula_of(given)
     if formula:
@@ -118,7 +117,7 @@ def _piece(given: Any, device: str) -> _Piece:
         return _Piece(piece.bodies + kernel, piece.edits + kernel)
     body = vars(given)["body"] if isinstance(given, Variant) else given
     body = getattr(body, "py_func", body)
-    is_part = body in (*library_parts().values(), *released_parts().values())
+    is_part = body in library_parts().values()
     if device == "cpu" and is_part:
         raise ValueError(f"{body.__name__} is GPU code. On the CPU, operations and formulas fork")
     return _Piece([body], [body] * is_part)

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from numbasoftmax import released
 from numbasoftmax.cpu.edits import edited
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
@@ -43,7 +42,7 @@ class Library(Variant):
             graphs = parts.named_graphs() | (parts.graphs_of(self.problem) if self.problem else {})
             originals = [parts.operation_class(graphs[e.__name__], "cpu") for e in self.edits]
             return partial(edited, *zip(originals, map(snapshot, self.edits), strict=True))
-        edits = tuple((released.present_name(edit.__name__), edit) for edit in self.edits)
+        edits = tuple((edit.__name__, edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
             edits += (("", state_of(*self.edits)),)
         return partial(plan.forced, **self.settings, edits=edits)
@@ -135,7 +134,7 @@ def library(
         if own[1] in names and own[0] not in names:  # so that what is timed is what was edited
             problem = replace(problem, backward=True)
     for edit, known in zip(edits, names, strict=True):
-        if known not in own and known not in parts.library_parts() | parts.released_parts():
+        if known not in own and known not in parts.library_parts():
             advice = f"This formula's are {' and '.join(own)}" if own else "Give operation=formula"
             advice = f". {advice}" * inspect.isclass(edit)
             raise ValueError(

@@ -7,7 +7,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from numbasoftmax import released
 from numbasoftmax.formulas import dropout, loss, sampling, softmax
 from numbasoftmax.gpu import instructions, strategies
 from numbasoftmax.graph.gradients import gradient
@@ -40,10 +39,6 @@ GRAPHS = {
     "top_log_probs": sampling.next_best.graph(),
 }
 _PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
-_RELEASED = {
-    "LogSumExp": GRAPHS["logsumexp"],
-    "SmoothedCrossEntropy": loss.cross_entropy.graph(*_LABELS, *_GRADIENT, "label_smoothing"),
-}
 
 
 def operation_class(graph: Graph, device: str = "gpu") -> Any:
@@ -74,11 +69,11 @@ def device_of(edit: Any) -> str:
 
 @cache
 def named_graphs() -> dict[str, Graph]:
-    """The built-in operations, by the names of their classes now and in earlier releases."""
+    """The built-in operations, by the names of their classes."""
     graphs: dict[str, Graph] = {}
     for graph in (*GRAPHS.values(), *(piece.graph() for piece in _PIECES)):
         graphs.setdefault(class_name(graph), graph)
-    return graphs | _RELEASED
+    return graphs
 
 
 @cache
@@ -88,18 +83,9 @@ def library_parts() -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for name in (*_HELPERS, *modules):
         parts |= defined_in(import_module(f"numbasoftmax.gpu.{name}"))
-    parts |= {n: operation_class(g) for n, g in named_graphs().items() if n not in _RELEASED}
+    parts |= {n: operation_class(g) for n, g in named_graphs().items()}
     # An edit replaces every use of its name, so one that an instruction shares is left out.
     return {name: part for name, part in parts.items() if name not in defined_in(instructions)}
-
-
-@cache
-def released_parts() -> dict[str, Any]:
-    """What the other names stand for, under which an earlier release forked parts."""
-    old = defined_in(import_module("numbasoftmax.released.operations"))
-    parts = {name: old[name] for name in released.LOSS_PARTS}
-    parts |= {name: operation_class(graph) for name, graph in _RELEASED.items()}
-    return parts | {"heat_of": library_parts()["temperature_of"]}
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:
