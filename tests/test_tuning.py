@@ -84,6 +84,11 @@ def test_a_changed_formula_is_not_tuned():
     assert [planned(scaled(k)).plan.reason == REASON for k in (2, 3)] == [True, False]
 
 
+def test_a_formula_with_new_names_for_its_variables_is_still_tuned():
+    store(function=ns.rowwise(lambda x: x / np.sum(x)))
+    assert planned(ns.rowwise(lambda row: row / np.sum(row))).plan.reason == REASON
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"threads": 1, "blocks": 1}, {"threads": 32, "blocks": 64}, {"strategy": "staged"}],

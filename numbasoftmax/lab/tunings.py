@@ -29,3 +29,12 @@ def changing() -> Iterator[dict[Kind, Tuning]]:
             text = json.dumps({"format": tunings.FORMAT, "tunings": entries}, indent=1)
             write_whole(file, f"{text}\n".encode())
     forget_plans()
+
+
+def replace_tuning(call: Kind, tuning: Tuning | None) -> None:
+    """Store a search's result, in place of every entry that served such a call until now."""
+    with changing() as stored:
+        for kind in [kind for kind in stored if kind.serves(call)]:
+            del stored[kind]
+        if tuning:
+            stored[call] = tuning

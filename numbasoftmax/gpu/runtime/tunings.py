@@ -2,6 +2,9 @@
 
 They are the user's data, so they lie apart from the cache, in a format that later releases read.
 `lab/tunings.py` writes them.
+
+A tuning is keyed by what its formula computes, never by generated source. Another release may
+record the same formula as another graph, and so its entries are matched on their other fields.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +22,8 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from ...job import UNUSED
+from ...graph.nodes import ordered
+from ...job import IMMEDIATE, UNUSED
 from ..planning.access import Placed
 from ..planning.interleaving import MOST_ROWS
 from ..planning.plan import NO_OVERRIDES, Card, Overrides, forced, overridden, power_of_two
@@ -26,8 +31,14 @@ from ..planning.program import Program, build
 from ..planning.teams import rounded
 
 FORMAT = 1
+DIGEST_PREFIX = "graph1:"  # change it when a release records or differentiates formulas another way
 SETTINGS = {"strategy": str, "threads": int, "blocks": int, "vectors": int, "block_size": int}
 REASON = "lab.tune found it fastest on this card, for this kind of shape"
+
+# Operands that keep their names from release to release: the options and the results.
+_FIXED_NAME = re.compile(
+    r"mask|bias|lengths|causal|temperature|offsets|table|seed|counter|index|(out|result)\d*"
+)
 
 Settings = Mapping[str, Any]  # some of `SETTINGS`
 
@@ -37,11 +48,31 @@ class Kind(NamedTuple):
 
     card: str
     operation: str
-    code: str  # a digest of the operation's source, so a changed formula is not tuned
+    code: str  # a digest of what it computes, so a changed formula is not tuned
     operands: str
     layout: str
     rows: int  # rounded up to a power of two
     columns: int  # rounded up to one of four steps in each doubling
+
+    def serves(self, call: "Kind") -> bool:
+        """Whether a tuning that is stored under this kind applies to a call."""
+        if self.code.startswith(DIGEST_PREFIX) and self.code != call.code:
+            return False
+        same_otherwise = self._replace(code=call.code, operands=call.operands) == call
+        return same_otherwise and _unnamed(self.operands) == _unnamed(call.operands)
+
+
+def _unnamed(operands: str) -> list[tuple[str, str]]:
+    """`Kind.operands` without what a release may change: their order, the names of a formula's own
+    arguments, and those that are plain numbers."""
+    found = []
+    for operand in operands.split(", "):
+        name, _, dtype = operand.partition(" ")
+        if _FIXED_NAME.fullmatch(name):
+            found.append((name, dtype))
+        elif dtype not in IMMEDIATE:
+            found.append(("", dtype))
+    return sorted(found)
 
 
 class Tuning(NamedTuple):
@@ -87,9 +118,11 @@ def program_for(placed: Placed, gpu: Any, overrides: Overrides | Trial) -> Progr
 
 def stored_settings(placed: Placed, gpu: Any) -> Settings:
     """The only way by which the file reaches a kernel. Plans are cached: see `PLAN_CACHES`."""
-    tunings = {} if placed.job.invariant else stored()
-    tuning = tunings.get(kind_of(placed, gpu)) if tunings else None
-    return tuning.settings if tuning else {}
+    if placed.job.invariant or not (tunings := stored()):
+        return {}
+    call = kind_of(placed, gpu)
+    newest_first = reversed(list(tunings.items()))
+    return next((tuning.settings for kind, tuning in newest_first if kind.serves(call)), {})
 
 
 def with_settings(placed: Placed, card: Card, settings: Settings) -> Program | None:
@@ -104,7 +137,7 @@ def with_settings(placed: Placed, card: Card, settings: Settings) -> Program | N
 
 
 def kind_of(placed: Placed, gpu: Any) -> Kind:
-    job, width, source = placed.job, placed.widest(), getattr(placed.operation, "source", "")
+    job, width = placed.job, placed.widest()
     if placed.lies_across():
         layout = "side by side" + ", in pairs" * placed.packs(2)
         layout += ", few" * (job.batch[-1] <= MOST_ROWS)
@@ -115,12 +148,25 @@ def kind_of(placed: Placed, gpu: Any) -> Kind:
     return Kind(
         card=f"{gpu.name}, {gpu.card.sms} SMs",
         operation=placed.operation.__name__,
-        code=hashlib.sha256(source.encode()).hexdigest()[:12],
+        code=DIGEST_PREFIX + hashlib.sha256(_computation(placed).encode()).hexdigest()[:12],
         operands=", ".join(f"{o.name} {o.dtype}" for o in job.operands if o.role != UNUSED),
         layout=layout,
         rows=power_of_two(job.rows),
         columns=rounded(job.columns),
     )
+
+
+def _computation(placed: Placed) -> str:
+    """What the job computes, as text that no name of a variable or an argument is part of."""
+    job = placed.job
+    if not (graph := getattr(job.operation, "graph", None)):  # it is written by hand
+        return str(getattr(placed.operation, "source", ""))
+    arguments = {name: f"#{place}" for place, name in enumerate((*graph.inputs, *graph.values))}
+    places = {node: place for place, node in enumerate(ordered(graph.results.values()))}
+    steps = [(n.op, arguments.get(n.data, n.data), [places[a] for a in n.args]) for n in places]
+    results = [places[node] for node in graph.results.values()]
+    not_broadcast = [arguments.get(operand.name) for operand in job.sources]
+    return repr((steps, results, not_broadcast))
 
 
 def path() -> Path:
