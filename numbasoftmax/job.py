@@ -99,6 +99,10 @@ class Job:
     invariant: bool = False  # a row's bits may not depend on the other rows, or on its address
 
     @property
+    def by_hand(self) -> bool:
+        return not isinstance(self.operation, Operation)
+
+    @property
     def rows(self) -> int:
         return prod(self.batch)
 

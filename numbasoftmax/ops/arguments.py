@@ -15,6 +15,9 @@ from ..job import FLOATS, INTEGERS
 
 Input = tuple[Array, Signature]
 Axis = int | tuple[int, ...] | None
+# The default temperature, known by its identity. Only a call that gives none gets the kernel that
+# does not divide, so that no value which is given, 1.0 included, needs a kernel of its own.
+ONE = float("1")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -117,7 +117,7 @@ def describe(
     )
     on_last_axis = work.axes == (len(shape) - 1,) and not work.sequenced
     job = Job(
-        operation or str(request.operation),
+        operation or request.operation,
         sizes,
         width,
         operands,

@@ -42,6 +42,8 @@ class Formula:
         functools.update_wrapper(self, function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]  # whose signature lacks the options
         self.definition = definition = Definition(function)
+        self.function, self.name, self.signature = function, definition.name, definition.signature
+        self.rows, self.values = definition.rows, definition.values
         parameters = definition.signature.parameters.values()
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._graphs: dict[frozenset[str], Graph] = {}
@@ -216,6 +218,11 @@ class Formula:
         taken = {name: floats(graph.public[name], row) for name, row in arrays}
         first = next(iter(taken.values()))
         return taken | {name: as_row(row, first) for name, row in pairs if name not in taken}
+
+
+def built_in(function: Any) -> Any:
+    """The formula of one of the library's functions in `formulas/`."""
+    return function
 
 
 def sequence_axis(axis: Axis, offsets: Any) -> Axis:

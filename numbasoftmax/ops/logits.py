@@ -63,7 +63,7 @@ def _public(bind: Callable[..., Call]) -> Any:
         formula, rows, options = unwritten(*given, **named)
         return formula.reference(*rows, **options)
 
-    methods = {"backward": backward, "reference": reference, "bind": bind}
+    methods = {"backward": backward, "reference": reference, "bind": bind, "resolve": bind}
     vars(function).update(methods, formula=FORMULAS[bind.__name__])
     function.__annotations__ = bind.__annotations__ | {"return": Array}
     return function
