@@ -5,6 +5,8 @@ import keyword
 import re
 from collections.abc import Collection, Sequence
 
+ARGUMENT = "arg_"  # starts each operand of a user's formula, and no name of the library's
+
 # The options of a job, and what else a kernel's argument or cursor has.
 _RESERVED = re.compile(
     r"(out|result)\d*|mask|mask_index|bias|lengths|causal|offsets|temperature|seed|counter|table|index|count|kept"
@@ -28,6 +30,11 @@ def identifier(text: str) -> str:
 def operand_name(text: str, taken: Collection[str]) -> str:
     name = identifier(text)
     return unused(name + "_" * bool(_RESERVED.fullmatch(name)), taken)
+
+
+def argument_name(parameter: str, taken: Collection[str]) -> str:
+    """The operand for a parameter of a user's formula, whatever that is called."""
+    return unused(ARGUMENT + identifier(parameter), taken)
 
 
 def result_names(per_element: Sequence[bool]) -> list[str]:

@@ -14,7 +14,9 @@ REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total"
 REDUCTIONS |= {"argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
 _ELEMENTS |= {"lookup", "column"}
-_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_ON_INTEGERS = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"}
+_ON_INTEGERS |= {"clip", "where", "spread", "sum"}
+COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within"}
 WIDEST = 2**24  # columns, up to which float32 counts exactly
@@ -98,6 +100,30 @@ class Graph:
         return {value.data: tuple(each.data for each in limits) for value, *limits in tests}
 
     @functools.cached_property
+    def conditions(self) -> tuple[str, ...]:
+        """The row values that must be booleans, since &, | and ~ do something else to integers."""
+        return tuple(each.args[0].data for each in self.find("not_equal") if each.data == "bits")
+
+    @functools.cached_property
+    def exact(self) -> tuple[str, ...]:
+        """The row values that NumPy would add, subtract or compare exactly, if they were integers.
+
+        A kernel has them as floats, so in float32 such an integer must be below `WIDEST` in size.
+        """
+        whole, met = set[Node](), list[Node]()
+        for each in ordered(self.results.values()):
+            if each.op in ("value", "size") or (each.is_constant and each.data % 1 == 0):
+                whole.add(each)
+            elif each.op in _ON_INTEGERS and all(a in whole or a.boolean for a in each.args):
+                whole.add(each)
+                met += [each] if each.op in ("add", "subtract") else []
+            elif each.op in COMPARISONS and whole.issuperset(each.args):
+                met += [] if any(map(_is_small, each.args)) else [each]
+        terms = ordered(met, arguments=lambda each: filter(whole.__contains__, each.args))
+        names = {each.data for each in terms if each.op == "value"}
+        return tuple(name for name in self.values if name in names)
+
+    @functools.cached_property
     def positions(self) -> tuple[int, ...]:
         """The constant indices."""
         return tuple(each.data for each in self._picked if each.op == "position")
@@ -127,7 +153,7 @@ def node(op: str, *given: Node | float, data: Any = None) -> Node:
     if simpler := _simplified(op, args):
         return simpler
     per_row = op in REDUCTIONS or (op not in _ELEMENTS and all(arg.per_row for arg in args))
-    boolean = op in _COMPARISONS | _LOGIC | _TESTS or isinstance(data, bool)
+    boolean = op in COMPARISONS | _LOGIC | _TESTS or isinstance(data, bool)
     key = op, args, repr(data)  # tells 0.0 from -0.0, and finds NaN
     return _known.setdefault(key, Node(op, args, data, per_row, boolean))
 
@@ -151,6 +177,11 @@ def equal(first: Node | float, second: Node | float) -> Node:
 def weighted(weight: Node | float, value: Node | float) -> Node:
     """`weight * value`, but 0 where the weight is 0, whatever the value."""
     return node("weighted", weight, value)
+
+
+def _is_small(value: Node) -> bool:
+    """Rounding takes no large integer across such a one."""
+    return value.op == "size" or (value.is_constant and abs(value.data) < WIDEST)
 
 
 def _is(value: Node, number: float) -> bool:

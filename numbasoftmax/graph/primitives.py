@@ -80,7 +80,8 @@ def _costly(numpy: np.ufunc, partials: Callable[..., tuple[Any, ...]]) -> Primit
     return Primitive(numpy, text, CALL, partials, costly=True)
 
 
-PRIMITIVES = {
+# What a formula may call, by NumPy's names.
+FUNCTIONS = {
     "add": Primitive(np.add, "{} + {}", ADD, lambda y, a, b: (1, 1)),
     "subtract": Primitive(np.subtract, "{} - {}", ADD, lambda y, a, b: (1, -1)),
     "multiply": Primitive(np.multiply, "{} * {}", MULTIPLY, lambda y, a, b: (b, a)),
@@ -113,7 +114,9 @@ PRIMITIVES = {
     "logical_xor": Primitive(np.logical_xor, "{} ^ {}", XOR),
     "logical_not": Primitive(np.logical_not, "~{}", UNARY),
     "where": Primitive(np.where, "where({}, {}, {})"),  # `gradients` routes its gradient
-    # What users' formulas get only through the softmax family and gradients.
+}
+# The others come only from the softmax family, from gradients and from the library's own formulas.
+PRIMITIVES = FUNCTIONS | {
     "weighted": Primitive(_weighted, "weighted({}, {})", CALL, lambda y, a, b: (b, a)),
     "spread": Primitive(np.positive, "({})", CALL, lambda y, a: (1,)),  # a number, as a row
     "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`

@@ -1,16 +1,19 @@
 """A formula's graph as JSON, and back. Exported models hold this text, so it is a stored format.
 
 Each node is `[op, data, *arguments]`, and names its arguments by their places in the list.
+The first release's operands lack the prefix `arg_`, which `upgraded` gives them.
 """
 
+import functools
 import json
 import re
 from typing import Any
 
-from .names import identifier, operand_name, result_names
+from .names import ARGUMENT, identifier, operand_name, result_names, unused
 from .nodes import Graph, Node, node, ordered
 
 VERSION = 1
+MOST_SEEDS = 32  # more operands than a kernel takes
 
 
 def to_text(graph: Graph) -> str:
@@ -39,11 +42,45 @@ def from_text(text: str) -> Graph:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def upgraded(program: str, names: str) -> tuple[str, str]:
+    """A program that an exported model holds, and its operands' names, as they are today.
+
+    The program is a formula's text and any derivatives, each after a bar. Others come back as
+    they are.
+    """
+    text, *derivatives = program.split("|")
+    try:
+        stored = json.loads(text)
+        renamed = {old: ARGUMENT + old for old in (*stored["inputs"], *stored["values"])}
+        if stored["version"] != VERSION or all(old.startswith(ARGUMENT) for old in renamed):
+            return program, names
+        for group in ("inputs", "values"):
+            stored[group] = {renamed[old]: public for old, public in stored[group].items()}
+        for step in stored["nodes"]:
+            if step[0] in ("input", "value", "integer"):
+                step[1] = renamed[step[1]]
+    except (ValueError, LookupError, TypeError, AttributeError):  # `from_text` says what is wrong
+        return program, names
+    # A derivative's seeds were dy, dy2 and so on, less those that the formula's operands had taken.
+    for _ in range(MOST_SEEDS):
+        renamed[unused("dy", renamed)] = unused("dy", renamed.values())
+
+    def rename(words: str) -> str:
+        return re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), words)
+
+    steps = [json.dumps(stored, separators=(",", ":"))]
+    for derivative in derivatives:
+        kind, operands, *results = derivative.split(" ")
+        steps.append(" ".join([kind, rename(operands), *results]))
+    return "|".join(steps), rename(names)
+
+
 def _graph(stored: dict[str, Any]) -> Graph:
     """Names and numbers go into a kernel's source, so nothing else may pass for one."""
     public = stored["inputs"] | stored["values"]
     for name in public:
-        if operand_name(_word(name)[:40], ()) != name[:40]:
+        if not _word(name).startswith(ARGUMENT) and operand_name(name[:40], ()) != name[:40]:
             raise ValueError(f"{name!r} cannot name an operand")
     nodes: list[Node] = []
     for op, data, *args in stored["nodes"]:

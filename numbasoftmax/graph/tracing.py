@@ -12,15 +12,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .nodes import Node, as_node, equal, node, where
-from .primitives import PRIMITIVES
+from .primitives import CALL, FUNCTIONS
 
 MOST_STEPS = 500
-_ALIASES = {"invert": "logical_not", "bitwise_and": "logical_and", "bitwise_or": "logical_or"}
-_ALIASES |= {"bitwise_xor": "logical_xor", "fabs": "absolute"}
+_BITWISE = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor")}
+_BITWISE["invert"] = "logical_not"
+_ON_CONDITIONS = dict.fromkeys(("add", "maximum"), "logical_or")
+_ON_CONDITIONS |= dict.fromkeys(("multiply", "minimum"), "logical_and")
+_NAMED = [name for name, each in FUNCTIONS.items() if each.binding == CALL]
 _ALLOWED = (
     "arithmetic, comparisons, x[i], x.size, ns.softmax, log_softmax, logsumexp or expectation, or "
-    "np.where, maximum, minimum, clip, abs, square, sqrt, exp, expm1, log, log1p, logaddexp, tanh, "
-    "isfinite, isnan, sum, max, min or mean"
+    f"np.{', '.join(_NAMED)}, square, isfinite, isnan, sum, max, min or mean"
 )
 _INSTEAD = {
     "var": "np.mean((x - np.mean(x)) ** 2)",
@@ -82,7 +84,7 @@ class Trace:
         self.temperature: Node | None = None
         self.steps = 0
 
-    def run(self, function: Callable[..., Any], *rows: Any, **values: Any) -> Any:
+    def run(self, function: Callable[..., Any], /, *rows: Any, **values: Any) -> Any:
         try:
             return function(*rows, **values)
         finally:
@@ -95,14 +97,14 @@ class Trace:
                 if isinstance(value, Value) and value.node.args and name.strip("_"):
                     self.labels.setdefault(value.node, name)
 
-    def record(self, result: Node, is_row: bool) -> "Value":
+    def record(self, result: Node, is_row: bool, axes: int | None = None) -> "Value":
         self.steps += 1
         if self.steps > MOST_STEPS:
             problem = f"a formula may have up to {MOST_STEPS} steps, and this one has more"
             refuse(problem, "fewer turns of a loop, or two formulas", TooLarge)
         self.learn_names()
         self.frames = set(_users_frames())
-        return Value(self, result, is_row)
+        return Value(self, result, is_row, axes)
 
     def take(self, given: Any) -> "Value":
         if isinstance(given, Value):
@@ -116,11 +118,21 @@ class Trace:
         return Value(self, as_node(number), False)
 
 
-class Value(np.lib.mixins.NDArrayOperatorsMixin):
-    """What a formula sees in place of a row or a number."""
+def _in_place(ufunc: np.ufunc) -> Callable[["Value", Any], "Value"]:
+    return lambda self, other: ufunc(self, other, out=None if self.axes is None else self)
 
-    def __init__(self, trace: Trace, value: Node, is_row: bool) -> None:
-        self.trace, self.is_row = trace, is_row
+
+class Value(np.lib.mixins.NDArrayOperatorsMixin):
+    """What a formula sees in place of a row or a number.
+
+    `axes` is the `ndim` of the array that NumPy would have here, or None for a scalar. It decides
+    what `+=` does: an array changes under all its names, and a scalar is replaced.
+    """
+
+    __slots__ = ("axes", "is_row", "node", "trace")
+
+    def __init__(self, trace: Trace, value: Node, is_row: bool, axes: int | None = None) -> None:
+        self.trace, self.is_row, self.axes = trace, is_row, 1 if is_row else axes
         spreads = is_row and value.per_row and not value.boolean
         self.node = node("spread", value) if spreads else value
 
@@ -148,16 +160,26 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             )
         return node("integer", data=self.node.data)
 
+    def copy(self) -> "Value":
+        """The same value, which a change in place to this one does not reach."""
+        return Value(self.trace, self.node, self.is_row, self.axes)
+
+    def keeping_dims(self, keepdims: Any) -> "Value":
+        """A reduction's result, which `keepdims` makes an array of one element."""
+        return Value(self.trace, self.node, self.is_row, 1) if keepdims else self
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
         name, (target, *_) = ufunc.__name__, options.pop("out", [None])
-        if method != "__call__" or options or not (target is None or target is given[0]):
+        if method != "__call__" or options:
             _unknown("", f"np.{name}.{method}" if method != "__call__" else f"options of np.{name}")
         args = [self.trace.take(each) for each in given]
-        result = self.trace.record(_elementwise(name, args), any(arg.is_row for arg in args))
-        if target is self and self.is_row:  # `x -= 1` changes the row under all its names
-            self.node = result.node
-            return self
-        return result
+        result = _broadcast(_elementwise(name, args), args)
+        return result if target is None else _overwritten(target, result)
+
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ixor__, __ipow__ = _in_place(np.bitwise_xor), _in_place(np.power)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
@@ -168,11 +190,13 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             chosen = where(condition.truth, yes.number, no.number)
             if yes.node.boolean and no.node.boolean:
                 chosen = chosen > 0
-            return self.trace.record(chosen, any(value.is_row for value in values))
+            return _broadcast(chosen, values, otherwise=0)
         if name == "clip":
             return _clipped(self.trace, *args, **options)
-        if name == "size" and len(args) == 1:
+        if name == "size" and len(args) == 1 and not options:
             return self.size
+        if name == "copy" and len(args) == 1:
+            return Value(self.trace, self.node, self.is_row, self.axes or 0)
         _unknown(name, f"np.{name}{' in this way' * (name == 'where')}")
 
     def _reduced(
@@ -182,14 +206,14 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if more or rest:
             _unknown("", f"options of {name}, other than axis and keepdims")
         if not self.is_row:
-            return self.trace.record(self.number, False)
-        if name in ("max", "min"):
+            result = self.number if name in ("max", "min") else self.number + 0  # never -0.0
+        elif name in ("max", "min"):
             result = node("max", self.number) if name == "max" else -node("max", -self.number)
         else:
             result = node("sum", self.number) / (node("size") if name == "mean" else 1)
-        return self.trace.record(
-            result > 0 if self.node.boolean and name in ("max", "min") else result, False
-        )
+        if self.node.boolean and name in ("max", "min"):
+            result = result > 0
+        return self.trace.record(result, False).keeping_dims(keepdims and self.axes)
 
     def sum(self, *args: Any, **options: Any) -> "Value":
         return self._reduced("sum", *args, **options)
@@ -219,7 +243,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
                 "a formula can index only a row, and only by an integer or a keyword-only argument",
                 "x[i] with `*, i` among the arguments, or np.where to choose several elements",
             )
-        place = node("position", data=int(index)) if fixed else index.index
+        place = node("position", data=int(index)) if fixed else self.trace.take(index).index
         return self.trace.record(node("pick", self.number, place), False)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
@@ -255,6 +279,28 @@ def check_axis(axis: Any) -> None:
         refuse(f"a formula sees one row, which has no axis {axis}", "axis= in the formula's call")
 
 
+def _broadcast(result: Node, args: Sequence[Value], otherwise: int | None = None) -> Value:
+    """A function's result on elements. With no axis among the arguments, it has `otherwise`."""
+    axes = 1 if any(arg.axes for arg in args) else otherwise
+    return args[0].trace.record(result, any(arg.is_row for arg in args), axes)
+
+
+def _overwritten(target: Any, result: Value) -> Value:
+    """`out=target`, which is also what `+=` does to an array. It fails where NumPy's would."""
+    instead = "it with a plain =, as in total = total + x"
+    if not isinstance(target, Value):
+        refuse("a formula cannot write to an array from outside", instead)
+    if result.trace.take(target).axes is None:
+        refuse("out= takes an array, and this is one number", instead)
+    if result.is_row > target.is_row or (result.axes and not target.axes):
+        refuse("a number cannot grow into a row in place", instead)
+    if target.node.boolean and not result.node.boolean:
+        refuse("a condition cannot become a number in place", instead)
+    kept = result.node if target.node.boolean else result.number
+    target.node = Value(result.trace, kept, target.is_row).node
+    return target
+
+
 def _elementwise(name: str, args: Sequence[Value]) -> Node:
     first = args[0].number
     if name == "square":
@@ -265,16 +311,27 @@ def _elementwise(name: str, args: Sequence[Value]) -> Node:
         return node("not_equal", first, first)
     if name == "isfinite":
         return node("absolute", first) < math.inf
-    logical = all(arg.node.boolean for arg in args)
-    if name.startswith(("bitwise", "invert")) and not all(
-        arg.node.boolean or arg.node.op == "value" for arg in args
-    ):
-        refuse("&, | and ~ combine conditions, not numbers", "(a > 0) & (b > 0), in brackets")
-    op = _ALIASES.get(name, name)
-    op = {"add": "logical_or", "multiply": "logical_and"}.get(op, op) if logical else op
-    if op not in PRIMITIVES or op in _INSTEAD:
+    if name in _BITWISE:
+        return node(_BITWISE[name], *map(_as_condition, args))
+    if all(arg.node.boolean for arg in args):
+        if name == "absolute":
+            return args[0].node
+        name = _ON_CONDITIONS.get(name, name)
+    if name == "power" and args[0].axes and args[1].node is as_node(0.5):
+        return node("sqrt", first)  # as NumPy does for an array. It differs at -inf and -0.0
+    op = "absolute" if name == "fabs" else name
+    if op not in FUNCTIONS:
         _unknown(name, f"np.{name}")
     return node(op, *(arg.truth if op.startswith("logical") else arg.number for arg in args))
+
+
+def _as_condition(value: Value) -> Node:
+    """An argument of &, |, ^ or ~. A call checks that such a row value is boolean."""
+    if value.node.op == "value":
+        return node("not_equal", value.node, 0, data="bits")
+    if not value.node.boolean:
+        refuse("&, | and ~ combine conditions, not numbers", "(a > 0) & (b > 0), in brackets")
+    return value.node
 
 
 def _clipped(trace: Trace, *args: Any, **options: Any) -> Value:
@@ -287,8 +344,7 @@ def _clipped(trace: Trace, *args: Any, **options: Any) -> Value:
         for bound, end in zip(bounds, (-math.inf, math.inf), strict=True)
     )
     values = [trace.take(each) for each in (given["a"], *ends)]
-    clipped = node("clip", *(value.number for value in values))
-    return trace.record(clipped, any(value.is_row for value in values))
+    return _broadcast(node("clip", *(value.number for value in values)), values)
 
 
 def tempered(x: Value, temperature: Any) -> Value:
