@@ -131,7 +131,7 @@ class Job:
 
 def rounds_of(operation: Any) -> list[Any]:
     """The classes of a device's operation, one for each round, first to last."""
-    earlier = getattr(operation, "earlier", None)
+    earlier = getattr(operation, "previous_round", None)
     return [*(rounds_of(earlier) if earlier else ()), operation]
 
 

@@ -70,7 +70,16 @@ def test_the_arrangement_of_a_gpus_sums_follows_the_width_and_type_alone():
                 function, *[Phantom((rows, width), dtype, address=address)] * count
             )
             settings = dict(program.launches[0].kernel.settings)
-            names = "THREADS", "BLOCKS", "VECTORS", "WIDTH", "EDGES", "MARGIN", "ACROSS", "OP"
+            names = (
+                "THREADS_PER_ROW",
+                "CLUSTER_SIZE",
+                "VECTORS",
+                "WIDTH",
+                "EDGES",
+                "MARGIN",
+                "ACROSS",
+                "OP",
+            )
             found.add((program.plan.strategy, *map(settings.get, names)))
         assert len(found) == 1, (width, dtype, found)
 

@@ -118,7 +118,7 @@ def test_a_cpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
 
     x = normal((3, 5))
     for factor, write in [(2, doubled), (3, tripled)]:
-        operation = type("Own", (), {"write": staticmethod(write)})
+        operation = type("Own", (), {"epilogue": staticmethod(write)})
         monkeypatch.setitem(cpu.OPERATIONS, "own", operation)
         assert_close(run(Request("own"), {"x": floats("x", x)})[0], factor * x)
     assert not os.listdir(folder)

@@ -109,7 +109,7 @@ def test_work_is_planned_for_the_context_of_its_stream(model):
     assert model.softmax(0) == PRIMARY
     family = memory.DEVICES["cuda:99"].family.values()
     assert [gpu.card for gpu in family] == [Card((9, 0), 132, 16), Card((9, 0), 16, 8)]
-    clusters = [max(dict(k.settings)["BLOCKS"] for k in gpu.functions) for gpu in family]
+    clusters = [max(dict(k.settings)["CLUSTER_SIZE"] for k in gpu.functions) for gpu in family]
     assert clusters[0] == 16 and clusters[1] <= 8
 
 

@@ -105,7 +105,7 @@ def test_a_fork_of_a_formula_names_it(shell, unchecked, where, given, ending):
         ("lab.fork(ns.rowwise(lambda x: x))", "assign it"),
         ("lab.fork(entropy, ns.expectation)", "one formula"),
         ("lab.fork(entropy, device='tpu')", "device"),
-        ("lab.fork('across_row', device='cpu')", "GPU code"),
+        ("lab.fork('row_reduce', device='cpu')", "GPU code"),
     ],
 )
 def test_what_does_not_fork(shell, call, words):

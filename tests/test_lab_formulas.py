@@ -107,7 +107,7 @@ def test_an_edit_is_held_to_its_formula():
     graph = entropy.graph()
     mine = lab.library(edited(graph), reference=entropy)
     assert np.allclose(lab.run(mine, X, simulate=True), entropy.reference(X))
-    wrong = edited(graph, "work.result, row, ", "work.result, row, 0.001 + ")
+    wrong = edited(graph, "params.result, row, ", "params.result, row, 0.001 + ")
     assert "is wrong on the simulator." in repr(lab.check(lab.library(wrong, operation=entropy)))
     with pytest.raises(ValueError, match="This formula's are KlDivergence and KlDivergenceBack"):
         lab.library(wrong, operation=kl_divergence)
@@ -116,7 +116,7 @@ def test_an_edit_is_held_to_its_formula():
 @pytest.mark.thorough
 def test_an_edit_of_the_gradient_is_held_to_it():
     wrong = edited(
-        gradient(entropy.graph(), ("x",)), "work.dy, span.row)", "work.dy, span.row) * 2"
+        gradient(entropy.graph(), ("x",)), "params.dy, slice.row)", "params.dy, slice.row) * 2"
     )
     mine = lab.library(wrong, operation=entropy)
     assert mine.problem.backward

@@ -94,18 +94,21 @@ def exp(x: VectorType) -> Callable[[Vector], Vector]:
 
 @by_type
 def expm1(x: VectorType) -> Callable[[Vector], Vector]:
+    """`exp(x) - 1`, accurate near 0."""
     series = polynomial(*_FORMATS[x.element].exp)
     return lambda x: where(absolute(x) < _LN2 / 2, x * series(x), exp(x) - 1)
 
 
 @inline
 def tanh(x: Vector) -> Vector:
+    """The hyperbolic tangent."""
     grown = expm1(smaller(larger(x + x, -80), 80))
     return grown / (grown + 2)
 
 
 @inline
 def capped(x: Vector, cap: Vector) -> Vector:
+    """`cap * tanh(x / cap)`, but -inf stays."""
     return where(x == -math.inf, x, cap * tanh(x * (1 / cap)))
 
 
@@ -141,11 +144,13 @@ def quick_log(x: Vector) -> Vector:
 
 @inline
 def log1p(x: Vector) -> Vector:
+    """`log(1 + x)`, accurate near 0."""
     return _any_logarithm(x + 1, x)
 
 
 @inline
 def log(x: Vector) -> Vector:
+    """The natural logarithm."""
     tiny = x < 2.0**-126
     u = where(tiny, x * 2.0**64, x)
     return _any_logarithm(u, u - 1) - where(tiny, 64 * _LN2, full_like(x, 0))
@@ -153,6 +158,7 @@ def log(x: Vector) -> Vector:
 
 @by_type
 def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], Vector]:
+    """`base ** exponent`, with NumPy's special values."""
     rounder = 2.0 ** _FORMATS[base.element].fraction_bits  # floats from here up are whole
 
     def raised(base: Vector, exponent: Vector) -> Vector:
@@ -193,6 +199,7 @@ def between(low: Vector, high: Vector) -> Vector:
 
 @inline
 def reciprocal(x: Vector) -> Vector:
+    """`1 / x`."""
     return 1 / x
 
 

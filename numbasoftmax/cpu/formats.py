@@ -73,12 +73,14 @@ _to_half = inline(lambda value: view(cast(value, float16), uint16))
 
 @by_type
 def _load(place: PlaceType, mask: Any) -> Callable[..., Vector]:
+    """`(operand, mask)`: the operand's lanes at the cursor, and 0 outside the mask."""
     (decode, _), element = _coding(place), place.loaded.element
     return lambda place, mask: cast(decode(read(place, mask)), element)
 
 
 @by_type
 def _lookup(place: PlaceType, indices: Any, size: Any) -> Callable[..., Vector]:
+    """`(table, indices, size)`: some entries of a table, and NaN for an index outside it."""
     (decode, _), element = _coding(place), place.loaded.element
 
     def look_up(place: Place, indices: Vector, size: Vector) -> Vector:
@@ -90,6 +92,7 @@ def _lookup(place: PlaceType, indices: Any, size: Any) -> Callable[..., Vector]:
 
 def _storing(move: Any) -> Any:
     def choose(place: PlaceType, value: Any) -> Callable[..., None]:
+        """`(operand, value)`: store the lanes that exist, in the operand's type."""
         _, encode = _coding(place)
         element = place.stored.element if encode is _same else float32
         return lambda place, value: move(place, encode(cast(value, element)))
@@ -100,6 +103,7 @@ def _storing(move: Any) -> Any:
 
 @by_type
 def _as_stored(place: PlaceType, value: Any) -> Callable[..., Vector]:
+    """`(operand, value)`: the value without the last bits, which the operand's type lacks."""
     spare = FRACTION_BITS[value.element.name] - FRACTION_BITS[place.dtype]
     whole = uint32 if value.element == float32 else uint64
     return lambda place, value: view(view(value, whole) >> spare << spare, value)
@@ -120,12 +124,12 @@ def _to_line(place: PlaceType) -> Callable[..., int]:
 _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _: none)
 
 # An operand that the job does not have reads as 0, and ignores what is written to it.
-load = on_operand(_load, _lanes)  # (operand, mask): 0 outside the mask
+load = on_operand(_load, _lanes)
 load_integers = on_operand(_load, _lanes, "int64")
-lookup = on_operand(_lookup, _lanes)  # (table, indices, size): NaN for an index outside
+lookup = on_operand(_lookup, _lanes)
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
-as_stored = on_operand(_as_stored, _lanes)  # (operand, value): without the bits that it lacks
-store = on_operand(_storing(write), _nothing)  # (operand, value): the lanes that are inside
+as_stored = on_operand(_as_stored, _lanes)
+store = on_operand(_storing(write), _nothing)
 store_streaming = on_operand(_storing(stream), _nothing)  # a whole, aligned vector, uncached
 prefetch = on_operand(prefetch_line, _nothing)  # (operand)
 address_of = on_operand(address, _number)  # (operand)

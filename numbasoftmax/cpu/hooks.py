@@ -16,10 +16,10 @@ from .formats import load
 class Known(NamedTuple):
     """Where the statistics of some rows lie."""
 
-    summary: int  # the address of the present round's peaks, and then its sums
+    reductions: int  # the address of the present round's maxima, and then its sums
     state: int  # and of what the rounds so far have remembered
     pitch: int  # the bytes from one of those fields to the next
-    turn: int  # the present round
+    round_index: int  # the present round
 
 
 class Row(NamedTuple):
@@ -36,6 +36,7 @@ class Row(NamedTuple):
 
 @inline
 def describe(at: Cursor, known: Known, words: int, start: int) -> Row:
+    """The `Row` at a cursor: its length, its temperature and where its statistics lie."""
     job, one = at.job, full_like(at.job.zero, 1)
     limit = full_like(cast(job.lane_row, int64), job.width)
     if job.has_lengths:
@@ -64,22 +65,26 @@ def _field(at: Cursor, address: int) -> Vector:
 
 
 @inline
-def peak_of(at: Cursor, row: Row, number: int) -> Vector:
-    return _field(at, row.known.summary + number * row.known.pitch)
+def max_of(at: Cursor, row: Row, number: int) -> Vector:
+    """One of the present round's maxima."""
+    return _field(at, row.known.reductions + number * row.known.pitch)
 
 
 @inline
 def sum_of(at: Cursor, row: Row, number: int) -> Vector:
-    return peak_of(at, row, at.job.peaks + number)
+    """One of the present round's sums."""
+    return max_of(at, row, at.job.maxes + number)
 
 
 @inline
 def recall(at: Cursor, row: Row, number: int) -> Vector:
+    """A value that `remember` stored under this number."""
     return _field(at, row.known.state + number * row.known.pitch)
 
 
 @inline
 def remember(row: Row, number: int, value: Vector) -> None:
+    """Store a value for later rounds and for the epilogue."""
     poke(row.known.state + number * row.known.pitch, value)
 
 
@@ -105,22 +110,26 @@ def _lane(at: Cursor, column: Vector) -> int:
 
 @inline
 def is_before(at: Cursor, column: Vector) -> Mask:
+    """Whether each lane lies before a column."""
     return at.job.lane_column < _lane(at, column) if at.job.along else _columns(at) < column
 
 
 @inline
 def is_column(at: Cursor, row: Row, index: Vector) -> Mask:
+    """Whether each lane holds the element at an index of its row."""
     column = index + row.start
     return at.job.lane_column == _lane(at, column) if at.job.along else _columns(at) == column
 
 
 @inline
 def is_inside(at: Cursor, index: Vector) -> Mask:
+    """Whether an index lies within the row."""
     return (index >= 0) & (index < at.job.width)
 
 
 @inline
 def position(at: Cursor, index: int) -> Vector:
+    """A constant index, in every lane."""
     return full_like(cast(at.job.lane_row, int64), index)
 
 
@@ -153,11 +162,11 @@ def tempered(at: Cursor, row: Row, values: Vector) -> Vector:
 
 
 @inline
-def exp_tempered(at: Cursor, row: Row, gaps: Vector) -> Vector:
+def exp_tempered(at: Cursor, row: Row, shifted: Vector) -> Vector:
     """`exp(tempered(...))`, for which the greatest finite factor is as good as infinity."""
     if not at.job.scaled:
-        return exp_gap(gaps)
-    return exp_gap(gaps * row.sharpen * smaller(row.sharpen_more, greatest(gaps)))
+        return exp_gap(shifted)
+    return exp_gap(shifted * row.sharpen * smaller(row.sharpen_more, greatest(shifted)))
 
 
 @inline

@@ -121,8 +121,8 @@ def is_kept(at: Cursor, words: int) -> Mask:
 
 @inline
 def perturbed(at: Cursor, row: Row, logits: Vector) -> Vector:
-    """With Gumbel noise, but at temperature 0. Only their peak is wanted, so a vector that cannot
-    beat its lanes' best so far gives -inf, and one with no token left takes no word."""
+    """With Gumbel noise, but at temperature 0. Only their maximum is wanted, so a vector that
+    cannot beat its lanes' best so far gives -inf, and one with no token left takes no word."""
     if every((logits == -math.inf) | row.frozen):
         return logits
     u = fma(cast(_word_on_demand(at, row.words), logits), WORD_STEP, WORD_STEP / 2)

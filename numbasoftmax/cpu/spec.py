@@ -20,7 +20,7 @@ STAGES = 4  # a kernel gets its stage plus this many for each earlier round
 WHOLE, SUMMARISE, MERGE, WRITE = range(STAGES)
 
 # The passes over a tile. The last is for the part of a result that goes past the caches.
-PEAKS, TERMS, RESULT, STREAMED = range(4)
+MAXES, TERMS, RESULT, STREAMED = range(4)
 
 SLOTS = 32  # the most operands
 MOST_SUMS, MOST_FIELDS = 64, 192  # in a round; and of a row's statistics, with what is remembered
@@ -80,7 +80,7 @@ class Spec:
     overlapped: bool  # a tile is written while the next is summed
     split: bool  # rows are cut into pieces
     parks: bool  # the exponentials of a piece wait in `out` until the sums are known
-    sieved: bool  # a round with a floor skips the chunks of a row that lie below it
+    skips_chunks: bool  # a round with a threshold skips the chunks of a row that lie below it
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
     scaled: bool
@@ -98,19 +98,19 @@ class Spec:
         return rounds_of(self.operation) if hasattr(self.operation, "sums") else []
 
     def most(self, what: str) -> int:
-        """Of "peaks" or of "sums", in any round."""
+        """Of "maxima" or of "sums", in any round."""
         return max((getattr(each, what, 0) for each in self.rounds), default=0)
 
     @property
     def fields(self) -> int:
-        """Of a row's statistics: a round's peaks and sums, and then what is remembered."""
-        return self.most("peaks") + self.most("sums") + getattr(self.operation, "state", 0)
+        """Of a row's statistics: a round's maxima and sums, and then what is remembered."""
+        return self.most("maxes") + self.most("sums") + getattr(self.operation, "state", 0)
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
         """The value of each of `FLAGS`, `NUMBERS` and `LANES`. LLVM drops what they rule out."""
         layout, keeps = self.layout, getattr(self.operation, "keeps", False)
-        peaked = [bool(getattr(each, "peaks", 0)) for each in self.rounds]
+        with_maxes = [bool(getattr(each, "maxes", 0)) for each in self.rounds]
         unused = self.lanes - len(layout.lanes)
         lane_of = {place: lane for lane, place in enumerate(layout.lanes)}
 
@@ -126,11 +126,19 @@ class Spec:
                 "packed": layout.name == "packed",
                 "side_by_side": layout.name == "columns" and not self.segmented,
                 "buffered": not self.split and (self.staged or keeps),
-                "peaked": sum(flag << turn for turn, flag in enumerate(peaked)),
-                "repeats": sum(hasattr(r, "advance") << turn for turn, r in enumerate(self.rounds)),
-                "floored": sum(hasattr(r, "floor") << turn for turn, r in enumerate(self.rounds)),
+                "with_maxes": sum(
+                    flag << round_index for round_index, flag in enumerate(with_maxes)
+                ),
+                "iterates": sum(
+                    hasattr(r, "next_iterate") << round_index
+                    for round_index, r in enumerate(self.rounds)
+                ),
+                "with_threshold": sum(
+                    hasattr(r, "threshold") << round_index
+                    for round_index, r in enumerate(self.rounds)
+                ),
                 "rounds": len(self.rounds),
-                "peaks": self.most("peaks"),
+                "maxes": self.most("maxes"),
                 "sums": self.most("sums"),
                 "fields": self.fields,
                 "reduces": bool(self.rounds),
@@ -162,8 +170,10 @@ FLAGS |= {"along", "folded"}  # the lanes lie along one row; over a few columns 
 FLAGS |= {"packed", "side_by_side", "buffered"}
 FLAGS |= {"reduces", "keeps", "draws", "limited"}
 FLAGS |= {f"has_{name}" for name in OPTIONS}
-NUMBERS = dict.fromkeys(("span", "depth", "rounds", "peaks", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(("peaked", "repeats", "floored"), "int64")  # a bit for each round
+NUMBERS = dict.fromkeys(("span", "depth", "rounds", "maxes", "sums", "fields"), "int64")
+NUMBERS |= dict.fromkeys(
+    ("with_maxes", "iterates", "with_threshold"), "int64"
+)  # a bit for each round
 NUMBERS |= {"blank": "float64"}
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}

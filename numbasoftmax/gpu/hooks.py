@@ -39,41 +39,43 @@ from .settings import (
     WIDTH,
 )
 from .temperature import LOG2E, divided
-from .tile import cover, load, present, store, whole
+from .tile import load, partition, present, store, whole
 from .toolchain import cuda
-from .values import Operand, Row, Span, Tile, Work
+from .values import Operand, Params, Row, Slice, Tile
 
 
-def takes_part(work: Work, span: Span) -> Tile:
-    """What `mask` and `bias` leave. Columns past `lengths` and `causal` are not in the span."""
+def takes_part(params: Params, slice: Slice) -> Tile:
+    """What `mask` and `bias` leave. Columns past `lengths` and `causal` are not in the slice."""
     if HAS_MASK and HAS_BIAS:
-        return load(work, work.mask, span, False) & (load(work, work.bias, span, 0.0) != -math.inf)
+        return load(params, params.mask, slice, False) & (
+            load(params, params.bias, slice, 0.0) != -math.inf
+        )
     if HAS_MASK:
-        return load(work, work.mask, span, False)
-    return load(work, work.bias, span, 0.0) != -math.inf
+        return load(params, params.mask, slice, False)
+    return load(params, params.bias, slice, 0.0) != -math.inf
 
 
-def live_places(work: Work, span: Span) -> Tile:
+def live_places(params: Params, slice: Slice) -> Tile:
     """The places of the tile that hold an element which takes part."""
     if MASKED:
-        return present(span) & takes_part(work, span)
-    return present(span)
+        return present(slice) & takes_part(params, slice)
+    return present(slice)
 
 
-def live_sum(work: Work, span: Span, values: Tile) -> Tile:
+def live_sum(params: Params, slice: Slice, values: Tile) -> Tile:
     """`tile_sum` of the places that take part. With no mask, one test serves a whole vector."""
     if MASKED or INTERLEAVED:
-        return tile_sum(where(live_places(work, span), values, 0.0), span)
-    sums = vector_sums(whole(span, values), VECTORS, WIDTH)
+        return tile_sum(where(live_places(params, slice), values, 0.0), slice)
+    sums = vector_sums(whole(slice, values), VECTORS, WIDTH)
     if EDGES:
-        return tile_sum(where(join(span.inside, span.edges_inside), sums, 0.0), span)
-    return tile_sum(where(span.inside, sums, 0.0), span)
+        return tile_sum(where(join(slice.inside, slice.edges_inside), sums, 0.0), slice)
+    return tile_sum(where(slice.inside, sums, 0.0), slice)
 
 
-def blanked(work: Work, span: Span, values: Tile) -> Tile:
+def blanked(params: Params, slice: Slice, values: Tile) -> Tile:
     """For a result that arithmetic alone would not make right where it is masked."""
     if MASKED:
-        return where(takes_part(work, span), values, OP.masked)
+        return where(takes_part(params, slice), values, OP.masked)
     return values
 
 
@@ -95,7 +97,8 @@ def highest(values: Tile) -> Tile:
 
 def between(low: Tile, high: Tile) -> Tile:
     """Halfway by value at the scale of logits, and by bits at any other."""
-    return where((high - low > NEAR) & (high - low < FAR), (low + high) / 2, halfway(low, high))
+    by_value = (high - low > NEAR) & (high - low < FAR)
+    return where(by_value, (low + high) / 2, halfway(low, high))
 
 
 def capped(values: Tile, cap: Tile) -> Tile:
@@ -118,41 +121,43 @@ def zero_rows(condition: Tile, values: Tile) -> Tile:
     return values
 
 
-def load_masked(work: Work, operand: Operand, span: Span, fill: float) -> Tile:
-    values = load(work, operand, span, fill)
+def load_masked(params: Params, operand: Operand, slice: Slice, fill: float) -> Tile:
+    """The thread's tile of an operand, with `fill` past the row's end and where it is masked."""
+    values = load(params, operand, slice, fill)
     if MASKED:
-        return where(takes_part(work, span), values, fill)
+        return where(takes_part(params, slice), values, fill)
     return values
 
 
-def load_logits(work: Work, span: Span) -> Tile:
+def load_logits(params: Params, slice: Slice) -> Tile:
     """`x`, and -inf where it is masked. Beside a bias, `x / temperature + bias`."""
-    logits = load(work, work.x, span, -math.inf)
+    logits = load(params, params.x, slice, -math.inf)
     if HAS_BIAS:
-        bias = load(work, work.bias, span, 0.0)
-        logits = where(bias == -math.inf, bias, divided(logits, span.row) + bias)
+        bias = load(params, params.bias, slice, 0.0)
+        logits = where(bias == -math.inf, bias, divided(logits, slice.row) + bias)
     if HAS_MASK:
-        logits = where(load(work, work.mask, span, False), logits, -math.inf)
+        logits = where(load(params, params.mask, slice, False), logits, -math.inf)
     return logits
 
 
-def store_result(work: Work, span: Any, values: Tile) -> None:
+def store_result(params: Params, slice: Any, values: Tile) -> None:
+    """Store a tile of the result in `out`, with the call's mask and `accumulate` applied."""
     if MASKED:
-        values = whole(span, values)
+        values = whole(slice, values)
         # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.
         # Reading the mask again in that rare case frees the registers that would remember it.
         check = fold_sum(values)
         if scalar(check != check):
-            values = where(takes_part(work, span), values, OP.masked)
+            values = where(takes_part(params, slice), values, OP.masked)
     if ACCUMULATE:
-        values = values + load(work, work.out, span, 0.0)
+        values = values + load(params, params.out, slice, 0.0)
     if SEAMS:
         cuda.syncthreads()
-    store(work, work.out, span, values)
+    store(params, params.out, slice, values)
 
 
-def store_cut_off(work: Work, row: Row, thread: int, chunk: int) -> None:
+def store_cut_off(params: Params, row: Row, thread: int, chunk: int) -> None:
     """Write the columns past `lengths` and `causal`, which are never read."""
     if row.live and not ACCUMULATE:
-        span = cover(work, row, row.length, work.columns, thread, chunk, parked=0)
-        store(work, work.out, span, constant(OP.masked, FLOAT))
+        slice = partition(params, row, row.length, params.columns, thread, chunk, parked=0)
+        store(params, params.out, slice, constant(OP.masked, FLOAT))

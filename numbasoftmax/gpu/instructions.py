@@ -1,7 +1,7 @@
 """The instructions that kernels are made of, each defined in NumPy.
 
-The simulator runs these definitions. On a GPU, Numba compiles their twins in `ptx.py` instead.
-Those that say "nested" also take tuples of tiles, such as a summary.
+The simulator runs these definitions. On a GPU, Numba compiles their twins in `compiling/ptx.py`.
+Those that say "nested" also take tuples of tiles, such as a state.
 """
 
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from .runtime import machine
 from .values import (
     Divisor,
     Format,
-    InformedRow,
+    Fragments,
+    LaterRow,
     Operand,
+    Params,
     Run,
     ShortDivisor,
-    Span,
-    Strands,
-    Summary,
+    Slice,
+    State,
     Tile,
-    Work,
 )
 
 
@@ -40,6 +40,7 @@ def nested(function: Callable[..., Any], *values: Any) -> Any:
 
 
 def arange(count: int) -> Tile:
+    """The integers from 0 to `count - 1`, as a tile."""
     return np.arange(count).reshape(-1, 1)
 
 
@@ -49,6 +50,7 @@ def constant(value: float, kind: Format) -> Tile:
 
 
 def repeat(tile: Tile, count: int) -> Tile:
+    """Each element, `count` times over."""
     return np.repeat(tile, count, axis=0)
 
 
@@ -58,16 +60,18 @@ def spread(tile: Tile, count: int) -> Tile:
 
 
 def every(tile: Tile, step: int) -> Tile:
+    """Every `step`-th element."""
     return tile[::step]
 
 
-def first_half(span: Span) -> Span:
-    """Without the later half of its vectors."""
-    count = (len(span.steps) + 1) // 2
-    return span._replace(steps=span.steps[:count], inside=span.inside[:count])
+def first_half(slice: Slice) -> Slice:
+    """A slice without the later half of its vectors."""
+    count = (len(slice.steps) + 1) // 2
+    return slice._replace(steps=slice.steps[:count], inside=slice.inside[:count])
 
 
 def join(first: Tile, second: Tile) -> Tile:
+    """One tile, followed by another."""
     return np.concatenate([first, second])
 
 
@@ -77,6 +81,7 @@ def spliced(first: tuple[Tile, ...], second: tuple[Tile, ...], count: int) -> tu
 
 
 def interleave(tiles: tuple[Tile, ...]) -> Tile:
+    """The first element of each tile, then the second of each, and so on."""
     return np.hstack(tiles).reshape(-1, 1)
 
 
@@ -94,17 +99,17 @@ def scalar(tile: Tile) -> Any:
 
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
-    """Nested."""
+    """`yes` where the condition holds, and `no` elsewhere; nested."""
     return nested(lambda a, b: np.where(condition, a, b), yes, no)
 
 
 def add(first: Any, second: Any) -> Any:
-    """Nested."""
+    """`first + second`; nested."""
     return nested(np.add, first, second)
 
 
 def maximum(first: Any, second: Any) -> Tile:
-    """Of floats; nested. It may drop a NaN, which the exponential of `x - peak` brings back."""
+    """Of floats; nested. It may drop a NaN, which the exponential of `x - maxes` brings back."""
     return nested(np.fmax, first, second)
 
 
@@ -114,18 +119,22 @@ def exp2(tile: Tile) -> Tile:
 
 
 def log1p(tile: Tile) -> Tile:
+    """`log(1 + tile)`, accurate near 0."""
     return np.log1p(tile)
 
 
 def exp(tile: Tile) -> Tile:
+    """`e ** tile`, for any argument. `exp_gap` is quicker where none is above 0."""
     return np.exp(tile)
 
 
 def expm1(tile: Tile) -> Tile:
+    """`exp(tile) - 1`, accurate near 0."""
     return np.expm1(tile)
 
 
 def log(tile: Tile) -> Tile:
+    """The natural logarithm."""
     return np.log(tile)
 
 
@@ -135,22 +144,27 @@ def quick_log(tile: Tile) -> Tile:
 
 
 def quick_log2(tile: Tile) -> Tile:
+    """The logarithm to base 2. In float32, one hardware instruction."""
     return np.log2(tile)
 
 
 def tanh(tile: Tile) -> Tile:
+    """The hyperbolic tangent."""
     return np.tanh(tile)
 
 
 def sqrt(tile: Tile) -> Tile:
+    """The square root."""
     return np.sqrt(tile)
 
 
 def power(base: Tile, exponent: Tile) -> Tile:
+    """`base ** exponent`."""
     return np.power(base, exponent)
 
 
 def absolute(tile: Tile) -> Tile:
+    """The absolute value."""
     return np.absolute(tile)
 
 
@@ -181,6 +195,7 @@ def as_stored(tile: Tile, operand: Operand) -> Tile:
 
 
 def as_float(tile: Tile, kind: Format) -> Tile:
+    """A tile of any type, in the type of the arithmetic: `as_float(tile, FLOAT)`."""
     return tile.astype(kind.compute)
 
 
@@ -211,12 +226,12 @@ def lowest_bit(bits: int) -> int:
 
 
 def fold_max(tile: Tile) -> Tile:
-    """Nested."""
+    """The maximum over a tile's columns, within this thread; nested."""
     return nested(lambda leaf: np.fmax.reduce(leaf, axis=0, keepdims=True), tile)
 
 
 def fold_sum(tile: Any) -> Any:
-    """Nested."""
+    """The sum over a tile's columns, within this thread; nested."""
     return nested(lambda leaf: leaf.sum(axis=0, keepdims=True), tile)
 
 
@@ -226,20 +241,21 @@ def vector_sums(tile: Tile, vectors: int, width: int) -> Tile:
     return np.concatenate([sums, tile[vectors * width :]])
 
 
-def tile_max(tile: Tile, span: Span | Run | Strands) -> Tile:
+def tile_max(tile: Tile, slice: Slice | Run | Fragments) -> Tile:
     """The maximum of what this thread holds of each row.
 
     Of packed sequences or interleaved rows, each element gets that of its own.
     """
-    if isinstance(span, Strands):
-        return by_strand(fold_max, tile, span)
-    return _segments(np.fmax, tile, span.starts) if np.ndim(span.starts) else fold_max(tile)
+    if isinstance(slice, Fragments):
+        return by_fragment(fold_max, tile, slice)
+    return _segments(np.fmax, tile, slice.starts) if np.ndim(slice.starts) else fold_max(tile)
 
 
-def tile_sum(tile: Tile, span: Span | Run | Strands) -> Tile:
-    if isinstance(span, Strands):
-        return by_strand(fold_sum, tile, span)
-    return _segments(np.add, tile, span.starts) if np.ndim(span.starts) else fold_sum(tile)
+def tile_sum(tile: Tile, slice: Slice | Run | Fragments) -> Tile:
+    """The sum of what this thread holds of each row, as `tile_max` is the maximum."""
+    if isinstance(slice, Fragments):
+        return by_fragment(fold_sum, tile, slice)
+    return _segments(np.add, tile, slice.starts) if np.ndim(slice.starts) else fold_sum(tile)
 
 
 def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
@@ -247,18 +263,19 @@ def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
     return function.reduceat(tile, np.flatnonzero(begins), axis=0)[np.cumsum(begins) - 1]
 
 
-def by_strand(fold: Callable[[Tile], Tile], tile: Tile, span: Strands) -> Tile:
-    vectors = tile[:-1].reshape(len(span.steps), -1)
+def by_fragment(fold: Callable[[Tile], Tile], tile: Tile, slice: Fragments) -> Tile:
+    """Fold each fragment of interleaved rows, and give each element its own fragment's result."""
+    vectors = tile[:-1].reshape(len(slice.steps), -1)
     return per_element(join(fold(vectors).T, tile[-1:]), len(vectors))
 
 
-def per_strand(values: Any, width: int) -> Any:
+def per_fragment(values: Any, width: int) -> Any:
     """From a value for each element to one for each place in a vector, and the edge's; nested."""
     return nested(lambda leaf: leaf[np.append(np.arange(width), -1) % len(leaf)], values)
 
 
 def per_element(values: Any, vectors: int) -> Any:
-    """The reverse of `per_strand`."""
+    """The reverse of `per_fragment`."""
     return nested(lambda leaf: join(np.tile(leaf[:-1], (vectors, 1)), leaf[-1:]), values)
 
 
@@ -290,12 +307,12 @@ def pitch(operand: Operand) -> int:
     return operand.row[-1]
 
 
-def load(operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
+def load_elements(operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
     """One column from each address, or `fill` where it is not inside."""
     return _load(operand.format, _packed(operand.format, addresses), inside, fill)
 
 
-def store(operand: Operand, addresses: Any, inside: Any, tile: Tile, first: int) -> None:
+def store_elements(operand: Operand, addresses: Any, inside: Any, tile: Tile, first: int) -> None:
     """One column to each address that is inside, from column `first` of the tile on."""
     _store(operand.format, _packed(operand.format, addresses), inside, tile, first)
 
@@ -306,6 +323,7 @@ def load_vectors(operand: Operand, addresses: Tile, inside: Any, fill: Any) -> T
 
 
 def store_vectors(operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
+    """Store a vector at each address that is inside, in one instruction if it is aligned."""
     _store(operand.format, *_elements(operand, addresses, inside), tile, 0)
 
 
@@ -315,10 +333,14 @@ def add_to_totals(totals: Operand, address: int, step: int, tile: Tile) -> None:
     store_vectors(totals, addresses, True, load_vectors(totals, addresses, True, 0.0) + tile)
 
 
-def store_tallies(operands: tuple[Operand, ...], places: Tile, inside: Tile, joined: Tile) -> None:
+def store_column_sums(
+    operands: tuple[Operand, ...], places: Tile, inside: Tile, add_sums: Tile
+) -> None:
     """Store each operand's part of some joined tiles, at the same elements of each."""
     for k, operand in enumerate(operands):
-        store(operand, operand.address + places * operand.row[-1], inside, joined, k * len(places))
+        store_elements(
+            operand, operand.address + places * operand.row[-1], inside, add_sums, k * len(places)
+        )
 
 
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
@@ -381,47 +403,48 @@ def parked_wait() -> None:
         _store(*machine.state.thread.copies.pop())
 
 
-def get(addresses: Any, inside: Any, kind: Format) -> Summary:
-    """The summaries stored at some addresses, past L1; where not inside, that of nothing."""
+def get(addresses: Any, inside: Any, kind: Format) -> State:
+    """The states stored at some addresses, past L1; where not inside, that of nothing."""
     size, places = ITEMSIZE[kind.dtype], _packed(kind, addresses)
     fills = enumerate(neutrals(kind))
-    return as_summary(
-        [_load(kind, places + i * kind.pack * size, inside, v) for i, v in fills], kind
-    )
+    return as_state([_load(kind, places + i * kind.pack * size, inside, v) for i, v in fills], kind)
 
 
 def neutrals(kind: Format) -> list[float]:
-    """The summary of nothing."""
-    return [float(np.finfo(kind.dtype).min)] * kind.peaks + [0.0] * kind.sums
+    """The state of nothing."""
+    return [float(np.finfo(kind.dtype).min)] * kind.maxes + [0.0] * kind.sums
 
 
-def as_summary(tiles: list[Tile], kind: Format) -> Summary:
-    return tiles[0] if kind.peaks == 1 else tuple(tiles[: kind.peaks]), tuple(tiles[kind.peaks :])
+def as_state(tiles: list[Tile], kind: Format) -> State:
+    """A state from the list of its maxima and sums."""
+    return tiles[0] if kind.maxes == 1 else tuple(tiles[: kind.maxes]), tuple(tiles[kind.maxes :])
 
 
-def tiles_of(summary: Summary, kind: Format) -> list[Tile]:
-    peaks = summary[0] if kind.peaks > 1 else summary[:1]
-    return [np.broadcast_to(tile, (len(tile), kind.pack)) for tile in (*peaks, *summary[1])]
+def tiles_of(state: State, kind: Format) -> list[Tile]:
+    """The list of a state's maxima and sums."""
+    maxes = state[0] if kind.maxes > 1 else state[:1]
+    return [np.broadcast_to(tile, (len(tile), kind.pack)) for tile in (*maxes, *state[1])]
 
 
-def put(addresses: Any, summary: Summary, kind: Format) -> None:
-    """Store a summary, or the first few of a tile of them."""
+def put(addresses: Any, state: State, kind: Format) -> None:
+    """Store a state, or the first few of a tile of them."""
     size, places = ITEMSIZE[kind.dtype], _packed(kind, addresses)
-    for i, tile in enumerate(tiles_of(summary, kind)):
+    for i, tile in enumerate(tiles_of(state, kind)):
         _store(kind, places + i * kind.pack * size, True, tile, 0)
 
 
 def address_of(array: np.ndarray) -> int:
+    """The address of a shared array's first byte."""
     return array.ctypes.data
 
 
-def fetched(work: Work, place: int) -> Operand:
+def fetched(params: Params, place: int) -> Operand:
     """The first or the second of the inputs that a strategy fetches ahead."""
-    return next(each for each in work if isinstance(each, Operand) and each.format.early == place)
+    return next(each for each in params if isinstance(each, Operand) and each.format.early == place)
 
 
-def redirect(work: Work, first: int, second: int, *row: int) -> Work:
-    """The same work with `out` and the first input at `first`, and the second at `second`.
+def redirect(params: Params, first: int, second: int, *row: int) -> Params:
+    """The same `params` with `out` and the first input at `first`, and the second at `second`.
 
     They keep their strides, unless `row` gives others.
     """
@@ -432,11 +455,13 @@ def redirect(work: Work, first: int, second: int, *row: int) -> Work:
             return field
         return field._replace(address=(first, second)[place], row=row or field.row)
 
-    return type(work)(*map(moved, work._fields, work))
+    return type(params)(*map(moved, params._fields, params))
 
 
-def advance(work: Work, sequence: int, start: int, step: Any = lambda a, n, by: a + n * by) -> Work:
-    """The same work, seen from a sequence that begins at element `start`."""
+def advance(
+    params: Params, sequence: int, start: int, step: Any = lambda a, n, by: a + n * by
+) -> Params:
+    """The same `params`, seen from a sequence that begins at element `start`."""
 
     def moved(name: str, field: Any) -> Any:
         if name == "phase":
@@ -446,14 +471,14 @@ def advance(work: Work, sequence: int, start: int, step: Any = lambda a, n, by: 
         count = sequence if field.format.per_row else start
         return field._replace(address=step(field.address, count, field.row[-1]))
 
-    return type(work)(*map(moved, work._fields, work))
+    return type(params)(*map(moved, params._fields, params))
 
 
-def informed(place: Any, summary: tuple[Any, Any]) -> Any:
-    """A row, or a span of one, that also knows the whole row's summary of one more round."""
-    if isinstance(place, Span):
-        return place._replace(row=informed(place.row, summary))
-    return InformedRow._make((*place[:4], (*getattr(place, "summaries", ()), summary)))
+def with_state(place: Any, state: tuple[Any, Any]) -> Any:
+    """A row, or a slice of one, that also knows the whole row's state of one more round."""
+    if isinstance(place, Slice):
+        return place._replace(row=with_state(place.row, state))
+    return LaterRow._make((*place[:4], (*getattr(place, "states", ()), state)))
 
 
 def prefetch(addresses: Tile, inside: Tile) -> None:
@@ -516,9 +541,9 @@ def cluster_wait() -> None:
     machine.meet("cluster")
 
 
-def send(address: int, barrier: int, rank: int, summary: Summary, kind: Format) -> None:
+def send(address: int, barrier: int, rank: int, state: State, kind: Format) -> None:
     """`put`, at the same place in the shared memory of any block of the cluster."""
-    put(machine.in_block(address, rank), summary, kind)
+    put(machine.in_block(address, rank), state, kind)
 
 
 def receive(barrier: int, before: int = 0) -> None:

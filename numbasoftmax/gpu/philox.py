@@ -37,26 +37,27 @@ from .settings import (
 )
 from .temperature import LOG2E, is_frozen
 from .tile import edge_addresses, row_address, row_value, vector_addresses
-from .values import Span, Tile, Work
+from .values import Params, Slice, Tile
 
 MULTIPLIER_A, MULTIPLIER_C = 0xD2511F53, 0xCD9E8D57
 BUMP_LOW, BUMP_HIGH = 0x9E3779B9, 0xBB67AE85
 SERIES_BELOW = 1 / 32  # where the hardware's logarithm of 1 - u has too few digits
 
 
-State = tuple[Tile, Tile, Tile, Tile, Tile, Tile]  # four words of counter and two of key
+Words = tuple[Tile, Tile, Tile, Tile, Tile, Tile]  # four words of counter and two of key
 
 
-def one_round(state: State) -> State:
-    a, b, c, d, low, high = state
+def one_round(words: Words) -> Words:
+    """One of Philox's ten rounds."""
+    a, b, c, d, low, high = words
     a_high, a_low = multiply_wide(a, MULTIPLIER_A)
     c_high, c_low = multiply_wide(c, MULTIPLIER_C)
     return c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low, low + BUMP_LOW, high + BUMP_HIGH
 
 
-def five_rounds(state: State) -> State:
+def five_rounds(words: Words) -> Words:
     """Written out: the compiler leaves a loop over a whole tile rolled, at half as much again."""
-    return one_round(one_round(one_round(one_round(one_round(state)))))
+    return one_round(one_round(one_round(one_round(one_round(words)))))
 
 
 def philox(counters: Tile, offset: int, seed: int) -> tuple[Tile, Tile, Tile, Tile]:
@@ -73,42 +74,42 @@ def word_at(indices: Tile, offset: int, seed: int) -> Tile:
     return where((indices & 2) == 2, where(odd, d, c), where(odd, b, a))
 
 
-def random_words(work: Work, span: Span) -> Tile:
+def random_words(params: Params, slice: Slice) -> Tile:
     """One for each element of a thread's tile."""
-    seed, offset, number = work.key, work.offset, span.row.number
+    seed, offset, number = params.key, params.offset, slice.row.number
     if HAS_SEED:
-        seed = scalar(row_value(work, work.seed, number))
+        seed = scalar(row_value(params, params.seed, number))
     if HAS_COUNTER:
-        offset = scalar(row_value(work, work.counter, number))
-    starts = vector_addresses(work, work.mask_index, span)
+        offset = scalar(row_value(params, params.counter, number))
+    starts = vector_addresses(params, params.mask_index, slice)
     if ALIGNED_INDEX:
         words = interleave(philox(every(spread(starts, WIDTH), 4) >> 2, offset, seed))
     elif SHARED_INDEX:
-        index = arange(1) + row_address(work, work.mask_index, number)
+        index = arange(1) + row_address(params, params.mask_index, number)
         words = repeat(word_at(index, offset, seed), RUN)
     else:
-        along = spread(starts * 0, WIDTH) * work.mask_index.row[-1]
+        along = spread(starts * 0, WIDTH) * params.mask_index.row[-1]
         words = word_at(repeat(starts, WIDTH) + along, offset, seed)
     if EDGES:
-        ends = word(span.edges)
-        if scalar(fold_sum(span.edges_inside)):  # few warps hold any, and each costs as four do
-            ends = word_at(edge_addresses(work, work.mask_index, span), offset, seed)
+        ends = word(slice.edges)
+        if scalar(fold_sum(slice.edges_inside)):  # few warps hold any, and each costs as four do
+            ends = word_at(edge_addresses(params, params.mask_index, slice), offset, seed)
         return join(words, ends)
     return words
 
 
-def is_kept(work: Work, span: Span) -> Tile:
+def is_kept(params: Params, slice: Slice) -> Tile:
     """Whether dropout keeps each element. A threshold of 2**32 is no word, and keeps nothing."""
-    return (random_words(work, span) >= word(work.threshold)) & (work.threshold < 2**32)
+    return (random_words(params, slice) >= word(params.threshold)) & (params.threshold < 2**32)
 
 
-def perturbed(work: Work, span: Span, logits: Tile) -> Tile:
+def perturbed(params: Params, slice: Slice, logits: Tile) -> Tile:
     """With Gumbel noise, but at temperature 0. A thread with no token left draws none.
 
     Logarithms to base 2 are the hardware's, and move all the noise by one constant.
     """
-    if scalar(fold_max(logits) > -math.inf) and not is_frozen(span.row):
-        u = fma(as_float(random_words(work, span), FLOAT), WORD_STEP, WORD_STEP / 2)
+    if scalar(fold_max(logits) > -math.inf) and not is_frozen(slice.row):
+        u = fma(as_float(random_words(params, slice), FLOAT), WORD_STEP, WORD_STEP / 2)
         series = fma(fma(fma(u, LOG2E / 4, LOG2E / 3), u, LOG2E / 2), u, LOG2E)
         wait = where(u < SERIES_BELOW, u * series, -quick_log2(1 - u))
         if EPSILON < 2.0**-23:  # float64

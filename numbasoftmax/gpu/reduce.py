@@ -1,12 +1,11 @@
 """One reduction for every operation: from thread to warp, to block, to cluster.
 
-Each level finds the highest peak, rebases the sums to it once, and adds them. The order is fixed,
-so every thread of a row ends with the same bits, on every run.
+Each level finds the maximum, rescales the sums to it once, and adds them. The order is fixed, so
+every thread of a row ends with the same bits, on every run.
 """
 
 from typing import Any
 
-from .grid import block_index, thread_index
 from .instructions import (
     add,
     any_lane,
@@ -27,70 +26,75 @@ from .instructions import (
     send,
     shuffle_xor,
     spliced,
+    with_state,
 )
 from .settings import (
     ACROSS,
+    ARGMAXES,
     BLOCK_LANES,
     BLOCK_READS,
-    BLOCKS,
-    GREATEST,
+    CLUSTER_SIZE,
+    ITERATES,
     LANES,
     MAILBOX_BYTES,
     MAILBOX_ROOM,
     OP,
-    PEAKED,
-    REPEATS,
+    RESCALES,
     ROUND,
     SCRATCH_READS,
-    SLOT,
-    SUMMARY,
-    THREADS,
+    STATE,
+    STATE_BYTES,
+    THREADS_PER_ROW,
     WARP_BOX,
     WARP_READS,
     WARP_SLOTS,
     WARPS,
 )
+from .tile import block_index, row_in_block, thread_in_row, thread_index
 from .toolchain import cuda
-from .values import EachEarlierRound, Row, Summary, Sums, Tile, Work
+from .values import EachEarlierRound, Params, Row, Slice, State, Sums, Tile
 
 
-def joined(first: Sums, second: Sums) -> Sums:
-    if GREATEST:
-        return spliced(maximum(first, second), add(first, second), GREATEST)
+def add_sums(first: Sums, second: Sums) -> Sums:
+    """Combine the sums of two states that have the same maximum."""
+    if ARGMAXES:
+        return spliced(maximum(first, second), add(first, second), ARGMAXES)
     return add(first, second)
 
 
-def folded(sums: Sums) -> Sums:
-    if GREATEST:
-        return spliced(fold_max(sums), fold_sum(sums), GREATEST)
+def fold_sums(sums: Sums) -> Sums:
+    """Combine the sums of all the states that one thread holds."""
+    if ARGMAXES:
+        return spliced(fold_max(sums), fold_sum(sums), ARGMAXES)
     return fold_sum(sums)
 
 
-def merge(row: Row, first: Summary, second: Summary) -> Summary:
-    if PEAKED:
-        peak = maximum(first[0], second[0])
-        return peak, joined(OP.rebase(row, first, peak), OP.rebase(row, second, peak))
+def merge(row: Row, first: State, second: State) -> State:
+    """Two partial states as one: the step of online softmax."""
+    if RESCALES:
+        maxes = maximum(first[0], second[0])
+        return maxes, add_sums(OP.rescale(row, first, maxes), OP.rescale(row, second, maxes))
     return first[0], add(first[1], second[1])
 
 
-def across_lanes(row: Row, summaries: Summary, lanes: int) -> Summary:
-    """Merge the summaries that each of some neighbouring threads of a warp holds."""
-    peak, sums = fold_max(summaries[0]), summaries[1]
-    if PEAKED:
+def warp_reduce(row: Row, states: State, lanes: int) -> State:
+    """Merge the states that each of some neighbouring threads of a warp holds."""
+    maxes, sums = fold_max(states[0]), states[1]
+    if RESCALES:
         for step in range(5):
             if 1 << step < lanes:
-                peak = maximum(peak, shuffle_xor(peak, ACROSS << step))
-        sums = OP.rebase(row, summaries, peak)
-    totals = folded(sums)
+                maxes = maximum(maxes, shuffle_xor(maxes, ACROSS << step))
+        sums = OP.rescale(row, states, maxes)
+    totals = fold_sums(sums)
     for step in range(5):
         if 1 << step < lanes:
-            totals = joined(totals, shuffle_xor(totals, ACROSS << step))
-    return peak, totals
+            totals = add_sums(totals, shuffle_xor(totals, ACROSS << step))
+    return maxes, totals
 
 
 def join_cluster() -> None:
     """Comes first in a kernel, so that the blocks have met by the time that their rows arrive."""
-    if BLOCKS > 1:
+    if CLUSTER_SIZE > 1:
         if thread_index() == 0:
             open_mailbox(0, 0)
             if ROUND:
@@ -98,73 +102,128 @@ def join_cluster() -> None:
         cluster_arrive()
 
 
-def mailbox_of(turn: int) -> int:
+def mailbox_of(iteration: int) -> int:
     """A barrier of 16 bytes, and then a slot for each block.
 
-    A round that repeats alternates between two, since a block may be one turn ahead of another.
+    A round that repeats alternates between two, since a block may be one iteration ahead.
     """
-    return mailbox(MAILBOX_ROOM, ROUND) + (turn & 1) * (MAILBOX_ROOM // 2)
+    return mailbox(MAILBOX_ROOM, ROUND) + (iteration & 1) * (MAILBOX_ROOM // 2)
 
 
-def open_mailbox(work: Work, state: int) -> int:
+def open_mailbox(params: Params, carry: int) -> int:
+    """Set up this round's barriers, before any other block can send to them."""
     expect(mailbox_of(0), MAILBOX_BYTES - 16)
-    if REPEATS:
+    if ITERATES:
         expect(mailbox_of(1), MAILBOX_BYTES - 16)
-    return state
+    return carry
 
 
 open_earlier_mailboxes: Any = EachEarlierRound(open_mailbox)
 
 
 def in_any_row(flags: Tile) -> bool:
-    """Among the rows whose threads meet. By then all have read the summaries of a turn."""
+    """Whether a flag is set in any of the rows whose threads meet.
+
+    It is a barrier too, so afterwards all those threads have read this iteration's states.
+    """
     flag = scalar(fold_sum(interleave((flags,)))) > 0
-    if WARPS > 1 or BLOCKS > 1:
+    if WARPS > 1 or CLUSTER_SIZE > 1:
         return cuda.syncthreads_or(int(flag)) != 0
     return any_lane(flag)
 
 
-def across_row(row: Row, summary: Summary) -> Summary:
-    """Merge the summaries of all the threads that share a row."""
+def row_reduce(row: Row, state: State) -> State:
+    """Merge the states of all the threads that share a row."""
     if LANES > 1:
-        summary = across_lanes(row, summary, LANES)
-    thread = thread_index() // ACROSS % THREADS
+        state = warp_reduce(row, state, LANES)
+    thread = thread_in_row()
     lane = thread % LANES
     if WARPS > 1:
         slots = mailbox(WARP_SLOTS, WARP_BOX)
-        group = thread_index() // (ACROSS * THREADS)
-        slots += (group * WARPS * ACROSS + thread_index() % ACROSS) * SLOT
+        group = row_in_block()
+        slots += (group * WARPS * ACROSS + thread_index() % ACROSS) * STATE_BYTES
         if lane == 0:
-            put(slots + thread // LANES * ACROSS * SLOT, summary, SUMMARY)
+            put(slots + thread // LANES * ACROSS * STATE_BYTES, state, STATE)
         cuda.syncthreads()
-        places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * SLOT)
-        summary = across_lanes(row, get(places, True, SUMMARY), min(LANES, WARPS))
-    if BLOCKS > 1:
-        turn = 0
-        if REPEATS:  # its guesses come with their turn
-            turn = row.summaries[ROUND][1]  # type: ignore[attr-defined]
-        barrier = mailbox_of(turn)
-        slots = barrier + 16 + thread_index() % ACROSS * SLOT
-        ours = slots + block_index() % BLOCKS * ACROSS * SLOT
-        if ROUND == 0 and turn == 0:
+        places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * STATE_BYTES)
+        state = warp_reduce(row, get(places, True, STATE), min(LANES, WARPS))
+    if CLUSTER_SIZE > 1:
+        iteration = 0
+        if ITERATES:  # the iterate comes with the number of its iteration
+            iteration = row.states[ROUND][1]  # type: ignore[attr-defined]
+        barrier = mailbox_of(iteration)
+        slots = barrier + 16 + thread_index() % ACROSS * STATE_BYTES
+        ours = slots + block_index() % CLUSTER_SIZE * ACROSS * STATE_BYTES
+        if ROUND == 0 and iteration == 0:
             cluster_wait()
         for step in range(BLOCK_READS):  # tell each block, in its own shared memory
-            if thread < min(LANES, BLOCKS - step * LANES):
-                send(ours, barrier, step * LANES + thread, summary, SUMMARY)
-        receive(barrier, turn >> 1)
-        if REPEATS and thread_index() == 0:
+            if thread < min(LANES, CLUSTER_SIZE - step * LANES):
+                send(ours, barrier, step * LANES + thread, state, STATE)
+        receive(barrier, iteration >> 1)
+        if ITERATES and thread_index() == 0:
             expect_again(barrier, MAILBOX_BYTES - 16)
         ranks = arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
-        posted = get(slots + ranks * (ACROSS * SLOT), ranks < BLOCKS, SUMMARY)
-        summary = across_lanes(row, posted, BLOCK_LANES)
-    return summary
+        posted = get(slots + ranks * (ACROSS * STATE_BYTES), ranks < CLUSTER_SIZE, STATE)
+        state = warp_reduce(row, posted, BLOCK_LANES)
+    return state
 
 
-def gather(row: Row, address: int, pitch: int, count: int, thread: int) -> Summary:
-    """Merge this thread's share of `count` stored summaries, `pitch` bytes apart."""
-    summary = get(0, False, SUMMARY)
-    for first in range(thread, count, THREADS * SCRATCH_READS):
-        places = arange(SCRATCH_READS) * THREADS + first
-        stored = get(address + places * pitch, places < count, SUMMARY)
-        summary = merge(row, summary, across_lanes(row, stored, 1))
-    return summary
+def merge_stored(row: Row, address: int, pitch: int, count: int, thread: int) -> State:
+    """Merge this thread's share of `count` stored states, `pitch` bytes apart."""
+    state = get(0, False, STATE)
+    for first in range(thread, count, THREADS_PER_ROW * SCRATCH_READS):
+        places = arange(SCRATCH_READS) * THREADS_PER_ROW + first
+        stored = get(address + places * pitch, places < count, STATE)
+        state = merge(row, state, warp_reduce(row, stored, 1))
+    return state
+
+
+# Several rounds. What one round holds of a tile goes on to the next.
+
+Carry = tuple[Slice, Any]  # a slice, and what the round before held of it
+
+
+def reduce_slice(params: Params, carry: Carry) -> tuple[Any, State]:
+    """Run this round's `reduce` on a slice, with what the round before held."""
+    if ROUND:
+        return OP.reduce(params, carry[0], carry[1])
+    return OP.reduce(params, carry[0])
+
+
+def iterate_again(params: Params, row: Row, state: State) -> tuple[bool, Any]:
+    """Whether any row of these threads needs another iteration, and this row's next iterate."""
+    again, iterate = OP.next_iterate(params, row, state)
+    return in_any_row(again), iterate
+
+
+def run_round(params: Params, carry: Carry) -> tuple[Any, State]:
+    """Reduce a row that is in registers: what the thread holds now, and the whole row's state."""
+    slice = carry[0]
+    if ITERATES:
+        iterate, iteration = OP.first_iterate(params, slice.row), 0
+        while True:
+            trial = with_state(slice, (iterate, iteration))
+            held, own = OP.reduce(params, trial, carry[1])
+            sums = row_reduce(trial.row, own)[1]
+            again, iterate = iterate_again(params, slice.row, (iterate, sums))
+            if not again:
+                return held, (iterate, sums)
+            iteration += 1
+    else:
+        held, own = reduce_slice(params, carry)
+        return held, row_reduce(slice.row, own)
+
+
+def run_earlier_round(params: Params, carry: Carry) -> Carry:
+    """Run a round that is not the last, and hand its state on to the next."""
+    held, state = run_round(params, carry)
+    return with_state(carry[0], state), held
+
+
+def replay_round(params: Params, carry: Carry) -> Carry:
+    """Work out again what an earlier round held. The slice already knows that round's state."""
+    return carry[0], reduce_slice(params, carry)[0]
+
+
+run_earlier_rounds: Any = EachEarlierRound(run_earlier_round)
+replay_earlier_rounds: Any = EachEarlierRound(replay_round)

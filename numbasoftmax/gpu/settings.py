@@ -2,86 +2,95 @@
 
 Kernels import these names, and `specialise` rebinds them before each compile. Numba prunes
 `if HAS_MASK:` before it types the branch, so an option that is off costs nothing. The values here
-only document the types.
+only show the types.
 """
 
 from typing import Any
 
 from .values import Format
 
-OP: Any = None  # the operation, or its present round: see `operations`
-ROUND = 0  # how many rounds come before
-REPEATS = False  # it runs until its row is done
-SIFTS = False  # it visits only the chunks above its floor
+# The operation
+OP: Any = None  # its class, or that of its present round: see `language.py`
+ROUND = 0  # how many rounds come before this one
+ITERATES = False  # the round repeats until its row is done
+SKIPS_CHUNKS = False  # the round visits only the chunks whose maximum is above its threshold
+RESCALES = True  # the state has a maximum, to which its sums are relative
+ARGMAXES = 0  # how many of the first sums merge by maximum, as the place of a row's maximum does
+ROW_EPILOGUE = False  # the operation stores results that are one number a row
+STATE = Format("float32")  # how a state is stored in shared or scratch memory
+STATE_BYTES = 8  # of one stored state
 FLOAT = Format("float32")  # the type of the arithmetic
-SUMMARY = Format("float32")  # the shape of the operation's summary
-SLOT = 8  # bytes in a stored summary
 LOWEST = -3.4028234663852886e38  # the lowest finite FLOAT
 EPSILON = 2.0**-23  # from 1 to the next FLOAT
-PEAKED = True  # the summary has a maximum, to which its sums are relative
-GREATEST = 0  # of those sums, so many keep the greatest, as a place under the peak does
-REPORTS = False  # the operation writes values that are one a row
 
-# A block is GROUPS x THREADS x ACROSS threads, and ACROSS counts fastest.
-THREADS = 32  # of a block, that share one row
-ACROSS = 1  # neighbouring threads hold neighbouring rows, when those lie together in memory
-GROUPS = 4  # independent sets of rows in a block
-BLOCKS = 1  # in a cluster, that share one row
-LANES = 32  # of a warp, that share one row
-WARPS = 1  # of a block, that share one row
-WARP_READS = 1  # summaries that a thread reads when warps meet
-BLOCK_READS = 1  # and when blocks do
-SCRATCH_READS = 8  # and has in flight from scratch memory
-BLOCK_LANES = 1  # of a warp, that read the summaries of different blocks
-WARP_SLOTS = 8  # bytes of shared memory for each meeting
-WARP_BOX = 500  # the number of that mailbox; the blocks' has the round's
-MAILBOX_BYTES = 24
-MAILBOX_ROOM = 24  # for all of a round's
-SEGMENT_SLOTS = 8
+# The call's options
+SCALED = False  # a temperature applies
+ACCUMULATE = False  # the result is added to `out`
+LIMITED = False  # `lengths` or `causal` cuts rows short
+MASKED = False  # there is a mask or a bias
+HAS_BIAS = False  # `params.bias` exists
+HAS_CAUSAL = False  # `params.causal` gives each row's length
+HAS_LENGTHS = False  # `params.lengths` does
+HAS_MASK = False  # `params.mask` exists
+HAS_OUT = False  # the operation writes a row, to `params.out`
+HAS_TEMPERATURE = False  # `params.temperature` is an array, with one for each row
+HAS_SEED = False  # `params.seed` is an array of random seeds
+HAS_COUNTER = False  # `params.counter` is an array of offsets into their streams
+
+# The launch. A block is ROWS_PER_BLOCK x THREADS_PER_ROW x ACROSS threads; ACROSS counts fastest.
+BLOCK_SIZE = 128  # threads in a block
+THREADS_PER_ROW = 32  # threads of one block that share a row
+ROWS_PER_BLOCK = 4  # where rows lie side by side, each of these stands for ACROSS x PACK rows
+ACROSS = 1  # neighbouring threads that hold neighbouring rows, when rows lie side by side in memory
+CLUSTER_SIZE = 1  # blocks that share a row
+LANES = 32  # lanes of one warp that share a row
+WARPS = 1  # warps of one block that share a row
 
 # A thread's tile is VECTORS x WIDTH + EDGES columns of PACK rows.
-VECTORS = 8
-FILLED = 0  # of those, so many are inside the row in every thread, and need no test
-HALVES = False  # rows that need only the first half of them have a path of their own
-WIDTH = 4  # elements that one instruction moves along the row
+VECTORS = 8  # loads for each tile
+WIDTH = 4  # elements that one load moves along the row
+PACK = 1  # and across neighbouring rows
+VECTOR_BYTES = 16  # that one load moves
 RUN = 32  # VECTORS x WIDTH
 CHUNK = 1024  # columns that all the threads of a row hold at once
-PACK = 1  # and across neighbouring rows
+FILLED = 0  # the first vectors, which are inside the row in every thread and need no bounds test
+HALVES = False  # rows that need only the first half of the vectors have a path of their own
 EDGES = 0  # single elements, for the ends of a row that are not whole aligned vectors
 EDGES_FROM = 0  # their first place, counted back from the tile's end
 MARGIN = 0  # more columns at each end, so that shifted loads stay inside the row
-SEAMS = False  # a block's warps store together: see `planning/seams.py`
+SEAMS = False  # a block's warps store together, so that partial sectors meet in the cache
 HALO = 0  # rows that a block shares with the next, so that each stores only whole sectors
 FOLDED = False  # the row runs over several axes
-ALIGNED_INDEX = True  # a vector's dropout indices start at a multiple of 4
-SHARED_INDEX = False  # a whole row shares one
+ALIGNED_INDEX = True  # a vector's random words start at a multiple of 4
+SHARED_INDEX = False  # a whole row shares one random word
 
-TWO_INPUTS = False  # the strategy fetches two ahead, and not one
-CEILINGS = 0  # that a thread remembers, one for each of its chunks
-CEILING_BYTES = 0  # of a block
-PARKED = False  # those wait in shared memory
-VECTOR_BYTES = 16
-LOT = 16384  # bytes that a block parks for each chunk
-COPIES = 4  # vectors that a thread stages in shared memory
-STAGE_BYTES = 8192
-LINE = 16  # vectors in one column of the rows that a block stages side by side
-INTERLEAVED = 0  # rows that take turns in one stretch of memory
-LOADERS = 0  # threads of a team that load vectors of it
-TABLE_BYTES = 0  # of the tables that sort their summaries
-TABLE_READS = 0  # entries that a thread merges from there
-SEGMENTED = False  # a thread holds RUN consecutive elements, of several sequences
-NEAR = 16  # stretches of a sequence, up to which those who mend it merge the summaries too
-LONG = False  # the launch takes the sequences that are too long for a team
-TALLY_VECTORS = 0  # that a thread has, of the outputs that are added up over the rows
-TALLY_BYTES = 16  # in each
-TALLY_STEP = 2048  # bytes from one to the next
-BLOCK_SIZE = 128
+# How warps and blocks exchange their states
+WARP_READS = 1  # states that a thread reads when warps meet
+WARP_SLOTS = 8  # bytes of shared memory for that meeting
+WARP_BOX = 500  # the number of its mailbox; that of the blocks has the round's number
+BLOCK_READS = 1  # states that a thread reads when the blocks of a cluster meet
+BLOCK_LANES = 1  # lanes of a warp that read the states of different blocks
+MAILBOX_BYTES = 24  # of a barrier, and a state from each block
+MAILBOX_ROOM = 24  # bytes for all of a round's mailboxes
+SCRATCH_READS = 8  # states that a thread has in flight from scratch memory
 
-SCALED = False
-ACCUMULATE = False
-LIMITED = False  # lengths or causal
-MASKED = False  # mask or bias
-
-# Which operands the job has: see `job.py`.
-HAS_BIAS = HAS_CAUSAL = HAS_COUNTER = HAS_LENGTHS = HAS_MASK = False
-HAS_OUT = HAS_SEED = HAS_TEMPERATURE = False
+# For one strategy or two
+TWO_INPUTS = False  # two inputs are fetched ahead, and not one
+PARKED = False  # parked: the inputs wait in shared memory
+PARKED_BYTES = 16384  # parked: what a block keeps there for each chunk
+CHUNK_MAXES = 0  # streamed: chunks whose maximum a thread remembers
+CHUNK_MAX_BYTES = 0  # streamed: the shared memory for those, in a block
+COPIES = 4  # staged: vectors that a thread copies at once
+STAGE_BYTES = 8192  # staged: the shared memory for one input
+LINE = 16  # staged: vectors in one column of rows that lie side by side
+INTERLEAVED = 0  # interleaved: rows that take turns in one stretch of memory
+LOADERS = 0  # interleaved: threads that load vectors of it
+TABLE_BYTES = 0  # interleaved: the shared memory in which states are sorted by row
+TABLE_READS = 0  # interleaved: entries that a thread merges from there
+SEGMENTED = False  # segments: a thread holds RUN consecutive elements, of several sequences
+SEGMENT_SLOTS = 8  # segments: bytes of shared memory for the sequences' states
+LINK_EVERY = 16  # segments: a sequence of more stretches than this needs `link_kernel`
+LONG = False  # ragged: the launch takes the sequences that need a whole block
+COLUMN_SUM_VECTORS = 0  # tallied: vectors of column sums that a thread keeps
+COLUMN_SUM_BYTES = 16  # tallied: in each of those
+COLUMN_SUM_STEP = 2048  # tallied: bytes from one to the next

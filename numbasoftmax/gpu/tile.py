@@ -3,12 +3,32 @@
 import math
 from typing import Any
 
-from . import instructions as do
-from .grid import own_sectors
-from .instructions import arange, fold_sum, join, offset, pitch, repeat, scalar, spread, where
+from .instructions import (
+    arange,
+    as_float,
+    constant,
+    early,
+    fold_sum,
+    join,
+    load_elements,
+    load_vectors,
+    narrow,
+    offset,
+    park_vectors,
+    pitch,
+    repeat,
+    scalar,
+    spread,
+    store_elements,
+    store_vectors,
+    tile_sum,
+    where,
+    word,
+)
 from .settings import (
+    ACROSS,
     BLOCK_SIZE,
-    BLOCKS,
+    CLUSTER_SIZE,
     EDGES,
     EDGES_FROM,
     FILLED,
@@ -22,179 +42,251 @@ from .settings import (
     MARGIN,
     PACK,
     PARKED,
+    ROWS_PER_BLOCK,
     SCALED,
     SEGMENTED,
-    THREADS,
+    THREADS_PER_ROW,
     VECTOR_BYTES,
     VECTORS,
     WIDTH,
 )
 from .temperature import temperature_of
-from .values import Operand, Row, Span, Tile, Work
+from .toolchain import cuda
+from .values import Operand, Params, Row, Slice, Tile
+
+# Where a thread stands. The masks change no value: they prove that an index is not negative, so
+# `//` and `%` by a power of two compile to one instruction each, with no correction for signs.
 
 
-def row_address(work: Work, operand: Operand, number: int) -> int:
-    return operand.address + offset(number, work.sizes, operand.batch)
+def thread_index() -> int:
+    """`cuda.threadIdx.x`."""
+    return cuda.threadIdx.x & (BLOCK_SIZE - 1)
 
 
-def row_value(work: Work, operand: Operand, number: int) -> Tile:
+def block_index() -> int:
+    """`cuda.blockIdx.x`."""
+    return cuda.blockIdx.x & 0x7FFFFFFF
+
+
+def row_in_block() -> int:
+    """Which of its block's ROWS_PER_BLOCK this thread works on."""
+    return thread_index() // (ACROSS * THREADS_PER_ROW)
+
+
+def thread_in_row() -> int:
+    """This thread's number among those of its block that share its row."""
+    return thread_index() // ACROSS % THREADS_PER_ROW
+
+
+def row_and_thread() -> tuple[int, int]:
+    """A thread's row, and its place among the threads of the block or cluster that share it."""
+    block, place = block_index(), thread_index()
+    group = block // CLUSTER_SIZE * ROWS_PER_BLOCK + row_in_block()
+    thread = block % CLUSTER_SIZE * THREADS_PER_ROW + thread_in_row()
+    number = (group * ACROSS + place % ACROSS) * PACK
+    if HALO:
+        number = (number - (block // CLUSTER_SIZE + 1) * HALO) & (
+            2**62 - 1
+        )  # a negative one is no row
+    return number, thread
+
+
+def own_sectors(addresses: Tile, size: int) -> Tile:
+    """Whether each sector starts among the rows that this block does not leave to the next."""
+    place = row_in_block() * ACROSS + thread_index() % ACROSS
+    start = word(place * PACK * size - (addresses & 31))
+    return start < (ROWS_PER_BLOCK * ACROSS * PACK - HALO) * size
+
+
+# Rows
+
+
+def row_address(params: Params, operand: Operand, number: int) -> int:
+    """The address of a row's first element in an operand."""
+    return operand.address + offset(number, params.sizes, operand.batch)
+
+
+def row_value(params: Params, operand: Operand, number: int) -> Tile:
     """The value of an operand that has one a row."""
-    return do.load(operand, row_address(work, operand, number), True, 0)
+    return load_elements(operand, row_address(params, operand, number), True, 0)
 
 
-def set_row_value(work: Work, operand: Operand, row: Row, value: Tile) -> None:
-    address = row_address(work, operand, row.number)
+def set_row_value(params: Params, operand: Operand, row: Row, value: Tile) -> None:
+    """Store a result that is one number a row."""
+    address = row_address(params, operand, row.number)
     if PACK > 1:
-        do.store_vectors(operand, arange(1) + address, row.live, value)
+        store_vectors(operand, arange(1) + address, row.live, value)
     else:
-        do.store(operand, address, row.live, value, 0)
+        store_elements(operand, address, row.live, value, 0)
 
 
-def load_value(work: Work, operand: Operand, row: Row) -> Tile:
+def load_value(params: Params, operand: Operand, row: Row) -> Tile:
     """A row value of any type, as a float."""
-    return do.as_float(row_value(work, operand, row.number), FLOAT)
+    return as_float(row_value(params, operand, row.number), FLOAT)
 
 
-def locate(work: Work, number: int) -> Row:
-    """A row. Spare threads get one of length 0, so that they still join every shuffle."""
-    live = number < work.rows
+def locate_row(params: Params, number: int) -> Row:
+    """The row with this number: its length and its temperature.
+
+    Spare threads get one of length 0, so that they still join every shuffle.
+    """
+    live = number < params.rows
     number = number if live else 0
-    length = work.columns if live else 0
+    length = params.columns if live else 0
     if HAS_CAUSAL:
-        length = max(0, min(length, row_address(work, work.causal, number)))
+        length = max(0, min(length, row_address(params, params.causal, number)))
     if HAS_LENGTHS:
-        length = max(0, min(length, scalar(row_value(work, work.lengths, number))))
+        length = max(0, min(length, scalar(row_value(params, params.lengths, number))))
     if HAS_TEMPERATURE:
-        return Row(number, live, length, temperature_of(row_value(work, work.temperature, number)))
+        return Row(
+            number, live, length, temperature_of(row_value(params, params.temperature, number))
+        )
     if SCALED:
-        return Row(number, live, length, work.temperature)
+        return Row(number, live, length, params.temperature)
     return Row(number, live, length, 0)
 
 
-def cover(work: Work, row: Row, low: int, high: int, thread: int, chunk: int, parked: int) -> Span:
+# Tiles
+
+
+def partition(
+    params: Params, row: Row, low: int, high: int, thread: int, chunk: int, parked: int
+) -> Slice:
     """A thread's share of the columns from `low` to `high`: neighbours get neighbouring vectors.
 
     Columns before the first 16-byte boundary and after the last are dealt out one by one, so odd
     widths and misaligned rows keep their vectors. Longer rows take further chunks.
     """
-    team, head, end = THREADS * BLOCKS, 0, high
+    threads, head, end = THREADS_PER_ROW * CLUSTER_SIZE, 0, high
     if EDGES:
-        phase = work.phase + offset(row.number, work.sizes, work.phases) + low
+        phase = params.phase + offset(row.number, params.sizes, params.phases) + low
         head = min(high - low, (-phase & (WIDTH - 1)) + MARGIN)
         end = low + head + (max(0, high - low - head - MARGIN) & -WIDTH)
-    first = low + head + (chunk * VECTORS * team + thread) * WIDTH
-    steps = arange(VECTORS) * (team * WIDTH)
-    inside = steps < do.narrow(end - first)
+    first = low + head + (chunk * VECTORS * threads + thread) * WIDTH
+    steps = arange(VECTORS) * (threads * WIDTH)
+    inside = steps < narrow(end - first)
     if FILLED:
         inside = where(arange(VECTORS) < FILLED, row.live, inside)
     if EDGES:
-        place = arange(EDGES) * team + thread
+        place = arange(EDGES) * threads + thread
         edges = place + where(place < head, low, end - head)
-        return Span(row, first, steps, inside, edges, (edges < high) & (chunk == 0), parked, False)
-    return Span(row, first, steps, inside, 0, False, parked, False)
+        return Slice(row, first, steps, inside, edges, (edges < high) & (chunk == 0), parked, False)
+    return Slice(row, first, steps, inside, 0, False, parked, False)
 
 
-def vector_addresses(work: Work, operand: Operand, span: Span) -> Tile:
-    start = row_address(work, operand, span.row.number)
+def vector_addresses(params: Params, operand: Operand, slice: Slice) -> Tile:
+    """Where each of the slice's vectors starts in an operand."""
+    start = row_address(params, operand, slice.row.number)
     if FOLDED:
-        return start + offset(span.steps + span.first, work.row_sizes, operand.row)
-    return start + span.first * pitch(operand) + span.steps * pitch(operand)
+        return start + offset(slice.steps + slice.first, params.row_sizes, operand.row)
+    return start + slice.first * pitch(operand) + slice.steps * pitch(operand)
 
 
-def edge_addresses(work: Work, operand: Operand, span: Span) -> Tile:
-    return row_address(work, operand, span.row.number) + span.edges * pitch(operand)
+def edge_addresses(params: Params, operand: Operand, slice: Slice) -> Tile:
+    """Where each of the slice's single elements lies in an operand."""
+    return row_address(params, operand, slice.row.number) + slice.edges * pitch(operand)
 
 
-def load(work: Work, operand: Operand, span: Any, fill: Any) -> Tile:
+def load(params: Params, operand: Operand, slice: Any, fill: Any) -> Tile:
     """The thread's tile of an operand, with `fill` wherever the row has ended."""
     if SEGMENTED:
-        return span.loaded[do.early(operand)]
-    if PARKED and do.early(operand) >= 0 and span.parked:
-        tile = do.load_vectors(operand, parking(operand, span), span.inside, fill)
+        return slice.loaded[early(operand)]
+    if PARKED and early(operand) >= 0 and slice.parked:
+        tile = load_vectors(operand, parking(operand, slice), slice.inside, fill)
     else:
-        tile = do.load_vectors(operand, vector_addresses(work, operand, span), span.inside, fill)
+        tile = load_vectors(operand, vector_addresses(params, operand, slice), slice.inside, fill)
     if EDGES:
-        edges = do.load(operand, edge_addresses(work, operand, span), span.edges_inside, fill)
+        edges = load_elements(
+            operand, edge_addresses(params, operand, slice), slice.edges_inside, fill
+        )
         return join(tile, edges)
     return tile
 
 
-def store(work: Work, operand: Operand, span: Span, tile: Tile) -> None:
-    addresses, inside = vector_addresses(work, operand, span), span.inside
+def store(params: Params, operand: Operand, slice: Slice, tile: Tile) -> None:
+    """Store the thread's tile to an operand, wherever the row has a column for it."""
+    addresses, inside = vector_addresses(params, operand, slice), slice.inside
     if HALO and not LINE:
         inside = inside & own_sectors(addresses, 32 // HALO)
-    do.store_vectors(operand, addresses, inside, tile)
+    store_vectors(operand, addresses, inside, tile)
     if EDGES:
-        do.store(operand, edge_addresses(work, operand, span), span.edges_inside, tile, EDGES_FROM)
+        store_elements(
+            operand, edge_addresses(params, operand, slice), slice.edges_inside, tile, EDGES_FROM
+        )
 
 
-def parking(operand: Operand, span: Span) -> Tile:
+def parking(operand: Operand, slice: Slice) -> Tile:
     """Where the vectors wait in shared memory: next to those of neighbouring threads."""
-    places = do.early(operand) * VECTORS + arange(VECTORS)
-    return span.parked + places * (BLOCK_SIZE * VECTOR_BYTES)
+    places = early(operand) * VECTORS + arange(VECTORS)
+    return slice.parked + places * (BLOCK_SIZE * VECTOR_BYTES)
 
 
-def park(work: Work, operand: Operand, span: Span) -> None:
-    sources = vector_addresses(work, operand, span)
-    do.park_vectors(operand, parking(operand, span), sources, span.inside)
+def park(params: Params, operand: Operand, slice: Slice) -> None:
+    """Start to copy the slice's vectors to shared memory. `parked_wait` waits for them."""
+    sources = vector_addresses(params, operand, slice)
+    park_vectors(operand, parking(operand, slice), sources, slice.inside)
 
 
-def present(span: Span) -> Tile:
+def present(slice: Slice) -> Tile:
     """Whether each place of the tile holds a column."""
     if EDGES:
-        return join(repeat(span.inside, WIDTH), span.edges_inside)
-    return repeat(span.inside, WIDTH)
+        return join(repeat(slice.inside, WIDTH), slice.edges_inside)
+    return repeat(slice.inside, WIDTH)
 
 
-def whole(span: Span, values: Tile) -> Tile:
+def whole(slice: Slice, values: Tile) -> Tile:
     """With a value in every place, even if it is the same in all."""
-    return where(present(span) | True, values, values)
+    return where(present(slice) | True, values, values)
 
 
-def may_hold(span: Span, column: int) -> bool:
+def may_hold(slice: Slice, column: int) -> bool:
     """False for most threads, at the cost of one comparison instead of one an element."""
-    near = (column - span.first) & (THREADS * (BLOCKS & -BLOCKS) * WIDTH - 1) < WIDTH
+    near = (column - slice.first) & (
+        THREADS_PER_ROW * (CLUSTER_SIZE & -CLUSTER_SIZE) * WIDTH - 1
+    ) < WIDTH
     if EDGES:
-        return near | (scalar(fold_sum(span.edges == column)) > 0)
+        return near | (scalar(fold_sum(slice.edges == column)) > 0)
     return near
 
 
-def columns(span: Span) -> Tile:
+def columns(slice: Slice) -> Tile:
     """The column of each place, as a float."""
-    run = do.as_float(spread(span.steps, WIDTH), FLOAT) + do.constant(span.first, FLOAT)
+    run = as_float(spread(slice.steps, WIDTH), FLOAT) + constant(slice.first, FLOAT)
     if EDGES:
-        return join(run, do.as_float(span.edges, FLOAT))
+        return join(run, as_float(slice.edges, FLOAT))
     return run
 
 
-def is_column(span: Span, column: int) -> Tile:
-    matches = spread(span.steps, WIDTH) == do.narrow(column - span.first)
+def is_column(slice: Slice, column: int) -> Tile:
+    """Whether each place of the tile holds this column."""
+    matches = spread(slice.steps, WIDTH) == narrow(column - slice.first)
     if EDGES:
-        return join(matches, span.edges == column)
+        return join(matches, slice.edges == column)
     return matches
 
 
-def pick(tile: Tile, span: Span, index: Tile) -> Tile:
+def pick(tile: Tile, slice: Slice, index: Tile) -> Tile:
     """The element in a column, from the one thread that holds it. The others give 0."""
-    picked, column = do.constant(0.0, FLOAT), scalar(index)
-    if may_hold(span, column):
-        picked = do.tile_sum(where(is_column(span, column) & present(span), tile, 0.0), span)
+    picked, column = constant(0.0, FLOAT), scalar(index)
+    if may_hold(slice, column):
+        picked = tile_sum(where(is_column(slice, column) & present(slice), tile, 0.0), slice)
     return picked
 
 
-def less_at_column(tile: Tile, span: Span, index: Tile, amount: Tile) -> Tile:
+def less_at_column(tile: Tile, slice: Slice, index: Tile, amount: Tile) -> Tile:
     """The tile, with `amount` taken from one column. Most threads skip it."""
-    tile = whole(span, tile)
-    if may_hold(span, scalar(index)):
-        tile = where(is_column(span, scalar(index)), tile - amount, tile)
+    tile = whole(slice, tile)
+    if may_hold(slice, scalar(index)):
+        tile = where(is_column(slice, scalar(index)), tile - amount, tile)
     return tile
 
 
 def is_inside(row: Row, index: Tile) -> Tile:
+    """Whether an index lies within the row."""
     return (index >= 0) & (index < row.length)
 
 
 def lookup(table: Operand, indices: Tile, size: Tile) -> Tile:
     """The entries of a table, and NaN for an index outside it."""
     addresses = table.address + indices * table.row[-1]
-    return do.load(table, addresses, (indices >= 0) & (indices < size), math.nan)
+    return load_elements(table, addresses, (indices >= 0) & (indices < size), math.nan)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 # A number beside a tile takes the tile's type, so float32 never widens by accident.
 Tile = Any
 Sums = tuple[Tile, ...]
-Summary = tuple[Any, Sums]  # a peak, or a tuple of several; and sums relative to them
+State = tuple[Any, Sums]  # a maximum, or a tuple of several; and sums relative to them
 
 # A kernel's one argument: a named tuple of the job's operands by name, `rows`, `columns`, `sizes`
 # and `row_sizes` (of all axes but the first), and what else the strategy and the operation need.
-Work = Any
+Params = Any
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class Format:
     access: str = "strided"  # or "aligned", or "shifted": contiguous, but off the 16-byte grid
     space: str = "global"  # or "streaming", to leave L2 first, or "generic", for shared memory too
     early: int = -1  # its place among the operands that a strategy fetches ahead
-    sums: int = 0  # of a stored summary
+    sums: int = 0  # of a stored state
     ampere: bool = True  # has instructions for bfloat16
-    peaks: int = 1  # of a stored summary
+    maxes: int = 1  # of a stored state
     per_row: bool = False
     by_words: bool = False  # a shifted vector is cut out of aligned words, not read by elements
 
 
 class Operand(NamedTuple):
-    """Strides count bytes."""
+    """An array, as a kernel sees it. Strides count bytes."""
 
     address: int
     batch: tuple[int, ...]
@@ -64,12 +64,13 @@ class ShortDivisor(NamedTuple):
 
 
 def short_divisor(size: int) -> ShortDivisor:
+    """Exact for dividends below 2**31."""
     shift = (size - 1).bit_length()
     return ShortDivisor(size, -(-(1 << (31 + shift)) // size), shift)
 
 
 class Temperature(NamedTuple):
-    """1 / temperature as `coarse * fine`: the two factors span what one float cannot."""
+    """1 / temperature as `coarse * fine`: the two factors slice what one float cannot."""
 
     coarse: Tile  # a power of two, so it adds no rounding
     fine: Tile
@@ -78,32 +79,34 @@ class Temperature(NamedTuple):
 
 
 class Row(NamedTuple):
+    """The row that a thread works on."""
+
     number: int
     live: bool  # False for the spare threads past the last row
     length: int  # the columns that lengths and causal leave
     temperature: Any  # a Temperature, or 0 when no temperature applies
 
 
-class InformedRow(NamedTuple):
-    """A row in a later round."""
+class LaterRow(NamedTuple):
+    """A `Row` in a later round, which also knows the results of the rounds before."""
 
     number: int
     live: bool
     length: int
     temperature: Any
-    summaries: tuple[Summary, ...]  # of the whole row, from each round so far
+    states: tuple[State, ...]  # of the whole row, from each round so far
 
 
 class EachEarlierRound(NamedTuple):
-    """In a kernel, a function `f(work, state)` that runs `step` for each round before this one.
+    """In a kernel, a function `f(params, state)` that runs `step` for each round before this one.
 
-    Each `step(work, state)` has the settings of its own round, and gives the next one's state.
+    Each `step(params, state)` has the settings of its own round, and gives the next one's state.
     """
 
     step: Any
 
 
-class Span(NamedTuple):
+class Slice(NamedTuple):
     """The columns of a row that one thread holds."""
 
     row: Row
@@ -116,8 +119,8 @@ class Span(NamedTuple):
     starts: bool  # False: all of it is one row, unlike a `Run`
 
 
-class Strands(NamedTuple):
-    """As a `Span`, of several rows that take turns in memory. Its one edge is of its own row."""
+class Fragments(NamedTuple):
+    """As a `Slice`, of several rows that take turns in memory. Its one edge is of its own row."""
 
     row: Row
     first: int

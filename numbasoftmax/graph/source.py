@@ -7,7 +7,7 @@ import math
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from .rounds import Operation, is_hook, is_summary
 LONGEST = 56  # characters in an expression that gets no line of its own
 # For what the formula left unnamed. Any other value is named for its operation.
 _NOUNS = {
+    "peak": "row_max",
     "add": "added", "subtract": "difference", "multiply": "product", "divide": "quotient",
     "negative": "negated", "where": "chosen", "sum": "total", "pick": "picked", "exp": "exps",
     "exp_gap": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude", "tempered": "scaled",
@@ -62,34 +63,34 @@ class Writer:
     def __init__(
         self,
         operation: Operation,
-        vocabulary: Mapping[str, str],
+        language: ModuleType,
         spell: Callable[[Node], Any],
         filled: str,
     ) -> None:
         self.labels = operation.labels
-        self.vocabulary = {home: names.split() for home, names in vocabulary.items()}
+        self.language = language
         self.spell, self.filled = spell, filled
         self.names: dict[Node, str] = {}
-        self.taken = {name for names in self.vocabulary.values() for name in names}
+        self.taken = set(vars(language))
         self.taken.update(class_names(operation))
         self.taken |= {
             "math",
-            "work",
-            "span",
+            "params",
+            "slice",
             "row",
             "held",
-            "summary",
+            "state",
             "live",
             "at",
             "sums",
-            "peaks",
+            "maxes",
         }
 
     def name(self, value: Node) -> str:
         if value not in self.names:
             label = self.labels.get(value) or _NOUNS.get(value.op)
             if value.op == "own_peak":
-                label = f"own_{self.name(value.args[0])}"
+                label = f"own_{self.name(value.args[0]).removeprefix('row_')}"
             elif value.op in ("input", "value", "integer"):
                 label = value.data
             self.names[value] = unused(
@@ -102,9 +103,8 @@ class Writer:
         """The text, under the imports that it needs."""
         used = {each.id for each in ast.walk(ast.parse(text)) if isinstance(each, ast.Name)}
         lines = ["import math\n"] * ("math" in used)
-        for home, names in sorted(self.vocabulary.items()):
-            if needed := sorted(used.intersection(names)):
-                lines.append(f"from {home} import {', '.join(needed)}")
+        if needed := sorted(used.intersection(vars(self.language)) - {"math"}):
+            lines.append(f"from {self.language.__name__} import {', '.join(needed)}")
         return "\n".join(lines) + f"\n\n\n{text}"
 
 

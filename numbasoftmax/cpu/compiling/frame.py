@@ -44,7 +44,7 @@ class FrameType(types.Type):
     """A pointer to a frame. Its attributes are the frame's fields, the spec's constants, and those
     in `known`. Kernels with the same vectors and bundle share all their Numba code.
 
-    A bundle has room for a round's peaks, or its sums. LLVM drops the members that none stores.
+    A bundle has room for a round's maxima, or its sums. LLVM drops the members that none stores.
     """
 
     def __init__(self, compute: str, lanes: int, most: int) -> None:
@@ -160,11 +160,12 @@ def on_operand(
 
         return late(f"{function.__name__} {operand} {others}", result(operand.loaded), definition)
 
+    resolve.__doc__ = function.__doc__
     return primitive(resolve)
 
 
 def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
-    """Make `f(turn, at, ...)`, which calls the function `name` of that round of the operation.
+    """Make `f(round_index, at, ...)`, which calls the member `name` of that round's class.
 
     Where the round has no such function, the result is zeros.
     """
@@ -173,11 +174,11 @@ def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
         kind, others = result(at.job), tuple(map(types.unliteral, others))
 
         def definition(spec: Spec) -> Resolved:
-            def emit(context: Any, builder: Any, turn: Any, *values: Any) -> Any:
+            def emit(context: Any, builder: Any, round_index: Any, *values: Any) -> Any:
                 found = cgutils.alloca_once_value(builder, context.get_value_type(kind)(None))
                 for number, each in enumerate(spec.rounds or [spec.operation]):
                     if hasattr(each, name):
-                        with builder.if_then(builder.icmp_signed("==", turn, I64(number))):
+                        with builder.if_then(builder.icmp_signed("==", round_index, I64(number))):
                             call = inlined(getattr(each, name), at, *others)[1]  # type: ignore[index]
                             builder.store(call(context, builder, *values), found)
                 return builder.load(found)
@@ -191,14 +192,14 @@ def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
 
 @primitive
 def each_round(function: Any, *others: Any) -> Resolved:
-    """`function(*others, turn)` for each round, written out so that `turn` is a constant."""
+    """`function(*others, round_index)` for each round, with the index as a constant."""
     others = tuple(map(types.unliteral, others))
 
     def definition(spec: Spec) -> Resolved:
         def emit(context: Any, builder: Any, _: Any, *values: Any) -> None:
-            for turn in range(len(spec.rounds)):
+            for round_index in range(len(spec.rounds)):
                 meaning(function.typing_key, *others, types.int64)[1](
-                    context, builder, *values, I64(turn)
+                    context, builder, *values, I64(round_index)
                 )
 
         return types.none, emit

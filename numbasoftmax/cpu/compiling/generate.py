@@ -1,4 +1,4 @@
-"""An operation as the source of the classes that `operations.py` describes."""
+"""An operation as the source of the classes that `language.py` describes."""
 
 import functools
 from collections.abc import Iterable
@@ -10,18 +10,9 @@ from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
 from ...graph.tracing import TooLarge
+from ...shield import imported
 from ..spec import MOST_FIELDS, MOST_SUMS
 
-_VOCABULARY = {
-    "numbasoftmax.cpu.compiling.frame": "bundled",
-    "numbasoftmax.cpu.compiling.vectors": "absolute full_like sqrt where",
-    "numbasoftmax.cpu.elementary": "between capped epsilon exp exp_gap expm1 floored log "
-    "log1p log_total power quick_log reciprocal tanh weighted",
-    "numbasoftmax.cpu.formats": "as_stored load load_integers lookup store",
-    "numbasoftmax.cpu.hooks": "chain_rule columns exp_tempered is_column is_inside load_logits "
-    "peak_of position recall remember sum_of tempered",
-    "numbasoftmax.cpu.philox": "is_kept perturbed",
-}
 _SPELLINGS = {
     "logits": "load_logits(at, row)",
     "value": "load(at.NAME, at.inside)",
@@ -58,7 +49,8 @@ class _Generator:
 
     def __init__(self, operation: Operation) -> None:
         self.operation, rounds = operation, operation.rounds
-        self.writer = Writer(operation, _VOCABULARY, self.spell, "full_like(at.job.zero, {})")
+        language = imported("numbasoftmax.cpu.language")
+        self.writer = Writer(operation, language, self.spell, "full_like(at.job.zero, {})")
         self.writer.taken |= {"kept", "own", "logits"}
         peaks = [peak for now in rounds for peak in now.peaks]
         self.bases = [settled((peak.args[0] for peak in now.peaks), peaks) for now in rounds]
@@ -73,7 +65,7 @@ class _Generator:
         }
         self.guesses = [each for now in rounds for each in now.guesses]
         self.state = {guess: place for place, guess in enumerate(self.guesses)}
-        self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `conclude`
+        self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `row_epilogue`
         self.logits = self.bases[0][0] if len(rounds) == 1 and peaks else None
         self.kept = None if self.guesses else self.worth_keeping()
 
@@ -121,9 +113,7 @@ class _Generator:
         for each in found:
             if is_summary(each) and not is_past(each):
                 now = self.operation.rounds[turn]
-                reader, among = (
-                    ("peak_of", now.peaks) if each.op == "peak" else ("sum_of", now.sums)
-                )
+                reader, among = ("max_of", now.peaks) if each.op == "peak" else ("sum_of", now.sums)
                 body.lines.append(
                     f"{self.writer.name(each)} = {reader}(at, row, {among.index(each)})"
                 )
@@ -149,8 +139,8 @@ class _Generator:
         operation, lines = self.operation, []
         if operation.rounds:
             now = operation.rounds[turn]
-            lines.append(f"peaks, sums = {len(now.peaks)}, {len(now.sums)}")
-            lines += [f"earlier = {names[turn - 1]}"] * (turn > 0)
+            lines.append(f"maxes, sums = {len(now.peaks)}, {len(now.sums)}")
+            lines += [f"previous_round = {names[turn - 1]}"] * (turn > 0)
         if turn == len(names) - 1:
             summed = ordered(each for terms in self.terms for each in terms)
             out = self.outputs.get("out")
@@ -206,13 +196,13 @@ class _Generator:
         body = Body(self.writer, now.rebased)
         for each in filter(is_summary, body.needs):
             peak = each.args[0] if each.op == "own_peak" else each
-            whence = {"own_peak": "own", "peak": "peaks"}.get(each.op, "sums")
+            whence = {"own_peak": "own", "peak": "maxes"}.get(each.op, "sums")
             place = now.sums.index(each) if whence == "sums" else now.peaks.index(peak)
             body.lines.append(f"{self.writer.name(each)} = {whence}[{place}]")
         body.lines.append(
             f"return bundled(at, {as_tuple([body.text(each) for each in now.rebased])})"
         )
-        return [body.function("rebase(at, row, own, sums, peaks)")]
+        return [body.function("rescale(at, row, own, sums, maxes)")]
 
     def looping(self, turn: int) -> list[str]:
         now = self.operation.rounds[turn]
@@ -225,14 +215,14 @@ class _Generator:
             later.lines.append(f"remember(row, {self.state[guess]}, {later.text(following)})")
             first.lines.append(f"remember(row, {self.state[guess]}, {first.text(guess.args[0])})")
         later.lines.append(f"return {again}")
-        return [first.function("start(at, row)"), later.function("advance(at, row)")]
+        return [first.function("first_iterate(at, row)"), later.function("next_iterate(at, row)")]
 
     def floor(self, turn: int) -> list[str]:
         if not (floor := floor_of(self.operation, turn)):
             return []
         body = self.body(turn, [floor])
         body.lines.append(f"return {body.text(floor)}")
-        return [body.function("floor(at, row)")]
+        return [body.function("threshold(at, row)")]
 
     def conclude(self, turn: int) -> list[str]:
         results = self.operation.results if turn == len(self.terms) - 1 else {}
@@ -241,7 +231,7 @@ class _Generator:
             body.lines.append(f"remember(row, {self.state[each]}, {body.text(each)})")
         for name, value in results.items():
             body.lines.append(f"store(at.{name}, {body.text(value)})")
-        return [body.function("conclude(at, row)")] if body.lines else []
+        return [body.function("row_epilogue(at, row)")] if body.lines else []
 
     def write(self) -> list[str]:
         body = self.body(len(self.terms), self.outputs.values(), (self.kept or self.logits, "kept"))
@@ -254,4 +244,4 @@ class _Generator:
             blank = text if self.outputs[name].boolean else f"where(at.live, {text}, 0.0)"
             body.lines.append(f"store(at.{name}, {blank})")
         body.lines.append(f"return {first}")
-        return [body.function("write(at, row, kept)")]
+        return [body.function("epilogue(at, row, kept)")]

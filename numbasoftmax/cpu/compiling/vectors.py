@@ -24,6 +24,8 @@ _FLOATS[types.float64] = ir.DoubleType()
 
 
 class VectorType(types.Type):
+    """Numba's type for an LLVM vector."""
+
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         self.real, self.signed = element in _FLOATS, getattr(element, "signed", False)
@@ -125,7 +127,11 @@ def _intrinsic(name: str) -> Any:
     def emit(builder: Any, kind: VectorType, v: Any) -> Any:
         return call(builder, f"llvm.{name}.{kind.suffix}", kind.ir, v)
 
-    return primitive(lambda v: _lanewise((v,), emit))
+    def resolve(v: VectorType) -> Resolved:
+        return _lanewise((v,), emit)
+
+    resolve.__doc__ = f"LLVM's `{name}` of each lane."
+    return primitive(resolve)
 
 
 absolute, sqrt = _intrinsic("fabs"), _intrinsic("sqrt")
@@ -149,6 +155,7 @@ def larger(u: Any, v: Any) -> Resolved:
 
 @primitive
 def smaller(u: Any, v: Any) -> Resolved:
+    """The reverse of `larger`."""
     return _choose((u, v), "<")
 
 
@@ -166,6 +173,8 @@ def fma(u: Any, v: Any, w: Any) -> Resolved:
 
 @primitive
 def where(mask: VectorType, u: Any, v: Any) -> Resolved:
+    """`u` in the lanes of the mask, and `v` in the others."""
+
     def emit(context: Any, builder: Any, lanes: Any, *arms: Any) -> Any:
         select = _lanewise((u, v), lambda builder, _, *pair: builder.select(lanes, *pair))
         return select and select[1](context, builder, *arms)
@@ -225,6 +234,7 @@ def view(v: VectorType, to: Any) -> Resolved:
 
 @primitive
 def first(v: VectorType) -> Resolved:
+    """The first lane, as a number."""
     return v.element, lambda _, builder, value: builder.extract_element(value, I32(0))
 
 

@@ -99,8 +99,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     if layout.name == "columns" and not segmented and job.batch[-1] >= WIDE_FROM:
         size, lanes = LINE, LINE // ITEMSIZE[compute]
         layout = _layouts(job, lanes, segmented)[1]
-    repeats = any(hasattr(each, "advance") for each in rounds_of(operation))
-    crossed = not (segmented or repeats or job.invariant) and _is_crossed(job, layout)
+    iterates = any(hasattr(each, "next_iterate") for each in rounds_of(operation))
+    crossed = not (segmented or iterates or job.invariant) and _is_crossed(job, layout)
     if segmented:
         strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
     elif crossed:
@@ -108,7 +108,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
     else:
         strips, block, piece = _tile(job, layout, reduces, size)
-    if repeats:  # one thread takes a row through all its turns, and keeps none of it in a buffer
+    if iterates:  # one thread takes a row through all its turns, and keeps none of it in a buffer
         piece = job.columns
 
     access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
@@ -130,8 +130,10 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     draws = job.get("index") is not None  # its random words are drawn for one row at a time
     if overlapped := overlaps and not draws and (run >= OVERLAP_FROM or streams):
         strips = 1
-    floors = repeats and any(hasattr(each, "floor") for each in rounds_of(operation))
-    sieved = floors and not nested and TILE <= run <= BUFFER // size * lanes * CHUNK * lanes
+    thresholds = iterates and any(hasattr(each, "threshold") for each in rounds_of(operation))
+    skips_chunks = (
+        thresholds and not nested and TILE <= run <= BUFFER // size * lanes * CHUNK * lanes
+    )
     spec = Spec(
         operation,
         compute,
@@ -155,7 +157,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         overlapped=overlapped,
         split=split,
         parks=parks,
-        sieved=sieved,
+        skips_chunks=skips_chunks,
         staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=streams,
         scaled=job.scaled,

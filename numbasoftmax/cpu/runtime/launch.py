@@ -40,7 +40,7 @@ def module(spec: Spec) -> Any:
     """The optimised LLVM module of a kernel."""
     kernel = overlapped.kernel if spec.overlapped else rows.kernel
     kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else kernel
-    job = FrameType(spec.compute, spec.lanes, max(spec.most("peaks"), spec.most("sums")))
+    job = FrameType(spec.compute, spec.lanes, max(spec.most("maxes"), spec.most("sums")))
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 

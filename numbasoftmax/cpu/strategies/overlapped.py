@@ -11,7 +11,7 @@ from ..compiling.vectors import first, larger, smaller
 from ..formats import prefetch, to_line
 from ..hooks import describe
 from ..spec import RESULT, ROOM, ROOMS, STREAMED, TERMS
-from .passes import can_stream, find_peaks, write_out
+from .passes import can_stream, find_maxes, write_out
 from .rows import locate
 from .statistics import add_partial, collect, finish
 from .tiles import Tile, cursor_at, cut, known, whole_row
@@ -61,7 +61,7 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
         index = smaller(unit, last - 1)
         tile = locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
         if sums:
-            find_peaks(tile)
+            find_maxes(tile)
         _overlap(tile, behind, sums, unit > first)
         if sums:
             collect(tile, TERMS)

@@ -1,4 +1,4 @@
-"""The three passes over a tile: find the peaks, add up the terms, write the result.
+"""The three passes over a tile: find the maxima, add up the terms, write the result.
 
 Each is the same code, with the pass as the argument `now`. So Numba compiles that code once, and
 LLVM makes a copy for each constant.
@@ -8,9 +8,9 @@ from ..compiling.compiler import inline
 from ..compiling.frame import Frame, each_round
 from ..compiling.vectors import full_like, larger, smaller
 from ..formats import address_of, load, past_line, to_line
-from ..spec import LINE, PEAKS, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
-from .sieve import note_maxima, sift
-from .statistics import add_partial, collect, finish, first_guesses, next_guesses
+from ..spec import LINE, MAXES, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
+from .sieve import note_maxima, skipping_pass
+from .statistics import add_partial, collect, finish, iterate_again, start_iterating
 from .steps import neutral, put
 from .tiles import (
     Stretch,
@@ -28,7 +28,7 @@ from .walk import walk
 
 
 @inline
-def summarise(tile: Tile, stretch: Stretch, now: int) -> None:
+def reduce_stretch(tile: Tile, stretch: Stretch, now: int) -> None:
     result, _ = walk(tile, stretch, now, neutral(tile.job, now))
     add_partial(tile, stretch, now, result)
 
@@ -99,7 +99,7 @@ def _sweep(tile: Tile, now: int) -> None:
             if now == RESULT:
                 write_out(tile, stretch)
             else:
-                summarise(tile, stretch, now)
+                reduce_stretch(tile, stretch, now)
             slot += vectors(job, stop - start) * job.size
         if not job.blocked:
             break
@@ -109,9 +109,9 @@ def _sweep(tile: Tile, now: int) -> None:
 @inline
 def _reduce(tile: Tile, now: int) -> None:
     job = tile.job
-    if job.sieved and job.floored >> tile.turn & 1:
-        sift(tile, now)
-    elif job.sieved and now == PEAKS and tile.turn == 0:
+    if job.skips_chunks and job.with_threshold >> tile.round_index & 1:
+        skipping_pass(tile, now)
+    elif job.skips_chunks and now == MAXES and tile.round_index == 0:
         note_maxima(tile)
     else:
         _sweep(tile, now)
@@ -119,25 +119,28 @@ def _reduce(tile: Tile, now: int) -> None:
 
 
 @inline
-def find_peaks(tile: Tile) -> None:
-    if tile.job.peaked >> tile.turn & 1:
-        _reduce(tile, PEAKS)
+def find_maxes(tile: Tile) -> None:
+    if tile.job.with_maxes >> tile.round_index & 1:
+        _reduce(tile, MAXES)
 
 
 @inline
-def _round(whole: Tile, stage: int, turn: int) -> None:
+def _round(whole: Tile, stage: int, round_index: int) -> None:
     """To `WRITE` a piece of a sequence, its buffer is filled again."""
-    job, tile = whole.job, in_round(whole, turn)
-    repeats, again = job.repeats >> turn & 1, stage == WHOLE or turn == whole.turn
-    if repeats:  # such a row is never cut into pieces
-        first_guesses(tile)
+    job, tile = whole.job, in_round(whole, round_index)
+    iterates, again = (
+        job.iterates >> round_index & 1,
+        stage == WHOLE or round_index == whole.round_index,
+    )
+    if iterates:  # such a row is never cut into pieces
+        start_iterating(tile)
     while again:
         if stage != WRITE:
-            find_peaks(tile)
+            find_maxes(tile)
             _reduce(tile, TERMS)
         elif job.keeps and job.segmented:
             _sweep(tile, TERMS)
-        again = next_guesses(tile) if repeats else False
+        again = iterate_again(tile) if iterates else False
         if stage == WHOLE and not again:
             finish(tile)
 

@@ -16,7 +16,7 @@ def locate(
     scratch: int,
     index: int,
     piece: int,
-    turn: int,
+    round_index: int,
     statistics: int,
     whole: int,
     room: int,
@@ -24,7 +24,7 @@ def locate(
     """`statistics` are the piece's own, and `whole` those that hold the state of its rows."""
     origin, row = place(job, index, job.strips * job.span)
     strips = smaller(job.strips, (job.rows - row + job.span - 1) // job.span)
-    start, state = piece * job.piece, whole + (job.peaks + job.sums) * job.pitch
+    start, state = piece * job.piece, whole + (job.maxes + job.sums) * job.pitch
     stop = job.depth if job.packed else smaller(start + job.piece, job.width)
     return Tile(
         job,
@@ -38,7 +38,7 @@ def locate(
         statistics,
         state,
         job.pitch,
-        turn,
+        round_index,
         scratch,
         room + STATISTICS,
     )
@@ -71,10 +71,14 @@ def _step(job: Frame, stage: int, number: int) -> tuple[int, int, int, int]:
     if stage != WHOLE:
         return number // job.pieces, number % job.pieces, stage % STAGES, stage // STAGES
     index, step = number // _steps(job), number % _steps(job)
-    turn, piece = step // (job.pieces + 1), step % (job.pieces + 1)
-    if turn == job.rounds:  # backwards, since the last pieces are in cache
-        return index, job.pieces - 1 - piece, WRITE, turn - 1
-    return (index, piece, SUMMARISE, turn) if piece < job.pieces else (index, 0, MERGE, turn)
+    round_index, piece = step // (job.pieces + 1), step % (job.pieces + 1)
+    if round_index == job.rounds:  # backwards, since the last pieces are in cache
+        return index, job.pieces - 1 - piece, WRITE, round_index - 1
+    return (
+        (index, piece, SUMMARISE, round_index)
+        if piece < job.pieces
+        else (index, 0, MERGE, round_index)
+    )
 
 
 @inline
@@ -82,7 +86,7 @@ def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) ->
     """A tile's shared statistics are those of its whole rows, and then those of each piece."""
     size, steps = job.fields * job.pitch, _steps(job) if stage == WHOLE else 1
     for number in range(first * steps, last * steps):
-        index, piece, todo, turn = _step(job, stage, number)
+        index, piece, todo, round_index = _step(job, stage, number)
         merged = job.statistics + index * (1 + job.pieces) * size
         own, parked = merged + (1 + piece) * size, todo == WRITE and job.parks
         statistics, whole = (
@@ -94,7 +98,7 @@ def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) ->
             scratch,
             index,
             piece,
-            turn if job.rounds > 1 else 0,
+            round_index if job.rounds > 1 else 0,
             statistics,
             whole,
             scratch + ROOMS,

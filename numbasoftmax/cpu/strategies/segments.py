@@ -42,7 +42,7 @@ def _goes_on(job: Frame, sequence: int, end: int) -> bool:
 
 
 @inline
-def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: int) -> None:
+def _share(job: Frame, scratch: int, stage: int, round_index: int, share: int, heads: int) -> None:
     origin, row = place(job, heads, job.span)
     size = job.fields * job.size
     ends = job.statistics + 2 * heads * job.pieces * size
@@ -56,7 +56,7 @@ def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: i
         if start < begin or stop > end:
             whole, todo = starts + start // job.piece * size, stage
             statistics = ends + share * size if start < begin and stage == SUMMARISE else whole
-        elif stage != SUMMARISE or turn > 0:
+        elif stage != SUMMARISE or round_index > 0:
             sequence = larger(sequence + 1, _containing(job, end - 1))
             continue
         elif stop - start <= block:
@@ -64,7 +64,7 @@ def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: i
             stop = offset(job, sequence + strips)
         first, last = larger(start, begin), smaller(stop, end)
         pitch = job.pitch if todo == WHOLE else job.size
-        state = whole + (job.peaks + job.sums) * pitch
+        state = whole + (job.maxes + job.sums) * pitch
         tile = Tile(
             job,
             origin,
@@ -77,7 +77,7 @@ def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: i
             statistics,
             state,
             pitch,
-            turn,
+            round_index,
             scratch,
             room + STATISTICS,
         )
@@ -93,6 +93,6 @@ def _share(job: Frame, scratch: int, stage: int, turn: int, share: int, heads: i
 
 @inline
 def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    turn = stage // STAGES if job.rounds > 1 else 0
+    round_index = stage // STAGES if job.rounds > 1 else 0
     for unit in range(first, last):
-        _share(job, scratch, stage % STAGES, turn, unit // job.tiles, unit % job.tiles)
+        _share(job, scratch, stage % STAGES, round_index, unit // job.tiles, unit % job.tiles)

@@ -1,6 +1,6 @@
 """Passes that skip most of a long row, for filters that keep only its largest elements.
 
-The first pass notes the maximum of each chunk in the buffer. A later round has a `floor`, and
+The first pass notes the maximum of each chunk in the buffer. A later round has a `threshold`, and
 visits only the chunks that rise above it. A tile is one row.
 """
 
@@ -11,35 +11,37 @@ from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import cast, lane_bits, larger, smaller, trailing_zeros
 from ..elementary import greatest
 from ..hooks import describe
-from ..operations import floor
-from ..spec import CHUNK, PEAKS
+from ..operations import threshold
+from ..spec import CHUNK, MAXES
 from .statistics import add_partial
 from .steps import combine, neutral
 from .tiles import Tile, cursor_at, cut, known, whole_row
 from .walk import walk
 
 
-@only_if("sieved")
+@only_if("skips_chunks")
 def note_maxima(tile: Tile) -> None:
     job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
-    peaks, start, note = neutral(job, PEAKS), 0, tile.buffer
+    maxes, start, note = neutral(job, MAXES), 0, tile.buffer
     while start < row.stop:
         for lane in range(job.lanes):
             stop = smaller(start + chunk, row.stop)
-            own, _ = walk(tile, cut(job, row, start, stop, 0), PEAKS, neutral(job, PEAKS))
+            own, _ = walk(tile, cut(job, row, start, stop, 0), MAXES, neutral(job, MAXES))
             poke(tile.scratch + lane * job.size, own, 0, 1)
-            peaks, start = larger(peaks, own), stop
+            maxes, start = larger(maxes, own), stop
         poke(note, reduce_each(tile.scratch, job.zeros, larger, 1), 0, 1)
         note += job.size
-    add_partial(tile, row, PEAKS, peaks)
+    add_partial(tile, row, MAXES, maxes)
 
 
-@only_if("sieved")
-def sift(tile: Tile, now: int) -> None:
-    """Take a pass over each run of chunks above the floor. One with a NaN is noted as infinite."""
+@only_if("skips_chunks")
+def skipping_pass(tile: Tile, now: int) -> None:
+    """Visit each run of chunks above the threshold. One with a NaN was noted as infinite."""
     job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
     at = cursor_at(job, row, 0, job.everywhere)
-    least = smaller(floor(tile.turn, at, describe(at, known(tile, 0), 0, 0)), greatest(job.zero))
+    least = smaller(
+        threshold(tile.round_index, at, describe(at, known(tile, 0), 0, 0)), greatest(job.zero)
+    )
     total, begin, note = cast(neutral(job, now), float64), 0, tile.buffer
     while begin < row.stop:
         above = lane_bits(~(peek(note, least) <= least))

@@ -1,4 +1,4 @@
-"""A tile's statistics: each row's peaks and sums, and what the operation remembers of them.
+"""A tile's statistics: each row's maxima and sums, and what the operation remembers of them.
 
 They are handled a group at a time: a vector with a row in each lane. So a division or a logarithm
 serves many rows at once, even where each row has whole vectors to itself.
@@ -21,8 +21,8 @@ from ..compiling.vectors import (
     where,
 )
 from ..hooks import describe, exp_tempered
-from ..operations import advance, conclude, rebase, start
-from ..spec import CARRIES, PEAKS
+from ..operations import first_iterate, next_iterate, rescale, row_epilogue
+from ..spec import CARRIES, MAXES
 from .steps import combine
 from .tiles import Stretch, Tile, at_sequence, known, rows_inside
 
@@ -61,7 +61,7 @@ def _fold(job: Frame, now: int, values: Vectors) -> Vectors:
 def add_partial(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> None:
     """Join the result of a stretch to its strip's. Many would drift, so float64 takes them over."""
     job, size, number = tile.job, tile.job.size, stretch.number
-    count = job.peaks if now == PEAKS else job.sums
+    count = job.maxes if now == MAXES else job.sums
     place = stretch.strip * size * count
     if number % _CARRY_EVERY:
         result = combine(now, peek(tile.scratch + place, result, size), result)
@@ -76,14 +76,14 @@ def add_partial(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> None
 
 @inline
 def collect(tile: Tile, now: int) -> None:
-    """Reduce the partial results of a pass into the peaks or the sums of the statistics."""
+    """Reduce the partial results of a pass into the maxima or the sums of the statistics."""
     job = tile.job
-    field, count = (0, job.peaks) if now == PEAKS else (job.peaks, job.sums)
+    field, count = (0, job.maxes) if now == MAXES else (job.maxes, job.sums)
     for group in range(_groups(tile)):
         start = tile.scratch + group * job.size * count * (job.lanes if job.along else 1)
         if not job.along:
             values = peek(start, job.zeros, job.size)
-        elif now == PEAKS:
+        elif now == MAXES:
             values = reduce_each(start, job.zeros, larger, count)
         else:
             values = reduce_each(start, job.zeros, plus, count)
@@ -96,23 +96,25 @@ def collect(tile: Tile, now: int) -> None:
 def finish(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at = _across(tile, group)
-        conclude(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        row_epilogue(tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0))
 
 
-@only_if("repeats")
-def first_guesses(tile: Tile) -> None:
+@only_if("iterates")
+def start_iterating(tile: Tile) -> None:
     for group in range(_groups(tile)):
         at = _across(tile, group)
-        start(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        first_iterate(tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0))
 
 
 @inline
-def next_guesses(tile: Tile) -> bool:
+def iterate_again(tile: Tile) -> bool:
     """Whether any row of the tile needs another turn."""
     done = True
     for group in range(_groups(tile)):
         at = _across(tile, group)
-        again = advance(tile.turn, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        again = next_iterate(
+            tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0)
+        )
         done &= every(~(again & at.inside))
     return not done
 
@@ -123,23 +125,23 @@ def merge(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
     job, pitch = tile.job, tile.pitch
     for group in range(_groups(tile)):
         at, skip = _across(tile, group), group * job.size
-        row, peaks = describe(at, known(tile, skip), 0, 0), peek(own + skip, job.zeros, pitch)
+        row, maxes = describe(at, known(tile, skip), 0, 0), peek(own + skip, job.zeros, pitch)
         for piece in range(count):
-            peaks = larger(peaks, peek(others + skip + piece * stride, peaks, pitch))
+            maxes = larger(maxes, peek(others + skip + piece * stride, maxes, pitch))
         total = full_like(cast(job.zeros, float64), 0)
         for piece in range(-1, count):
             source = skip + (own if piece < 0 else others + piece * stride)
-            sums = peek(source + job.peaks * pitch, job.zeros, pitch)
-            if job.peaked >> tile.turn & 1:
-                sums = rebase(tile.turn, at, row, peek(source, peaks, pitch), sums, peaks)
+            sums = peek(source + job.maxes * pitch, job.zeros, pitch)
+            if job.with_maxes >> tile.round_index & 1:
+                sums = rescale(tile.round_index, at, row, peek(source, maxes, pitch), sums, maxes)
             total = plus(total, cast(sums, float64))
-        poke(tile.statistics + skip, peaks, pitch, job.peaks)
-        poke(tile.statistics + skip + job.peaks * pitch, cast(total, job.zero), pitch, job.sums)
+        poke(tile.statistics + skip, maxes, pitch, job.maxes)
+        poke(tile.statistics + skip + job.maxes * pitch, cast(total, job.zero), pitch, job.sums)
 
 
 @inline
 def share_out(tile: Tile, merged: int) -> None:
-    """Give a parked piece the state of its rows, scaled for exponentials under its own peaks."""
+    """Give a parked piece the state of its rows, scaled for exponentials under its own maxima."""
     job = tile.job
     for group in range(_groups(tile)):
         at, skip = _across(tile, group), group * job.size

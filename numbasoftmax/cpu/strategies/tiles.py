@@ -25,10 +25,10 @@ class Tile(NamedTuple):
     stop: int
     block: int  # a running sum takes this many columns, and is then added to the strip's
     sequence: int  # the first, where the strips are sequences
-    statistics: int  # the address of each row's peaks and sums
+    statistics: int  # the address of each row's maxima and sums
     state: int  # and of what its rounds remember
     pitch: int  # the bytes from one of those fields to the next
-    turn: int  # the present round
+    round_index: int  # the present round
     scratch: int  # the address of this thread's running sums
     buffer: int  # the address of what is kept between passes
 
@@ -77,10 +77,10 @@ def rows_inside(job: Frame, row: int) -> Mask:
 @inline
 def known(tile: Tile, skip: int) -> Known:
     """The statistics of the rows whose own lie `skip` bytes into each field."""
-    return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.turn)
+    return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.round_index)
 
 
-in_round = replacing("turn")
+in_round = replacing("round_index")
 
 
 @inline

@@ -6,7 +6,7 @@ from ..compiling.vectors import Vectors, first, larger, smaller
 from ..formats import prefetch
 from ..hooks import Row, describe, is_before, unmasked
 from ..philox import draw, first_word, forget
-from ..spec import LINE, PEAKS, RESULT, TERMS, WORDS
+from ..spec import LINE, MAXES, RESULT, TERMS, WORDS
 from .steps import combine, compute, put
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
@@ -23,15 +23,15 @@ def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
     """Along rows, the arithmetic of the terms hides the wait for the next tile and for `out`.
     Side by side, a tile is too large for that, so each pass asks for its own lines. Asking for
     a part of `out` that another thread is writing would take it from that thread."""
-    job, turn = at.job, tile.turn
+    job, round_index = at.job, tile.round_index
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
     if job.side_by_side:
-        reads = now == (PEAKS if job.peaked & 1 else TERMS) and turn == 0
+        reads = now == (MAXES if job.with_maxes & 1 else TERMS) and round_index == 0
         reads |= now >= RESULT and not (job.buffered or job.parks)
         writes = now >= RESULT or (now == TERMS and job.parks)
     else:
-        last = now == TERMS and turn == job.rounds - 1
-        reads = last and (job.peaked != 0 or job.streams or turn > 0)
+        last = now == TERMS and round_index == job.rounds - 1
+        reads = last and (job.with_maxes != 0 or job.streams or round_index > 0)
         writes = last and not (job.streams or job.overlapped) and (job.parks or not job.split)
     if reads:
         prefetch(ahead.first_source)
@@ -52,36 +52,36 @@ def _step(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors
     _prefetch(tile, at, now)
     at = unmasked(at)
     value, part = compute(now, at, row, slot)
-    put(now, tile.turn, at, slot, value)
+    put(now, tile.round_index, at, slot, value)
     return combine(now, result, part)
 
 
 @inline
 def two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vectors) -> Vectors:
-    job, turn, after = at.job, tile.turn, _moved(at, 0, at.job.depth)
+    job, round_index, after = at.job, tile.round_index, _moved(at, 0, at.job.depth)
     _prefetch(tile, at, now)
     if job.size >= LINE:
         _prefetch(tile, after, now)
     value, part = compute(now, unmasked(at), row, slot)
     next_value, next_part = compute(now, unmasked(after), row, slot + job.size)
-    put(now, turn, at, slot, value)
-    put(now, turn, after, slot + job.size, next_value)
+    put(now, round_index, at, slot, value)
+    put(now, round_index, after, slot + job.size, next_value)
     return combine(now, result, combine(now, part, next_part))
 
 
 @inline
 def walk(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> tuple[Vectors, int]:
     """Take the pass `now` down a stretch: pairs of vectors, single ones, and a ragged end. Returns
-    `result` with its peaks or sums, and the column it came to: a long row ends at its limit."""
+    `result` with its maxima or sums, and the column it came to: a long row ends at its limit."""
     job, start, stop, words = tile.job, stretch.start, stretch.stop, tile.scratch + WORDS
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
     statistics = known(tile, stretch.strip * (job.itemsize if job.along else job.size))
     begins = offset(job, tile.sequence + stretch.strip) if job.per_sequence else 0
-    row = describe(at, statistics, words if now == PEAKS else first_word(at, words), begins)
+    row = describe(at, statistics, words if now == MAXES else first_word(at, words), begins)
     if job.long and job.limited:
         stop = larger(smaller(stop, first(row.limit)), start)
-    if job.draws and now == PEAKS:
+    if job.draws and now == MAXES:
         forget(at, words)
     elif job.draws and (now >= RESULT or job.drops_terms):
         draw(at, stop - start, words)

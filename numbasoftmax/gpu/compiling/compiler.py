@@ -11,7 +11,7 @@ from ...shield import imported, shielded
 from ..instructions import wait_for_earlier_kernels
 from ..planning.argument import filled
 from ..planning.program import Kernel
-from ..values import Work
+from ..values import Params
 from . import toolkit
 from .specialise import specialise
 
@@ -47,10 +47,10 @@ def to_lto(kernel: Kernel) -> bytes:
     return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
 
 
-def _waiting_first(kernel: Any) -> Callable[[Work], None]:
-    def entry(work: Work) -> None:
+def _waiting_first(kernel: Any) -> Callable[[Params], None]:
+    def entry(params: Params) -> None:
         wait_for_earlier_kernels()
-        kernel(work)
+        kernel(params)
 
     entry.__qualname__ = kernel.__name__  # for profilers
     return entry
@@ -94,7 +94,7 @@ def _read(nvjitlink: Any, linker: int, name: str) -> bytes:
 
 
 def _built(kernel: Kernel, output: str) -> bytes:
-    fuses = getattr(dict(kernel.settings)["OP"], "fuses", True)
+    fuses = getattr(dict(kernel.settings)["OP"], "allows_fma", True)
     return link(to_lto(kernel), kernel.capability, output, fuses)
 
 

@@ -1,4 +1,4 @@
-"""An operation as the source of the classes that `operations.py` describes."""
+"""An operation as the source of the classes that `language.py` describes."""
 
 import functools
 from collections.abc import Collection, Iterable
@@ -9,35 +9,24 @@ from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
 from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
+from ...shield import imported
 
-_VOCABULARY = {
-    "numbasoftmax.gpu.hooks": "between blanked capped floored highest live_places live_sum "
-    "load_logits load_masked log_total zero_rows",
-    "numbasoftmax.gpu.instructions": "absolute arange as_stored constant exp expm1 join "
-    "log log1p maximum power quick_log quotient reciprocal scalar sqrt tanh tile_max "
-    "tile_sum weighted where",
-    "numbasoftmax.gpu.philox": "is_kept perturbed",
-    "numbasoftmax.gpu.settings": "EPSILON FLOAT LOWEST",
-    "numbasoftmax.gpu.temperature": "chain_rule divided exp_gap exp_tempered tempered",
-    "numbasoftmax.gpu.tile": "columns is_column is_inside load less_at_column load_value lookup "
-    "pick present row_value set_row_value store whole",
-}
 _SPELLINGS = {
-    "logits": "load_logits(work, span)",
-    "value": "load_value(work, work.NAME, ROW)",
-    "integer": "row_value(work, work.NAME, ROW.number)",
+    "logits": "load_logits(params, slice)",
+    "value": "load_value(params, params.NAME, ROW)",
+    "integer": "row_value(params, params.NAME, ROW.number)",
     "position": "(arange(1) + NAME)",
     "size": "constant(ROW.length, FLOAT)",
     "is_inside": "is_inside(ROW, {})",
-    "is_column": "is_column(span, scalar({}))",
-    "is_counted": "load(work, work.NAME, span, 0) != {}",
-    "lookup": "lookup(work.table, load(work, work.NAME, span, -1), {})",
+    "is_column": "is_column(slice, scalar({}))",
+    "is_counted": "load(params, params.NAME, slice, 0) != {}",
+    "lookup": "lookup(params.table, load(params, params.NAME, slice, -1), {})",
     "epsilon": "constant(EPSILON, FLOAT)",
-    "is_kept": "is_kept(work, span)",
-    "perturbed": "perturbed(work, span, {})",
-    "column": "columns(span)",
-    "as_stored": "as_stored({}, work.NAME)",
-    "keep_scale": "work.scale",
+    "is_kept": "is_kept(params, slice)",
+    "perturbed": "perturbed(params, slice, {})",
+    "column": "columns(slice)",
+    "as_stored": "as_stored({}, params.NAME)",
+    "keep_scale": "params.scale",
     "chain_rule": "chain_rule({}, ROW)",
     "zero_rows": "zero_rows({}, {})",
 }
@@ -59,7 +48,7 @@ def generated(operation: Operation, variant: Variant = Variant()) -> Any:  # noq
 
 
 class _Holding(NamedTuple):
-    """What each phase computes, and hands on. The phases are the rounds, then `finish`."""
+    """What each phase computes, and hands on. The phases are the rounds, then `epilogue`."""
 
     roots: list[list[Node]]
     held: list[list[Node]]
@@ -134,14 +123,15 @@ def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
 class _Generator:
     def __init__(self, operation: Operation, variant: Variant) -> None:
         self.operation, self.variant = operation, variant
-        self.holding, self.row = _holding(operation, variant), "span.row"
-        self.writer = Writer(operation, _VOCABULARY, self.spell, "constant({}, FLOAT)")
+        self.holding, self.row = _holding(operation, variant), "slice.row"
+        language = imported("numbasoftmax.gpu.language")
+        self.writer = Writer(operation, language, self.spell, "constant({}, FLOAT)")
 
     def spell(self, value: Node) -> Any:
         op, args = value.op, value.args
         if op == "input":
             fill = literal(self.operation.fills[value.data])
-            return f"load_masked(work, work.{value.data}, span, {fill})"
+            return f"load_masked(params, params.{value.data}, slice, {fill})"
         if op == "tempered":  # beside a bias, `tempered` leaves the dividing to the load
             return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
         if op == "exp_gap" and args[0].op == "tempered" and not self.operation.uses("logits"):
@@ -151,7 +141,7 @@ class _Generator:
         if op == "where" and (args[0].op, args[1].op) == ("is_column", "subtract"):
             values, amount = args[1].args
             if values is args[2] and amount.per_row and not values.per_row:
-                return "less_at_column({}, span, {}, {})", (values, args[0].args[0], amount)
+                return "less_at_column({}, slice, {}, {})", (values, args[0].args[0], amount)
         template = _SPELLINGS.get(op)
         return template and template.replace("ROW", self.row).replace("NAME", str(value.data))
 
@@ -171,14 +161,13 @@ class _Generator:
         operation, lines = self.operation, []
         if operation.rounds:
             now = operation.rounds[phase]
-            lines.append(f"sums, peaked = {len(now.sums)}, {bool(now.peaks)}")
-            lines += [f"peaks = {len(now.peaks)}"] * (len(now.peaks) > 1)
+            lines.append(f"maxes, sums = {len(now.peaks)}, {len(now.sums)}")
             firsts = sum(each.op == "first" for each in now.sums)
-            lines += [f"greatest = {firsts}"] * bool(firsts)
-            lines += [f"earlier = {names[phase - 1]}"] * (phase > 0)
+            lines += [f"argmaxes = {firsts}"] * bool(firsts)
+            lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
         if phase == len(names) - 1:
             lines.append(f"masked = {literal(operation.graph.masked)}")
-            lines += ["fuses = False"] * _must_round(operation)
+            lines += ["allows_fma = False"] * _must_round(operation)
             inputs = set(operation.operands) & set(operation.graph.inputs) - self.variant.broadcast
             lines += [f"tiles = {self.holding.tiles}"] * (self.holding.tiles > max(len(inputs), 1))
             lines.append(f"operands = {operands_of(operation, self.variant)!r}".replace("'", '"'))
@@ -198,7 +187,7 @@ class _Generator:
                     for part in (now.peaks or now.guesses, now.sums)
                 )
                 peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "_")[0]
-                whence = "summary" if last and k == phase - 1 else f"{self.row}.summaries[{k}]"
+                whence = "state" if last and k == phase - 1 else f"{self.row}.states[{k}]"
                 body.lines.append(
                     f"{peak}, {as_tuple(sums) if set(sums) - {'_'} else '_'} = {whence}"
                 )
@@ -210,7 +199,7 @@ class _Generator:
     def padded(self, body: Body, value: Node, neutral: str) -> str:
         """The value, and what a reduction ignores wherever no element takes part."""
         if not any(line.startswith("live = ") for line in body.lines):
-            body.lines.append("live = live_places(work, span)")
+            body.lines.append("live = live_places(params, slice)")
         return f"where(live, {body.text(value)}, {neutral})"
 
     def summarise(self, phase: int) -> str:
@@ -219,7 +208,7 @@ class _Generator:
             self.holding.roots[phase],
             self.holding.held[phase],
         )
-        self.row = "span.row"
+        self.row = "slice.row"
         before = self.holding.held[phase - 1] if phase else ()
         body = self.body(phase + bool(now.guesses), [*roots, *held], before)
         # All loads come first, so that they are in flight together.
@@ -233,30 +222,28 @@ class _Generator:
             bare = not self.operation.ragged or self.operation.is_neutral(total)
             values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
             index = body.text(total.args[1])
-            body.lines.append(f"{self.writer.name(total)} = pick({values}, span, {index})")
+            body.lines.append(f"{self.writer.name(total)} = pick({values}, slice, {index})")
         peaks = [self.writer.name(owns.get(peak, peak)) for peak in now.peaks]
         for name, highest, base in zip(peaks, now.peaks, bases, strict=True):
             bare = self.operation.is_neutral(highest)
             values = body.text(base) if bare else self.padded(body, base, "-math.inf")
-            body.lines.append(f"{name} = maximum(tile_max({values}, span), LOWEST)")
+            body.lines.append(f"{name} = maximum(tile_max({values}, slice), LOWEST)")
         for total in (each for each in now.sums if each.op == "first"):
             bare = self.operation.is_neutral(total)
             values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
-            body.lines.append(f"{self.writer.name(total)} = tile_max({values}, span)")
+            body.lines.append(f"{self.writer.name(total)} = tile_max({values}, slice)")
         for total in (each for each in now.sums if each.op == "sum"):
             call = (
-                "tile_sum({}, span)"
+                "tile_sum({}, slice)"
                 if self.operation.is_neutral(total)
-                else "live_sum(work, span, {})"
+                else "live_sum(params, slice, {})"
             )
             body.lines.append(f"{self.writer.name(total)} = {call.format(body.text(terms[total]))}")
         kept = [body.variable(each) for each in held]
         peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "constant(0.0, FLOAT)")[0]
-        summary = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
-        body.lines.append(
-            f"return {as_tuple(kept) if len(kept) > 1 else (*kept, '0')[0]}, {summary}"
-        )
-        return body.function(f"summarise(work, span{', held' * bool(phase)})")
+        state = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
+        body.lines.append(f"return {as_tuple(kept) if len(kept) > 1 else (*kept, '0')[0]}, {state}")
+        return body.function(f"reduce(params, slice{', held' * bool(phase)})")
 
     def rebase(self, now: Round) -> list[str]:
         if not now.peaks:
@@ -268,11 +255,11 @@ class _Generator:
         }
         mine = [owns.get(peak, "_") for peak in now.peaks]
         sums = as_tuple([self.writer.name(each) for each in now.sums])
-        body.lines.append(f"{as_tuple(mine) if len(mine) > 1 else mine[0]}, {sums} = summary")
-        risen = "peaks" if len(mine) > 1 else self.writer.name(now.peaks[0])
-        body.lines += [f"{self.listed(now.peaks)} = peaks"] * (len(mine) > 1)
+        body.lines.append(f"{as_tuple(mine) if len(mine) > 1 else mine[0]}, {sums} = state")
+        risen = "maxes" if len(mine) > 1 else self.writer.name(now.peaks[0])
+        body.lines += [f"{self.listed(now.peaks)} = maxes"] * (len(mine) > 1)
         body.lines.append(f"return {as_tuple([body.text(each) for each in now.rebased])}")
-        return [body.function(f"rebase(row, summary, {risen})")]
+        return [body.function(f"rescale(row, state, {risen})")]
 
     def looping(self, phase: int) -> list[str]:
         now, self.row = self.operation.rounds[phase], "row"
@@ -288,7 +275,10 @@ class _Generator:
         first.lines.append(f"return {listed(first, starts)}")
         later = self.body(phase + 1, [*now.again, *now.nexts], last=True)
         later.lines.append(f"return {listed(later, now.again)}, {listed(later, now.nexts)}")
-        return [first.function("start(work, row)"), later.function("advance(work, row, summary)")]
+        return [
+            first.function("first_iterate(params, row)"),
+            later.function("next_iterate(params, row, state)"),
+        ]
 
     def sifting(self, phase: int) -> list[str]:
         row, held, self.row = ranked(self.operation), self.holding.held[0], "row"
@@ -297,53 +287,55 @@ class _Generator:
         if phase == 0:
             body = self.body(0, [row], held)
             body.lines.append(f"return highest({body.text(row)})")
-            return [body.function("ceiling(held)")]
+            return [body.function("chunk_max(held)")]
         if not (floor := floor_of(self.operation, phase)):
             return []
         body = self.body(phase + bool(self.operation.rounds[phase].guesses), [floor])
         body.lines.append(f"return {body.text(floor)}")
-        return [body.function("floor(work, row)")]
+        return [body.function("threshold(params, row)")]
 
     def ending(self) -> list[str]:
         operation, phase = self.operation, len(self.operation.rounds)
         outputs = dict(zip(operation.outputs, self.holding.roots[-1], strict=True))
         tallies = {name: outputs.pop(name) for name in self.variant.tallies}
         held, methods = self.holding.held[-1] if phase else (), []
-        self.row = "span.row"
+        self.row = "slice.row"
         if outputs:
             body = self.body(phase, outputs.values(), held, last=True)
             body.start_with(lambda each: each.per_row)
             texts = {name: self.written(body, name, value) for name, value in outputs.items()}
             first = texts.pop("out")
             body.lines += [
-                f"store(work, work.{name}, span, {text})" for name, text in texts.items()
+                f"store(params, params.{name}, slice, {text})" for name, text in texts.items()
             ]
             body.lines.append(f"return {first}")
             methods.append(
                 body.function(
-                    "finish(work, span, held, summary)" if phase else "compute(work, span)"
+                    "epilogue(params, slice, held, state)" if phase else "compute(params, slice)"
                 )
             )
         if tallies:
             body = self.body(phase, tallies.values(), held, last=True)
-            texts_ = [f"whole(span, blanked(work, span, {body.text(v)}))" for v in tallies.values()]
+            texts_ = [
+                f"whole(slice, blanked(params, slice, {body.text(v)}))" for v in tallies.values()
+            ]
             body.lines.append(f"return {functools.reduce('join({}, {})'.format, texts_)}")
-            methods.append(body.function("tally(work, span, held, summary)"))
+            methods.append(body.function("column_terms(params, slice, held, state)"))
         if operation.results:
             self.row = "row"
             body = self.body(phase, operation.results.values(), last=True)
             for name, value in operation.results.items():
-                body.lines.append(f"set_row_value(work, work.{name}, row, {body.text(value)})")
-            methods.append(body.function("report(work, row, summary)"))
+                body.lines.append(f"set_row_value(params, params.{name}, row, {body.text(value)})")
+            methods.append(body.function("row_epilogue(params, row, state)"))
         return methods
 
     def written(self, body: Body, name: str, value: Node) -> str:
         """`store_result` sees to a masked element of `out` that comes out as NaN."""
         if value.boolean:
-            return "present(span)" if value.is_constant else body.text(value)
+            return "present(slice)" if value.is_constant else body.text(value)
         reduces = bool(self.operation.rounds) and name == "out"
         blank = reduces and self.operation.is_blank(self.operation.outputs[name])
-        return body.text(value) if blank else f"blanked(work, span, {body.text(value)})"
+        return body.text(value) if blank else f"blanked(params, slice, {body.text(value)})"
 
 
 def operands_of(operation: Operation, variant: Variant = Variant()) -> tuple[str, ...]:  # noqa: B008

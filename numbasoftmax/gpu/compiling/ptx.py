@@ -17,7 +17,7 @@ from llvmlite.ir import IRBuilder
 from ...job import FRACTION_BITS, ITEMSIZE
 from .. import instructions
 from ..instructions import nested
-from ..values import Format, Operand, Run, Span, Strands, Tile
+from ..values import Format, Fragments, Operand, Run, Slice, Tile
 from .extension import compiles
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -138,8 +138,8 @@ for _name in (
     "element",
     "redirect",
     "fetched",
-    "informed",
-    "per_strand",
+    "with_state",
+    "per_fragment",
     "per_element",
 ):
     _same = getattr(instructions, _name)
@@ -147,11 +147,11 @@ for _name in (
 
 
 @twin
-def advance(b: IRBuilder, work: Any, sequence: Any, start: Any) -> Any:
+def advance(b: IRBuilder, params: Any, sequence: Any, start: Any) -> Any:
     def step(address: Any, count: Any, by: Any) -> Any:
         return b.add(address, b.mul(cast(b, count, I64), cast(b, by, I64)))
 
-    return instructions.advance(work, sequence, start, step)
+    return instructions.advance(params, sequence, start, step)
 
 
 @twin
@@ -380,17 +380,17 @@ def _segments(b: IRBuilder, combine: Any, tile: Tile, starts: Tile) -> Tile:
 
 
 @twin
-def tile_max(b: IRBuilder, tile: Tile, span: Span | Run | Strands) -> Tile:
-    if isinstance(span, Strands):
-        return instructions.by_strand(functools.partial(fold_max, b), tile, span)
-    return _segments(b, _max, tile, span.starts) if np.ndim(span.starts) else fold_max(b, tile)
+def tile_max(b: IRBuilder, tile: Tile, slice: Slice | Run | Fragments) -> Tile:
+    if isinstance(slice, Fragments):
+        return instructions.by_fragment(functools.partial(fold_max, b), tile, slice)
+    return _segments(b, _max, tile, slice.starts) if np.ndim(slice.starts) else fold_max(b, tile)
 
 
 @twin
-def tile_sum(b: IRBuilder, tile: Tile, span: Span | Run | Strands) -> Tile:
-    if isinstance(span, Strands):
-        return instructions.by_strand(functools.partial(fold_sum, b), tile, span)
-    return _segments(b, _add, tile, span.starts) if np.ndim(span.starts) else fold_sum(b, tile)
+def tile_sum(b: IRBuilder, tile: Tile, slice: Slice | Run | Fragments) -> Tile:
+    if isinstance(slice, Fragments):
+        return instructions.by_fragment(functools.partial(fold_sum, b), tile, slice)
+    return _segments(b, _add, tile, slice.starts) if np.ndim(slice.starts) else fold_sum(b, tile)
 
 
 @twin
@@ -471,14 +471,14 @@ def cluster_wait(b: IRBuilder) -> None:
 
 
 @twin
-def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, summary: Any, kind: Format) -> None:
+def send(b: IRBuilder, address: Any, barrier: Any, rank: Any, state: Any, kind: Format) -> None:
     target, counter = (
         asm(b, "mapa.shared::cluster.u32 $0, $1, $2;", [I32], place, cast(b, rank, I32))[0]
         for place in (shared_address(b, address), shared_address(b, barrier))
     )
     size = ITEMSIZE[kind.dtype]
     store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f{8 * size}"
-    for i, value in enumerate(np.concatenate(instructions.tiles_of(summary, kind)).flat):
+    for i, value in enumerate(np.concatenate(instructions.tiles_of(state, kind)).flat):
         asm(b, f"{store} [$0+{i * size}], $1, [$2];", [], target, value, counter, memory=True)
 
 

@@ -12,8 +12,8 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
 from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
-from ..instructions import as_summary, neutrals, tiles_of
-from ..values import Divisor, Format, Operand, ShortDivisor, Summary, Tile
+from ..instructions import as_state, neutrals, tiles_of
+from ..values import Divisor, Format, Operand, ShortDivisor, State, Tile
 from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -208,7 +208,7 @@ def pitch(b: IRBuilder, operand: Operand) -> Any:
 
 
 @twin
-def load(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
+def load_elements(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any) -> Tile:
     kind = operand.format
     if kind.dtype == POSITION:
         return as_tile(addresses)
@@ -219,7 +219,7 @@ def load(b: IRBuilder, operand: Operand, addresses: Any, inside: Any, fill: Any)
 
 
 @twin
-def store(
+def store_elements(
     b: IRBuilder, operand: Operand, addresses: Any, inside: Any, tile: Any, first: int
 ) -> None:
     kind, tile = operand.format, as_tile(tile)
@@ -231,7 +231,7 @@ def store(
 def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
     kind = operand.format
     if kind.access != "aligned" and not kind.by_words:
-        return load(b, operand, *_strided(b, operand, addresses, inside), fill)
+        return load_elements(b, operand, *_strided(b, operand, addresses, inside), fill)
     count = kind.width * kind.pack
     return _read_values(b, kind, kind.space, addresses, inside, fill, count).reshape(-1, kind.pack)
 
@@ -240,7 +240,7 @@ def load_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, f
 def store_vectors(b: IRBuilder, operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
     kind = operand.format
     if kind.access != "aligned":
-        store(b, operand, *_strided(b, operand, addresses, inside), tile, 0)
+        store_elements(b, operand, *_strided(b, operand, addresses, inside), tile, 0)
     else:
         tile = np.broadcast_to(tile, (len(tile), kind.pack))
         _write_values(b, kind, addresses, inside, tile, 0, kind.width * kind.pack)
@@ -261,10 +261,12 @@ def add_to_totals(b: IRBuilder, totals: Operand, address: Any, step: int, tile: 
 
 
 @twin
-def store_tallies(b: IRBuilder, operands: Any, places: Tile, inside: Tile, joined: Tile) -> None:
+def store_column_sums(
+    b: IRBuilder, operands: Any, places: Tile, inside: Tile, joined: Tile
+) -> None:
     for k, operand in enumerate(operands):
         addresses = each(b.add, each(b.mul, places, operand.row[-1]), operand.address)
-        store(b, operand, addresses, inside, joined, k * len(places))
+        store_elements(b, operand, addresses, inside, joined, k * len(places))
 
 
 @twin
@@ -303,21 +305,21 @@ def parked_wait(b: IRBuilder) -> None:
 
 
 def _parts(b: IRBuilder, addresses: Any, kind: Format) -> list[Tile]:
-    """The addresses of each peak and each sum, for each row of a pack."""
+    """The addresses of each maximum and each sum, for each row of a pack."""
     places, size = _packed(b, kind, addresses), kind.pack * ITEMSIZE[kind.dtype]
-    return [each(b.add, places, I64(k * size)) for k in range(kind.peaks + kind.sums)]
+    return [each(b.add, places, I64(k * size)) for k in range(kind.maxes + kind.sums)]
 
 
 @twin
-def get(b: IRBuilder, addresses: Any, inside: Any, kind: Format) -> Summary:
+def get(b: IRBuilder, addresses: Any, inside: Any, kind: Format) -> State:
     pairs = zip(_parts(b, addresses, kind), neutrals(kind), strict=True)
     tiles = [_read_values(b, kind, "fresh", at, inside, fill, 1)[..., 0] for at, fill in pairs]
-    return as_summary(tiles, kind)
+    return as_state(tiles, kind)
 
 
 @twin
-def put(b: IRBuilder, addresses: Any, summary: Summary, kind: Format) -> None:
-    for places, tile in zip(_parts(b, addresses, kind), tiles_of(summary, kind), strict=True):
+def put(b: IRBuilder, addresses: Any, state: State, kind: Format) -> None:
+    for places, tile in zip(_parts(b, addresses, kind), tiles_of(state, kind), strict=True):
         _write_values(b, kind, places, True, tile, 0, 1)
 
 

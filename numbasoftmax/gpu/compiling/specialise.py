@@ -9,6 +9,7 @@ from .. import instructions
 from ..values import EachEarlierRound
 
 _LIBRARIES = ("numpy", "numba", "math", instructions.__name__)
+_PACKAGE = instructions.__name__.rpartition(".")[0]
 
 
 def specialise(
@@ -38,7 +39,7 @@ class _Copier:
             return self.in_turn([copier.convert(step) for copier in self.earlier])
         value = getattr(value, "py_func", value)  # a `cuda.jit` function
         is_function = isinstance(value, FunctionType) and not _is_library(value.__module__)
-        is_operation = isinstance(value, type) and {"summarise", "compute"} & set(dir(value))
+        is_operation = isinstance(value, type) and {"reduce", "compute"} & set(dir(value))
         if not (is_function or is_operation):
             return value
         if id(value) not in self.copies:
@@ -56,8 +57,17 @@ class _Copier:
         clone = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
         self.copies[id(function)] = finish(clone)
         for name in _names_in(code) & (scope.keys() | self.names.keys()):
-            scope[name] = self.convert(self.names.get(name, scope.get(name)))
+            scope[name] = self.bound(name, scope.get(name), _names_in(code))
         return clone
+
+    def bound(self, name: str, value: Any, used: set[str]) -> Any:
+        """What a global name stands for. In `gl.LOWEST`, the module's member is rebound too."""
+        if isinstance(value, ModuleType) and value.__name__.startswith(_PACKAGE):
+            module, members = ModuleType(value.__name__), vars(value)
+            for each in used & members.keys():
+                vars(module)[each] = self.convert(self.names.get(each, members[each]))
+            return module
+        return self.convert(self.names.get(name, value))
 
     def in_turn(self, steps: list[Any]) -> Any:
         """One function that runs them all. It is a tree, since Numba recurses along a chain."""
@@ -68,8 +78,8 @@ class _Copier:
             self.in_turn(steps[len(steps) // 2 :]),
         )
 
-        def both(work: Any, state: Any) -> Any:
-            return second(work, first(work, state))
+        def both(params: Any, carry: Any) -> Any:
+            return second(params, first(params, carry))
 
         return self.wrap(both)
 

@@ -65,7 +65,7 @@ class Placed:
     @property
     def sifts(self) -> bool:
         """Whether its later rounds need only the largest elements."""
-        return hasattr(rounds_of(self.operation)[0], "ceiling")
+        return hasattr(rounds_of(self.operation)[0], "chunk_max")
 
     @property
     def itemsize(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE, Job, Scalars
 from ..temperature import host_temperature
-from ..values import Format, Operand, Temperature, Work, divisor, short_divisor
+from ..values import Format, Operand, Params, Temperature, divisor, short_divisor
 
 STREAM, SCRATCH, ADDRESSES = 0, 1, 2  # where these lie among a call's values; its numbers follow
 Numbers = Callable[[Scalars], Sequence[Any]]
@@ -41,7 +41,7 @@ def transform(value: Any, change: Callable[[Any], Any]) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
-def filled(work: Work, values: Sequence[Any]) -> Work:
+def filled(work: Params, values: Sequence[Any]) -> Params:
     """An argument as its kernel sees it: floats are tiles."""
 
     def fill(leaf: Any) -> Any:
@@ -55,10 +55,10 @@ def filled(work: Work, values: Sequence[Any]) -> Work:
 
 @functools.cache
 def work_type(fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Work", fields)  # type: ignore[misc]
+    return collections.namedtuple("Params", fields)  # type: ignore[misc]
 
 
-def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Work:
+def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Params:
     operands = {}
     for place, (name, dtype, *strides, role) in enumerate(job.operands):
         batch, row = (tuple(stride * ITEMSIZE[dtype] for stride in steps) for steps in strides)

@@ -15,7 +15,7 @@ from .staging import line_bytes
 def slot_bytes(placed: Placed, shape: Plan, operation: Any = None) -> int:
     """Of a stored summary, by default the last round's."""
     operation = operation or placed.operation
-    fields = getattr(operation, "sums", 0) + getattr(operation, "peaks", 1)
+    fields = getattr(operation, "sums", 0) + max(getattr(operation, "maxes", 0), 1)
     return fields * shape.pack * ITEMSIZE[placed.job.compute]
 
 
@@ -102,17 +102,18 @@ def _halves(placed: Placed, shape: Plan, formats: dict[str, Format]) -> bool:
 
 def _round_settings(placed: Placed, shape: Plan, operation: Any) -> dict[str, Any]:
     compute, slot = placed.job.compute, slot_bytes(placed, shape, operation)
-    counts: Any = {"sums": getattr(operation, "sums", 0), "peaks": getattr(operation, "peaks", 1)}
-    repeats, mailbox = hasattr(operation, "advance"), 16 + shape.blocks * shape.across * slot
+    maxes = getattr(operation, "maxes", 0)
+    counts: Any = {"sums": getattr(operation, "sums", 0), "maxes": max(maxes, 1)}
+    repeats, mailbox = hasattr(operation, "next_iterate"), 16 + shape.blocks * shape.across * slot
     return {
         "OP": operation,
         "ROUND": len(rounds_of(operation)) - 1,
-        "REPEATS": repeats,
-        "SIFTS": bool(shape.ceilings) and hasattr(operation, "floor"),
-        "SUMMARY": Format(compute, compute, pack=shape.pack, space="generic", **counts),
-        "SLOT": slot,
-        "PEAKED": getattr(operation, "peaked", False),
-        "GREATEST": getattr(operation, "greatest", 0),
+        "ITERATES": repeats,
+        "SKIPS_CHUNKS": bool(shape.ceilings) and hasattr(operation, "threshold"),
+        "STATE": Format(compute, compute, pack=shape.pack, space="generic", **counts),
+        "STATE_BYTES": slot,
+        "RESCALES": maxes > 0,
+        "ARGMAXES": getattr(operation, "argmaxes", 0),
         "WARP_SLOTS": shape.block_size // _lanes(shape) * slot,
         "WARP_BOX": settings.WARP_BOX + len(rounds_of(operation)),
         "MAILBOX_BYTES": mailbox,
@@ -141,11 +142,11 @@ def settings_of(
             "FLOAT": Format(job.compute, job.compute, pack=shape.pack, space="generic"),
             "LOWEST": float(np.finfo(job.compute).min),
             "EPSILON": float(np.finfo(job.compute).eps),
-            "REPORTS": hasattr(operation, "report"),
-            "THREADS": shape.threads,
+            "ROW_EPILOGUE": hasattr(operation, "row_epilogue"),
+            "THREADS_PER_ROW": shape.threads,
             "ACROSS": shape.across,
-            "GROUPS": shape.groups,
-            "BLOCKS": shape.blocks,
+            "ROWS_PER_BLOCK": shape.groups,
+            "CLUSTER_SIZE": shape.blocks,
             "BLOCK_SIZE": shape.block_size,
             "LANES": lanes,
             "WARPS": warps,
@@ -153,18 +154,18 @@ def settings_of(
             "SCRATCH_READS": max(8 // shape.pack, 2),
             "BLOCK_READS": ceil_div(shape.blocks, lanes),
             "BLOCK_LANES": min(lanes, power_of_two(shape.blocks)),
-            "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * last["SLOT"],
+            "SEGMENT_SLOTS": (shape.threads + 1) * shape.across * last["STATE_BYTES"],
             "VECTORS": shape.vectors,
             "FILLED": _filled(placed, shape),
             "HALVES": _halves(placed, shape, formats),
             "WIDTH": shape.width,
             "RUN": shape.vectors * shape.width,
             "CHUNK": shape.vectors * shape.width * shape.threads * shape.blocks,
-            "CEILINGS": shape.ceilings,
-            "CEILING_BYTES": shape.ceilings * shape.block_size * ITEMSIZE[job.compute],
+            "CHUNK_MAXES": shape.ceilings,
+            "CHUNK_MAX_BYTES": shape.ceilings * shape.block_size * ITEMSIZE[job.compute],
             "PARKED": shape.strategy == "parked",
             "VECTOR_BYTES": _vector_bytes(placed, shape),
-            "LOT": lot_bytes(placed, shape),
+            "PARKED_BYTES": lot_bytes(placed, shape),
             "PACK": shape.pack,
             "EDGES": edges,
             "EDGES_FROM": -edges,
@@ -184,9 +185,12 @@ def settings_of(
             "SEGMENTED": segmented,
             "TWO_INPUTS": len(placed.fetched) > 1,
             "LONG": shape.strategy == "ragged" and not shape.longest,
-            "TALLY_VECTORS": len(job.having(TALLY)) * shape.vectors * shape.width // totals.width,
-            "TALLY_BYTES": totals.width * ITEMSIZE[job.compute],
-            "TALLY_STEP": totals.width * ITEMSIZE[job.compute] * shape.block_size,
+            "COLUMN_SUM_VECTORS": len(job.having(TALLY))
+            * shape.vectors
+            * shape.width
+            // totals.width,
+            "COLUMN_SUM_BYTES": totals.width * ITEMSIZE[job.compute],
+            "COLUMN_SUM_STEP": totals.width * ITEMSIZE[job.compute] * shape.block_size,
             "SCALED": job.scaled,
             "ACCUMULATE": job.accumulate,
             "LIMITED": "lengths" in formats or "causal" in formats,

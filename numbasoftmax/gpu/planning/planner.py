@@ -93,7 +93,9 @@ def _needs_no_holding(placed: Placed, row: Demand, card: Card) -> bool:
 
 def _saves_cluster_barriers(placed: Placed, row: Demand) -> bool:
     """Whether one block can park a row whose several rounds would each cross a cluster."""
-    rounds = row.writes and not placed.has_one_round and not hasattr(placed.operation, "advance")
+    rounds = (
+        row.writes and not placed.has_one_round and not hasattr(placed.operation, "next_iterate")
+    )
     return rounds and row.held > BLOCK and row.read <= ONE_LOT
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...job import ITEMSIZE, TALLY
 from .. import settings
-from ..values import Format, Operand, Work, divisor
+from ..values import Format, Operand, Params, divisor
 from .access import Placed
 from .argument import SCRATCH, Blank, Numbers, leaves, numbers_of, transform, work_of
 from .constants import (
@@ -29,7 +29,7 @@ class Kernel:
 
     name: str  # "module.function"
     settings: tuple[tuple[str, Any], ...]
-    argument: Work  # with every integer 0
+    argument: Params  # with every integer 0
     types: str = field(repr=False)  # that as text, since named tuples compare as plain ones
     block_size: int
     registers: int  # the most that a thread may have, or 0 to leave it to the compiler
@@ -58,7 +58,7 @@ class Launch(NamedTuple):
     sizes: tuple[int, ...]  # the integers of its argument, in order
 
     @property
-    def work(self) -> Work:
+    def work(self) -> Params:
         """The kernel's argument, with these sizes and with its blanks."""
         sizes, indices = iter(self.sizes), iter(self.kernel.blanks)
         return transform(
@@ -239,7 +239,7 @@ def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int,
     steps = [
         _Step("segments.border_kernel", block, ceil_div(parts + 1, block.block_size), fields),
         _Step("segments.segment_kernel", shape, parts * sets, fields),
-        _Step("segments.link_kernel", block, (parts - 1) // settings.NEAR * job.rows, fields),
+        _Step("segments.link_kernel", block, (parts - 1) // settings.LINK_EVERY * job.rows, fields),
         _Step("segments.mend_kernel", teams, ceil_div((parts - 1) * sets, teams.groups), fields),
     ]
     scratch = (parts + 1) * 24 + parts * job.rows * 2 * slot_bytes(placed, shape)

@@ -1,14 +1,13 @@
 """A few rows that take turns in one stretch of memory, as on axis 1 of (64, 5000, 9).
 
-A team of threads reads such a *set* in whole vectors, as if it were one row. Only LOADERS of them
+Some threads read such a *set* in whole vectors, as if it were one row. Only LOADERS of them
 do, a multiple of the number of rows, so a place in a thread's vectors belongs to the same row in
-all of them. The thread summarises each such *strand* by itself. A table in shared memory then sorts
-the strands by row, and from there on neighbouring threads have neighbouring rows, as on any axis.
+all of them. The thread reduces each such *fragment* by itself. A table in shared memory then sorts
+the fragments by row, and from there on neighbouring threads have neighbouring rows, as on any axis.
 
 A set that no cluster holds is split into parts, as in `split.py`.
 """
 
-from ..grid import block_index, thread_index
 from ..hooks import store_result
 from ..instructions import (
     arange,
@@ -20,87 +19,97 @@ from ..instructions import (
     narrow,
     offset,
     per_element,
-    per_strand,
+    per_fragment,
     put,
 )
-from ..reduce import across_lanes, across_row, join_cluster, merge
+from ..reduce import join_cluster, merge, row_reduce, warp_reduce
 from ..settings import (
     ACROSS,
-    BLOCKS,
-    GROUPS,
+    CLUSTER_SIZE,
     HAS_OUT,
     INTERLEAVED,
     LOADERS,
     OP,
-    REPORTS,
-    SLOT,
-    SUMMARY,
+    ROW_EPILOGUE,
+    ROWS_PER_BLOCK,
+    STATE,
+    STATE_BYTES,
     TABLE_BYTES,
     TABLE_READS,
-    THREADS,
+    THREADS_PER_ROW,
     VECTORS,
     WIDTH,
 )
-from ..tile import locate
+from ..tile import block_index, locate_row, row_in_block, thread_index
 from ..toolchain import cuda
-from ..values import Row, Strands, Summary, Work
-from .split import await_summary, post_summary
+from ..values import Fragments, Params, Row, State
+from .split import await_state, post_state
 
 TABLE_BOX = 1001  # the number of a mailbox that is no round's
 
 
-def interleaved_kernel(work: Work) -> None:
+def interleaved_kernel(params: Params) -> None:
+    """A set of rows that a block or a cluster holds in registers."""
     join_cluster()
-    row = own_row(work, block_index() // BLOCKS * GROUPS + thread_index() // (THREADS * ACROSS))
-    span = cover_set(work, row, block_index() % BLOCKS)
-    held, pieces = OP.summarise(work, span)
-    summary = across_row(row, sorted_by_row(span, per_strand(pieces, WIDTH)))
+    row = own_row(
+        params,
+        block_index() // CLUSTER_SIZE * ROWS_PER_BLOCK + row_in_block(),
+    )
+    slice = partition_set(params, row, block_index() % CLUSTER_SIZE)
+    held, pieces = OP.reduce(params, slice)
+    state = row_reduce(row, sorted_by_row(slice, per_fragment(pieces, WIDTH)))
     if HAS_OUT:
-        store_result(work, span, OP.finish(work, span, held, dealt_out(span, summary)))
-    if REPORTS and place_in_team() < ACROSS and block_index() % BLOCKS == 0:
-        OP.report(work, row, summary)
+        store_result(params, slice, OP.epilogue(params, slice, held, dealt_out(slice, state)))
+    if ROW_EPILOGUE and thread_in_set() < ACROSS and block_index() % CLUSTER_SIZE == 0:
+        OP.row_epilogue(params, row, state)
 
 
-def interleaved_split_kernel(work: Work) -> None:
+def interleaved_split_kernel(params: Params) -> None:
+    """A longer set: each block reduces one part, and then writes an earlier one."""
     piece = block_index()
-    if piece < work.pieces:
-        group, part = divide(piece, work.parts)
-        row, pieces = own_row(work, group), per_strand(get(0, False, SUMMARY), WIDTH)
-        for chunk in range(part * work.steps, (part + 1) * work.steps):
-            own = OP.summarise(work, cover_set(work, row, chunk))[1]
-            pieces = merge(row, pieces, per_strand(own, WIDTH))
-        post_summary(work, row, group, part, sorted_by_row(cover_set(work, row, 0), pieces))
-    if HAS_OUT and piece >= work.lag:
-        group, part = divide(piece - work.lag, work.parts)
-        row, summary = own_row(work, group), get(await_summary(work, group), True, SUMMARY)
-        summaries = dealt_out(cover_set(work, row, 0), summary)
-        for chunk in range(part * work.steps, (part + 1) * work.steps):
-            span = cover_set(work, row, chunk)
-            store_result(work, span, OP.finish(work, span, OP.summarise(work, span)[0], summaries))
+    if piece < params.pieces:
+        group, part = divide(piece, params.parts)
+        row, pieces = own_row(params, group), per_fragment(get(0, False, STATE), WIDTH)
+        for chunk in range(part * params.steps, (part + 1) * params.steps):
+            own = OP.reduce(params, partition_set(params, row, chunk))[1]
+            pieces = merge(row, pieces, per_fragment(own, WIDTH))
+        post_state(params, row, group, part, sorted_by_row(partition_set(params, row, 0), pieces))
+    if HAS_OUT and piece >= params.lag:
+        group, part = divide(piece - params.lag, params.parts)
+        row, state = own_row(params, group), get(await_state(params, group), True, STATE)
+        states = dealt_out(partition_set(params, row, 0), state)
+        for chunk in range(part * params.steps, (part + 1) * params.steps):
+            slice = partition_set(params, row, chunk)
+            store_result(
+                params, slice, OP.epilogue(params, slice, OP.reduce(params, slice)[0], states)
+            )
 
 
-def place_in_team() -> int:
-    return thread_index() % (THREADS * ACROSS)
+def thread_in_set() -> int:
+    """This thread's number among those that share a set."""
+    return thread_index() % (THREADS_PER_ROW * ACROSS)
 
 
-def place_in_set() -> int:
-    """Of the row that this thread helps to merge. Spare lanes only follow the last."""
+def row_in_set() -> int:
+    """Which row of the set this thread helps to merge. Spare lanes only follow the last."""
     return min(thread_index() % ACROSS, INTERLEAVED - 1)
 
 
-def own_row(work: Work, number: int) -> Row:
-    row = locate(work, number * INTERLEAVED + place_in_set())
+def own_row(params: Params, number: int) -> Row:
+    """That row, in the set with this number."""
+    row = locate_row(params, number * INTERLEAVED + row_in_set())
     live = row.live and thread_index() % ACROSS < INTERLEAVED
     return Row(row.number, live, row.length, row.temperature)
 
 
-def cover_set(work: Work, row: Row, chunk: int) -> Strands:
-    """Places count elements from the start of the thread's own row.
+def partition_set(params: Params, row: Row, chunk: int) -> Fragments:
+    """A thread's share of one chunk of the set.
 
-    Of what lies before the set's first vector and after its last, a thread takes one element.
+    Places count elements from the start of the thread's own row. Of what lies before the set's
+    first vector and after its last, a thread takes one element.
     """
-    thread, own, size = place_in_team(), place_in_set(), row.length * INTERLEAVED
-    head = (own - work.phase - offset(row.number, work.sizes, work.phases)) & (WIDTH - 1)
+    thread, own, size = thread_in_set(), row_in_set(), row.length * INTERLEAVED
+    head = (own - params.phase - offset(row.number, params.sizes, params.phases)) & (WIDTH - 1)
     end = head + ((size - head) & -WIDTH)
     first = head + (chunk * VECTORS * LOADERS + thread) * WIDTH
     steps = arange(VECTORS) * (LOADERS * WIDTH)
@@ -111,39 +120,43 @@ def cover_set(work: Work, row: Row, chunk: int) -> Strands:
         edge = size - INTERLEAVED - edge
         is_edge = edge + own >= end
     edges_inside = (arange(1) == 0) & (is_edge & row.live & (chunk == 0))
-    return Strands(row, first - own, steps, inside, arange(1) + edge, edges_inside, 0, head)
+    return Fragments(row, first - own, steps, inside, arange(1) + edge, edges_inside, 0, head)
 
 
-def table_of_team() -> int:
-    team = thread_index() // (THREADS * ACROSS)
-    return mailbox(TABLE_BYTES, TABLE_BOX) + team * (TABLE_BYTES // GROUPS)
+def table_of_set() -> int:
+    """The address of the set's table in shared memory."""
+    return mailbox(TABLE_BYTES, TABLE_BOX) + row_in_block() * (TABLE_BYTES // ROWS_PER_BLOCK)
 
 
-def sorted_by_row(span: Strands, pieces: Summary) -> Summary:
-    """From the summaries of a thread's strands to that of its share of its own row.
+def sorted_by_row(slice: Fragments, pieces: State) -> State:
+    """From the states of a thread's fragments to that of its share of its own row.
 
     They lie in the table as in memory, with a gap after each thread's against bank conflicts.
     """
-    thread, table = place_in_team(), table_of_team()
+    thread, table = thread_in_set(), table_of_set()
     if thread < LOADERS:
-        put(table + thread * (WIDTH + 1) * SLOT + arange(WIDTH) * SLOT, pieces, SUMMARY)
+        put(table + thread * (WIDTH + 1) * STATE_BYTES + arange(WIDTH) * STATE_BYTES, pieces, STATE)
     cuda.syncthreads()
-    first = (place_in_set() + WIDTH * INTERLEAVED - span.head) % INTERLEAVED
+    first = (row_in_set() + WIDTH * INTERLEAVED - slice.head) % INTERLEAVED
     first += thread // ACROSS * INTERLEAVED
-    steps = arange(TABLE_READS) * (THREADS * INTERLEAVED // WIDTH)  # in threads
-    places = table + (first + first // WIDTH) * SLOT + steps * ((WIDTH + 1) * SLOT)
-    share = get(places, steps < narrow(LOADERS - first // WIDTH), SUMMARY)
-    return merge(span.row, across_lanes(span.row, share, 1), element(pieces, -1))
+    steps = arange(TABLE_READS) * (THREADS_PER_ROW * INTERLEAVED // WIDTH)  # in threads
+    places = table + (first + first // WIDTH) * STATE_BYTES + steps * ((WIDTH + 1) * STATE_BYTES)
+    share = get(places, steps < narrow(LOADERS - first // WIDTH), STATE)
+    return merge(slice.row, warp_reduce(slice.row, share, 1), element(pieces, -1))
 
 
-def dealt_out(span: Strands, summary: Summary) -> Summary:
-    """From the summary of the thread's own row to that of each element's, through a list of the
-    rows that runs on past the last, so that a thread's strands are neighbours in it."""
-    thread, rows = place_in_team(), table_of_team() + LOADERS * (WIDTH + 1) * SLOT
+def dealt_out(slice: Fragments, state: State) -> State:
+    """From the state of the thread's own row to that of each element's, through a list of the
+    rows that runs on past the last, so that a thread's fragments are neighbours in it."""
+    thread, rows = thread_in_set(), table_of_set() + LOADERS * (WIDTH + 1) * STATE_BYTES
     place = thread % ACROSS + thread // ACROSS * INTERLEAVED
     if thread % ACROSS < INTERLEAVED and place < INTERLEAVED + WIDTH:
-        put(rows + place * SLOT, summary, SUMMARY)
+        put(rows + place * STATE_BYTES, state, STATE)
     cuda.syncthreads()
-    strands = rows + (span.head + thread * WIDTH) % INTERLEAVED * SLOT + arange(WIDTH) * SLOT
-    places = join(strands, arange(1) + (rows + place_in_set() * SLOT))
-    return per_element(get(places, True, SUMMARY), VECTORS)
+    fragments = (
+        rows
+        + (slice.head + thread * WIDTH) % INTERLEAVED * STATE_BYTES
+        + arange(WIDTH) * STATE_BYTES
+    )
+    places = join(fragments, arange(1) + (rows + row_in_set() * STATE_BYTES))
+    return per_element(get(places, True, STATE), VECTORS)

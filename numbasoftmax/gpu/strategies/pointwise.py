@@ -1,15 +1,15 @@
 """Work that reduces nothing: each set of threads takes one chunk of one row."""
 
-from ..grid import block_index, thread_index
 from ..instructions import divide
-from ..settings import GROUPS, OP, THREADS
-from ..tile import cover, locate, store
-from ..values import Work
+from ..settings import OP, ROWS_PER_BLOCK, THREADS_PER_ROW
+from ..tile import block_index, locate_row, partition, store, thread_index
+from ..values import Params
 
 
-def pointwise_kernel(work: Work) -> None:
-    piece = block_index() * GROUPS + thread_index() // THREADS
-    number, chunk = divide(piece, work.parts)
-    row = locate(work, number)
-    span = cover(work, row, 0, row.length, thread_index() % THREADS, chunk, parked=0)
-    store(work, work.out, span, OP.compute(work, span))
+def pointwise_kernel(params: Params) -> None:
+    """Load a tile, compute on it and store it."""
+    piece = block_index() * ROWS_PER_BLOCK + thread_index() // THREADS_PER_ROW
+    number, chunk = divide(piece, params.parts)
+    row = locate_row(params, number)
+    slice = partition(params, row, 0, row.length, thread_index() % THREADS_PER_ROW, chunk, parked=0)
+    store(params, params.out, slice, OP.compute(params, slice))

@@ -1,82 +1,88 @@
 """Rows that no block or cluster can hold, or too few to fill the GPU: each is split into parts.
 
-A block summarises one part, and the last block to finish a row merges the row's summaries. The same
-block then finishes the part `lag` places back, whose row is complete by now and still in L2. So in
+A block reduces one part, and the last block to finish a row merges the row's states. The same
+block then writes the part `lag` places back, whose row is complete by now and still in L2. So in
 one launch, memory is read about once. A block only ever waits for blocks that started before it.
 
-Scratch memory holds a zeroed counter for each set of rows, and for each row `parts + 1` summaries.
+Scratch memory holds a zeroed counter for each set of rows, and for each row `parts + 1` states.
 """
 
-from ..grid import block_index, thread_index
 from ..hooks import store_cut_off, store_result
 from ..instructions import count_up, divide, get, put, read_count
-from ..reduce import across_row, gather, merge
-from ..settings import ACROSS, HAS_OUT, LIMITED, OP, PACK, REPORTS, SLOT, SUMMARY
-from ..tile import cover, locate
+from ..reduce import merge, merge_stored, row_reduce
+from ..settings import ACROSS, HAS_OUT, LIMITED, OP, PACK, ROW_EPILOGUE, STATE, STATE_BYTES
+from ..tile import block_index, locate_row, partition, thread_index
 from ..toolchain import cuda
-from ..values import Row, Summary, Work
+from ..values import Params, Row, State
 
 
-def split_kernel(work: Work) -> None:
+def split_kernel(params: Params) -> None:
+    """Reduce one part of a row, and then write the part that lies `lag` places back."""
     piece = block_index()
-    if piece < work.pieces:
-        group, part = divide(piece, work.parts)
-        summarise_part(work, group, part)
-    if HAS_OUT and piece >= work.lag:
-        group, part = divide(piece - work.lag, work.parts)
-        finish_part(work, group, part)
+    if piece < params.pieces:
+        group, part = divide(piece, params.parts)
+        reduce_part(params, group, part)
+    if HAS_OUT and piece >= params.lag:
+        group, part = divide(piece - params.lag, params.parts)
+        write_part(params, group, part)
 
 
-def slot(work: Work, group: int, part: int) -> int:
-    place = (group * (work.parts.size + 1) + part) * ACROSS + thread_index() % ACROSS
-    return work.scratch + work.zeroed + place * SLOT
+def part_slot(params: Params, group: int, part: int) -> int:
+    """The address of a part's state in scratch memory. After the last comes the whole row's."""
+    place = (group * (params.parts.size + 1) + part) * ACROSS + thread_index() % ACROSS
+    return params.scratch + params.zeroed + place * STATE_BYTES
 
 
-def summarise_part(work: Work, group: int, part: int) -> None:
+def reduce_part(params: Params, group: int, part: int) -> None:
+    """Read one part of a row, and post its state."""
     thread = thread_index() // ACROSS
-    row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
-    summary = get(0, False, SUMMARY)
-    for chunk in range(part * work.steps, (part + 1) * work.steps):
-        span = cover(work, row, 0, row.length, thread, chunk, parked=0)
-        summary = merge(row, summary, OP.summarise(work, span)[1])
-    post_summary(work, row, group, part, summary)
+    row = locate_row(params, (group * ACROSS + thread_index() % ACROSS) * PACK)
+    state = get(0, False, STATE)
+    for chunk in range(part * params.steps, (part + 1) * params.steps):
+        slice = partition(params, row, 0, row.length, thread, chunk, parked=0)
+        state = merge(row, state, OP.reduce(params, slice)[1])
+    post_state(params, row, group, part, state)
 
 
-def post_summary(work: Work, row: Row, group: int, part: int, summary: Summary) -> None:
-    """Of a part, from its threads'. The last block to post also merges those of the whole row."""
-    thread, counter = thread_index() // ACROSS, work.scratch + group * 4
-    summary = across_row(row, summary)
+def post_state(params: Params, row: Row, group: int, part: int, state: State) -> None:
+    """Merge the threads' states and store the part's. The last block to do so merges the row's."""
+    thread, counter = thread_index() // ACROSS, params.scratch + group * 4
+    state = row_reduce(row, state)
     if thread == 0:
-        put(slot(work, group, part), summary, SUMMARY)
+        put(part_slot(params, group, part), state, STATE)
     cuda.syncthreads()
     finished = count_up(counter) + 1 if thread_index() == 0 else 0
-    if cuda.syncthreads_or(int(finished == work.parts.size)):
-        summary = across_row(
-            row, gather(row, slot(work, group, 0), ACROSS * SLOT, work.parts.size, thread)
+    if cuda.syncthreads_or(int(finished == params.parts.size)):
+        state = row_reduce(
+            row,
+            merge_stored(
+                row, part_slot(params, group, 0), ACROSS * STATE_BYTES, params.parts.size, thread
+            ),
         )
         if thread == 0:
-            put(slot(work, group, work.parts.size), summary, SUMMARY)
-            if REPORTS:
-                OP.report(work, row, summary)
+            put(part_slot(params, group, params.parts.size), state, STATE)
+            if ROW_EPILOGUE:
+                OP.row_epilogue(params, row, state)
         cuda.syncthreads()
         if thread_index() == 0:
             count_up(counter)
 
 
-def await_summary(work: Work, group: int) -> int:
-    """Where that of the thread's whole row lies, once it does."""
-    while thread_index() == 0 and read_count(work.scratch + group * 4) <= work.parts.size:
+def await_state(params: Params, group: int) -> int:
+    """Wait until the whole row's state is stored, and return its address."""
+    while thread_index() == 0 and read_count(params.scratch + group * 4) <= params.parts.size:
         pass
     cuda.syncthreads()
-    return slot(work, group, work.parts.size)
+    return part_slot(params, group, params.parts.size)
 
 
-def finish_part(work: Work, group: int, part: int) -> None:
+def write_part(params: Params, group: int, part: int) -> None:
+    """Read one part of a row again, and write its results."""
     thread = thread_index() // ACROSS
-    row = locate(work, (group * ACROSS + thread_index() % ACROSS) * PACK)
-    summary = get(await_summary(work, group), True, SUMMARY)
-    for chunk in range(part * work.steps, (part + 1) * work.steps):
+    row = locate_row(params, (group * ACROSS + thread_index() % ACROSS) * PACK)
+    state = get(await_state(params, group), True, STATE)
+    for chunk in range(part * params.steps, (part + 1) * params.steps):
         if LIMITED:
-            store_cut_off(work, row, thread, chunk)
-        span = cover(work, row, 0, row.length, thread, chunk, parked=0)
-        store_result(work, span, OP.finish(work, span, OP.summarise(work, span)[0], summary))
+            store_cut_off(params, row, thread, chunk)
+        slice = partition(params, row, 0, row.length, thread, chunk, parked=0)
+        store_result(params, slice, OP.epilogue(params, slice, OP.reduce(params, slice)[0], state))

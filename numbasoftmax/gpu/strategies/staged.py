@@ -7,113 +7,118 @@ column, a *line*, and at an odd pitch each line starts at another place within a
 
 import numpy as np
 
-from ..grid import block_index, thread_index
 from ..instructions import (
     address_of,
     arange,
     copy_vectors,
     divide,
     fetched,
-    load,
+    load_elements,
     narrow,
     pitch,
     redirect,
-    store,
+    store_elements,
 )
 from ..settings import (
     ACROSS,
     BLOCK_SIZE,
     COPIES,
-    GROUPS,
     HALO,
     HAS_OUT,
     LINE,
+    ROWS_PER_BLOCK,
     STAGE_BYTES,
-    THREADS,
+    THREADS_PER_ROW,
     TWO_INPUTS,
 )
-from ..tile import row_address
+from ..tile import block_index, row_address, row_in_block, thread_in_row, thread_index
 from ..toolchain import cuda
-from ..values import Operand, Work
+from ..values import Operand, Params
 from .rows import whole_row
 
 Lines = tuple[int, int]  # the address of the first, and the bytes from one to the next
 
 
-def staged_kernel(work: Work) -> None:
-    first = block_index() * work.steps * GROUPS
-    end = min(first + work.steps * GROUPS, work.rows)
-    x = fetched(work, 0)
+def staged_kernel(params: Params) -> None:
+    """Short rows that lie end to end: copy them in, work on them there, and copy them out."""
+    first = block_index() * params.steps * ROWS_PER_BLOCK
+    end = min(first + params.steps * ROWS_PER_BLOCK, params.rows)
+    x = fetched(params, 0)
     skipped, size = first * x.batch[-1], (end - first) * x.batch[-1]
     stage = second_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
-    copy(x, stage, x.address + skipped, size)
+    copy_stretch(x, stage, x.address + skipped, size)
     if TWO_INPUTS:
         second_stage = address_of(cuda.shared.array(STAGE_BYTES, np.uint8, alignment=16))
-        copy(x, second_stage, fetched(work, 1).address + skipped, size)
+        copy_stretch(x, second_stage, fetched(params, 1).address + skipped, size)
     cuda.syncthreads()
-    staged = redirect(work, stage - skipped, second_stage - skipped)
+    staged = redirect(params, stage - skipped, second_stage - skipped)
     while first < end:  # the bookkeeping of a `range` would show beside rows this short
-        whole_row(staged, first + thread_index() // THREADS, thread_index() % THREADS)
-        first += GROUPS
+        whole_row(
+            staged, first + thread_index() // THREADS_PER_ROW, thread_index() % THREADS_PER_ROW
+        )
+        first += ROWS_PER_BLOCK
     if HAS_OUT:
         cuda.syncthreads()
-        copy(x, work.out.address + skipped, stage, size)
+        copy_stretch(x, params.out.address + skipped, stage, size)
 
 
-def copy(like: Operand, target: int, source: int, size: int) -> None:
+def copy_stretch(like: Operand, target: int, source: int, size: int) -> None:
     """The block moves `size` bytes. Only the last has elements left after its vectors."""
     own, steps = thread_index() * 16, arange(COPIES) * (BLOCK_SIZE * 16)
     copy_vectors(target + own + steps, source + own + steps, steps < narrow(size - own - 15))
     left_over = (size & -16) + thread_index() * pitch(like)
     if left_over < size:
-        store(like, target + left_over, True, load(like, source + left_over, True, 0.0), 0)
+        store_elements(
+            like, target + left_over, True, load_elements(like, source + left_over, True, 0.0), 0
+        )
 
 
-def across_kernel(work: Work) -> None:
-    outer, part = divide(block_index(), work.parts)
-    first = outer * work.inner + part * (work.steps * GROUPS * ACROSS - HALO)
-    end = min(first + work.steps * GROUPS * ACROSS, (outer + 1) * work.inner)
-    x = fetched(work, 0)
-    skipped, size = row_address(work, x, first) - x.address, (end - first) * x.batch[-1]
+def across_kernel(params: Params) -> None:
+    """The same for rows that lie side by side at an odd pitch."""
+    outer, part = divide(block_index(), params.parts)
+    first = outer * params.inner + part * (params.steps * ROWS_PER_BLOCK * ACROSS - HALO)
+    end = min(first + params.steps * ROWS_PER_BLOCK * ACROSS, (outer + 1) * params.inner)
+    x = fetched(params, 0)
+    skipped, size = row_address(params, x, first) - x.address, (end - first) * x.batch[-1]
     stage = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + (x.address + skipped & 15)
-    second_stage = stage + work.stage_bytes
-    copy_lines(work, (stage, work.stage_pitch), (x.address + skipped, pitch(x)), size)
+    second_stage = stage + params.stage_bytes
+    copy_lines(params, (stage, params.stage_pitch), (x.address + skipped, pitch(x)), size)
     if TWO_INPUTS:
-        source = fetched(work, 1).address + skipped, pitch(x)
-        copy_lines(work, (second_stage, work.stage_pitch), source, size)
+        source = fetched(params, 1).address + skipped, pitch(x)
+        copy_lines(params, (second_stage, params.stage_pitch), source, size)
     cuda.syncthreads()
-    staged = redirect(work, stage - skipped, second_stage - skipped, work.stage_pitch)
-    own = thread_index() // (ACROSS * THREADS) * ACROSS + thread_index() % ACROSS
+    staged = redirect(params, stage - skipped, second_stage - skipped, params.stage_pitch)
+    own = row_in_block() * ACROSS + thread_index() % ACROSS
     while first < end:
-        number = first + own if first + own < end else work.rows
-        whole_row(staged, number, thread_index() // ACROSS % THREADS)
-        first += GROUPS * ACROSS
+        number = first + own if first + own < end else params.rows
+        whole_row(staged, number, thread_in_row())
+        first += ROWS_PER_BLOCK * ACROSS
     if HAS_OUT:
         cuda.syncthreads()
-        target, low = work.out.address + skipped, 0
+        target, low = params.out.address + skipped, 0
         if HALO:  # each line from one boundary between sectors to another
             ahead = -(target + thread_index() // LINE * pitch(x)) & 31
             low = ahead if part > 0 else 0
-            size = size - 32 + ahead if part < work.parts.size - 1 else size
-        copy_lines(work, (target + low, pitch(x)), (stage + low, work.stage_pitch), size - low)
+            size = size - 32 + ahead if part < params.parts.size - 1 else size
+        copy_lines(params, (target + low, pitch(x)), (stage + low, params.stage_pitch), size - low)
 
 
-def copy_lines(work: Work, target: Lines, source: Lines, size: int) -> None:
+def copy_lines(params: Params, target: Lines, source: Lines, size: int) -> None:
     """The block moves `size` bytes of each column: the whole vectors, and the ends one by one.
 
     A thread's lines are so far apart that all start at the same place within a vector.
     """
-    like, line, lane = fetched(work, 0), thread_index() // LINE, thread_index() % LINE
+    like, line, lane = fetched(params, 0), thread_index() // LINE, thread_index() % LINE
     head = min(-(source[0] + line * source[1]) & 15, size)
     vector, single = head + lane * 16, lane * like.batch[-1]
     if single >= head:
         single += size - head & -16
     steps = arange(COPIES) * (BLOCK_SIZE // LINE)
-    while line < work.columns:
-        inside = steps < narrow(work.columns - line)
+    while line < params.columns:
+        inside = steps < narrow(params.columns - line)
         targets = target[0] + line * target[1] + steps * target[1]
         sources = source[0] + line * source[1] + steps * source[1]
-        ends = load(like, sources + single, inside & (single < size), 0.0)
+        ends = load_elements(like, sources + single, inside & (single < size), 0.0)
         copy_vectors(targets + vector, sources + vector, inside & (vector + 16 <= size))
-        store(like, targets + single, inside & (single < size), ends, 0)
+        store_elements(like, targets + single, inside & (single < size), ends, 0)
         line += COPIES * (BLOCK_SIZE // LINE)

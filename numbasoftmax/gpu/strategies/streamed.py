@@ -1,141 +1,152 @@
-"""Rows that are not held: a team of threads runs along each, a chunk at a time.
+"""Rows that are not kept in registers: threads run along each, a chunk at a time.
 
 An operation of one round that writes no row reads memory once this way, at any width. Each further
 round, and the writing, is another pass, which L2 may serve.
 
-A filter such as top-k has many rounds, but few elements count in them. Its first round notes each
-chunk's largest element, its *ceiling*, and the others skip the chunks that lie below their floor.
+A filter such as top-k has many rounds, but few elements count in them. So its first round notes the
+maximum of each chunk, and the others skip the chunks that lie below their threshold.
 """
 
 from typing import Any
 
-from ..grid import row_and_thread, thread_index
 from ..hooks import store_cut_off, store_result
 from ..instructions import (
     arange,
     fold_sum,
     get,
-    informed,
     lowest_bit,
     mailbox,
     narrow,
     put,
     scalar,
     where,
+    with_state,
     word,
 )
-from ..reduce import across_row, join_cluster, merge
-from ..rounds import next_guesses, replay_earlier
+from ..reduce import iterate_again, join_cluster, merge, replay_earlier_rounds, row_reduce
 from ..settings import (
     BLOCK_SIZE,
-    CEILING_BYTES,
-    CEILINGS,
     CHUNK,
+    CHUNK_MAX_BYTES,
+    CHUNK_MAXES,
     FLOAT,
     HAS_OUT,
+    ITERATES,
     LIMITED,
-    LOT,
     OP,
     PARKED,
-    REPEATS,
-    REPORTS,
+    PARKED_BYTES,
     ROUND,
-    SIFTS,
-    SUMMARY,
+    ROW_EPILOGUE,
+    SKIPS_CHUNKS,
+    STATE,
 )
-from ..tile import cover, locate
-from ..values import EachEarlierRound, Row, Span, Summary, Work
+from ..tile import locate_row, partition, row_and_thread, thread_index
+from ..values import EachEarlierRound, Params, Row, Slice, State
 
 LAP = 32  # chunks in a running sum, which drifts with each addition
-CEILING_BOX = 1000  # the number of a mailbox that is no round's
-Place = tuple[int, int]  # a thread's number in its team, and where its chunks are parked, or 0
+CHUNK_MAX_BOX = 1000  # the number of a mailbox that is no round's
+Place = tuple[int, int]  # a thread's number in its row; where its chunks are parked, or 0
 
 
-def streamed_kernel(work: Work) -> None:
+def streamed_kernel(params: Params) -> None:
+    """Stream through rows of any width."""
     join_cluster()
     number, thread = row_and_thread()
-    stream_row(work, locate(work, number), (thread, 0))
+    stream_row(params, locate_row(params, number), (thread, 0))
 
 
-def stream_row(work: Work, row: Row, place: Place) -> None:
+def stream_row(params: Params, row: Row, place: Place) -> None:
+    """Take one row through every round, and then write its results."""
     if ROUND:
-        row = stream_earlier(work, (row, place))[0]
-    summary = stream_summary(work, row, place)
-    if REPEATS:
-        row = informed(row, summary)
+        row = stream_earlier_rounds(params, (row, place))[0]
+    state = stream_state(params, row, place)
+    if ITERATES:
+        row = with_state(row, state)
     if HAS_OUT:
         for chunk in range((row.length + CHUNK - 1) // CHUNK - 1, -1, -1):  # L2 has the last
-            span = chunk_of(work, row, place, chunk)
-            store_result(work, span, OP.finish(work, span, summarise_chunk(work, span)[0], summary))
+            slice = chunk_of(params, row, place, chunk)
+            store_result(
+                params, slice, OP.epilogue(params, slice, reduce_chunk(params, slice)[0], state)
+            )
     if LIMITED:
-        for chunk in range((work.columns - row.length + CHUNK - 1) // CHUNK):
-            store_cut_off(work, row, place[0], chunk)
-    if REPORTS and place[0] == 0:
-        OP.report(work, row, summary)
+        for chunk in range((params.columns - row.length + CHUNK - 1) // CHUNK):
+            store_cut_off(params, row, place[0], chunk)
+    if ROW_EPILOGUE and place[0] == 0:
+        OP.row_epilogue(params, row, state)
 
 
-def stream_summary(work: Work, row: Row, place: Place) -> Summary:
-    if REPEATS:
-        guesses, turn = OP.start(work, row), 0
+def stream_state(params: Params, row: Row, place: Place) -> State:
+    """The whole row's state in this round, after as many passes as the round needs."""
+    if ITERATES:
+        iterate, iteration = OP.first_iterate(params, row), 0
         while True:
-            sums = one_pass(work, informed(row, (guesses, turn)), place)[1]
-            again, guesses = next_guesses(work, row, (guesses, sums))
+            sums = one_pass(params, with_state(row, (iterate, iteration)), place)[1]
+            again, iterate = iterate_again(params, row, (iterate, sums))
             if not again:
-                return guesses, sums
-            turn += 1
+                return iterate, sums
+            iteration += 1
     else:
-        return one_pass(work, row, place)
+        return one_pass(params, row, place)
 
 
-def one_pass(work: Work, row: Row, place: Place) -> Summary:
-    if SIFTS:
-        return sifting_pass(work, row, place)
-    chunks, chunk, summary = (row.length + CHUNK - 1) // CHUNK, 0, get(0, False, SUMMARY)
+def one_pass(params: Params, row: Row, place: Place) -> State:
+    """Read the row once, a chunk at a time, and merge the chunks' states."""
+    if SKIPS_CHUNKS:
+        return skipping_pass(params, row, place)
+    chunks, chunk, state = (row.length + CHUNK - 1) // CHUNK, 0, get(0, False, STATE)
     while chunk < chunks:
-        lap, end = get(0, False, SUMMARY), min(chunk + LAP, chunks)
+        lap, end = get(0, False, STATE), min(chunk + LAP, chunks)
         while chunk < end:
-            held, own = summarise_chunk(work, chunk_of(work, row, place, chunk))
-            if CEILINGS and ROUND == 0:
-                put(ceiling_slots(chunk), (OP.ceiling(held), ()), FLOAT)
+            held, own = reduce_chunk(params, chunk_of(params, row, place, chunk))
+            if CHUNK_MAXES and ROUND == 0:
+                put(chunk_max_slots(chunk), (OP.chunk_max(held), ()), FLOAT)
             lap = merge(row, lap, own)
             chunk += 1
-        summary = merge(row, summary, lap)
-    return across_row(row, summary)
+        state = merge(row, state, lap)
+    return row_reduce(row, state)
 
 
-def sifting_pass(work: Work, row: Row, place: Place) -> Summary:
-    """The threads of a warp each take the next of their own chunks, so few turns serve them all."""
-    chunks, summary = arange(CEILINGS), get(0, False, SUMMARY)
-    ceilings = get(ceiling_slots(chunks), chunks * CHUNK < narrow(row.length), FLOAT)[0]
-    wanted = scalar(fold_sum(where(ceilings <= OP.floor(work, row), 0, word(1 << chunks))))
+def skipping_pass(params: Params, row: Row, place: Place) -> State:
+    """A pass over only those chunks whose maximum is above the round's threshold.
+
+    Each lane takes the next of its own chunks, so a warp loops only as often as its busiest lane.
+    """
+    chunks, state = arange(CHUNK_MAXES), get(0, False, STATE)
+    chunk_maxes = get(chunk_max_slots(chunks), chunks * CHUNK < narrow(row.length), FLOAT)[0]
+    wanted = scalar(fold_sum(where(chunk_maxes <= OP.threshold(params, row), 0, word(1 << chunks))))
     while wanted:
-        span = chunk_of(work, row, place, lowest_bit(wanted))
-        summary = merge(row, summary, summarise_chunk(work, span)[1])
+        slice = chunk_of(params, row, place, lowest_bit(wanted))
+        state = merge(row, state, reduce_chunk(params, slice)[1])
         wanted &= wanted - 1
-    return across_row(row, summary)
+    return row_reduce(row, state)
 
 
-def ceiling_slots(chunks: Any) -> Any:
-    size = CEILING_BYTES // (CEILINGS * BLOCK_SIZE)
-    return mailbox(CEILING_BYTES, CEILING_BOX) + (chunks * BLOCK_SIZE + thread_index()) * size
+def chunk_max_slots(chunks: Any) -> Any:
+    """Where this thread keeps the maxima of some chunks, in shared memory."""
+    size = CHUNK_MAX_BYTES // (CHUNK_MAXES * BLOCK_SIZE)
+    return mailbox(CHUNK_MAX_BYTES, CHUNK_MAX_BOX) + (chunks * BLOCK_SIZE + thread_index()) * size
 
 
-def chunk_of(work: Work, row: Row, place: Place, chunk: int) -> Span:
+def chunk_of(params: Params, row: Row, place: Place, chunk: int) -> Slice:
+    """This thread's slice of a chunk."""
     thread, parked = place[0], 0
     if PARKED:
-        parked = place[1] + chunk * LOT if chunk < work.steps else 0
-    return cover(work, row, 0, row.length, thread, chunk, parked)
+        parked = place[1] + chunk * PARKED_BYTES if chunk < params.steps else 0
+    return partition(params, row, 0, row.length, thread, chunk, parked)
 
 
-def summarise_chunk(work: Work, span: Span) -> tuple[Any, Summary]:
+def reduce_chunk(params: Params, slice: Slice) -> tuple[Any, State]:
+    """This round's `reduce` on a chunk, after working out what the earlier rounds held."""
     if ROUND:
-        return OP.summarise(work, span, replay_earlier(work, (span, 0))[1])
-    return OP.summarise(work, span)
+        return OP.reduce(params, slice, replay_earlier_rounds(params, (slice, 0))[1])
+    return OP.reduce(params, slice)
 
 
-def stream_round(work: Work, state: tuple[Row, Place]) -> tuple[Row, Place]:
-    row, place = state
-    return informed(row, stream_summary(work, row, place)), place
+def stream_round(params: Params, carry: tuple[Row, Place]) -> tuple[Row, Place]:
+    """Run a round that is not the last, and hand its state on to the next."""
+    row, place = carry
+    return with_state(row, stream_state(params, row, place)), place
 
 
-stream_earlier: Any = EachEarlierRound(stream_round)
+stream_earlier_rounds: Any = EachEarlierRound(stream_round)

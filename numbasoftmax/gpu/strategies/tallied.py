@@ -1,13 +1,12 @@
 """Rows that fit in a block, with outputs that are added up over the rows, as a gain's gradient is.
 
-Each team of threads stays, and takes one row after another. A thread has the same columns in each,
-so it adds to totals of its own in shared memory, and stores them at the end. A later call adds up
-the teams' totals. So no array of the full size is made, and no atomics are used.
+The blocks are persistent: each group of threads takes one row after another. A thread has the same
+columns in each, so it keeps column sums of its own in shared memory, and stores them at the end. A
+later call adds up the groups' sums. So no array of the full size is made, and no atomics are used.
 """
 
 import numpy as np
 
-from ..grid import row_and_thread, thread_index
 from ..hooks import store_result
 from ..instructions import (
     add_to_totals,
@@ -18,60 +17,70 @@ from ..instructions import (
     load_vectors,
     prefetch,
     spread,
-    store_tallies,
+    store_column_sums,
     store_vectors,
 )
-from ..rounds import exchange, exchange_earlier
+from ..reduce import run_earlier_rounds, run_round
 from ..settings import (
+    COLUMN_SUM_BYTES,
+    COLUMN_SUM_STEP,
+    COLUMN_SUM_VECTORS,
     FLOAT,
     OP,
-    REPORTS,
     ROUND,
-    TALLY_BYTES,
-    TALLY_STEP,
-    TALLY_VECTORS,
+    ROW_EPILOGUE,
     TWO_INPUTS,
     WARPS,
     WIDTH,
 )
-from ..tile import cover, locate, vector_addresses
+from ..tile import locate_row, partition, row_and_thread, thread_index, vector_addresses
 from ..toolchain import cuda
-from ..values import Work
+from ..values import Params
 
 
-def tallied_kernel(work: Work) -> None:
-    team, thread = row_and_thread()
-    own = address_of(cuda.shared.array(0, np.uint8, alignment=16)) + thread_index() * TALLY_BYTES
-    places = own + arange(TALLY_VECTORS) * TALLY_STEP  # next to those of neighbouring threads
-    store_vectors(work.totals, places, True, constant(0.0, FLOAT))
-    for turn in range(work.steps):
-        tally_row(work, turn * work.teams + team, thread, own)
+def tallied_kernel(params: Params) -> None:
+    """Take row after row, keeping column sums in shared memory, and store those at the end."""
+    group, thread = row_and_thread()
+    own = (
+        address_of(cuda.shared.array(0, np.uint8, alignment=16)) + thread_index() * COLUMN_SUM_BYTES
+    )
+    places = (
+        own + arange(COLUMN_SUM_VECTORS) * COLUMN_SUM_STEP
+    )  # next to those of neighbouring threads
+    store_vectors(params.totals, places, True, constant(0.0, FLOAT))
+    for step in range(params.steps):
+        add_row(params, step * params.teams + group, thread, own)
         if WARPS > 1:
-            cuda.syncthreads()  # before the warps post their summaries of the next row
-    span = cover(work, locate(work, 0), 0, work.columns, thread, chunk=0, parked=0)
-    columns = spread(span.steps + span.first, WIDTH)
-    totals = load_vectors(work.totals, places, True, 0.0)
-    store_tallies(work.tallies, team * work.columns + columns, columns < work.columns, totals)
+            cuda.syncthreads()  # before the warps post their states of the next row
+    slice = partition(params, locate_row(params, 0), 0, params.columns, thread, chunk=0, parked=0)
+    columns = spread(slice.steps + slice.first, WIDTH)
+    totals = load_vectors(params.totals, places, True, 0.0)
+    store_column_sums(
+        params.tallies, group * params.columns + columns, columns < params.columns, totals
+    )
 
 
-def tally_row(work: Work, number: int, thread: int, own: int) -> None:
-    fetch_ahead(work, number + work.teams, thread)
-    row = locate(work, number)
-    state = cover(work, row, 0, row.length, thread, chunk=0, parked=0), 0
+def add_row(params: Params, number: int, thread: int, own: int) -> None:
+    """Reduce and write one row, and add its terms to this thread's column sums."""
+    fetch_ahead(params, number + params.teams, thread)
+    row = locate_row(params, number)
+    carry = partition(params, row, 0, row.length, thread, chunk=0, parked=0), 0
     if ROUND:
-        state = exchange_earlier(work, state)
-    span, (held, summary) = state[0], exchange(work, state)
+        carry = run_earlier_rounds(params, carry)
+    slice, (held, state) = carry[0], run_round(params, carry)
     if row.live:
-        add_to_totals(work.totals, own, TALLY_STEP, OP.tally(work, span, held, summary))
-    store_result(work, span, OP.finish(work, span, held, summary))
-    if REPORTS and thread == 0:
-        OP.report(work, span.row, summary)
+        add_to_totals(
+            params.totals, own, COLUMN_SUM_STEP, OP.column_terms(params, slice, held, state)
+        )
+    store_result(params, slice, OP.epilogue(params, slice, held, state))
+    if ROW_EPILOGUE and thread == 0:
+        OP.row_epilogue(params, slice.row, state)
 
 
-def fetch_ahead(work: Work, number: int, thread: int) -> None:
-    """Few teams fit on an SM, so memory would idle while they compute."""
-    row = locate(work, number)
-    span = cover(work, row, 0, row.length, thread, chunk=0, parked=0)
-    prefetch(vector_addresses(work, fetched(work, 0), span), span.inside)
+def fetch_ahead(params: Params, number: int, thread: int) -> None:
+    """Prefetch the next row into L2. Few rows fit on an SM, so memory would idle otherwise."""
+    row = locate_row(params, number)
+    slice = partition(params, row, 0, row.length, thread, chunk=0, parked=0)
+    prefetch(vector_addresses(params, fetched(params, 0), slice), slice.inside)
     if TWO_INPUTS:
-        prefetch(vector_addresses(work, fetched(work, 1), span), span.inside)
+        prefetch(vector_addresses(params, fetched(params, 1), slice), slice.inside)

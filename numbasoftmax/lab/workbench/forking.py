@@ -31,6 +31,7 @@ from numbasoftmax.lab.workbench.parts import (
 )
 from numbasoftmax.lab.workbench.variant import Variant
 
+LANGUAGE = "numbasoftmax.gpu.language"  # which has all that the library's GPU code uses
 MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
 
 
@@ -164,6 +165,7 @@ def _imports(bodies: list[Any], members: dict[str, set[str]]) -> str:
         module = sys.modules[body.__module__]
         if module.__name__ == "__main__":
             continue
+        own = LANGUAGE if module.__name__.startswith("numbasoftmax.gpu.") else module.__name__
         used = {n.id for n in ast.walk(ast.parse(_text(body))) if isinstance(n, ast.Name)}
         wanted = (used & vars(module).keys()) - {other.__name__ for other in bodies}
         for node in ast.parse(inspect.getsource(module)).body:
@@ -175,8 +177,9 @@ def _imports(bodies: list[Any], members: dict[str, set[str]]) -> str:
                     lines.add(f"import {ast.unparse(alias)}")
                 else:
                     home = resolve_name("." * node.level + (node.module or ""), module.__package__)
+                    home = own if home.startswith("numbasoftmax") and own == LANGUAGE else home
                     members.setdefault(home, set()).add(ast.unparse(alias))
-        members.setdefault(module.__name__, set()).update(wanted)
+        members.setdefault(own, set()).update(wanted)
     imports = [f"from {home} import {', '.join(sorted(m))}" for home, m in members.items() if m]
     others = sorted(line for line in imports if not line.startswith("from numbasoftmax"))
     groups = sorted(lines), others, sorted(set(imports) - set(others))

@@ -17,7 +17,7 @@ from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.problems import Problem
 from numbasoftmax.shield import imported
 
-_HELPERS = ("grid", "hooks", "philox", "reduce", "rounds", "temperature", "tile")
+_HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
 OPERATIONS = (*LIBRARY[0].operations, "sample")  # the functions that the lab checks and times
 # What each public function runs when it is given no options; the sampler, with its filters.
@@ -63,8 +63,9 @@ def function_running(graph: Graph | None) -> str | None:
 
 
 def device_of(edit: Any) -> str:
-    """Only a CPU operation has these methods."""
-    return "cpu" if hasattr(edit, "terms") or hasattr(edit, "write") else "gpu"
+    """A function is a GPU helper, and a GPU operation has one of these methods."""
+    on_gpu = not inspect.isclass(edit) or hasattr(edit, "reduce") or hasattr(edit, "compute")
+    return "gpu" if on_gpu else "cpu"
 
 
 @cache
