@@ -15,7 +15,9 @@ from numbasoftmax.lab.devices import NoDevice, open_device
 from numbasoftmax.lab.files import locked
 from numbasoftmax.lab.names import one_line
 
-NO_PLOTS = "Plots need the lab extra: pip install 'numbasoftmax[lab]'"
+NO_PLOTS = "Plots need the bench extra: pip install 'numbasoftmax[bench]'"
+FOLDER = Path("figures")
+QUICK_FOLDER = FOLDER / "quick"  # so that a first look leaves a checkout's records alone
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,25 +36,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def bench(options: argparse.Namespace) -> int:
     """Check and time the kernels on this machine, beside the copy limit and the peers."""
-    named = options.suite or []
     if options.key is not None and not options.logits:
         raise ValueError("--key picks an array of a file of logits, but no file is named")
     chosen = [suites.of_file(options.logits, options.key)] if options.logits else []
-    chosen += [suite for name, suite in suites.SUITES.items() if name in named or "all" in named]
-    chosen = chosen or [suite for suite in suites.SUITES.values() if suite.default]
+    chosen += suites.named(options.suite or [])
+    chosen = chosen or suites.named(["standard" if options.match else "quick"])
+    quick = [suite.name for suite in chosen] == ["quick"]
+    out = options.out or (QUICK_FOLDER if quick else FOLDER)
     device = open_device(options.device)
     if not (work := suites.select(chosen, device.kind, options.match)):
         raise ValueError(f"no case's name matches {options.match!r}")
-    store = results.Store(options.out / "data", device.name)
+    store = results.Store(out / "data", device.name)
     store.add([])  # an unwritable folder should fail now, not after the compiling
-    print(f"# {device.name}\n", flush=True)
+    print(f"numbasoftmax {__version__} on {device.name}", flush=True)
     commit = options.commit or run.checkout_commit()
     rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
-    print(tables.report(rows), end="\n\n")
+    print(tables.summary(rows) if quick else f"\n{tables.report(rows)}", end="\n\n")
     plots = bool(find_spec("matplotlib"))
-    with locked(options.out):  # so the last run to write has read every other's results
-        outcome = pages.write_machine(results.read(store.path), options.out, plots)
+    with locked(out):  # so the last run to write has read every other's results
+        outcome = pages.write_machine(results.read(store.path), out, plots)
     _report({store.path: True} | outcome)
+    if quick:
+        print('For more cases: numbasoftmax bench --suite all, or make run ARGS="--suite all"')
     if not plots:
         print(NO_PLOTS)
     strict = {entry.name for suite, _ in work for entry in suite.contenders if entry.strict}
@@ -63,14 +68,15 @@ def figures(options: argparse.Namespace) -> int:
     """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
     if not find_spec("matplotlib"):
         raise ValueError(NO_PLOTS)
-    with locked(options.out):
-        folder = options.out / "data"
+    out = options.out or FOLDER
+    with locked(out):
+        folder = out / "data"
         if not any(folder.glob("*.csv")):
             print(f"No results in {folder}: drawing those that come with the library.")
             folder = results.recorded()
         if not (rows := results.read_folder(folder)):
             raise ValueError("there are no results yet: run `numbasoftmax bench`")
-        _report(pages.write_all(rows, options.out))
+        _report(pages.write_all(rows, out))
     return 0
 
 
@@ -93,8 +99,8 @@ def notebooks(options: argparse.Namespace) -> int:
 
 def _report(outcome: pages.Outcome) -> None:
     for path, written in outcome.items():
-        kept = f"Kept {path}, which numbasoftmax did not write: move it, or choose another --out"
-        print(f"Wrote {path}" if written else kept)
+        kept = f"Kept {path}, which is yours or has your edits: move it, or choose another --out"
+        print(f"Wrote {'the plot ' if path.suffix == '.png' else ''}{path}" if written else kept)
 
 
 def _pattern(text: str) -> str:
@@ -117,13 +123,18 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.set_defaults(command=command)
         add = sub.add_argument
-        add("--out", type=Path, default="figures", metavar="FOLDER", help="default: ./figures")
+        add(
+            "--out",
+            type=Path,
+            metavar="FOLDER",
+            help="default: figures; figures/quick for the quick suite",
+        )
     formats = "a .npy, .npz, .pt or .safetensors file to time, in place of the suites"
     add("logits", nargs="?", type=Path, metavar="LOGITS", help=formats)
     add("--key", metavar="NAME", help="which array of LOGITS, if it has several")
     add("--device", choices=("cpu", "gpu"), help="default: the GPU if there is one")
-    usual = ", ".join(name for name, suite in suites.SUITES.items() if suite.default)
-    add("--suite", action="append", choices=[*suites.SUITES, "all"], help=f"default: {usual}")
+    names = [*suites.SUITES, *suites.GROUPS]
+    add("--suite", action="append", choices=names, help="default: quick; with --match, standard")
     add(
         "--match", type=_pattern, default="", metavar="REGEX", help="only cases with it in the name"
     )

@@ -217,6 +217,8 @@ def test_least_bytes(case, size):
 def test_a_name_is_one_case_and_the_cliff_hunt_ranges_widely(kind):
     work = suites.select(suites.SUITES.values(), kind)
     assert len({case.name for _, case in work}) == len(work)
+    others = suites.select(suites.named(["all"]), kind)
+    assert "quick" not in {suite.name for suite, _ in others}
     hunt = [case for suite, case in work if suite.name == "cliffs"]
     assert len(hunt) >= 200 and hunt == list(dict.fromkeys(suites.SUITES["cliffs"].cases(kind)))
     assert min(case.width for case in hunt) == 1 and max(case.width for case in hunt) > 2**21
@@ -230,18 +232,51 @@ def test_sequences_fill_their_array_and_the_power_law_reaches_a_million():
         assert (lengths.max() == LONGEST) >= (case.lengths == "zipf" and prod(case.shape[1:]) == 1)
 
 
+def without(packages, folder, *arguments):
+    """Runs the command in `folder`, as if these packages were not installed."""
+    program = f"import sys; sys.modules.update(dict.fromkeys({packages})); import runpy; "
+    program += "runpy.run_module('numbasoftmax', run_name='__main__')"
+    command = [sys.executable, "-c", program, "bench", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
+
+
+def test_with_no_flags_the_report_is_one_screen_and_the_records_are_left_alone(tmp_path):
+    done = without(["torch", "pandas", "IPython", "numba_cuda"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    lines = (done.stdout + done.stderr).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100
+    assert "is right in 7 of 7 cases" in done.stdout and "SciPy" in lines[3]
+    assert "PyTorch was skipped: torch is not installed." in lines
+    (plot,) = tmp_path.rglob("*.png")
+    assert f"Wrote the plot {plot.relative_to(tmp_path)}" in lines
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["quick"]
+
+
+def test_a_case_that_needs_a_missing_package_is_skipped(tmp_path):
+    done = without(
+        ["torch", "matplotlib"],
+        tmp_path,
+        "--device",
+        "cpu",
+        "--suite",
+        "all",
+        "--match",
+        "autograd",
+    )
+    assert done.returncode == 0, done.stdout
+    rows = read_folder(tmp_path / "figures" / "data")
+    assert {row.suite for row in rows} == {"logits", "training", "torch"}
+    assert {(row.status, row.note) for row in rows} == {("skipped", "torch is not installed")}
+
+
 def test_bench_on_a_plain_install_leaves_a_table_and_names_the_extra(tmp_path):
     np.save(tmp_path / "real.npy", np.random.default_rng(0).normal(size=(2, 4, 100)).astype(">f4"))
     absent = ["torch", "scipy", "pandas", "matplotlib", "jax", "onnxruntime", "numba_cuda"]
-    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import runpy; "
-    program += "runpy.run_module('numbasoftmax', run_name='__main__')"
-    arguments = ["bench", "real.npy", "--match", "^softmax.*100 real", "--commit", "abc"]
-    command = [sys.executable, "-c", program, *arguments]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    done = without(absent, tmp_path, "real.npy", "--match", "^softmax.*100 real", "--commit", "abc")
     assert done.returncode == 0, done.stderr
     assert "| softmax float32 8x100 real |" in done.stdout
     assert "PyTorch was skipped in 1 case: torch is not installed" in done.stdout
-    assert "numbasoftmax[lab]" in done.stdout
+    assert "numbasoftmax[bench]" in done.stdout
     rows = read_folder(tmp_path / "figures" / "data")
     assert [row.contender for row in rows if row.nanoseconds] == [OURS, COPY]
     assert {row.commit for row in rows} == {"abc"} and "numba=" in rows[0].versions

@@ -10,14 +10,11 @@ from PIL import Image
 
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
-from numbasoftmax.lab.bench import run
+from numbasoftmax.lab.bench import pages, run
 from numbasoftmax.lab.files import locked
 from numbasoftmax.lab.results import Store, read
 
 ROWS = [replace(r, hardware="Chip") for r in read(Path(__file__).parent / "data/results_v1.csv")]
-NOTICE = (
-    "<!-- Written by `numbasoftmax figures` from data/*.csv. -->\n"  # as release 0.1.0 wrote it
-)
 FILES = ["README.md", "chip.md", "chip.png", "cpu.png"]
 
 
@@ -30,15 +27,10 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(run, "benchmark", lambda *work, **options: ROWS)
 
     def call(name):
-        assert main([name, "--out", str(tmp_path)]) == 0
+        assert main([name, *["--suite", "core"] * (name == "bench"), "--out", str(tmp_path)]) == 0
         return capsys.readouterr().out
 
     return call
-
-
-def unsigned_picture(path):
-    """In the form of release 0.1.0's."""
-    Image.new("RGBA", (1100, 9)).save(path, dpi=(110, 110))
 
 
 def test_runs_at_once_keep_each_others_rows(tmp_path):
@@ -70,22 +62,33 @@ def test_a_users_files_are_kept_and_named(command, tmp_path, name, files):
     (tmp_path / "README.md").write_text("# Mine\n\n![Mine](cpu.png)\n")
     (tmp_path / "chip.md").write_bytes(b"\xff not UTF-8")
     (tmp_path / "chip.png").write_text("not a picture")
-    unsigned_picture(tmp_path / "cpu.png")
+    Image.new("RGB", (9, 9)).save(tmp_path / "cpu.png")
     before = {file: (tmp_path / file).read_bytes() for file in FILES}
     said = command(name)
     assert before == {file: (tmp_path / file).read_bytes() for file in FILES}
     assert all(f"Kept {tmp_path / file}" in said for file in files)
 
 
-def test_our_own_files_are_replaced_until_the_user_takes_one_over(command, tmp_path):
-    for page, picture in ("README.md", "cpu.png"), ("chip.md", "chip.png"):
-        (tmp_path / page).write_text(f"{NOTICE}\n![A finding]({picture})\n")
-        unsigned_picture(tmp_path / picture)
-    said = command("figures")
-    assert all(f"Wrote {tmp_path / file}" in said for file in FILES)
+def test_our_own_files_are_replaced_until_the_user_edits_one(command, tmp_path):
+    command("figures")
+    page, index, picture = (tmp_path / name for name in ("chip.md", "README.md", "cpu.png"))
+    page.write_bytes(page.read_bytes().replace(b"\n", b"\r\n"))  # as Git does on Windows
+    assert "Kept" not in command("figures")
 
-    (tmp_path / "chip.md").unlink()  # a signed picture needs no page
-    Image.new("RGB", (9, 9)).save(tmp_path / "cpu.png")
+    page.write_bytes(page.read_bytes().replace(b"## Runs", b"The fan was off.\n## Runs"))
+    index.write_bytes(index.read_bytes() + b"My conclusion\n")
+    Image.new("RGB", (9, 9)).save(picture)
+    before = [path.read_bytes() for path in (page, index, picture)]
     said = command("figures")
-    assert f"Wrote {tmp_path / 'chip.png'}" in said and f"Kept {tmp_path / 'cpu.png'}" in said
-    assert "cpu.png" not in (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert before == [path.read_bytes() for path in (page, index, picture)]
+    assert said.count("Kept") == 3 and f"Wrote the plot {tmp_path / 'chip.png'}" in said
+
+
+def test_a_file_of_ours_with_no_digest_is_set_aside(command, tmp_path):
+    command("bench")
+    for suffix in ".md", ".png":
+        path = tmp_path / f"chip{suffix}"
+        path.write_bytes(old := path.read_bytes().rpartition(pages.SEAL)[0] + b"perhaps an edit")
+        (tmp_path / f"chip.earlier1{suffix}").write_text("taken")
+        assert "Kept" not in command("bench")
+        assert (tmp_path / f"chip.earlier2{suffix}").read_bytes() == old

@@ -2,12 +2,10 @@
 
 from zlib import crc32
 
-from numbasoftmax.lab.results import BARE, COPY, IN_PLACE, OURS, PRODUCTS
-
 COLOURS = {
-    OURS: "#0b5cad",
-    IN_PLACE: "#56b4e9",
-    COPY: "#555555",
+    "numbasoftmax": "#0b5cad",
+    "numbasoftmax in place": "#56b4e9",
+    "copy": "#555555",
     "PyTorch": "#d55e00",
     "torch.compile": "#e6b400",
     "cuDNN": "#009e73",
@@ -21,8 +19,8 @@ COLOURS = {
     "SciPy": "#999999",
     "TRL": "#117733",
     "entmax": "#882255",
-    PRODUCTS: "#555555",
-    BARE: "#999999",
+    "products alone": "#555555",
+    "bare autograd.Function": "#999999",
 }
 _SPARE = ("#332288", "#88ccee", "#44aa99", "#117733", "#999933", "#cc6677", "#882255", "#aa4499")
 

@@ -38,14 +38,18 @@ class Contender:
         suited = case.family in self.operations and case.autograd == self.autograd
         return suited and device.kind in self.devices and (self.strict or not case.invariant)
 
-    def call(self, inputs: Inputs) -> Call:
-        """`prepare`, or `Skip` if something that it needs is missing."""
+    def lacks(self, device: Device) -> str:
         for module in self.needs:
             if not find_spec(module):
-                raise Skip(f"{module} is not installed")
-        on_gpu = inputs.device.kind == "gpu"
-        if on_gpu and "torch" in self.needs and not hasattr(inputs.x, "is_cuda"):
-            raise Skip("this build of PyTorch cannot use the GPU")
+                return f"{module} is not installed"
+        if device.kind == "gpu" and "torch" in self.needs and not hasattr(device, "torch"):
+            return "this build of PyTorch cannot use the GPU"
+        return ""
+
+    def call(self, inputs: Inputs) -> Call:
+        """`prepare`, or `Skip` if something that it needs is missing."""
+        if reason := self.lacks(inputs.device):
+            raise Skip(reason)
         return self.prepare(inputs)
 
 

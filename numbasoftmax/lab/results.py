@@ -1,13 +1,18 @@
-"""Results on disk: a folder of CSV files, one a machine, with one row a case and contender."""
+"""Results on disk: a folder of CSV files, one a machine, with one row a case and contender.
+
+People edit these files. A run rewrites only the cells that it measured, and keeps all the rest.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from numbasoftmax.lab.colours import COLOURS
 from numbasoftmax.lab.files import locked, write_whole
 from numbasoftmax.lab.names import from_cell, to_cell
 
@@ -43,6 +48,9 @@ class Result:
 
 COLUMNS = [column.name for column in fields(Result)]
 _NUMBERS = {column.name for column in fields(Result) if column.type is not str}
+EARLIER_NOTES = "earlier notes"  # a column for those that a new result would have overwritten
+_ROUTINE_NOTE = re.compile(r"(compiles=\d+|\w+ is not installed)?")  # certainly not a user's
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 class Unreadable(ValueError):
@@ -60,58 +68,13 @@ def read_folder(folder: Path) -> list[Result]:
 
 
 def read(path: Path) -> list[Result]:
-    """The rows of one file, as written here or as saved again by a spreadsheet."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8 text; save it as CSV UTF-8"
-        raise Unreadable(f"cannot read {path}: {reason}") from None
-    return list(_rows(text, path))
-
-
-@lru_cache(maxsize=8)  # the workbench looks through the recorded times for each variant
-def _rows(text: str, path: Path) -> list[Result]:
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = [name.strip().lower() for name in next(lines, [])]
-        rows = [_parse(header, cells) for cells in lines if any(map(str.strip, cells))]
-        if header and "format" not in header:  # a file of one line, which a run must not replace
-            raise ValueError("there is no 'format'; the first line must name the columns")
-        return rows
-    except (ValueError, csv.Error) as error:
-        raise Unreadable(f"cannot read {path}, line {lines.line_num}: {error}") from None
+    """The results in one file, as written here or as saved again by a spreadsheet."""
+    return list(_results(_text(path), path))
 
 
 def slug(hardware: str) -> str:
     """The stem of a machine's files."""
     return re.sub(r"[\W_]+", "-", hardware.lower()).strip("-")
-
-
-class Store:
-    """One machine's file. It is whole after every `add`, so an interrupted run loses nothing."""
-
-    def __init__(self, folder: Path, hardware: str) -> None:
-        self.path = folder / f"{slug(hardware)}.csv"
-        self._content: bytes | None = None  # of the file, when `_lines` were made
-        self._lines: dict[tuple[str, str], str] = {}
-        self._catch_up()  # an unreadable file is refused before anything is measured
-
-    def add(self, results: Iterable[Result]) -> None:
-        """Replace these cases, all their contenders at once: a ratio holds only within a run."""
-        with locked(self.path.parent):
-            self._catch_up()
-            self._lines |= _lines(results)
-            text = "".join([",".join(COLUMNS), "\n", *self._lines.values()])
-            self._content = text.encode(errors="backslashreplace")
-            write_whole(self.path, self._content)
-
-    def _catch_up(self) -> None:
-        """Another run may have added cases. Parsing them all takes as long as measuring one."""
-        content = self.path.read_bytes() if self.path.is_file() else None
-        if content is None or content != self._content:
-            self._lines = _lines(read(self.path) if self.path.exists() else [])
-            self._content = content
 
 
 def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -122,28 +85,174 @@ def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     return cases
 
 
-def _lines(results: Iterable[Result]) -> dict[tuple[str, str], str]:
-    lines = {}
-    for case, rows in by_case(results).items():
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cells, rows))
-        lines[case] = text.getvalue()
-    return lines
+class Store:
+    """One machine's file. It is whole after every `add`, so an interrupted run loses nothing."""
+
+    def __init__(self, folder: Path, hardware: str) -> None:
+        self.path = folder / f"{slug(hardware)}.csv"
+        self._sheet = _Sheet("", self.path)
+        self._catch_up()  # an unreadable file is refused before anything is measured
+
+    def add(self, results: Iterable[Result]) -> None:
+        """Replace these cases, all their contenders at once: a ratio holds only within a run."""
+        with locked(self.path.parent):
+            self._catch_up()
+            for rows in by_case(results).values():
+                self._sheet.put(rows)
+            write_whole(self.path, self._sheet.text.encode(errors="backslashreplace"))
+
+    def _catch_up(self) -> None:
+        """Someone may have changed the file. Parsing it takes as long as measuring a case."""
+        text = _text(self.path) if self.path.exists() else ""
+        if text != self._sheet.text:
+            self._sheet = _Sheet(text, self.path)
 
 
-def _cells(row: Result) -> list[object]:
-    return [to_cell(value) if isinstance(value, str) else value for value in vars(row).values()]
+class _Line(NamedTuple):
+    """A record of the file. A title, a comment or the header has no `result`."""
+
+    text: str
+    cells: list[str]
+    result: Result | None = None
 
 
-def _parse(header: Sequence[str], cells: Sequence[str]) -> Result:
-    row = {name: from_cell(cell.strip()) for name, cell in zip(header, cells, strict=False)}
-    if "format" in row and _whole("format", row["format"]) != FORMAT:
-        raise ValueError(f"the format is {row['format']!r}, and this release reads format {FORMAT}")
-    if missing := [name for name in COLUMNS if name not in row]:
-        raise ValueError(f"there is no {missing[0]!r}; the first line must name the columns")
-    result = Result(**{n: _whole(n, row[n]) if n in _NUMBERS else row[n] for n in COLUMNS})  # type: ignore[arg-type]
-    if result.status == "ok" and not result.nanoseconds:
-        raise ValueError("the status is ok, but there is no time")
-    return result
+class _Sheet:
+    """A results file as its user left it. A line that no run replaces keeps its very bytes."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        self.mark = _BYTE_ORDER_MARK if text.startswith(_BYTE_ORDER_MARK) else ""
+        source = list(io.StringIO(text.removeprefix(self.mark), newline=""))
+        if not text.removeprefix(self.mark).strip():
+            source = [",".join(COLUMNS) + "\n"]
+        heading = next((line for line in source if _is_header(line)), source[0])
+        self.delimiter = max(",;\t", key=heading.count)
+        self.newline = heading[len(heading.rstrip("\r\n")) :] or "\n"
+        self.columns: dict[str, int] = {}  # where each of ours is
+        self.lines: list[_Line] = []
+        records = csv.reader(source, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        try:
+            start = 0
+            for cells in records:
+                whole, start = "".join(source[start : records.line_num]), records.line_num
+                ended = whole if whole.endswith(("\r", "\n")) else whole + self.newline
+                self.lines.append(_Line(ended, cells, self._parse(cells) if self.columns else None))
+                if not self.columns and whole.startswith(heading):
+                    self.header, self.columns = len(self.lines) - 1, _columns(cells)
+        except (ValueError, csv.Error) as error:
+            raise Unreadable(f"cannot read {path}, line {records.line_num}: {error}") from None
+
+    @property
+    def text(self) -> str:
+        return self.mark + "".join(line.text for line in self.lines)
+
+    def put(self, rows: Sequence[Result]) -> None:
+        """Write one case's results, each in the place of its contender's earlier one."""
+        places: dict[str, int] = {}  # a second line for one contender is the user's copy
+        runs: dict[str, tuple[str, ...]] = {}
+        for place, (_, _, old) in enumerate(self.lines):
+            if old and (old.hardware, old.case) == (rows[0].hardware, rows[0].case):
+                places.setdefault(old.contender, place)
+                runs.setdefault(old.contender, (old.date, old.commit, old.versions))
+        end = max(places.values(), default=len(self.lines) - 1) + 1
+        for row in rows:
+            if (at := places.pop(row.contender, None)) is None:
+                self.lines.insert(end, self._filled([], row))
+                end += 1
+            else:
+                self.lines[at] = self._updated(self.lines[at], row)
+        for contender, place in reversed(places.items()):
+            # A line with another name, or that the last run did not write, is the user's own.
+            if contender in COLOURS and runs[contender] == runs.get(OURS, runs[contender]):
+                self.lines[place : place + 1] = self._retired(self.lines[place])
+
+    def _updated(self, line: _Line, new: Result) -> _Line:
+        """A note that the user may have typed stays, or moves aside for the new one."""
+        cells, old = list(line.cells), line.result or new
+        if old.note != new.note and not _ROUTINE_NOTE.fullmatch(old.note):
+            if old.status == new.status == "ok" and not new.note:
+                return self._filled(cells, replace(new, note=old.note))
+            column = self._earlier_notes()
+            cells += [""] * (column + 1 - len(cells))
+            if (note := to_cell(old.note)) not in cells[column]:
+                cells[column] = f"{cells[column]} | {note}" if cells[column] else note
+        return self._filled(cells, new)
+
+    def _retired(self, line: _Line) -> list[_Line]:
+        """A contender that this run left out loses its time, and its line unless it has remarks."""
+        assert line.result
+        ours = {self.columns[name] for name in COLUMNS}
+        remarks = [cell for place, cell in enumerate(line.cells) if cell and place not in ours]
+        if not remarks and _ROUTINE_NOTE.fullmatch(line.result.note):
+            return []
+        untimed = replace(line.result, status="skipped", nanoseconds=None, spread_nanoseconds=None)
+        return [self._filled(line.cells, replace(untimed, peak_bytes=None))]
+
+    def _earlier_notes(self) -> int:
+        """Where that column is. The first call adds it, beyond every cell that there is."""
+        if EARLIER_NOTES not in self.columns:
+            self.columns[EARLIER_NOTES] = width = max(len(line.cells) for line in self.lines)
+            names = self.lines[self.header].cells
+            self.lines[self.header] = self._line(
+                [*names, *[""] * (width - len(names)), EARLIER_NOTES]
+            )
+        return self.columns[EARLIER_NOTES]
+
+    def _filled(self, cells: list[str], row: Result) -> _Line:
+        cells = cells + [""] * (len(self.lines[self.header].cells) - len(cells))
+        for name, value in vars(row).items():
+            cells[self.columns[name]] = "" if value is None else to_cell(str(value))
+        return self._line(cells)._replace(result=row)
+
+    def _line(self, cells: list[str]) -> _Line:
+        csv.writer(text := io.StringIO(), delimiter=self.delimiter).writerow(cells)
+        return _Line(text.getvalue().removesuffix("\r\n") + self.newline, cells)
+
+    def _parse(self, cells: Sequence[str]) -> Result | None:
+        row = {n: from_cell(cells[k].strip()) for n, k in self.columns.items() if k < len(cells)}
+        has_format = re.fullmatch(r"\d[\d.,eE+]*", row.get("format", ""))
+        is_named = all(row.get(name) for name in ("hardware", "case", "contender", "status"))
+        if not (is_named or (has_format and row.get("device") in ("cpu", "gpu"))):
+            return None
+        if row.get("format") and _whole("format", row["format"]) != FORMAT:
+            raise ValueError(
+                f"the format is {row['format']!r}, and this release reads format {FORMAT}"
+            )
+        if missing := [name for name in COLUMNS if name not in row]:
+            raise ValueError(f"the line ends before its {missing[0]!r}")
+        values: dict[str, Any] = {
+            n: _whole(n, row[n]) if n in _NUMBERS else row[n] for n in COLUMNS
+        }
+        if values["status"] == "ok" and not values["nanoseconds"]:
+            raise ValueError("the status is ok, but there is no time")
+        return Result(**values | {"format": FORMAT})
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode()
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8 text; save it as CSV UTF-8"
+        raise Unreadable(f"cannot read {path}: {reason}") from None
+
+
+@lru_cache(maxsize=8)  # the workbench looks through the recorded times for each variant
+def _results(text: str, path: Path) -> list[Result]:
+    return [line.result for line in _Sheet(text, path).lines if line.result]
+
+
+def _is_header(line: str) -> bool:
+    return {"hardware", "contender", "spread_nanoseconds"} <= set(re.findall(r"\w+", line.lower()))
+
+
+def _columns(header: Sequence[str]) -> dict[str, int]:
+    """A user's column may share a name with one of ours, so the exact spelling goes first."""
+    places: dict[str, int] = {}
+    for spelling in (str.strip, lambda name: name.strip().lower()):
+        for place, name in enumerate(header):
+            places.setdefault(spelling(name), place)
+    if missing := [name for name in COLUMNS if name not in places]:
+        raise ValueError(f"there is no {missing[0]!r}; a line must name the columns")
+    return {name: places[name] for name in (*COLUMNS, EARLIER_NOTES) if name in places}
 
 
 def _whole(name: str, text: str) -> int | None:

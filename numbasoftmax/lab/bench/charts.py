@@ -6,9 +6,11 @@ from math import isfinite
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from numbasoftmax.lab.bench.comparison import Comparison, contenders
+from numbasoftmax.lab.bench.tables import duration
 from numbasoftmax.lab.colours import colour
 from numbasoftmax.lab.results import COPY, OURS
 
@@ -20,7 +22,7 @@ WIDTH = 10  # inches
 
 
 def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    figure = Figure(figsize=(WIDTH, height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08))
     row = list(figure.subplots(1, panels, squeeze=False, sharey=sharey)[0])
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
@@ -38,8 +40,9 @@ def bars(
     cases: Sequence[Comparison],
     value: Value = Comparison.share,
     form: Callable[[float], str] = number,
+    timed: bool = False,
 ) -> None:
-    """A group of labelled bars a case, the first on top."""
+    """A group of labelled bars a case, the first on top. With `timed`, labels add the time."""
     order, centres, place = contenders(cases), [], 0.0
     for case in cases:
         names = [name for name in order if name in case.timed]
@@ -48,7 +51,8 @@ def bars(
             if isfinite(length := value(case, name)):
                 bar = axes.barh(place, length, 0.92, color=colour(name), label=name)
                 clear = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # of the limit's line
-                axes.bar_label(bar, [form(length)], padding=3, fontsize=8, bbox=clear)
+                text = form(length) + (f"  ({duration(case.seconds(name))})" if timed else "")
+                axes.bar_label(bar, [text], padding=3, fontsize=8, bbox=clear)
             place += 1
         place += 1
     axes.set_yticks(centres, [label(case) for case in cases], fontsize=9)

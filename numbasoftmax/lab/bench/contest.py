@@ -20,11 +20,16 @@ def contest(
     case: Case, device: Device, contenders: Sequence[Contender], *, memory: bool = False
 ) -> list[Result]:
     """A result for each name among the contenders that take the case, and one for the copy."""
+    entered = [contender for contender in contenders if contender.takes(case, device)]
+    rows = [blank(case, device, contender.name) for contender in entered]
+    reasons = [contender.lacks(device) for contender in entered]
+    if entered and all(reasons):  # the check or the inputs may need that package too
+        return _fastest_of_each(
+            [failure(row, Skip(why)) for row, why in zip(rows, reasons, strict=True)]
+        )
     count = 1 if case.cached else buffer_sets(device, case.least_bytes)
     sets = [make_inputs(case, device, number) for number in range(count)]
     judge = case.judge(sets[0]) if isinstance(case, Task) else Sample(sets[0]).fault
-    entered = [contender for contender in contenders if contender.takes(case, device)]
-    rows = [blank(case, device, contender.name) for contender in entered]
     ready: dict[int, Sequence[Call]] = {}
     for place, contender in enumerate(entered):
         try:

@@ -23,6 +23,7 @@ from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Result
 Cases = Sequence[Comparison]
 Drawing = tuple[Figure, str] | None  # with its finding; None when there is nothing to show
 
+FEW = 10  # cases: more would make a page of bars
 BEHIND = 1.05  # a peer is ahead when the library takes this many times as long
 
 
@@ -73,6 +74,12 @@ def overview(cases: Cases) -> Drawing:
     cases = [c for c in cases if c.case.suite not in ("cliffs", "mixed", "widths")] or cases[:60]
     if not cases:
         return None
+    if len(cases) <= FEW:
+        figure, (axes,) = charts.canvas(0.6 + charts.bars_height(cases))
+        charts.bars(axes, cases, form=_percent, timed=True)
+        charts.limit(axes, "x")
+        axes.xaxis.set_major_formatter("{x:.0%}")
+        return figure, _finding("numbasoftmax runs", cases)
     finding = f"In the median case, numbasoftmax runs at {median(c.share() for c in cases):.0%}"
     finding += " of the copy limit"
     if rivals := [case for case in cases if case.best_peer]:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import date
 from importlib import metadata
@@ -15,6 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 import numbasoftmax
+from numbasoftmax import notice
 from numbasoftmax.lab.bench.ahead import compile_ahead
 from numbasoftmax.lab.bench.contest import blank, failure
 from numbasoftmax.lab.bench.suites import Suite
@@ -34,14 +35,15 @@ def benchmark(
     work: Sequence[tuple[Suite, Case]], device: Device, store: Store, *, peers: bool, commit: str
 ) -> Iterator[Result]:
     """The results, each case's stored before it is yielded."""
-    start = time.perf_counter()
+    start, last = time.perf_counter(), {suite.name: case for suite, case in work}
 
     def field(suite: Suite) -> list[Contender]:
         return [contender for contender in suite.contenders if peers or contender.strict]
 
     def report(stage: str) -> None:
         nonlocal start
-        tqdm.write(f"{stage}: {time.perf_counter() - start:.0f} s", sys.stderr)
+        if len(last) > 1:
+            tqdm.write(f"{stage}: {time.perf_counter() - start:.0f} s", sys.stderr)
         start = time.perf_counter()
 
     compile_ahead([(case, entry) for suite, case in work for entry in field(suite)], device)
@@ -49,11 +51,10 @@ def benchmark(
     if device.kind == "gpu":
         gpu: Any = device
         gpu.spare_bytes = (gpu.free_bytes - ROOM) // 2
-    last = {suite.name: case for suite, case in work}
     stamp = {"date": date.today().isoformat(), "commit": commit, "versions": _versions(device)}
-    with tqdm(work, "measuring", unit="case", leave=False, disable=None) as progress:
-        for suite, case in progress:
-            progress.set_postfix_str(case.name)
+    with _progress(len(work)) as progress:
+        for suite, case in work:
+            progress.set_description_str(case.name)
             try:
                 with device.active(), case.mode():
                     rows = suite.run(case, device, field(suite))
@@ -61,6 +62,7 @@ def benchmark(
                 rows = [failure(blank(case, device, OURS), error, trace=True)]
             rows = [replace(row, suite=suite.name, **stamp) for row in rows]  # type: ignore[arg-type]
             store.add(rows)
+            progress.update()
             yield from rows
             if not _usable(device):
                 tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
@@ -78,6 +80,18 @@ def checkout_commit() -> str:
             done = subprocess.run(command, cwd=root, text=True, capture_output=True, check=True)
             return done.stdout.strip()
     return ""
+
+
+@contextmanager
+def _progress(cases: int) -> Iterator[Any]:
+    """A bar on a terminal. It replaces the notice that a kernel is compiling."""
+    form = "Checking and timing {bar:20} {n}/{total} [{elapsed}] {desc}"
+    token = notice.silenced.set(True)
+    try:
+        with tqdm(total=cases, bar_format=form, mininterval=0, leave=False, disable=None) as bar:
+            yield bar
+    finally:
+        notice.silenced.reset(token)
 
 
 def _usable(device: Device) -> bool:

@@ -17,7 +17,7 @@ from numbasoftmax.lab.devices import Device, Shape
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.problems import Problem
-from numbasoftmax.lab.results import Result
+from numbasoftmax.lab.results import IN_PLACE, Result
 
 TYPES = ("float32", "bfloat16")
 ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
@@ -32,11 +32,29 @@ class Suite:
     cases: Callable[[str], Sequence[Case]]
     contenders: Sequence[Contender] = LIBRARY + PEERS
     run: Callable[[Case, Device, Sequence[Contender]], list[Result]] = contest
-    default: bool = True  # runs when no suite is named
 
 
 def rows_of(width: int, kind: str = "gpu") -> Shape:
     return ELEMENTS[kind] // width, width
+
+
+def quick(kind: str) -> list[Case]:
+    """A first look: few kernels to compile, on arrays that any card holds and no cache does."""
+    elements = {"gpu": 2**25, "cpu": 3 * 2**23}[kind]
+    half = "float16" if kind == "gpu" else "float32"  # older cards have no bfloat16
+
+    def rows(width: int) -> Shape:
+        return elements // width, width
+
+    return [
+        Case("softmax", rows(128)),
+        Case("softmax", rows(4096)),
+        Case("softmax", rows(50257), half),
+        Case("log_softmax", rows(32000), half),
+        Case("softmax", (elements // 512**2, 512, 512), half, causal=True),
+        Case("cross_entropy_with_grad", rows(32000), half),
+        Case.of(Problem(examples.entropy), rows(32000), half),
+    ]
 
 
 def core(kind: str) -> list[Case]:
@@ -175,6 +193,11 @@ _OPTIONED = _against("PyTorch", "torch.compile") + options.CONTENDERS
 SUITES = {
     suite.name: suite
     for suite in (
+        Suite(
+            "quick",
+            quick,
+            [each for each in _against("PyTorch", "cuDNN", "SciPy") if each.name != IN_PLACE],
+        ),
         Suite("core", core),
         Suite("hard", hard),
         Suite("dropout", dropout),
@@ -184,15 +207,36 @@ SUITES = {
         Suite("logits", logits.cases, logits.CONTENDERS, _with_memory),
         Suite("sampling", sampling.cases, sampling.CONTENDERS),
         Suite("waiting", waiting.cases, _against("PyTorch", "SciPy"), waiting.run),
-        Suite("widths", widths, _UNCOMPILED, default=False),
-        Suite("training", training, run=_with_memory, default=False),
-        Suite("torch", autograd.cases, autograd.CONTENDERS, _with_memory, default=False),
-        Suite("ladder", ladder.cases, _against("PyTorch"), ladder.run, default=False),
-        Suite("awkward", awkward, _OPTIONED, default=False),
-        Suite("cliffs", hunt.cliffs, _against("PyTorch", "cuDNN"), default=False),
-        Suite("mixed", hunt.mixed, _OPTIONED + hunt.LOGITS_CONTENDERS, default=False),
+        Suite("widths", widths, _UNCOMPILED),
+        Suite("training", training, run=_with_memory),
+        Suite("torch", autograd.cases, autograd.CONTENDERS, _with_memory),
+        Suite("ladder", ladder.cases, _against("PyTorch"), ladder.run),
+        Suite("awkward", awkward, _OPTIONED),
+        Suite("cliffs", hunt.cliffs, _against("PyTorch", "cuDNN")),
+        Suite("mixed", hunt.mixed, _OPTIONED + hunt.LOGITS_CONTENDERS),
     )
 }
+
+GROUPS = {
+    "standard": [
+        "core",
+        "hard",
+        "dropout",
+        "sequences",
+        "fused",
+        "formulas",
+        "logits",
+        "sampling",
+        "waiting",
+    ],
+    "all": [name for name in SUITES if name != "quick"],
+}
+
+
+def named(names: Iterable[str]) -> list[Suite]:
+    """The suites with these names, or in groups with these names, in the table's order."""
+    wanted = {each for name in names for each in GROUPS.get(name, [name])}
+    return [suite for name, suite in SUITES.items() if name in wanted]
 
 
 def select(suites: Iterable[Suite], kind: str, pattern: str = "") -> list[tuple[Suite, Case]]:

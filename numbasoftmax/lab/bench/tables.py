@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from math import isnan
+from textwrap import fill, shorten
 
 from numbasoftmax.lab.bench.comparison import Comparison, comparisons, contenders
 from numbasoftmax.lab.names import markdown
-from numbasoftmax.lab.results import OURS, Result
+from numbasoftmax.lab.results import COPY, IN_PLACE, OURS, Result
 
 WORST_CLIFFS = 10
+SCREEN_WIDTH = 80
 
 
 def report(results: Sequence[Result]) -> str:
@@ -26,6 +28,52 @@ def report(results: Sequence[Result]) -> str:
     if absent := _absent(results):
         sections += ["## Not timed", absent]
     return "\n\n".join(sections)
+
+
+def summary(results: Sequence[Result]) -> str:
+    """A few cases for one screen of a terminal: what was checked, the times, and who has none."""
+    cases = comparisons(results)
+    right = sum(OURS in case.timed for case in cases)
+    peers = [name for name in contenders(cases) if name not in (OURS, IN_PLACE)]
+    rows = [["", OURS, "copy", "of copy", *peers, "speedup" if peers else ""]]
+    for case in cases:
+        ours, share, speedup = case.row(OURS), case.share(), case.speedup()
+        rows.append(
+            [
+                case.case.case.replace("_with_grad", ""),
+                duration(case.seconds()) or (ours.status if ours else ""),
+                duration(case.seconds(COPY)),
+                "" if isnan(share) else f"{share:.0%}",
+                *(duration(case.seconds(name)) for name in peers),
+                "" if isnan(speedup) else f"{speedup:.1f}x",
+            ]
+        )
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [
+        " ".join(
+            [
+                name.ljust(first),
+                *(cell.rjust(width + 1) for cell, width in zip(cells, widths, strict=True)),
+            ]
+        ).rstrip()
+        for name, *cells in rows
+    ]
+    key = '"copy" only moves the bytes that the case must read and write.'
+    key += " The speedup is over the fastest peer." if peers else ""
+    checked = f"Checked against float64: numbasoftmax is right in {right} of {len(cases)} cases."
+    return "\n".join([checked, "", *lines, "", fill(key, SCREEN_WIDTH), *_untimed(results)])
+
+
+def _untimed(results: Sequence[Result]) -> list[str]:
+    """A line for each contender that has no time at all, or that went wrong."""
+    timed = {row.contender for row in results if row.nanoseconds}
+    lines: dict[str, str] = {}
+    for row in results:
+        if row.status in ("wrong", "failed"):
+            lines[row.contender] = f"{row.contender}: {row.status} on {row.case}: {row.note}"
+        elif row.contender not in timed:
+            lines.setdefault(row.contender, f"{row.contender} was skipped: {row.note}.")
+    return [shorten(line, 2 * SCREEN_WIDTH) for line in lines.values()]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
