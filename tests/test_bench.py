@@ -234,8 +234,12 @@ def test_sequences_fill_their_array_and_the_power_law_reaches_a_million():
 
 def without(packages, folder, *arguments):
     """Runs the command in `folder`, as if these packages were not installed."""
-    program = f"import sys; sys.modules.update(dict.fromkeys({packages})); import runpy; "
-    program += "runpy.run_module('numbasoftmax', run_name='__main__')"
+    program = f"""if True:
+        import runpy
+        from importlib.machinery import PathFinder
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *more: None if name in {packages} else find(name, *more)
+        runpy.run_module("numbasoftmax", run_name="__main__")"""
     command = [sys.executable, "-c", program, "bench", *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
 

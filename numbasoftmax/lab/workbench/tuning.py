@@ -26,7 +26,7 @@ from numbasoftmax.lab.devices import Call, open_device
 from numbasoftmax.lab.launch_shapes import around, bare
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.timing import Timing, measure
-from numbasoftmax.lab.tunings import changing
+from numbasoftmax.lab.tunings import changing, replace_tuning
 from numbasoftmax.lab.workbench.display import Table, titled
 
 MOST_SHAPES = 14  # beside the planner's. Each compiles for a second or two
@@ -75,10 +75,8 @@ def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
         tried = _search(base, candidate, partial(around, placed, gpu.card), device)
         winner = _winner(base, tried, lambda each: _mismatch(_sample(each.call, device), expected))
     speedup = _seconds(base) / _seconds(winner)
-    with changing() as stored:
-        stored.pop(kind, None)
-        if winner is not base:
-            stored[kind] = Tuning(winner.settings, round(speedup, 3), date.today().isoformat())
+    tuning = Tuning(winner.settings, round(speedup, 3), date.today().isoformat())
+    replace_tuning(kind, None if winner is base else tuning)
     finding = f"Stored a shape that is {speedup:.2f} times as fast as the planner's"
     if winner is base:
         finding = "No shape is clearly faster than the planner's, so none is stored"
