@@ -6,6 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from ..compiling import toolkit
 from ..planning.plan import Card
 
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread: each is the current context's own
@@ -20,10 +21,36 @@ _EMPTY_KERNEL = b""".version 7.8
 def check(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned."""
     if result[0]:
-        status = cu.CUresult(result[0])
-        full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise (MemoryError if full else RuntimeError)(f"the CUDA driver reports {status.name}")
+        raise _error_for(cu.CUresult(result[0]).name)
     return result[-1]
+
+
+def _error_for(status: str) -> Exception:
+    """Where the installation is at fault, the error says how to mend it."""
+    message = f"the CUDA driver reports {status}"
+    match status.removeprefix("CUDA_ERROR_"):
+        case "OUT_OF_MEMORY":
+            return MemoryError(message)
+        case "NO_DEVICE":
+            message += ": it sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        case "STUB_LIBRARY":
+            message += ": the toolkit's stub was loaded. Take its folder off LD_LIBRARY_PATH"
+        case "SYSTEM_DRIVER_MISMATCH" | "COMPAT_NOT_SUPPORTED_ON_DEVICE":
+            message += (
+                ": its library and its kernel module have different versions. Restart the machine "
+                "if the driver was just updated, or else install the NVIDIA driver again"
+            )
+        case (
+            "CALL_REQUIRES_NEWER_DRIVER"
+            | "UNSUPPORTED_PTX_VERSION"
+            | "INVALID_IMAGE"
+            | "NO_BINARY_FOR_GPU"
+        ):
+            message += (
+                ": it is too old for the CUDA toolkit that compiled the kernel. Install a newer "
+                f"NVIDIA driver, or else a toolkit that suits this one. {toolkit.advice()}"
+            )
+    return RuntimeError(message)
 
 
 @contextlib.contextmanager
@@ -39,6 +66,9 @@ class Contexts:
     """Those of one card."""
 
     def __init__(self, ordinal: int) -> None:
+        driver, bindings = check(cu.cuDriverGetVersion()), cu.CUDA_VERSION // 1000
+        if 0 < driver < 1000 * bindings:
+            raise RuntimeError(toolkit.old_driver(driver, bindings))
         check(cu.cuInit(0))
         self.device = check(cu.cuDeviceGet(ordinal))
         self.retained = check(cu.cuDevicePrimaryCtxRetain(self.device))
