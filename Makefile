@@ -11,7 +11,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
 comma := ,
 
-.venv-run/ready: EXTRAS = lab$(if $(CUDA),$(comma)$(CUDA))
+.venv-run/ready: EXTRAS = bench$(if $(CUDA),$(comma)$(CUDA))
 # With no GPU, cu13 still serves the simulator and the PTX view. PyPI's PyTorch needs CUDA 13.
 .venv-lab/ready: EXTRAS = lab,$(if $(filter cu12,$(CUDA)),cu12,cu13$(comma)torch)
 .venv-test/ready: EXTRAS = dev
@@ -20,7 +20,7 @@ comma := ,
 
 # Check and benchmark the kernels on this machine, for example with ARGS="--suite all".
 run: .venv-run/ready
-	.venv-run/bin/numbasoftmax bench $(ARGS)
+	@.venv-run/bin/numbasoftmax bench $(ARGS)
 
 test: .venv-test/ready
 	$(MAKE) --jobs=2 lint suite
@@ -37,6 +37,7 @@ lab: .venv-lab/ready
 	.venv-lab/bin/jupyter lab notebooks $(ARGS)
 
 .venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --editable ".[$(EXTRAS)]"
-	touch $@
+	@echo 'Installing ".[$(EXTRAS)]" into $(@D). This is needed only once.'
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python $(PIP) --editable ".[$(EXTRAS)]"
+	@touch $@
