@@ -155,14 +155,30 @@ def test_forms_of_lengths(device, form):
 
 
 @on(*FORCED, sanitize=True)
-def test_lengths_on_a_gpu_are_clamped(device):
-    lengths = np.array([-1, 76, 2**32 + 3, -(2**63), 2**63 - 1])
-    device.check("softmax", x=normal((5, 75)), lengths=lengths)
+def test_a_bad_length_on_a_gpu_gives_a_row_of_nan(device):
+    width = device.width
+    lengths = np.array([-1, 7, width + 1, width, 2**32 + 3, 0, -(2**63), 2**63 - 1])
+    x, good = normal((8, width)), [1, 3, 5]
+    y = device.run("softmax", x=x, lengths=lengths, out=np.zeros_like(x))
+    assert_close(y[good], reference.softmax(x[good], lengths=lengths[good]))
+    assert np.isnan(np.delete(y, good, 0)).all()
 
 
 @on(GPU_CODE)
-def test_unsigned_lengths_on_a_gpu_are_clamped(device):
-    device.check("softmax", x=normal((2, 75)), lengths=np.uint8([200, 3]))
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("log_softmax", {"causal": "top_left"}),
+        ("softmax", {"top_k": 2}),
+        ("softmax_dropout", {"p": 0.5, "seed": 1}),
+        ("softmax_backward", {"accumulate": True}),
+        ("log_softmax_backward", {"mask": np.zeros(75, bool)}),
+    ],
+)
+def test_no_option_hides_a_bad_length(device, name, options):
+    arguments = arguments_for(name, normal((2, 75))) | options | {"out": np.zeros((2, 75), "f4")}
+    spoilt, sound = np.isnan(device.run(name, **arguments, lengths=np.uint8([200, 3])))
+    assert spoilt.all() and not sound.any()
 
 
 @every_device

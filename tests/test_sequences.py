@@ -17,6 +17,7 @@ from cases import (
 from devices import CPU, GPU, GPU_CODE, OnHost, every_device, every_real_device, on
 
 import numbasoftmax as ns
+from numbasoftmax import reference
 from numbasoftmax.gpu.planning.plan import forced
 
 rng = np.random.default_rng(0)
@@ -117,26 +118,42 @@ def test_no_elements_at_all(device, offsets):
     assert device.run("sequence_softmax", x=normal(0), offsets=np.array(offsets)).shape == (0,)
 
 
-GARBAGE = {
-    "past the end": [0, 100, 10**6],
-    "negative": [-(10**6), -5, 100, 300],
-    "falling": [300, 200, 100, 0],
-    "short of both ends": [50, 60, 70],
-    "all zero": [0, 0, 0],
-    "extreme": [2**63 - 1, -(2**63), 2**32 + 1, 2**31, -(2**31)],
-    "noise": rng.integers(-400, 700, 200),
+# Offsets into 300 elements, and the range that they put in doubt.
+BAD = {
+    "negative": ([-(10**6), -5, 100, 300], 0, 100),
+    "falling": ([300, 200, 100, 0], 0, 300),
+    "all zero": ([0, 0, 0], 0, 300),
+    "extreme": ([2**63 - 1, -(2**63), 2**32 + 1, 2**31, -(2**31)], 0, 300),
+    "noise": (rng.integers(-400, 700, 200), 0, 300),
+    "past the end": ([0, 100, 10**6], 100, 300),
+    "short of both ends": ([50, 60, 70], 0, 300),
+    "one too far": ([0, 20, 100, 301], 100, 300),
+    "one too few": ([0, 20, 100, 299], 100, 300),
+    "a late start": ([1, 40, 41, 300], 0, 40),
+    "a step back": ([0, 9, 70, 150, 140, 200, 203, 300], 70, 200),
+    "a wild one": ([0, 9, 70, 2**40, 140, 200, 300], 70, 300),
+    "only one": ([0], 0, 300),
 }
 
 
 @on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize("strategy", [None, "streamed"], ids=["segments", "ragged"])
 @pytest.mark.parametrize("name", SEQUENCES)
-@pytest.mark.parametrize("offsets", GARBAGE)
-def test_garbage_offsets_on_a_gpu_stay_inside_the_arrays(device, name, offsets):
-    """`run` checks the guard zones. What the result holds is not promised."""
-    for shape in device.size([(300,), (300, 3), (20_000,)], [(300,)]):
-        arguments = arguments_for(name, normal(shape)) | {"offsets": np.array(GARBAGE[offsets])}
-        with forced(**device.size({}, {"block_size": 32, "vectors": 1})):  # several stretches
-            assert device.run(name, **arguments).shape == shape
+@pytest.mark.parametrize("case", BAD)
+def test_bad_offsets_on_a_gpu_give_nan_wherever_they_leave_doubt(device, name, case, strategy):
+    """`run` also checks the guard zones."""
+    for scale, heads in device.size([(1, ()), (1, (3,)), (70, ())], [(1, ())]):
+        offsets, low, high = (np.asarray(each) for each in BAD[case])
+        offsets = np.where(abs(offsets.astype(float)) < 2**50, offsets * scale, offsets)
+        low, high, total = low * scale, high * scale, 300 * scale
+        mended = [0, *(at for at in offsets if 0 < at <= low or high <= at < total), total]
+        sound = arguments_for(name, normal((total, *heads)), offsets=np.array(mended))
+        out = np.zeros((total, *heads), float32)
+        with forced(strategy=strategy, **device.size({}, {"block_size": 32, "vectors": 1})):
+            got = device.run(name, **sound | {"offsets": offsets, "out": out})
+        right = getattr(reference, name)(**sound)
+        right[low:high] = nan
+        assert_close(got, right, 1)
 
 
 @every_real_device

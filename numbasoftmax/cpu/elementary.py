@@ -145,7 +145,7 @@ def quick_log(x: Vector) -> Vector:
 @inline
 def log1p(x: Vector) -> Vector:
     """`log(1 + x)`, accurate near 0."""
-    return _any_logarithm(x + 1, x)
+    return where(x == 0, x, _any_logarithm(x + 1, x))  # which keeps the sign of a zero
 
 
 @inline
@@ -166,7 +166,7 @@ def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], 
         whole = (count >= rounder) | (count + rounder - rounder == count)
         odd = whole & (count < 2 * rounder) & (count / 2 + rounder - rounder != count / 2)
         result = where((size == 1) & (count == count), 1, exp(exponent * log(size)))
-        result = where(base < 0, where(odd, -result, result), result)
+        result = where(odd & ((base < 0) | (1 / base < 0)), -result, result)  # -0.0 counts
         result = where((base < 0) & (size < math.inf) & ~whole, math.nan, result)
         return where((exponent == 0) | (base == 1), 1, result)
 

@@ -23,7 +23,7 @@ WHOLE, SUMMARISE, MERGE, WRITE = range(STAGES)
 MAXES, TERMS, RESULT, STREAMED = range(4)
 
 SLOTS = 32  # the most operands
-MOST_SUMS, MOST_FIELDS = 64, 192  # in a round; and of a row's statistics, with what is remembered
+MOST_SUMS, MOST_FIELDS = 64, 2048  # in a round; and of a row's statistics, with those remembered
 STRIPS = 64  # the most strips in a tile
 BLOCK = 64  # the most additions in a running sum: float32 drifts by 4e-8 with each
 CHUNK = 4  # the vectors that a filter visits or skips together

@@ -31,6 +31,7 @@ from .settings import (
     HAS_BIAS,
     HAS_MASK,
     INTERLEAVED,
+    LIMIT_MASKS,
     LOWEST,
     MASKED,
     OP,
@@ -39,20 +40,32 @@ from .settings import (
     WIDTH,
 )
 from .temperature import LOG2E, divided
-from .tile import load, partition, present, store, whole
+from .tile import has_bad_length, is_before, load, partition, present, row_limit, store, whole
 from .toolchain import cuda
 from .values import Operand, Params, Row, Slice, Tile
 
 
 def takes_part(params: Params, slice: Slice) -> Tile:
-    """What `mask` and `bias` leave. Columns past `lengths` and `causal` are not in the slice."""
+    """Which places of the tile the call's masks leave. Only call it if MASKED."""
+    if LIMIT_MASKS:
+        within = is_before(slice, row_limit(params, slice.row.number))
+        return within & unmasked(params, slice) if HAS_MASK or HAS_BIAS else within
+    return unmasked(params, slice)
+
+
+def unmasked(params: Params, slice: Slice) -> Tile:
+    """Which places `mask`, and a bias of -inf, leave."""
     if HAS_MASK and HAS_BIAS:
-        return load(params, params.mask, slice, False) & (
-            load(params, params.bias, slice, 0.0) != -math.inf
-        )
+        finite = load(params, params.bias, slice, 0.0) != -math.inf
+        return load(params, params.mask, slice, False) & finite
     if HAS_MASK:
         return load(params, params.mask, slice, False)
     return load(params, params.bias, slice, 0.0) != -math.inf
+
+
+def masked_result(params: Params, row: Row) -> Tile:
+    """The result of an element that takes no part."""
+    return where(has_bad_length(params, row.number), math.nan, constant(OP.masked, FLOAT))
 
 
 def live_places(params: Params, slice: Slice) -> Tile:
@@ -75,7 +88,7 @@ def live_sum(params: Params, slice: Slice, values: Tile) -> Tile:
 def blanked(params: Params, slice: Slice, values: Tile) -> Tile:
     """For a result that arithmetic alone would not make right where it is masked."""
     if MASKED:
-        return where(takes_part(params, slice), values, OP.masked)
+        return where(takes_part(params, slice), values, masked_result(params, slice.row))
     return values
 
 
@@ -137,6 +150,8 @@ def load_logits(params: Params, slice: Slice) -> Tile:
         logits = where(bias == -math.inf, bias, divided(logits, slice.row) + bias)
     if HAS_MASK:
         logits = where(load(params, params.mask, slice, False), logits, -math.inf)
+    if LIMIT_MASKS:
+        logits = where(is_before(slice, row_limit(params, slice.row.number)), logits, -math.inf)
     return logits
 
 
@@ -147,8 +162,8 @@ def store_result(params: Params, slice: Any, values: Tile) -> None:
         # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.
         # Reading the mask again in that rare case frees the registers that would remember it.
         check = fold_sum(values)
-        if scalar(check != check):
-            values = where(takes_part(params, slice), values, OP.masked)
+        if scalar(check != check) | (LIMIT_MASKS and has_bad_length(params, slice.row.number)):
+            values = where(takes_part(params, slice), values, masked_result(params, slice.row))
     if ACCUMULATE:
         values = values + load(params, params.out, slice, 0.0)
     if SEAMS:
@@ -158,6 +173,6 @@ def store_result(params: Params, slice: Any, values: Tile) -> None:
 
 def store_cut_off(params: Params, row: Row, thread: int, chunk: int) -> None:
     """Write the columns past `lengths` and `causal`, which are never read."""
-    if row.live and not ACCUMULATE:
+    if row.live and (not ACCUMULATE or has_bad_length(params, row.number)):
         slice = partition(params, row, row.length, params.columns, thread, chunk, parked=0)
-        store(params, params.out, slice, constant(OP.masked, FLOAT))
+        store(params, params.out, slice, masked_result(params, row))

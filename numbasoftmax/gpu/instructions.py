@@ -343,6 +343,15 @@ def store_column_sums(
         )
 
 
+def store_to_each(
+    operands: tuple[Operand, ...], sizes: tuple[Divisor, ...], row: int, column: int, value: Tile
+) -> None:
+    """Store one value at the same row and column of several operands."""
+    for operand in operands:
+        address = operand.address + offset(row, sizes, operand.batch) + column * operand.row[-1]
+        store_elements(operand, address, True, value, 0)
+
+
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
     kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
     starts, size = addresses[inside], kind.width * kind.pack * ITEMSIZE[kind.dtype]

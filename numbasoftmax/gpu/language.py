@@ -39,6 +39,7 @@ from .philox import *
 from .reduce import *
 from .settings import *
 from .strategies.interleaved import *
+from .strategies.offsets import *
 from .strategies.parked import *
 from .strategies.pointwise import *
 from .strategies.ragged import *

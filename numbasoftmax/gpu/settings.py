@@ -26,8 +26,9 @@ EPSILON = 2.0**-23  # from 1 to the next FLOAT
 # The call's options
 SCALED = False  # a temperature applies
 ACCUMULATE = False  # the result is added to `out`
-LIMITED = False  # `lengths` or `causal` cuts rows short
-MASKED = False  # there is a mask or a bias
+LIMITED = False  # `lengths` or `causal` cuts rows short, and the rest is never read
+LIMIT_MASKS = False  # they act as a mask instead, since there is more to write than `out`
+MASKED = False  # there is a mask or a bias, or LIMIT_MASKS
 HAS_BIAS = False  # `params.bias` exists
 HAS_CAUSAL = False  # `params.causal` gives each row's length
 HAS_LENGTHS = False  # `params.lengths` does

@@ -38,6 +38,7 @@ from .settings import (
     HAS_CAUSAL,
     HAS_LENGTHS,
     HAS_TEMPERATURE,
+    LIMITED,
     LINE,
     MARGIN,
     PACK,
@@ -114,6 +115,8 @@ def row_value(params: Params, operand: Operand, number: int) -> Tile:
 def set_row_value(params: Params, operand: Operand, row: Row, value: Tile) -> None:
     """Store a result that is one number a row."""
     address = row_address(params, operand, row.number)
+    if HAS_LENGTHS:
+        value = where(has_bad_length(params, row.number), math.nan, value)
     if PACK > 1:
         store_vectors(operand, arange(1) + address, row.live, value)
     else:
@@ -125,6 +128,24 @@ def load_value(params: Params, operand: Operand, row: Row) -> Tile:
     return as_float(row_value(params, operand, row.number), FLOAT)
 
 
+def has_bad_length(params: Params, number: int) -> bool:
+    """Whether the row's entry in `lengths` lies outside it. All its results are then NaN."""
+    if HAS_LENGTHS:
+        length = scalar(row_value(params, params.lengths, number))
+        return (length < 0) | (length > params.columns)
+    return False
+
+
+def row_limit(params: Params, number: int) -> int:
+    """How many columns `lengths` and `causal` leave of a row. A bad length leaves none."""
+    limit = params.columns
+    if HAS_CAUSAL:
+        limit = max(0, min(limit, row_address(params, params.causal, number)))
+    if HAS_LENGTHS:
+        limit = min(limit, scalar(row_value(params, params.lengths, number)))
+    return 0 if has_bad_length(params, number) else limit
+
+
 def locate_row(params: Params, number: int) -> Row:
     """The row with this number: its length and its temperature.
 
@@ -133,10 +154,8 @@ def locate_row(params: Params, number: int) -> Row:
     live = number < params.rows
     number = number if live else 0
     length = params.columns if live else 0
-    if HAS_CAUSAL:
-        length = max(0, min(length, row_address(params, params.causal, number)))
-    if HAS_LENGTHS:
-        length = max(0, min(length, scalar(row_value(params, params.lengths, number))))
+    if LIMITED:
+        length = min(length, row_limit(params, number))
     if HAS_TEMPERATURE:
         return Row(
             number, live, length, temperature_of(row_value(params, params.temperature, number))
@@ -263,6 +282,14 @@ def is_column(slice: Slice, column: int) -> Tile:
     if EDGES:
         return join(matches, slice.edges == column)
     return matches
+
+
+def is_before(slice: Slice, column: int) -> Tile:
+    """Whether each place of the tile lies before this column."""
+    before = spread(slice.steps, WIDTH) < narrow(column - slice.first)
+    if EDGES:
+        return join(before, slice.edges < column)
+    return before
 
 
 def pick(tile: Tile, slice: Slice, index: Tile) -> Tile:

@@ -151,7 +151,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         ),
         drops_terms=getattr(operation, "drops_terms", False),
         nested=nested,
-        long=along and job.row[-1] >= LONG * lanes,
+        long=along and job.row[-1] >= LONG * lanes and _may_stop_early(job),
         crossed=crossed,
         blocked=segmented or nested or overlapped or job.columns > block,
         overlapped=overlapped,
@@ -282,6 +282,11 @@ def _can_park(job: Job, layout: Layout) -> bool:
     if not getattr(_operation(job), "scales", False) or out is None or job.invariant:
         return False
     return out.dtype == job.compute and layout.access(out) == DENSE
+
+
+def _may_stop_early(job: Job) -> bool:
+    """A long row's walk ends at `lengths` or `causal`, and then only `out` is filled."""
+    return len(job.having(OUTPUT)) < 2 or not (job.get("lengths") or job.get("causal"))
 
 
 def _aliases(job: Job) -> bool:

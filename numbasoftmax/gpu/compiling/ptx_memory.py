@@ -270,6 +270,15 @@ def store_column_sums(
 
 
 @twin
+def store_to_each(
+    b: IRBuilder, operands: Any, sizes: Any, row: Any, column: Any, value: Tile
+) -> None:
+    for operand in operands:
+        start = b.add(operand.address, offset(b, row, sizes, operand.batch))
+        store_elements(b, operand, b.add(start, b.mul(column, operand.row[-1])), True, value, 0)
+
+
+@twin
 def copy_vectors(b: IRBuilder, targets: Tile, sources: Tile, inside: Tile) -> None:
     pairs = zip(sources.flat, inside.flat, strict=True)
     vectors = [read(b, "generic", *pair, 16, [I32(0)] * 4) for pair in pairs]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE, Job, Scalars
+from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, RESULT, TALLY, VALUE, Job, Scalars
 from ..temperature import host_temperature
 from ..values import Format, Operand, Params, Temperature, divisor, short_divisor
 
@@ -71,6 +71,9 @@ def work_of(job: Job, formats: dict[str, Format], fields: dict[str, Any]) -> Par
         operands[field] = Operand(address, batch, row, formats[name])
     if tallies := job.having(TALLY):
         fields = fields | {"tallies": tuple(operands[each.name] for each in tallies)}
+    if job.get("offsets"):  # what bad offsets spoil
+        for field, role in ("per_element", OUTPUT), ("per_sequence", RESULT):
+            fields = fields | {field: tuple(operands[each.name] for each in job.having(role))}
     few = job.rows < 2**30  # so that even a spare thread's row has a number below 2**31
     sizes = tuple(map(short_divisor if few else divisor, job.batch[1:]))
     row_sizes = tuple(map(divisor, job.row[1:]))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...job import ITEMSIZE, TALLY, rounds_of
+from ...job import ITEMSIZE, OUTPUT, RESULT, TALLY, rounds_of
 from .. import settings
 from ..values import Format
 from .access import Placed
@@ -134,6 +134,9 @@ def settings_of(
     peeled = margin or shape.any_width or placed.peeled(shape.width) or job.get("offsets")
     edges = 2 * (shape.width - 1 + margin) if peeled and not segmented else 0
     edges = 1 if shape.rows else ceil_div(edges, shape.threads * shape.blocks)
+    # Past a row's end, a kernel that has stopped there can only fill `out`.
+    written = job.having(OUTPUT, RESULT, TALLY)
+    only_out = [o.name for o in written] == ["out"] and shape.strategy != "pointwise"
     index, totals = job.get("index"), totals_format(placed, shape)
     return (
         last
@@ -193,8 +196,9 @@ def settings_of(
             "COLUMN_SUM_STEP": totals.width * ITEMSIZE[job.compute] * shape.block_size,
             "SCALED": job.scaled,
             "ACCUMULATE": job.accumulate,
-            "LIMITED": "lengths" in formats or "causal" in formats,
-            "MASKED": "mask" in formats or "bias" in formats,
+            "LIMITED": placed.limited and only_out,
+            "LIMIT_MASKS": placed.limited and not only_out,
+            "MASKED": "mask" in formats or "bias" in formats or (placed.limited and not only_out),
         }
         | {flag: flag[4:].lower() in formats for flag in vars(settings) if flag.startswith("HAS_")}
     )

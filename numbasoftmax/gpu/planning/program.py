@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...job import ITEMSIZE, TALLY
+from ...job import ITEMSIZE, TALLY, Job
 from .. import settings
 from ..values import Format, Operand, Params, divisor
 from .access import Placed
@@ -207,14 +207,21 @@ def _tallied(placed: Placed, shape: Plan) -> _Step:
     return _Step("tallied.tallied_kernel", shape, job.teams // shape.groups, fields, shared)
 
 
+def _checking_blocks(job: Job) -> int:
+    """Of 128 threads, which each check eight offsets at once. 1,024 fill any card."""
+    return min(ceil_div(job.sequences + 2, 128 * 8), 1024)
+
+
 def _ragged(placed: Placed, shape: Plan, sets: int) -> list[_Step]:
     job, name = placed.job, "ragged.ragged_kernel"
     fields = {"sets": divisor(sets), "sequences": job.sequences, "longest": shape.longest}
     block = replace(shape, threads=256 // shape.across, groups=1, longest=0)
+    checker = replace(block, threads=128, across=1, vectors=1, width=1)
     stretches = (job.columns - 1) // shape.longest if job.sequences else 0
     steps = [
         _Step(name, shape, ceil_div(job.sequences * sets, shape.groups), fields),
         _Step(name, block, stretches * sets, fields),
+        _Step("offsets.offsets_kernel", checker, _checking_blocks(job), fields),
     ]
     return [step for step in steps if step.grid]
 
@@ -236,10 +243,11 @@ def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int,
     teams = replace(
         shape, threads=lanes, groups=4 * shape.borders, width=width, vectors=16 // width
     )
+    links = max((parts - 1) // settings.LINK_EVERY * job.rows, _checking_blocks(job))
     steps = [
         _Step("segments.border_kernel", block, ceil_div(parts + 1, block.block_size), fields),
         _Step("segments.segment_kernel", shape, parts * sets, fields),
-        _Step("segments.link_kernel", block, (parts - 1) // settings.LINK_EVERY * job.rows, fields),
+        _Step("segments.link_kernel", block, links, fields),
         _Step("segments.mend_kernel", teams, ceil_div((parts - 1) * sets, teams.groups), fields),
     ]
     scratch = (parts + 1) * 24 + parts * job.rows * 2 * slot_bytes(placed, shape)

@@ -4,14 +4,15 @@ The first launch gives a few lanes to every sequence, and skips the long ones. T
 block for each stretch of `params.longest` elements, which takes a long sequence if one starts
 there. `segments.py` is quicker, for the operations that it can run.
 
-Whatever the offsets hold, everything that becomes an address is clamped first.
+Whatever the offsets hold, everything that becomes an address is clamped first. A third launch
+checks them: see `offsets.py`.
 """
 
 from ..instructions import advance, divide, scalar
 from ..settings import ACROSS, LONG, ROWS_PER_BLOCK
 from ..tile import block_index, locate_row, row_in_block, thread_in_row, thread_index
 from ..values import Params, Row
-from .segments import first_from, offsets_at
+from .offsets import first_from, offsets_at
 from .streamed import stream_row
 
 

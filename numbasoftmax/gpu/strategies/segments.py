@@ -5,10 +5,11 @@ Up to four launches, whatever the offsets:
 1. `border_kernel` finds the sequence that lies over each border between stretches.
 2. `segment_kernel` writes every sequence that lies inside a stretch, and reduces the pieces of
    those that do not: the stretch's head and its tail.
-3. `link_kernel` merges the pieces of each long sequence into the tail where it starts.
+3. `link_kernel` merges the pieces of each long sequence into the tail where it starts. It also
+   checks the offsets, which saves a launch.
 4. `mend_kernel` reads the pieces on both sides of each border again, and writes them.
 
-Whatever the offsets hold, everything that becomes an address is clamped first.
+Whatever the offsets hold, everything that becomes an address is clamped first: see `offsets.py`.
 """
 
 import math
@@ -21,7 +22,6 @@ from ..instructions import (
     divide,
     element,
     fetched,
-    fold_sum,
     get,
     load_elements,
     load_vectors,
@@ -66,8 +66,8 @@ from ..tile import (
 )
 from ..toolchain import cuda
 from ..values import Operand, Params, Row, Run, State, Tile
+from .offsets import first_from, offsets_at, spoil_doubtful
 
-PROBES = 8  # a search narrows this many times with each trip to memory
 SEQUENCE, START, END = 0, 1, 2  # a border's first sequence at or after it, and the one across it
 
 
@@ -90,25 +90,6 @@ def piece_slot(params: Params, stretch: int, head: int, is_tail: int) -> int:
     return params.scratch + borders + ((stretch * params.rows + head) * 2 + is_tail) * STATE_BYTES
 
 
-def offsets_at(params: Params, places: Tile, inside: Tile) -> Tile:
-    """Some of the offsets."""
-    return load_elements(
-        params.offsets, params.offsets.address + places * pitch(params.offsets), inside, 0
-    )
-
-
-def first_from(params: Params, target: int) -> int:
-    """The first of the offsets that is `target` or more."""
-    low, high = 0, params.sequences + 1
-    while low < high:
-        step = (high - low + PROBES - 1) // PROBES
-        places = low + (arange(PROBES) + 1) * step - 1
-        below = (offsets_at(params, places, places < high) < target) & (places < high)
-        low += scalar(fold_sum(below)) * step
-        high = min(high, low + step - 1)
-    return low
-
-
 def border_kernel(params: Params) -> None:
     """A thread to each border: search the offsets for the sequence that lies over it."""
     number = block_index() * BLOCK_SIZE + thread_index()
@@ -122,7 +103,12 @@ def border_kernel(params: Params) -> None:
         end = max(target, min(scalar(offsets_at(params, low, True)), end))
     if end == target or target == 0:
         start = end = target
-    fields = where(arange(3) == SEQUENCE, low, where(arange(3) == START, start, end))
+    note_border(params, number, low, start, end)
+
+
+def note_border(params: Params, number: int, sequence: int, start: int, end: int) -> None:
+    """Store the fields that `border` reads."""
+    fields = where(arange(3) == SEQUENCE, sequence, where(arange(3) == START, start, end))
     store_elements(params.borders, params.scratch + (number * 3 + arange(3)) * 8, True, fields, 0)
 
 
@@ -261,8 +247,16 @@ def merge_pieces(params: Params, row: Row, first: int, more: int, thread: int) -
 
 def link_kernel(params: Params) -> None:
     """A block to each head at every LINK_EVERY-th border. The first in a sequence merges it."""
+    low, high = spoil_doubtful(params)
+    if low < high:  # as if no sequence lay over these borders, so that `mend_kernel` keeps the NaN
+        for number in range(thread_index(), params.parts, BLOCK_SIZE):
+            target = number * params.stretch.size
+            if low < target < high:
+                note_border(params, number, 0, target, target)
     place, head = divide(block_index(), params.heads)
     row, number = locate_row(params, head), (place + 1) * LINK_EVERY
+    if number >= params.parts:  # a block that only checks
+        return
     first, more = stretches_over(params, number)
     if more > LINK_EVERY and first < number <= first + LINK_EVERY:
         state = merge_pieces(params, row, first, more, thread_index())

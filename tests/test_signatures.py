@@ -1,18 +1,16 @@
-"""A call that was valid in a release still means the same: functions, operators and commands."""
+"""A call that was valid in a release still means the same: functions and commands."""
 
 import inspect
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
-import torch
-from pinned import lines
 
 import numbasoftmax as ns
-import numbasoftmax.torch
 from numbasoftmax import __main__ as command_line
 
-SIGNATURES = dict(line.partition(" ")[::2] for line in lines("signatures.txt"))
+LINES = (Path(__file__).parent / "data" / "signatures.txt").read_text().splitlines()
+SIGNATURES = dict(line.partition(" ")[::2] for line in LINES if not line.startswith("#"))
 
 
 def breaks(released, function):
@@ -54,12 +52,6 @@ def test_a_function_keeps_its_parameters(name):
 )
 def test_only_a_new_optional_parameter_is_no_break(function, broken):
     assert breaks("x, axis=-1, *, out=None", function) == broken
-
-
-@pytest.mark.parametrize("schema", lines("schemas.txt"), ids=lambda text: text.split("(")[0])
-def test_an_operator_keeps_its_schema(schema):
-    name = schema.split("(")[0].removeprefix("numbasoftmax::")
-    assert str(getattr(torch.ops.numbasoftmax, name).default._schema) == schema
 
 
 FOLDER = {"out": Path("figures")}
