@@ -6,8 +6,8 @@ them all. The lowest cut is its *floor*.
 
 import functools
 
-from . import padding
 from .nodes import Node, ordered, where
+from .padding import Padding
 from .rounds import Operation, is_hook, is_summary
 
 
@@ -27,6 +27,6 @@ def floor_of(operation: Operation, turn: int) -> Node | None:
         for each in steps
         if each.op in ("greater", "less_equal") and each.args[0] is row and each.args[1].per_row
     }
-    if not below or not all(padding.vanishes(each, below) for each in reductions):
+    if not below or not all(map(Padding({}, below).vanishes, reductions)):
         return None
     return functools.reduce(lambda a, b: where(a < b, a, b), (each.args[1] for each in below))

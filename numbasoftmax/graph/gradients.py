@@ -12,10 +12,26 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .names import result_names, unused
-from .nodes import Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
+from .nodes import (
+    REDUCTIONS,
+    Graph,
+    Node,
+    as_node,
+    equal,
+    is_unused,
+    node,
+    ordered,
+    substituted,
+    weighted,
+    where,
+)
 from .primitives import PRIMITIVES
 
-SIZE, ONE = node("size"), as_node(1)
+SIZE, ONE, ALWAYS = node("size"), as_node(1), as_node(True)
+IS_EMPTY = equal(node("size", data="anew"), 0)  # counted beside a gradient's sums, and never saved
+MOST_APART = 3  # parts that stay apart can each be summed as soon as known, but each takes a sum
+MOST_FACTORS = 8  # how deep to look for factors, which keeps a long chain's time in step with it
+Seed = tuple[Node, Node, bool]  # a result, its gradient from above, and whether it is a row
 
 
 class Part(NamedTuple):
@@ -24,15 +40,25 @@ class Part(NamedTuple):
     value: Node
     sparse: bool = False  # its zeros mean "not used", and must stay 0 beside NaN or inf
     summed: bool = False  # over the row already
+    gate: Node = ALWAYS  # in a row where this is false, the part is 0 whatever its value
 
     def times(self, slope: Node | float) -> "Part":
         """What is one a row is multiplied together first, so that a sum need not wait for it."""
         slope = as_node(slope)
         if self.sparse:
             return Part(weighted(self.value, slope), True)
-        core, factor = (ONE, self.value) if self.value.per_row else _scaled(self.value)
+        core, factor = _scaled(self.value)
         value = core * (factor * slope) if slope.per_row else core * slope * factor
-        return Part(value, slope.op == "where")
+        return Part(value, slope.op == "where")  # such as a condition, used as 0 or 1
+
+    def over(self, divisor: Node) -> "Part":
+        """Not by way of `1 / divisor`, which may overflow."""
+        if self.sparse:
+            return Part(where(is_unused(self.value), 0, self.value / divisor), True)
+        return Part(self.value / divisor)
+
+    def ungated(self) -> "Part":
+        return self if self.gate is ALWAYS else Part(where(self.gate, self.value, 0), True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,13 +73,13 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
         public[dy] = "dy"
         seeds.append((graph.results[name], node("input" if is_row else "value", data=dy), is_row))
     leaves = {leaf.data: leaf for leaf in graph.find("input", "value", "bias")}
-    found = _backwards(seeds, {leaves[name] for name in wanted if name in leaves})
+    found = _gradients(seeds, {leaves[name] for name in wanted if name in leaves})
     per_element = [name not in graph.values for name in wanted]
     names = result_names(per_element)
     gradients = [found.get(leaves.get(name), as_node(0)) for name in wanted]  # type: ignore[arg-type]
     gradients = _settled(gradients, graph)
     if all(result.op == "guarded" for result, _, _ in seeds):
-        unused_row = functools.reduce(operator.and_, (equal(dy, 0) for _, dy, _ in seeds))
+        unused_row = functools.reduce(operator.and_, (is_unused(dy) for _, dy, _ in seeds))
         gradients = [_silenced(unused_row, each) for each in gradients]
     return replace(
         graph,
@@ -80,30 +106,67 @@ def _silenced(unused_row: Node, value: Node) -> Node:
     return where(unused_row, 0, value) if value.per_row else node("zero_rows", unused_row, value)
 
 
-def _backwards(seeds: Sequence[tuple[Node, Node, bool]], leaves: set[Node]) -> dict[Node, Node]:
+def _gradients(seeds: Sequence[Seed], leaves: set[Node]) -> dict[Node, Node]:
+    """In a row with nothing in it, every reduction is a constant, and many are NaN. A row value
+    then gets only what reaches it through none of them."""
     everything = ordered(result for result, _, _ in seeds)
+    parts = [(result, Part(dy), is_row) for result, dy, is_row in seeds]
+    found = _backwards(everything, parts, leaves)
+
+    numbers = [each for each in everything if each.per_row and each.op not in REDUCTIONS]
+    parts = [(result, Part(dy, True), False) for result, dy, is_row in seeds if not is_row]
+    if_empty = _backwards(numbers, parts, {leaf for leaf in leaves if leaf.per_row})
+    return {
+        leaf: where(IS_EMPTY, if_empty.get(leaf, 0), full) if leaf.per_row else full
+        for leaf, full in found.items()
+    }
+
+
+def _backwards(
+    steps: Sequence[Node], seeds: Sequence[tuple[Node, Part, bool]], leaves: set[Node]
+) -> dict[Node, Node]:
+    """The gradient of each leaf, by way of the `steps` alone."""
     varying = set(leaves)
-    for each in everything:
+    for each in steps:
         if not each.boolean and each.op not in _CONSTANT and varying.intersection(each.args):
             varying.add(each)
     reaching: dict[Node, list[Part]] = defaultdict(list)
+    to_sum: dict[Node, list[Part]] = defaultdict(list)  # what a number gets from each element
 
-    def send(part: Part, to: Node, from_elements: bool) -> None:
+    def send(to: Node, part: Part, from_elements: bool) -> None:
         if to in varying:
-            spread = from_elements and to.per_row and not part.summed
-            reaching[to].append(Part(_sum(part.value) if spread else part.value, part.sparse))
+            needs_sum = from_elements and to.per_row and not part.summed
+            (to_sum if needs_sum else reaching)[to].append(part._replace(summed=False))
 
-    for result, dy, is_row in seeds:
-        send(Part(dy), result, is_row)
-    for each in reversed(everything):
-        if each.args and (parts := reaching.pop(each, None)):
-            for arg, part in _rule(each, parts):
-                send(part, arg, not each.per_row or each.op in _OF_ELEMENTS)
-    return {leaf: _total(parts).value for leaf, parts in reaching.items()}
+    for seed in seeds:
+        send(*seed)
+    found = {}
+    for each in reversed(steps):
+        terms = to_sum.pop(each, [])
+        if len(terms) > MOST_APART:
+            terms = _few([part.ungated() for part in terms])
+        parts = reaching.pop(each, []) + [part._replace(value=_sum(part.value)) for part in terms]
+        if not parts:
+            continue
+        gate, parts = _under_one_gate(parts)
+        if each in leaves:
+            found[each] = where(gate, _total(parts).value, 0)
+            continue
+        for arg, part in _rule(each, parts):
+            from_elements = not each.per_row or each.op in _OF_ELEMENTS
+            send(arg, part._replace(gate=gate & part.gate), from_elements)
+    return found
 
 
 _CONSTANT = ("detach", "stationary", "guess", "final")
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
+
+
+def _under_one_gate(parts: Sequence[Part]) -> tuple[Node, list[Part]]:
+    """A gate that all the parts share can wait, so that no sum has to wait for it."""
+    if len({part.gate for part in parts}) == 1:
+        return parts[0].gate, [part._replace(gate=ALWAYS) for part in parts]
+    return ALWAYS, [part.ungated() for part in parts]
 
 
 def _total(parts: Sequence[Part]) -> Part:
@@ -116,50 +179,63 @@ def _collected(parts: Sequence[Part]) -> list[Part]:
     factors: dict[Node, list[Node]] = defaultdict(list)
     for part in parts:
         if not part.sparse:
-            core, factor = (ONE, part.value) if part.value.per_row else _scaled(part.value)
+            core, factor = _scaled(part.value)
             factors[core].append(factor)
     plain = [Part(core * functools.reduce(operator.add, each)) for core, each in factors.items()]
     return plain + [part for part in parts if part.sparse]
 
 
-def _scaled(value: Node) -> tuple[Node, Node]:
-    """`value` as a core, and a factor that is one a row."""
-    if value.op == "negative":
-        core, factor = _scaled(value.args[0])
-        return core, -factor
-    sides = [arg.per_row for arg in value.args]
-    if (value.op, sides) == ("weighted", [True, False]) or (value.op, sum(sides)) == (
-        "multiply",
-        1,
-    ):
-        scale, rest = sorted(value.args, key=lambda arg: not arg.per_row)
-        core, factor = _scaled(rest)
-        return core, factor * scale
-    return value, ONE
+def _few(parts: Sequence[Part]) -> list[Part]:
+    collected = _collected(parts)
+    return collected if len(collected) <= MOST_APART else [_total(parts)]
+
+
+def _scaled(value: Node, weights: bool = False) -> tuple[Node, Node]:
+    """`value` as a core times a factor that is one a row.
+
+    With `weights` the factor takes in those of `weighted` too, and so must be applied as one.
+    """
+    if value.per_row:
+        return ONE, value
+    scales: list[tuple[str, Node]] = []
+    while len(scales) < MOST_FACTORS:
+        sides = [arg.per_row for arg in value.args]
+        if value.op == "negative":
+            scales.append(("multiply", -ONE))
+            value = value.args[0]
+        elif (value.op, sum(sides)) == ("multiply", 1) or (
+            weights and (value.op, sides) == ("weighted", [True, False])
+        ):
+            scales.append((value.op, value.args[sides.index(True)]))
+            value = value.args[sides.index(False)]
+        else:
+            break
+    factor = ONE
+    for op, scale in reversed(scales):
+        factor = weighted(scale, factor) if op == "weighted" else factor * scale
+    return value, factor
 
 
 def _sum(value: Node) -> Node:
     """A row's sum. What is weighted by a softmax shares its round, and probabilities add to 1."""
     if value.per_row:
         return weighted(SIZE, value)
-    core, factor = _scaled(value)
+    core, factor = _scaled(value, weights=True)
     if core.op == "softmax":
         return factor
-    if core.op == "where" and core.args[0].op == "is_column" and core.args[1].per_row:
-        present = node("pick", node("spread", 1), *core.args[0].args)  # 0 if masked, NaN if outside
-        return (where(equal(present, 0), 0, core.args[1]) + core.args[2]) * factor
+    times = operator.mul if core is _scaled(value)[0] else weighted
+    if core.op == "where" and core.args[2].data == "spoilt" and core.args[1].per_row:
+        column, picked, spoilt = core.args
+        present = node("pick", node("spread", 1), *column.args)  # 0 if masked, NaN if outside
+        return times(factor, where(equal(present, 0), 0, picked) + spoilt)
     orders = {"weighted": [core.args], "multiply": [core.args, core.args[::-1]]}.get(core.op, [])
     for weights, values in orders:
-        probabilities, scale = _scaled(weights)
+        probabilities, scale = _scaled(weights, weights=True)
         if probabilities.op == "softmax":
             plain = "plain" if core.op == "multiply" else None
             mean = node("expectation", values, *probabilities.args, data=plain)
-            return weighted(factor * scale, mean)
-    return (
-        weighted(factor, node("sum", core))
-        if value.op == "weighted"
-        else node("sum", core) * factor
-    )
+            return weighted(times(factor, scale), mean)
+    return times(factor, node("sum", core))
 
 
 def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
@@ -167,6 +243,10 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
     args, whole = result.args, _total(parts)
     dy, last = whole.value, args[-1]
     match result.op:
+        case "where" if args[0].per_row and not result.per_row:
+            for part in _few(parts):
+                yield args[1], part._replace(gate=args[0])
+                yield args[2], part._replace(gate=~args[0])
         case "where":
             yield args[1], Part(where(args[0], dy, 0), True)
             yield args[2], Part(where(args[0], 0, dy), True)
@@ -178,8 +258,8 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             top = equal(last, result)
             yield last, Part(where(top, dy / node("sum", where(top, 1, 0)), 0), True)
         case "pick":
-            harmless = node("is_inside", last) | (equal(dy, 0) if whole.sparse else False)
-            spoilt = where(harmless, 0, math.nan)
+            harmless = node("is_inside", last) | (is_unused(dy) if whole.sparse else False)
+            spoilt = node("where", harmless, 0, math.nan, data="spoilt")
             yield args[0], Part(where(node("is_column", last), dy, spoilt), True)
         case "root":  # it moves as far as keeps its function at 0
             yield args[1], whole.times(-1 / last)
@@ -192,7 +272,9 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
         case "log_softmax":
             probabilities = node("softmax", last)
             # A term that is a multiple of the probabilities cancels exactly.
-            if parts := [part for part in parts if _scaled(part.value)[0] is not probabilities]:
+            if parts := [
+                part for part in parts if _scaled(part.value, True)[0] is not probabilities
+            ]:
                 whole = _total(parts)
                 total = functools.reduce(operator.add, (_sum(part.value) for part in parts))
                 share = whole._replace(value=total).times(probabilities)
@@ -216,28 +298,47 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             yield x, whole._replace(value=unscaled)
             yield bias, whole
             yield temperature, Part(-weighted(unscaled, node("tempered", x, temperature)), True)
+        case "weighted":
+            yield args[0], whole.times(last)
+            yield last, Part(weighted(args[0], dy), True)
+        case "divide" if exponent := _logistic(last):  # whose exponential may overflow
+            yield args[0], whole.times(node("sigmoid", -exponent))
+            yield exponent, whole.times(-result * node("sigmoid", exponent))
         case "divide" if last.per_row and not (result.per_row or whole.sparse):
             yield from ((args[0], part.times(1 / last)) for part in _few(parts))
             yield last, Part(-_sum(whole.times(args[0]).value) / last / last, summed=True)
-        case "divide":  # not by way of `1 / b`, which may overflow
-            quotient = where(equal(dy, 0), 0, dy / last) if whole.sparse else dy / last
-            yield args[0], whole._replace(value=quotient)
-            yield last, whole._replace(value=quotient).times(-result)
+        case "divide":
+            yield args[0], whole.over(last)
+            yield last, whole.over(last).times(-result)
         case op:
             for arg, slope in zip(args, PRIMITIVES[op].partials(result, *args), strict=False):
-                apart = _few(parts) if as_node(slope).per_row else [whole]
-                yield from ((arg, part.times(slope)) for part in apart)
+                slope = as_node(slope)
+                apart = _few(parts) if slope.per_row else [whole]
+                through = Part.times if op == "multiply" else _through
+                yield from ((arg, through(part, slope)) for part in apart)
 
 
-def _few(parts: Sequence[Part]) -> list[Part]:
-    """Parts that stay apart can each be summed as soon as it is known, but each takes a sum."""
-    collected = _collected(parts)
-    return collected if len(collected) <= 3 else [_total(parts)]
+def _through(part: Part, slope: Node) -> Part:
+    """A part times a derivative from the table, with care for a kink and for a reciprocal."""
+    if slope.op == "where":
+        return Part(weighted(slope, part.value), True)
+    if slope.op == "divide" and slope.args[0] is ONE:
+        divisor = slope.args[1]
+        core, factor = (part.value, ONE) if part.sparse or divisor.per_row else _scaled(part.value)
+        return Part(core, part.sparse).over(divisor).times(factor)
+    return part.times(slope)
+
+
+def _logistic(divisor: Node) -> Node | None:
+    """The `u` of `1 + exp(u)`, if it is that."""
+    if divisor.op == "add" and ONE in divisor.args:
+        return next((arg.args[0] for arg in divisor.args if arg.op == "exp"), None)
+    return None
 
 
 def _unless_unused(change: Node, reaching: Part) -> Node:
     """A softmax of NaN adds nothing when no element of it was used."""
     if not reaching.sparse:
         return change
-    used = node("sum", where(equal(reaching.value, 0), 0, 1))
-    return where(equal(used, 0), 0, change)
+    used = node("sum", where(is_unused(reaching.value), 0, 1))
+    return where(is_unused(used), 0, change)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .gradients import gradient
-from .nodes import Graph, Node, as_node, equal, node, ordered, substituted, where
+from .nodes import Graph, Node, as_node, is_unused, node, ordered, substituted, where
 
 
 def seeds_of(derived: Graph, graph: Graph, per_element: Iterable[bool]) -> tuple[str, ...]:
@@ -31,7 +31,7 @@ def smoothed(derived: Graph, seeds: tuple[str, ...]) -> Graph:
         if each.op in ("where", "zero_rows") and each.args[0] in seeded and _is_guard(each):
             made[each] = _mended(args[0], args[-1])
         elif each.op == "weighted" and each.args[0] in seeded:
-            made[each] = _mended(equal(args[0], 0), args[0] * args[1])
+            made[each] = _mended(is_unused(args[0]), args[0] * args[1])
         else:
             made[each] = node(each.op, *args, data=each.data)
     return replace(derived, results={name: made[each] for name, each in derived.results.items()})

@@ -5,15 +5,41 @@ takes its exponentials under its `own_peak`, without waiting for the row's `peak
 share the peak's round, and each has a rule that rebases it when the peak rises.
 """
 
-import functools
 import math
 import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .nodes import WIDEST, Graph, Node, as_node, equal, node, ordered, substituted, weighted, where
+from .comparisons import compared, signed
+from .nodes import (
+    WIDEST,
+    Graph,
+    Node,
+    as_node,
+    equal,
+    is_moderate,
+    node,
+    ordered,
+    substituted,
+    weighted,
+    where,
+)
 
 EXCHANGED = ("sum", "pick", "peak", "first")  # the reductions that are left
 _ZERO = as_node(0)
+# For the comments in a kernel: the reductions that lowering adds, by their names there.
+_PURPOSES = {
+    "total": "the sum of the exponentials, rescaled whenever the maximum rises",
+    "rest": "that sum without the maxima, beside which small terms would be rounded away",
+    "moment": "a sum weighted by the exponentials, and rescaled as they are",
+    "mass": "the sum of the weights, which says how far the weighted sum moves with the maximum",
+    "size": "how many elements take part",
+    "seen": "NaN if the row holds one and 0 if it is all -inf, which a maximum does not show",
+    "place": "the first column that holds the maximum, counted from the far end",
+    "unmasked": "1 if the indexed element takes part, and 0 if it is masked",
+    "inverse": "the reciprocal of the indexed element, which keeps the sign of -0.0",
+}
+_PRODUCTS = ("multiply", "weighted")
 
 
 def is_summary(value: Node) -> bool:
@@ -37,14 +63,26 @@ class Lowering:
     def __init__(self, graph: Graph, ragged: bool, firsts: bool = False) -> None:
         self.ragged, self.firsts, self.labels = ragged, firsts, dict[Node, str]()
         self.rebased: dict[Node, Node] = {}  # each sum under a peak, in terms of its parts
+        self.purposes: dict[Node, str] = {}
         self.loops: list[Node] = []
         self.turns: dict[Node, int] = {}
         self.made: dict[Node, Node] = {}
-        for each in ordered(graph.results.values()):
-            self.made[each] = lowered = self.lower(each, *(self.made[arg] for arg in each.args))
-            if each in graph.labels:
-                self.labels.setdefault(lowered, graph.labels[each])
-        self.results = {name: self.made[result] for name, result in graph.results.items()}
+        # Sums of multiples of log-probabilities and of anything else, each with `earliest`.
+        self.linears: dict[Node, int] = {}
+        self.graph = graph
+        self.compared = compared(graph.results.values())
+        self.signed = signed(graph.results.values())
+        self.compares_weights = any(each.op == "softmax" for each in self.compared)
+        self.results = {name: self.lowered(result) for name, result in graph.results.items()}
+
+    def lowered(self, value: Node) -> Node:
+        for each in ordered([value], self.made.__contains__):
+            if each not in self.made:
+                self.made[each] = lowered = self.lower(each, *(self.made[a] for a in each.args))
+                self.note_if_linear(each)
+                if each in self.graph.labels:
+                    self.labels.setdefault(lowered, self.graph.labels[each])
+        return self.made[value]
 
     def turn(self, value: Node) -> int:
         """How many rounds the value waits for."""
@@ -56,6 +94,8 @@ class Lowering:
 
     def named(self, name: str, value: Node) -> Node:
         self.labels.setdefault(value, name)
+        if name in _PURPOSES and value.op in EXCHANGED:
+            self.purposes[value] = _PURPOSES[name]
         return value
 
     def count(self, turn: int = 1) -> Node:
@@ -77,9 +117,16 @@ class Lowering:
             case "argmax":
                 return self.argmax(*args)
             case "sum":
+                if original in self.compared and self.has_compared_logs(*original.args):
+                    return node("sum", *args)  # which may be one element, picked by a mask
                 return self.sum(*original.args)
+            case "divide" if original in self.compared or original.args[1].op in ("max", "pick"):
+                return _spelled("divide", *args) or node("divide", *args, data="exact")
             case "pick":
                 return self.pick(original.args[0], args[1])
+            case "where" if args[2].data == "weights" and self.guards_empty_softmax(original):
+                exps, share = args[2].args  # there the exponentials are 0, and the share is inf
+                return node("multiply", exps, where(args[0], 0, share), data="weights")
             case "loop":
                 self.loops.append(node("loop", *args))
                 return self.loops[-1]
@@ -87,13 +134,12 @@ class Lowering:
                 self.turns[final := node("final", args[1])] = self.turn(args[0])
                 return final
             case "softmax":
-                return Softmax(self, *args).weights
+                softmax = Softmax(self, *args)
+                return softmax.weight_of(softmax.base) if self.compares_weights else softmax.weights
             case "log_softmax":
                 softmax = Softmax(self, *args)
-                return (
-                    softmax.scaled(self.named("gap", softmax.base - softmax.peak))
-                    - softmax.log_total
-                )
+                self.named("gap", softmax.base - softmax.peak)
+                return softmax.log_of(softmax.base)
             case "centred":
                 return self.centred(
                     original.args[0], Softmax(self, args[1]), original.data == "plain"
@@ -108,6 +154,14 @@ class Lowering:
                 )
         spelled = _spelled(original.op, *args) if original.data is None else None
         return spelled or node(original.op, *args, data=original.data)
+
+    def guards_empty_softmax(self, choice: Node) -> bool:
+        """Whether it is `where(logsumexp(x) == -inf, 0, softmax(x) * number)`."""
+        test, blank, weights = choice.args
+        if test.op != "equal" or test.args[0].op != "logsumexp" or blank is not _ZERO:
+            return False
+        weights, softmax = self.made[weights], Softmax(self, self.made[test.args[0].args[0]])
+        return weights.args[0] is softmax.exps and test.args[1] is as_node(-math.inf)
 
     def maximum(self, values: Node) -> Node:
         """A peak skips NaN and is never -inf, so a sum beside it says which NumPy would give."""
@@ -127,9 +181,9 @@ class Lowering:
         return WIDEST - first
 
     def sum(self, values: Node) -> Node:
-        if values.op in ("multiply", "weighted") and not values.args[0].per_row:
+        if values.op in _PRODUCTS and not values.args[0].per_row:
             weights, logs = values.args
-            if self.is_linear(logs) and self.turn(self.made[weights]) <= self.earliest(logs):
+            if logs in self.linears and self.turn(self.made[weights]) <= self.earliest(logs):
                 return self.weighted_sum(values.op, self.made[weights], logs)
         terms, shift, constant = self.linear(values, self.earliest(values))
         total = terms if terms is _ZERO else node("sum", terms)
@@ -154,7 +208,9 @@ class Lowering:
         linear = self.linear(values, turn)
         mean = linear.constant * (softmax.total / softmax.total)  # NaN where the softmax is
         if linear.terms is not _ZERO:
-            mean = self.moment(linear, softmax, plain) / softmax.total + linear.constant
+            mean = _combined(
+                "add", self.moment(linear, softmax, plain) / softmax.total, linear.constant
+            )
         return where(equal(self.count(), 0), 0, mean) if self.ragged and not plain else mean
 
     def centred(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
@@ -182,38 +238,48 @@ class Lowering:
         )
         return moment
 
-    def is_linear(self, values: Node) -> bool:
-        """Whether it is a sum of multiples of log-probabilities, and of anything else."""
+    def note_if_linear(self, values: Node) -> None:
         args = values.args
-        scales = values.op in ("multiply", "divide") and _is_finite(args[1]) and args[1].data != 0
-        scales |= values.op == "multiply" and _is_finite(args[0]) and args[0].data != 0
+        scales = values.op in ("multiply", "divide") and is_moderate(args[1])
+        scales |= values.op == "multiply" and is_moderate(args[0])
         combines = scales or values.op in ("add", "subtract", "negative")
-        return values.op == "log_softmax" or (combines and any(map(self.is_linear, args)))
+        if values.op == "log_softmax":
+            self.linears[values] = self.turn(self.made[args[0]])
+        elif combines and any(arg in self.linears for arg in args):
+            self.linears[values] = max(map(self.earliest, args))
 
     def earliest(self, values: Node) -> int:
         """The first round in which `linear` can make terms of it."""
-        if values.op == "log_softmax":
-            return self.turn(self.made[values.args[0]])
-        if self.is_linear(values):
-            return max(self.earliest(arg) for arg in values.args)
+        if values in self.linears:
+            return self.linears[values]
         return 0 if values.per_row else self.turn(self.made[values])
+
+    def linear_steps(self, roots: Iterable[Node]) -> list[Node]:
+        return ordered(roots, lambda each: each.op == "log_softmax" or each not in self.linears)
+
+    def has_compared_logs(self, values: Node) -> bool:
+        steps = self.linear_steps(values.args if values.op in _PRODUCTS else [values])
+        return any(each in self.linears and each in self.compared for each in steps)
 
     def linear(self, values: Node, turn: int) -> Linear:
         """A sum is linear, so the row's own numbers move out of it, and need not be known yet."""
-        if values.per_row:
-            return Linear(_ZERO, constant=self.made[values])
-        if values.op == "log_softmax" and self.earliest(values) == turn:
-            softmax = Softmax(self, self.made[values.args[0]])
-            return Linear(softmax.gap, softmax.fall, -softmax.log_total)
-        if values.op == "log_softmax" or not self.is_linear(values):
-            return Linear(self.made[values])
-        if values.op in ("multiply", "divide"):
-            scale, rest = sorted(values.args, key=lambda arg: not arg.is_constant)
-            parts = self.linear(rest, turn)
-            return Linear(*(p if p is _ZERO else node(values.op, p, scale) for p in parts))
-        columns = zip(*(self.linear(arg, turn) for arg in values.args), strict=True)
-        combine = _difference if values.op == "subtract" else functools.partial(node, values.op)
-        return Linear(*(combine(*p) if set(p) != {_ZERO} else _ZERO for p in columns))
+        found: dict[Node, Linear] = {}
+        for each in self.linear_steps([values]):
+            if each.per_row:
+                found[each] = Linear(_ZERO, constant=self.made[each])
+            elif each.op == "log_softmax" and self.earliest(each) == turn:
+                softmax = Softmax(self, self.made[each.args[0]])
+                found[each] = Linear(softmax.gap, softmax.fall, -softmax.log_total)
+            elif each.op == "log_softmax" or each not in self.linears:
+                found[each] = Linear(self.made[each])
+            elif each.op in ("multiply", "divide"):
+                scale, rest = sorted(each.args, key=lambda arg: not arg.is_constant)
+                parts = (p if p is _ZERO else node(each.op, p, scale) for p in found[rest])
+                found[each] = Linear(*parts)
+            else:
+                columns = zip(*(found[arg] for arg in each.args), strict=True)
+                found[each] = Linear(*(_combined(each.op, *parts) for parts in columns))
+        return found[values]
 
     def pick(self, values: Node, index: Node) -> Node:
         found = self.element(values, index)
@@ -222,28 +288,39 @@ class Lowering:
         return where(node("is_inside", index), found, math.nan)
 
     def element(self, values: Node, index: Node) -> Node:
-        """`values[index]`. It picks what waits for no round, and computes on that."""
+        """`values[index]`. It picks what waits for no round, and repeats the later steps on it."""
+
+        def arguments(each: Node) -> Sequence[Node]:
+            if each.op.endswith("softmax"):
+                return untempered(each.args[0])[:1]
+            return each.args[:1] if each.op == "centred" else each.args
+
         at: dict[Node, Node] = {}
-        for each in ordered(
-            [values], lambda v: v.op.endswith("softmax") or v.op == "centred" or self.is_ready(v)
-        ):
+        for each in ordered([values], self.is_ready, arguments):
             if each.per_row:
                 at[each] = self.made[each]
             elif self.is_ready(each):
-                at[each] = self.named("picked", node("pick", self.made[each], index))
+                at[each] = self.picked(each, index)
             elif each.op == "spread":
                 at[each] = at[each.args[0]]
             elif each.op == "centred":
                 mean = self.expectation(each.args[0], Softmax(self, self.made[each.args[1]]), False)
-                at[each] = self.element(each.args[0], index) - mean
+                at[each] = at[each.args[0]] - mean
             elif each.op.endswith("softmax"):
                 softmax = Softmax(self, self.made[each.args[0]])
-                base = self.element(untempered(each.args[0])[0], index)
-                log = softmax.scaled(base - softmax.peak) - softmax.log_total
-                at[each] = log if each.op == "log_softmax" else node("exp_gap", log)
+                spell = softmax.log_of if each.op == "log_softmax" else softmax.weight_of
+                at[each] = spell(at[arguments(each)[0]])
             else:
                 at[each] = self.lower(each, *(at[arg] for arg in each.args))
         return at[values]
+
+    def picked(self, values: Node, index: Node) -> Node:
+        """A pick is a sum, which loses the sign of -0.0. The element's reciprocal keeps it."""
+        found = self.named("picked", node("pick", self.made[values], index))
+        if values not in self.signed:
+            return found
+        inverse = self.named("inverse", node("pick", 1 / self.made[values], index))
+        return where(equal(found, 0), 1 / inverse, found)
 
     def is_ready(self, values: Node) -> bool:
         return values.per_row or (values.op != "spread" and not self.turn(self.made[values]))
@@ -275,8 +352,17 @@ class Softmax:
     def scaled(self, gap: Node) -> Node:
         return node("tempered", gap, *self.temperature) if self.temperature else gap
 
+    def log_of(self, base: Node) -> Node:
+        """The log-probability of the row, or of one element of it."""
+        return self.scaled(base - self.peak) - self.log_total
+
+    def weight_of(self, base: Node) -> Node:
+        """Likewise the probability. It is under the row's peak, so all threads agree on it."""
+        return node("exp_gap", self.scaled(base - self.peak)) * node("reciprocal", self.total)
+
     @property
     def weights(self) -> Node:
+        """The probabilities from the exponentials that each thread has taken already."""
         share = self.lowering.named("share", self.factor * node("reciprocal", self.total))
         return node("multiply", self.exps, share, data="weights")
 
@@ -298,6 +384,16 @@ class Softmax:
         return self.scaled(self.peak) + where(equal(self.peak, math.inf), self.rest, self.log_total)
 
 
+def _combined(op: str, *parts: Node) -> Node:
+    """The sum, difference or negative of like parts of `Linear`s, in which `_ZERO` is no part."""
+    first, last = parts[0], parts[-1]
+    if last is _ZERO:
+        return first
+    if op == "negative" or first is _ZERO:
+        return last if op == "add" else -last
+    return first + last if op == "add" else _difference(first, last)
+
+
 def _difference(first: Node, second: Node) -> Node:
     """Of like parts of two log-softmaxes: exactly 0 if they are equal, and accurate if close."""
     if first.op == second.op == "tempered" and first.args[1] is second.args[1]:
@@ -306,10 +402,6 @@ def _difference(first: Node, second: Node) -> Node:
     if [each.op for each in logs] == ["log_of_total"] * 2:
         return node("log", logs[1].args[0] / logs[0].args[0])
     return first - second
-
-
-def _is_finite(value: Node) -> bool:
-    return value.is_constant and math.isfinite(value.data)
 
 
 def _spelled(op: str, *args: Node) -> Node | None:
@@ -324,18 +416,22 @@ def _spelled(op: str, *args: Node) -> Node | None:
             return (first >= args[1]) & (first <= args[2])
         case "root":
             return where((last < 0) & equal(args[1], args[1]), first, math.nan)
-        case "maximum" | "minimum":
-            first, last = sorted(args, key=lambda arg: arg.is_constant)
-            loses = first < last if op == "maximum" else first > last
-            return where(loses | node("not_equal", last, last), last, first)
+        case "maximum" | "minimum":  # of 0.0 and -0.0 it is the second, as in NumPy
+            if last.is_constant and not math.isnan(last.data):
+                return where(first <= last if op == "maximum" else first >= last, last, first)
+            wins = first > last if op == "maximum" else first < last
+            return where(wins | node("not_equal", first, first), first, last)
         case "clip":
-            return _spelled("minimum", _spelled("maximum", *args[:2]) or first, last)
+            low = args[1]
+            raised = _spelled("maximum", *((low, first) if low.is_constant else (first, low)))
+            assert raised
+            return _spelled("minimum", *((last, raised) if last.is_constant else (raised, last)))
+        case "sigmoid":
+            return 1 / (1 + node("exp", -first))
         case "logaddexp":
             gap = where(equal(first, last), 0, -node("absolute", first - last))
             return (_spelled("maximum", *args) or first) + node("log1p", node("exp_gap", gap))
-        case "divide" if (
-            last.is_constant and math.frexp(last.data)[0] == 0.5 and 1e-30 < last.data < 1e30
-        ):
+        case "divide" if is_moderate(last) and math.frexp(last.data)[0] == 0.5:
             return first * (1 / last.data)  # which is exact
         case "power" if last.is_constant:
             return _power(first, last.data)
@@ -349,13 +445,16 @@ def _spelled(op: str, *args: Node) -> Node | None:
 
 
 def _power(base: Node, exponent: float) -> Node | None:
-    if exponent == 0.5:
-        return node("sqrt", base)
-    if exponent in (-0.5, -1):
-        return 1 / (node("sqrt", base) if exponent == -0.5 else base)
-    if exponent in (0, 1):
-        return base if exponent else node("spread", 1)
+    if (
+        abs(exponent) == 0.5
+    ):  # unlike `sqrt`, a power gives the same for -inf and -0.0 as for + ones
+        root = node("sqrt", where(equal(base, -math.inf), math.inf, base + 0))
+        return root if exponent > 0 else 1 / root
+    if exponent == -1:
+        return 1 / base
+    if exponent == 0:
+        return as_node(1) if base.per_row else node("spread", 1)
     if exponent in range(2, 17):
         half = _power(base, exponent // 2) or base
         return half * half * base if exponent % 2 else half * half
-    return None
+    return base if exponent == 1 else None

@@ -1,7 +1,6 @@
 """The values of a formula, as an immutable graph in which equal expressions are one node."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -148,7 +147,7 @@ _known: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDi
 
 
 def node(op: str, *given: Node | float, data: Any = None) -> Node:
-    """The one node for this expression, simplified only in ways that keep NaN and inf."""
+    """The one node for this expression, simplified only in ways that keep NaN, inf and -0.0."""
     args = tuple(map(as_node, given))
     if simpler := _simplified(op, args):
         return simpler
@@ -179,6 +178,16 @@ def weighted(weight: Node | float, value: Node | float) -> Node:
     return node("weighted", weight, value)
 
 
+def is_unused(gradient: Node) -> Node:
+    """Whether a gradient is 0. The comparison is *loose*: no last bit matters to it."""
+    return node("equal", gradient, 0, data="loose")
+
+
+def is_moderate(value: Node) -> bool:
+    """Whether it is a constant that stays finite and not 0 in float32, as its reciprocal does."""
+    return value.is_constant and 1e-30 < abs(value.data) < 1e30
+
+
 def _is_small(value: Node) -> bool:
     """Rounding takes no large integer across such a one."""
     return value.op == "size" or (value.is_constant and abs(value.data) < WIDEST)
@@ -196,12 +205,12 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
         with np.errstate(all="ignore"):
             return as_node(ufunc(*(arg.data for arg in args)))
     match op:
-        case "add" if _is(first, 0):
+        case "add" if first is as_node(-0.0):  # adding 0.0 would change -0.0
             return last
-        case "add" | "subtract" if _is(last, 0):
+        case "add" if last is as_node(-0.0):
             return first
-        case "subtract" if _is(first, 0):
-            return -last
+        case "subtract" if last is as_node(0.0):
+            return first
         case "add" if last.op == "negative":
             return first - last.args[0]
         case "subtract" if last.op == "negative":
@@ -214,7 +223,7 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
             return first.args[0]
         case "weighted" if first.is_constant:
             return first * last if first.data else first
-        case "weighted" if last.is_constant and math.isfinite(last.data):
+        case "weighted" if is_moderate(last) or _is(last, 0):
             return first * last
         case "where" if first.is_constant:
             return args[1 if first.data else 2]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .nodes import Node, ordered
+from .nodes import Node, is_moderate, ordered
 from .primitives import PRIMITIVES
 
 
@@ -19,40 +19,54 @@ class Known(NamedTuple):
     sure: bool = True  # or else it may also be NaN
 
 
-def is_neutral(reduction: Node, fills: Mapping[str, float]) -> bool:
-    return _of_padding(reduction.args[0], fills) == Known(_ignored_by(reduction))
+class Padding:
+    """What each value is in a place of padding, given the inputs' fills.
 
+    With the outcomes of some `tests` given, it is of any element, and the inputs are unknown.
+    """
 
-def vanishes(reduction: Node, tests: Mapping[Node, bool]) -> bool:
-    """Whether an element for which the tests come out so adds nothing, in a row with no NaN."""
-    known = _of_padding(reduction.args[0], {}, {test: Known(tests[test]) for test in tests})
-    return known is not None and known.value == _ignored_by(reduction)
+    def __init__(
+        self, fills: Mapping[str, float], tests: Mapping[Node, bool] | None = None
+    ) -> None:
+        self.fills = fills
+        self.found: dict[Node, Known | None] = {k: Known(v) for k, v in (tests or {}).items()}
+
+    def is_neutral(self, reduction: Node) -> bool:
+        """Whether it adds nothing to a reduction, with no test for it."""
+        return self.of(reduction.args[0]) == Known(_ignored_by(reduction))
+
+    def vanishes(self, reduction: Node) -> bool:
+        """Whether it adds nothing to a reduction, in a row with no NaN."""
+        return self.is_blank(reduction.args[0], _ignored_by(reduction))
+
+    def is_blank(self, output: Node, masked: float) -> bool:
+        """Whether it comes out as `masked` by arithmetic alone, or else as NaN."""
+        known = self.of(output)
+        return known is not None and known.value == masked
+
+    def of(self, root: Node) -> Known | None:
+        found = self.found
+        for each in ordered([root], lambda v: v in found or v.per_row or v.op == "logits"):
+            if each in found:
+                continue
+            if each.per_row:
+                found[each] = _known(each.data) if each.is_constant else None
+            elif each.op in ("input", "logits"):
+                fill = self.fills.get(each.data, -math.inf)
+                found[each] = Known(fill) if self.fills else None
+            else:
+                found[each] = _step(each, [found[arg] for arg in each.args])
+        return found[root]
 
 
 def _ignored_by(reduction: Node) -> float:
     return -math.inf if reduction.op == "peak" else 0
 
 
-def is_blank(output: Node, masked: float, fills: Mapping[str, float]) -> bool:
-    known = _of_padding(output, fills)
-    return known is not None and known.value == masked
-
-
-def _of_padding(
-    root: Node, fills: Mapping[str, float], given: Mapping[Node, Known] | None = None
-) -> Known | None:
-    """With some values `given`, it is of any element, and the inputs are unknown."""
-    found: dict[Node, Known | None] = {}
-    for each in ordered([root], lambda value: value.per_row or value.op == "logits"):
-        if each.per_row:
-            found[each] = Known(each.data) if each.is_constant else None
-        elif given and (each in given or each.op in ("input", "logits")):
-            found[each] = given.get(each)
-        elif each.op in ("input", "logits"):
-            found[each] = Known(fills[each.data] if each.op == "input" else -math.inf)
-        else:
-            found[each] = _step(each, [found[arg] for arg in each.args])
-    return found[root]
+@np.errstate(all="ignore")
+def _known(value: float, sure: bool = True) -> Known | None:
+    """Only a value that float32 holds exactly is the same in every kernel's arithmetic."""
+    return Known(value, sure) if float(np.float32(value)) == value else None
 
 
 @np.errstate(all="ignore")
@@ -82,10 +96,20 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
         return {"subtract": first, "equal": Known(False)}.get(op)
     if op in PRIMITIVES and len(known) == len(args):
         sure = all(arg.sure for arg in known)
+        if op in ("divide", "power", "reciprocal") and known[-(op == "divide")].value == 0:
+            return None  # the sign of that 0 is not known
         value = PRIMITIVES[op].numpy(*(arg.value for arg in known))
-        return Known(value, sure) if sure or not result.boolean else None
-    if op == "multiply" and any(arg.value == 0 for arg in known):
-        return Known(0.0, False)
+        return _known(value, sure) if sure or not result.boolean else None
+    if op == "multiply" and (zeros := [arg for arg in known if arg.value == 0]):
+        return Known(0.0, zeros[0].sure and any(map(is_moderate, result.args)))
     if first and (op, first.value) in (("divide", 0), ("subtract", -math.inf), ("add", -math.inf)):
-        return Known(first.value, False)
+        return Known(first.value, first.sure and is_moderate(result.args[1]))
+    if op in ("multiply", "divide") and (scale := _scale(result)) and known:
+        return Known(scale * known[0].value, known[0].sure) if math.isinf(known[0].value) else None
     return None
+
+
+def _scale(product: Node) -> float | None:
+    """The constant of a product or a quotient, if it has one that is no numerator."""
+    args = product.args[product.op == "divide" :]
+    return next((arg.data for arg in args if is_moderate(arg)), None)

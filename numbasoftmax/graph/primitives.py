@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .nodes import Node, equal, node, weighted, where
+from .nodes import Node, equal, is_unused, node, weighted, where
 
 # Python's levels of precedence, loosest first.
 COMPARE, OR, XOR, AND, ADD, MULTIPLY, UNARY, CALL = range(8)
@@ -19,6 +19,7 @@ NEAR, FAR = 2.0**-12, 64.0  # the distances at which `between` halves by value, 
 class Primitive(NamedTuple):
     """`partials(result, *arguments)` gives the derivative in each argument, or None for 0.
 
+    A derivative that is a `where` is that of a kink, and where it is 0 it stops even a NaN.
     With no `text`, lowering spells it in other primitives.
     """
 
@@ -29,13 +30,18 @@ class Primitive(NamedTuple):
     costly: bool = False  # worth keeping in memory, where the others are computed again
 
 
-def _shares(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    first = where(equal(a, b), 0.5, where(wins, 1, 0))
-    return first, 1 - first
+def _shares(loses: Node, ties: Node) -> Node:
+    return where(loses, 0, where(ties, 0.5, 1))
+
+
+def _maximum(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    return _shares(a < b, equal(a, b)), _shares(a > b, equal(a, b))
 
 
 def _power(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    return weighted(b, node("power", a, b - 1)), weighted(y, node("log", a))
+    """`a ** 0` does not change with `a`, nor `0 ** b` with a `b` that is not negative."""
+    base = where(is_unused(a) & (b >= 0), 1, a)
+    return weighted(b, node("power", a, b - 1)), weighted(y, node("log", base))
 
 
 def _clip(y: Node, a: Node, low: Node, high: Node) -> tuple[Node, ...]:
@@ -45,7 +51,7 @@ def _clip(y: Node, a: Node, low: Node, high: Node) -> tuple[Node, ...]:
 
 
 def _sigmoid(a: Node) -> Node:
-    return 1 / (1 + node("exp", -a))
+    return node("sigmoid", a)
 
 
 def _weighted(weight: Any, value: Any) -> Any:
@@ -100,8 +106,8 @@ FUNCTIONS = {
     "logaddexp": Primitive(
         np.logaddexp, partials=lambda y, a, b: (_sigmoid(a - b), _sigmoid(b - a))
     ),
-    "maximum": Primitive(np.maximum, partials=lambda y, a, b: _shares(a > b, a, b)),
-    "minimum": Primitive(np.minimum, partials=lambda y, a, b: _shares(a < b, a, b)),
+    "maximum": Primitive(np.maximum, partials=_maximum),
+    "minimum": Primitive(np.minimum, partials=lambda y, a, b: _maximum(y, b, a)),
     "clip": Primitive(np.clip, partials=_clip),
     "less": Primitive(np.less, "{} < {}", COMPARE),
     "less_equal": Primitive(np.less_equal, "{} <= {}", COMPARE),
@@ -118,6 +124,7 @@ FUNCTIONS = {
 # The others come only from the softmax family, from gradients and from the library's own formulas.
 PRIMITIVES = FUNCTIONS | {
     "weighted": Primitive(_weighted, "weighted({}, {})", CALL, lambda y, a, b: (b, a)),
+    "sigmoid": Primitive(lambda a: 1 / (1 + np.exp(-a)), partials=lambda y, a: (y * _sigmoid(-a),)),
     "spread": Primitive(np.positive, "({})", CALL, lambda y, a: (1,)),  # a number, as a row
     "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`
     "detach": Primitive(np.positive),
@@ -135,7 +142,7 @@ PRIMITIVES = FUNCTIONS | {
     "quick_log": Primitive(np.log, "quick_log({})", CALL, lambda y, a: (1 / a,), costly=True),
     "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own peak to the row's
     "exp_gap": Primitive(np.exp, "exp_gap({})", CALL, lambda y, a: (y,), costly=True),
-    "floored": Primitive(lambda a: max(a, -1e38), "floored({})"),  # -inf becomes finite
+    "floored": Primitive(lambda a: max(a, -(2.0**127)), "floored({})"),  # -inf becomes finite
     "log_of_total": Primitive(lambda total, rest: np.log(total), "log_total({}, {})"),
     "reciprocal": Primitive(np.reciprocal, "reciprocal({})", CALL, lambda y, a: (-(y * y),)),
 }

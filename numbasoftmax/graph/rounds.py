@@ -6,11 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import padding
+from .comparisons import EXACT
 from .lowering import EXCHANGED, Lowering, is_summary
 from .nodes import Graph, Node, ordered, substituted
+from .padding import Padding
 
+MOST_SUMS = 64  # in a round, and as many peaks
+MOST_OPERANDS = 32  # of a kernel, with its results and options
 _ORDER = ("first", "sum", "pick")
+_ROUNDED = ("perturbed", "capped", "log_of_total", "final")  # no compiler can fuse their last step
 
 
 class Round(NamedTuple):
@@ -33,7 +37,9 @@ class Operation:
     outputs: Mapping[str, Node]  # one an element
     results: Mapping[str, Node]  # one a row
     labels: Mapping[Node, str]
+    purposes: Mapping[Node, str]  # of the reductions that the formula did not ask for by name
     fills: Mapping[str, float]  # what each input reads as, where it takes no part
+    fuses: bool  # whether a compiler may fuse a product into a sum, which skips its rounding
 
     @property
     def name(self) -> str:
@@ -61,13 +67,17 @@ class Operation:
         found |= {each.args[0].data for each in self.nodes if each.op == "logits"}
         return tuple(name for name in (*self.graph.inputs, *self.graph.values) if name in found)
 
+    @functools.cached_property
+    def padding(self) -> Padding:
+        return Padding(self.fills)
+
     def is_neutral(self, reduction: Node) -> bool:
         """Whether padding adds nothing to a reduction, with no test for it."""
-        return padding.is_neutral(reduction, self.fills)
+        return self.padding.is_neutral(reduction)
 
     def is_blank(self, output: Node) -> bool:
         """Whether a masked element comes out right by arithmetic alone, or else as NaN."""
-        return padding.is_blank(output, self.graph.masked, self.fills)
+        return self.padding.is_blank(output, self.graph.masked)
 
 
 def is_hook(value: Node) -> bool:
@@ -101,7 +111,8 @@ def schedule(
     looped = {each for now in loops.values() for each in now.sums}
     rounds = []
     for turn in sorted(set(map(lowering.turn, [*reductions, *loops]))):
-        if now := [v for v in reductions if lowering.turn(v) == turn and v not in looped]:
+        ready = [v for v in reductions if lowering.turn(v) == turn and v not in looped]
+        for now in _shared_out(ready, rebased):
             peaks = tuple(each for each in now if each.op == "peak")
             sums = sorted((v for v in now if v.op != "peak"), key=lambda v: _ORDER.index(v.op))
             rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(v, v) for v in sums)))
@@ -109,7 +120,47 @@ def schedule(
     outputs = {name: value for name, value in results.items() if name in graph.rows}
     numbers = {name: value for name, value in results.items() if name not in graph.rows}
     fills = _fills(graph, reductions, outputs.values())
-    return Operation(graph, ragged, tuple(rounds), outputs, numbers, lowering.labels, fills)
+    fuses = _may_fuse(lowering, ordered(roots))
+    words = lowering.labels, lowering.purposes
+    return Operation(graph, ragged, tuple(rounds), outputs, numbers, *words, fills, fuses)
+
+
+def _shared_out(reductions: list[Node], rebased: Mapping[Node, Node]) -> list[list[Node]]:
+    """Reductions that could share a round, in as many as they need. Sums stay with their peaks."""
+    if len(reductions) <= MOST_SUMS:
+        return [reductions] if reductions else []
+    groups: list[set[Node]] = []
+    for each in reductions:
+        steps = ordered([rebased.get(each, each)], is_summary)
+        group = {v.args[0] if v.op == "own_peak" else v for v in steps}.intersection(reductions)
+        # A plain count may be taken in two rounds, so it ties no groups together.
+        ties = {v for v in group if v.op == "peak" or v in rebased or v is each}
+        joined = [other for other in groups if other & ties]
+        groups = [other for other in groups if not other & ties] + [group.union({each}, *joined)]
+    rounds: list[set[Node]] = [set()]
+    for group in groups:
+        if rounds[-1] and len(rounds[-1] | group) > MOST_SUMS:
+            rounds.append(set())
+        rounds[-1] |= group
+    return [[each for each in reductions if each in now] for now in rounds]
+
+
+def _may_fuse(lowering: Lowering, nodes: list[Node]) -> bool:
+    """A compiler may fuse a product into a sum in one place and not in another. Then the value has
+    two spellings, so it must not if a maximum is taken of a product, or if such a sum is compared.
+    """
+    products: set[Node] = set()  # the values that may end in one
+    for each in nodes:
+        is_given = not each.args or each.boolean or is_hook(each) or is_summary(each)
+        passes_one_on = each.op in EXACT and not products.isdisjoint(each.args)
+        if passes_one_on or not (is_given or each.op in (*EXACT, *_ROUNDED)):
+            products.add(each)
+    # A row from which a saved maximum is subtracted must have the bits that that was taken of.
+    shifted = (each.args[0] for each in nodes if each.op == "peak" or each.data == "shifted")
+    compared = (lowering.made[each] for each in lowering.compared if each in lowering.made)
+    steps = ordered(compared, lambda v: is_summary(v) or v.boolean or v.op == "final")
+    sums = (each for each in steps if each.op in ("add", "subtract"))
+    return not lowering.compares_weights and products.isdisjoint([*shifted, *sums])
 
 
 def _looping(loop: Node) -> Round:
@@ -125,8 +176,9 @@ def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dic
     """0 or -inf for each input, whichever leaves the fewest tests for padding."""
 
     def score(fills: dict[str, float]) -> tuple[int, int]:
-        neutral = sum(padding.is_neutral(each, fills) for each in reductions)
-        return neutral, sum(padding.is_blank(each, graph.masked, fills) for each in outputs)
+        padding = Padding(fills)
+        blank = sum(padding.is_blank(each, graph.masked) for each in outputs)
+        return sum(map(padding.is_neutral, reductions)), blank
 
     fills = dict.fromkeys(graph.inputs, 0.0)
     for name in graph.inputs:

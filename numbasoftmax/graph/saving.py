@@ -1,16 +1,38 @@
-"""Let a forward pass save its row statistics, so that the backward pass has fewer rounds."""
+"""Cut a gradient in two kernels: one saves each row's statistics, and the other reads them.
+
+    with_statistics   the forward pass saves them, so that the backward pass has fewer rounds
+    across_rows       the second kernel is arithmetic on single elements, which can be added up
+                      along any axes. So a sum across rows needs no array of the full size
+
+Neither cuts a graph that compares a row which the two kernels might round differently.
+"""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from .gradients import gradient
-from .lowering import untempered
-from .names import unused
-from .nodes import REDUCTIONS, Graph, Node, node, ordered, substituted, where
-from .rounds import schedule
+from .comparisons import is_decision, needs_one_kernel
+from .gradients import IS_EMPTY, gradient
+from .lowering import Lowering, untempered
+from .names import result_names, unused
+from .nodes import COMPARISONS, REDUCTIONS, Graph, Node, equal, node, ordered, substituted, where
+from .primitives import PRIMITIVES
+from .rounds import MOST_OPERANDS, schedule
 
-MOST_SAVED = 8
+MOST_STATISTICS = 10  # past that, reading them costs more than they save
+MOST_OPTIONS = 4  # of a call, such as its mask, each of which takes an operand
+
+
+def with_results(graph: Graph, rows: Sequence[Node], numbers: Sequence[Node]) -> Graph:
+    names = result_names([True] * len(rows) + [False] * len(numbers))
+    results = dict(zip(names, [*rows, *numbers], strict=True))
+    return replace(graph, results=results, rows=frozenset(names[: len(rows)]))
+
+
+def fits(graph: Graph) -> bool:
+    """Whether a kernel has room for its operands."""
+    count = len(graph.inputs) + len(graph.values) + len(graph.results)
+    return count + MOST_OPTIONS <= MOST_OPERANDS
 
 
 @functools.lru_cache(maxsize=256)
@@ -23,46 +45,101 @@ def with_statistics(
     saving would gain no round, both graphs are the plain ones.
     """
     backward = gradient(graph, wanted, given)
+    if needs_one_kernel(backward.results.values()):
+        return graph, backward
     seeds = {*backward.inputs, *backward.values} - {*graph.inputs, *graph.values}
-    seeded, reduced = _reaches(lambda v: v.data in seeds), _reaches(_reduces)
+    is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])
+    is_reduced = _reaches(lambda each: each.op in REDUCTIONS or each.op == "size")
+    lowering = Lowering(graph, ragged=True)
+    last = max(map(lowering.turn, lowering.results.values()))
 
-    @functools.cache
     def is_known(value: Node) -> bool:
         """Whether the forward pass could give it with no further round."""
-        if not value.per_row or seeded(value):
+        if not value.per_row or is_seeded(value):
             return False
-        with_it = replace(graph, results={**graph.results, unused("result", graph.results): value})
-        return not reduced(value) or _rounds(with_it) == _rounds(graph)
+        return not is_reduced(value) or lowering.turn(lowering.lowered(value)) <= last
 
-    results = opened(list(backward.results.values()), is_known)
-    statistics = [v for v in ordered(results.values(), is_known) if is_known(v) and reduced(v)]
+    results = _opened(list(backward.results.values()), is_known)
+    statistics = [v for v in ordered(results.values(), is_known) if is_known(v) and is_reduced(v)]
+    if len(statistics) > MOST_STATISTICS:
+        return graph, backward
     more, values, swaps = dict(graph.results), list(backward.values), dict[Node, Node]()
     for each in statistics:
-        more[unused("result", more)] = where(each, 1, 0) if each.boolean else each
         values.append(unused("statistic", [*backward.inputs, *values]))
-        leaf = node("value", data=values[-1])
-        swaps[each] = leaf > 0 if each.boolean else leaf
+        more[unused("result", more)], swaps[each] = _saved(each, node("value", data=values[-1]))
     made = substituted(results.values(), swaps)
-    results_ = {name: made[results[each]] for name, each in backward.results.items()}
     saving = replace(graph, results=more, tupled=True)
-    using = replace(backward, values=tuple(values), results=results_)
-    gains = _rounds(using) < _rounds(backward) and len(statistics) <= MOST_SAVED
-    return (saving, using) if gains else (graph, backward)
+    using = replace(
+        backward,
+        values=tuple(values),
+        results={name: made[results[each]] for name, each in backward.results.items()},
+    )
+    gains = _rounds(using) < _rounds(backward) and _rounds(saving) == _rounds(graph)
+    return (saving, using) if gains and fits(saving) and fits(using) else (graph, backward)
+
+
+@functools.lru_cache(maxsize=256)
+def across_rows(graph: Graph, names: tuple[str, ...]) -> tuple[list[Node], Graph] | None:
+    """The statistics that some results need, and the graph that sums those results.
+
+    Its inputs are the graph's own, then the statistics. None if an element's place matters.
+    """
+    roots = [graph.results[name] for name in names]
+    if needs_one_kernel(roots):
+        return None
+    opened = _opened(roots, lambda each: each.per_row)
+    inputs, statistics, made = list(graph.inputs), list[Node](), dict[Node, Node]()
+
+    def read(number: Node) -> Node:
+        if number not in made and not number.is_constant:
+            inputs.append(unused("statistic", inputs))
+            statistic, made[number] = _saved(number, node("input", data=inputs[-1]))
+            statistics.append(statistic)
+        return made.get(number, number)
+
+    for each in ordered(opened.values(), lambda each: each.per_row):
+        if each.per_row:
+            continue
+        if each.op in ("tempered", "chain_rule"):  # the second kernel has no hook for a temperature
+            values = read(each.args[0]) if each.args[0].per_row else made[each.args[0]]
+            scaled = values * read(node(each.op, 1, each.args[1]))
+            made[each] = where(equal(values, 0), 0, scaled) if each.op == "tempered" else scaled
+            continue
+        args = [read(arg) if arg.per_row else made[arg] for arg in each.args]
+        if each.op == "zero_rows":
+            made[each] = where(args[0], 0, args[1])
+        elif each.op == "input" or each.op in PRIMITIVES:
+            made[each] = node(each.op, *args, data=each.data)
+        else:
+            return None
+    terms = [read(each) if each.per_row else made[each] for each in map(opened.__getitem__, roots)]
+    second = replace(graph, name=f"{graph.name}_across_rows", inputs=tuple(inputs), values=())
+    return statistics, with_results(second, [], [node("sum", each) for each in terms])
+
+
+def _saved(statistic: Node, operand: Node) -> tuple[Node, Node]:
+    """What the first kernel stores for a statistic, and what the second has in its place."""
+    return (where(statistic, 1, 0), operand > 0) if statistic.boolean else (statistic, operand)
 
 
 def _rounds(graph: Graph) -> int:
     return len(schedule.__wrapped__(graph, True).rounds)
 
 
-def _reduces(value: Node) -> bool:
-    return value.op in REDUCTIONS or value.op == "size"
-
-
 def _reaches(test: Callable[[Node], bool]) -> Callable[[Node], bool]:
-    return functools.cache(lambda value: any(map(test, ordered([value]))))
+    """A function that says whether a value, or any that it is computed from, passes the test."""
+    found: dict[Node, bool] = {}
+
+    def reaches(value: Node) -> bool:
+        for each in ordered([value], found.__contains__):
+            if each not in found:
+                found[each] = test(each) or any(found[arg] for arg in each.args)
+        return found[value]
+
+    return reaches
 
 
-def opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, Node]:
+def _opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, Node]:
     """Each root, with the softmax family spelt in arithmetic on numbers that are one a row."""
     made: dict[Node, Node] = {}
     for each in ordered(roots, stop):
@@ -70,12 +147,14 @@ def opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, Nod
             made[each] = each
         elif each.op in ("softmax", "log_softmax"):
             base, *temperature = untempered(each.args[0])
-            gap = made[base] - node("peak", base)
+            gap = node("subtract", made[base], node("peak", base), data="shifted")
             gap = node("tempered", gap, *temperature) if temperature else gap
             log = gap - node("log_total", *each.args)
             made[each] = log if each.op == "log_softmax" else node("exp_gap", log)
         elif each.op == "centred":
             made[each] = made[each.args[0]] - node("expectation", *each.args, data=each.data)
         else:
-            made[each] = node(each.op, *(made[arg] for arg in each.args), data=each.data)
+            is_loose = each.op in COMPARISONS and not is_decision(each)
+            data = "loose" if is_loose else each.data
+            made[each] = node(each.op, *(made[arg] for arg in each.args), data=data)
     return {root: made[root] for root in roots}

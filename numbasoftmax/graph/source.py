@@ -4,14 +4,16 @@ import ast
 import hashlib
 import linecache
 import math
+import re
 import sys
 import textwrap
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
-from .names import identifier, unused
+from .names import ARGUMENT, identifier, unused
 from .nodes import Node, ordered
 from .primitives import CALL, COMPARE, PRIMITIVES, UNARY
 from .rounds import Operation, is_hook, is_summary
@@ -26,6 +28,30 @@ _NOUNS = {
     "weighted": "term", "is_kept": "kept", "keep_scale": "scale", "tanh": "squashed",
     "root": "threshold", "lookup": "entries", "quick_log": "logs", "capped": "squashed",
 }  # fmt: skip
+# What a reduction is, where lowering has nothing more to say of it.
+_PURPOSES = {
+    "peak": "a maximum, which skips NaN and is never -inf",
+    "sum": "a sum",
+    "pick": "one element, as a sum to which the others add 0",
+    "guess": "changes from one iteration to the next, until the row is done",
+}
+# A comment for the first line that has each of these.
+_REASONS = {
+    "LOWEST": "Never -inf, so that a thread with nothing but -inf does not compute -inf - -inf.",
+    "floored(": "floored() makes -inf finite, so that its weight of 0 gives 0 and not NaN.",
+    "weighted(": "weighted(w, v) is w * v, but 0 where w is 0, even beside NaN or inf.",
+    "log_total(": "log_total() is log(total), from log1p(rest) where the total is close to 1.",
+    "exp_gap(": "exp_gap() is exp() of what is not above 0, so it needs no test for overflow.",
+    "exp_tempered(": "exp_tempered() divides by the temperature inside the exponential.",
+    "zero_rows(": "zero_rows() is where(condition, 0, values), as a branch that is seldom taken.",
+    "less_at_column(": "less_at_column() subtracts from one column, which most threads can skip.",
+    "quotient(": "quotient() divides to 2 units in the last place, and is much quicker than /.",
+    "live_sum(": "live_sum() skips masked places and those past the row's end.",
+    "blanked(": "blanked() gives masked elements their result, which arithmetic alone would not.",
+    "recall(": "recall() reads a number that an earlier round worked out once for the row.",
+    "allows_fma": "Values are compared, so each must be rounded alike wherever it is computed.",
+}
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 def literal(value: float) -> str:
@@ -39,13 +65,8 @@ def literal(value: float) -> str:
 def class_names(operation: Operation) -> list[str]:
     """One for each round. The last is the operation's own."""
     name = identifier("".join(word.capitalize() for word in identifier(operation.name).split("_")))
-    name = unused(name, ("FLOAT", "LOWEST"))
+    name = name.capitalize() if name.isupper() else name  # capitals are a kernel's constants
     return [f"{name}Round{k + 1}" for k in range(len(operation.rounds) - 1)] + [name]
-
-
-def as_class(name: str, attributes: Sequence[str], functions: Sequence[str]) -> str:
-    methods = [f"@staticmethod\n{function}" for function in functions]
-    return f"class {name}:\n" + textwrap.indent("\n".join([*attributes, "", *methods]), "    ")
 
 
 def as_tuple(items: Sequence[str]) -> str:
@@ -58,6 +79,9 @@ class Writer:
     `spell(node)` is a device's template for a node, or None for the one that all share. `{}`
     stands for each argument, or for each of the nodes that come with the template. `filled`
     is its template for a constant that stands alone.
+
+    Until `module` has the whole text, a node's name starts with an underscore. Only then is it
+    known which names the kernel uses itself, so no list of those is needed.
     """
 
     def __init__(
@@ -67,45 +91,68 @@ class Writer:
         spell: Callable[[Node], Any],
         filled: str,
     ) -> None:
-        self.labels = operation.labels
-        self.language = language
-        self.spell, self.filled = spell, filled
+        self.operation, self.labels = operation, operation.labels
+        self.language, self.spell, self.filled = language, spell, filled
         self.names: dict[Node, str] = {}
-        self.taken = set(vars(language))
-        self.taken.update(class_names(operation))
-        self.taken |= {
-            "math",
-            "params",
-            "slice",
-            "row",
-            "held",
-            "state",
-            "live",
-            "at",
-            "sums",
-            "maxes",
-        }
+        self.taken: set[str] = set()
 
     def name(self, value: Node) -> str:
         if value not in self.names:
             label = self.labels.get(value) or _NOUNS.get(value.op)
             if value.op == "own_peak":
-                label = f"own_{self.name(value.args[0]).removeprefix('row_')}"
+                label = f"own_{self.name(value.args[0])[1:].removeprefix('row_')}"
             elif value.op in ("input", "value", "integer"):
-                label = value.data
-            self.names[value] = unused(
-                identifier(label or ("test" if value.boolean else value.op)), self.taken
-            )
+                label = value.data.removeprefix(ARGUMENT)
+            label = identifier(label or ("test" if value.boolean else value.op))
+            self.names[value] = unused(f"_{label}", self.taken)
             self.taken.add(self.names[value])
         return self.names[value]
 
-    def module(self, text: str) -> str:
-        """The text, under the imports that it needs."""
-        used = {each.id for each in ast.walk(ast.parse(text)) if isinstance(each, ast.Name)}
-        lines = ["import math\n"] * ("math" in used)
-        if needed := sorted(used.intersection(vars(self.language)) - {"math"}):
+    def module(self, classes: Iterable[tuple[Sequence[str], Sequence[str]]]) -> str:
+        """The whole source, given the attributes and the functions of each round's class."""
+        parts = []
+        for place, (attributes, functions) in enumerate(classes):
+            name = class_names(self.operation)[place]
+            methods = (f"@staticmethod\n{function}" for function in functions)
+            body = "\n".join([*self.purpose(place), *attributes, "", *methods])
+            parts.append(f"class {name}:\n{textwrap.indent(body, '    ')}")
+        text = "\n\n".join(parts)
+
+        syntax = list(ast.walk(ast.parse(text)))
+        names = [each for each in syntax if isinstance(each, ast.Name)]
+        bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+        bound |= {each.arg for each in syntax if isinstance(each, ast.arg)}
+        free = {each.id for each in names} - bound
+        ours = {*free, *bound, *class_names(self.operation)} - self.taken
+        final = {name: name[1:] for name in self.taken}
+        for name in sorted(name for name in self.taken if name[1:] in ours):
+            final[name] = unused(name[1:], {*ours, *final.values()})
+        text = re.sub(r"\b_\w+", lambda found: final[found[0]], _explained(text))
+
+        lines = ["import math\n"] * ("math" in ours)
+        if needed := sorted(free.intersection(vars(self.language)) - {"math"}):
             lines.append(f"from {self.language.__name__} import {', '.join(needed)}")
         return "\n".join(lines) + f"\n\n\n{text}"
+
+    def purpose(self, place: int) -> list[str]:
+        """A comment that says what a round finds."""
+        rounds = self.operation.rounds
+        if not rounds:
+            return ["# Nothing is reduced: each element is computed by itself."]
+        now, which = rounds[place], f"Round {place + 1} of {len(rounds)}"
+        lines = [f"# {which if len(rounds) > 1 else 'One round'} finds, for each row:"]
+        for each in (*now.guesses, *now.peaks, *now.sums):
+            purpose = self.operation.purposes.get(each) or _PURPOSES[each.op]
+            lines.append(f"#   {self.name(each)}: {purpose}")
+        return lines
+
+
+def _explained(text: str) -> str:
+    """With a comment above the first use of each step that a reader would not expect."""
+    for word, reason in _REASONS.items():
+        line = rf"^( +)(?![ #])(?=.*\b{re.escape(word)})"
+        text = re.sub(line, rf"\1# {reason}\n\1", text, count=1, flags=re.MULTILINE)
+    return text
 
 
 class Body:
@@ -115,7 +162,7 @@ class Body:
         self.writer, self.given, self.lines = writer, set(given), list[str]()
         self.texts: dict[Node, tuple[str, int]] = {}
         roots = list(roots)
-        self.needs = ordered(roots, arguments=self.arguments)
+        self.needs = dict.fromkeys(ordered(roots, arguments=self.arguments))
         self.uses = Counter([*roots, *(arg for each in self.needs for arg in self.arguments(each))])
 
     def arguments(self, value: Node) -> Sequence[Node]:
@@ -159,7 +206,7 @@ class Body:
         texts = [self._argument(value, args, place, binding) for place in range(len(args))]
         text = (template or PRIMITIVES[value.op].text).format(*texts)
         stands_alone = not args or value in self.writer.labels or self.uses[value] > 1
-        if not stands_alone and len(text) <= LONGEST:
+        if not stands_alone and len(re.sub(r"\b_", "", text)) <= LONGEST:
             return text, binding
         self.lines.append(f"{self.writer.name(value)} = {text}")
         return self.writer.name(value), CALL
@@ -179,13 +226,27 @@ class Body:
 
 
 def executed(source: str, wanted: str) -> Any:
-    """A class that the source defines, which keeps its `source`. Tracebacks find its lines."""
+    """A class that the source defines, which keeps its `source`.
+
+    Numba, `inspect` and tracebacks find its module and its lines, for as long as the class lives.
+    """
     name = f"numbasoftmax_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    if name not in sys.modules:
-        module = ModuleType(name)
-        module.__file__ = path = f"<{name}>"
+    if known := _classes.get(name):
+        return known
+    module, path = ModuleType(name), f"<{name}>"
+    scope: dict[str, Any] = {"__name__": name, "__file__": path}
+    exec(compile(source, path, "exec"), scope)
+    scope[wanted].source = source
+    if _classes.setdefault(name, scope[wanted]) is scope[wanted]:  # else another thread was first
+        # Without the classes, which `sys.modules` would keep alive.
+        vars(module).update((k, v) for k, v in scope.items() if not isinstance(v, type))
+        sys.modules[name] = module
         linecache.cache[path] = len(source), None, source.splitlines(True), path
-        exec(compile(source, path, "exec"), vars(module))
-        getattr(module, wanted).source = source
-        sys.modules.setdefault(name, module)
-    return getattr(sys.modules[name], wanted)
+        weakref.finalize(scope[wanted], _forget, module).atexit = False
+    return _classes[name]
+
+
+def _forget(module: ModuleType) -> None:
+    if sys.modules.get(module.__name__) is module:
+        del sys.modules[module.__name__]
+        linecache.cache.pop(str(module.__file__), None)

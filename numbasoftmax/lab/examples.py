@@ -40,7 +40,9 @@ def layer_norm(x: Row, gain: Row, shift: Row, *, eps: Number = 1e-5) -> Row:
 @ns.rowwise
 def focal_loss(x: Row, *, label: Number, gamma: Number = 2.0) -> Number:
     log_p = ns.log_softmax(x)[label]
-    return -((-np.expm1(log_p)) ** gamma) * log_p
+    # The weight is (1 - p) ** gamma. The clip keeps its gradient finite where p is 1 or 0.
+    log_miss = np.log(-np.expm1(np.clip(log_p, -100, -1e-37)))
+    return -np.exp(gamma * log_miss) * log_p
 
 
 @ns.rowwise
@@ -50,5 +52,6 @@ def gumbel_softmax(x: Row, noise: Row, *, temperature: Number = 1.0) -> Row:
 
 @ns.rowwise
 def sink_softmax(x: Row, *, sink: Number) -> Row:
-    share = 1 / (1 + np.exp(sink - ns.logsumexp(x)))
-    return ns.softmax(x) * share
+    total = ns.logsumexp(x)
+    share = 1 / (1 + np.exp(sink - total))
+    return np.where(total == -np.inf, 0, ns.softmax(x) * share)  # all -inf: the sink takes it all

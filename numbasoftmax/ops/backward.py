@@ -14,7 +14,7 @@ from ..gpu.runtime import memory
 from ..graph.gradients import gradient
 from ..graph.nodes import Graph, Node, node
 from ..graph.rounds import schedule
-from ..graph.stages import across_rows, with_results
+from ..graph.saving import across_rows, with_results
 from ..layout import Shape, resolve_axes
 from . import invariance, partial
 from .apply import apply, shape_of

@@ -8,7 +8,7 @@ from ...graph.floors import floor_of
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_summary, settled
-from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
+from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 from ...graph.tracing import TooLarge
 from ...shield import imported
 from ..spec import MOST_FIELDS, MOST_SUMS
@@ -51,7 +51,6 @@ class _Generator:
         self.operation, rounds = operation, operation.rounds
         language = imported("numbasoftmax.cpu.language")
         self.writer = Writer(operation, language, self.spell, "full_like(at.job.zero, {})")
-        self.writer.taken |= {"kept", "own", "logits"}
         peaks = [peak for now in rounds for peak in now.peaks]
         self.bases = [settled((peak.args[0] for peak in now.peaks), peaks) for now in rounds]
         self.terms = [settled((total.args[0] for total in now.sums), peaks) for now in rounds]
@@ -87,8 +86,13 @@ class _Generator:
 
     def turn(self, value: Node) -> int:
         """The last round that it waits for, or -1. What is costly is worked out in the first."""
+        turns = self.turns
+        for each in ordered([value], lambda v: v in turns or _is_leaf(v)):
+            if each not in turns:
+                args = () if _is_leaf(each) else each.args
+                turns[each] = max((turns[arg] for arg in args), default=-1)
         costly = value.op in PRIMITIVES and PRIMITIVES[value.op].costly
-        return max(self.turns.get(each, costly - 1) for each in ordered([value], _is_leaf))
+        return max(turns[value], 0) if costly else turns[value]
 
     def body(
         self, turn: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
@@ -102,8 +106,8 @@ class _Generator:
 
         found = ordered(roots, lambda each: each is value or is_past(each) or _is_leaf(each))
         past = [each for each in found if is_past(each)]
-        body = Body(self.writer, roots, [each for each in found if each in past or each is value])
-        if value in found and self.writer.name(value) != name:
+        body = Body(self.writer, roots, [*past, *(each for each in found if each is value)])
+        if value in found:
             body.lines.append(f"{self.writer.name(value)} = {name}")
         for each in past:
             if each not in self.state:
@@ -130,10 +134,7 @@ class _Generator:
         most = max((max(len(now.peaks), len(now.sums)) for now in operation.rounds), default=0)
         if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > 62:
             raise TooLarge(f"{operation.name} has more statistics than a row has room for")
-        classes = [
-            as_class(name, self.attributes(k, names), members[k]) for k, name in enumerate(names)
-        ]
-        return self.writer.module("\n\n".join(classes))
+        return self.writer.module((self.attributes(k, names), m) for k, m in enumerate(members))
 
     def attributes(self, turn: int, names: list[str]) -> list[str]:
         operation, lines = self.operation, []

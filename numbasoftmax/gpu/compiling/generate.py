@@ -8,7 +8,7 @@ from ...graph.floors import floor_of, ranked
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
-from ...graph.source import Body, Writer, as_class, as_tuple, class_names, executed, literal
+from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 from ...shield import imported
 
 _SPELLINGS = {
@@ -31,8 +31,6 @@ _SPELLINGS = {
     "zero_rows": "zero_rows({}, {})",
 }
 _FREE = ("input", "is_column", "column")  # never worth holding as something computed
-_NO_PRODUCT = ("add", "subtract", "negative", "absolute", "maximum", "minimum", "where", "spread")
-_ROUNDED = ("perturbed", "capped")  # they end in `fma`
 
 
 class Variant(NamedTuple):
@@ -98,21 +96,6 @@ def _is_costly(value: Node) -> bool:
     return any(not v.per_row and v.op in PRIMITIVES and PRIMITIVES[v.op].costly for v in steps)
 
 
-def _must_round(operation: Operation) -> bool:
-    """Whether a peak is taken of values that a multiplication helps to make.
-
-    The compiler may fuse that into an addition in one place and not in another, and then no value
-    equals the peak.
-    """
-
-    def is_given(value: Node) -> bool:
-        return is_hook(value) or is_summary(value) or value.boolean or value.op in _ROUNDED
-
-    bases = (peak.args[0] for now in operation.rounds for peak in now.peaks)
-    steps = (each for each in ordered(bases, is_given) if each.args and not is_given(each))
-    return any(each.op not in _NO_PRODUCT for each in steps)
-
-
 def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
     """The row values and inputs that come from memory, and not from a cache."""
     found = ordered(roots, lambda each: is_summary(each) or is_hook(each))
@@ -136,7 +119,7 @@ class _Generator:
             return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
         if op == "exp_gap" and args[0].op == "tempered" and not self.operation.uses("logits"):
             return f"exp_tempered({{}}, {self.row})", args[0].args[:1]
-        if op == "divide" and not value.per_row:
+        if op == "divide" and not value.per_row and value.data != "exact":
             return "quotient({}, {})"
         if op == "where" and (args[0].op, args[1].op) == ("is_column", "subtract"):
             values, amount = args[1].args
@@ -152,10 +135,7 @@ class _Generator:
             for k, now in enumerate(rounds)
         ] or [[]]
         members[-1] += self.ending()
-        classes = [
-            as_class(name, self.attributes(k, names), members[k]) for k, name in enumerate(names)
-        ]
-        return self.writer.module("\n\n".join(classes))
+        return self.writer.module((self.attributes(k, names), m) for k, m in enumerate(members))
 
     def attributes(self, phase: int, names: list[str]) -> list[str]:
         operation, lines = self.operation, []
@@ -167,7 +147,7 @@ class _Generator:
             lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
         if phase == len(names) - 1:
             lines.append(f"masked = {literal(operation.graph.masked)}")
-            lines += ["allows_fma = False"] * _must_round(operation)
+            lines += ["allows_fma = False"] * (not operation.fuses)
             inputs = set(operation.operands) & set(operation.graph.inputs) - self.variant.broadcast
             lines += [f"tiles = {self.holding.tiles}"] * (self.holding.tiles > max(len(inputs), 1))
             lines.append(f"operands = {operands_of(operation, self.variant)!r}".replace("'", '"'))
@@ -181,7 +161,7 @@ class _Generator:
         if held:
             body.lines.append(f"{self.listed(held)} = held")
         for k, now in enumerate(self.operation.rounds[:phase]):
-            if set(body.needs) & {*now.peaks, *now.guesses, *now.sums}:
+            if body.needs.keys() & {*now.peaks, *now.guesses, *now.sums}:
                 peaks, sums = (
                     [self.writer.name(v) if v in body.needs else "_" for v in part]
                     for part in (now.peaks or now.guesses, now.sums)
