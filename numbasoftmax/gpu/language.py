@@ -40,7 +40,6 @@ from .reduce import *
 from .settings import *
 from .strategies.interleaved import *
 from .strategies.offsets import *
-from .strategies.parked import *
 from .strategies.pointwise import *
 from .strategies.ragged import *
 from .strategies.rows import *

@@ -60,7 +60,6 @@ EDGES = 0  # single elements, for the ends of a row that are not whole aligned v
 EDGES_FROM = 0  # their first place, counted back from the tile's end
 MARGIN = 0  # more columns at each end, so that shifted loads stay inside the row
 SEAMS = False  # a block's warps store together, so that partial sectors meet in the cache
-HALO = 0  # rows that a block shares with the next, so that each stores only whole sectors
 FOLDED = False  # the row runs over several axes
 ALIGNED_INDEX = True  # a vector's random words start at a multiple of 4
 SHARED_INDEX = False  # a whole row shares one random word

@@ -23,7 +23,6 @@ from .instructions import (
     store_vectors,
     tile_sum,
     where,
-    word,
 )
 from .settings import (
     ACROSS,
@@ -34,12 +33,10 @@ from .settings import (
     FILLED,
     FLOAT,
     FOLDED,
-    HALO,
     HAS_CAUSAL,
     HAS_LENGTHS,
     HAS_TEMPERATURE,
     LIMITED,
-    LINE,
     MARGIN,
     PACK,
     PARKED,
@@ -84,19 +81,7 @@ def row_and_thread() -> tuple[int, int]:
     block, place = block_index(), thread_index()
     group = block // CLUSTER_SIZE * ROWS_PER_BLOCK + row_in_block()
     thread = block % CLUSTER_SIZE * THREADS_PER_ROW + thread_in_row()
-    number = (group * ACROSS + place % ACROSS) * PACK
-    if HALO:
-        number = (number - (block // CLUSTER_SIZE + 1) * HALO) & (
-            2**62 - 1
-        )  # a negative one is no row
-    return number, thread
-
-
-def own_sectors(addresses: Tile, size: int) -> Tile:
-    """Whether each sector starts among the rows that this block does not leave to the next."""
-    place = row_in_block() * ACROSS + thread_index() % ACROSS
-    start = word(place * PACK * size - (addresses & 31))
-    return start < (ROWS_PER_BLOCK * ACROSS * PACK - HALO) * size
+    return (group * ACROSS + place % ACROSS) * PACK, thread
 
 
 # Rows
@@ -224,10 +209,7 @@ def load(params: Params, operand: Operand, slice: Any, fill: Any) -> Tile:
 
 def store(params: Params, operand: Operand, slice: Slice, tile: Tile) -> None:
     """Store the thread's tile to an operand, wherever the row has a column for it."""
-    addresses, inside = vector_addresses(params, operand, slice), slice.inside
-    if HALO and not LINE:
-        inside = inside & own_sectors(addresses, 32 // HALO)
-    store_vectors(operand, addresses, inside, tile)
+    store_vectors(operand, vector_addresses(params, operand, slice), slice.inside, tile)
     if EDGES:
         store_elements(
             operand, edge_addresses(params, operand, slice), slice.edges_inside, tile, EDGES_FROM

@@ -174,7 +174,6 @@ def settings_of(
             "EDGES_FROM": -edges,
             "MARGIN": margin,
             "SEAMS": shape.seams,
-            "HALO": shape.halo,
             "FOLDED": len(job.row) > 1,
             "ALIGNED_INDEX": bool(index and formats["index"].access == "aligned"),
             "SHARED_INDEX": bool(index and index.row == (0,)),

@@ -114,7 +114,7 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     most = BLOCK * min(card.cluster, 8)
     ragged = row.itemsize == 4 and job.batch[-1] > 64 and placed.streamed[0].row[-1] % 8
     if ragged and row.pack == 1 and job.fresh and 2 * row.held <= most and has_seams(placed):
-        return demand(1, 32, 1)  # room for a halo
+        return demand(1, 32, 1)  # so that few sectors lie between two blocks
     while row.held > most and row.across * row.pack * row.itemsize > 32:
         if ragged and row.across * row.pack == 16 and row.held <= 2 * BLOCK * card.cluster:
             return row  # off the grid of sectors, a set half as wide would still touch two

@@ -60,8 +60,7 @@ class Plan:
     longest: int = 0  # sequence that a team takes
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
     slack: int = 0  # bytes that a split row's second read trails the end of its first by
-    seams: bool = False  # for this and `halo`, see `seams.py`
-    halo: int = 0
+    seams: bool = False  # see `seams.py`
     rows: int = 0  # that are interleaved
     any_width: bool = False  # the kernel takes every row that fits, whatever its alignment
 

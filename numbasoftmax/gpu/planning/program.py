@@ -144,7 +144,7 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
         case "parked":
             shared = shape.parked_chunks * lot_bytes(placed, shape)
             step = _Step(
-                "parked.parked_kernel", shape, grid, {"steps": shape.parked_chunks}, shared
+                "streamed.streamed_kernel", shape, grid, {"steps": shape.parked_chunks}, shared
             )
         case "staged" if placed.lies_across():
             step = _staged_across(placed, shape)
@@ -161,8 +161,6 @@ def _steps(placed: Placed, shape: Plan) -> tuple[list[_Step], int, int]:
             grid = ceil_div(sets * chunks, shape.groups)
             step = _Step("pointwise.pointwise_kernel", shape, grid, {"parts": divisor(chunks)})
         case _:
-            held = shape.groups * shape.across * shape.pack
-            grid = ceil_div(job.rows + shape.halo, held - shape.halo) * shape.blocks
             step = _Step("rows.row_kernel", shape, grid, {})
     return [step], 0, 0
 
@@ -192,7 +190,7 @@ def _split(
 def _staged_across(placed: Placed, shape: Plan) -> _Step:
     inner, size = placed.job.batch[-1], stage_bytes(placed, shape)
     held = shape.turns * shape.groups * shape.across
-    parts = ceil_div(max(inner - shape.halo, 1), held - shape.halo)
+    parts = ceil_div(inner, held)
     fields = {"parts": divisor(parts), "steps": shape.turns, "inner": inner}
     fields |= {"stage_pitch": stage_pitch(placed, shape), "stage_bytes": size}
     grid = placed.job.rows // inner * parts
@@ -215,6 +213,7 @@ def _checking_blocks(job: Job) -> int:
 def _ragged(placed: Placed, shape: Plan, sets: int) -> list[_Step]:
     job, name = placed.job, "ragged.ragged_kernel"
     fields = {"sets": divisor(sets), "sequences": job.sequences, "longest": shape.longest}
+    fields["checkers"] = _checking_blocks(job)
     block = replace(shape, threads=256 // shape.across, groups=1, longest=0)
     checker = replace(block, threads=128, across=1, vectors=1, width=1)
     stretches = (job.columns - 1) // shape.longest if job.sequences else 0
@@ -237,13 +236,14 @@ def _segments(placed: Placed, shape: Plan, sets: int) -> tuple[list[_Step], int,
         "heads": divisor(job.rows),
         "stretch": divisor(stretch),
         "sequences": job.sequences,
+        "checkers": _checking_blocks(job),
     }
     block = replace(shape, threads=128, across=1)
     width, lanes = placed.widest() if shape.across == 1 else 1, 32 // shape.across // shape.borders
     teams = replace(
         shape, threads=lanes, groups=4 * shape.borders, width=width, vectors=16 // width
     )
-    links = max((parts - 1) // settings.LINK_EVERY * job.rows, _checking_blocks(job))
+    links = _checking_blocks(job) + (parts - 1) // settings.LINK_EVERY * job.rows
     steps = [
         _Step("segments.border_kernel", block, ceil_div(parts + 1, block.block_size), fields),
         _Step("segments.segment_kernel", shape, parts * sets, fields),

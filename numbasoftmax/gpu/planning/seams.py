@@ -2,8 +2,7 @@
 
 Two warps then write parts of one sector. Unless they do so at nearly the same time, each such
 *seam* costs about as much as moving 130 more bytes. So a block's warps wait for each other before
-they store. Blocks cannot, so each also computes the first rows of the next, its *halo*, and stores
-just the sectors that start in its own. That needs a new `out`, which cannot be the input.
+they store, and blocks are large, so that few such sectors lie between two of them.
 """
 
 from dataclasses import replace
@@ -27,15 +26,11 @@ def has_seams(placed: Placed) -> bool:
 
 
 def with_seams(placed: Placed, chosen: Plan, heavy: bool) -> Plan:
-    """In 16 bits, a staged or a heavy kernel has no instructions to spare."""
-    busy = placed.itemsize == 2 and (heavy or chosen.strategy == "staged")
-    if busy or chosen.strategy not in (*HELD, "staged") or not has_seams(placed):
+    """In 16 bits, a heavy kernel has no instructions to spare."""
+    busy = placed.itemsize == 2 and heavy
+    if busy or chosen.strategy not in HELD or not has_seams(placed):
         return chosen
-    halo = SECTOR // placed.itemsize * placed.job.fresh
-    if chosen.strategy == "staged":
-        return replace(chosen, halo=halo)
     team = chosen.threads * chosen.across
     if chosen.blocks == 1 and team <= 128 and chosen.vectors * chosen.pack * placed.tiles <= 64:
         chosen = replace(chosen, groups=512 // team)
-    rows = chosen.groups * chosen.across * chosen.pack
-    return replace(chosen, seams=chosen.groups > 1, halo=halo if rows >= 4 * halo else 0)
+    return replace(chosen, seams=chosen.groups > 1)

@@ -43,7 +43,7 @@ def _side_by_side(placed: Placed, row: Demand, card: Card, overrides: Overrides)
     per_thread = TILE // (placed.tiles * (4 if size == 8 else 1)) or 1
     threads = overrides.threads or power_of_two(ceil_div(columns, per_thread))
     if threads == 8 and size == 4 and not overrides.threads:
-        threads = 16  # beside a halo, a fifth quicker
+        threads = 16  # as measured on odd images
     if not placed.stageable() or threads > 32:
         return None
     read = columns * len(placed.fetched) * size  # of one row

@@ -83,9 +83,10 @@ def block_range(low: int, high: int) -> tuple[int, int]:
 def spoil_doubtful(params: Params) -> tuple[int, int]:
     """Check this block's share of the steps, and write NaN over what any bad one puts in doubt.
 
-    Returns the range of elements that it overwrote, which is empty unless it found a bad step.
+    The first `params.checkers` blocks share the steps. Returns the range of elements that this
+    one overwrote, which is empty unless it found a bad step.
     """
-    steps, stride = params.sequences + 2, cuda.gridDim.x * BLOCK_SIZE
+    steps, stride = params.sequences + 2, params.checkers * BLOCK_SIZE
     own, bad = block_index() * BLOCK_SIZE + thread_index(), 0
     for first in range(own, steps, stride * PROBES):
         bad += scalar(fold_sum(walk_steps(params, arange(PROBES) * stride + first)[2]))

@@ -246,22 +246,28 @@ def merge_pieces(params: Params, row: Row, first: int, more: int, thread: int) -
 
 
 def link_kernel(params: Params) -> None:
-    """A block to each head at every LINK_EVERY-th border. The first in a sequence merges it."""
-    low, high = spoil_doubtful(params)
-    if low < high:  # as if no sequence lay over these borders, so that `mend_kernel` keeps the NaN
-        for number in range(thread_index(), params.parts, BLOCK_SIZE):
-            target = number * params.stretch.size
-            if low < target < high:
-                note_border(params, number, 0, target, target)
-    place, head = divide(block_index(), params.heads)
-    row, number = locate_row(params, head), (place + 1) * LINK_EVERY
-    if number >= params.parts:  # a block that only checks
+    """The first blocks check the offsets. Each of the others takes one head at every LINK_EVERY-th
+    border, and merges the pieces of a long sequence if this is the first such border in it."""
+    if block_index() < params.checkers:
+        check_offsets(params)
         return
+    place, head = divide(block_index() - params.checkers, params.heads)
+    row, number = locate_row(params, head), (place + 1) * LINK_EVERY
     first, more = stretches_over(params, number)
     if more > LINK_EVERY and first < number <= first + LINK_EVERY:
         state = merge_pieces(params, row, first, more, thread_index())
         if thread_index() == 0:
             put(piece_slot(params, first, row.number, 1), state, STATE)
+
+
+def check_offsets(params: Params) -> None:
+    """Spoil what bad offsets put in doubt. `mend_kernel` must not write over that NaN, so the
+    borders there are noted as having no sequence over them."""
+    low, high = spoil_doubtful(params)
+    for number in range(thread_index(), params.parts if low < high else 0, BLOCK_SIZE):
+        target = number * params.stretch.size
+        if low < target < high:
+            note_border(params, number, 0, target, target)
 
 
 def mend_kernel(params: Params) -> None:

@@ -23,7 +23,6 @@ from ..settings import (
     ACROSS,
     BLOCK_SIZE,
     COPIES,
-    HALO,
     HAS_OUT,
     LINE,
     ROWS_PER_BLOCK,
@@ -76,7 +75,7 @@ def copy_stretch(like: Operand, target: int, source: int, size: int) -> None:
 def across_kernel(params: Params) -> None:
     """The same for rows that lie side by side at an odd pitch."""
     outer, part = divide(block_index(), params.parts)
-    first = outer * params.inner + part * (params.steps * ROWS_PER_BLOCK * ACROSS - HALO)
+    first = outer * params.inner + part * params.steps * ROWS_PER_BLOCK * ACROSS
     end = min(first + params.steps * ROWS_PER_BLOCK * ACROSS, (outer + 1) * params.inner)
     x = fetched(params, 0)
     skipped, size = row_address(params, x, first) - x.address, (end - first) * x.batch[-1]
@@ -95,12 +94,8 @@ def across_kernel(params: Params) -> None:
         first += ROWS_PER_BLOCK * ACROSS
     if HAS_OUT:
         cuda.syncthreads()
-        target, low = params.out.address + skipped, 0
-        if HALO:  # each line from one boundary between sectors to another
-            ahead = -(target + thread_index() // LINE * pitch(x)) & 31
-            low = ahead if part > 0 else 0
-            size = size - 32 + ahead if part < params.parts.size - 1 else size
-        copy_lines(params, (target + low, pitch(x)), (stage + low, params.stage_pitch), size - low)
+        target = params.out.address + skipped
+        copy_lines(params, (target, pitch(x)), (stage, params.stage_pitch), size)
 
 
 def copy_lines(params: Params, target: Lines, source: Lines, size: int) -> None:

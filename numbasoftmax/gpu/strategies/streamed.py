@@ -3,20 +3,28 @@
 An operation of one round that writes no row reads memory once this way, at any width. Each further
 round, and the writing, is another pass, which L2 may serve.
 
+The *parked* strategy is this kernel with the row first copied to shared memory, where 16-bit values
+take half the room that they do in registers. Chunks that do not fit are read again in each pass.
+
 A filter such as top-k has many rounds, but few elements count in them. So its first round notes the
 maximum of each chunk, and the others skip the chunks that lie below their threshold.
 """
 
 from typing import Any
 
+import numpy as np
+
 from ..hooks import store_cut_off, store_result
 from ..instructions import (
+    address_of,
     arange,
+    fetched,
     fold_sum,
     get,
     lowest_bit,
     mailbox,
     narrow,
+    parked_wait,
     put,
     scalar,
     where,
@@ -40,8 +48,11 @@ from ..settings import (
     ROW_EPILOGUE,
     SKIPS_CHUNKS,
     STATE,
+    TWO_INPUTS,
+    VECTOR_BYTES,
 )
-from ..tile import locate_row, partition, row_and_thread, thread_index
+from ..tile import locate_row, park, partition, row_and_thread, thread_index
+from ..toolchain import cuda
 from ..values import EachEarlierRound, Params, Row, Slice, State
 
 LAP = 32  # chunks in a running sum, which drifts with each addition
@@ -53,7 +64,21 @@ def streamed_kernel(params: Params) -> None:
     """Stream through rows of any width."""
     join_cluster()
     number, thread = row_and_thread()
-    stream_row(params, locate_row(params, number), (thread, 0))
+    row = locate_row(params, number)
+    stream_row(params, row, (thread, park_row(params, row, thread) if PARKED else 0))
+
+
+def park_row(params: Params, row: Row, thread: int) -> int:
+    """Copy as many of this thread's chunks to shared memory as fit, and return their address."""
+    shared = address_of(cuda.shared.array(0, np.uint8, alignment=16))
+    place = thread, shared + thread_index() * VECTOR_BYTES
+    for chunk in range(min((row.length + CHUNK - 1) // CHUNK, params.steps)):
+        slice = chunk_of(params, row, place, chunk)
+        park(params, fetched(params, 0), slice)
+        if TWO_INPUTS:
+            park(params, fetched(params, 1), slice)
+    parked_wait()
+    return place[1]
 
 
 def stream_row(params: Params, row: Row, place: Place) -> None:
