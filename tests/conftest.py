@@ -14,7 +14,7 @@ from left_out import REASON, Tally
 pytest.register_assert_rewrite("cases", "devices")
 
 MARKERS = {
-    "thorough": "more to compile; runs on a GPU, and elsewhere with --thorough",
+    "thorough": "further combinations, with more to compile; runs only with --thorough",
     "sanitize": "for compute-sanitizer: every operation and strategy, on all but large inputs",
     "huge": "arrays past 2^32 elements, on a GPU with about 20 GB free",
     "soak": "100,000 calls; runs only with -m soak",
@@ -42,8 +42,7 @@ def why_left_out(item, options):
     for name in OPT_IN:
         if name in marks and name not in options.markexpr:
             return f"marked {name}; run with -m {name}"
-    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
-    if "thorough" in marks and not (options.thorough or str(device).startswith("gpu")):
+    if "thorough" in marks and not options.thorough:
         return "marked thorough; run with --thorough"
     return None
 

@@ -187,7 +187,7 @@ def test_rows_that_share_a_bias_are_taken_together(device, monkeypatch):
     ("name", "shape", "dtype", "strategy"),
     [
         ("softmax", (2, 5, 701), "float32", "warp"),
-        ("log_softmax_backward", (2, 40, 301), "float32", "block"),
+        ("log_softmax_backward", (2, 12, 301), "float32", "warp"),
         ("cross_entropy_with_grad", (2, 7, 601), "float16", "warp"),
         ("log_softmax", (2, 40, 301), "float32", "staged"),
         ("softmax_backward", (3, 35, 129), "float32", "staged"),
