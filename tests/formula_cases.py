@@ -1,19 +1,15 @@
-"""What it means for a formula's results and gradients to be right, and random formulas.
+"""What it means for a formula's results and gradients to be right.
 
-The expected values come from running the formula's own function: on NumPy rows for the results, and
-on PyTorch rows under autograd for the gradients. Neither goes through the library's tracer.
+Results are held to the formula's `reference`, which the random formulas hold to NumPy. Gradients
+come from running its own function on PyTorch rows, under autograd.
 """
 
-import re
 from itertools import pairwise
-from random import Random
 from types import FunctionType, SimpleNamespace
 
 import numpy as np
 import torch
-from cases import assert_close, float32, float64, normal
-
-import numbasoftmax as ns
+from cases import assert_close, float64, normal
 
 
 def _tensor(value):
@@ -121,83 +117,3 @@ def check_formula(device, formula, *rows, gradient=True, scale=0, **options):
             assert got.dtype == row.dtype
             assert_close(got, right, max(size, scale))
     return results
-
-
-# Random formulas. Each step keeps its values near 1 and its slope moderate, so that rounding is not
-# amplified, and one bound serves them all.
-_UNARY = [
-    "np.tanh({0})", "np.abs({0})", "np.log1p(np.square({0}))", "np.sqrt({0} * {0} + 1)",
-    "np.exp(-np.abs({0}))", "np.expm1(np.tanh({0}))", "np.log(np.abs({0}) + 1.5)", "-{0} / 2",
-    "np.clip({0}, -0.7, 1.1)", "np.maximum({0}, 0.1)", "np.tanh({0}) ** 3",
-    "(np.abs({0}) + 1) ** 0.3",
-]  # fmt: skip
-_BINARY = [
-    "({0} + {1}) / 2", "{0} - 0.5 * {1}", "np.tanh({0}) * {1}", "{0} / (1 + {1} ** 2)",
-    "np.logaddexp({0}, {1})", "np.minimum({0}, {1} + 0.01)", "(1.5 + np.tanh({0})) ** np.tanh({1})",
-]  # fmt: skip
-_OF_ROWS = [
-    "np.where((x > 0.3) | ~(x > -1), {0}, {1})", "ns.softmax({0}) * 3", "ns.log_softmax({0}) / 4",
-    "ns.softmax({0}, temperature=1.5) + {1}", "np.where(np.isfinite({0}), {0}, 0) * (x < 1)",
-]  # fmt: skip
-_REDUCING = [
-    "np.mean({0})", "np.sum({0} * {1}) / (np.sum({1} * {1}) + 4)", "np.max({0} + x / 7)",
-    "np.min({0} - x / 7)", "ns.logsumexp({0}) / 2", "ns.expectation({1}, {0})",
-    "ns.expectation(ns.log_softmax({0}), {0}) / 2", "np.mean(ns.log_softmax({0})) / 4",
-    "ns.expectation(2 * ns.log_softmax({0}) - ns.log_softmax({1}) - {0}, {0}) / 4",
-]  # fmt: skip
-
-
-def random_formula(seed):
-    """A formula, its source, and a call of it: any number of inputs, types, layouts and options."""
-    draw = Random(seed)
-    inputs = ["x", "y", "z", "w"][: draw.choice((1, 1, 2, 2, 3, 4))]
-    rows, numbers, lines = list(inputs), ["t"], []
-    how = draw.choice(("plain", "plain", "mask", "offsets", "both"))
-    for step in range(draw.randint(3, 7)):
-        kind = draw.choice((_UNARY, _BINARY, _OF_ROWS, _REDUCING, _REDUCING))
-        pool = rows + numbers if kind in (_UNARY, _BINARY) else rows
-        args = draw.choice(pool[-2:] + rows[-1:]), draw.choice(pool)
-        text = draw.choice(kind + ["{0}[i]"] * (kind is _REDUCING and how == "plain")).format(*args)
-        used = [name for name in pool if re.search(rf"\b{name}\b", text)]
-        is_number = kind is _REDUCING or (kind is not _OF_ROWS and set(used) <= set(numbers))
-        (numbers if is_number else rows).append(name := f"{'n' if is_number else 'r'}_{step}")
-        lines.append(f"{name} = {text}")
-    mixed = f"{rows[-1]} * np.tanh({numbers[-1]})"
-    ending = draw.choice(
-        (
-            mixed,
-            f"np.mean({mixed})",
-            f"{mixed}, {numbers[-1]}",
-            f"{numbers[-1]}, {rows[-1]}, {mixed}",
-        )
-    )
-    source = f"def formula({', '.join(inputs)}, *, t, i):\n    " + "\n    ".join(
-        [*lines, f"return {ending}"]
-    )
-    exec(source, scope := {"np": np, "ns": ns})
-    return ns.rowwise(scope["formula"]), source, len(inputs), how, draw
-
-
-def random_call(seed, widths):
-    formula, source, count, how, draw = random_formula(seed)
-    width, dtype = draw.choice(widths), draw.choice((float32, float32, float32, float64))
-    shape, axis = draw.choice((((3, width), -1), ((2, width, 3), 1), ((width, 4), 0)))
-    options = {"axis": axis}
-    numbers = tuple(np.delete(shape, axis))
-    if how in ("offsets", "both"):
-        shape = (3 * width, *draw.choice(((), (2,))))
-        cuts = sorted(draw.randrange(3 * width + 1) for _ in range(2))
-        options, axis = {"offsets": np.array([0, *cuts, cuts[-1], 3 * width])}, 0
-        numbers = (4, *shape[1:])
-    if how in ("mask", "both"):
-        options["mask"] = np.random.default_rng(seed).random(shape) < 0.8
-    along = tuple(n if a == axis % len(shape) else 1 for a, n in enumerate(shape))
-    across = tuple(1 if a == axis % len(shape) else n for a, n in enumerate(shape))
-    shapes = [shape] + [draw.choice((shape, shape, along, across)) for _ in range(count - 1)]
-    rows = [normal(each, dtype, seed + k) / 2 for k, each in enumerate(shapes)]
-    rows = [np.asfortranarray(row) if draw.random() < 0.2 else row for row in rows]
-    options["t"] = draw.choice((0.75, normal(numbers, dtype, seed) / 2))
-    options["i"] = draw.choice(
-        (width // 2, np.random.default_rng(seed).integers(width, size=numbers))
-    )
-    return formula, source, rows, options

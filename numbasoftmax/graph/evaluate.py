@@ -51,7 +51,8 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
             case "is_inside":
                 return np.asarray((args[0] >= 0) & (args[0] < len(columns)))
             case "pick":
-                picked = total(np.where(columns == args[1], args[0], 0))
+                terms = np.where(columns == args[1], row(args[0], 0), -0.0)  # which changes no sum
+                picked = terms.sum(-1, keepdims=True, initial=-0.0)
                 return np.where((args[1] >= 0) & (args[1] < len(columns)), picked, np.nan)
             case "peak":
                 return np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)

@@ -198,7 +198,8 @@ class Lowering:
         mass = self.named("mass", node("sum", weights, data=self.turn(total)))
         self.turns[mass] = self.turn(total)
         self.rebased[total] = total + weighted(mass, shift)
-        return total + node(product, mass, constant)
+        # In a row with nothing in it the mass is 0, and the logarithm of the total is -inf.
+        return total + node("weighted" if self.ragged else product, mass, constant)
 
     def expectation(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
         turn = self.turn(softmax.base)

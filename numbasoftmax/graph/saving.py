@@ -29,10 +29,10 @@ def with_results(graph: Graph, rows: Sequence[Node], numbers: Sequence[Node]) ->
     return replace(graph, results=results, rows=frozenset(names[: len(rows)]))
 
 
-def fits(graph: Graph) -> bool:
-    """Whether a kernel has room for its operands."""
+def fits(graph: Graph, more: int = 0) -> bool:
+    """Whether a kernel has room for its operands, and for some more."""
     count = len(graph.inputs) + len(graph.values) + len(graph.results)
-    return count + MOST_OPTIONS <= MOST_OPERANDS
+    return count + more + MOST_OPTIONS <= MOST_OPERANDS
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,10 +1,18 @@
 """Run a graph's gradient. An operand that was broadcast gets the sum over its copies.
 
-No way of summing uses atomics, so the same call gives the same bits.
+No way of summing uses atomics, so the same call gives the same bits. Each gradient takes the first
+of these ways that suits it:
+
+    direct          nothing was broadcast, so the first kernel writes the gradient itself
+    by row          the operand is constant along a row, so the first kernel sums each row
+    column sums     all rows share it, and a GPU adds up its columns as it writes another gradient
+    second kernel   it sums along the other axes, from statistics that the first kernel saves
+    full size       the first kernel writes every term, and `partial.total` sums them
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,32 +20,69 @@ from ..arrays import HOST, Array
 from ..gpu.planning.tallies import teams_for
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient
+from ..graph.higher import seeds_of
 from ..graph.nodes import Graph, Node, node
 from ..graph.rounds import schedule
-from ..graph.saving import across_rows, with_results
+from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
+from ..graph.tracing import TooLarge
 from ..layout import Shape, resolve_axes
 from . import invariance, partial
 from .apply import apply, shape_of
 from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, layout_of, take
 from .describe import common_type
 
-MOST_STATISTICS = 8  # past that, reading them costs more than an array of the full size
-Like = tuple[str, Shape | None]
+Like = tuple[str, Shape]  # an operand's type and shape
+Written = tuple[str, Shape | None]  # the same for a kernel's result; None is its usual shape
 
 
-class _Finish(NamedTuple):
-    """How to get one gradient from the results of the first stage."""
+class _Work(NamedTuple):
+    """What a plan depends on, of a call."""
 
-    place: int  # among those results, or among the sums of `second`
-    axes: Shape | None = None  # to sum that result along
-    second: int | None = None
+    shape: Shape
+    axes: Shape  # of a row
+    compute: str  # the type of the arithmetic
+    sequenced: bool
+    is_limited: bool  # by offsets, lengths or causal, which hold only along the row's own axis
+    device: str  # where column sums could run, or `HOST` if they cannot
+
+
+class _Source(NamedTuple):
+    """Where a gradient is found, once the kernels have run."""
+
+    kernel: int  # 0 is the first
+    is_row: bool  # among its rows, or among its numbers
+    place: int
+    axes: Shape = ()  # along which it must still be summed
+
+
+class _SecondKernel(NamedTuple):
+    graph: Graph
+    axes: Shape
+    statistics: list[_Source]
+    likes: tuple[Like, ...]
 
 
 class _Plan(NamedTuple):
     first: Graph
     fields: dict[str, Any]  # of its `Request`
-    seconds: list[tuple[Graph, Shape, slice, tuple[Like, ...]]]  # with its axes and statistics
-    finishes: list[_Finish]
+    seconds: list[_SecondKernel]
+    sources: list[_Source]
+
+
+@dataclass
+class _FirstKernel:
+    """Its results, as a plan gathers them."""
+
+    rows: list[tuple[Node, Written]] = field(default_factory=list)
+    numbers: list[tuple[Node, Written]] = field(default_factory=list)
+
+    def add_row(self, value: Node, like: Written, axes: Shape = ()) -> _Source:
+        self.rows.append((value, like))
+        return _Source(0, True, len(self.rows) - 1, axes)
+
+    def add_number(self, value: Node, like: Written, axes: Shape = ()) -> _Source:
+        self.numbers.append((value, like))
+        return _Source(0, False, len(self.numbers) - 1, axes)
 
 
 def gradients(
@@ -53,15 +98,12 @@ def gradients(
     """The gradients of the `wanted` inputs, given that of some of the results."""
     derived, shape = gradient(graph, wanted, tuple(dys)), shape_of(graph, inputs)
     inputs, values, first = dict(inputs), dict(values), next(iter(inputs.values()))
-    rows, numbers = (
-        iter(derived.inputs[len(graph.inputs) :]),
-        iter(derived.values[len(graph.values) :]),
-    )
-    for name, dy in dys.items():
+    seeds = seeds_of(derived, graph, (name in graph.rows for name in dys))
+    for seed, (name, dy) in zip(seeds, dys.items(), strict=True):
         if name not in graph.rows:
-            values[next(numbers)] = dy
+            values[seed] = dy
             continue
-        inputs[next(rows)] = taken = as_row(dy, first) if is_plain_number(dy) else floats("dy", dy)
+        inputs[seed] = taken = as_row(dy, first) if is_plain_number(dy) else floats("dy", dy)
         if (own := layout_of(taken[1]).shape) not in (shape, ()):
             raise ValueError(f"dy has shape {own}, but must have shape {shape}")
     likes = tuple(layout_of(inputs[name][1])[1:3] for name in wanted)
@@ -70,7 +112,7 @@ def gradients(
 
 def summed(
     graph: Graph,
-    likes: tuple[tuple[str, Shape], ...],
+    likes: tuple[Like, ...],
     inputs: dict[str, Input],
     values: Mapping[str, Any],
     axis: Any,
@@ -80,116 +122,114 @@ def summed(
 
     Its numbers come as they are: one a row, with size 1 on the axes, in the type of the arithmetic.
     """
-    if invariance.enabled and len(graph.results) > 1:  # what they share would follow the shapes
-        return [
-            summed(_alone(graph, name), likes[k : k + 1], inputs, values, axis, **options)[0]
-            for k, name in enumerate(graph.results)
-        ]
+    # Under batch invariance, what several gradients share would follow the shapes.
+    if len(likes) > 1 and (invariance.enabled or not fits(graph)):
+        half = len(likes) // 2
+        found = []
+        for part in (slice(half), slice(half, None)):
+            some = _only(graph, tuple(graph.results)[part])
+            found += summed(some, likes[part], inputs, values, axis, **options)
+        return found
+    if not fits(graph):
+        raise TooLarge(f"{graph.name} has more operands than a kernel takes: use two formulas")
+    plan = _plan(graph, likes, _work(graph, inputs, axis, options))
+    made = [apply(plan.first, dict(inputs), values, axis, **plan.fields, **options)]
+    array, layout = next((array, layout_of(signature)) for array, signature in inputs.values())
+    if layout.device != HOST and (plan.seconds or any(source.axes for source in plan.sources)):
+        memory.keep_for_replay(array, layout, *made[0])
+
+    def find(source: _Source) -> Array:
+        rows_before = 0 if source.kernel or source.is_row else len(plan.first.rows)
+        return made[source.kernel][rows_before + source.place]
+
+    for second in plan.seconds:
+        names = second.graph.inputs[len(graph.inputs) :]
+        statistics = {n: take(n, find(s)) for n, s in zip(names, second.statistics, strict=True)}
+        fields: dict[str, Any] = {"like": second.likes, "broadcasts": True}
+        made.append(apply(second.graph, inputs | statistics, {}, second.axes, **fields, **options))
+    return [
+        partial.total(find(source), source.axes, like=(like,)) if source.axes else find(source)
+        for source, like in zip(plan.sources, likes, strict=True)
+    ]
+
+
+def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[str, Any]) -> _Work:
     shape, layouts = shape_of(graph, inputs), [layout_of(each[1]) for each in inputs.values()]
-    axes, like = resolve_axes(hashable_axis(axis), len(shape)), layouts[0]
+    axes = resolve_axes(hashable_axis(axis), len(shape))
     compute = common_type(["float32", *(layout.dtype for layout in layouts)])
-    contiguous = len(axes) == 1 and all(
-        a.shape != shape or a.strides[axes[0]] == 1 for a in layouts
-    )
-    device = like.device if contiguous and 0 not in shape else HOST
-    plan = _plan(graph, likes, shape, axes, compute, options.get("offsets") is not None, device)
-    made = apply(plan.first, dict(inputs), values, axis, **plan.fields, **options)
-    if like.device != HOST and any(finish.axes or plan.seconds for finish in plan.finishes):
-        memory.keep_for_replay(next(iter(inputs.values()))[0], like, *made)
-    sums = []
-    for second, across, statistics, theirs in plan.seconds:
-        more = zip(second.inputs[len(graph.inputs) :], made[statistics], strict=True)
-        operands = inputs | {name: take(name, array) for name, array in more}
-        sums.append(apply(second, operands, {}, across, like=theirs, broadcasts=True, **options))
-    found = []
-    for finish, own in zip(plan.finishes, likes, strict=True):
-        result = (made if finish.second is None else sums[finish.second])[finish.place]
-        found.append(partial.total(result, finish.axes, like=(own,)) if finish.axes else result)
-    return found
+    sequenced = options.get("offsets") is not None
+    is_limited = sequenced or options.get("lengths") is not None or bool(options.get("causal"))
+    whole = (layout for layout in layouts if layout.shape == shape)
+    is_contiguous = len(axes) == 1 and all(layout.strides[axes[0]] == 1 for layout in whole)
+    device = layouts[0].device if is_contiguous and not sequenced and 0 not in shape else HOST
+    return _Work(shape, axes, compute, sequenced, is_limited, device)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    graph: Graph,
-    likes: tuple[tuple[str, Shape], ...],
-    shape: Shape,
-    axes: Shape,
-    compute: str,
-    sequenced: bool,
-    device: str,
-) -> _Plan:
-    """What is constant along a row is summed in the first stage. Across rows, a GPU tallies what
-    they all share; otherwise a second stage sums along the other axes."""
-    names = list(graph.results)
-    over = {k: _summed_axes(likes[k][1], shape) for k, n in enumerate(names) if n in graph.rows}
-    direct = [k for k, each in over.items() if not each]
-    by_row = [
-        k for k, each in over.items() if each and {a for a in axes if shape[a] != 1} <= set(each)
-    ]
-    others = [k for k in over if k not in direct + by_row]
-    shared = tuple(a for a, size in enumerate(shape) if a not in axes and size != 1)
-    tallied = [k for k in others if over[k] == shared and not sequenced and device != HOST]
-    teams = 0
-    if tallied and direct and schedule(graph, False).rounds:
-        rows_, columns = prod(shape) // shape[axes[0]], shape[axes[0]]
-        teams = teams_for(memory.device(device).card, rows_, columns, len(tallied), compute)
-    tallied = tallied if teams else []
-
-    groups: dict[Shape, list[int]] = {}
-    for k in others:
-        if k not in tallied:
-            groups.setdefault(over[k], []).append(k)
-    whole, cuts = list[int](), dict[Shape, tuple[list[Node], Graph]]()
-    for across, group in groups.items():
-        cut = None if sequenced else across_rows(graph, tuple(names[k] for k in group))
-        if cut and len(cut[0]) + sum(len(each[0]) for each in cuts.values()) <= MOST_STATISTICS:
-            cuts[across] = cut
+def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
+    """Choose a way for each result, which goes by its place among the graph's."""
+    names, results = list(graph.results), list(graph.results.values())
+    first, wide = _FirstKernel(), (work.compute, None)
+    sources: dict[int, _Source] = {}
+    across: dict[Shape, list[int]] = {}  # the others, by the axes to sum them along
+    for place, (result, like) in enumerate(zip(results, likes, strict=True)):
+        if names[place] not in graph.rows:
+            sources[place] = first.add_number(result, wide)
+        elif not (axes := _summed_axes(like[1], work.shape)):
+            sources[place] = first.add_row(result, like)
+        elif all(axis in axes or work.shape[axis] == 1 for axis in work.axes):
+            # Each sequence has a sum, so their axis is still there.
+            rest = tuple({0, *axes}) if work.sequenced else tuple(sorted({*axes} - {*work.axes}))
+            sources[place] = first.add_number(node("sum", result), wide if rest else like, rest)
         else:
-            whole += group
+            across.setdefault(axes, []).append(place)
 
-    finishes: dict[int, _Finish] = {}
-    rows, like = [graph.results[names[k]] for k in direct + whole + tallied], list[Like]()
-    for k in direct + whole + tallied:
-        finishes[k] = _Finish(len(like), (0,) if k in tallied else over[k] or None)
-        like.append(likes[k] if k in direct else (compute, None))
-    numbers: list[Node] = []
-    for k in by_row:
-        rest = over[k] if sequenced else tuple(a for a in over[k] if a not in axes)
-        finishes[k] = _Finish(len(like), tuple({*rest, 0} if sequenced else rest) or None)
-        numbers.append(node("sum", graph.results[names[k]]))
-        like.append((compute, None) if finishes[k].axes else likes[k])
-    for k in (k for k in range(len(names)) if k not in over):
-        finishes[k] = _Finish(len(like))
-        numbers.append(graph.results[names[k]])
-        like.append((compute, None))
-    seconds: list[tuple[Graph, Shape, slice, tuple[Like, ...]]] = []
-    for across, (statistics, second) in cuts.items():
-        finishes |= {k: _Finish(n, None, len(seconds)) for n, k in enumerate(groups[across])}
-        places = slice(len(like), len(like) + len(statistics))
-        seconds.append((second, across, places, tuple(likes[k] for k in groups[across])))
-        numbers += statistics
-        like += [(compute, None)] * len(statistics)
-    first = _first_stage(graph, tuple(rows), tuple(numbers or ([] if rows else [node("size")])))
+    batch = tuple(a for a, size in enumerate(work.shape) if a not in work.axes and size != 1)
+    teams = _partial_totals(graph, work, len(across.get(batch, ()))) if first.rows else 0
+    column_sums = across.pop(batch) if teams else []
+
+    seconds: list[_SecondKernel] = []
+    for axes, places in across.items():
+        cut = None if work.is_limited else across_rows(graph, tuple(names[k] for k in places))
+        saved = sum(len(second.statistics) for second in seconds) + len(cut[0] if cut else ())
+        if not cut or saved > MOST_STATISTICS or not fits(graph, saved):
+            sources |= {place: first.add_row(results[place], wide, axes) for place in places}
+            continue
+        statistics = [first.add_number(each, wide) for each in cut[0]]
+        seconds.append(_SecondKernel(cut[1], axes, statistics, tuple(likes[k] for k in places)))
+        sources |= {place: _Source(len(seconds), False, k) for k, place in enumerate(places)}
+
+    sources |= {place: first.add_row(results[place], wide, (0,)) for place in column_sums}
+    if not first.rows and not first.numbers:  # it still checks the call
+        first.add_number(node("size"), wide)
+    rows, numbers = (tuple(value for value, _ in each) for each in (first.rows, first.numbers))
+    kernel = _with_results(graph, rows, numbers)
     fields = {
-        "like": (*like, (compute, None))[: len(first.results)],
+        "like": tuple(like for _, like in first.rows + first.numbers),
         "keepdims": True,
         "broadcasts": True,
-    }
-    fields |= {
         "teams": teams,
-        "tallies": tuple(first.results)[len(rows) - len(tallied) : len(rows)],
+        "tallies": tuple(kernel.results)[len(rows) - len(column_sums) : len(rows)],
     }
-    return _Plan(first, fields, seconds, [finishes[k] for k in range(len(names))])
+    return _Plan(kernel, fields, seconds, [sources[place] for place in range(len(results))])
+
+
+def _partial_totals(graph: Graph, work: _Work, count: int) -> int:
+    """Into how many a GPU would add up `count` column sums, or 0 if it would not."""
+    if not count or work.device == HOST or not schedule(graph, False).rounds:
+        return 0
+    card, columns = memory.device(work.device).card, work.shape[work.axes[0]]
+    return teams_for(card, prod(work.shape) // columns, columns, count, work.compute)
+
+
+# The same results must give the same graph, since its kernels are cached by identity.
+_with_results = functools.lru_cache(maxsize=256)(with_results)
 
 
 @functools.lru_cache(maxsize=256)
-def _first_stage(graph: Graph, rows: Sequence[Node], numbers: Sequence[Node]) -> Graph:
-    return with_results(graph, list(rows), list(numbers))
-
-
-def _alone(graph: Graph, name: str) -> Graph:
-    result = (graph.results[name],)
-    return _first_stage(graph, *((result, ()) if name in graph.rows else ((), result)))
+def _only(graph: Graph, names: tuple[str, ...]) -> Graph:
+    results = {name: graph.results[name] for name in names}
+    return replace(graph, results=results, rows=graph.rows.intersection(names))
 
 
 def _summed_axes(own: Shape, shape: Shape) -> Shape:
