@@ -13,7 +13,7 @@ from devices import FORCED, GPU_CODE, on
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.gpu.planning import ordering, seams
+from numbasoftmax.gpu.planning import access
 from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.job import FLOATS
@@ -73,7 +73,7 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
         assert fixed <= 48 * 1024
         assert not launch.shared or launch.shared + fixed <= card.shared
         if not plan.slack and plan.strategy not in ("parked", "streamed"):  # those go by chunks
-            vectors = (plan.rows or 1) * width // plan.width
+            vectors = (plan.interleaved_rows or 1) * width // plan.width
             assert (plan.loaders or plan.threads) * plan.blocks * plan.vectors >= vectors
 
 
@@ -170,15 +170,15 @@ def test_a_cluster_of_any_size(device, blocks, name):
 
 @on(GPU_CODE, sanitize=True)
 def test_rows_that_share_a_bias_are_taken_together(device, monkeypatch):
-    monkeypatch.setattr(ordering, "LAP", 0)
+    monkeypatch.setattr(access, "REUSE_DISTANCE", 0)
     x, bias = normal((3, 2, 5, 131)), normal((2, 5, 131), seed=1)
     options = {
         "bias": bias,
         "causal": "bottom_right",
         "temperature": np.arange(1, 4.0).reshape(3, 1, 1, 1),
     }
-    work = programs(ns.softmax, x, **options)[0].launches[0].work
-    assert (work.sizes[-1].size, work.bias.batch[-1]) == (3, 0)
+    params = programs(ns.softmax, x, **options)[0].launches[0].params
+    assert (params.sizes[-1].size, params.bias.batch[-1]) == (3, 0)
     device.check("softmax_dropout", **arguments_for("softmax_dropout", x, **options))
 
 
@@ -198,7 +198,7 @@ def test_rows_side_by_side_off_the_grid_of_sectors(
     device, name, shape, dtype, strategy, monkeypatch
 ):
     """Into a new array, and in place."""
-    monkeypatch.setattr(seams, "FEWEST", 0)
+    monkeypatch.setattr(access, "MIN_ELEMENTS_FOR_SEAMS", 0)
     x = normal(shape, dtype)
     if name in LOSSES:  # its classes come last, and lie apart in memory
         arguments = arguments_for(name, x.swapaxes(1, 2))

@@ -315,7 +315,7 @@ def test_a_few_rows_that_interleave(device, rows, teams):
     with forced(strategy="interleaved", **TEAMS[teams]):
         [program] = programs(ns.softmax, x, axis=1)
         device.check(name, **arguments_for(name, x, axis=1))
-    assert (program.plan.strategy, program.plan.rows) == ("interleaved", rows)
+    assert (program.plan.strategy, program.plan.interleaved_rows) == ("interleaved", rows)
 
 
 @on(GPU_CODE, sanitize=True)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from numbasoftmax.gpu.planning.access import Placed
-from numbasoftmax.gpu.planning.demand import FULL_TILE, demand_of
+from numbasoftmax.gpu.planning.access import FULL_TILE, Placed, demand_of
 from numbasoftmax.gpu.planning.plan import HELD, NO_OVERRIDES, Card, Plan, power_of_two
 from numbasoftmax.gpu.runtime.tunings import Settings, with_settings
 
@@ -79,5 +78,5 @@ def _is_sensible(placed: Placed, card: Card, plan: Plan) -> bool:
     shared = plan.blocks > 1 or plan.strategy in ("parked", "split")
     if shared and placed.job.columns * plan.across < WIDE:
         return False
-    fits = plan.vectors * row.registers <= FULL_TILE * (1 if plan.block_size <= 512 else 0.5)
+    fits = plan.vectors * row.vector_registers <= FULL_TILE * (1 if plan.block_size <= 512 else 0.5)
     return fits and plan.threads * plan.blocks <= power_of_two(row.vectors)

@@ -17,7 +17,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ..arrays import HOST, Array
-from ..gpu.planning.tallies import teams_for
+from ..gpu.planning.shapes import tallied_groups
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient
 from ..graph.higher import seeds_of
@@ -219,7 +219,7 @@ def _partial_totals(graph: Graph, work: _Work, count: int) -> int:
     if not count or work.device == HOST or not schedule(graph, False).rounds:
         return 0
     card, columns = memory.device(work.device).card, work.shape[work.axes[0]]
-    return teams_for(card, prod(work.shape) // columns, columns, count, work.compute)
+    return tallied_groups(card, prod(work.shape) // columns, columns, count, work.compute)
 
 
 # The same results must give the same graph, since its kernels are cached by identity.

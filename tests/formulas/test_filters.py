@@ -118,7 +118,7 @@ def test_chunks_that_are_skipped_hide_nothing(device):
     with forced(strategy="streamed", threads=32, vectors=1, blocks=2):
         assert_keeps(device, x[:3], **{name: value[:3] for name, value in given.items()})
         assert np.isnan(device.run("log_softmax", x=x, **given)[-1]).all()
-        assert programs(ns.log_softmax, x, **given)[0].plan.ceilings > 1
+        assert programs(ns.log_softmax, x, **given)[0].plan.chunk_maxes > 1
 
 
 @every_real_device

@@ -201,8 +201,7 @@ def test_an_installed_copy_names_where_it_came_from(tmp_path, monkeypatch, origi
 def test_a_card_newer_than_the_toolkit(monkeypatch, toolkit_version, parts):
     monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [75, 90, 120]))
     monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, *toolkit_version))
-    newer = pytest.raises(RuntimeError, match=r"sm_121\) is newer than the installed CUDA")
-    with newer as error, toolkit.compiling_for((12, 1)):
+    with pytest.raises(RuntimeError, match=r"sm_121\) is newer than the installed CUDA") as error:
         compiler.link(b"no compiler takes this", (12, 1), "cubin")
     assert f"install --upgrade 'cuda-toolkit{parts}'" in str(error.value)
 

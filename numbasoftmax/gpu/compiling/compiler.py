@@ -9,8 +9,7 @@ from typing import Any
 from ... import cache, provenance
 from ...shield import imported, shielded
 from ..instructions import wait_for_earlier_kernels
-from ..planning.argument import filled
-from ..planning.program import Kernel
+from ..planning.program import Kernel, filled
 from ..values import Params
 from . import toolkit
 from .specialise import specialise
@@ -72,7 +71,7 @@ def link(lto: bytes, capability: tuple[int, int], output: str, fuses: bool = Tru
     # `cuda.core` would write "-fma=false", which nvJitLink 13.0 refuses.
     options = ["-arch=sm_{}{}".format(*capability), "-lto", *["-fma=0"] * (not fuses)]
     options += ["-ptx"] * (output == "ptx")
-    with contextlib.ExitStack() as stack:
+    with toolkit.compiling_for(capability), contextlib.ExitStack() as stack:
         try:
             linker = nvjitlink.create(len(options), options)
             stack.callback(nvjitlink.destroy, linker)

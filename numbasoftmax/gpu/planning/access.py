@@ -1,14 +1,21 @@
-"""Which operands can move as vectors, given their strides and where they start."""
+"""How a job's operands can be loaded, and what its rows then demand of a card.
+
+Rows *lie across* when neighbouring rows are closer together in memory than neighbouring columns, as
+on any axis but the innermost. Then `across` neighbouring threads take neighbouring rows, `pack` of
+them in each vector, so that loads stay coalesced. Those `across * pack` rows are a *set*.
+"""
 
 import functools
-from dataclasses import dataclass
-from math import gcd
-from typing import Any
+from dataclasses import dataclass, replace
+from math import gcd, prod
+from typing import Any, NamedTuple
 
+from ...graph.rounds import Operation
 from ...job import (
     IMMEDIATE,
     INPUT,
     ITEMSIZE,
+    OPTION,
     OUTPUT,
     POSITION,
     RESULT,
@@ -19,10 +26,32 @@ from ...job import (
     rounds_of,
 )
 from ...layout import dense_strides
-from .operation import operation_of
+from ..compiling.generate import Variant, generated
+from ..operations import OPERATIONS
+from .plan import PORTABLE_CLUSTER, SECTOR, VECTOR, WARP, Card, Overrides, ceil_div, power_of_two
 
-PACKS_RESULTS_FROM = 1 << 22  # elements. A smaller reduction gains more from twice the threads
-BY_ROW = "is_inside", "is_column", "column", "zero_rows", "lookup"  # take a thread to have one
+# A tile is the data that a thread holds in registers.
+TILE = 32  # registers: the size that does best
+ROOMY_TILE = 40  # still fits a limit of 64 registers, where little else is kept
+FULL_TILE = 64  # the most that a thread has room for
+BLOCK_REGISTERS = 16384  # of data, in a block that still shares its SM with another
+FLOAT64_REGISTERS = 4  # that a float64 counts as: two for itself, and two for its long exponential
+HEAVY_STEPS = 16  # for each element. Past that, arithmetic needs the registers more than data does
+
+INVARIANT_SETS = 1 << 20  # that a batch-invariant job is planned for, however many it has
+MAX_INTERLEAVED_ROWS = WARP - 1  # more fill a warp's lanes as they lie
+MIN_PEELED_VECTORS = 8  # in a row whose ends are worth peeling. A shorter one is mostly ends
+MIN_ELEMENTS_TO_PACK_RESULTS = 1 << 22  # a smaller reduction gains more from twice the threads
+MIN_ELEMENTS_FOR_SEAMS = 1 << 22  # in a smaller job, L2 keeps each sector until it is whole
+
+# Up to these sizes the launch takes longer than the work, as in a step of decoding.
+BRIEF_ROWS, BRIEF_COLUMNS, BRIEF_ELEMENTS = 1024, 4096, 1 << 21
+
+REUSE_DISTANCE = 4 << 20  # bytes between two uses of a cache line, past which L2 starts to lose it
+MIN_REORDERED_ROW = 512  # bytes. A shorter row needs to be read together with its neighbours
+
+# Primitives that take each thread to have one row, so that no vector may hold several.
+_ONE_ROW_A_THREAD = "is_inside", "is_column", "column", "zero_rows", "lookup"
 
 
 @dataclass(frozen=True)
@@ -33,9 +62,84 @@ class Placed:
     remainders: tuple[int, ...]
     edits: tuple[tuple[str, Any], ...] = ()
 
+    # The operation
+
+    @property
+    def formula(self) -> Operation | None:
+        """What the job computes, unless its operation is written by hand."""
+        return self.job.operation if isinstance(self.job.operation, Operation) else None
+
     @functools.cached_property
     def operation(self) -> Any:
-        return operation_of(self.job, self.edits)
+        """The class that the kernels run: generated, written by hand, or an edit of either."""
+        job = self.job
+        if isinstance(job.operation, Operation):
+            broadcast = frozenset(o.name for o in job.having(INPUT) if o not in job.sources)
+            summed = tuple(o.name for o in job.having(TALLY))
+            original = generated(job.operation, Variant(broadcast, summed))
+        else:
+            original = OPERATIONS[job.operation]
+        edit = dict(self.edits).get(original.__name__, original)
+        if hasattr(edit, "operands") and edit.operands != original.operands:
+            raise ValueError(
+                f"the edit of {original.__name__} has the operands {edit.operands}, "
+                f"but this call has {original.operands}"
+            )
+        return edit
+
+    @property
+    def rounds(self) -> int:
+        return len(rounds_of(self.operation))
+
+    @property
+    def has_one_round(self) -> bool:
+        """Only such an operation can be split."""
+        return self.rounds == 1
+
+    @property
+    def skips_chunks(self) -> bool:
+        """Whether its later rounds need only the largest elements, as those of top-k do."""
+        return hasattr(rounds_of(self.operation)[0], "chunk_max")
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has several rounds or much arithmetic, and so needs many warps at once."""
+        return not self.has_one_round or bool(self.formula and self.formula.steps > HEAVY_STEPS)
+
+    @property
+    def tiles(self) -> int:
+        """How many a thread holds at once. Broadcast inputs pass through one more."""
+        broadcasts = len(self.job.sources) < len(self.job.having(INPUT))
+        tiles: int = getattr(self.operation, "tiles", 1)
+        return max(len(self.job.sources), tiles, 2 if broadcasts else 1)
+
+    @property
+    def element_registers(self) -> int:
+        """The registers that each column of a row takes, over all the tiles."""
+        return self.tiles * (FLOAT64_REGISTERS if self.job.compute == "float64" else 1)
+
+    # The options
+
+    @property
+    def limited(self) -> bool:
+        """Whether `lengths` or `causal` cuts rows short."""
+        return bool(self.job.get("lengths") or self.job.get("causal"))
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.job.get("mask") or self.job.get("bias"))
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws a random word for each element, as dropout does."""
+        return bool(self.job.get("index"))
+
+    @property
+    def writes(self) -> bool:
+        """Whether it writes a row, and not only a number for each."""
+        return bool(self.job.get("out"))
+
+    # The operands
 
     @functools.cached_property
     def streamed(self) -> list[Operand]:
@@ -47,29 +151,31 @@ class Placed:
         """The inputs that a strategy may fetch ahead. It leaves any others to the operation."""
         return self.job.sources[:2]
 
-    @property
-    def tiles(self) -> int:
-        """That a thread holds at once. The inputs that rows share pass through one more."""
-        shares = len(self.job.sources) < len(self.job.having(INPUT))
-        return max(len(self.job.sources), getattr(self.operation, "tiles", 1), 1 + shares)
-
-    @property
-    def has_one_round(self) -> bool:
-        """Only such an operation can be split."""
-        return self.rounds == 1
-
-    @property
-    def rounds(self) -> int:
-        return len(rounds_of(self.operation))
-
-    @property
-    def sifts(self) -> bool:
-        """Whether its later rounds need only the largest elements."""
-        return hasattr(rounds_of(self.operation)[0], "chunk_max")
-
-    @property
+    @functools.cached_property
     def itemsize(self) -> int:
+        """Bytes in the widest element that is streamed."""
         return max(ITEMSIZE[operand.dtype] for operand in self.streamed)
+
+    @property
+    def elements(self) -> int:
+        return self.job.rows * self.job.columns
+
+    @property
+    def neighbours(self) -> int:
+        """The rows along the batch's innermost axis."""
+        return self.job.batch[-1]
+
+    @property
+    def pitch(self) -> int:
+        """Bytes from one column of a row to the next."""
+        return self.streamed[0].row[-1] * self.itemsize
+
+    def lies_across(self) -> bool:
+        """Whether neighbouring rows lie closer together than neighbouring columns."""
+        x = self.streamed[0]
+        return 0 < abs(x.batch[-1]) < abs(x.row[-1]) and not self.job.invariant
+
+    # Vectors along a row
 
     @property
     def anchor(self) -> Operand:
@@ -82,96 +188,323 @@ class Placed:
         return self.remainders[self.job.operands.index(operand)] // ITEMSIZE[operand.dtype]
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def phases(self) -> tuple[int, ...]:
         """Columns from a vector's start to the first row's, and from each row's to the next."""
         places = (self.phase(self.anchor), *self.anchor.batch)
         return (0,) * len(places) if self.job.invariant else places
 
-    def shifts(self, width: int) -> bool:
+    def widest(self) -> int:
+        """How many elements of a row a vector can hold."""
+        most = VECTOR // self.itemsize
+        if self.job.invariant:  # vectors start at column 0, and only loads can shift
+            return gcd(most, self.job.columns % most) if self.job.having(OUTPUT) else most
+        return most if self.anchor.row == (1,) else 1
+
+    def peeled(self, width: int) -> bool:
+        """Whether a row may start or end inside a vector, so that its ends are loaded singly."""
+        places = (self.job.columns, *self.phases)
+        return width > 1 and (self.limited or any(n % width for n in places))
+
+    def is_mostly_ends(self) -> bool:
+        """Whether rows are so short that peeling their ends would leave few vectors."""
+        widest = self.widest()
+        return self.peeled(widest) and self.job.columns < MIN_PEELED_VECTORS * widest
+
+    def may_shift(self, width: int) -> bool:
         """Whether rows have margins, so that loads may shift. In a batch-invariant job that must
         follow from the width alone."""
         return not self.job.invariant or self.job.columns % width != 0
 
-    def widest(self) -> int:
-        """How many elements of a row a vector can hold."""
-        if self.job.invariant:  # vectors start at column 0, and only loads can shift
-            most = 16 // self.itemsize
-            return gcd(most, self.job.columns % most) if self.job.having(OUTPUT) else most
-        return 16 // self.itemsize if self.anchor.row == (1,) else 1
-
-    @property
-    def limited(self) -> bool:
-        return bool(self.job.get("lengths") or self.job.get("causal"))
-
-    def peeled(self, width: int) -> bool:
-        """Whether a row may start or end inside a vector."""
-        places = (self.job.columns, *self.grid)
-        return width > 1 and (self.limited or any(n % width for n in places))
-
     def access(self, operand: Operand, width: int, pack: int) -> str:
-        """See `Format.access`."""
+        """Whether an operand's vectors are "aligned", "shifted" or "strided": see `Format`."""
         if pack > 1:
             return "strided" if self.is_shared(operand) else "aligned"
         if operand.row != (1,) or operand.per_row or operand.role == TALLY:
             return "strided"
-        counted = operand.dtype == POSITION
-        step = 4 if counted else min(width, 16 // ITEMSIZE[operand.dtype])
-        ours = zip((self.phase(operand), *operand.batch), self.grid, strict=True)
-        if width % step == 0 and not any((a - b) % step for a, b in ours):
+        counts = operand.dtype == POSITION  # random words, which Philox makes four at a time
+        step = 4 if counts else min(width, VECTOR // ITEMSIZE[operand.dtype])
+        pairs = zip((self.phase(operand), *operand.batch), self.phases, strict=True)
+        if width % step == 0 and not any((own - anchor) % step for own, anchor in pairs):
             return "aligned"
-        return "strided" if counted else "shifted"
+        return "strided" if counts else "shifted"
 
     def by_words(self, operand: Operand, width: int) -> bool:
-        """See `Format.by_words`. Such loads reach past their vector, so the row needs margins,
-        which cost more than a mask or a bias would gain."""
+        """Whether shifted 16-bit vectors are cut out of aligned words: the loss on `x[:, :-1]`
+        takes 1.15 times as long without. Such loads reach past their vector, so the row needs
+        margins, which cost more than a mask or a bias would gain."""
         gains = operand.role != OUTPUT and operand.name not in ("mask", "bias")
-        return gains and self.shifts(width) and ITEMSIZE[operand.dtype] == 2 and width > 1
+        return gains and self.may_shift(width) and ITEMSIZE[operand.dtype] == 2 and width > 1
 
-    def lies_across(self) -> bool:
-        """Whether neighbouring rows lie closer together than neighbouring columns."""
-        x = self.streamed[0]
-        return 0 < abs(x.batch[-1]) < abs(x.row[-1]) and not self.job.invariant
+    # Vectors across rows
 
     def is_shared(self, operand: Operand) -> bool:
         """Whether one load serves neighbouring rows, and costs little beside their vectors."""
-        broadcast = (
-            operand.role == INPUT and operand not in self.job.sources and not operand.batch[-1]
-        )
-        return (
-            broadcast or operand.role == UNUSED or (operand.per_row and operand.dtype in IMMEDIATE)
-        )
+        is_broadcast = operand.role == INPUT and operand not in self.job.sources
+        is_number = operand.per_row and operand.dtype in IMMEDIATE
+        return (is_broadcast and not operand.batch[-1]) or is_number or operand.role == UNUSED
 
-    def packs(self, pack: int) -> bool:
+    def can_pack(self, pack: int) -> bool:
         """Whether one aligned vector can hold a column of `pack` neighbouring rows."""
         job = self.job
-        large = job.rows * job.columns >= PACKS_RESULTS_FROM
-        roles = (INPUT, OUTPUT, RESULT) if large else (INPUT, OUTPUT)
+        if self.formula and self.formula.uses(*_ONE_ROW_A_THREAD):
+            return False
+        is_large = self.elements >= MIN_ELEMENTS_TO_PACK_RESULTS
+        roles = (INPUT, OUTPUT, RESULT) if is_large else (INPUT, OUTPUT)
 
         def in_vectors(operand: Operand) -> bool:
             along = operand.row if job.columns > 1 else ()
-            places = self.phase(operand), job.batch[-1], *operand.batch[:-1], *along
+            places = self.phase(operand), self.neighbours, *operand.batch[:-1], *along
             moves = operand.role in roles and "float" in operand.dtype
-            fits = pack * ITEMSIZE[operand.dtype] <= 16 and not any(n % pack for n in places)
+            fits = pack * ITEMSIZE[operand.dtype] <= VECTOR and not any(n % pack for n in places)
             return moves and fits and operand.batch[-1] == 1
 
-        by_row = not isinstance(job.operation, str) and job.operation.uses(*BY_ROW)
-        return not by_row and all(self.is_shared(o) or in_vectors(o) for o in job.operands)
+        return all(self.is_shared(o) or in_vectors(o) for o in job.operands)
 
-    def parks(self, width: int, pack: int) -> bool:
-        """Whether the fetched inputs are of one size, in vectors that can be copied ahead."""
-        aligned = all(self.access(o, width, pack) == "aligned" for o in self.fetched)
-        sizes = {width * pack * ITEMSIZE[o.dtype] for o in self.fetched}
-        return aligned and len(sizes) == 1 and min(sizes) in (4, 8, 16)
 
-    def stageable(self) -> bool:
-        """Whether the rows lie end to end or side by side, alike in every operand that moves, and
-        all of each is read and written."""
-        job, x = self.job, self.streamed[0]
-        if job.invariant or job.accumulate or self.limited or "float" not in x.dtype:
-            return False
-        layout: tuple[Any, ...] = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
-        if self.lies_across():
-            layout = x.row[-1:], (*x.batch[:-1], 1), self.phase(x)
-        return all(
-            (o.dtype, o.row, o.batch, self.phase(o)) == (x.dtype, *layout) for o in self.streamed
-        )
+# Which strategies a job's layout allows
+
+
+def can_park(placed: Placed, width: int, pack: int) -> bool:
+    """Whether the fetched inputs are of one size, in vectors that an asynchronous copy can move."""
+    aligned = all(placed.access(o, width, pack) == "aligned" for o in placed.fetched)
+    sizes = {width * pack * ITEMSIZE[o.dtype] for o in placed.fetched}
+    return aligned and len(sizes) == 1 and min(sizes) in (4, 8, 16)
+
+
+def can_stage(placed: Placed) -> bool:
+    """Whether the rows lie end to end or side by side, alike in every operand that moves, and all
+    of each is read and written."""
+    job, x = placed.job, placed.streamed[0]
+    if job.invariant or job.accumulate or placed.limited or "float" not in x.dtype:
+        return False
+    if placed.lies_across():
+        layout = x.row[-1:], (*x.batch[:-1], 1), placed.phase(x)
+    else:
+        layout = (1,), dense_strides((*job.batch, job.columns))[:-1], 0
+    return all(
+        (o.dtype, o.row, o.batch, placed.phase(o)) == (x.dtype, *layout) for o in placed.streamed
+    )
+
+
+def can_interleave(placed: Placed) -> bool:
+    """Whether the rows differ in nothing but their elements, which lie alike in every operand."""
+    job, rows, formula = placed.job, placed.neighbours, placed.formula
+    if not formula or any(isinstance(edit, type) for _, edit in placed.edits):
+        return False  # a class that is written by hand may take a tile to hold one row
+    if rows > MAX_INTERLEAVED_ROWS or placed.limited or not placed.lies_across():
+        return False
+    if formula.uses("pick", *_ONE_ROW_A_THREAD) or not placed.has_one_round:
+        return False
+    flat, width = as_one_stretch(placed), VECTOR // placed.itemsize
+
+    def fits(operand: Operand, flattened: Operand) -> bool:
+        if operand.role in (INPUT, OUTPUT) or operand.name in ("mask", "bias"):
+            dense = (operand.batch[-1], operand.row) == (1, (rows,))
+            return dense and flat.access(flattened, width, 1) == "aligned"
+        if operand.role == OPTION:
+            return operand.name == "temperature" and not operand.batch[-1]
+        shared = operand.dtype in IMMEDIATE or not operand.batch[-1]
+        return shared or operand.role in (RESULT, UNUSED)
+
+    return rows * job.columns >= width and all(map(fits, job.operands, flat.job.operands))
+
+
+def has_partial_sectors(placed: Placed) -> bool:
+    """Whether rows side by side are written off the grid of sectors, as in an odd-sized image.
+
+    Two warps then write parts of one sector. Unless they do so at nearly the same time, each such
+    seam costs about as much as moving 130 more bytes. So a block's warps wait for each other before
+    they store, and blocks are large, so that few seams lie between two of them. Such rows take up
+    to 1.25 times as long without.
+    """
+    outputs = placed.job.having(OUTPUT)
+    if not placed.lies_across() or len(outputs) != 1 or placed.elements < MIN_ELEMENTS_FOR_SEAMS:
+        return False
+    [out] = outputs
+    dense = out.batch[-1] == 1 and out.dtype == placed.streamed[0].dtype and len(out.row) == 1
+    off_grid = out.row[-1] * placed.itemsize % SECTOR != 0
+    return dense and off_grid and placed.neighbours >= 4 * WARP
+
+
+# The same work, seen another way
+
+
+def as_one_stretch(placed: Placed) -> Placed:
+    """Interleaved rows as their kernel sees them, in which a step along a row is one element."""
+    operands = (o if o.per_row else o._replace(row=(1,)) for o in placed.job.operands)
+    return replace(placed, job=replace(placed.job, operands=tuple(operands)))
+
+
+def reordered_for_reuse(placed: Placed) -> Placed:
+    """Where a large bias or mask is broadcast over an axis of the batch, make that axis the
+    innermost. The rows that share a row of it then run together, while L2 still has it: they take
+    1.10 times as long without."""
+    job = placed.job
+    if len(job.batch) < 2 or job.teams or job.sequences or placed.lies_across():
+        return placed
+    row_bytes = job.columns * placed.itemsize
+    if row_bytes < MIN_REORDERED_ROW:
+        return placed
+    for axis in range(len(job.batch) - 1):
+        distance = prod(job.batch[axis + 1 :]) * row_bytes
+        if distance >= REUSE_DISTANCE:
+            reread = sum(_bytes_read_again(job, operand, axis) for operand in job.operands)
+            if 8 * reread >= distance:  # an eighth of the input's own traffic
+                return replace(placed, job=_with_axis_last(job, axis))
+    return placed
+
+
+def _bytes_read_again(job: Job, operand: Operand, axis: int) -> int:
+    """How much of an operand each step along an axis of the batch reads once more."""
+    is_row = operand.role == INPUT or operand.name in ("mask", "bias")
+    if not is_row or operand.batch[axis] or not any(operand.row):
+        return 0
+    inner = zip(job.batch[axis + 1 :], operand.batch[axis + 1 :], strict=True)
+    return prod(size for size, stride in inner if stride) * job.columns * ITEMSIZE[operand.dtype]
+
+
+def _with_axis_last(job: Job, axis: int) -> Job:
+    def moved(values: tuple[int, ...]) -> tuple[int, ...]:
+        return (*values[:axis], *values[axis + 1 :], values[axis])
+
+    operands = tuple(operand._replace(batch=moved(operand.batch)) for operand in job.operands)
+    return replace(job, batch=moved(job.batch), operands=operands)
+
+
+# What rows demand
+
+
+class Demand(NamedTuple):
+    """A job on a card, with its vectors chosen: what one set of rows asks of its threads."""
+
+    placed: Placed
+    card: Card
+    overrides: Overrides
+    width: int  # these three are as in `Plan`
+    across: int
+    pack: int
+    sets: int  # in the job
+    vectors: int  # in a row; its peeled ends have places of their own
+    any_width: bool = False
+
+    @property
+    def vector_elements(self) -> int:
+        """In one vector of each tile."""
+        return self.width * self.pack * self.placed.tiles
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.vector_elements * self.placed.itemsize
+
+    @property
+    def vector_registers(self) -> int:
+        return self.width * self.pack * self.placed.element_registers
+
+    @property
+    def set_bytes(self) -> int:
+        return self.vectors * self.across * self.vector_bytes
+
+    @property
+    def set_registers(self) -> int:
+        return self.vectors * self.across * self.vector_registers
+
+    @property
+    def lanes(self) -> int:
+        """The threads that a whole warp gives to each of its rows."""
+        return max(WARP // self.across, 1)
+
+    def threads_for(self, tile: int) -> int:
+        """The threads per row, over all blocks, that leave each a tile of so many registers."""
+        return power_of_two(ceil_div(self.vectors * self.vector_registers, tile))
+
+    def vectors_in(self, tile: int) -> int:
+        """How many fit a tile of so many registers, but at least one."""
+        return max(tile // self.vector_registers, 1)
+
+
+def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
+    """Choose the vectors: along a row where rows lie end to end, and across rows otherwise."""
+    job = placed.job
+    if _is_brief(placed, overrides):
+        demand = _demand(placed, card, overrides, width=placed.widest())
+        vectors = 8 if demand.vectors <= 8 else max(power_of_two(demand.vectors), WARP)
+        return demand._replace(vectors=vectors, any_width=True)
+    if job.columns == 1 and placed.can_pack(2) and not job.invariant:
+        pack = overrides.pack or (4 if placed.can_pack(4) else 2)
+        return _demand(placed, card, overrides, pack=pack)
+    if not placed.lies_across():
+        return _demand(placed, card, overrides, width=vector_width(placed, overrides))
+    if overrides.across:
+        return _demand(placed, card, overrides, across=overrides.across, pack=overrides.pack or 2)
+    return _side_by_side(placed, card, overrides)
+
+
+def vector_width(placed: Placed, overrides: Overrides) -> int:
+    """The widest vector; but a short row takes the widest that divides it, and so has no ends."""
+    width = placed.widest()
+    if overrides.width:
+        return min(width, overrides.width)
+    if placed.is_mostly_ends():
+        while placed.peeled(width):
+            width //= 2
+    return width
+
+
+def _is_brief(placed: Placed, overrides: Overrides) -> bool:
+    """Whether the launch takes longer than the work. In a decoding loop the width grows with each
+    call, and a few kernels for all widths save the wait to compile one for each."""
+    job = placed.job
+    if job.rows > BRIEF_ROWS or job.columns > min(BRIEF_COLUMNS, BRIEF_ELEMENTS // job.rows):
+        return False
+    has_vectors = placed.widest() > 1 and not placed.lies_across()
+    return has_vectors and overrides.leaves_plan_free and not job.invariant
+
+
+def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
+    """How many neighbours a set has. The longer the rows, the fewer fit: down to one sector."""
+    job, itemsize = placed.job, placed.itemsize
+
+    def taking(across: int, pack: int) -> Demand:
+        return _demand(placed, card, overrides, across=across, pack=pack)
+
+    demand = taking(WARP, overrides.pack or (1 if itemsize == 8 else 2))
+    if job.columns > FULL_TILE:  # several threads share a row. Half a warp still reads two sectors
+        demand = taking(WARP if demand.pack * itemsize <= 2 else WARP // 2, demand.pack)
+
+    cluster_registers = BLOCK_REGISTERS * min(card.cluster, PORTABLE_CLUSTER)
+    off_grid = itemsize == 4 and placed.neighbours > 2 * WARP and placed.pitch % SECTOR != 0
+    could_widen = demand.pack == 1 and job.fresh and off_grid
+    if (
+        could_widen
+        and 2 * demand.set_registers <= cluster_registers
+        and has_partial_sectors(placed)
+    ):
+        return taking(WARP, 1)  # so that few sectors lie between two blocks
+
+    while demand.set_registers > cluster_registers:
+        column_bytes = demand.across * demand.pack * itemsize
+        if column_bytes <= SECTOR:
+            break
+        fits_full_tiles = demand.set_registers <= 2 * BLOCK_REGISTERS * card.cluster
+        if off_grid and column_bytes == 2 * SECTOR and fits_full_tiles:
+            return demand  # off the grid of sectors, a set half as wide would still touch two
+        demand = taking(demand.across // 2, demand.pack)
+
+    if demand.set_registers > BLOCK_REGISTERS * max(card.cluster, 2) and demand.across > 2:
+        # It will be split, so a set may read whole cache lines. But with few sets, wider ones would
+        # leave one block to merge them all.
+        wider = itemsize == 2 and placed.neighbours >= 1024 and placed.can_pack(4)
+        return taking(WARP, overrides.pack or (4 if wider else 2))
+    return demand
+
+
+def _demand(
+    placed: Placed, card: Card, overrides: Overrides, width: int = 1, across: int = 1, pack: int = 1
+) -> Demand:
+    """With these vectors, as far as the job allows them."""
+    job = placed.job
+    if pack > 1 and not placed.can_pack(pack):
+        pack = 1
+    across = min(across, power_of_two(ceil_div(placed.neighbours, pack)))
+    sets = INVARIANT_SETS if job.invariant else ceil_div(job.rows, across * pack)
+    return Demand(placed, card, overrides, width, across, pack, sets, max(job.columns // width, 1))

@@ -1,4 +1,4 @@
-"""A strategy with its launch shape, and how to override the one that `planner` would choose."""
+"""What the planner knows of a card, what it decides, and how to override that."""
 
 import contextlib
 import contextvars
@@ -6,34 +6,66 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-HELD = ("warp", "block", "cluster")  # in registers
+HELD = ("warp", "block", "cluster")  # the strategies that keep a row in registers
 STRATEGIES = (*HELD, "parked", "split", "staged", "streamed")  # that take rows along the last axis
-STAGE_VECTORS = 4  # that a thread copies into shared memory
-SLACK = 2 << 20  # enough that a split row's summary is ready when its second read starts
+
+# What every card has
+KB = 1024
+WARP = 32  # threads
+MAX_BLOCK = 1024  # threads
+VECTOR = 16  # bytes in the widest load
+SECTOR = 32  # bytes that memory moves at the least
+PORTABLE_CLUSTER = 8  # blocks, on any card that has clusters
+LARGE_CHIP = 100  # SMs. Only a larger chip has room for its architecture's largest cluster
+
+
+class Architecture(NamedTuple):
+    """The facts that follow from a compute capability."""
+
+    shared: int  # bytes of shared memory that a block can fill with asynchronous copies
+    cluster: int  # the most blocks in a cluster
+    has_bfloat16: bool  # instructions
+    overlaps_launches: bool  # a kernel can start while the one before it ends
+
+
+# Each line holds from its compute capability up to the next line's.
+ARCHITECTURES = {
+    (7, 5): Architecture(0, 1, False, False),  # T4, RTX 20
+    (8, 0): Architecture(163 * KB, 1, True, False),  # A100
+    (8, 6): Architecture(99 * KB, 1, True, False),  # RTX 30 and 40, L4
+    (9, 0): Architecture(227 * KB, 16, True, True),  # H100, H200, B200
+    (11, 0): Architecture(99 * KB, PORTABLE_CLUSTER, True, True),  # RTX 50
+}
+
+
+def architecture_of(capability: tuple[int, int]) -> Architecture:
+    earlier = (first for first in ARCHITECTURES if first <= capability)
+    return ARCHITECTURES[max(earlier, default=min(ARCHITECTURES))]
 
 
 class Card(NamedTuple):
+    """A GPU, or the part of one that a context has."""
+
     capability: tuple[int, int]
     sms: int
     largest_cluster: int | None = None  # as the driver reports it, when there is one to ask
 
     @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.capability)
+
+    @property
     def cluster(self) -> int:
-        """The most blocks in a cluster. Only the large data-centre chips go past the portable 8."""
-        if self.capability < (9, 0):
-            return 1
-        if self.largest_cluster:
+        """The most blocks in a cluster."""
+        most = self.architecture.cluster
+        if self.largest_cluster and most > 1:
             return self.largest_cluster
-        return 16 if self.capability[0] in (9, 10) and self.sms > 100 else 8
+        return most if self.sms > LARGE_CHIP else min(most, PORTABLE_CLUSTER)
 
     @property
     def shared(self) -> int:
         """Bytes of shared memory that a block can fill with asynchronous copies."""
-        if self.capability < (8, 0):
-            return 0
-        if self.capability[0] in (9, 10):
-            return 227 * 1024
-        return (163 if self.capability == (8, 0) else 99) * 1024
+        return self.architecture.shared
 
 
 H100 = Card((9, 0), 132)
@@ -41,43 +73,54 @@ H100 = Card((9, 0), 132)
 
 @dataclass(frozen=True)
 class Plan:
-    """`settings.py` says what the numbers mean."""
+    """A strategy and its launch shape. A field that `forced` can set has its keyword's name."""
 
     strategy: str
     reason: str
-    threads: int
-    vectors: int
-    width: int = 1
-    blocks: int = 1
-    across: int = 1
-    pack: int = 1
-    groups: int = 1
-    part_chunks: int = 1  # that a block takes of a split row
-    parked_chunks: int = 1  # that wait in shared memory
-    ceilings: int = 0  # chunks whose largest elements a thread has room to remember
-    turns: int = 1  # sets of rows that a block takes, one after another
-    borders: int = 1  # between stretches of sequences, that a warp mends
-    longest: int = 0  # sequence that a team takes
+    threads: int  # per row, in one block
+    vectors: int  # that each thread loads at once
+    width: int = 1  # elements of a row in a vector
+    blocks: int = 1  # per row: the cluster size
+    across: int = (
+        1  # neighbouring threads that take neighbouring rows, where those lie side by side
+    )
+    pack: int = 1  # neighbouring rows in a vector
+    rows_per_block: int = 1  # side by side, each of these stands for `across * pack` rows
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
-    slack: int = 0  # bytes that a split row's second read trails the end of its first by
-    seams: bool = False  # see `seams.py`
-    rows: int = 0  # that are interleaved
     any_width: bool = False  # the kernel takes every row that fits, whatever its alignment
+    seams: bool = False  # a block's warps store together: see `access.has_partial_sectors`
+
+    # For one strategy or two
+    part_chunks: int = 1  # split: chunks of a row that one block takes
+    slack: int = 0  # split: bytes by which a row's second read trails the end of its first
+    parked_chunks: int = 1  # parked: chunks that wait in shared memory
+    chunk_maxes: int = 0  # streamed: chunks whose maximum a thread has room to remember
+    passes: int = 1  # staged, tallied: how many times a block takes its `rows_per_block`
+    borders: int = 1  # segments: borders between stretches that one warp mends
+    longest: int = 0  # ragged: the longest sequence that does not get a whole block
+    interleaved_rows: int = 0  # interleaved: rows that take turns in memory
 
     @property
     def block_size(self) -> int:
-        return self.groups * self.threads * self.across
+        return self.rows_per_block * self.threads * self.across
+
+    @property
+    def lanes(self) -> int:
+        """The threads of one warp that share a row."""
+        return max(min(self.threads, WARP // self.across), 1)
 
     @property
     def loaders(self) -> int:
-        """The threads of a team that load interleaved rows: a multiple of their number."""
-        return self.rows and self.threads * self.across // self.rows * self.rows
+        """The threads that load a set of interleaved rows: a multiple of their number."""
+        rows = self.interleaved_rows
+        return self.threads * self.across // rows * rows if rows else 0
 
 
 class Overrides(NamedTuple):
-    """What `forced` overrides. `edits` pairs names with new functions or operations.
+    """What `forced` overrides. Most are fields of `Plan`.
 
-    `steps` is the strategy's own count: one of `Plan.part_chunks` and the four after it.
+    `steps` is the strategy's own count: `part_chunks`, `parked_chunks`, `passes`, `borders` or
+    `longest`. `edits` pairs names with new functions or operations.
     """
 
     strategy: str | None = None
@@ -140,3 +183,17 @@ def ceil_div(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The least that is `n` or more."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
+def coarse_step(n: int) -> int:
+    """The distance between the values of `coarse` near `n`."""
+    return max(power_of_two(n) // 8, 1)
+
+
+def coarse(n: int) -> int:
+    """Round up to one of four steps in each doubling, so that a growing size needs few kernels."""
+    return round_up(n, coarse_step(n))

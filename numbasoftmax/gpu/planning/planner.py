@@ -1,198 +1,186 @@
-"""From a job and a card to a strategy and a launch shape. `plan` is a pure function.
+"""The rules that choose a strategy for a job on a card. `plan` is a pure function."""
 
-The thresholds come from sweeps on an H100. They count registers and bytes, not columns, so one
-table serves every type, operation and axis.
-"""
-
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
-from ...job import ITEMSIZE, TALLY
-from .access import Placed
-from .constants import exchange_bytes, slot_bytes
-from .demand import BLOCK, FULL_TILE, TILE, Demand, demand_of, width_of
-from .interleaving import interleaved, repays_interleaving
-from .plan import NO_OVERRIDES, SLACK, Card, Overrides, Plan, ceil_div, power_of_two
-from .seams import with_seams
-from .sequences import for_sequences
-from .staging import repays_staging, staged
-from .tallies import for_tallies
-from .teams import in_registers
+from ...job import IMMEDIATE, INPUT, OUTPUT, RESULT, TALLY, VALUE
+from . import shapes
+from .access import BLOCK_REGISTERS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
+from .plan import KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
 
-PARKING = 96 * 1024  # bytes that a block parks, so that two take turns on an SM
-ONE_LOT = 64 * 1024  # bytes of a row that each of three blocks on an SM can park whole
-SUMMARY_ROOM = 48  # bytes left for each summary beside a parked row, at the least
-FIXED_SHARED = 46 * 1024  # bytes that a kernel's own arrays may take
-CEILING_ROOM = 32 * 1024  # of those, for the largest element of each chunk
-STREAMED_FROM = 16384  # registers of data in a row that is not written
+MAX_EXCHANGE_BYTES = 46 * KB  # of the 48 KB that a kernel's own shared arrays may take
+MAX_SEGMENT_SUMS = 4  # in `strategies/segments.py`, where each is a whole tile of registers
+
+# Staging costs a trip through shared memory and two barriers, which only a large job repays.
+STAGED_ELEMENTS_PER_SM = 1 << 14  # of short rows; times the square of the elements in a vector
+STAGED_ROWS_PER_SM = 1024  # of rows side by side
+MIN_STAGED_NEIGHBOURS = 1024
+
+MIN_INTERLEAVED_ELEMENTS = 1 << 21  # in a job. A smaller one ran a tenth slower interleaved
+MIN_INTERLEAVED_VECTORS = 64  # in a set, for its table to be worth filling
 
 
 def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Plan:
+    """The strategy and the launch shape for a job."""
     if placed.job.get("offsets"):
-        chosen = for_sequences(placed, card, overrides)
+        if _is_like_softmax(placed) and overrides.strategy != "streamed":
+            chosen = shapes.segments(placed, card, overrides)
+        else:
+            chosen = shapes.ragged(placed, overrides)
     elif placed.job.having(TALLY):
-        chosen = for_tallies(placed)
+        chosen = shapes.tallied(placed)
     elif hasattr(placed.operation, "compute"):
-        chosen = _pointwise(placed, overrides)
+        chosen = shapes.pointwise(placed, overrides)
     else:
-        chosen = _reducing(placed, card, overrides)
-    if chosen.block_size > 1024 or chosen.block_size % 32 or chosen.blocks > card.cluster:
+        chosen = _plan_for_rows(placed, card, overrides)
+    if chosen.block_size > MAX_BLOCK or chosen.block_size % WARP or chosen.blocks > card.cluster:
         raise ValueError(
             f"{chosen.blocks} block(s) of {chosen.block_size} threads cannot be launched: a block "
             f"has 32 to 1024, and this card's clusters have up to {card.cluster} block(s)"
         )
-    return replace(chosen, registers=overrides.registers or chosen.registers)
+    return replace(chosen, registers=overrides.registers) if overrides.registers else chosen
 
 
-def _reducing(placed: Placed, card: Card, overrides: Overrides) -> Plan:
-    row = demand_of(placed, card, overrides)
-    attempts = {"staged": staged, "parked": _parked, "split": _split, "streamed": _streamed}
-    attempts["interleaved"] = interleaved
-    for strategy in (
-        [overrides.strategy] if overrides.strategy else _preferred(placed, row, card, overrides)
-    ):
-        if chosen := attempts.get(strategy, in_registers)(placed, row, card, overrides):
-            chosen = with_seams(placed, chosen, row.heavy)
-            if exchange_bytes(placed, chosen) <= FIXED_SHARED or chosen.across == 1:
-                return chosen
-            if not chosen.rows:  # an interleaved table cannot shrink, so the next strategy is tried
-                return _reducing(placed, card, overrides._replace(across=row.across // 2, pack=1))
-    return _reducing(placed, card, overrides._replace(strategy=None))
+# The rules for rows that are reduced
 
 
-def _preferred(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
-    """The strategies to try, in order. "held" is warp, block or cluster."""
-    usual = _usual(placed, row, card, overrides)
-    interleaves = overrides.leaves_plan_free and repays_interleaving(placed, row, card)
-    return ("interleaved", *usual) if interleaves else usual
+def has_given_shape(demand: Demand) -> bool:
+    """`forced` gave numbers, or the job is so brief that one kernel serves all widths."""
+    return demand.overrides.sets_shape or bool(demand.overrides.width) or demand.any_width
 
 
-def _usual(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> tuple[str, ...]:
-    unheld = ("streamed",) if placed.job.invariant else ("split", "streamed")
-    if overrides.sets_shape or overrides.width:
-        return ("held", *unheld)
-    if row.any_width:
-        return ("held", *unheld)
-    if repays_staging(placed, row, card):
-        return ("staged", "held", *unheld)
-    if _leaves_card_idle(row, card):
-        return ("split", "held", "streamed")
-    if row.across > 2:
-        return ("held", *unheld)
-    if _needs_no_holding(placed, row, card) or (placed.sifts and row.held > BLOCK):
-        return ("streamed",)
-    if _saves_cluster_barriers(placed, row):
-        return ("parked", "held", *unheld)
-    return ("held", "parked", *unheld) if row.writes else ("held", *unheld)
+def has_many_short_rows(demand: Demand) -> bool:
+    """Such as rows of 10: their narrow loads would keep too few bytes in flight. They take 1.14 to
+    1.25 times as long unstaged."""
+    placed = demand.placed
+    if placed.lies_across() or demand.pack > 1 or not placed.is_mostly_ends():
+        return False
+    is_narrow = demand.width == 1 or (demand.width == 2 and demand.vectors <= 5)
+    per_sm = STAGED_ELEMENTS_PER_SM * demand.vector_elements**2
+    return is_narrow and placed.elements > per_sm * demand.card.sms
 
 
-def _needs_no_holding(placed: Placed, row: Demand, card: Card) -> bool:
-    """Whether one pass over a wide row is all there is, and a block to each fills the card."""
-    one_pass = placed.has_one_round and not row.writes
-    return one_pass and row.held > STREAMED_FROM and (row.heavy or row.sets > 4 * card.sms)
+def has_many_rows_off_the_grid(demand: Demand) -> bool:
+    """Such as the channels of an odd-sized image: narrow stores would fill sectors by halves.
+    Unstaged, they take up to 1.41 times as long in 16 bits, and 1.04 in float32."""
+    placed, job = demand.placed, demand.placed.job
+    if not (placed.lies_across() and placed.writes) or placed.pitch % SECTOR == 0:
+        return False
+    is_large = placed.neighbours >= MIN_STAGED_NEIGHBOURS and job.columns > WARP
+    return is_large and job.rows > STAGED_ROWS_PER_SM * demand.card.sms
 
 
-def _saves_cluster_barriers(placed: Placed, row: Demand) -> bool:
-    """Whether one block can park a row whose several rounds would each cross a cluster."""
-    rounds = (
-        row.writes and not placed.has_one_round and not hasattr(placed.operation, "next_iterate")
-    )
-    return rounds and row.held > BLOCK and row.read <= ONE_LOT
+def has_wide_sets(demand: Demand) -> bool:
+    """Several rows side by side, which are split when no cluster holds them, and never parked."""
+    return demand.across > 2
 
 
-def _leaves_card_idle(row: Demand, card: Card) -> bool:
-    """Whether a cluster to each row would give much work to few SMs."""
-    return row.sets * card.cluster < card.sms // 2 and row.read > card.cluster * PARKING
+def reads_wide_rows_once(demand: Demand) -> bool:
+    """One pass is all there is, so holding the row gains nothing and would need a cluster."""
+    placed = demand.placed
+    if placed.writes or not placed.has_one_round or demand.set_registers <= BLOCK_REGISTERS:
+        return False
+    return placed.is_heavy or demand.sets > shapes.BUSY_BLOCKS * demand.card.sms
 
 
-def _parked(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
-    blocks = min(max(power_of_two(ceil_div(row.read, PARKING // 2)), 2), card.cluster)
-    blocks = overrides.blocks or (1 if _saves_cluster_barriers(placed, row) else blocks)
-    share = row.read // blocks
-    # The more that a block parks, the fewer share an SM, so the more warps each needs.
-    warps = 32 if share > 128 * 1024 else 16 if share > 64 * 1024 else 8 if share > 8192 else 1
-    threads = overrides.threads or (min(warps, 8) if row.across > 2 else warps) * row.warp
-    vectors = overrides.vectors or max(min(TILE // row.registers, 64 // row.size), 1)
-    chunks = ceil_div(row.vectors, threads * vectors * blocks)
-    slot = max(row.pack * SUMMARY_ROOM, slot_bytes(placed, row.plan("", "", 1, 1)))
-    summaries = (threads // row.warp + blocks + 1) * row.across * slot
-    if not placed.has_one_round:
-        summaries += exchange_bytes(placed, row.plan("", "", threads, 1, blocks=blocks))
-    room = min(card.shared - summaries, PARKING * (3 if overrides.steps else max(warps // 16, 1)))
-    steps = min(
-        overrides.steps or chunks, chunks, room // (threads * row.across * vectors * row.size)
-    )
-    overflows = chunks > 1.5 * steps and overrides.strategy != "parked"
-    parks = placed.parks(row.width, row.pack)
-    if steps < 1 or overflows or not (parks or placed.job.invariant):
-        return None
-    steps *= parks  # with none parked, a batch-invariant row still has its sums in the same order
-    reason = "shared memory holds more of the row than registers do"
-    return row.plan("parked", reason, threads, vectors, blocks=blocks, parked_chunks=steps)
+def filters_wide_rows(demand: Demand) -> bool:
+    """Top-k and top-p, whose later rounds can skip most of the row. On 512 rows of a vocabulary
+    they take four times as long in a cluster."""
+    return demand.placed.skips_chunks and demand.set_registers > BLOCK_REGISTERS
 
 
-def _streamed(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan:
-    tile = TILE // 2 if placed.sifts else TILE  # the smaller a chunk, the more often it is skipped
-    vectors = overrides.vectors or max(min(tile // row.registers, 64 // row.size), 1)
-    team = power_of_two(ceil_div(row.vectors, vectors))
-    threads = overrides.threads or max(min(team, 8 * row.warp), row.warp)
-    to_fill_card = power_of_two(ceil_div(4 * card.sms, row.sets))
-    reads_again = row.writes or not placed.has_one_round
-    to_stay_in_l2 = power_of_two(ceil_div(row.read, PARKING)) if reads_again else 1
-    wanted = max(to_fill_card, to_stay_in_l2)
-    blocks = overrides.blocks or max(min(wanted, team // threads, card.cluster), 1)
-    if blocks == card.cluster and to_fill_card > 2 * blocks and team >= 8 * threads * blocks:
-        threads = overrides.threads or 2 * threads  # so few blocks that each needs more in flight
-    reason = "the row need not be kept, so its threads stream through it"
-    if reads_again:
-        reason = "nothing on the chip holds the row, so each round reads it again"
-    chosen = row.plan("streamed", reason, threads, vectors, blocks=blocks)
-    return _sifting(placed, chosen, card, overrides) if placed.sifts else chosen
+def writes_rows(demand: Demand) -> bool:
+    """The row is needed twice, so what registers cannot hold is worth keeping in shared memory.
+    Rows of 524,288 in 16 bits take 1.18 times as long when they are split."""
+    return demand.placed.writes
 
 
-def _sifting(placed: Placed, chosen: Plan, card: Card, overrides: Overrides) -> Plan:
-    """A streamed plan with its ceilings, if there is room for them."""
-    free = not (overrides.threads or overrides.blocks)
-    if free and chosen.threads == 256 and 1 < chosen.blocks <= card.cluster // 2:
-        chosen = replace(chosen, threads=128, blocks=2 * chosen.blocks)  # reaches twice the SMs
-    chunk = chosen.width * chosen.vectors * chosen.threads * chosen.blocks
-    ceilings = power_of_two(ceil_div(placed.job.columns, chunk))
-    room = min(CEILING_ROOM // (chosen.block_size * ITEMSIZE[placed.job.compute]), 32)
-    if chosen.pack > 1 or ceilings > room:
-        return chosen
-    reason = "after one read, each round visits only the chunks that hold its largest elements"
-    return replace(chosen, reason=reason, ceilings=ceilings, registers=64 * (placed.itemsize < 8))
+# The first rule that holds names the strategies to try. "held" is warp, block or cluster.
+RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
+    (has_given_shape, ("held",)),
+    (has_many_short_rows, ("staged", "held")),
+    (has_many_rows_off_the_grid, ("staged", "held")),
+    (shapes.leaves_card_idle, ("split", "held")),
+    (has_wide_sets, ("held",)),
+    (reads_wide_rows_once, ("streamed",)),
+    (filters_wide_rows, ("streamed",)),
+    (shapes.parks_in_one_block, ("parked", "held")),
+    (writes_rows, ("held", "parked")),
+)
+SHAPES: dict[str, Callable[[Demand], Plan | None]] = {
+    "held": shapes.held,
+    "warp": shapes.held,
+    "block": shapes.held,
+    "cluster": shapes.held,
+    "interleaved": shapes.interleaved,
+    "parked": shapes.parked,
+    "split": shapes.split,
+    "staged": shapes.staged,
+    "streamed": shapes.streamed,
+}
 
 
-def _split(placed: Placed, row: Demand, card: Card, overrides: Overrides) -> Plan | None:
-    if not placed.has_one_round:
-        return None
-    small, side_by_side = row.vectors * row.across <= 4096, row.across > 2
-    threads = overrides.threads or (2 if small else 8) * row.warp
-    tile = FULL_TILE if row.itemsize == 2 and side_by_side else TILE
-    vectors = overrides.vectors or (1 if small else max(tile // row.registers, 1))
-    chunks = ceil_div(row.vectors, threads * vectors)
-    # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
-    enough = (2 if side_by_side else 4) * card.sms
-    steps = ceil_div(chunks, max(enough // row.sets, 16 * threads))
-    reason = "no block or cluster holds the row"
-    if _leaves_card_idle(row, card):
-        reason = "so few rows fill the card only when they are split"
-    slack = SLACK
-    if not row.writes or side_by_side:  # L2 cannot help, so long parts share the cost of meeting
-        slack = 1 << 40
-        share = chunks * row.sets // (enough + 1) + (1 if side_by_side else 0)
-        steps = max(steps, min(share, chunks, 16))
-    steps, slack = overrides.steps or steps, overrides.slack or slack
-    return row.plan("split", reason, threads, vectors, part_chunks=steps, slack=slack)
+def has_few_long_neighbours(demand: Demand) -> bool:
+    """Such as axis 1 of (64, 5000, 9), where a lane for each row would leave lanes idle. They take
+    1.5 to 3.2 times as long when they are not interleaved."""
+    placed, job = demand.placed, demand.placed.job
+    if demand.pack > 1 and placed.neighbours == demand.pack * demand.across:  # no lane is idle
+        capacity = BLOCK_REGISTERS * demand.card.cluster
+        if placed.writes and demand.across <= 2:
+            capacity *= 4  # it can be parked
+        if demand.set_registers <= capacity:
+            return False
+    if placed.neighbours > MAX_INTERLEAVED_ROWS or placed.elements < MIN_INTERLEAVED_ELEMENTS:
+        return False
+    return placed.neighbours * job.columns * placed.itemsize >= MIN_INTERLEAVED_VECTORS * VECTOR
 
 
-def _pointwise(placed: Placed, overrides: Overrides) -> Plan:
-    width, block = width_of(placed, overrides), overrides.block_size or 256
-    needed = max(placed.job.columns // width, 1)
-    vectors = 1 if width > 1 else 8 if needed > 64 else 2
-    if placed.job.get("index") and placed.peeled(width) and needed > 1 << 20:
-        vectors = 4  # every thread tests for the row's ends, and dropout has no time to spare
-    vectors = overrides.vectors or vectors
-    threads = overrides.threads or min(power_of_two(ceil_div(needed, vectors)), block)
-    reason = "nothing is reduced, so any thread can take any element"
-    return Plan("pointwise", reason, threads, vectors, width, groups=max(block // threads, 1))
+def _strategies(demand: Demand) -> list[str]:
+    """Those to try, in order. The last one serves any row."""
+    strategies = []
+    if demand.overrides.leaves_plan_free and has_few_long_neighbours(demand):
+        strategies.append("interleaved")
+    strategies += next((named for holds, named in RULES if holds(demand)), ("held",))
+    if not demand.placed.job.invariant:  # a row's parts depend on the number of rows
+        strategies.append("split")
+    return [*strategies, "streamed"]
+
+
+def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
+    demand = demand_of(placed, card, overrides)
+    for strategy in [overrides.strategy] if overrides.strategy else _strategies(demand):
+        if not (chosen := SHAPES[strategy](demand)):
+            continue
+        chosen = shapes.with_seams(placed, chosen)
+        if shapes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
+            return chosen
+        # Too many states would meet in shared memory, so take narrower sets. An interleaved set
+        # cannot shrink, and gives way to the next strategy.
+        if not chosen.interleaved_rows:
+            narrower = overrides._replace(across=demand.across // 2, pack=1)
+            return _plan_for_rows(placed, card, narrower)
+    return _plan_for_rows(placed, card, overrides._replace(strategy=None))  # it could not serve
+
+
+# The rule for packed sequences
+
+
+def _is_like_softmax(placed: Placed) -> bool:
+    """Whether `segments` can run it: one round, one row out, and nothing that is one a sequence.
+    `ragged` takes 2.7 to 8 times as long."""
+    job, formula = placed.job, placed.formula
+    per_sequence = any(o.dtype not in IMMEDIATE for o in job.having(VALUE, RESULT))
+    if per_sequence or job.get("mask") or job.having(INPUT) != placed.fetched:
+        return False
+    if not formula:
+        return True
+    first, *later = formula.rounds
+    if later or len(first.peaks) > 1 or len(first.sums) > MAX_SEGMENT_SUMS:
+        return False
+    if len(job.having(OUTPUT)) != 1 or formula.uses("pick", "is_column"):
+        return False
+    # The kernel pads with one value, which must add nothing to any reduction.
+    padding = -math.inf if first.peaks else 0.0
+    pads_alike = {formula.fills[o.name] for o in placed.fetched} == {padding}
+    return pads_alike and all(map(formula.is_neutral, (*first.peaks, *first.sums)))

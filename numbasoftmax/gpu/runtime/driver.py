@@ -16,8 +16,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from ..compiling.compiler import entry_point, to_cubin
-from ..planning.argument import SCRATCH, STREAM, Blank, leaves
-from ..planning.program import Kernel, Launch, Program
+from ..planning.program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
 from .contexts import Contexts, allow, card_of, check, entered
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}
@@ -183,7 +182,7 @@ class _Loaded(NamedTuple):
 
 
 def _loaded(function: int, launch: Launch) -> _Loaded:
-    kernel, parameters = launch.kernel, list(leaves(launch.work))
+    kernel, parameters = launch.kernel, list(leaves(launch.params))
     codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
     array, count = _launch_attributes(launch.cluster, kernel.starts_early)
     block, rest = kernel.block_size, (ctypes.addressof(array), count, struct.calcsize(codes))

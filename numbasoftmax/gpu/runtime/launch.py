@@ -8,9 +8,8 @@ from ...arrays import Array, Layout, allocator
 from ...job import Job, Scalars
 from ...shortcuts import Shortcuts
 from ..planning.access import Placed
-from ..planning.argument import SCRATCH
 from ..planning.plan import NO_OVERRIDES, Overrides, overridden
-from ..planning.program import Program
+from ..planning.program import SCRATCH, Program
 from .memory import device, keep_for_replay
 from .tunings import program_for
 

@@ -20,9 +20,8 @@ from ...layout import extent
 from ..compiling.compiler import source
 from ..compiling.internals import Dim3, FakeCUDAModule
 from ..compiling.specialise import specialise
-from ..planning.argument import ADDRESSES, SCRATCH, filled
 from ..planning.plan import Card
-from ..planning.program import Program
+from ..planning.program import ADDRESSES, SCRATCH, Program, filled
 from . import machine
 from .memory import DEVICES
 
@@ -124,7 +123,7 @@ class Simulator:
         steps = []
         for launch in program.launches:
             fake = _Cuda((launch.grid, 1, 1), (launch.kernel.block_size, 1, 1), 0)
-            steps.append((launch, launch.work, source(launch.kernel, cuda=fake)))
+            steps.append((launch, launch.params, source(launch.kernel, cuda=fake)))
 
         def run(values: list[Any]) -> None:
             regions = _regions(program, values)

@@ -24,11 +24,9 @@ import platformdirs
 
 from ...graph.nodes import ordered
 from ...job import IMMEDIATE, UNUSED
-from ..planning.access import Placed
-from ..planning.interleaving import MOST_ROWS
-from ..planning.plan import NO_OVERRIDES, Card, Overrides, forced, overridden, power_of_two
+from ..planning.access import MAX_INTERLEAVED_ROWS, Placed
+from ..planning.plan import NO_OVERRIDES, Card, Overrides, coarse, forced, overridden, power_of_two
 from ..planning.program import Program, build
-from ..planning.teams import rounded
 
 FORMAT = 1
 DIGEST_PREFIX = "graph1:"  # change it when a release records or differentiates formulas another way
@@ -139,8 +137,8 @@ def with_settings(placed: Placed, card: Card, settings: Settings) -> Program | N
 def kind_of(placed: Placed, gpu: Any) -> Kind:
     job, width = placed.job, placed.widest()
     if placed.lies_across():
-        layout = "side by side" + ", in pairs" * placed.packs(2)
-        layout += ", few" * (job.batch[-1] <= MOST_ROWS)
+        layout = "side by side" + ", in pairs" * placed.can_pack(2)
+        layout += ", few" * (placed.neighbours <= MAX_INTERLEAVED_ROWS)
     else:
         layout = "strided" if width == 1 else "unaligned" if placed.peeled(width) else "aligned"
     if job.get("offsets"):
@@ -152,15 +150,16 @@ def kind_of(placed: Placed, gpu: Any) -> Kind:
         operands=", ".join(f"{o.name} {o.dtype}" for o in job.operands if o.role != UNUSED),
         layout=layout,
         rows=power_of_two(job.rows),
-        columns=rounded(job.columns),
+        columns=coarse(job.columns),
     )
 
 
 def _computation(placed: Placed) -> str:
     """What the job computes, as text that no name of a variable or an argument is part of."""
     job = placed.job
-    if not (graph := getattr(job.operation, "graph", None)):  # it is written by hand
+    if not placed.formula:
         return str(getattr(placed.operation, "source", ""))
+    graph = placed.formula.graph
     arguments = {name: f"#{place}" for place, name in enumerate((*graph.inputs, *graph.values))}
     places = {node: place for place, node in enumerate(ordered(graph.results.values()))}
     steps = [(n.op, arguments.get(n.data, n.data), [places[a] for a in n.args]) for n in places]

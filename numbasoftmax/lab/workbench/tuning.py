@@ -284,7 +284,7 @@ def _numbers(shape: Plan) -> dict[str, Any]:
 
 def _name(shape: Plan) -> str:
     blocks = f"{shape.blocks} blocks of " * (shape.blocks > 1)
-    rows = f", {shape.groups} teams a block" * (shape.groups > 1)
+    rows = f", {shape.rows_per_block} rows a block" * (shape.rows_per_block > 1)
     rows += ", any width" * shape.any_width
     return f"{shape.strategy}: {blocks}{shape.threads} threads, {shape.vectors} vectors{rows}"
 
