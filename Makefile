@@ -28,6 +28,7 @@ test: .venv-test/ready
 lint: .venv-test/ready
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
+	.venv-test/bin/lint-imports --no-cache
 	.venv-test/bin/mypy
 
 suite: .venv-test/ready
