@@ -27,7 +27,7 @@ from numbasoftmax.lab.tunings import changing
 from numbasoftmax.lab.workbench import explaining, tuning
 from numbasoftmax.registry import forget_plans
 
-PINNED = Path(__file__).with_name("data") / "tunings_v1.json"
+PINNED = Path(__file__).with_name("one_tuning.json")
 CARD = SimpleNamespace(name="A card", card=H100)
 SETTINGS = {"strategy": "block", "threads": 256, "blocks": 1}
 X = Phantom((4096, 1024))

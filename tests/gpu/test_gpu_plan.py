@@ -50,6 +50,52 @@ def test_the_strategy_for_a_shape(shape, axis, dtype, strategy):
     assert program.plan.strategy == strategy
 
 
+@pytest.mark.parametrize(
+    ("card", "kilobytes", "cluster"),
+    [
+        (Card((7, 5), 40), 0, 1),
+        (Card((8, 0), 108), 163, 1),
+        (Card((8, 9), 128), 99, 1),
+        (H100, 227, 16),
+        (Card((9, 0), 60), 227, 8),
+        (Card((9, 0), 132, largest_cluster=4), 227, 4),
+        (Card((10, 0), 148), 227, 16),
+        (Card((12, 0), 170), 99, 8),
+    ],
+)
+def test_the_facts_of_a_card(card, kilobytes, cluster):
+    assert (card.shared, card.cluster) == (kilobytes * 1024, cluster)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "options", "strategy"),
+    [
+        (ns.logsumexp, (4096, 128256), {}, "streamed"),
+        (ns.logsumexp, (64, 128256), {}, "cluster"),
+        (ns.entropy, (4096, 1024), {}, "warp"),
+        (ns.sample, (64, 128256), {"top_k": 50, "seed": 1}, "streamed"),
+        (ns.rowwise(lambda x: x / np.sum((x - np.mean(x)) ** 2)), (4096, 32000), {}, "parked"),
+        (ns.dropout, (4096, 4096), {"p": 0.1, "seed": 1}, "pointwise"),
+        (ns.sequence_softmax, (10**6,), {"offsets": Phantom((999,), "int64")}, "segments"),
+        (ns.rowwise(lambda x: np.max(x)), (10**6,), {"offsets": Phantom((9,), "int64")}, "ragged"),
+    ],
+)
+def test_the_strategy_for_an_operation(function, shape, options, strategy):
+    [program] = programs(function, Phantom(shape, "bfloat16"), **options)
+    assert program.plan.strategy == strategy
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8192, 33000), -1), ((24, 21, 513, 513), 1), ((2048, 20001, 3), 1)]
+)
+def test_a_fork_gets_the_plan_and_the_settings_of_its_original(shape, axis):
+    [original] = programs(ns.softmax, Phantom(shape), axis)
+    with forced(edits=(("load_logits", lambda params, slice: None),)):
+        [fork] = programs(ns.softmax, Phantom(shape), axis)
+    assert fork.plan == original.plan
+    assert fork.launches[0].kernel.settings == original.launches[0].kernel.settings
+
+
 @pytest.mark.parametrize("strategy", [None, *STRATEGIES, "interleaved"])
 def test_every_plan_holds_its_row_and_fits_its_card(strategy):
     draw = random.Random(strategy)
@@ -136,7 +182,7 @@ def test_sequences_over_many_stretches(device, heads, borders_a_warp):
 
 @on(*FORCED)
 def test_the_manuals_new_operation(device):
-    manual = (Path(__file__).parents[1] / "docs" / "gpu.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
     names = {"__name__": "manual"}
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
     x = np.random.default_rng(0).normal(0, 3, (9, device.width)).astype(np.float32)
