@@ -5,6 +5,7 @@ from . import shield as _shield
 from . import torch_private as _torch_private
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.formula import Formula as _Formula
+from .ops.formula import PublicFormula as _PublicFormula
 from .ops.formula import rowwise
 from .ops.invariance import set_batch_invariant
 from .ops.logits import (
@@ -18,8 +19,15 @@ from .ops.logits import (
 )
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sampling import sample, top_log_probs
-from .ops.sequences import sequence_softmax, sequence_softmax_backward
-from .ops.softmax import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
+from .ops.softmax import (
+    log_softmax,
+    log_softmax_backward,
+    logsumexp,
+    sequence_softmax,
+    sequence_softmax_backward,
+    softmax,
+    softmax_backward,
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,5 +59,10 @@ __all__ = [
 
 _shield.after_import("numba", f"{__name__}.ops.jitted")
 _torch_private.hide_from_compiler(
-    [*map(globals().get, __all__), _Formula.__call__, _Formula.backward, _Formula.reference]
+    [each for each in map(globals().get, __all__) if not isinstance(each, _Formula)]
+    + [
+        getattr(kind, method)
+        for kind in (_Formula, _PublicFormula)
+        for method in ("__call__", "backward", "reference")
+    ]
 )

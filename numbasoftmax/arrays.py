@@ -36,6 +36,7 @@ class Kind:
 
     has_current_stream = True
     pools_graph_memory = False  # whether memory freed during a capture stays with the graph
+    written: Callable[[Array], None] | None = None  # tells the library that we overwrote an array
 
     def take(self, name: str, array: Array) -> tuple[Array, Signature]:
         """The array, or a copy if kernels cannot read it; and its `signature`."""
@@ -44,15 +45,17 @@ class Kind:
         return array, self.signature(array)
 
     def signature(self, array: Array) -> Signature:
-        """Cheap to make and to hash, since every call does so."""
         return self, array.dtype, array.shape, array.strides, HOST
+
+    def key(self, array: Array) -> tuple[Any, ...]:
+        """All that `take`, `layout` and `writable` look at. Every call makes and hashes one."""
+        return array.dtype, array.shape, array.strides, array.flags.num & _ALIGNED_AND_WRITABLE
 
     def layout(self, signature: Signature) -> Layout:
         _, dtype, shape, strides, device = signature
         steps = tuple(stride // max(dtype.itemsize, 1) for stride in strides)
-        return Layout(
-            self, dtype.name, shape, steps, device if isinstance(device, str) else f"cuda:{device}"
-        )
+        device = device if isinstance(device, str) else f"cuda:{device}"
+        return Layout(self, _type_name(dtype), shape, steps, device)
 
     def address(self, array: Array) -> int:
         # `data` follows the object header in NumPy's C ABI; `array.ctypes` takes 1 µs to build.
@@ -75,14 +78,16 @@ class Kind:
     def to_float64(self, array: Array) -> Array:
         return array.astype(np.float64)
 
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """The values of an array that is on the host."""
+        return array
+
     def writable(self, array: Array) -> bool:
         return array.flags.writeable
 
-    def written(self, array: Array) -> None:
-        """Tell the library that we overwrote one of its arrays."""
-
 
 _read_pointer, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+_ALIGNED_AND_WRITABLE = 0x100 | 0x400  # among the flags of NumPy's C ABI
 
 
 class Torch(Kind):
@@ -93,11 +98,26 @@ class Torch(Kind):
         self.address = self.torch.Tensor.data_ptr  # type: ignore[method-assign]
         self.forward_ad = self.torch.autograd.forward_ad
         self.dual_level = torch_private.dual_level_reader()
+        self.written = self.torch.autograd.graph.increment_version
+
+    def is_differentiated(self, array: Array) -> bool:
+        return (array.requires_grad and self.torch.is_grad_enabled()) or (
+            self.dual_level() >= 0 and self.forward_ad.unpack_dual(array).tangent is not None
+        )
+
+    def key(self, array: Array) -> tuple[Any, ...]:
+        return (
+            array.dtype,
+            array.shape,
+            array.stride(),
+            array.device,
+            array.is_neg(),
+            not array.data_ptr(),
+            (array.requires_grad or self.dual_level() >= 0) and self.is_differentiated(array),
+        )
 
     def take(self, name: str, array: Array) -> tuple[Array, Signature]:
-        if (array.requires_grad and self.torch.is_grad_enabled()) or (
-            self.dual_level() >= 0 and self.forward_ad.unpack_dual(array).tangent is not None
-        ):
+        if self.is_differentiated(array):
             raise RuntimeError(
                 f"{name} requires a gradient, which this function would cut: "
                 "use numbasoftmax.torch for autograd, or detach the tensor"
@@ -134,8 +154,8 @@ class Torch(Kind):
     def writable(self, array: Array) -> bool:
         return True
 
-    def written(self, array: Array) -> None:
-        self.torch.autograd.graph.increment_version(array)
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return (array.double() if array.dtype is self.torch.bfloat16 else array).numpy(force=True)
 
 
 @functools.cache
@@ -153,6 +173,10 @@ class DeviceKind(Kind):
                 f"{name} is byte-swapped or starts between elements, but on a GPU must be neither"
             )
         return array, self.signature(array)
+
+    def key(self, array: Array) -> tuple[Any, ...]:
+        """A launcher tests the address by itself."""
+        return self.signature(array), self.writable(array)
 
     def writable(self, array: Array) -> bool:
         return True
@@ -228,7 +252,7 @@ def kind_of(array: Any) -> Kind | None:
                 raise TypeError(
                     f"a {cls.__name__} has no memory of its own: use numbasoftmax.torch"
                 )
-            KINDS[cls] = KINDS.setdefault(torch.Tensor, Torch())
+            KINDS[cls] = KINDS.get(torch.Tensor) or KINDS.setdefault(torch.Tensor, Torch())
         elif cupy and isinstance(array, cupy.ndarray):
             KINDS[cls] = KINDS.setdefault(cupy.ndarray, CuPy())
         elif hasattr(cls, "__cuda_ndarray__"):
@@ -249,7 +273,7 @@ def dtype_name(dtype: Any) -> str:
     return numpy_dtype(dtype).name
 
 
-_type_name = functools.cache(dtype_name)
+_type_name = functools.lru_cache(maxsize=64)(dtype_name)  # NumPy takes microseconds to name a type
 
 
 def allocator(like: Layout, shape: Shape, dtype: str) -> Callable[[Array], Array]:

@@ -23,7 +23,6 @@ A row value that is one Python number is no memory either: its bits stand where 
 """
 
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -39,6 +38,10 @@ IMMEDIATE = (POSITION, *BITS.values())
 ITEMSIZE = {name: int(name.lstrip("bfloatuin")) // 8 for name in FLOATS + INTEGERS}
 ITEMSIZE |= dict.fromkeys(("bool", *IMMEDIATE), 1)
 WORD_STEP = 2.0**-32 - 2.0**-55  # from one random word's uniform number to the next. None is 1
+
+# The default temperature, known by its identity. Only a call that gives none gets the kernel that
+# does not divide, so that no value which is given, 1.0 included, needs a kernel of its own.
+ONE = float("1")
 
 # The roles: read or written, one an element or one a row. A tally is an output that is added up
 # over the rows, into `Job.teams` partial totals.
@@ -68,9 +71,6 @@ class Scalars(NamedTuple):
     scale: float = 1.0  # multiplies the elements that dropout keeps; at 0 it keeps none
     seed: int = 0
     offset: int = 0
-    ignore_index: int = -100  # these three serve only hand-written losses
-    smoothing: float = 0.0
-    classes: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,12 @@ class Job:
     A row of one column is contiguous: inputs and outputs have the stride 1 along it.
     """
 
-    operation: Operation | str  # or the name of a hand-written one
+    operation: Any  # an `Operation`, or the class of one that is written by hand
     batch: tuple[int, ...]
     row: tuple[int, ...]
     operands: tuple[Operand, ...]
     compute: str = "float32"  # the type of the arithmetic
     scaled: bool = False  # a temperature applies, as a number or as an operand
-    smoothed: bool = False  # label smoothing is above 0
     accumulate: bool = False  # add to `out`
     fresh: bool = False  # `out` was allocated for this call: it is untouched, and is no input
     sequences: int = 0
@@ -133,8 +132,3 @@ def rounds_of(operation: Any) -> list[Any]:
     """The classes of a device's operation, one for each round, first to last."""
     earlier = getattr(operation, "previous_round", None)
     return [*(rounds_of(earlier) if earlier else ()), operation]
-
-
-# A planned job. It takes the address of each operand's first element (a position's start), in the
-# order of `Job.operands`; the scalars; and the first input, whose stream and allocator a GPU uses.
-Runner = Callable[[Sequence[int], Scalars, Any], None]

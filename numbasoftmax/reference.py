@@ -328,6 +328,15 @@ def cross_entropy_with_grad(
     return np.asarray(loss), np.moveaxis(grad, -1, axis)
 
 
+def valid_bias(dtype: str) -> None:
+    """The one thing that is refused here too, since no result would be the one that was meant."""
+    if dtype == "bool":
+        raise TypeError(
+            "bias is boolean, and would be added as 0 and 1. To leave entries out, pass it as "
+            "mask=, where True takes part"
+        )
+
+
 def _wide(values: ArrayLike) -> Array:
     return np.asarray(values).astype(np.float64, copy=False)
 

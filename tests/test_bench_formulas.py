@@ -21,7 +21,7 @@ from numbasoftmax.lab.samples import Sample
 CPU = open_device("cpu")
 EAGER = [peer for peer in PEERS if peer.name == "PyTorch"]
 PROBLEMS = list(dict.fromkeys(case.problem for case in suites.formulas("gpu")))
-BUILT_IN = [Problem(f.formula) for f in (ns.log_probs, ns.kl_divergence, ns.js_divergence)]
+BUILT_IN = [Problem(f) for f in (ns.log_probs, ns.kl_divergence, ns.js_divergence)]
 NORM = Problem(examples.layer_norm, True, ("gain", "shift"))
 needs_gpu = pytest.mark.skipif(open_device().kind != "gpu", reason="needs a GPU")
 

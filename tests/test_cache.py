@@ -12,18 +12,13 @@ from processes import start, succeed
 
 import numbasoftmax as ns
 from numbasoftmax import cache, formulas, provenance
-from numbasoftmax.cpu import operations as cpu
 from numbasoftmax.cpu.compiling import generate as cpu_generate
 from numbasoftmax.cpu.formats import load
-from numbasoftmax.gpu import operations as gpu
 from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling import generate as gpu_generate
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.graph.builtin import Builtin
 from numbasoftmax.graph.rounds import schedule
-from numbasoftmax.ops.arguments import floats
-from numbasoftmax.ops.call import run
-from numbasoftmax.ops.describe import Request
+from numbasoftmax.ops.formula import built_in, hand_written
 
 
 @pytest.fixture
@@ -93,9 +88,9 @@ def test_the_drafts_of_killed_processes_are_cleared(folder):
 @pytest.mark.parametrize(("kind", "generator"), [("cpu", cpu_generate), ("gpu", gpu_generate)])
 def test_every_operation_of_the_library_is_cached(kind, generator):
     scopes = map(vars, (formulas.softmax, formulas.loss, formulas.dropout))
-    built_in = [f for scope in scopes for f in scope.values() if isinstance(f, Builtin)]
+    own = [f for scope in scopes for f in scope.values() if hasattr(f, "formula_traits")]
     graphs = [
-        f.graph(*["labels", "ignored"] * (f is formulas.loss.cross_entropy)) for f in built_in
+        built_in(f).graph(*["labels", "ignored"] * (f is formulas.loss.cross_entropy)) for f in own
     ]
     assert len(graphs) > 10
     for graph in graphs:
@@ -109,7 +104,7 @@ def test_a_generated_operation_is_known_by_its_source_and_its_subclass_is_not():
     assert provenance.of_operation(type("Edited", (generated,), {}), "gpu") is None
 
 
-def test_a_cpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
+def test_a_cpu_operation_of_your_own_is_never_stale(folder):
     def doubled(at, row, kept):
         return 2 * load(at.x, at.live)
 
@@ -119,8 +114,7 @@ def test_a_cpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
     x = normal((3, 5))
     for factor, write in [(2, doubled), (3, tripled)]:
         operation = type("Own", (), {"epilogue": staticmethod(write)})
-        monkeypatch.setitem(cpu.OPERATIONS, "own", operation)
-        assert_close(run(Request("own"), {"x": floats("x", x)})[0], factor * x)
+        assert_close(hand_written(operation, device="cpu", results=["out"])(x), factor * x)
     assert not os.listdir(folder)
 
 
@@ -134,10 +128,8 @@ def test_a_gpu_operation_of_your_own_is_never_stale(folder, monkeypatch):
     ours = dict(gpu_kernel().settings)["OP"]
     for finish in (lambda: b"first", lambda: b"second"):
         members = {"finish": staticmethod(finish), "__module__": ours.__module__}
-        monkeypatch.setitem(gpu.OPERATIONS, "own", type(ours.__name__, (ours,), members))
-        [program] = programs(
-            lambda x: run(Request("own"), {"x": floats("x", x)}), Phantom((64, 32))
-        )
+        own = hand_written(type(ours.__name__, (ours,), members), results=["out"])
+        [program] = programs(own, Phantom((64, 32)))
         assert compiler.to_cubin(program.launches[0].kernel) == finish()
     assert not os.listdir(folder)
 

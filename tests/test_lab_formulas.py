@@ -88,7 +88,7 @@ def test_a_formula_is_checked_with_its_gradient(formula):
     [
         pytest.param(name, marks=[] if name == "log_probs" else [pytest.mark.thorough])
         for name in ns.__all__
-        if hasattr(getattr(ns, name), "formula")
+        if hasattr(getattr(ns, name), "resolve")
     ],
 )
 def test_a_built_in_formula_is_checked_with_its_own_defaults(name):
@@ -116,7 +116,7 @@ def test_an_edit_is_held_to_its_formula():
 @pytest.mark.thorough
 def test_an_edit_of_the_gradient_is_held_to_it():
     wrong = edited(
-        gradient(entropy.graph(), ("x",)), "params.dy, slice.row)", "params.dy, slice.row) * 2"
+        gradient(entropy.graph(), ("arg_x",)), "params.dy, slice.row)", "params.dy, slice.row) * 2"
     )
     mine = lab.library(wrong, operation=entropy)
     assert mine.problem.backward

@@ -13,7 +13,7 @@ from devices import CPU, GPU, GPU_LIBRARIES, every_real_device, on, to_numpy
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.ops.call import prepare
+from numbasoftmax.ops.dispatch import MOST_LAUNCHERS
 
 ROWS, WIDTH = 2**22 + 8, 1024
 PLACES = [0, 2**21 - 1, 2**21, 2**22 - 1, 2**22, ROWS - 1]  # rows beside elements 2^31 and 2^32
@@ -130,7 +130,7 @@ def test_memory_stays_flat_over_100_000_calls(device):
     shapes = [(rows, width) for rows in range(512, 2812) for width in (5, 24, 75, 128)]
     shapes = np.random.default_rng(0).permutation(shapes).tolist()
     first, second = shapes[:-5000], shapes[-5000:]
-    assert min(len(first), len(second)) > prepare.cache_info().maxsize
+    assert min(len(first), len(second)) > MOST_LAUNCHERS
     pool = device.put(normal(2812 * 128, float32))
 
     def calls(shapes, repeats):

@@ -7,21 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..job import Job, Runner
 from ..shield import imported
-from . import edits
 
 # The bytes of a result whose memory is kept when it is freed. `malloc` keeps a smaller one's.
 RECYCLED_FROM, RECYCLED_UP_TO = 1 << 24, 1 << 28
-
-
-def prepare(job: Job) -> Runner:
-    """Plan a job, and compile its kernel or load it from disk."""
-    runner = imported(f"{__name__}.runtime.launch").runner
-    if not edits.ever_used:
-        return runner(job)
-    under = functools.lru_cache(maxsize=16)(lambda _: runner(job))  # the planner reads the edits
-    return lambda *arguments: under(edits.current.get())(*arguments)
 
 
 def recycled(make: Callable[[Any], Any], size: int) -> Callable[[Any], Any]:

@@ -5,20 +5,13 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-from ..registry import forget_plans
-
 current: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("edits", default=())
-ever_used = False  # until then, no call spends time on looking for edits
 
 
 @contextlib.contextmanager
 def edited(*pairs: tuple[Any, Any]) -> Iterator[None]:
     """Each pair is a generated class and its edit. Kernels are kept by class, so neither an edit
     nor what it refers to may change afterwards."""
-    global ever_used
-    if not ever_used:
-        ever_used = True
-        forget_plans()
     token = current.set(pairs)
     try:
         yield

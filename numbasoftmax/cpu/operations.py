@@ -2,10 +2,7 @@
 
 from numba import types
 
-from ..registry import Registry
 from .compiling.frame import of_operation
-
-OPERATIONS = Registry()  # those written by hand, under the names that a `Request` gives
 
 # What the strategies call, with the round's number first.
 logits = of_operation("logits", lambda job: job.vector)

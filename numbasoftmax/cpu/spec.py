@@ -186,9 +186,6 @@ CALL = [
     ("scale", "f8"),
     ("seed", "u8"),
     ("offset", "u8"),
-    ("ignore_index", "i8"),
-    ("smoothing", "f8"),
-    ("classes", "i8"),
     ("statistics", "i8"),
 ]
 

@@ -8,6 +8,7 @@ from ..graph import softmaxes as ns
 from ..graph.builtin import (
     Number,
     Row,
+    builtin,
     capped,
     element_or,
     gaps,
@@ -21,12 +22,16 @@ from ..graph.builtin import (
 )
 from ..graph.loops import root
 from ..graph.tracing import tempered
+from ..job import ONE
 from .sampling import filtered
 
 TINY = 1e-37  # a normal float32, which keeps 0 / 0 and log(0) out of terms that are 0 anyway
+# What exported models call these two operands.
+STORED = {"temperature": "temperature_", "ignore_index": "ignore_index_"}
 
 
-def entropy(logits: Row, *, temperature: Number) -> Number:
+@builtin(operands=STORED)
+def entropy(logits: Row, *, temperature: Number = ONE) -> Number:
     z = tempered(logits, temperature)
     return guarded(not_negative(-ns.expectation(ns.log_softmax(z), z)))
 
@@ -38,13 +43,14 @@ def _log_prob(kept: Row, filters: bool, ids: Number, temperature: Number) -> Num
     return log_p
 
 
+@builtin(operands=STORED)
 def log_probs(
     logits: Row,
     *,
     ids: Number,
-    temperature: Number,
-    softcap: Number,
-    ignore_index: Number,
+    temperature: Number = ONE,
+    softcap: Number = None,
+    ignore_index: Number = -100,
     top_k: Number = None,
     top_p: Number = None,
     min_p: Number = None,
@@ -54,13 +60,14 @@ def log_probs(
     return guarded(np.where(is_ignored(ids, ignore_index), 0, log_p))
 
 
+@builtin(operands=STORED)
 def log_probs_and_entropy(
     logits: Row,
     *,
     ids: Number,
-    temperature: Number,
-    softcap: Number,
-    ignore_index: Number,
+    temperature: Number = ONE,
+    softcap: Number = None,
+    ignore_index: Number = -100,
     top_k: Number = None,
     top_p: Number = None,
     min_p: Number = None,
@@ -71,14 +78,16 @@ def log_probs_and_entropy(
     return guarded(np.where(ignored, 0, log_p)), guarded(np.where(ignored, 0, nats))
 
 
-def kl_divergence(p: Row, q: Row, *, temperature: Number) -> Number:
+@builtin(operands=STORED)
+def kl_divergence(p: Row, q: Row, *, temperature: Number = ONE) -> Number:
     z_p, z_q = tempered(p, temperature), tempered(q, temperature)
     nats = ns.expectation(ns.log_softmax(z_p) - ns.log_softmax(z_q), z_p)
     impossible = np.sum((q == -math.inf) & (p != -math.inf))  # its weight may have underflowed
     return guarded(not_negative(nats) + np.where(impossible > 0, math.inf, 0))
 
 
-def js_divergence(p: Row, q: Row, *, beta: Number, temperature: Number) -> Number:
+@builtin(operands=STORED)
+def js_divergence(p: Row, q: Row, *, beta: Number = 0.5, temperature: Number = ONE) -> Number:
     """Logarithms of ratios lose nothing where the rows are close."""
     z_p, z_q = tempered(p, temperature), tempered(q, temperature)
     first, second = ns.softmax(z_p), ns.softmax(z_q)
@@ -96,7 +105,8 @@ def _above(z: Row, threshold: Number) -> Row:
     return np.where(z <= threshold, 0, z - threshold)
 
 
-def sparsemax(x: Row, *, temperature: Number) -> Row:
+@builtin(operands=STORED)
+def sparsemax(x: Row, *, temperature: Number = ONE) -> Row:
     z = gaps(x, temperature)
 
     def excess(t: Number) -> tuple[Number, Number]:
@@ -106,7 +116,8 @@ def sparsemax(x: Row, *, temperature: Number) -> Row:
     return _above(z, threshold)
 
 
-def entmax15(x: Row, *, temperature: Number) -> Row:
+@builtin(operands=STORED)
+def entmax15(x: Row, *, temperature: Number = ONE) -> Row:
     """Newton's method is quicker on the norm, which is nearly straight, than on its square."""
     z = gaps(x, temperature) / 2
 
@@ -119,6 +130,7 @@ def entmax15(x: Row, *, temperature: Number) -> Row:
     return _above(z, threshold) ** 2
 
 
+@builtin()
 def signed_logsumexp(x: Row, b: Row = None) -> tuple[Number, Number]:
     """The logarithm of the size of `sum(b * exp(x))`, and its sign."""
     if b is None:
@@ -133,6 +145,7 @@ def signed_logsumexp(x: Row, b: Row = None) -> tuple[Number, Number]:
     return guarded(unweighted + np.log(np.abs(mean))), sign
 
 
+@builtin()
 def weighted_logsumexp(x: Row, b: Row) -> Number:
     size, sign = signed_logsumexp(x, b)
     return guarded(np.where(sign < 0, math.nan, size))

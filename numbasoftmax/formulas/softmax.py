@@ -65,10 +65,12 @@ def logsumexp_backward(x: Row, *, weight: Number) -> Row:
     return zero_rows(weight == 0, ns.softmax(x) * weight)
 
 
+@builtin()
 def expectation(values: Row, logits: Row) -> Number:
     return guarded(ns.expectation(values, logits))
 
 
+@builtin()
 def masked_expectation(values: Row, logits: Row, keep: Row) -> Number:
     """For a mask inside a formula."""
     return ns.expectation(values, logits, mask=keep)

@@ -1,56 +1,44 @@
 """What the library's own formulas may use, beyond what users' may."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from importlib import import_module
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from .nodes import Graph, node
+from .nodes import node
 from .primitives import capped_slope as _capped_slope
-from .tracing import Trace, Value, tempered
+from .tracing import Value, tempered
 
 # In a formula each is a `Value`, on which NumPy's functions work.
 Row: TypeAlias = Any
 Number: TypeAlias = Any
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 ONES = node("spread", 1)
 
 
-class Builtin:
-    """A formula whose arguments keep their names in a kernel.
+Builtin: TypeAlias = Any
 
-    It returns a row, a number, or a dict of them by name. An argument that defaults to None is
-    there only where `graph` names it, and one that defaults to False is a switch.
+
+def builtin(**traits: Any) -> Callable[[Function], Function]:
+    """Mark one of the library's own formulas, whose arguments keep their names in a kernel.
+
+    It may return a dict of its results by name. An argument that defaults to False is a switch, and
+    a row called `bias` is that option of the call. The traits are fields of `Graph`, or `operands`,
+    which gives some arguments other names.
     """
 
-    def __init__(self, function: Callable[..., Any], **traits: Any) -> None:
-        self.function, self.traits = function, traits
-        self.graph = functools.cache(self._trace)
+    def mark(function: Any) -> Any:
+        function.formula_traits = traits
+        function.function = function
+        function.graph = lambda *present: (
+            import_module("numbasoftmax.ops.formula").built_in(function).graph(*present)
+        )
+        return function
 
-    def _trace(self, *present: str) -> Graph:
-        trace, given, inputs, values = Trace(), dict[str, Any](), list[str](), list[str]()
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            is_row = parameter.kind != parameter.KEYWORD_ONLY
-            if parameter.default is False:
-                given[name] = name in present
-            elif parameter.default is not None or name in present:
-                op = "bias" if name == "bias" else "input" if is_row else "value"
-                given[name] = Value(trace, node(op, data=name), is_row)
-                (inputs if is_row else values).extend([name] * (op != "bias"))
-        returned = trace.run(self.function, **given)
-        if not isinstance(returned, dict):
-            returned = {"out" if returned.is_row else "result": returned}
-        results = {name: value.node for name, value in returned.items()}
-        rows = frozenset(name for name, value in returned.items() if value.is_row)
-        fields = self.function.__name__, tuple(inputs), tuple(values), results, rows
-        return Graph(*fields, labels=trace.labels, **self.traits)
-
-
-def builtin(**traits: Any) -> Callable[[Callable[..., Any]], Builtin]:
-    """The traits are fields of `Graph`."""
-    return functools.partial(Builtin, **traits)
+    return mark
 
 
 def primitive(

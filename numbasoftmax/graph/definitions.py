@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
-from .names import operand_name, result_names
-from .nodes import REDUCTIONS, Graph, Node, node
+from .names import argument_name, result_names
+from .nodes import REDUCTIONS, Graph, node
 from .rounds import schedule
 from .tracing import TooLarge, Trace, Value
 
@@ -13,81 +13,115 @@ MOST_ROWS, MOST_VALUES, MOST_RESULTS, MOST_REDUCTIONS, MOST_ROUNDS = 4, 12, 8, 4
 OPTIONS = ("axis", "dim", "keepdims", "keepdim", "mask", "offsets", "dtype", "out")
 
 
-class Definition:
-    """`rows` and `values` map the function's parameters to the names that they have in a kernel."""
+class Parameters(NamedTuple):
+    """`rows` and `values` map a function's parameters to the names that they have in a kernel."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise TypeError(f"a formula is a function, and {function!r} is not one")
-        self.function, self.name = function, str(getattr(function, "__name__", "formula"))
-        self.is_built_in = str(getattr(function, "__module__", "")).startswith(
-            "numbasoftmax.formulas"
-        )
-        self.rows: dict[str, str] = {}
-        self.values: dict[str, str] = {}
-        self.signature = inspect.signature(function)
-        for name, parameter in self.signature.parameters.items():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise TypeError(f"{self.name} takes {parameter}, but must name each argument")
-            if name in OPTIONS:
-                raise TypeError(
-                    f"{self.name} takes {name}, which is an option of every call: rename it"
-                )
-            group = self.values if parameter.kind == parameter.KEYWORD_ONLY else self.rows
-            group[name] = operand_name(name, [*self.rows.values(), *self.values.values()])
-        if not self.rows:
-            raise TypeError(f"{self.name} takes no row, but must have a positional argument")
-        self.limit("rows", len(self.rows), MOST_ROWS, "; make numbers keyword-only")
-        self.limit("row values", len(self.values), MOST_VALUES)
-        self.known: dict[Any, Graph] = {}
+    signature: inspect.Signature
+    rows: dict[str, str]
+    values: dict[str, str]
+    switches: tuple[str, ...]  # which only the library's own formulas have
 
-    def limit(self, what: str, count: int, most: int, advice: str = "") -> None:
-        if count > most:
-            raise TooLarge(f"{self.name} has {count} {what}, but may have up to {most}{advice}")
 
-    def trace(self, absent: Collection[str] = ()) -> Graph:
-        """The graph with the `absent` arguments None. The same mathematics is the same graph."""
-        trace = Trace()
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", "formula"))
 
-        def stand_in(name: str, operand: str, op: str) -> Value | None:
-            return None if name in absent else Value(trace, node(op, data=operand), op == "input")
 
-        rows = [stand_in(*names, "input") for names in self.rows.items()]
-        values = {name: stand_in(name, operand, "value") for name, operand in self.values.items()}
-        returned = trace.run(self.function, *rows, **values)
-        results = [
-            self._result(trace, each)
-            for each in (returned if isinstance(returned, tuple) else [returned])
-        ]
-        self.limit("results", len(results), MOST_RESULTS)
-        if not results:
-            self._result(trace, returned)
-        names = result_names([result.is_row for result in results])
-        nodes: dict[str, Node] = {n: r.number for n, r in zip(names, results, strict=True)}
-        key = tuple(nodes.items()), frozenset(absent), isinstance(returned, tuple)
-        if key not in self.known:
-            graph = Graph(
-                self.name,
-                tuple(operand for name, operand in self.rows.items() if name not in absent),
-                tuple(operand for name, operand in self.values.items() if name not in absent),
-                nodes,
-                frozenset(n for n, r in zip(names, results, strict=True) if r.is_row),
-                labels=trace.labels,
-                public={operand: name for name, operand in (self.rows | self.values).items()},
-                tupled=isinstance(returned, tuple),
-            )
-            self.limit("reductions", len(graph.find(*REDUCTIONS)), MOST_REDUCTIONS)
-            rounds = len(schedule(graph, False).rounds)
-            self.limit("reductions that wait for each other", rounds, MOST_ROUNDS)
-            self.known = dict(list(self.known.items())[-15:]) | {key: graph}
-        return self.known[key]
+def traits_of(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """What `builtin` gave one of the library's formulas. A user's has None."""
+    return getattr(function, "formula_traits", None)
 
-    def _result(self, trace: Trace, returned: Any) -> Value:
-        if not isinstance(returned, Value | int | float):
-            code = getattr(self.function, "__code__", None)
+
+def parameters_of(function: Callable[..., Any]) -> Parameters:
+    if not callable(function):
+        raise TypeError(f"a formula is a function, and {function!r} is not one")
+    signature, traits, formula = inspect.signature(function), traits_of(function), name_of(function)
+    rows, values, switches = dict[str, str](), dict[str, str](), list[str]()
+    for name, parameter in signature.parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(f"{formula} takes {parameter}, but must name each argument")
+        if name in OPTIONS:
+            raise TypeError(f"{formula} takes {name}, which is an option of every call: rename it")
+        group = values if parameter.kind == parameter.KEYWORD_ONLY else rows
+        if traits is None:
+            group[name] = argument_name(name, [*rows.values(), *values.values()])
+        elif parameter.default is False:
+            switches.append(name)
+        else:
+            group[name] = traits.get("operands", {}).get(name, name)
+    if not rows:
+        raise TypeError(f"{formula} takes no row, but must have a positional argument")
+    if traits is None:
+        _limit(formula, "rows", len(rows), MOST_ROWS, "; make numbers keyword-only")
+        _limit(formula, "row values", len(values), MOST_VALUES)
+    return Parameters(signature, rows, values, tuple(switches))
+
+
+def record(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    absent: Collection[str] = (),
+    switched_on: Collection[str] = (),
+) -> Graph:
+    """Run the function on stand-ins, with None for the `absent` arguments."""
+    trace, traits = Trace(), dict(traits_of(function) or {})
+
+    def stand_in(name: str, operand: str, is_row: bool) -> Value | None:
+        op = "bias" if operand == "bias" else "input" if is_row else "value"
+        return None if name in absent else Value(trace, node(op, data=operand), is_row)
+
+    def present(group: dict[str, str]) -> tuple[str, ...]:
+        return tuple(each for name, each in group.items() if name not in absent and each != "bias")
+
+    if not (inputs := present(parameters.rows)):
+        raise TypeError(f"{name_of(function)} was given no row")
+    rows = [stand_in(name, operand, True) for name, operand in parameters.rows.items()]
+    values = {name: stand_in(name, operand, False) for name, operand in parameters.values.items()}
+    switches = {name: name in switched_on for name in parameters.switches}
+    returned = trace.run(function, *rows, **values, **switches)
+
+    if isinstance(returned, dict) and traits_of(function) is not None:
+        results, nodes = returned, {name: value.node for name, value in returned.items()}
+    else:
+        listed = results_of(function, trace, returned)
+        results = dict(zip(result_names([each.is_row for each in listed]), listed, strict=True))
+        nodes = {name: value.number for name, value in results.items()}
+    traits.pop("operands", None)
+    public = {operand: name for name, operand in (parameters.rows | parameters.values).items()}
+    return Graph(
+        name_of(function),
+        inputs,
+        present(parameters.values),
+        nodes,
+        frozenset(name for name, value in results.items() if value.is_row),
+        labels=trace.labels,
+        public=public | traits.pop("public", {}),
+        tupled=isinstance(returned, tuple) or len(results) > 1,
+        **traits,
+    )
+
+
+def results_of(function: Callable[..., Any], trace: Trace, returned: Any) -> list[Value]:
+    """What a formula returned, as a list."""
+    results = returned if isinstance(returned, tuple) and returned else [returned]
+    for each in results:
+        if not isinstance(each, Value | int | float):
+            code = getattr(function, "__code__", None)
             place = f'\n  File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
             raise TypeError(
-                f"{self.name} returns {returned!r}. Instead, return a row, a number, or a tuple of "
-                f"those{place}"
+                f"{name_of(function)} returns {each!r}. Instead, return a row, a number, or a "
+                f"tuple of those{place}"
             )
-        return trace.take(returned)
+    _limit(name_of(function), "results", len(results), MOST_RESULTS)
+    return [trace.take(each) for each in results]
+
+
+def check_limits(graph: Graph) -> None:
+    """Those of a user's formula that only its graph can tell."""
+    _limit(graph.name, "reductions", len(graph.find(*REDUCTIONS)), MOST_REDUCTIONS)
+    rounds = len(schedule(graph, False).rounds)
+    _limit(graph.name, "reductions that wait for each other", rounds, MOST_ROUNDS)
+
+
+def _limit(formula: str, what: str, count: int, most: int, advice: str = "") -> None:
+    if count > most:
+        raise TooLarge(f"{formula} has {count} {what}, but may have up to {most}{advice}")

@@ -1,63 +1,122 @@
-"""Whether a function still computes what it did when it was traced.
+"""Whether a function still computes what it did when it was recorded.
 
-A later cell may change a constant, a helper or a closure. Each name that the function can reach is
-watched, which takes far less than tracing again. What can change in place is not watched: a
-function that reaches a list or an object is traced at every call.
+A later cell may change a constant, a helper or an attribute. Watching each of them takes far less
+than recording again. So this follows every name in the function's bytecode, and accepts only what
+it knows to be constant or pure. A function that reaches anything else, such as a list, the clock or
+a random generator, cannot be watched, and is recorded at every call.
 """
 
-import numbers
+import builtins
+import dis
+import functools
+import inspect
+from collections import namedtuple
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Watch = tuple[Callable[[], Any], Any]  # how to look at something, and what it was
-_LIBRARIES = ("numpy", "math", "builtins", "numbasoftmax")
-_FIXED = (numbers.Number, str, bytes, np.generic, np.ufunc, range, type(None))
+
+_CONSTANT = {int, float, complex, bool, str, bytes, range, Fraction, type(None), type(...)}
+_PURE_BUILTINS = """abs all any bool dict divmod enumerate filter float frozenset int isinstance len
+    list map max min pow print range reversed round set slice sorted str sum tuple zip
+    AssertionError NotImplementedError RuntimeError TypeError ValueError"""
+_PURE_NUMPY = "arange array asarray dtype errstate finfo full iinfo isscalar ones zeros"
+_PURE = {id(getattr(builtins, name)) for name in _PURE_BUILTINS.split()}
+_PURE |= {id(getattr(np, name)) for name in _PURE_NUMPY.split()}
+_PURE_MODULES = ("math", "cmath", "_operator", "_functools")
+_FIELDS = MemberDescriptorType, type(namedtuple("Named", "field").field)  # type: ignore[attr-defined]
+_PLAIN_LOOKUPS = [each.__getattribute__ for each in (object, type, tuple, ModuleType)]
+_MISSING = object()
 
 
-def watches(function: Any) -> list[Watch] | None:
-    """None when the function reaches something that may change unseen."""
+class _Read(NamedTuple):
+    """A variable from outside, and the attributes that follow it, as in `config.model.scale`."""
+
+    name: str
+    is_global: bool  # or else in a closure
+    attributes: tuple[str, ...] = ()
+
+
+def watches(function: Any, formula_type: type) -> list[Watch] | None:
+    """None when the function reaches something that may change unseen.
+
+    An instance of `formula_type` stands for its `function`.
+    """
     found: list[Watch] = []
-    seen: set[int] = set()
+    visited: set[int] = set()
 
-    def watch(look: Callable[[], Any], names: set[str]) -> bool:
-        found.append((look, value := look()))
-        return visit(value, names)
+    def watch(look: Callable[..., Any], *arguments: Any) -> Any:
+        found.append((partial(look, *arguments), value := look(*arguments)))
+        return value
 
-    def visit(value: Any, names: set[str]) -> bool:
-        if isinstance(value, tuple | frozenset):
-            return all(visit(item, names) for item in value)
-        if isinstance(value, ModuleType):
-            if _is_library(value.__name__):
-                return True
-            scope, names = vars(value), set(names)
-            mine = names & scope.keys()
-            return all(watch(partial(scope.get, name), names - mine) for name in mine)
-        if hasattr(type(value), "definition"):  # another formula
-            value = value.definition.function
-        if isinstance(value, BuiltinFunctionType):  # not a method of something that changes
-            return isinstance(value.__self__, ModuleType) and _is_library(value.__self__.__name__)
-        if isinstance(value, _FIXED) or id(value) in seen:
+    def is_watched(value: Any) -> bool:
+        if type(value) in (tuple, frozenset):
+            return all(map(is_watched, value))
+        if isinstance(value, formula_type):
+            value = value.function  # type: ignore[attr-defined]
+        if _is_fixed(value) or id(value) in visited:
             return True
-        if not isinstance(value, FunctionType):
-            return callable(value) and _is_library(
-                vars(value).get("__module__") if hasattr(value, "__dict__") else None
-            )
-        if _is_library(value.__globals__.get("__name__")):
-            return True
-        seen.add(id(value))
-        names = _names_in(value.__code__)
-        found.append((partial(getattr, value, "__code__"), value.__code__))
-        looks = [partial(value.__globals__.get, name) for name in names & value.__globals__.keys()]
-        looks += [partial(_contents, cell) for cell in value.__closure__ or ()]
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        fixed = visit(defaults, names) and not names & {"globals", "getattr", "eval", *vars(value)}
-        return fixed and all(watch(look, names) for look in looks)
+        if type(value) is not FunctionType or _package(value) in ("numpy", "numbasoftmax"):
+            return False
+        visited.add(id(value))
+        reads = _reads(watch(getattr, value, "__code__"))
+        if reads is None or not is_watched(watch(getattr, value, "__defaults__")):
+            return False
+        tables = watch(getattr, value, "__kwdefaults__") or {}, vars(value)
+        entries = [watch(table.get, name) for table in tables for name in table]
+        return all(map(is_watched, entries)) and all(follow(value, read) for read in reads)
 
-    return found if visit(function, set()) else None
+    def follow(reader: FunctionType, read: _Read) -> bool:
+        if read.is_global:
+            value = watch(reader.__globals__.get, read.name, _MISSING)
+            value = reader.__builtins__.get(read.name) if value is _MISSING else value
+        elif read.name in (shared := reader.__code__.co_freevars):
+            value = watch(_contents, (reader.__closure__ or ())[shared.index(read.name)])
+        else:  # a local variable that an inner function shares
+            return True
+        for name in read.attributes:
+            if _is_fixed(value):
+                break
+            if not _is_plain_attribute(value, name):
+                return False
+            value = watch(getattr, value, name, _MISSING)
+        return is_watched(value)
+
+    return found if is_watched(function) else None
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether it is a constant, or a library's function whose result its arguments decide."""
+    if type(value) in _CONSTANT or id(value) in _PURE or type(value) is type(np.sum):
+        return True
+    if isinstance(value, np.number | np.bool_ | np.dtype):
+        return True
+    if isinstance(value, type):
+        return issubclass(value, np.number | np.bool_) and value.__module__ == "numpy"
+    if isinstance(value, np.ufunc):  # one of objects alone calls a Python function
+        return not all("O" in loop for loop in value.types)
+    if isinstance(value, BuiltinFunctionType):
+        return isinstance(value.__self__, ModuleType) and value.__self__.__name__ in _PURE_MODULES
+    is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
+    return is_ours and "seed" not in value.__code__.co_varnames
+
+
+def _package(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+def _is_plain_attribute(owner: Any, name: str) -> bool:
+    """Whether reading it runs no code, as a property or `__getattr__` would."""
+    stored = inspect.getattr_static(owner, name, _MISSING)
+    if stored is _MISSING or type(owner).__getattribute__ not in _PLAIN_LOOKUPS:
+        return False
+    is_own = isinstance(owner, ModuleType | FunctionType) and vars(owner).get(name) is stored
+    return is_own or isinstance(stored, _FIELDS) or not hasattr(type(stored), "__get__")
 
 
 def _contents(cell: Any) -> Any:
@@ -67,10 +126,30 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES and "random" not in str(module)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
+@functools.lru_cache(maxsize=1024)
+def _reads(code: CodeType) -> frozenset[_Read] | None:
+    """Those of the code and of the functions in it. None if it imports or keeps any state."""
+    reads: list[_Read] = []
+    follows_read = False
+    for step in dis.get_instructions(code):
+        op, name = step.opname, step.argval
+        is_attribute = op in ("LOAD_ATTR", "LOAD_METHOD")
+        if op in ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "LOAD_BUILD_CLASS"):
+            return None
+        if op == "STORE_DEREF" and name in code.co_freevars:
+            return None
+        if is_attribute and name.startswith("__"):  # such as `__globals__`, which leads anywhere
+            return None
+        if is_attribute and follows_read:
+            reads[-1] = reads[-1]._replace(attributes=(*reads[-1].attributes, name))
+        elif op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            reads.append(_Read(name, op != "LOAD_DEREF"))
+            follows_read = True
+        elif op != "EXTENDED_ARG":
+            follows_read = False
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            if (theirs := _reads(inner)) is None:
+                return None
+            reads += theirs
+    return frozenset(reads)

@@ -1,24 +1,31 @@
-"""Apply a graph to arrays: check its row values and options, and run it."""
+"""Apply a graph to arrays: check its row values and the options that all calls share, and run it.
 
-from collections.abc import Callable, Mapping
+Values on the host are checked at every call. On a GPU that would mean waiting, so a bad one there
+makes its row NaN.
+"""
+
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..arrays import HOST, Array
-from ..graph.nodes import Graph
+from ..graph.nodes import WIDEST, Graph
 from ..job import FLOATS, INTEGERS, Scalars
+from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
 from . import arguments
-from .arguments import Input, layout_of
+from .arguments import INT64, ONE, ArgumentTypeError, Input, first_outside, host_values
 from .call import DEFAULTS, run
-from .describe import ArgumentTypeError, Request, common_shape
-from .masks import add_masks, add_offsets, valid_causal
+from .describe import HandWritten, Request, common_shape
+
+Operation = Graph | HandWritten
 
 
 def apply(
-    graph: Graph,
-    inputs: dict[str, Input],
+    graph: Operation,
+    inputs: Mapping[str, Input],
     values: Mapping[str, Any],
     axis: Any = -1,
     *,
@@ -32,130 +39,233 @@ def apply(
     accumulate: Any = False,
     out: Any = None,
     scalars: Scalars = DEFAULTS,
-    dropout: Scalars | None = None,
-    runner: Callable[..., list[Array]] = run,
+    random: bool = False,
+    check_indices: bool | None = None,
     **fields: Any,
 ) -> list[Array]:
     """The graph's results. The `fields` are those of `Request`.
 
-    Each test here lets a plain call skip an option's checks.
+    `random` gives each element a random word from the `scalars`, for dropout. Indices are checked
+    against the row's width by default where the inputs broadcast, as those of a user's formula do.
     """
-    scalars, scaled, starts = dropout or scalars, False, None
+    inputs, scaled, starts = dict(inputs), False, None
+    first = next(iter(inputs.values()))
     if type(axis) is not int:
         axis = arguments.hashable_axis(axis)
-    if mask is not None or bias is not None or lengths is not None:
-        add_masks(inputs, axis, mask, bias, lengths)
+    if mask is not None:
+        inputs["mask"] = arguments.booleans("mask", mask)
+    if bias is not None:
+        arguments.valid_bias((given := arguments.take("bias", bias)).dtype)
+        inputs["bias"] = arguments.floats("bias", given.array)
+    if lengths is not None:
+        inputs["lengths"] = _lengths(lengths, first, shape_of(graph, inputs), axis)
     if offsets is not None:
-        starts = add_offsets(inputs, shape_of(graph, inputs), offsets)
+        inputs["offsets"], starts = _offsets(offsets, first, shape_of(graph, inputs))
+
     if divisor := graph.temperature:
         temperature = divisor.data if divisor.is_constant else values[divisor.data]
-        if type(temperature) is not float or temperature != 1 or graph.selects:
-            scalars = Scalars(_add_temperature(inputs, temperature), *scalars[1:])
-            scaled = scalars.temperature != 1 or "temperature" in inputs or graph.selects
-    numbers = {}
+        if scaled := temperature is not ONE or graph.selects:
+            temperature = checked_temperature(temperature, first, biased=bias is not None)
+            if type(temperature) is Input:
+                inputs["temperature"] = temperature
+            else:
+                scalars = Scalars(temperature, *scalars[1:])
+    if fields.get("broadcasts") if check_indices is None else check_indices:
+        values = _checked_indices(graph, inputs, values, axis, starts)
+    dtype, numbers = None if dtype is None else arguments.result_type(dtype), {}
     for name in graph.reads:
-        number = _add_value(graph, inputs, name, values[name])
-        if number is not None:
-            numbers[name] = number
-    if fields.get("broadcasts") and (graph.picks or graph.positions):
-        _check_indices(graph, inputs, values, axis, starts)
+        value = _row_value(graph, name, values[name])
+        if name in graph.exact and not _computes_in_float64(graph, inputs, dtype):
+            _check_exact(graph.public.get(name, name), values[name])
+        if type(value) is Input:
+            inputs[name] = arguments.beside(first, value)
+        else:
+            numbers[name] = value
+
     if accumulate and out is None:
         raise ValueError("out is None, but must be an array when accumulate is True")
-    request = Request(
-        graph,
-        axis,
-        (),
-        scaled,
-        causal is not False and valid_causal(causal),
-        None if dtype is None else arguments.result_type(dtype),
-        bool(accumulate),
-        dropout is not None,
-        keepdims=bool(keepdims),
-        numbers=tuple(numbers),
-        **fields,
-    )
-    return runner(request, inputs, scalars, out, list(numbers.values()))
+    causal = causal is not False and arguments.valid_causal(causal)
+    options = scaled, causal, dtype, bool(accumulate), random, bool(keepdims)
+    request = Request(graph, axis, *options, numbers=tuple(numbers), **fields)
+    return run(request, inputs, scalars, out, list(numbers.values()))
 
 
-def shape_of(graph: Graph, inputs: dict[str, Input]) -> Shape:
+def shape_of(graph: Operation, inputs: Mapping[str, Input]) -> Shape:
     """What the inputs broadcast to."""
-    return common_shape(
-        [(graph.public.get(n, n), layout_of(inputs[n][1]).shape) for n in graph.inputs]
-    )
+    return common_shape([(graph.public.get(n, n), inputs[n].shape) for n in graph.inputs])
 
 
-def _add_temperature(inputs: dict[str, Input], temperature: Any) -> float:
-    """A number comes back checked. An array joins `inputs`, after the bias."""
-    biased = "bias" in inputs
+# What takes part in a row
+
+
+def _lengths(lengths: Any, first: Input, shape: Shape, axis: Any) -> Input:
+    taken, known = arguments.integers("lengths", lengths)
+    if known is not None:
+        width = math.prod(shape[a] for a in resolve_axes(axis, len(shape)))
+        arguments.within("lengths", known, width, "the width of a row")
+    return arguments.beside(first, taken)
+
+
+def _offsets(offsets: Any, first: Input, shape: Shape) -> tuple[Input, np.ndarray | None]:
+    """With their values, when they are on the host."""
+    if not shape:
+        raise ValueError("x has shape (), but must be (total,) or (total, ...)")
+    taken, known = arguments.integers("offsets", offsets)
+    if len(taken.shape) != 1 or taken.shape == (0,):
+        raise ValueError(f"offsets has shape {taken.shape}, but must be (sequences + 1,)")
+    if known is not None:
+        on_host(_check_offsets, known, shape[0])
+    return arguments.beside(first, taken), known
+
+
+def _check_offsets(offsets: np.ndarray, total: int) -> None:
+    if offsets[0] != 0 or offsets[-1] != total:
+        raise ValueError(
+            f"offsets runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to {total}"
+        )
+    step = 1 << 16  # compared in pieces, so that the check needs no array of its own size
+    for start in range(0, len(offsets), step):
+        piece = offsets[start : start + step + 1]
+        if (falls := piece[1:] < piece[:-1]).any():
+            i = int(falls.argmax())
+            raise ValueError(
+                f"offsets falls from {piece[i]} to {piece[i + 1]} at index {start + i + 1}, "
+                "but must never fall"
+            )
+
+
+# Row values. Each comes back as a number, or as an `Input`.
+
+
+def checked_temperature(temperature: Any, first: Input, biased: bool = False) -> Any:
     if arguments.is_number(temperature):
-        return arguments.valid_temperature(float(temperature), biased)
-    array, signature = taken = arguments.floats("temperature", temperature)
-    layout = layout_of(signature)
-    if layout.device == HOST and 0 not in layout.shape:
+        return arguments.valid_temperature(arguments.real("temperature", temperature), biased)
+    taken = arguments.floats("temperature", temperature)
+    if taken.device == HOST:
+        on_host(_check_temperatures, host_values(taken), biased)
+    return arguments.beside(first, taken)
+
+
+def _check_temperatures(values: np.ndarray, biased: bool) -> None:
+    if values.size <= arguments.FEW:
+        extremes = values.ravel().tolist()
+    else:
         with np.errstate(invalid="ignore"):
-            for extreme in (array.min(), array.max()):
-                arguments.valid_temperature(float(extreme), biased)
-    inputs["temperature"] = arguments.beside(next(iter(inputs.values())), taken)
-    return 1.0
+            extremes = [values.min(), values.max()]
+    for each in extremes:
+        if not 0 < each < math.inf:
+            arguments.valid_temperature(float(each), biased)
 
 
-def _add_value(graph: Graph, inputs: dict[str, Input], name: str, value: Any) -> float | None:
-    """A number comes back as it is. An array joins `inputs`."""
+def _row_value(graph: Operation, name: str, value: Any) -> Any:
     public = graph.public.get(name, name)
     if name in graph.bounds:
         _check_bounds(public, value, *graph.bounds[name])
+    if name in graph.conditions:
+        check_condition(public, arguments.take(public, value).dtype)
     if name in graph.indices:
-        if type(value) is int:
-            return arguments.whole(public, value, -(2**63), 2**63)
-        taken = arguments.integers(public, value)[0]
-    elif type(value) is float or arguments.is_number(value):
-        return float(value)
-    else:
-        taken = arguments.take(public, value)
-        if (dtype := layout_of(taken[1]).dtype) not in (*FLOATS, *INTEGERS, "bool"):
-            raise TypeError(f"{public} is {dtype}, but must be a number or an array of numbers")
-    inputs[name] = arguments.beside(next(iter(inputs.values())), taken)
-    return None
+        if type(example(value)) is int:
+            return arguments.whole(public, value, *INT64)
+        return arguments.as_integers(public, value)
+    if arguments.is_number(value):
+        return arguments.real(public, value)
+    taken = arguments.take(public, value)
+    if taken.dtype not in (*FLOATS, *INTEGERS, "bool"):
+        raise TypeError(f"{public} is {taken.dtype}, but must be a number or an array of numbers")
+    return taken
+
+
+def check_condition(name: str, dtype: str) -> None:
+    """For a row value in `Graph.conditions`."""
+    if dtype != "bool":
+        raise TypeError(
+            f"{name} is {dtype}, but must be boolean beside &, |, ^ and ~. Write ({name} != 0), "
+            "or do the bit arithmetic before the call"
+        )
+
+
+def _computes_in_float64(graph: Operation, inputs: Mapping[str, Input], dtype: str | None) -> bool:
+    return "float64" in (dtype, *(inputs[name].dtype for name in graph.inputs))
+
+
+def _check_exact(name: str, value: Any) -> None:
+    """For a row value in `Graph.exact`, beside float32 arithmetic."""
+    if type(example(value)) is not float:
+        taken = arguments.take(name, value)
+        if taken.device == HOST and taken.dtype in INTEGERS:
+            on_host(_check_small, name, host_values(taken))
+
+
+def _check_small(name: str, values: np.ndarray) -> None:
+    if (bad := first_outside(values, 1 - WIDEST, WIDEST - 1)) is not None:
+        raise ValueError(
+            f"{name} holds {bad}, but float32 arithmetic holds integers exactly only below "
+            f"{WIDEST}: subtract or compare them before the call"
+        )
 
 
 def _check_bounds(name: str, value: Any, low: float, high: float, whole: bool) -> None:
-    """Those on the host. On a GPU, a value outside them spoils its row."""
-    if (type(value) is int or (type(value) is float and not whole)) and low <= value <= high:
+    kind = type(example(value))
+    if (kind is int or (kind is float and not whole)) and low <= value <= high:
         return
     taken = arguments.take(name, value)
-    layout = layout_of(taken[1])
-    if whole and layout.dtype not in INTEGERS and 0 not in layout.shape:
-        raise ArgumentTypeError(f"{name} is {layout.dtype}, but must be an integer")
-    if layout.device == HOST and layout.dtype in FLOATS + INTEGERS:
-        known = arguments.on_host(taken)
-        if (outside := ~((known >= low) & (known <= high))).any():
-            raise ValueError(f"{name} is {known[outside][0]}, but must lie in [{low:g}, {high:g}]")
+    if whole and taken.dtype not in INTEGERS and 0 not in taken.shape:
+        raise ArgumentTypeError(f"{name} is {taken.dtype}, but must be an integer")
+    if taken.device == HOST and taken.dtype in FLOATS + INTEGERS:
+        on_host(_check_between, name, host_values(taken), low, high)
 
 
-def _check_indices(
-    graph: Graph,
-    inputs: dict[str, Input],
+def _check_between(name: str, values: np.ndarray, low: float, high: float) -> None:
+    if (bad := first_outside(values, low, high)) is not None:
+        raise ValueError(f"{name} is {bad}, but must lie in [{low:g}, {high:g}]")
+
+
+def _checked_indices(
+    graph: Operation,
+    inputs: Mapping[str, Input],
     values: Mapping[str, Any],
     axis: Any,
     starts: np.ndarray | None,
-) -> None:
-    """Those on the host. On a GPU, an index outside its row gives NaN."""
-    shape = shape_of(graph, inputs)
+) -> Mapping[str, Any]:
+    """The values, with those that index a row converted once. `starts` are those of sequences."""
+    if not (graph.picks or graph.positions):
+        return values
+    shape, values = shape_of(graph, inputs), dict(values)
     axes = resolve_axes(axis, len(shape))
     if len(axes) > 1:
         raise ValueError(f"axis is {axes}, but must be a single axis for a formula that indexes")
-    widths: Any = shape[axes[0]] if axes else 1
-    if starts is not None:
-        widths = np.diff(starts).reshape(-1, *[1] * (len(shape) - 1))
-    indices = {f"the index in [{place}]": (np.asarray(place), None) for place in graph.positions}
+    indices: list[tuple[str, Any, Any]] = [
+        (f"the index in [{place}]", place, None) for place in graph.positions
+    ]
     for name, ignored in graph.picks.items():
-        public = graph.public.get(name, name)
-        if (known := arguments.integers(public, values[name])[1]) is not None:
-            indices[public] = known, ignored and values.get(ignored.data, ignored.data)  # type: ignore[assignment]
-    for name, (index, ignored_index) in indices.items():
-        if starts is not None:
-            common_shape([(name, index.shape), ("the sequences", widths.shape)])
-        outside = ((index < 0) | (index >= widths)) & (index != ignored_index)
-        if outside.any():
-            bad, width = (np.broadcast_to(a, outside.shape)[outside][0] for a in (index, widths))
-            raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}), within its row")
+        public, known = graph.public.get(name, name), values[name]
+        if type(example(known)) is not int:
+            taken, known = arguments.integers(public, known)
+            values[name] = taken.array
+        if known is not None:
+            indices.append((public, known, ignored and values.get(ignored.data, ignored.data)))
+    for name, index, ignored_index in indices:
+        if starts is None:
+            on_host(_check_index, name, index, shape[axes[0]] if axes else 1, ignored_index)
+        else:
+            on_host(_check_index_in_sequences, name, index, starts, len(shape), ignored_index)
+    return values
+
+
+def _check_index(name: str, index: Any, width: int, ignored: Any) -> None:
+    if type(index) is int and 0 <= index < width:
+        return
+    if type(ignored) not in (int, type(None)) and np.ndim(ignored):  # one for each row
+        index, ignored = np.where(np.equal(index, np.asarray(ignored)), 0, index), None
+    if (bad := first_outside(np.asarray(index), 0, width - 1, ignored)) is not None:
+        raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}), within its row")
+
+
+def _check_index_in_sequences(
+    name: str, index: Any, starts: np.ndarray, axes: int, ignored: Any
+) -> None:
+    index, widths = np.asarray(index), np.diff(starts).reshape(-1, *[1] * (axes - 1))
+    common_shape([(name, index.shape), ("the sequences", widths.shape)])
+    if (outside := ((index < 0) | (index >= widths)) & (index != ignored)).any():
+        bad, width = (np.broadcast_to(a, outside.shape)[outside][0] for a in (index, widths))
+        _check_index(name, int(bad), int(width), None)

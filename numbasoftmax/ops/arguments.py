@@ -1,148 +1,229 @@
-"""Checks on single arguments. An array comes back as an `Input`, ready for `call.run`."""
+"""Checks on single arguments. An array comes back as an `Input`, ready for a launch.
+
+Each works on real arguments and on a launcher's stand-ins alike.
+"""
 
 import functools
 import math
 import numbers
 import operator
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, dtype_name, kind_of, numpy_dtype
+from .. import launcher
+from ..arrays import HOST, KINDS, NUMPY, Array, Kind, Layout, Signature, dtype_name, kind_of
 from ..gpu.runtime import memory
 from ..job import FLOATS, INTEGERS
+from ..job import ONE as ONE
+from ..launcher import STAND_INS, example, launcher_of
+from ..layout import Shape, dense_strides
+from ..reference import valid_bias as valid_bias
 
-Input = tuple[Array, Signature]
 Axis = int | tuple[int, ...] | None
-# The default temperature, known by its identity. Only a call that gives none gets the kernel that
-# does not divide, so that no value which is given, 1.0 included, needs a kernel of its own.
-ONE = float("1")
+INT64 = -(2**63), 2**63  # its range
+FEW = 64  # values, which a Python loop checks sooner than NumPy does
+
+
+class Input(NamedTuple):
+    """An array that a kernel can read, or a stand-in for one."""
+
+    array: Array
+    layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.layout.dtype
+
+    @property
+    def device(self) -> str:
+        return self.layout.device
+
+
+class ArgumentTypeError(TypeError, ValueError):
+    """A wrong type for `out` or a count: NumPy raises the one for this, and SciPy the other."""
+
+
+def layout_of(layout: Layout) -> Layout:
+    return layout
+
+
+def type_of(layout: Layout) -> str:
+    return layout.dtype
+
+
+# Arrays
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_of(signature: Signature) -> Layout:
+def _layout(signature: Signature) -> Layout:
     return signature[0].layout(signature)
 
 
-def take(name: str, array: Any) -> Input:
-    """An array of any type."""
-    kind = KINDS.get(type(array)) or kind_of(array)
-    if kind is None:
-        if np.ma.is_masked(array):
-            raise TypeError(f"{name} is a masked array, but must be a plain one: use mask=")
-        try:
-            kind, array = NUMPY, np.asarray(array)
-        except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"{name} must be an array, but NumPy cannot read it: {error}"
-            ) from None
-    return kind.take(name, array)
+def take(name: str, given: Any) -> Input:
+    """An array of any type, or anything that NumPy can read as one."""
+    if type(given) is launcher.Array and (given.late or given.layout is not given.whole):
+        return Input(given, given.layout)
+    array = example(given)
+    if (kind := KINDS.get(type(array)) or kind_of(array)) is None:
+        if not (writing := launcher_of([given])):
+            return take(name, _as_array(name, given))
+        made = launcher.on_host(_as_array, name, given)
+        key = writing.constant(NUMPY.key(made.example))  # a list's layout is not in a call's key
+        writing.require(f"{writing.call(NUMPY.key, made)} == {key}")
+        return take(name, made)
+    readable, signature = kind.take(name, array)
+    if readable is not array:
+        return take(name, launcher.on_host(_readable, kind, name, given))
+    return Input(given, given.layout if type(given) is launcher.Array else _layout(signature))
 
 
-_TYPE_NAMES: dict[Any, str] = {}  # of each library's own type objects, to skip the layout
+def _as_array(name: str, given: Any) -> np.ndarray:
+    if np.ma.is_masked(given):
+        raise TypeError(f"{name} is a masked array, but must be a plain one: use mask=")
+    try:
+        return np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be an array, but NumPy cannot read it: {error}") from None
 
 
-def type_of(signature: Signature) -> str:
-    own = signature[1]
-    return _TYPE_NAMES.get(own) or _TYPE_NAMES.setdefault(own, layout_of(signature).dtype)
+def _readable(kind: Kind, name: str, array: Array) -> Array:
+    return kind.take(name, array)[0]
 
 
 def floats(name: str, array: Any) -> Input:
-    taken = array, signature = take(name, array)
-    if type_of(signature) in FLOATS:
+    """Integers and booleans on the host become float64."""
+    taken = take(name, array)
+    if taken.dtype in FLOATS:
         return taken
-    layout = layout_of(signature)
-    if layout.device == HOST and layout.dtype in (*INTEGERS, "bool"):
-        return take(name, layout.kind.to_float64(array))
-    raise TypeError(f"{name} is {layout.dtype}, but must be one of {', '.join(FLOATS)}")
+    if taken.device == HOST and taken.dtype in (*INTEGERS, "bool"):
+        return take(name, launcher.on_host(taken.layout.kind.to_float64, taken.array))
+    raise TypeError(f"{name} is {taken.dtype}, but must be one of {', '.join(FLOATS)}")
 
 
 def booleans(name: str, array: Any) -> Input:
     taken = take(name, array)
-    if (dtype := type_of(taken[1])) != "bool":
-        raise TypeError(f"{name} is {dtype}, but must be boolean")
+    if taken.dtype != "bool":
+        raise TypeError(f"{name} is {taken.dtype}, but must be boolean")
     return taken
+
+
+def as_integers(name: str, array: Any) -> Input:
+    """On the host they become int64, so that one kernel serves every type."""
+    taken = take(name, array)
+    host = taken.device == HOST
+    if taken.dtype not in INTEGERS and not (host and 0 in taken.shape):
+        error = ValueError if host else TypeError
+        raise error(f"{name} is {taken.dtype}, but must be integers")
+    # Offsets can be as many as the data.
+    dtype = "int32" if name == "offsets" and taken.dtype == "int32" else "int64"
+    if not host or (taken.dtype == dtype and taken.layout.strides == dense_strides(taken.shape)):
+        return taken
+    if taken.dtype == "uint64":
+        within(name, host_values(taken), 2**63 - 1, "the range of int64")
+    return take(name, launcher.on_host(np.asarray, host_values(taken), dtype, "C"))
 
 
 def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
     """Integers, and their values when they are on the host, where the caller can check them."""
-    taken = array, signature = take(name, array)
-    layout = layout_of(signature)
-    host = layout.device == HOST
-    if layout.dtype not in INTEGERS and not (host and 0 in layout.shape):
-        raise (ValueError if host else TypeError)(f"{name} is {layout.dtype}, but must be integers")
-    if not host:
-        return taken, None
-    keep = name == "offsets" and layout.dtype == "int32"  # these can be as many as the data
-    if layout.dtype == "uint64":
-        within(name, np.asarray(array), 2**63 - 1, "the range of int64")
-    values = np.asarray(array, np.int32 if keep else np.int64, order="C")
-    return take(name, values), values
+    taken = as_integers(name, array)
+    return taken, host_values(taken) if taken.device == HOST else None
+
+
+def host_values(taken: Input) -> np.ndarray:
+    """Those of an array on the host, of any kind."""
+    kind = taken.layout.kind
+    if taken.device != HOST:
+        raise TypeError(f"an array is on {taken.device}, but must be on the host")
+    return taken.array if kind is NUMPY else launcher.on_host(kind.to_numpy, taken.array)
+
+
+on_host = host_values
 
 
 def beside(x: Input, small: Input) -> Input:
     """A small array, moved to the GPU that holds `x` if it is on the host."""
-    like = layout_of(x[1])
-    if like.device == HOST or layout_of(small[1]).device != HOST:
+    if x.device == HOST or small.device != HOST:
         return small
-    return take("", memory.upload(on_host(small), x[0], like))
-
-
-def is_plain_number(value: Any) -> bool:
-    return type(value) in (float, int, bool)
+    values = host_values(small)
+    if not (writing := launcher_of([x.array, values])):
+        return take("", memory.upload(values, x.array, x.layout))
+    widened = small.dtype == "bfloat16" and small.layout.kind is not NUMPY
+    dtype, like = "float64" if widened else small.dtype, writing.array(x.array)
+    layout = x.layout._replace(dtype=dtype, shape=small.shape, strides=dense_strides(small.shape))
+    upload = writing.call(memory.upload, values, like, like.whole)
+    return Input(writing.new_array("uploaded", upload, like, layout), layout)
 
 
 def as_row(number: float, like: Input) -> Input:
-    """A Python number as an array that broadcasts against `like`, and does not widen it."""
-    return beside(like, take("a number", np.asarray(number, numpy_dtype(layout_of(like[1]).dtype))))
+    """A Python number among the rows. It broadcasts and widens nothing, and `call.run` rounds it
+    once, to the type of the arithmetic."""
+    return Input(number, like.layout._replace(shape=(), strides=()))
 
 
-def on_host(taken: Input) -> np.ndarray:
-    """The values of an array on the host, of any kind."""
-    array, layout = taken[0], layout_of(taken[1])
-    if layout.dtype == "bfloat16" and layout.kind is not NUMPY:
-        array = layout.kind.to_float64(array)
-    return np.asarray(array.detach() if hasattr(array, "detach") else array)
+def first_outside(values: np.ndarray, low: float, high: float, ignored: Any = None) -> Any:
+    """The first value that is not in [low, high] and is not the `ignored` one, or else None."""
+    if values.size <= FEW:
+        for value in values.ravel().tolist():
+            if not low <= value <= high and value != ignored:
+                return value
+        return None
+    with np.errstate(invalid="ignore"):
+        if ignored is None and low <= values.min() and values.max() <= high:
+            return None
+        outside = ~((values >= low) & (values <= high))
+    outside = outside if ignored is None else outside & (values != ignored)
+    return values[outside][0].item() if outside.any() else None
 
 
-def result_type(dtype: Any) -> str:
-    try:
-        if (name := dtype_name(dtype)) in FLOATS:
-            return name
-    except TypeError:
-        pass
-    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
+def within(name: str, values: np.ndarray, top: int, what: str, ignored: Any = None) -> None:
+    launcher.on_host(_check_within, name, values, top, what, ignored)
 
 
-def within(name: str, values: np.ndarray, top: int, what: str) -> None:
-    if values.size and not 0 <= values.min() <= values.max() <= top:
-        bad = values[(values < 0) | (values > top)].flat[0]
-        raise ValueError(f"{name} holds {bad}, but must lie in [0, {top}]: {what}")
+def _check_within(name: str, values: np.ndarray, top: int, what: str, ignored: Any) -> None:
+    if (bad := first_outside(values, 0, top, ignored)) is not None:
+        other = "" if ignored is None else f", or else {ignored}"
+        raise ValueError(f"{name} holds {bad}, but must lie in [0, {top}]: {what}{other}")
 
 
 def within_classes(name: str, values: np.ndarray | None, classes: int, ignored: int) -> None:
     """Labels that are on the host."""
     if values is not None:
-        within(name, values[values != ignored], classes - 1, f"a class, or else {ignored}")
+        within(name, values, classes - 1, "a class", ignored)
 
 
-def real(name: str, value: Any) -> float:
-    """A Python or NumPy number, or a 0-d array on the host."""
-    if not is_number(value):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be a number")
-    return float(value)
+# Numbers
+
+
+def is_plain_number(value: Any) -> bool:
+    kind = type(value)
+    return (type(value.example) if kind is launcher.Number else kind) in (float, int, bool)
 
 
 def is_number(value: Any) -> bool:
-    if type(value) in (float, int):
+    """A Python or NumPy number, or a 0-d array on the host."""
+    given = value.example if type(value) in STAND_INS else value
+    if type(given) in (float, int):
         return True
-    if type(value) not in KINDS and isinstance(value, numbers.Real | np.generic):
-        return not isinstance(value, str | bytes | np.complexfloating)
-    if kind_of(value) is None:
-        return False
-    layout = layout_of(take("a number", value)[1])
-    return layout.device == HOST and not layout.shape and layout.dtype in FLOATS + INTEGERS
+    if kind_of(given):
+        taken = take("a number", value)
+        return taken.device == HOST and not taken.shape and taken.dtype in FLOATS + INTEGERS
+    if isinstance(given, numbers.Real | np.generic):
+        return not isinstance(given, str | bytes | np.complexfloating)
+    return False
+
+
+def real(name: str, value: Any) -> float:
+    if type(example(value)) is float:
+        return value
+    if not is_number(value):
+        raise TypeError(f"{name} is a {type(example(value)).__name__}, but must be a number")
+    return launcher.on_host(float, value)
 
 
 def fraction(name: str, value: Any) -> float:
@@ -153,8 +234,9 @@ def fraction(name: str, value: Any) -> float:
 
 
 def whole(name: str, value: Any, low: int, high: int) -> int:
+    """An integer from `low` up to, but without, `high`."""
     try:
-        number = operator.index(value)
+        number = value if type(example(value)) is int else launcher.on_host(operator.index, value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}, but must be an integer") from None
     if not low <= number < high:
@@ -172,16 +254,21 @@ def valid_temperature(value: float, biased: bool = False) -> float:
 
 def filters(top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
     """All three by name, so that one kernel serves any values; or none, if all are plainly off."""
-    numbers = type(top_k) is int and is_plain_number(top_p) and is_plain_number(min_p)
-    if numbers and top_k in (0, -1) and top_p == 1 and min_p == 0:
+    if top_k is top_p is min_p is None:  # as a formula has them
         return {}
-    top_k = min(top_k, 2**62) if type(top_k) is int else top_k
-    return {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    is_count = is_plain_number(top_k) and isinstance(top_k, int) and not isinstance(top_k, bool)
+    plain = is_count and is_plain_number(top_p) and is_plain_number(min_p)
+    if plain and top_k in (0, -1) and top_p == 1 and min_p == 0:
+        return {}
+    return {"top_k": min(top_k, 2**62) if is_count else top_k, "top_p": top_p, "min_p": min_p}
 
 
 def fresh_seed(x: Input) -> int:
-    layout = layout_of(x[1])
-    if layout.device != HOST and memory.capturing(x[0], layout):
+    return launcher.on_host(_fresh_seed, x.array, x.layout)
+
+
+def _fresh_seed(array: Array, layout: Layout) -> int:
+    if layout.device != HOST and memory.capturing(array, layout):
         raise RuntimeError(
             "seed is None during CUDA graph capture, so every replay would repeat one draw: pass a "
             "seed (an int64 array on the GPU can change between replays), or use numbasoftmax.torch"
@@ -189,10 +276,30 @@ def fresh_seed(x: Input) -> int:
     return secrets.randbits(64)
 
 
+# Options
+
+
+def result_type(dtype: Any) -> str:
+    try:
+        if (name := dtype_name(dtype)) in FLOATS:
+            return name
+    except TypeError:
+        pass
+    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
+
+
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}")
     return value
+
+
+def valid_causal(causal: Any) -> bool | str:
+    if isinstance(causal, bool | np.bool_):
+        return bool(causal)
+    if isinstance(causal, str) and causal in ("top_left", "bottom_right"):
+        return causal
+    raise ValueError(f'causal is {causal!r}, but must be False, True, "top_left" or "bottom_right"')
 
 
 def hashable_axis(axis: Any) -> Any:
@@ -206,3 +313,9 @@ def hashable_axis(axis: Any) -> Any:
     except TypeError:
         pass
     raise TypeError(f"axis is {axis!r}, but must be an integer, a tuple of them or None")
+
+
+def sequence_axis(axis: Axis, offsets: Any) -> Axis:
+    if offsets is not None and axis not in (-1, 0):
+        raise ValueError(f"axis is {axis}, but must not be given: sequences lie along axis 0")
+    return axis if offsets is None else 0

@@ -1,55 +1,34 @@
-"""Run a request: look up its plan, make the outputs, and hand the addresses to the device.
-
-`run` is on the path of every call, so all that can be is worked out once, in `prepare`.
-"""
+"""One launch of a call: describe it, make its outputs, and hand the job to its device."""
 
 import array as packing
-import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .. import cpu
-from ..arrays import HOST, KINDS, NUMPY, Array, Layout, Signature, kind_of, numpy_dtype
-from ..gpu.runtime import launch, memory
-from ..graph.nodes import Graph
-from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, POSITION, Runner, Scalars
-from ..layout import Shape, extent
-from ..registry import PLAN_CACHES
+from .. import arrays, cpu
+from ..arrays import HOST, NUMPY, Layout, kind_of, numpy_dtype
+from ..gpu.runtime import launch as gpu_launch
+from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, Job, Scalars
+from ..launcher import Array, example, in_turn, launcher_of, on_host
+from ..layout import Shape, dense_strides, extent
+from ..shield import imported
 from ..shortcuts import Shortcuts
-from .arguments import Input, beside, layout_of, take
+from .arguments import Input, as_row, beside, is_plain_number, take
 from .describe import Request, describe, public
-from .overlap import Extent, check_overlap
+from .dispatch import forget_plans, launched
+from .overlap import Extent, require_apart
 
 DEFAULTS = Scalars()
-MOST_CALLS = 4096  # that stay prepared
+MOST_OPERATIONS = 512  # that have plans. With one more, all plans are forgotten
 
+_planned: set[int] = set()  # the id of each
 
-class Call(NamedTuple):
-    runner: Runner | None  # None when there are no elements
-    allocators: Sequence[Callable[[Array], Array] | None]  # of each output that is not given
-    starts: tuple[int, ...]
-    layouts: tuple[Layout, ...]  # the inputs, then the outputs that the caller gave
-    extents: tuple[Extent, ...]  # of the same
-    one_stream: bool  # all arrays are of a kind that has a current stream, or on the host
-    encoders: tuple[Callable[[Any], int], ...]  # turn each number into its bits
-    shape: Shape
-
-
-class Launch(NamedTuple):
-    call: Call
-    inputs: dict[str, Input]
-    results: list[Array]
-    numbers: list[int]  # what follows the arrays' addresses
-    scalars: Scalars
-
-
-launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)  # `run` adds to it
+Launch = Any
+launches: ContextVar[Any] = ContextVar("launches", default=None)
 
 
 def run(
@@ -58,122 +37,170 @@ def run(
     scalars: Scalars = DEFAULTS,
     out: Any = None,
     numbers: Sequence[float] = (),
-) -> list[Array]:
+) -> list[arrays.Array]:
     """The operation's outputs. `out` stands for the first, or is a tuple with None for any to make.
 
-    `numbers` are the values of `request.numbers`.
+    `numbers` are the values of `request.numbers`. With stand-ins among the operands, the launch
+    joins the launcher that is being written.
     """
-    key, addresses, arrays = [], [], []
-    for name, (array, signature) in inputs.items():
-        key.append((name, signature))
-        addresses.append(signature[0].address(array))
-        arrays.append(array)
-    like, address_of = arrays[0], key[0][1][0].address
-    if out is None:
-        call, results = prepare(request, (), *key), []
-        for allocate in call.allocators:
-            results.append(result := allocate(like))  # type: ignore[misc]
-            addresses.append(address_of(result))
+    outs = () if out is None else out if type(out) is tuple else (out,)
+    given = tuple([each.array for each in inputs.values()])
+    operands = given, outs, tuple(scalars), tuple(numbers)
+    if not (launcher := launcher_of(operands)):
+        return _run_alone(request, tuple(inputs), *operands)
+
+    if number_rows := tuple([name for name in inputs if is_plain_number(inputs[name].array)]):
+        request = request._replace(number_rows=number_rows)
+    targets = [None if each is None else _target(each) for each in outs]
+    job, made, starts, extents, shape = _describe(
+        request.operation,
+        request,
+        tuple([(name, each.layout) for name, each in inputs.items()]),
+        tuple([target and target.layout for target in targets]),
+    )
+    first = next(iter(inputs.values()))
+    own = [launcher.array(target.array) for target in targets if target]
+    like, remaining = launcher.array(first.array), iter(own)
+    written = [_new(like, new) if new else next(remaining) for new in made]
+
+    if job:
+        _count(request.operation)
+        inputs = inputs | {n: _number_row(inputs[n].array, job.compute, first) for n in number_rows}
+        read = [launcher.array(each.array) for each in inputs.values()]
+        if own:
+            require_apart(launcher, extents, read + own)
+        others = [*starts, *map(_encoded, job.operands[len(job.operands) - job.numbers :], numbers)]
+        _device(first.layout).add_launch(launcher, job, read + written, others, scalars)
     else:
-        outs = out if type(out) is tuple else (out,)
-        targets = [None if each is None else _target(each) for each in outs]
-        call = prepare(request, tuple([target and target[1] for target in targets]), *key)
-        given = [(*target, target[1][0].address(target[0])) for target in targets if target]
-        check_overlap(call.extents, addresses + [address for _, _, address in given])
-        arrays += [target for target, _, _ in given]
-        results, remaining = [], iter(given)
-        for place, allocate in enumerate(call.allocators):
-            results.append(allocate(like) if allocate else outs[place])
-            addresses.append(address_of(results[-1]) if allocate else next(remaining)[2])
-    addresses += call.starts
-    if numbers:
-        addresses += map(operator.call, call.encoders, numbers)
-    if (seen := launches.get()) is not None:
-        seen.append(Launch(call, inputs, results, addresses[len(key) + len(results) :], scalars))
-    if call.runner is None:
-        _run_empty(request, inputs, scalars, results, numbers, call.shape)
-        return results
-    if call.one_stream:
-        call.runner(addresses, scalars, like)
-    else:
-        with memory.in_order(arrays, call.layouts):
-            call.runner(addresses, scalars, like)
-    if out is not None:
-        for each, target in zip(outs, targets, strict=True):
-            if target:
-                if target[0] is not each:
-                    each[...] = target[0]
-                target[1][0].written(each)
-    return results
+        _run_empty(request, inputs, scalars, written, numbers, shape)
+    for place, (each, target) in enumerate(zip(outs, targets, strict=True)):
+        if target:
+            _hand_back(each, target)
+            written[place] = each
+    return written
 
 
-@functools.lru_cache(maxsize=MOST_CALLS)
-def prepare(
-    request: Request, outs: tuple[Signature | None, ...], *inputs: tuple[str, Signature]
-) -> Call:
-    job, x, made, rest = _describe(request.operation, request, outs, inputs)
-    runner = job and (cpu.prepare(job) if x.device == HOST else launch.Launcher(job, x).run)
-    return Call._make((runner, [new and _allocator(new, x) for new in made], *rest))
-
-
-PLAN_CACHES.append(prepare.cache_clear)
-
-
-def _allocator(new: Layout, like: Layout) -> Callable[[Array], Array]:
-    make = like.kind.allocator(new, like)
-    if like.kind is not NUMPY:
-        return make
-    return cpu.recycled(make, math.prod(new.shape) * ITEMSIZE[new.dtype])
+@launched("request", "names")
+def _run_alone(
+    request: Request, names: tuple[str, ...], given: Any, outs: Any, scalars: Any, numbers: Any
+) -> list[arrays.Array]:
+    """A launch that is a whole call."""
+    first = take(names[0], given[0])
+    inputs = {
+        name: as_row(each, first) if is_plain_number(each) else take(name, each)
+        for name, each in zip(names, given, strict=True)
+    }
+    return run(request, inputs, Scalars(*scalars), outs, numbers)
 
 
 @Shortcuts
 def _describe(
-    request: Request, outs: tuple[Signature | None, ...], inputs: tuple[tuple[str, Signature], ...]
-) -> tuple[Any, ...]:
-    """The job, the first input's layout, that of each output to make, and the rest of `Call`."""
-    layouts = {name: signature[0].layout(signature) for name, signature in inputs}
-    given = [out[0].layout(out) if out else None for out in outs]
-    job, outputs, starts, shape = describe(request, layouts, given)
-    x = next(iter(layouts.values()))
-    own = [name for name, out in zip(outputs, given, strict=False) if out]
+    request: Request, named: tuple[tuple[str, Layout], ...], outs: tuple[Layout | None, ...]
+) -> tuple[Job | None, tuple[Layout | None, ...], Shape, tuple[Extent, ...], Shape]:
+    """The job; the layout of each output to make; the starts of its positions; the bytes that the
+    inputs and the caller's outputs span, if there are such outputs; and the shape of the work."""
+    layouts = dict(named)
+    job, outputs, starts, shape = describe(request, layouts, outs)
+    own = [name for name, out in zip(outputs, outs, strict=False) if out]
     made = tuple(None if name in own else new for name, new in outputs.items())
     layouts |= {name: outputs[name] for name in own}
     elements = {operand.name for operand in job.having(INPUT, OUTPUT)} if job else set()
     extents = tuple(
         Extent(
             public(name, request),
-            a,
-            *extent(a.shape, a.strides, ITEMSIZE[a.dtype]),
+            layout,
+            *extent(layout.shape, layout.strides, ITEMSIZE[layout.dtype]),
             name in own,
             name in elements,
         )
-        for name, a in layouts.items()
-        if outs
+        for name, layout in layouts.items()
+        if own
     )
-    one_stream = x.device == HOST or all(
-        a.kind is x.kind and a.kind.has_current_stream for a in layouts.values()
-    )
-    types = {operand.name: operand.dtype for operand in job.operands} if job else {}
-    encoders = tuple(_ENCODERS[types.get(name, POSITION)] for name in request.numbers)
-    return job, x, made, (starts, tuple(layouts.values()), extents, one_stream, encoders, shape)
+    return job, made, starts, extents, shape
 
 
-def _bits(code: str) -> Callable[[Any], int]:
-    return lambda number: int.from_bytes(packing.array(code, (number,)), sys.byteorder, signed=True)
+def _device(like: Layout) -> Any:
+    """The CPU's module imports Numba, which is too slow to come with the package."""
+    return imported(f"{cpu.__name__}.runtime.launch") if like.device == HOST else gpu_launch
 
 
-_ENCODERS = {BITS["float32"]: _bits("f"), BITS["float64"]: _bits("d")}
-_ENCODERS[POSITION] = lambda number: number
+def _count(operation: object) -> None:
+    """A plan keeps its operation's graph, source and kernels alive, so their number has a bound."""
+    if id(operation) not in _planned and len(_planned) >= MOST_OPERATIONS:
+        _planned.clear()
+        forget_plans()
+    _planned.add(id(operation))
+
+
+def empty(like: Any, shape: Shape, dtype: str, strides: Shape | None = None) -> Any:
+    """A new array of the same kind and on the same device, by default in C order."""
+    layout = take("like", like).layout
+    new = layout._replace(dtype=dtype, shape=shape, strides=strides or dense_strides(shape))
+    return _new(like, new) if type(like) is Array else _allocator(new, layout)(like)
+
+
+def _new(like: Array, new: Layout) -> Array:
+    launcher = like.launcher
+    allocate = launcher.constant(_allocator(new, like.whole), "allocate")
+    return launcher.new_array("out", f"{allocate}({like.name})", like, new)
+
+
+def _allocator(new: Layout, like: Layout) -> Callable[[arrays.Array], arrays.Array]:
+    make = like.kind.allocator(new, like)
+    if like.kind is not NUMPY:
+        return make
+    return cpu.recycled(make, math.prod(new.shape) * ITEMSIZE[new.dtype])
+
+
+def _number_row(number: Any, dtype: str, first: Input) -> Input:
+    return beside(first, take("a number", on_host(_rounded, number, dtype)))
+
+
+def _rounded(number: float, dtype: str) -> np.ndarray:
+    """Too large a number becomes infinite, with no warning."""
+    return np.frombuffer(
+        packing.array("f" if dtype == "float32" else "d", [number]), dtype
+    ).reshape(())
+
+
+def _bits(code: str, number: float) -> int:
+    return int.from_bytes(packing.array(code, (number,)), sys.byteorder, signed=True)
+
+
+def _encoded(operand: Any, number: Any) -> Any:
+    """A number as the integer that stands where an address would. An index is one already."""
+    if operand.dtype not in BITS.values():
+        return number
+    return on_host(_bits, "f" if operand.dtype == BITS["float32"] else "d", number)
 
 
 def _target(out: Any) -> Input:
     """Where kernels write: `out`, or a copy of it when it is byte-swapped or unaligned."""
-    kind = KINDS.get(type(out)) or (NUMPY if isinstance(out, np.ndarray) else kind_of(out))
+    if type(out) is Array and out.late:
+        return Input(out, out.layout)
+    array = example(out)
+    kind = NUMPY if isinstance(array, np.ndarray) else kind_of(array)
     if kind is None:
-        raise TypeError(f"out is a {type(out).__name__}, but must be an array")
-    if not kind.writable(out):
+        raise TypeError(f"out is a {type(array).__name__}, but must be an array")
+    if not kind.writable(array):
         raise ValueError("out is read-only, but must be writable")
-    return kind.take("out", out)
+    return take("out", out)
+
+
+def _hand_back(out: Any, target: Input) -> None:
+    if target.array is not out:
+        in_turn(_copy_back, out, target.array)
+    if target.layout.kind.written and not (type(out) is Array and out.late):
+        in_turn(target.layout.kind.written, out)
+
+
+def _copy_back(out: arrays.Array, copy: arrays.Array) -> None:
+    out[...] = copy
+
+
+def _zeros(shape: Shape, dtype: str, _: arrays.Array) -> np.ndarray:
+    """The last argument makes each call allocate them, so that no launcher holds them."""
+    return np.zeros(shape, numpy_dtype(dtype))
 
 
 def _run_empty(
@@ -185,26 +212,25 @@ def _run_empty(
     shape: Shape,
 ) -> None:
     """A row of nothing still has results: those of a row of one element that is masked."""
-    outs = tuple(r if math.prod(layout_of(take("out", r)[1]).shape) else None for r in results)
+    outs = tuple(each if math.prod(each.shape) else None for each in results)
     if all(out is None for out in outs):
         return
-    first, graph = next(iter(inputs.values())), request.operation
+    first = next(iter(inputs.values()))
     if "offsets" in inputs:
-        sequences = layout_of(inputs["offsets"][1]).shape[0] - 1
+        sequences = inputs["offsets"].shape[0] - 1
         shape, request = (sequences, 0, *shape[1:]), request._replace(axis=1, keepdims=False)
     shape = tuple(max(size, 1) for size in shape)
 
     def zeros(shape: Shape, dtype: str) -> Input:
-        return beside(first, take("x", np.zeros(shape, numpy_dtype(dtype))))
+        return beside(first, take("x", on_host(_zeros, shape, dtype, first.array)))
 
-    rows = graph.inputs if isinstance(graph, Graph) else ("x", "dy")
     options = ("bias", "lengths", "offsets", "mask")
     standing = {name: given for name, given in inputs.items() if name not in options}
-    standing |= {n: zeros(shape, layout_of(inputs[n][1]).dtype) for n in rows if n in inputs}
+    standing |= {n: zeros(shape, inputs[n].dtype) for n in request.operation.inputs if n in inputs}
     if request.varies is None:  # dropout's mask may have elements where its input has none
         standing["mask"] = zeros((), "bool")
     like = tuple(
         (dtype, own if out is not None else None)
         for (dtype, own), out in zip(request.like, outs, strict=False)
     )
-    run(request._replace(like=like), standing, scalars, outs, numbers)
+    run(request._replace(like=like, number_rows=()), standing, scalars, outs, numbers)

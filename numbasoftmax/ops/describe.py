@@ -1,39 +1,70 @@
 """From the layouts of a call's arrays to its job. Whatever depends on shapes is checked here."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from .. import layout as geometry
 from ..arrays import HOST, Layout
-from ..graph.nodes import WIDEST, Graph
+from ..graph.nodes import WIDEST, Graph, Node, node
 from ..graph.rounds import Operation, schedule
 from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
 from ..layout import Shape
 from . import invariance
+from .arguments import ArgumentTypeError
 
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
 _OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "counter", "table"), OPTION)
 _OPTIONS |= dict.fromkeys(("lengths", "temperature"), VALUE)
 FIRST_WORD, STREAM_WORDS = 2**33, 2**34  # a sampler's words start where few dropout masks reach
-_HAND_WRITTEN = {"x": INPUT, "dy": INPUT, "out": OUTPUT}  # its other operands are one a row
+
+
+@dataclass(frozen=True, eq=False)
+class HandWritten:
+    """Stands where a formula's `Graph` does, for an operation that is a class written by hand."""
+
+    operation: type
+    on_gpu: bool  # or else on the CPU
+    inputs: tuple[str, ...]
+    values: tuple[str, ...]
+    results: tuple[str, ...]  # `out` is a row, and any other is one number a row
+
+    # What a graph would know from its nodes.
+    bounds = picks = public = MappingProxyType(dict[str, Any]())
+    conditions = exact = indices = positions = ()
+    counts = selects = False
+    rows = frozenset(["out"])
+
+    @property
+    def tupled(self) -> bool:
+        return len(self.results) > 1
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(name for name in self.values if name != "temperature")
+
+    @property
+    def temperature(self) -> Node | None:
+        return node("value", data="temperature") if "temperature" in self.values else None
 
 
 class Request(NamedTuple):
     """A call, less its arrays and numbers."""
 
-    operation: Graph | str  # or the name of a hand-written one
+    operation: Graph | HandWritten
     axis: int | Shape | None = -1
-    outputs: tuple[str, ...] = ("out",)  # of a hand-written operation
     scaled: bool = False
     causal: bool | str = False
     dtype: str | None = None  # of the outputs; by default that of the inputs
     accumulate: bool = False
-    random: bool = False
-    smoothed: bool = False
+    random: bool = False  # each element has a random word
     keepdims: bool = False
     row_dtype: str | None = None  # the same, for the results that are one a row
     numbers: tuple[str, ...] = ()  # the row values that are Python numbers
+    number_rows: tuple[str, ...] = ()  # the inputs that are. They have the type of the arithmetic
+    contiguous: bool = False  # new outputs lie in C order, and not in that of the inputs
     varies: Shape | None = None  # the axes along which dropout's mask does; by default all
     broadcasts: bool = False  # the inputs do, against each other
     like: tuple[tuple[str, Shape | None], ...] = ()  # the type and shape of each, for gradients
@@ -49,10 +80,6 @@ class Description(NamedTuple):
     shape: Shape
 
 
-class ArgumentTypeError(TypeError, ValueError):
-    """A wrong type for `out` or a count: NumPy raises the one for this, and SciPy the other."""
-
-
 def describe(
     request: Request, inputs: dict[str, Layout], outs: Sequence[Layout | None]
 ) -> Description:
@@ -61,11 +88,12 @@ def describe(
     ragged = bool(request.causal or _LIMITS & inputs.keys())
     firsts = bool(graph and graph.counts) and next(iter(inputs.values())).device != HOST
     operation = schedule(graph, ragged, "offsets" in inputs, firsts) if graph else None
-    roles = _roles(request, operation, inputs)
+    roles = _roles(request, operation)
     given = [("out", out) for out in outs if out]
     _check_devices([(public(name, request), array) for name, array in inputs.items()] + given)
     work = _Work(request, inputs, roles)
-    written = list(graph.results if graph else request.outputs)
+    by_hand = None if graph else _class_for(request.operation, work.first.device)
+    written = list(request.operation.results)
     padded = [*outs, *[None] * (len(written) - len(outs))]
     outputs = {
         name: work.output(name, padded[place], *request.like[place] if request.like else ())
@@ -78,6 +106,7 @@ def describe(
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
     compute = "float64" if any(arrays[name].dtype == "float64" for name in widening) else "float32"
     dtypes = {name: array.dtype for name, array in arrays.items()}
+    dtypes |= dict.fromkeys(request.number_rows, compute)
 
     starts = []
     if request.causal:
@@ -117,13 +146,12 @@ def describe(
     )
     on_last_axis = work.axes == (len(shape) - 1,) and not work.sequenced
     job = Job(
-        operation or request.operation,
+        operation or by_hand,
         sizes,
         width,
         operands,
         compute,
         scaled=request.scaled,
-        smoothed=request.smoothed,
         accumulate=request.accumulate,
         fresh="out" in outputs and outputs["out"] not in outs,
         sequences=work.sequences,
@@ -137,7 +165,7 @@ def describe(
 
 def public(name: str, request: Request) -> str:
     """What the caller calls an operand."""
-    return getattr(request.operation, "public", {}).get(name, name)
+    return request.operation.public.get(name, name)
 
 
 def common_shape(shapes: Sequence[tuple[str, Shape]]) -> Shape:
@@ -160,14 +188,19 @@ def common_type(dtypes: Sequence[str]) -> str:
     return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
 
 
-def _roles(
-    request: Request, operation: Operation | None, inputs: dict[str, Layout]
-) -> dict[str, str]:
-    if operation is None:
-        roles = dict.fromkeys(inputs, VALUE) | dict.fromkeys(request.outputs, RESULT)
-        return roles | _HAND_WRITTEN | _OPTIONS
-    graph = operation.graph
-    roles = {name: INPUT if name in operation.operands else UNUSED for name in graph.inputs}
+def _class_for(by_hand: Any, device: str) -> type:
+    if by_hand.on_gpu == (device == HOST):
+        raise TypeError(
+            f"{by_hand.inputs[0]} is on {device}, but {by_hand.operation.__name__} is written for "
+            + ("a GPU" if by_hand.on_gpu else "the CPU")
+        )
+    return by_hand.operation
+
+
+def _roles(request: Request, operation: Operation | None) -> dict[str, str]:
+    graph = request.operation
+    read = operation.operands if operation else graph.inputs
+    roles = {name: INPUT if name in read else UNUSED for name in graph.inputs}
     if INPUT not in roles.values():
         roles[graph.inputs[0]] = INPUT  # a strategy follows the layout of some input
     roles |= {name: OUTPUT if name in graph.rows else RESULT for name in graph.results}
@@ -233,7 +266,8 @@ class _Work:
     ) -> Layout:
         """Its `own` shape differs from the usual one only in axes of size 1."""
         request, role = self.request, self.roles[name]
-        shape, order = self.shape, self.order
+        shape = self.shape
+        order = list(range(len(shape))) if request.contiguous else self.order
         if role == RESULT:
             wide = common_type([self.dtype, "float32"]) if request.broadcasts else self.dtype
             dtype = dtype or request.row_dtype or wide
@@ -273,8 +307,9 @@ class _Work:
             return tuple(0 if size == 1 else next(moving) for size in self.kept)
         if name == "lengths" and len(self.axes) > 1:
             raise ValueError(f"axis is {self.axes}, but must be a single axis beside lengths")
-        is_index = name in getattr(request.operation, "indices", ("labels",))
+        is_index = name in request.operation.indices
         exact = not request.broadcasts and (is_index or role in (INPUT, UNUSED))
+        exact = exact and name not in request.number_rows
         target = self.shape
         if role in (VALUE, RESULT):
             lacks_axes = exact or name == "lengths" or array.shape == self.dropped

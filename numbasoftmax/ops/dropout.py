@@ -5,16 +5,17 @@ from typing import Any
 
 from ..arrays import HOST, Array, kind_of
 from ..formulas import dropout as formulas
-from ..job import Scalars
+from ..job import ONE, Scalars
+from ..launcher import example
 from . import arguments
-from .arguments import Input, floats, layout_of
-from .call import run
-from .describe import Request
-from .softmax import Axis, rows
+from .arguments import Axis, Input, floats
+from .dispatch import launched
+from .formula import built_in
 
 MODES = ("upscale_in_train", "downscale_in_infer")
 
 
+@launched("axis")
 def dropout(
     x: Array,
     p: float = 0.5,
@@ -35,12 +36,14 @@ def dropout(
     >>> dropout([1.0, 1.0, 1.0, 1.0], 0.5, seed=0)
     array([0., 2., 2., 2.])
     """
-    inputs = {"x": floats("x", x)}
-    scalars = _numbers(inputs, p, seed, offset, training, mode, draws=bool(training))
-    results = _drop(inputs, axis, scalars, out, bool(training), bool(return_mask))
+    taken, varies = floats("x", x), arguments.hashable_axis(axis)
+    options = random_options(taken, p, seed, offset, training, mode, draws=bool(training))
+    options |= {"draws": training, "with_mask": return_mask, "varies": varies, "out": out}
+    results = built_in(formulas.dropout).apply(taken.array, axis=None, **options)
     return tuple(results) if return_mask else results[0]
 
 
+@launched("axis")
 def dropout_backward(
     dy: Array,
     p: float = 0.5,
@@ -61,34 +64,21 @@ def dropout_backward(
     if training and (mask is None) == (seed is None):
         given = "neither" if mask is None else "both"
         raise ValueError(f"one of mask and seed must be given in training, but {given} were")
-    inputs = {"x": floats("dy", dy)}
-    draws = bool(training) and mask is None
-    scalars = _numbers(inputs, p, seed, offset, training, mode, draws)
-    if training and mask is not None:
-        inputs["mask"] = arguments.booleans("mask", mask)
-    return _drop(inputs, axis, scalars, out, draws)[0]
+    taken, varies = floats("dy", dy), arguments.hashable_axis(axis)
+    draws, mask = bool(training) and mask is None, mask if training else None
+    options = random_options(taken, p, seed, offset, training, mode, draws)
+    options |= {"draws": draws, "mask": mask, "varies": varies, "out": out}
+    return built_in(formulas.dropout).apply(taken.array, axis=None, **options)[0]
 
 
-def _drop(
-    inputs: dict[str, Input],
-    axis: Any,
-    scalars: Scalars,
-    out: Any,
-    draws: bool,
-    with_mask: bool = False,
-) -> list[Array]:
-    graph = formulas.dropout.graph(*["draws"] * draws, *["with_mask"] * with_mask)
-    varies = arguments.hashable_axis(axis)
-    return run(Request(graph, None, random=draws, varies=varies), inputs, scalars, out)
-
-
+@launched()
 def softmax_dropout(
     x: Array,
     p: float,
     *,
     seed: int | Array | None = None,
     offset: int = 0,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     bias: Array | None = None,
     lengths: Array | None = None,
@@ -100,12 +90,13 @@ def softmax_dropout(
     >>> softmax_dropout([1.0, 1.0, 1.0, 1.0], 0.5, seed=0)
     array([0. , 0.5, 0.5, 0.5])
     """
-    inputs = {"x": floats("x", x)}
-    scalars = _numbers(inputs, p, seed, offset)
-    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
-    return rows(formulas.softmax_dropout, inputs, -1, temperature, {}, dropout=scalars, **options)
+    taken = floats("x", x)
+    options = random_options(taken, p, seed, offset) | {"temperature": temperature, "out": out}
+    options |= {"mask": mask, "lengths": lengths, "causal": causal}
+    return built_in(formulas.softmax_dropout).apply(taken.array, bias, **options)[0]
 
 
+@launched()
 def softmax_dropout_backward(
     dy: Array,
     x: Array,
@@ -113,7 +104,7 @@ def softmax_dropout_backward(
     *,
     seed: int | Array,
     offset: int = 0,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     bias: Array | None = None,
     lengths: Array | None = None,
@@ -127,40 +118,42 @@ def softmax_dropout_backward(
     """
     if seed is None:
         raise ValueError("seed is None, but must be the seed of the forward pass")
-    inputs = {"x": floats("x", x), "dy": floats("dy", dy)}
-    scalars = _numbers(inputs, p, seed, offset)
-    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "out": out}
-    backward = formulas.softmax_dropout_backward
-    return rows(backward, inputs, -1, temperature, {}, dropout=scalars, **options)
+    taken = floats("x", x)
+    options = random_options(taken, p, seed, offset) | {"temperature": temperature, "out": out}
+    options |= {"mask": mask, "lengths": lengths, "causal": causal}
+    return built_in(formulas.softmax_dropout_backward).apply(taken.array, dy, bias, **options)[0]
 
 
-def _numbers(
-    inputs: dict[str, Input],
+def random_options(
+    x: Input,
     p: Any,
     seed: Any,
     offset: Any,
     training: bool = True,
     mode: Any = MODES[0],
     draws: bool = True,
-) -> Scalars:
+) -> dict[str, Any]:
+    """Those of `Formula.apply` that say which elements are kept, and what they are scaled by."""
     p, offset = arguments.fraction("p", p), arguments.whole("offset", offset, 0, 2**64)
     upscale = arguments.choice("mode", mode, MODES) == "upscale_in_train"
     if training:
         threshold, scale = round(p * 2**32), 0.0 if p == 1 else 1 / (1 - p) if upscale else 1.0
     else:
         threshold, scale = 0, 1.0 if upscale else 1 - p
+    inputs = {}
     if seed is None:
-        seed = arguments.fresh_seed(inputs["x"]) if draws else 0
-    elif kind_of(seed) and (stored := _stored_seed(seed)):
-        inputs |= {"seed": stored} if draws else {}
-        seed = 0
-    return Scalars(1.0, threshold, scale, arguments.whole("seed", seed, 0, 2**64), offset)
+        seed = arguments.fresh_seed(x) if draws else 0
+    elif stored := _stored_seed(seed):
+        inputs, seed = {"seed": stored} if draws else {}, 0
+    scalars = Scalars(1.0, threshold, scale, arguments.whole("seed", seed, 0, 2**64), offset)
+    return {"scalars": scalars, "random": draws, "more_inputs": inputs}
 
 
 def _stored_seed(seed: Array) -> Input | None:
     """A seed that the kernel reads from memory, so that each replay of a graph can change it."""
-    taken = arguments.take("seed", seed)
-    layout = layout_of(taken[1])
+    if not kind_of(example(seed)):
+        return None
+    _, layout = taken = arguments.take("seed", seed)
     if layout.device == HOST and not layout.shape:
         return None
     if layout.dtype != "int64" or prod(layout.shape) != 1:

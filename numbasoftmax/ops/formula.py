@@ -1,91 +1,89 @@
-"""`rowwise`: a NumPy function of one row, as an operation on arrays with a gradient."""
+"""`Formula`, the one type of operation: a user's, the library's, or a class written by hand."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ..arrays import KINDS, Array
-from ..graph.definitions import Definition
+from ..arrays import Array
+from ..graph import definitions
+from ..graph.builtin import builtin
 from ..graph.nodes import Graph
-from ..graph.staleness import watches
+from ..graph.staleness import Watch, watches
 from ..graph.tracing import Value, check_axis, refuse
-from ..job import Scalars
+from ..job import ONE
 from . import backward, checking
-from .apply import apply
+from .apply import Operation, apply
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
-from .call import run
-from .describe import Request
-from .plain import plain, plain_pair
+from .arguments import sequence_axis as sequence_axis
+from .describe import HandWritten
+from .dispatch import launched
 
-Bound = tuple[Graph, list[Any], dict[str, Any]]  # with its rows and row values, as they were given
-MOST_CHECKED = 64
-_HASHED = frozenset([int, float, bool, str, type(None)])  # the options that can be a key
+MOST_GRAPHS = 16  # of earlier states of a formula, which keep their plans if it changes back
+MOST_FORMS = 64  # combinations of its arguments' types
+_STALE: list[Watch] = [(lambda: True, False)]
 
 
-class _Checked(NamedTuple):
-    """What a call came to whose only arrays were its rows. One like it need not be checked."""
+class Call(NamedTuple):
+    """A call in a formula's own terms: its rows, and its row values and options by name."""
 
-    request: Request
-    scalars: Scalars
-    numbers: Sequence[float]
-    graph: Graph
-    run_plain: Callable[..., Array] | None  # where it has a row or two, one result and no numbers
+    formula: "Formula"
+    rows: tuple[Any, ...]
+    options: dict[str, Any]
 
 
 class Formula:
-    """What `rowwise` makes. Call it on arrays; `backward` is its gradient."""
+    """What `rowwise` makes. Call it on arrays; `backward` is its gradient.
 
-    definition: Definition
+    `rows` and `values` map its function's parameters to the names that they have in a kernel.
+    """
+
+    by_hand: HandWritten | None = None  # in place of a graph
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        function = function.definition.function if isinstance(function, Formula) else function
+        function = function.function if isinstance(function, Formula) else function
         functools.update_wrapper(self, function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]  # whose signature lacks the options
-        self.definition = definition = Definition(function)
-        self.function, self.name, self.signature = function, definition.name, definition.signature
-        self.rows, self.values = definition.rows, definition.values
-        parameters = definition.signature.parameters.values()
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._graphs: dict[frozenset[str], Graph] = {}
-        self._watches: Sequence[Any] = ()
-        self._checked: dict[Hashable, _Checked] = {}  # by the count of rows, and the options
+        self.function: Callable[..., Any] = function
+        self.name = definitions.name_of(function)
+        self._earlier: dict[Hashable, Graph] = {}  # by what they compute
+        self._start_afresh()
 
-    def __repr__(self) -> str:
-        return f"<formula {self.definition.name}{self.definition.signature}>"
+    definition = property(lambda self: self)
 
-    def __reduce__(self) -> Any:
-        """By name, as a function is, if it was made by the decorator."""
-        home = getattr(self.definition.function, "__globals__", {})
-        name = self.definition.name
-        return name if home.get(name) is self else (Formula, (self.definition.function,))
+    def _start_afresh(self) -> None:
+        """Forget what was recorded, since the function may now compute something else."""
+        watched = watches(self.function, Formula)
+        self._parameters = definitions.parameters_of(self.function)
+        self.signature, self.rows, self.values, self._switches = self._parameters
+        parameters, operands = self.signature.parameters, self.rows | self.values
+        self._operands = tuple(operands.get(name, name) for name in parameters)
+        self._is_ours = definitions.traits_of(self.function) is not None
+        # Any argument of a user's formula may be None.
+        self._optional = [n for n in parameters if parameters[n].default is None]
+        self._optional = self._optional if self._is_ours else list(parameters)
+        self._in_order = _binder(self.name, self.signature)
+        self._graphs: dict[Hashable, Graph] = {}  # by the arguments that are None, and the switches
+        self._by_types: dict[tuple[type, ...], Operation] = {}  # the same, found sooner
+        self._watches = _STALE if watched is None else watched
 
-    def __call__(self, *rows: Any, **options: Any) -> Any:
-        """The options are the formula's row values, and `axis=-1, keepdims=False, mask=None,
-        offsets=None, dtype=None, out=None`."""
-        key: Any = len(rows)
-        if options:
-            kinds = tuple(map(type, options.values()))
-            key = (key, kinds, *options.items()) if _HASHED.issuperset(kinds) else None
-        for row in rows:
-            if type(row) not in KINDS:
-                key = None
+    def _refresh(self) -> None:
         for look, seen in self._watches:
             if look() is not seen:
-                key = None
-        if (checked := self._checked.get(key)) is None:
-            return self._call(key, *rows, **options)
-        request, scalars, numbers, graph, run_plain = checked
-        if run_plain:
-            return run_plain(*rows) if len(rows) == 2 else run_plain(rows[0], None)
-        inputs = {}
-        for name, row in zip(graph.inputs, rows):  # noqa: B905
-            inputs[name] = floats(graph.public[name], row)
-        results = run(request, inputs, scalars, None, numbers)
-        return tuple(results) if graph.tupled else results[0]
+                return self._start_afresh()
 
-    def _call(
+    def __repr__(self) -> str:
+        return f"<formula {self.name}{self.signature}>"
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is, if it was made by a decorator."""
+        home = inspect.getmodule(self)
+        scope = vars(home) if home else getattr(self.function, "__globals__", {})
+        return self.name if scope.get(self.name) is self else (Formula, (self.function,))
+
+    def __call__(
         self,
-        key: Hashable,
         /,
         *rows: Any,
         axis: Axis = -1,
@@ -96,47 +94,25 @@ class Formula:
         out: Array | tuple[Array, ...] | None = None,
         **values: Any,
     ) -> Any:
-        if traced := [each for each in (*rows, *values.values()) if type(each) is Value]:
-            check_axis(axis)
-            if not (mask is offsets is dtype is out is None):
-                refuse("a formula inside another takes no options", "them in the outer call")
-            if self.definition.is_built_in:  # whose numbers may be indices
-                take = traced[0].trace.take
-                rows = tuple(each if each is None else take(each) for each in rows)
-                values = {name: v if v is None else take(v) for name, v in values.items()}
-            return self.definition.function(*rows, **values)
-        graph, rows_, values = self.bind(rows, values)
-        if out is not None and len(out if type(out) is tuple else [out]) != len(graph.results):
-            raise ValueError(f"out must have an array for each of the {len(graph.results)} results")
-        options: dict[str, Any] = {
-            "mask": mask,
-            "offsets": offsets,
-            "keepdims": keepdims,
-            "out": out,
-        }
-        options |= {"dtype": dtype, "row_dtype": None if dtype is None else result_type(dtype)}
-        inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
-        if key and len(inputs) == len(rows) and self._is_repeatable(graph, values):
-            options["runner"] = functools.partial(self._remember, key)
-        results = apply(graph, inputs, values, axis, broadcasts=True, **options)
-        return tuple(results) if graph.tupled else results[0]
+        self._refresh()
+        given = self._arguments(rows, values)
+        if (operation := self._by_types.get(types := tuple(map(type, given)))) is None:
+            if Value in types:
+                return self._inline(given, axis, keepdims, mask, offsets, dtype, out)
+            operation = self._operation(given)
+            if not self._switches and len(self._by_types) < MOST_FORMS:
+                self._by_types[types] = operation
+        return _call(operation, self._operands, given, axis, keepdims, mask, offsets, dtype, out)
 
-    def _is_repeatable(self, graph: Graph, values: dict[str, Any]) -> bool:
-        """An index is checked against the width, and a key cannot tell 0.0 from -0.0."""
-        told = all(type(v) in _HASHED and (v or type(v) is not float) for v in values.values())
-        return told and graph in self._graphs.values() and not (graph.picks or graph.positions)
-
-    def _remember(
-        self, key: Hashable, request: Any, inputs: Any, scalars: Scalars, _: None, numbers: Any
-    ) -> list[Array]:
-        graph = request.operation
-        if len(self._checked) >= MOST_CHECKED:
-            self._checked.clear()
-        if len(inputs) == len(graph.inputs):
-            make = None if numbers or graph.tupled else {1: plain, 2: plain_pair}.get(len(inputs))
-            run_plain = make(request, scalars) if make else None
-            self._checked[key] = _Checked(request, scalars, numbers, graph, run_plain)
-        return run(request, inputs, scalars, None, numbers)
+    def apply(self, /, *rows: Any, **named: Any) -> list[Array]:
+        """The results, for the library's own functions: rows do not broadcast, and what is not the
+        formula's own argument is an option of `apply.apply`."""
+        values = {name: named.pop(name) for name in self.signature.parameters if name in named}
+        given = self._arguments(rows, values)
+        operation, operands = self._operation(given), dict(zip(self._operands, given, strict=True))
+        inputs = {name: floats(operation.public[name], operands[name]) for name in operation.inputs}
+        inputs |= named.pop("more_inputs", {})
+        return apply(operation, inputs, operands, bias=operands.get("bias"), **named)
 
     def backward(
         self,
@@ -154,14 +130,12 @@ class Formula:
         `dy` has the shape of the result, and is a tuple if that is.
         """
         graph, rows_, values = self.bind(rows, values)
-        dys = dy if graph.tupled and isinstance(dy, tuple | list) else (dy,)
+        dys = tuple(dy) if graph.tupled and isinstance(dy, tuple | list) else (dy,)
         if len(dys) != len(graph.results) or (isinstance(dy, tuple) and not graph.tupled):
             count = len(graph.results)
             raise ValueError(f"dy must have an array for each result, and there are {count}")
-        inputs, axis = self.inputs(graph, rows_), sequence_axis(axis, offsets)
-        seeds = dict(zip(graph.results, dys, strict=True))
-        found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, mask, offsets)
-        return tuple(found) if len(found) > 1 else found[0]
+        numbers = tuple([values[name] for name in graph.values])
+        return _backward(graph, dys, tuple(rows_), numbers, axis, mask, offsets)
 
     def reference(
         self,
@@ -179,56 +153,242 @@ class Formula:
         results = checking.reference(graph, rows_, values, axis, keepdims, mask, offsets)
         return tuple(results) if graph.tupled else results[0]
 
-    def bind(self, rows: Sequence[Any], values: dict[str, Any]) -> Bound:
-        """Match a call's arguments to the formula's, which is traced again if it has changed."""
-        definition = self.definition
-        given = self._defaults | dict(zip(definition.rows, rows, strict=False)) | values
-        fits = (
-            len(rows) <= len(definition.rows)
-            and not values.keys() & list(definition.rows)[: len(rows)]
-        )
-        if not fits or given.keys() != definition.signature.parameters.keys():
-            try:
-                definition.signature.bind(*rows, **values)
-            except TypeError as error:
-                raise TypeError(f"{definition.name}: {error}; its options are keywords") from None
-        graph = self.graph(frozenset(name for name, value in given.items() if value is None))
-        rows = [given[name] for name in definition.rows if given[name] is not None]
-        return graph, rows, {operand: given[name] for name, operand in definition.values.items()}
+    def bind(
+        self, rows: Sequence[Any], values: Mapping[str, Any]
+    ) -> tuple[Graph, list[Any], dict[str, Any]]:
+        """The graph for a call's arguments, its rows, and its row values by operand."""
+        self._refresh()
+        graph = self._operation(given := self._arguments(rows, values))
+        if not isinstance(graph, Graph):
+            raise self._no_graph()
+        operands = dict(zip(self._operands, given, strict=True))
+        named = {operand: operands[operand] for operand in self.values.values()}
+        return graph, [operands[name] for name in graph.inputs], named
 
-    def graph(self, absent: frozenset[str] | None = None) -> Graph:
-        """What it computes now with these arguments None; by default, those that default to it."""
+    def graph(self, *present: Any, absent: Collection[str] | None = None) -> Graph:
+        """What it computes now, with the `absent` arguments None.
+
+        By default they are those that default to None and are not `present`. So are switches off.
+        """
+        if self.by_hand:
+            raise self._no_graph()
+        if present and isinstance(present[0], frozenset):
+            present, absent = (), present[0]
+        self._refresh()
         if absent is None:
-            absent = frozenset(name for name, value in self._defaults.items() if value is None)
-        if any(look() is not seen for look, seen in self._watches):
-            self._graphs, self._checked = {}, {}
-        if (graph := self._graphs.get(absent)) is None:
-            watched, graph = watches(self.definition.function), self.definition.trace(absent)
-            if not graph.inputs:
-                raise TypeError(f"{self.definition.name} was given no row")
-            if watched is not None:
-                self._watches, self._graphs[absent] = watched, graph
-        return graph
+            optional = (p.name for p in self.signature.parameters.values() if p.default is None)
+            absent = [name for name in optional if name not in present]
+        return self._recorded(frozenset(absent), frozenset(self._switches).intersection(present))
 
     @staticmethod
-    def inputs(graph: Graph, rows: Sequence[Any]) -> dict[str, Input]:
-        """A Python number among the rows takes the type and the device of the first array."""
+    def inputs(graph: Operation, rows: Sequence[Any]) -> dict[str, Input]:
+        """The arrays, and then any Python numbers, which go where the first array is."""
         pairs = list(zip(graph.inputs, rows, strict=True))
         arrays = [pair for pair in pairs if not is_plain_number(pair[1])] or pairs
-        taken = {name: floats(graph.public[name], row) for name, row in arrays}
+        taken = {name: floats(graph.public.get(name, name), row) for name, row in arrays}
         first = next(iter(taken.values()))
         return taken | {name: as_row(row, first) for name, row in pairs if name not in taken}
 
+    def _arguments(self, rows: Sequence[Any], values: Mapping[str, Any]) -> tuple[Any, ...]:
+        """One for each parameter."""
+        try:
+            return self._in_order(*rows, **values)
+        except TypeError:
+            try:  # for a message that does not count the options among the arguments
+                self.signature.bind(*rows, **values)
+            except TypeError as error:
+                raise TypeError(f"{self.name}: {error}; its options are keywords") from None
+            raise
 
-def built_in(function: Any) -> Any:
+    def _operation(self, given: Sequence[Any]) -> Operation:
+        if self.by_hand:
+            return self.by_hand
+        named = dict(zip(self.signature.parameters, given, strict=True))
+        absent = frozenset([name for name in self._optional if named[name] is None])
+        return self._recorded(absent, frozenset([name for name in self._switches if named[name]]))
+
+    def _recorded(self, absent: frozenset[str], switched_on: frozenset[str]) -> Graph:
+        graphs = self._graphs  # another thread may start afresh
+        if graph := graphs.get((absent, switched_on)):
+            return graph
+        graph = definitions.record(self.function, self._parameters, absent, switched_on)
+        # The same mathematics is the same graph, and so has the same plans.
+        key = graph.inputs, graph.values, graph.tupled, *graph.results.items()
+        if key not in (earlier := self._earlier):
+            if not self._is_ours:
+                definitions.check_limits(graph)
+            self._earlier = earlier = dict([*earlier.items(), (key, graph)][-MOST_GRAPHS:])
+        graphs[absent, switched_on] = earlier[key]
+        return earlier[key]
+
+    def _no_graph(self) -> TypeError:
+        return TypeError(f"{self.name} is written by hand, so it has no gradient and no reference")
+
+    def _inline(self, given: Sequence[Any], axis: Axis, keepdims: bool, *options: Any) -> Any:
+        """A call inside another formula. As on real arrays, arguments and results are new values:
+        conditions become numbers, and numbers among the rows become rows."""
+        check_axis(axis)
+        if self.by_hand:
+            refuse(
+                f"a formula cannot call {self.name}, which is written by hand", "it as a formula"
+            )
+        if any(option is not None for option in options):
+            refuse("a formula inside another takes no options", "them in the outer call")
+        graph: Any = self._operation(given)
+        trace = next(each.trace for each in given if type(each) is Value)
+        named = dict(zip(self.signature.parameters, given, strict=True))
+        taken = {n: trace.take(named[n]) for n in self.rows | self.values if named[n] is not None}
+        has_rows = any(taken[name].is_row for name in self.rows if name in taken)
+        for name, value in taken.items():
+            is_position = type(named[name]) is int and self.values.get(name) in graph.indices
+            if name in self.rows:
+                named[name] = Value(trace, value.number, has_rows, 1)
+            elif value.is_row:
+                refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
+            elif self.values[name] in graph.conditions:
+                named[name] = Value(trace, value.node, False)
+            elif self._is_ours or not is_position:
+                named[name] = Value(trace, value.number, False)
+        returned = self.function(*[named.pop(name) for name in self.rows], **named)
+        results = [
+            Value(trace, each.number, each.is_row, 0).keeping_dims(keepdims)
+            for each in definitions.results_of(self.function, trace, returned)
+        ]
+        return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+@launched("operation", "names", "axis")
+def _call(
+    operation: Operation,
+    names: tuple[str, ...],
+    given: tuple[Any, ...],
+    axis: Axis = -1,
+    keepdims: bool = False,
+    mask: Any = None,
+    offsets: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    count, operands = len(operation.results), dict(zip(names, given, strict=True))
+    if out is not None and len(out if type(out) is tuple else [out]) != count:
+        raise ValueError(f"out must have an array for each of the {count} results")
+    results = apply(
+        operation,
+        Formula.inputs(operation, [operands[name] for name in operation.inputs]),
+        operands,
+        sequence_axis(axis, offsets),
+        mask=mask,
+        bias=operands.get("bias"),
+        offsets=offsets,
+        keepdims=keepdims,
+        dtype=dtype,
+        row_dtype=None if dtype is None else result_type(dtype),
+        out=out,
+        broadcasts=True,
+    )
+    return tuple(results) if operation.tupled else results[0]
+
+
+@launched("graph", "axis")
+def _backward(
+    graph: Graph, dys: Any, rows: Any, numbers: Any, axis: Axis, mask: Any, offsets: Any
+) -> Any:
+    seeds = dict(zip(graph.results, dys, strict=True))
+    inputs, values = Formula.inputs(graph, rows), dict(zip(graph.values, numbers, strict=True))
+    axis = sequence_axis(axis, offsets)
+    found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, mask, offsets)
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+def _binder(name: str, signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
+    """A function with this signature that returns its arguments. `Signature.bind` takes 30 times
+    as long."""
+    parameters = signature.parameters.values()
+    defaults = [each for each in parameters if each.default is not each.empty]
+    positional = tuple(each.default for each in defaults if each.kind != each.KEYWORD_ONLY)
+    binder = FunctionType(_binding(*[(p.name, p.kind) for p in parameters]), {}, name, positional)
+    binder.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == p.KEYWORD_ONLY}
+    return binder
+
+
+@functools.lru_cache(maxsize=256)
+def _binding(*parameters: tuple[str, Any]) -> CodeType:
+    signature = inspect.Signature([inspect.Parameter(*each) for each in parameters])
+    return eval(f"lambda {str(signature)[1:-1]}: ({', '.join(signature.parameters)},)").__code__
+
+
+class PublicFormula(Formula):
+    """One of the library's formulas under a signature of its own, such as `entropy(x, axis)`.
+
+    `resolve` has that signature. It checks the arguments, and returns them as a `Call`.
+    """
+
+    def __init__(self, function: Callable[..., Any], resolve: Callable[..., Call]) -> None:
+        super().__init__(function)
+        functools.update_wrapper(self, resolve, updated=())
+        self.resolve = resolve
+
+        @launched("axis")
+        @functools.wraps(resolve)
+        def call(*given: Any, **named: Any) -> Any:
+            formula, rows, options = resolve(*given, **named)
+            return Formula.__call__(formula, *rows, **options)
+
+        self._launched = call
+
+    def __call__(self, /, *given: Any, **named: Any) -> Any:
+        return self._launched(*given, **named)
+
+    def backward(self, dy: Any, /, *given: Any, **named: Any) -> Any:
+        """The gradient of the logits. After `dy` come the arguments of the call."""
+        formula, rows, options = self._unwritten(given, named)
+        return Formula.backward(formula, dy, *rows, **options)
+
+    def reference(self, /, *given: Any, **named: Any) -> Any:
+        """The same call, computed by NumPy in float64."""
+        formula, rows, options = self._unwritten(given, named)
+        return Formula.reference(formula, *rows, **options)
+
+    def _unwritten(self, given: Sequence[Any], named: Mapping[str, Any]) -> Call:
+        call = self.resolve(*given, **named)
+        if call.options.pop("out", None) is not None:
+            raise TypeError(f"only {self.name} itself takes out")
+        return call
+
+
+@functools.cache
+def built_in(function: Callable[..., Any]) -> Formula:
     """The formula of one of the library's functions in `formulas/`."""
-    return function
+    return Formula(function)
 
 
-def sequence_axis(axis: Axis, offsets: Any) -> Axis:
-    if offsets is not None and axis not in (-1, 0):
-        raise ValueError(f"axis is {axis}, but must not be given: sequences lie along axis 0")
-    return axis if offsets is None else 0
+def hand_written(
+    operation: type,
+    *,
+    device: str = "gpu",
+    rows: Sequence[str] = ("x",),
+    values: Sequence[str] = (),
+    results: Sequence[str] = ("result",),
+) -> Formula:
+    """A class in a device's kernel language, as a formula with no graph.
+
+    Its kernel finds each of the `rows`, row `values` and `results` under that name. The result
+    `out` is a row, and any other is one number a row. The value `temperature` is optional.
+    """
+
+    def function() -> None: ...
+
+    kinds = inspect.Parameter
+    parameters = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in rows]
+    for name in values:
+        default = ONE if name == "temperature" else kinds.empty
+        parameters.append(kinds(name, kinds.KEYWORD_ONLY, default=default))
+    functools.update_wrapper(function, operation, updated=())
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    formula = Formula(builtin()(function))
+    names = tuple(rows), tuple(values), tuple(results)
+    formula.by_hand = HandWritten(operation, device == "gpu", *names)
+    return formula
 
 
 def rowwise(function: Callable[..., Any]) -> Formula:

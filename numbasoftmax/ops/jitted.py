@@ -13,16 +13,15 @@ import numpy as np
 from numba import types
 from numba.extending import overload, typeof_impl
 
-from ..graph.definitions import Definition
+from ..graph.definitions import parameters_of, record
 from ..graph.nodes import Graph
 from ..shield import imported
-from . import logits, softmax
-from .arguments import layout_of, take
+from . import softmax
+from .arguments import take
 from .describe import Request, describe
 from .formula import Formula
 
 FUNCTIONS: list[Any] = [softmax.softmax, softmax.log_softmax, softmax.logsumexp]
-FUNCTIONS += [each for each in vars(logits).values() if hasattr(each, "formula")]
 _OPTIONS = ("axis", "mask", "out")
 _SAMPLE = 1024  # columns: any width for which the planner walks along the row
 
@@ -41,9 +40,10 @@ def _formula_type(formula: Formula, _: Any) -> Any:
 
     def key() -> None: ...
 
-    own = formula.definition.signature
+    own = formula.signature
     options = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None) for n in _OPTIONS]
-    _teach(key, formula, own.replace(parameters=[*own.parameters.values(), *options]))
+    own = own.replace(parameters=[*own.parameters.values(), *options])
+    _teach(key, formula, inspect.signature(formula) if hasattr(formula, "resolve") else own)
     context = imported("numbasoftmax.cpu.compiling.internals").cpu_target.typing_context
     context.refresh()
     return context.resolve_value_type(key)
@@ -83,8 +83,8 @@ def _implementation(target: Any, names: dict[str, str], kinds: dict[str, Any]) -
         samples[name] = np.empty((), "int64" if name in ("lengths", *graph.indices) else "float64")
     temperature = _checks(graph, values, lines)
 
-    layouts = {name: layout_of(take(name, sample)[1]) for name, sample in samples.items()}
-    given = [layout_of(take("out", _sample(kinds[out]))[1])] if out else []
+    layouts = {name: take(name, sample).layout for name, sample in samples.items()}
+    given = [take("out", _sample(kinds[out])).layout] if out else []
     request = Request(graph, scaled=bool(graph.temperature), broadcasts=True)
     job, outputs, *_ = describe(request, layouts, given)
     assert job
@@ -127,7 +127,7 @@ def _traced(target: Any, kinds: dict[str, Any]) -> Graph:
         inspect.Signature(parameters),
         target.__name__,
     )
-    graph = Definition(function).trace()
+    graph = record(function, parameters_of(function))
     return replace(graph, masked=-math.inf) if target is softmax.log_softmax else graph
 
 

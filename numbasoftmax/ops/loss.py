@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..arrays import HOST, Array
 from ..formulas import loss as formulas
 from ..gpu.runtime import memory
-from ..job import FLOATS, Scalars
+from ..job import FLOATS
 from ..layout import resolve_axes
 from . import arguments, partial
 from .apply import apply
@@ -77,7 +77,7 @@ class Loss(NamedTuple):
     axis: int
     reduction: str
     share: Any  # of each row in a mean, or None
-    scalars: Scalars
+    classes: int
 
     def run(self, switch: str, grad_scale: Any = None, out: Any = None) -> list[Array]:
         """The loss, and then what the switch adds."""
@@ -90,9 +90,7 @@ class Loss(NamedTuple):
             values,
             self.axis,
             row_dtype=partial.compute_type(x),
-            smoothed=self.scalars.smoothing > 0,
             along=("class_weight",),
-            scalars=self.scalars,
             out=out,
         )
         if self.reduction == "none":
@@ -141,8 +139,7 @@ def prepare(
             share = partial.label_weight(labels, ignore_index, dtype)
     if table and (soft or smoothing):
         inputs["class_weight"] = table
-    scalars = Scalars(ignore_index=ignore_index, smoothing=smoothing, classes=classes)
-    return Loss(inputs, values, axis, reduction, share, scalars)
+    return Loss(inputs, values, axis, reduction, share, classes)
 
 
 def valid_options(smoothing: Any, softcap: Any, z_loss: Any, reduction: Any) -> dict[str, Any]:

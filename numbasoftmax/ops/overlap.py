@@ -1,5 +1,6 @@
 """An output of the caller's may be an input itself, but must not overlap anything else."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..arrays import Layout
 from ..job import ITEMSIZE
+from ..launcher import Array, Launcher
 from ..layout import broadcast
 
 
@@ -22,29 +24,25 @@ class Extent(NamedTuple):
     per_element: bool  # an input or an output, which a kernel reads before it writes
 
 
-def check_overlap(extents: Sequence[Extent], addresses: Sequence[int]) -> None:
-    """The outputs come last."""
-    place = len(extents)
-    while (out := extents[place := place - 1]).written:
-        start = addresses[place]
-        for other, address in zip(extents[:place], addresses, strict=False):
-            if address + other.high <= start + out.low or start + out.high <= address + other.low:
-                continue
-            in_place = other.per_element and out.per_element and not other.written
-            in_place = in_place and address == start and _same_places(other.layout, out.layout)
-            if in_place:
-                continue
-            if _share_memory(_unread(other.layout, address), _unread(out.layout, start)):
-                raise ValueError(
-                    f"out overlaps {other.name}, but must be that very array or lie apart from it"
-                )
+def require_apart(launcher: Launcher, extents: Sequence[Extent], arrays: Sequence[Array]) -> None:
+    """Add the checks of the outputs, which come last. Most lie far apart, or are the same."""
+    given = [pair for pair in zip(extents, arrays, strict=True) if not pair[1].late]
+    for place, (out, written) in enumerate(given):
+        for other, array in given[:place] if out.written else ():
+            distance = f"{written.address} - ({array.address})"
+            low, high = map(launcher.constant, (other.low - out.high, other.high - out.low))
+            condition = f"{low} < {distance} < {high}"
+            if other.per_element and out.per_element and not other.written:
+                condition += f" and {distance}" * _same_places(other.layout, out.layout)
+            check = launcher.constant(functools.partial(_check, other, out), "check_overlap")
+            launcher.add(f"if {condition}: {check}({array.address}, {written.address})", late=False)
 
 
-def check_pair(extents: Sequence[Extent], addresses: Sequence[int]) -> None:
-    """`check_overlap` of one input and `out`, in a third of the time where they lie far apart."""
-    read, written = extents
-    if read.low - written.high < addresses[1] - addresses[0] < read.high - written.low:
-        check_overlap(extents, addresses)
+def _check(other: Extent, out: Extent, address: int, start: int) -> None:
+    if _share_memory(_unread(other.layout, address), _unread(out.layout, start)):
+        raise ValueError(
+            f"out overlaps {other.name}, but must be that very array or lie apart from it"
+        )
 
 
 def _same_places(a: Layout, b: Layout) -> bool:

@@ -1,51 +1,36 @@
-"""Softmax, log-softmax, their gradients, and logsumexp."""
+"""Softmax, log-softmax, their gradients and logsumexp, along an axis or over packed sequences."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from ..arrays import Array
 from ..formulas import logits
 from ..formulas import softmax as formulas
 from ..graph import softmaxes as traced
-from ..graph.builtin import Builtin
 from ..graph.tracing import Value, refuse
-from ..job import Scalars
+from ..job import ONE
 from .apply import apply
-from .arguments import (
-    Axis,
-    Input,
-    beside,
-    filters,
-    floats,
-    is_plain_number,
-    layout_of,
-    result_type,
-    valid_temperature,
-)
-from .call import run
-from .describe import Request, common_type
-from .formula import Formula
-from .plain import plain, plain_pair
-
-# The filters' defaults. A plain call knows them by identity, which is the quickest test.
-_K, _P, _M, _OFF = 0, 1.0, 0.0, dict[str, Any]()
+from .arguments import Axis, beside, filters, floats, is_plain_number, result_type, sequence_axis
+from .describe import common_type
+from .dispatch import launched
+from .formula import built_in
 
 
+@launched("axis")
 def softmax(
     x: Array,
     axis: Axis = -1,
     *,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     bias: Array | None = None,
     lengths: Array | None = None,
     causal: bool | str = False,
+    offsets: Array | None = None,
     dtype: Any = None,
     out: Array | None = None,
-    top_k: int | Array = _K,
-    top_p: float | Array = _P,
-    min_p: float | Array = _M,
+    top_k: int | Array = 0,
+    top_p: float | Array = 1.0,
+    min_p: float | Array = 0.0,
 ) -> Array:
     """`exp(z) / sum(exp(z))` along `axis`, where `z = x / temperature + bias`.
 
@@ -56,28 +41,30 @@ def softmax(
     >>> softmax([0.0, 0.0, 9.0], mask=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    bare = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    unfiltered = top_k is _K and top_p is _P and min_p is _M
-    if bare and unfiltered and type(axis) is int and type(temperature) is float:
-        return _plain("softmax", axis, temperature)(x, out)
-    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
-    return _with_options("softmax", x, axis, temperature, (top_k, top_p, min_p), out, options)
+    options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
+    options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
+    if type(x) is Value:
+        return traced.softmax(x, axis, bias=bias, **options)
+    axis = sequence_axis(axis, offsets)
+    return built_in(formulas.softmax).apply(x, bias, axis=axis, **options)[0]
 
 
+@launched("axis")
 def log_softmax(
     x: Array,
     axis: Axis = -1,
     *,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     bias: Array | None = None,
     lengths: Array | None = None,
     causal: bool | str = False,
+    offsets: Array | None = None,
     dtype: Any = None,
     out: Array | None = None,
-    top_k: int | Array = _K,
-    top_p: float | Array = _P,
-    min_p: float | Array = _M,
+    top_k: int | Array = 0,
+    top_p: float | Array = 1.0,
+    min_p: float | Array = 0.0,
 ) -> Array:
     """`z - log(sum(exp(z)))`, with the options of `softmax`. A masked entry gives -inf.
 
@@ -86,45 +73,26 @@ def log_softmax(
     >>> f"{log_softmax([20.0, 0.0])[0]:.6e}"
     '-2.061154e-09'
     """
-    bare = mask is bias is lengths is dtype is None and causal is False and type(x) is not Value
-    unfiltered = top_k is _K and top_p is _P and min_p is _M
-    if bare and unfiltered and type(axis) is int and type(temperature) is float:
-        return _plain("log_softmax", axis, temperature)(x, out)
-    options = {"mask": mask, "bias": bias, "lengths": lengths, "causal": causal, "dtype": dtype}
-    return _with_options("log_softmax", x, axis, temperature, (top_k, top_p, min_p), out, options)
-
-
-@functools.lru_cache(maxsize=64)
-def _bare(name: str, axis: int, temperature: float) -> tuple[Request, Scalars]:
-    """A call with no other option. Checking it again would take as long as all the rest."""
-    request = Request(getattr(formulas, name).graph(), axis, scaled=temperature != 1)
-    return request, Scalars(valid_temperature(temperature))
-
-
-@functools.lru_cache(maxsize=64)
-def _plain(name: str, axis: int, temperature: float) -> Callable[..., Array]:
-    return (plain_pair if name.endswith("backward") else plain)(*_bare(name, axis, temperature))
-
-
-def _with_options(
-    name: str, x: Any, axis: Any, temperature: Any, limits: Any, out: Any, options: dict[str, Any]
-) -> Array:
-    chosen = filters(*limits)
+    options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
+    options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
     if type(x) is Value:
-        return getattr(traced, name)(x, axis, temperature=temperature, out=out, **options, **chosen)
-    inputs = {"x": floats("x", x)}
-    return rows(getattr(formulas, name), inputs, axis, temperature, chosen, out=out, **options)
+        return traced.log_softmax(x, axis, bias=bias, **options)
+    axis = sequence_axis(axis, offsets)
+    return built_in(formulas.log_softmax).apply(x, bias, axis=axis, **options)[0]
 
 
+@launched("axis")
 def softmax_backward(
     dy: Array,
     y: Array,
     axis: Axis = -1,
     *,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     lengths: Array | None = None,
     causal: bool | str = False,
+    offsets: Array | None = None,
+    dtype: Any = None,
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
@@ -135,20 +103,24 @@ def softmax_backward(
     >>> softmax_backward([1.0, 0.0], [0.5, 0.5])
     array([ 0.25, -0.25])
     """
-    return _backward(
-        "softmax_backward", dy, y, axis, temperature, mask, lengths, causal, out, accumulate
-    )
+    options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
+    options |= {"offsets": offsets, "dtype": dtype, "out": out, "accumulate": accumulate}
+    axis = sequence_axis(axis, offsets)
+    return built_in(formulas.softmax_backward).apply(y, dy, axis=axis, **options)[0]
 
 
+@launched("axis")
 def log_softmax_backward(
     dy: Array,
     y: Array,
     axis: Axis = -1,
     *,
-    temperature: float | Array = 1.0,
+    temperature: float | Array = ONE,
     mask: Array | None = None,
     lengths: Array | None = None,
     causal: bool | str = False,
+    offsets: Array | None = None,
+    dtype: Any = None,
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
@@ -157,28 +129,13 @@ def log_softmax_backward(
     >>> log_softmax_backward([1.0, 0.0], log_softmax([3.0, 3.0]))
     array([ 0.5, -0.5])
     """
-    return _backward(
-        "log_softmax_backward", dy, y, axis, temperature, mask, lengths, causal, out, accumulate
-    )
+    options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
+    options |= {"offsets": offsets, "dtype": dtype, "out": out, "accumulate": accumulate}
+    axis = sequence_axis(axis, offsets)
+    return built_in(formulas.log_softmax_backward).apply(y, dy, axis=axis, **options)[0]
 
 
-def _backward(name: str, dy: Any, y: Any, axis: Any, temperature: Any, *rest: Any) -> Array:
-    mask, lengths, causal, out, accumulate = rest
-    bare = mask is lengths is None and causal is accumulate is False
-    bare = bare and type(axis) is int and type(temperature) is float
-    if bare and out is None:
-        return _plain(name, axis, temperature)(y, dy)
-    inputs = {"y": floats("y", y), "dy": floats("dy", dy)}
-    if bare:
-        request, scalars = _bare(name, axis, temperature)
-        return run(request, inputs, scalars, out)[0]
-    options = {"mask": mask, "lengths": lengths, "causal": causal, "accumulate": accumulate}
-    return rows(getattr(formulas, name), inputs, axis, temperature, out=out, **options)
-
-
-SIGNED, WEIGHTED = Formula(logits.signed_logsumexp), Formula(logits.weighted_logsumexp)
-
-
+@launched("axis")
 def logsumexp(
     x: Array,
     axis: Axis = -1,
@@ -187,7 +144,9 @@ def logsumexp(
     mask: Array | None = None,
     b: Array | None = None,
     return_sign: bool = False,
+    offsets: Array | None = None,
     dtype: Any = None,
+    out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
     """`log(sum(b * exp(x)))` along `axis`, in one read. A row with nothing in it gives -inf.
 
@@ -199,37 +158,63 @@ def logsumexp(
     >>> logsumexp([0.0, 0.0], b=[1, -2], return_sign=True)[1]
     array(-1.)
     """
-    traces, bare = type(x) is Value or type(b) is Value, b is None and not return_sign
-    if traces and dtype is not None:
-        refuse("dtype= has no meaning inside a formula", "it in the formula's own call")
-    if traces and bare:
-        return traced.logsumexp(x, axis, mask)
-    formula = SIGNED if return_sign else WEIGHTED
-    if traces:
-        return formula(x, b, axis=axis, mask=mask)
-    if bare and mask is dtype is None and keepdims is False and type(axis) is int:
-        return _plain("logsumexp", axis, 1.0)(x, None)
+    options = {"keepdims": keepdims, "mask": mask, "offsets": offsets, "out": out}
+    weighted = built_in(logits.signed_logsumexp if return_sign else logits.weighted_logsumexp)
+    is_plain = b is None and not return_sign
+    if type(x) is Value or type(b) is Value:
+        if not (dtype is offsets is out is None):
+            refuse("this option has no meaning inside a formula", "it in the formula's own call")
+        if is_plain:
+            return traced.logsumexp(x, axis, mask).keeping_dims(keepdims)
+        return weighted(x, b, axis=axis, **options)
+
     taken = floats("x", x)
-    own = layout_of(taken[1]).dtype if dtype is None else result_type(dtype)
-    if bare:
-        graph = formulas.logsumexp.graph()
-        return apply(graph, {"x": taken}, {}, axis, mask=mask, keepdims=keepdims, row_dtype=own)[0]
+    types = [taken.dtype]
     if b is not None and not is_plain_number(b):
-        b, signature = beside(taken, floats("b", b))
-        own = own if dtype is not None else common_type([own, layout_of(signature).dtype])
-    return formula(taken[0], b, axis=axis, mask=mask, keepdims=keepdims, dtype=own)
+        b, layout = beside(taken, floats("b", b))
+        types.append(layout.dtype)
+    dtype = common_type(types) if dtype is None else result_type(dtype)
+    if is_plain:
+        options |= {"axis": sequence_axis(axis, offsets), "row_dtype": dtype}
+        return built_in(formulas.logsumexp).apply(taken.array, **options)[0]
+    return weighted(taken.array, b, axis=axis, dtype=dtype, **options)
 
 
-def rows(
-    formula: Builtin,
-    inputs: dict[str, Input],
-    axis: Any,
-    temperature: Any,
-    chosen: dict[str, Any] = _OFF,
-    **options: Any,
+@launched()
+def sequence_softmax(
+    x: Array, offsets: Array, *, temperature: float | Array = ONE, out: Array | None = None
 ) -> Array:
-    """Any formula with a temperature, and perhaps a bias and filters, that gives one row."""
-    graph = (
-        formula.graph(*chosen) if options.get("bias") is None else formula.graph("bias", *chosen)
-    )
-    return apply(graph, inputs, {"temperature": temperature, **chosen}, axis, **options)[0]
+    """The softmax of each `x[offsets[i]:offsets[i + 1]]` along axis 0. Other axes are heads.
+
+    >>> sequence_softmax([3.0, 7.0, 7.0], [0, 1, 1, 3])
+    array([1. , 0.5, 0.5])
+    """
+    return softmax(x, offsets=_given(offsets), temperature=temperature, out=out)
+
+
+@launched()
+def sequence_softmax_backward(
+    dy: Array,
+    y: Array,
+    offsets: Array,
+    *,
+    temperature: float | Array = ONE,
+    out: Array | None = None,
+) -> Array:
+    """The gradient of `x`, where `y = sequence_softmax(x, offsets)`.
+
+    >>> sequence_softmax_backward([5.0, 1.0, 0.0], [1.0, 0.5, 0.5], [0, 1, 3])
+    array([ 0.  ,  0.25, -0.25])
+    """
+    return softmax_backward(dy, y, offsets=_given(offsets), temperature=temperature, out=out)
+
+
+def _given(offsets: Array) -> Array:
+    if offsets is None:
+        raise ValueError("offsets is None, but must be integers")
+    return offsets
+
+
+def rows(formula: Any, inputs: Any, axis: Any, temperature: Any, **options: Any) -> Array:
+    graph = built_in(formula).graph(*["bias"] * (options.get("bias") is not None))
+    return apply(graph, inputs, {"temperature": temperature}, axis, **options)[0]

@@ -36,7 +36,7 @@ def log_probs(
     options = {"temperature": temperature, "mask": mask, "softcap": softcap}
     options |= {"ignore_index": ignore_index, "return_entropy": return_entropy}
     options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    return _run(ops.log_probs.bind(logits, ids, dim, **options))
+    return _run(ops.log_probs.resolve(logits, ids, dim, **options))
 
 
 def entropy(
@@ -50,7 +50,7 @@ def entropy(
 ) -> Tensor:
     """`numbasoftmax.entropy`, differentiable in `logits` and `temperature`."""
     options = {"temperature": temperature, "mask": mask, "keepdims": keepdims or keepdim}
-    return _run(ops.entropy.bind(logits, dim, **options))
+    return _run(ops.entropy.resolve(logits, dim, **options))
 
 
 def kl_divergence(
@@ -65,7 +65,7 @@ def kl_divergence(
 ) -> Tensor:
     """`numbasoftmax.kl_divergence`, differentiable in `p`, `q` and `temperature`."""
     options = {"temperature": temperature, "mask": mask, "keepdims": keepdims or keepdim}
-    return _run(ops.kl_divergence.bind(p, q, dim, **options))
+    return _run(ops.kl_divergence.resolve(p, q, dim, **options))
 
 
 def js_divergence(
@@ -81,18 +81,18 @@ def js_divergence(
 ) -> Tensor:
     """`numbasoftmax.js_divergence`, differentiable in `p`, `q` and `temperature`."""
     options = {"temperature": temperature, "mask": mask, "keepdims": keepdims or keepdim}
-    return _run(ops.js_divergence.bind(p, q, dim, beta=beta, **options))
+    return _run(ops.js_divergence.resolve(p, q, dim, beta=beta, **options))
 
 
 def sparsemax(
     x: Tensor, dim: Dim = -1, *, temperature: float | Tensor = 1.0, mask: Tensor | None = None
 ) -> Tensor:
     """`numbasoftmax.sparsemax`, differentiable in `x` and `temperature`."""
-    return _run(ops.sparsemax.bind(x, dim, temperature=temperature, mask=mask))
+    return _run(ops.sparsemax.resolve(x, dim, temperature=temperature, mask=mask))
 
 
 def entmax15(
     x: Tensor, dim: Dim = -1, *, temperature: float | Tensor = 1.0, mask: Tensor | None = None
 ) -> Tensor:
     """`numbasoftmax.entmax15`, differentiable in `x` and `temperature`."""
-    return _run(ops.entmax15.bind(x, dim, temperature=temperature, mask=mask))
+    return _run(ops.entmax15.resolve(x, dim, temperature=temperature, mask=mask))

@@ -267,7 +267,7 @@ def _gradient(loss: Loss, dy: Tensor, peak: Tensor, log_total: Tensor, out: Any 
 
 def gradient_values(loss: Loss) -> dict[str, Any]:
     """What `slices.loss_gradient` takes from a call."""
-    values = loss.values | {"classes": loss.scalars.classes, "share": loss.share}
+    values = loss.values | {"classes": loss.classes, "share": loss.share}
     if table := loss.inputs.get("class_weight"):
         values["total_weight"] = partial.total(table[0])
     return values

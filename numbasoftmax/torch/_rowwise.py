@@ -31,7 +31,7 @@ class TorchFormula(Formula):
         offsets=None, dtype=None`."""
         for each in (*rows, *options.values()):
             if type(each) is Value:
-                return self._call(None, *rows, **options)
+                return Formula.__call__(self, *rows, **options)
         return call_formula(self, *rows, **options)
 
 

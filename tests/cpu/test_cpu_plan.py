@@ -1,7 +1,5 @@
 """Which kernel the CPU takes for a shape, and that those for large shapes are right."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -19,14 +17,12 @@ from cases import (
 from devices import CPU
 
 import numbasoftmax as ns
-from numbasoftmax import cpu
 from numbasoftmax.cpu.compiling.machine import Machine
 from numbasoftmax.cpu.planning import plan as planning
 from numbasoftmax.cpu.planning.plan import plan
 from numbasoftmax.cpu.runtime import launch
 from numbasoftmax.cpu.runtime.launch import statistics_bytes
-from numbasoftmax.ops import call, plain
-from numbasoftmax.shortcuts import Shortcuts
+from numbasoftmax.ops import dispatch
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma")
 AVX512 = AVX2._replace(name="skylake-avx512", features=AVX2.features + ",+avx512f,+avx512bw")
@@ -37,22 +33,13 @@ class Planned(Exception):
     """Carries a job out of a call, in place of compiling it."""
 
 
-def plan_afresh(patch):
-    """Make every call plan again, and leave the cached plans as they are."""
-    for name, function in list(vars(call).items()):
-        if hasattr(function, "cache_clear"):
-            patch.setattr(call, name, functools.lru_cache(0)(function.__wrapped__))
-    patch.setattr(plain, "KINDS", {})  # which has plans of its own
-    patch.setattr(launch, "_planned", Shortcuts(launch._planned.function))
-
-
 def job_of(function, *arguments, **options):
-    def stop(job):
+    def stop(launcher, job, *_):
         raise Planned(job)
 
+    dispatch.forget_plans()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Planned) as planned:
-        patch.setattr(cpu, "prepare", stop)
-        plan_afresh(patch)
+        patch.setattr(launch, "add_launch", stop)
         function(*arguments, **options)
     return planned.value.args[0]
 
@@ -111,11 +98,17 @@ def test_the_scratch_for_sequences_is_under_5_percent(machine, heads):
 @pytest.fixture
 def specs(monkeypatch):
     """The specs that a test's calls are planned with. Small results are streamed too."""
-    prepare, planned = cpu.prepare, []
+    add_launch, planned = launch.add_launch, []
+
+    def spy(launcher, job, *rest):
+        planned.append(plan(job).spec)
+        add_launch(launcher, job, *rest)
+
     monkeypatch.setattr(planning, "STREAM_FROM", 1 << 16)
-    plan_afresh(monkeypatch)
-    monkeypatch.setattr(cpu, "prepare", lambda job: planned.append(plan(job).spec) or prepare(job))
-    return planned
+    monkeypatch.setattr(launch, "add_launch", spy)
+    dispatch.forget_plans()
+    yield planned
+    dispatch.forget_plans()
 
 
 WIDE = (37, 1101)

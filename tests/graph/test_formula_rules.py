@@ -426,10 +426,10 @@ def test_the_softmax_family_shares_one_round(name, forward, backward):
 @pytest.mark.parametrize(
     ("call", "rounds"),
     [
-        (lambda x, y: ns.log_probs.bind(x, np.array([0, -100, 7]), return_entropy=True), 0),
-        (lambda x, y: ns.kl_divergence.bind(x, y, temperature=0.7), 0),
-        (lambda x, y: ns.js_divergence.bind(x, y), 0),
-        (lambda x, y: ns.entmax15.bind(x), 1),
+        (lambda x, y: ns.log_probs.resolve(x, np.array([0, -100, 7]), return_entropy=True), 0),
+        (lambda x, y: ns.kl_divergence.resolve(x, y, temperature=0.7), 0),
+        (lambda x, y: ns.js_divergence.resolve(x, y), 0),
+        (lambda x, y: ns.entmax15.resolve(x), 1),
         (lambda x, y: (rms_norm, (x, y), {}), 1),
     ],
 )

@@ -1,5 +1,6 @@
 """The processor that kernels are compiled for, and loading their code into this process."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -55,12 +56,16 @@ def host() -> Machine:
     return Machine(triple, name or llvm.get_host_cpu_name(), features)
 
 
-_engines: list[Any] = []  # each owns the code of a function, which a thread may run at any time
+class Code(NamedTuple):
+    """A function in memory. It is unloaded with its engine, so whoever may call it holds this."""
+
+    address: int
+    engine: Any
 
 
 @shielded
-def load(name: str, machine: Machine, build: Callable[[], Any], operation: Any = None) -> int:
-    """The address of the function `entry` in the module that `build` makes.
+def load(name: str, machine: Machine, build: Callable[[], Any], operation: Any = None) -> Code:
+    """The function `entry` in the module that `build` makes.
 
     It is cached by `name`, and by the code of the `operation` that it runs.
     """
@@ -70,5 +75,10 @@ def load(name: str, machine: Machine, build: Callable[[], Any], operation: Any =
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine.target(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _engines.append(engine)
-    return engine.get_function_address("entry")
+    return Code(engine.get_function_address("entry"), engine)
+
+
+def pinned(code: Code) -> int:
+    """The address of code that is never unloaded, because compiled code or NumPy holds it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code.engine))
+    return code.address

@@ -11,7 +11,6 @@ from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, UNUSED, Job, rounds_of
 from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
 from ..edits import in_place_of
-from ..operations import OPERATIONS
 from ..spec import BLOCK, BUFFER, CHUNK, DENSE, LINE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
@@ -86,7 +85,7 @@ class Plan:
 def plan(job: Job, machine: Machine | None = None) -> Plan:
     """How a job will run on a machine, by default this one."""
     machine, operation = machine or host(), _operation(job)
-    formula = None if isinstance(job.operation, str) else job.operation
+    formula = None if job.by_hand else job.operation
     compute = "float64" if formula and formula.graph.exact_sums else job.compute
     reduces, once = hasattr(operation, "sums"), len(rounds_of(operation)) == 1
     sequence_strides = tuple(o.row[-1] * o.per_row for o in job.operands)
@@ -168,14 +167,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
 
 
 def _operation(job: Job) -> Any:
-    if not isinstance(job.operation, str):
-        return in_place_of(generated(job.operation))
-    if job.operation not in OPERATIONS:
-        raise TypeError(
-            f"the operation {job.operation!r} has no CPU form: pass it arrays on a GPU, or write "
-            "it with numbasoftmax.rowwise, which serves both devices"
-        )
-    return OPERATIONS[job.operation]
+    return job.operation if job.by_hand else in_place_of(generated(job.operation))
 
 
 def _moved(job: Job, passed: int) -> Job:

@@ -14,7 +14,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from ...job import ITEMSIZE, Job, Runner, Scalars
+from ...job import ITEMSIZE, Job, Scalars
+from ...launcher import Array, Launcher
 from ...shortcuts import Shortcuts
 from .. import edits
 from ..compiling import machine
@@ -29,6 +30,7 @@ SHARED_FROM, PER_THREAD = 2560, 640  # vectors that repay handing work over at a
 GRAIN = 1 << 15  # elements that a thread takes at a time
 OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps nothing
 HUGE_PAGE = 1 << 21
+MOST_KERNELS = 512  # that stay loaded with no launcher to use them
 
 Stages = list[tuple[int, int, int]]
 _SHAPE = struct.Struct(f"{np.dtype(SHAPE).itemsize // 8}q")
@@ -44,8 +46,8 @@ def module(spec: Spec) -> Any:
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 
-@functools.cache
-def compiled(spec: Spec) -> int:
+@functools.lru_cache(maxsize=MOST_KERNELS)
+def compiled(spec: Spec) -> machine.Code:
     return machine.load(repr(spec), spec.machine, lambda: module(spec), spec.operation)
 
 
@@ -61,34 +63,47 @@ def _planned(job: Job, _edits: Any) -> tuple[Any, ...]:
     return chosen.spec, numbers_of(chosen), by_tile, by_piece, counts, _untouched(job)
 
 
-def runner(job: Job) -> Runner:
+def add_launch(
+    launcher: Launcher, job: Job, arrays: Sequence[Array], others: Sequence[Any], scalars: Scalars
+) -> None:
+    """Plan a job, compile its kernel or load it from disk, and add the lines that run it.
+
+    `others` are the operands that follow the arrays, each as an integer.
+    """
+    launcher.require_same(edits.current)
     planned = _planned(job.operation, job, edits.current.get())
     spec, numbers, by_tile, by_piece, (tiles, most_threads, shared_bytes), out = planned
-    address, (shape, axes) = compiled(spec), shape_of(*numbers)
-    kernel, pack = _Kernel(address), _packer(len(job.operands))
-    whole_tiles, single_pieces = pool.schedule(address, by_tile), pool.schedule(address, by_piece)
-    scratch, (stage, units, _) = pool.scratch, by_tile[0]
+    code, (shape, axes) = compiled(spec), shape_of(*numbers)
+    kernel, pack = _Kernel(code.address), _packer(len(job.operands))
+    launcher.constant((code, axes), "memory")  # the kernel and the frame point into these
+    values = ", ".join([*[a.address for a in arrays], *map(launcher.text, (*others, *scalars))])
 
-    # The frame has the addresses of `axes`, so each function keeps them alive.
-    def run_small(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
-        own, _memory = scratch.held
-        kernel(pack(*addresses, *scalars, 0, shape), own, stage, 0, units)
+    if most_threads <= 1 and not shared_bytes:
+        stage, units, _ = by_tile[0]
+        constant = launcher.constant
+        frame = f"{constant(pack, 'pack')}({values}, 0, {constant(shape, 'shape')})"
+        work = f"{constant(stage, 'stage')}, 0, {constant(units, 'units')}"
+        launcher.add(f"_own, _held = {constant(pool.scratch, 'scratch')}.held")
+        launcher.add(f"{constant(kernel, 'kernel')}({frame}, _own, {work})")
+        return
 
-    def run(addresses: Sequence[int], scalars: Scalars, _: Any, keep: Any = axes) -> None:
+    whole_tiles, single_pieces = (pool.schedule(code.address, s) for s in (by_tile, by_piece))
+
+    def run_in_threads(*values: Any) -> None:
         if out:
-            _ask_for_huge_pages(addresses[out[0]], out[1])
-        own, _memory = scratch.held
+            _ask_for_huge_pages(values[out[0]], out[1])
+        own, _memory = pool.scratch.held
         statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
         # Pieces need only one of the thread's two rooms.
         shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
-        frame = pack(*addresses, *scalars, shared, shape)
+        frame = pack(*values, shared, shape)
         threads = min(pool.thread_count(), most_threads)
         schedule = whole_tiles if tiles >= 4 * threads else single_pieces
         if threads < 2 or not pool.run(schedule, frame, own, threads):
             for stage, units, _ in by_tile:
                 kernel(frame, own, stage, 0, units)
 
-    return run if shared_bytes or most_threads > 1 else run_small
+    launcher.add(f"{launcher.constant(run_in_threads, 'run_in_threads')}({values})")
 
 
 def _sizes(chosen: Plan) -> dict[str, int]:
@@ -149,7 +164,7 @@ def shape_of(strides: Any, sizes: Any, *tables: Any) -> tuple[bytes, list[Any]]:
 
 @functools.cache
 def _packer(operands: int) -> Any:
-    return struct.Struct(f"={operands}q{8 * (SLOTS - operands)}xdqdQQqdqq{_SHAPE.size}s").pack
+    return struct.Struct(f"={operands}q{8 * (SLOTS - operands)}xdqdQQq{_SHAPE.size}s").pack
 
 
 def _stages(chosen: Plan, sizes: dict[str, int]) -> tuple[Stages, Stages]:

@@ -9,6 +9,7 @@ import numpy as np
 from numba import literal_unroll
 
 from ...job import ITEMSIZE, Job
+from ..compiling.machine import pinned
 from ..planning.plan import plan
 from ..spec import FRAME, LINE, ROOMS, STATISTICS, WHOLE
 from .launch import Kernel, compiled, numbers_of, shape_of
@@ -26,7 +27,7 @@ def runner(job: Job) -> Callable[..., None]:
     """
     chosen = plan(replace(job, invariant=True))
     chosen = replace(chosen, spec=replace(chosen.spec, blocked=True, overlapped=False))
-    kernel, shape = Kernel(compiled(chosen.spec)), shape_of(*numbers_of(chosen))[0]
+    kernel, shape = Kernel(pinned(compiled(chosen.spec))), shape_of(*numbers_of(chosen))[0]
     template = np.frombuffer(bytes(FRAME.itemsize - len(shape)) + shape, np.int64).copy()
     along = np.array([not operand.per_row for operand in job.operands])
     itemsize = ITEMSIZE[chosen.spec.compute]

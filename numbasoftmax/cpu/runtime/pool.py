@@ -119,9 +119,9 @@ def _join(board: int, me: int, scratch: int, frame: int, schedule: int, threads:
 @functools.cache
 def _compiled() -> Any:
     host = machine.host()
-    address = machine.load("pool", host, lambda: build(_join, (numba.int64,) * 6, host))
+    code = machine.load("pool", host, lambda: build(_join, (numba.int64,) * 6, host))
     word, data = ctypes.c_int64, ctypes.c_char_p
-    return ctypes.CFUNCTYPE(None, word, word, word, data, data, word)(address)
+    return ctypes.CFUNCTYPE(None, word, word, word, data, data, word)(machine.pinned(code))
 
 
 def _aligned(memory: np.ndarray) -> int:

@@ -62,7 +62,8 @@ def _free(context: int, block: int, size: int) -> None:
 
 def _compiled(function: Any, count: int) -> int:
     host, arguments = machine.host(), (numba.int64,) * count
-    return machine.load(function.__name__, host, lambda: build(function, arguments, host))
+    code = machine.load(function.__name__, host, lambda: build(function, arguments, host))
+    return machine.pinned(code)
 
 
 @functools.cache

@@ -27,7 +27,6 @@ from ...job import (
 )
 from ...layout import dense_strides
 from ..compiling.generate import Variant, generated
-from ..operations import OPERATIONS
 from .plan import PORTABLE_CLUSTER, SECTOR, VECTOR, WARP, Card, Overrides, ceil_div, power_of_two
 
 # A tile is the data that a thread holds in registers.
@@ -78,7 +77,7 @@ class Placed:
             summed = tuple(o.name for o in job.having(TALLY))
             original = generated(job.operation, Variant(broadcast, summed))
         else:
-            original = OPERATIONS[job.operation]
+            original = job.operation
         edit = dict(self.edits).get(original.__name__, original)
         if hasattr(edit, "operands") and edit.operands != original.operands:
             raise ValueError(

@@ -1,63 +1,61 @@
-"""Turn a job into a runner on a GPU, real or simulated."""
+"""Add a job to a launcher, on a GPU that is real or simulated."""
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any
 
-from ...arrays import Array, Layout, allocator
 from ...job import Job, Scalars
+from ...launcher import Array, Launcher, launcher_of
 from ...shortcuts import Shortcuts
 from ..planning.access import Placed
 from ..planning.plan import NO_OVERRIDES, Overrides, overridden
-from ..planning.program import SCRATCH, Program
-from .memory import device, keep_for_replay
+from ..planning.program import Program
+from .memory import device, in_order
 from .tunings import program_for
 
-MOST_VARIANTS = 16  # of one job that are kept: each alignment, context and override has its own
+ALIGNMENT = 16  # the bytes of the widest load. A plan is for one remainder of each address
 
 
-class Launcher:
-    """`run` is the job's `Runner`. The job is planned anew for each alignment of its operands."""
+def add_launch(
+    launcher: Launcher, job: Job, arrays: Sequence[Array], others: Sequence[Any], scalars: Scalars
+) -> None:
+    """Plan a job, and add the lines that queue it on the stream of its first array.
 
-    __slots__ = ("count", "gpu", "job", "like", "stream_of", "usual", "variants")
+    `others` are the operands that follow the arrays, each as an integer.
+    """
+    first = arrays[0].origin or arrays[0]
+    kind, gpu = first.layout.kind, device(first.device)
+    if hasattr(gpu, "owner"):  # a real card may have several contexts
+        gpu = gpu.owner(kind.stream(first.example))
+    launcher.require_same(overridden)
+    starts = [start % ALIGNMENT for start in others[: len(others) - job.numbers]]
+    remainders = (*[array.remainder(ALIGNMENT) for array in arrays], *starts)
+    if (overrides := overridden.get()) is NO_OVERRIDES:
+        program = _quickly(job.operation, job, remainders, gpu)
+    else:
+        program = _program(job, remainders, gpu, overrides)
 
-    def __init__(self, job: Job, like: Layout) -> None:
-        self.job, self.like, self.gpu = job, like, device(like.device)
-        self.stream_of, self.count = like.kind.stream, len(job.operands) - job.numbers
-        self.usual: tuple[Any, ...] | None = None  # the variant for aligned operands
-        self.variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # the others
+    values = [launcher.once("stream", kind.stream, first), "0"]
+    if program.scratch:
+        layout = first.whole._replace(dtype="uint8", shape=(program.scratch,), strides=(1,))
+        allocation = launcher.call(kind.allocator(layout, first.whole), first)
+        values[1] = launcher.new_array("scratch", allocation, first, layout).address
+    values += [array.address for array in arrays]
+    values += map(launcher.text, others)
+    if program.numbers and launcher_of(scalars):
+        given = launcher.call(tuple.__new__, Scalars, tuple(scalars))  # quicker than `Scalars(...)`
+        values.append(f"*{launcher.constant(program.numbers, 'numbers')}({given})")
+    elif program.numbers:
+        values.append(f"*{launcher.constant(program.numbers(scalars), 'numbers')}")
 
-    def run(self, addresses: Sequence[int], scalars: Scalars, array: Array) -> None:
-        places = addresses[: self.count]
-        if overridden.get() is NO_OVERRIDES and gcd(16, *places) == 16:
-            if not (variant := self.usual):
-                variant = self.usual = self._variant((0,) * self.count, self.gpu, NO_OVERRIDES)
-        else:
-            key = tuple([a & 15 for a in places]), self.gpu, overridden.get()
-            if not (variant := self.variants.get(key)):
-                if len(self.variants) >= MOST_VARIANTS:
-                    self.variants.clear()
-                variant = self.variants[key] = self._variant(*key)
-        queue, numbers, allocate = variant
-        values = [self.stream_of(array), 0, *addresses]
-        if numbers:
-            values += numbers(scalars)
-        if allocate:
-            scratch = allocate(array)
-            values[SCRATCH] = self.like.kind.address(scratch)
-            keep_for_replay(array, self.like, scratch)
-        if other := queue(values):  # the stream is another context's, so plan for that one
-            self.gpu, self.usual = other, None
-            self.run(addresses, scalars, array)
-
-    def _variant(self, remainders: tuple[int, ...], gpu: Any, overrides: Any) -> tuple[Any, ...]:
-        job = self.job
-        if overrides is NO_OVERRIDES:
-            program = _quickly(job.operation, job, remainders, gpu)
-        else:
-            program = _program(job, remainders, gpu, overrides)
-        scratch = program.scratch and allocator(self.like, (program.scratch,), "uint8")
-        return gpu.launcher(program), program.numbers, scratch
+    origins = list({each.name: each for each in (a.origin or a for a in arrays)}.values())
+    indent = ""
+    if any(each.layout.kind is not kind or not kind.has_current_stream for each in origins[1:]):
+        layouts = [each.layout for each in origins]
+        launcher.add(f"with {launcher.call(in_order, origins, layouts)}:")
+        indent = "    "
+    # If the stream is now another context's, nothing is queued, and the call needs another plan.
+    queue = launcher.constant(gpu.launcher(program), "queue")
+    launcher.add(f"{indent}if {queue}([{', '.join(values)}]): {launcher.otherwise}")
 
 
 def _program(

@@ -41,9 +41,7 @@ def explain(
     if not any(getattr(each, "shape", ()) for each in given):
         raise TypeError("explain takes arrays or shapes, as in lab.explain((4096, 1024))")
     forward = public(formula) if formula else function
-    needs = _arrays_needed(
-        formula.definition.function if formula and forward is formula else forward
-    )
+    needs = _arrays_needed(getattr(formula, "resolve", formula.function) if formula else forward)
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
     on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else _LIKE_A_CPU}
