@@ -4,14 +4,18 @@ Each is the same code, with the pass as the argument `now`. So Numba compiles th
 LLVM makes a copy for each constant.
 """
 
+from numba import float64
+
 from ..compiling.compiler import inline
-from ..compiling.frame import Frame, each_round
-from ..compiling.vectors import full_like, larger, smaller
+from ..compiling.frame import Frame, each_round, only_if
+from ..compiling.memory import peek, poke, reduce_each
+from ..compiling.vectors import cast, full_like, lane_bits, larger, smaller, trailing_zeros
+from ..elementary import greatest
 from ..formats import address_of, load, past_line, to_line
-from ..spec import LINE, MAXES, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
-from .sieve import note_maxima, skipping_pass
+from ..hooks import describe
+from ..operations import threshold
+from ..spec import CHUNK, LINE, MAXES, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
 from .statistics import add_partial, collect, finish, iterate_again, start_iterating
-from .steps import neutral, put
 from .tiles import (
     Stretch,
     Tile,
@@ -19,12 +23,14 @@ from .tiles import (
     cursor_at,
     cut,
     in_round,
+    known,
     offset,
     unravel,
     vectors,
+    whole_row,
     within,
 )
-from .walk import walk
+from .walk import combine, neutral, put, walk
 
 
 @inline
@@ -151,3 +157,43 @@ def process(tile: Tile, stage: int) -> None:
     each_round(_round, tile, stage)
     if tile.job.has_out and stage != SUMMARISE:
         _sweep(tile, RESULT)
+
+
+# A filter keeps only a row's largest elements. So its first pass notes the maximum of each chunk in
+# the buffer, and a later round visits only the chunks above its threshold. A tile is then one row.
+
+
+@only_if("skips_chunks")
+def note_maxima(tile: Tile) -> None:
+    job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
+    maxes, start, note = neutral(job, MAXES), 0, tile.buffer
+    while start < row.stop:
+        for lane in range(job.lanes):
+            stop = smaller(start + chunk, row.stop)
+            own, _ = walk(tile, cut(job, row, start, stop, 0), MAXES, neutral(job, MAXES))
+            poke(tile.scratch + lane * job.size, own, 0, 1)
+            maxes, start = larger(maxes, own), stop
+        poke(note, reduce_each(tile.scratch, job.zeros, larger, 1), 0, 1)
+        note += job.size
+    add_partial(tile, row, MAXES, maxes)
+
+
+@only_if("skips_chunks")
+def skipping_pass(tile: Tile, now: int) -> None:
+    """Visit each run of chunks above the threshold. One with a NaN was noted as infinite."""
+    job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
+    at = cursor_at(job, row, 0, job.everywhere)
+    least = smaller(
+        threshold(tile.round_index, at, describe(at, known(tile, 0), 0, 0)), greatest(job.zero)
+    )
+    total, begin, note = cast(neutral(job, now), float64), 0, tile.buffer
+    while begin < row.stop:
+        above = lane_bits(~(peek(note, least) <= least))
+        while above:
+            beyond = above + (above & -above)  # the carry runs through the lowest run of ones
+            start = smaller(begin + trailing_zeros(above) * chunk, row.stop)
+            stop = smaller(begin + trailing_zeros(beyond) * chunk, row.stop)
+            part, _ = walk(tile, cut(job, row, start, stop, 0), now, neutral(job, now))
+            total, above = combine(now, total, cast(part, float64)), above & beyond
+        begin, note = begin + job.lanes * chunk, note + job.size
+    add_partial(tile, row, now, cast(total, job.zero))

@@ -23,8 +23,8 @@ from ..compiling.vectors import (
 from ..hooks import describe, exp_tempered
 from ..operations import first_iterate, next_iterate, rescale, row_epilogue
 from ..spec import CARRIES, MAXES
-from .steps import combine
 from .tiles import Stretch, Tile, at_sequence, known, rows_inside
+from .walk import combine
 
 _CARRY_EVERY = 16
 

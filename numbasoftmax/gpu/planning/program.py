@@ -212,7 +212,7 @@ def _tallied(placed: Placed, plan: Plan) -> _Schedule:
     job, itemsize = placed.job, ITEMSIZE[placed.job.compute]
     totals = Operand(0, (), (itemsize,), _column_sums_format(placed, plan))
     shared = len(job.having(TALLY)) * plan.vectors * plan.width * plan.block_size * itemsize
-    fields = {"steps": plan.passes, "teams": job.teams, "totals": totals}
+    fields = {"steps": plan.passes, "groups": job.teams, "own_sums": totals}
     grid = job.teams // plan.rows_per_block
     return _Schedule([_Step("tallied.tallied_kernel", plan, grid, fields, shared)])
 
@@ -549,7 +549,7 @@ def _params(job: Job, formats: dict[str, Format], own_fields: dict[str, Any]) ->
         **own_fields,
     }
     if job.having(TALLY):
-        fields["tallies"] = having(TALLY)
+        fields["column_sums"] = having(TALLY)
     if job.get("offsets"):  # what bad offsets spoil
         fields |= {"per_element": having(OUTPUT), "per_sequence": having(RESULT)}
     return _params_type(tuple(fields))(**fields)

@@ -47,22 +47,22 @@ def tallied_kernel(params: Params) -> None:
     places = (
         own + arange(COLUMN_SUM_VECTORS) * COLUMN_SUM_STEP
     )  # next to those of neighbouring threads
-    store_vectors(params.totals, places, True, constant(0.0, FLOAT))
+    store_vectors(params.own_sums, places, True, constant(0.0, FLOAT))
     for step in range(params.steps):
-        add_row(params, step * params.teams + group, thread, own)
+        add_row(params, step * params.groups + group, thread, own)
         if WARPS > 1:
             cuda.syncthreads()  # before the warps post their states of the next row
     slice = partition(params, locate_row(params, 0), 0, params.columns, thread, chunk=0, parked=0)
     columns = spread(slice.steps + slice.first, WIDTH)
-    totals = load_vectors(params.totals, places, True, 0.0)
+    totals = load_vectors(params.own_sums, places, True, 0.0)
     store_column_sums(
-        params.tallies, group * params.columns + columns, columns < params.columns, totals
+        params.column_sums, group * params.columns + columns, columns < params.columns, totals
     )
 
 
 def add_row(params: Params, number: int, thread: int, own: int) -> None:
     """Reduce and write one row, and add its terms to this thread's column sums."""
-    fetch_ahead(params, number + params.teams, thread)
+    fetch_ahead(params, number + params.groups, thread)
     row = locate_row(params, number)
     carry = partition(params, row, 0, row.length, thread, chunk=0, parked=0), 0
     if ROUND:
@@ -70,7 +70,7 @@ def add_row(params: Params, number: int, thread: int, own: int) -> None:
     slice, (held, state) = carry[0], run_round(params, carry)
     if row.live:
         add_to_totals(
-            params.totals, own, COLUMN_SUM_STEP, OP.column_terms(params, slice, held, state)
+            params.own_sums, own, COLUMN_SUM_STEP, OP.column_terms(params, slice, held, state)
         )
     store_result(params, slice, OP.epilogue(params, slice, held, state))
     if ROW_EPILOGUE and thread == 0:
