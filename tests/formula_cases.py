@@ -11,6 +11,10 @@ import numpy as np
 import torch
 from cases import assert_close, float64, normal
 
+from numbasoftmax.graph.higher import seeds_of
+from numbasoftmax.ops.arguments import floats
+from numbasoftmax.ops.backward import summed
+
 
 def _tensor(value):
     return torch.as_tensor(value, dtype=None if torch.is_tensor(value) else torch.float64)
@@ -117,3 +121,18 @@ def check_formula(device, formula, *rows, gradient=True, scale=0, **options):
             assert got.dtype == row.dtype
             assert_close(got, right, max(size, scale))
     return results
+
+
+def run_graph(device, graph, operands, shapes, dtype, axis=-1, **options):
+    """A derived graph's results, each summed to a shape, as autograd gets them for `nst`."""
+    here = device.put_all(operands)
+    inputs = {name: floats(name, here[name]) for name in graph.inputs}
+    likes = tuple((dtype.name, shape) for shape in shapes)
+    made = summed(graph, likes, inputs, here, axis, **device.put_all(options))
+    return list(map(device.get, made))
+
+
+def seeded(derived, graph, arrays):
+    """The operands that a gradient has beyond its graph's."""
+    names = seeds_of(derived, graph, (name in graph.rows for name in graph.results))
+    return dict(zip(names, arrays, strict=True))

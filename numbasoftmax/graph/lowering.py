@@ -317,6 +317,8 @@ class Lowering:
 
     def picked(self, values: Node, index: Node) -> Node:
         """A pick is a sum, which loses the sign of -0.0. The element's reciprocal keeps it."""
+        if values.boolean:
+            return self.named("picked", node("pick", where(self.made[values], 1, 0), index)) > 0
         found = self.named("picked", node("pick", self.made[values], index))
         if values not in self.signed:
             return found

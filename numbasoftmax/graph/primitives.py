@@ -47,7 +47,7 @@ def _power(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
 def _clip(y: Node, a: Node, low: Node, high: Node) -> tuple[Node, ...]:
     """At a bound, the gradient goes to the value, as in PyTorch."""
     inside, above = (a >= low) & (a <= high), (a > high) | (high < low)
-    return where(inside, 1, 0), where((a < low) & ~above, 1, 0), where(above, 1, 0)
+    return where(inside, 1, 0), where((a < low) & (low < high), 1, 0), where(above, 1, 0)
 
 
 def _sigmoid(a: Node) -> Node:

@@ -134,7 +134,7 @@ def _shared_out(reductions: list[Node], rebased: Mapping[Node, Node]) -> list[li
         steps = ordered([rebased.get(each, each)], is_summary)
         group = {v.args[0] if v.op == "own_peak" else v for v in steps}.intersection(reductions)
         # A plain count may be taken in two rounds, so it ties no groups together.
-        ties = {v for v in group if v.op == "peak" or v in rebased or v is each}
+        ties = {v for v in group if v.op == "peak" or v in rebased}
         joined = [other for other in groups if other & ties]
         groups = [other for other in groups if not other & ties] + [group.union({each}, *joined)]
     rounds: list[set[Node]] = [set()]

@@ -22,6 +22,8 @@ def _logits(
             refuse(f"{name}= has no meaning inside a formula", outside)
     logits = tempered(x, temperature)
     if bias is not None:
+        if x.trace.take(bias).node.boolean:
+            refuse("a bias is added to the logits, so it cannot be a condition", "mask=condition")
         logits = logits + bias
         mask = (bias != -math.inf) & (True if mask is None else mask)
     return logits if mask is None else np.where(mask, logits, -math.inf), mask

@@ -142,7 +142,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def number(self) -> Node:
         """As a float: True is 1."""
-        value = where(self.node, 1, 0) if self.node.boolean else self.node
+        value = self.node
+        if value.boolean:  # an element of a row of conditions is NaN for an index outside it
+            value = value.args[0] if value.op == "greater" and value.data else where(value, 1, 0)
         return node("spread", value) if self.is_row and value.per_row else value
 
     @property
@@ -244,7 +246,10 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
                 "x[i] with `*, i` among the arguments, or np.where to choose several elements",
             )
         place = node("position", data=int(index)) if fixed else self.trace.take(index).index
-        return self.trace.record(node("pick", self.number, place), False)
+        element = node("pick", self.number, place)
+        if self.node.boolean:
+            element = node("greater", element, 0, data="element")
+        return self.trace.record(element, False)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         refuse("a formula cannot assign to elements", "x = np.where(condition, new, x)")

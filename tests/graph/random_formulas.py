@@ -28,7 +28,7 @@ ELEMENTWISE = [
     "np.clip({a}, -0.5, 1.1)", "np.maximum({a}, 0)", "np.tanh({a}) ** 3", "{a} ** 0 - {b} ** 1",
     "(np.abs({a}) + 1) ** 0.3", "(np.abs({a}) + 1) ** -0.5", "np.sqrt(np.maximum({a}, 0))",
     "({a} + {b}) / 2", "{a} - 0.5 * {b}", "np.tanh({a}) * {b}", "{a} / (1 + {b} ** 2)", "{a} * t",
-    "np.logaddexp({a}, {b})", "np.minimum({a}, {b})", "(1.5 + np.tanh({a})) ** np.tanh({b})",
+    "np.logaddexp({a}, {b})", "np.minimum({a}, {b})", "(2 + np.tanh({a})) ** np.tanh({b} + 0.3)",
     "{a} / (1 + np.exp(-{b}))", "np.tanh({a}) ** 2 + t", "np.abs(np.tanh({a})) ** (1 + heat)",
     "np.where(flag, {a}, {b})", "np.where({n} > 0, {a}, {b} * {a})", "np.tanh(1 / (0 - x))",
     "np.where(np.isfinite({a}), {a}, 0)", "np.tanh(1 / (x + 0))", "inner({r}, {s}, t={n}) + {r}",

@@ -38,6 +38,8 @@ MISTAKES = [
     (lambda x: np.sum(x, axis=1), "axis= in", "axis=1"),
     (lambda x: np.where(x > 0 & x, 1, 0), "brackets", "x > 0 & x"),
     (lambda x: ns.softmax(x.sum()), "on a row", "ns.softmax(x.sum())"),
+    (lambda x: ns.softmax(x, bias=x > 0), "mask=", "bias=x > 0"),
+    (lambda x: np.sum(x > 0) & 1, "brackets", "& 1"),
     (lambda x: ns.softmax(x, causal=True), "mask=", "causal=True"),
     (lambda x: ns.softmax(x, dtype="float32"), "own call", "dtype="),
     (lambda x: entropy(x, mask=x > 0), "outer call", "mask=x > 0"),

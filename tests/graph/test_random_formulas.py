@@ -11,16 +11,14 @@ import pytest
 import torch
 from cases import float32
 from devices import CPU, FORCED, GPU, GPU_CODE, TORCH_CPU, on, to_numpy
-from formula_cases import as_tuple
+from formula_cases import as_tuple, run_graph, seeded
 from random_formulas import assert_matches, expected, random_call
 
 import numbasoftmax.torch as nst
 from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.higher import seeds_of, smoothed
+from numbasoftmax.graph.higher import seeds_of, smoothed, tangent
 from numbasoftmax.graph.saving import with_statistics
-from numbasoftmax.ops.arguments import floats
-from numbasoftmax.ops.backward import summed
 
 SMALL = (1, 3, 8, 37)
 
@@ -117,25 +115,17 @@ def test_two_derivatives_in_pytorch(device, seed, record_property):
 @on(GPU_CODE)
 @seeds(2 if GPU else 20, 100, start=500)
 def test_the_graphs_that_autograd_runs(device, seed, record_property):
-    """The same on the simulator, which takes no tensors: saved statistics, and two derivatives."""
+    """The simulator takes no tensors. These are saved statistics, two derivatives and tangents."""
     call = random_call(seed, SMALL)
-    options = device.put_all(call.options)
-    axis = options.pop("axis", 0)
+    options = {"axis": 0} | call.options
     graph, rows, values = call.formula.bind(call.rows, call.values)
     operands = dict(zip(graph.inputs, rows, strict=True)) | values
     wanted = (*graph.inputs, *graph.values[:2])
 
     def run(graph, shapes, more):
-        here = device.put_all(operands | more)
-        inputs = {name: floats(name, here[name]) for name in graph.inputs}
-        likes = tuple((call.compute.name, shape) for shape in shapes)
-        made = map(device.get, summed(graph, likes, inputs, here, axis, **options))
+        made = run_graph(device, graph, operands | more, shapes, call.compute, **options)
         pairs = zip(graph.results, made, strict=True)
         return [each if name in graph.rows else each.reshape(call.numbers) for name, each in pairs]
-
-    def seeded(derived, graph, arrays):
-        names = seeds_of(derived, graph, (name in graph.rows for name in graph.results))
-        return dict(zip(names, arrays, strict=True))
 
     with checking(call, record_property) as check:
         saving, using = with_statistics(graph, wanted)
@@ -153,3 +143,11 @@ def test_the_graphs_that_autograd_runs(device, seed, record_property):
         second = gradient(smoothed(first, tuple(given)), wanted)
         given |= seeded(second, first, directions)
         check("second derivative", run(second, shapes, given), right[2])
+
+        forward = tangent(graph, wanted)
+        names = seeds_of(forward, graph, (name in graph.inputs for name in wanted))
+        changes = run(forward, [call.shape] * len(dys), dict(zip(names, directions, strict=True)))
+        products = [np.ma.ravel(a * b) for a, b in zip(right[1], directions, strict=True)]
+        with np.errstate(all="ignore"):
+            along = sum(np.sum(a * b, dtype=float) for a, b in zip(changes, dys, strict=True))
+        check("tangent along dy", [np.asarray(along)], [np.ma.concatenate(products)])
