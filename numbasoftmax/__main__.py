@@ -3,6 +3,7 @@
 import argparse
 import io
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from numbasoftmax.lab.devices import NoDevice, open_device
 from numbasoftmax.lab.files import locked
 from numbasoftmax.lab.names import one_line
 
-NO_PLOTS = "Plots need the bench extra: pip install 'numbasoftmax[bench]'"
+NO_PLOTS = "Plots need matplotlib: pip install matplotlib"
 FOLDER = Path("figures")
 QUICK_FOLDER = FOLDER / "quick"  # so that a first look leaves a checkout's records alone
 
@@ -27,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except (ValueError, OSError, NoDevice) as error:
-        print(f"numbasoftmax: {one_line(str(error))}", file=sys.stderr)
+        print(
+            f"numbasoftmax: {error if isinstance(error, NoDevice) else one_line(str(error))}",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         print("numbasoftmax: interrupted; every finished case is saved", file=sys.stderr)
@@ -42,13 +46,17 @@ def bench(options: argparse.Namespace) -> int:
     chosen += suites.named(options.suite or [])
     chosen = chosen or suites.named(["standard" if options.match else "quick"])
     quick = [suite.name for suite in chosen] == ["quick"]
-    out = options.out or (QUICK_FOLDER if quick else FOLDER)
+    out = (
+        QUICK_FOLDER if quick and options.out is FOLDER else options.out
+    )  # `is`: no --out was given
     device = open_device(options.device)
     if not (work := suites.select(chosen, device.kind, options.match)):
         raise ValueError(f"no case's name matches {options.match!r}")
     store = results.Store(out / "data", device.name)
     store.add([])  # an unwritable folder should fail now, not after the compiling
     print(f"numbasoftmax {__version__} on {device.name}", flush=True)
+    if not options.device and device.kind == "cpu" and shutil.which("nvidia-smi"):
+        print("The GPU cannot be used: --device gpu says why.", flush=True)
     commit = options.commit or run.checkout_commit()
     rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
     print(tables.summary(rows) if quick else f"\n{tables.report(rows)}", end="\n\n")
@@ -60,15 +68,15 @@ def bench(options: argparse.Namespace) -> int:
         print('For more cases: numbasoftmax bench --suite all, or make run ARGS="--suite all"')
     if not plots:
         print(NO_PLOTS)
-    strict = {entry.name for suite, _ in work for entry in suite.contenders if entry.strict}
-    return any(row.contender in strict and row.status in ("wrong", "failed") for row in rows)
+    ours = [row for row in rows if row.contender in (results.OURS, results.IN_PLACE)]
+    return any(row.status in ("wrong", "failed") for row in ours)
 
 
 def figures(options: argparse.Namespace) -> int:
     """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
     if not find_spec("matplotlib"):
         raise ValueError(NO_PLOTS)
-    out = options.out or FOLDER
+    out = options.out
     with locked(out):
         folder = out / "data"
         if not any(folder.glob("*.csv")):
@@ -126,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         add(
             "--out",
             type=Path,
+            default=FOLDER,
             metavar="FOLDER",
             help="default: figures; figures/quick for the quick suite",
         )

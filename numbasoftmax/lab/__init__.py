@@ -1,50 +1,27 @@
 """The workbench: change a kernel, and see whether it is right, whether it is faster, and why.
 
-Names load on first use, so that the benchmark runs without pandas or matplotlib. Editors and
-type checkers find them in `__init__.pyi`.
+`__init__.pyi` lists its names. They load on first use, so the benchmark runs without pandas.
 """
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-_HOMES = {
-    "check": "checking",
-    "compare": "comparing",
-    "diff": "inspecting",
-    "explain": "explaining",
-    "figure": "display",
-    "forget_tunings": "tuning",
-    "fork": "forking",
-    "function": "variant",
-    "has_gpu": "variant",
-    "inspect": "inspecting",
-    "kernel": "kernels",
-    "language_model": "language",
-    "library": "library",
-    "list_tunings": "tuning",
-    "race": "racing",
-    "run": "running",
-    "source": "forking",
-    "sweep": "sweeping",
-    "traffic": "nsight",
-    "train": "training",
-    "tune": "tuning",
-    "variants": "lookup",
+import lazy_loader
+
+_EXTRAS = {
+    "IPython": "lab",
+    "matplotlib": "lab",
+    "pandas": "lab",
+    "pygments": "lab",
+    "torch": "torch",
 }
-_EXTRA = ("IPython", "greenlet", "matplotlib", "pandas")
-__all__ = list(_HOMES)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name] not in ("variant", "kernels", "library") and not all(map(find_spec, _EXTRA)):
-        raise ImportError(f"lab.{name} needs the lab extra: pip install 'numbasoftmax[lab]'")
-    if name in ("train", "language_model") and not find_spec("torch"):
-        raise ImportError(f"lab.{name} needs the torch extra: pip install 'numbasoftmax[torch]'")
-    return getattr(import_module(f"{__name__}.workbench.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    try:
+        return _load(name)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
+            raise
+        advice = f"In a clone: pip install '.[{extra}]'"
+        raise ImportError(f"lab.{name} needs the {extra} extra. {advice}") from None

@@ -1,5 +1,6 @@
 from .workbench.checking import check as check
 from .workbench.comparing import compare as compare
+from .workbench.comparing import sweep as sweep
 from .workbench.display import figure as figure
 from .workbench.explaining import explain as explain
 from .workbench.forking import fork as fork
@@ -13,7 +14,6 @@ from .workbench.lookup import variants as variants
 from .workbench.nsight import traffic as traffic
 from .workbench.racing import race as race
 from .workbench.running import run as run
-from .workbench.sweeping import sweep as sweep
 from .workbench.training import train as train
 from .workbench.tuning import forget_tunings as forget_tunings
 from .workbench.tuning import list_tunings as list_tunings

@@ -17,20 +17,14 @@ from functools import cache, partial
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from numbasoftmax.cpu import release_memory
 from numbasoftmax.cpu.runtime.threads import most_threads, quotas
-from numbasoftmax.lab.buffers import Call as Call
-from numbasoftmax.lab.buffers import Device as Device
-from numbasoftmax.lab.buffers import Shape as Shape
-from numbasoftmax.lab.buffers import as_numpy as as_numpy
-from numbasoftmax.lab.buffers import as_tensor as as_tensor
-from numbasoftmax.lab.buffers import noise as noise
+from numbasoftmax.gpu.compiling import toolkit
+from numbasoftmax.lab.arrays import Array, Call, Device, Host, Shape, as_numpy, noise
 
 
 class NoDevice(RuntimeError):
@@ -42,17 +36,19 @@ def open_device(kind: str | None = None) -> Device:
     """The device of this kind, "cpu" or "gpu"; by default, the GPU if there is one."""
     if kind == "cpu":
         return Cpu()
-    if find_spec("numba_cuda"):
-        from numbasoftmax.lab.gpus import open_gpu
+    if kind != "gpu":
+        with suppress(NoDevice):
+            if find_spec("numba_cuda"):
+                return open_device("gpu")
+        return open_device("cpu")
+    try:
+        toolkit.require_toolchain()
+        from numbasoftmax.lab import gpus
 
-        if gpu := open_gpu():
-            return gpu
-        problem = "no CUDA GPU was found"
-    else:
-        problem = "the GPU needs the cu12 or cu13 extra: pip install 'numbasoftmax[cu13]'"
-    if kind == "gpu":
-        raise NoDevice(problem)
-    return open_device("cpu")
+        gpus.start_driver()
+    except Exception as error:  # with no driver to load, each release of the bindings has its own
+        raise NoDevice(f"no CUDA GPU can be used: {error}") from None
+    return gpus.open_gpu()
 
 
 class Cpu:
@@ -73,22 +69,22 @@ class Cpu:
     def synchronize(self) -> None:
         pass
 
-    def empty(self, shape: Shape, dtype: str) -> NDArray[Any]:
+    def empty(self, shape: Shape, dtype: str) -> Host:
         return np.empty(shape, dtype)
 
-    def random(self, shape: Shape, dtype: str, seed: int) -> NDArray[Any]:
+    def random(self, shape: Shape, dtype: str, seed: int) -> Host:
         return np.resize(noise(dtype, seed)[: prod(shape)], shape)
 
-    def put(self, values: NDArray[Any]) -> NDArray[Any]:
+    def put(self, values: Host) -> Host:
         return values.copy()
 
-    def repeat(self, values: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    def repeat(self, values: Host, shape: Shape) -> Host:
         return np.resize(values, shape)
 
-    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+    def gather(self, array: Array, index: Host) -> Host:
         return as_numpy(array).reshape(-1)[index]
 
-    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+    def copies(self, source: Array, target: Array) -> Sequence[Call]:
         parts = [np.array_split(array, self.threads) for array in (target, source)]
         return (
             partial(np.copyto, target, source),
@@ -126,7 +122,7 @@ def _share_thread_count(threads: int) -> None:
 
 
 @numba.njit(parallel=True)
-def _parallel_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+def _parallel_copy(source: Host, target: Host) -> None:
     for i in numba.prange(source.size):
         target[i] = source[i]
 

@@ -10,26 +10,28 @@ from weakref import finalize
 
 import numpy as np
 from cuda.bindings import driver
-from numpy.typing import NDArray
 
-from numbasoftmax.lab.buffers import DEVIATION, Call, Device, Shape, as_numpy, as_tensor, noise
+from numbasoftmax.gpu.runtime.contexts import check
+from numbasoftmax.lab.arrays import (
+    DEVIATION,
+    Array,
+    Call,
+    Device,
+    Host,
+    Shape,
+    as_numpy,
+    as_tensor,
+    noise,
+)
 
 COPY_THREADS, COPY_TILE = 256, 8
 
 
-def checked(reply: tuple[Any, ...]) -> Any:
-    """The value of a driver call that succeeded."""
-    status, *values = reply
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver answered {status.name}")
-    return values[0] if len(values) == 1 else values
+def start_driver() -> None:
+    check(driver.cuInit(0))
 
 
-def open_gpu() -> Device | None:
-    try:
-        checked(driver.cuInit(0))
-    except Exception:  # with no driver to load, each release of the bindings raises another type
-        return None
+def open_gpu() -> Device:
     if find_spec("torch"):
         import torch
 
@@ -44,27 +46,27 @@ class Gpu:
     kind = "gpu"
 
     def __init__(self, stream: int) -> None:
-        device = checked(driver.cuCtxGetDevice())
+        device = check(driver.cuCtxGetDevice())
         l2 = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
         self.stream = stream
-        self.name = checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
-        self.cache_bytes: int = checked(driver.cuDeviceGetAttribute(l2, device))
-        self.free_bytes: int = checked(driver.cuMemGetInfo())[0]
+        self.name = check(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
+        self.cache_bytes: int = check(driver.cuDeviceGetAttribute(l2, device))
+        self.free_bytes: int = check(driver.cuMemGetInfo()[:2])
         self.spare_bytes = 0  # that may stay cached after `active`, to save allocating them again
 
     def synchronize(self) -> None:
-        checked(driver.cuCtxSynchronize())
+        check(driver.cuCtxSynchronize())
 
     def seconds(self, calls: Sequence[Call]) -> list[float]:
         """The GPU's time for each call. All are queued first, so that it never runs dry."""
-        events = [checked(driver.cuEventCreate(0)) for _ in range(len(calls) + 1)]
+        events = [check(driver.cuEventCreate(0)) for _ in range(len(calls) + 1)]
         try:
-            checked(driver.cuEventRecord(events[0], self.stream))
+            check(driver.cuEventRecord(events[0], self.stream))
             for call, end in zip(calls, events[1:], strict=True):
                 call()
-                checked(driver.cuEventRecord(end, self.stream))
+                check(driver.cuEventRecord(end, self.stream))
             self.synchronize()
-            return [checked(r) / 1e3 for r in map(driver.cuEventElapsedTime, events, events[1:])]
+            return [check(r) / 1e3 for r in map(driver.cuEventElapsedTime, events, events[1:])]
         finally:
             for event in events:
                 driver.cuEventDestroy(event)
@@ -72,23 +74,23 @@ class Gpu:
     def capture(self, call: Call) -> Call:
         """Record a call's work in a CUDA graph, and return its replay."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(driver.cuStreamBeginCapture(self.stream, relaxed))
+        check(driver.cuStreamBeginCapture(self.stream, relaxed))
         try:
             call()
         finally:
             ended = driver.cuStreamEndCapture(self.stream)
-        graph = checked(ended)
-        executable = checked(driver.cuGraphInstantiate(graph, 0))
+        graph = check(ended)
+        executable = check(driver.cuGraphInstantiate(graph, 0))
 
         def replay() -> None:
-            checked(driver.cuGraphLaunch(executable, self.stream))
+            check(driver.cuGraphLaunch(executable, self.stream))
 
         finalize(replay, driver.cuGraphDestroy, graph)
         finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
 
     def _copy(self, source: int, target: int, size: int) -> None:
-        checked(driver.cuMemcpyDtoDAsync(target, source, size, self.stream))
+        check(driver.cuMemcpyDtoDAsync(target, source, size, self.stream))
 
 
 class TorchGpu(Gpu):
@@ -123,24 +125,24 @@ class TorchGpu(Gpu):
         self._first_graph = graph if first is None else first
         return graph.replay
 
-    def empty(self, shape: Shape, dtype: str) -> Any:
+    def empty(self, shape: Shape, dtype: str) -> Array:
         return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device="cuda")
 
-    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+    def random(self, shape: Shape, dtype: str, seed: int) -> Array:
         generator = self.torch.Generator("cuda").manual_seed(seed)
         return self.empty(shape, dtype).normal_(0, DEVIATION, generator=generator)
 
-    def put(self, values: NDArray[Any]) -> Any:
+    def put(self, values: Host) -> Array:
         return as_tensor(values).cuda()
 
-    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+    def repeat(self, values: Host, shape: Shape) -> Array:
         repeated = self.put(values.reshape(-1)).repeat(-(-prod(shape) // values.size))
         return repeated[: prod(shape)].view(shape)
 
-    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+    def gather(self, array: Array, index: Host) -> Host:
         return as_numpy(array.reshape(-1)[self.put(index)])
 
-    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+    def copies(self, source: Array, target: Array) -> Sequence[Call]:
         return partial(target.copy_, source), partial(self.torch.neg, source, out=target)
 
     def peak_bytes(self, call: Call) -> int | None:
@@ -166,13 +168,13 @@ class NumbaGpu(Gpu):
             self.synchronize()
         self.cuda.current_context().deallocations.clear()
 
-    def empty(self, shape: Shape, dtype: str) -> Any:
+    def empty(self, shape: Shape, dtype: str) -> Array:
         return self.cuda.device_array(shape, np.dtype(dtype), stream=self._stream)
 
-    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+    def random(self, shape: Shape, dtype: str, seed: int) -> Array:
         return self.repeat(noise(dtype, seed), shape)
 
-    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+    def repeat(self, values: Host, shape: Shape) -> Array:
         array = self.empty(shape, values.dtype.name)
         start, size = _address(array), array.size * array.dtype.itemsize
         filled = self._upload(values.reshape(-1)[: array.size], start)
@@ -181,23 +183,23 @@ class NumbaGpu(Gpu):
             filled *= 2
         return array
 
-    def put(self, values: NDArray[Any]) -> Any:
+    def put(self, values: Host) -> Array:
         array = self.empty(values.shape, values.dtype.name)
         self._upload(np.ascontiguousarray(values), _address(array))
         return array
 
-    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+    def gather(self, array: Array, index: Host) -> Host:
         self.synchronize()
         rows = []
         for places in index:
             first = int(places.min())
             span = np.empty(places.max() + 1 - first, array.dtype)
             source = _address(array) + first * span.itemsize
-            checked(driver.cuMemcpyDtoH(span.ctypes.data, source, span.nbytes))
+            check(driver.cuMemcpyDtoH(span.ctypes.data, source, span.nbytes))
             rows.append(span[places - first])
         return np.stack(rows)
 
-    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+    def copies(self, source: Array, target: Array) -> Sequence[Call]:
         size = source.size * source.dtype.itemsize
         blocks = -(-source.size // (COPY_THREADS * COPY_TILE))
         kernel = _copy_kernel()[blocks, COPY_THREADS, self._stream]
@@ -207,13 +209,13 @@ class NumbaGpu(Gpu):
     def peak_bytes(self, call: Call) -> int | None:
         return None
 
-    def _upload(self, values: NDArray[Any], target: int) -> int:
-        checked(driver.cuMemcpyHtoDAsync(target, values.ctypes.data, values.nbytes, self.stream))
+    def _upload(self, values: Host, target: int) -> int:
+        check(driver.cuMemcpyHtoDAsync(target, values.ctypes.data, values.nbytes, self.stream))
         self.synchronize()
         return values.nbytes
 
 
-def _address(array: Any) -> int:
+def _address(array: Array) -> int:
     return int(array.device_ctypes_pointer.value)
 
 
@@ -222,7 +224,7 @@ def _copy_kernel() -> Any:
     from numbasoftmax.gpu.toolchain import cuda
 
     @cuda.jit
-    def copy(source: Any, target: Any) -> None:
+    def copy(source: Array, target: Array) -> None:
         first = cuda.blockIdx.x * COPY_THREADS * COPY_TILE + cuda.threadIdx.x
         tile = cuda.local.array(COPY_TILE, np.float32)
         for k in range(COPY_TILE):

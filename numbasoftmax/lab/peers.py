@@ -1,7 +1,10 @@
-"""Other libraries, each called in the fastest way that it offers. `PEERS` is the table."""
+"""Other libraries, each called in the fastest way that it offers. `PEERS` is the table.
 
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+Each is imported only when it is called, so a missing one costs nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from math import inf, prod
@@ -12,163 +15,166 @@ import numpy as np
 from numbasoftmax import torch_private
 from numbasoftmax.cpu.runtime.threads import most_threads
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.cases import DROPOUT, FORMULAS, Case, Inputs, offsets
-from numbasoftmax.lab.contenders import (
+from numbasoftmax.lab.arrays import Array, Call, Host, as_tensor
+from numbasoftmax.lab.cases import Case, Inputs, Skip, offsets
+from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.problems import (
     BACKWARD,
+    DIVERGENCES,
     DROPPING,
+    FORMULAS,
     FORWARD,
+    HEADS,
     LOSS,
-    SEQUENCES,
-    TRAINED,
-    Contender,
-    Skip,
-    gradient,
-    tensors,
+    SPARSE,
 )
-from numbasoftmax.lab.devices import Call, as_tensor
+from numbasoftmax.lab.results import BARE, PRODUCTS
 
 MOST_LOOPED = 4096  # sequences; a loop over millions would take most of a minute
 MOST_PADDED = 4  # times the elements
 
-_latest: dict[Hashable, Callable[..., Any]] = {}  # what `compiled` made last
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Peer(Variant):
+    """One way to call another library. `prepare` is a function of this module, so it pickles."""
 
-def _torch_function(case: Case) -> Callable[..., Any]:
-    """The case as a PyTorch user writes it: a function of `x`, and of `dy` or the labels."""
-    import torch
-    from torch.nn import functional
+    prepare: Callable[[Inputs], Call]
+    runs: tuple[Any, ...] = ()  # families of problems, or single formulas
+    trains: tuple[str, ...] = ()  # those that it runs through autograd
 
-    if case.problem:
-        if not case.problem.is_formula:
-            raise Skip("it is made from a formula, and the reference is a NumPy function")
-        from numbasoftmax.lab.translation import translate
+    def enters(self, case: Case, kind: str) -> bool:
+        known = self.trains if case.autograd else self.runs
+        suited = case.problem.family in known or (
+            case.problem.function in known and not case.problem.backward
+        )
+        return suited and super().enters(case, kind) and not case.invariant
 
-        return translate(case.problem, case.shape, case.dtype, case.axis)
-    name, axis, causal, width = case.operation, case.axis, case.causal, case.width
-    if name.startswith("cross_entropy"):
-        return lambda x, labels: functional.cross_entropy(x, labels)
-    if name == "dropout":
-        return lambda x: functional.dropout(x, DROPOUT)
-    if case.backward:
-        backward = getattr(torch.ops.aten, f"_{name}_data").default
-        return lambda y, dy: backward(dy, y, axis, y.dtype)
-    drops, temperature = name == "softmax_dropout", case.temperature
-    forward = getattr(torch, name.removesuffix("_dropout"))
-
-    def function(x: Any) -> Any:
-        if temperature != 1:
-            x = x / temperature
-        if causal:
-            place = torch.arange(width, device=x.device)
-            x = x.masked_fill(place > place[:, None], -inf)
-        y = forward(x, axis)
-        return functional.dropout(y, DROPOUT) if drops else y
-
-    return function
-
-
-def _bind(function: Callable[..., Any], inputs: Inputs) -> Call:
-    if inputs.operands:
-        return partial(function, *tensors(inputs))
-    x = as_tensor(inputs.x)
-    if inputs.labels is not None:
-        labels = as_tensor(inputs.labels)
-        return gradient(lambda logits: function(logits, labels), inputs)
-    if inputs.case.autograd:
-        return gradient(function, inputs)
-    return partial(function, x) if inputs.dy is None else partial(function, x, as_tensor(inputs.dy))
+    def bind(self, inputs: Inputs) -> Call:
+        return self.prepare(inputs)
 
 
 def _eager(inputs: Inputs) -> Call:
-    import torch
+    from numbasoftmax.lab import pytorch
 
-    case, x = inputs.case, as_tensor(inputs.x)
-    if case.out and case.backward:
-        into = {"grad_input" if case.operation == BACKWARD[0] else "out": as_tensor(inputs.out)}
-        backward = getattr(torch_private, case.operation)
-        return partial(backward, as_tensor(inputs.dy), x, case.axis, x.dtype, **into)
-    if case.family in FORWARD and case.plain and not case.autograd:
-        into = {"out": as_tensor(inputs.out)} if case.out else {}
-        return partial(getattr(torch, case.operation), x, case.axis, **into)
-    return _bind(_torch_function(case), inputs)
-
-
-def compiled(function: Callable[..., Any], key: Hashable) -> Callable[..., Any]:
-    """`torch.compile` of a function. Calls in a row with one key share it: a case's buffers do."""
-    import torch
-
-    if key not in _latest:
-        torch.compiler.reset()  # or it would stop compiling after eight shapes of one function
-        options: dict[str, Any] = {
-            "compile_threads": 1,  # one kernel does not repay a pool of processes
-            "autotune_local_cache": False,  # a choice made on a busy GPU must not be kept
-        }
-        _latest.clear()
-        _latest[key] = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-    return _latest[key]
+    return pytorch.eager(inputs)
 
 
 def _compiled(inputs: Inputs) -> Call:
-    """A formula's graph is part of the key, since a later cell may change what it computes."""
-    case = inputs.case
-    key = case, case.problem and case.problem.graph
-    return _bind(compiled(_torch_function(case), key), inputs)
+    from numbasoftmax.lab import pytorch
 
-
-def _eager_formula(inputs: Inputs) -> Call:
-    """As `_eager`, but with the kernels that PyTorch has for the two norms among the examples."""
-    import torch
-
-    problem = inputs.case.problem
-    if not (problem and problem.function in (examples.rms_norm, examples.layer_norm)):
-        return _eager(inputs)
-    dys, rows, values = problem.split(tensors(inputs))
-    if [row.kind for row in problem.rows] != ["row", *["shared"] * (len(rows) - 1)]:
-        return _eager(inputs)
-    norm = getattr(torch.nn.functional, problem.function.__name__)
-    x, *weights = leaves = [row.detach().requires_grad_(problem.backward) for row in rows]
-    forward = partial(norm, x, x.shape[-1:], *weights, eps=values["eps"])
-    return (lambda: torch.autograd.grad(forward(), leaves, dys)) if dys else forward
+    return pytorch.compiled(inputs)
 
 
 def _cudnn(inputs: Inputs) -> Call:
     from numbasoftmax.lab import cudnn
 
-    case, x = inputs.case, inputs.x
-    if not case.plain:
+    case, arrays = inputs.case, inputs.arrays[::-1]  # a backward pass takes y, and then dy
+    if case.problem.options or case.sliced:
         raise Skip("it takes no mask or temperature")
-    arrays = (x, inputs.dy) if case.backward else (x,)
-    log = case.operation.startswith("log")
-    return partial(cudnn.softmax, *arrays, out=x.new_empty(x.shape), axis=case.axis, log=log)
+    out, log = arrays[0].new_empty(case.shape), case.problem.name.startswith("log")
+    return partial(cudnn.softmax, *arrays, out=out, axis=case.axis, log=log)
 
 
 def _liger(inputs: Inputs) -> Call:
-    from liger_kernel.ops import cross_entropy, softmax
+    from liger_kernel.ops import cross_entropy, jsd, kl_div, softmax, sparsemax
 
-    case, x = inputs.case, inputs.x
-    if case.axis != -1 or not case.plain or case.dtype == "float64":
+    from numbasoftmax.lab.pytorch import gradients
+
+    case, name, numbers = inputs.case, inputs.case.problem.name, inputs.case.problem.numbers
+    _, (x, *others), keywords = inputs.split()
+    suited = case.axis == -1 and case.dtype != "float64" and not case.sliced
+    if not suited or (case.problem.options and name != LOSS):
         raise Skip("it computes in float32, along the last axis, with no mask or temperature")
-    if case.operation in LOSS:  # the forward pass writes the gradient over the logits
-        logits, options = x.clone().requires_grad_(), (None, -100, 0.0, 0.0, "mean", None, False)
-        return lambda: cross_entropy.cross_entropy_forward(logits, inputs.labels, *options)[-1]
-    if inputs.labels is not None:
+    if name == LOSS:  # the forward pass writes the gradient over the logits
+        logits, labels = x.flatten(0, -2).clone().requires_grad_(), others[0].flatten()
+        scales = numbers.get("z_loss", 0.0), numbers.get("label_smoothing", 0.0)
+        options = keywords.get("weight"), -100, *scales, "mean", numbers.get("softcap"), False
+        return lambda: cross_entropy.cross_entropy_forward(logits, labels, *options)[-1]
+    if name == "cross_entropy":
         loss = cross_entropy.LigerCrossEntropyFunction.apply
-        return gradient(
-            lambda logits: loss(logits, inputs.labels, None)[0], replace(inputs, x=x.clone())
+        copied = replace(inputs, arrays=(x.clone(), *others))
+        return gradients(lambda logits, labels: loss(logits, labels, None)[0], copied)
+    if name == "linear_cross_entropy":
+        from liger_kernel.ops import fused_linear_cross_entropy as head
+
+        return gradients(
+            lambda *given: head.LigerFusedLinearCrossEntropyFunction.apply(*given)[0], inputs
         )
-    if case.autograd:
-        return gradient(softmax.LigerSoftmaxFunction.apply, inputs)
-    if case.backward:
-        settings = softmax._softmax_forward(x[:1])[1:]
-        return partial(softmax._softmax_backward, inputs.dy, x, *settings)
-    return partial(softmax.LigerSoftmaxFunction.apply, x)
+    if name in DIVERGENCES:
+
+        def divergence(
+            p: Array, q: Array
+        ) -> Array:  # it takes log-probabilities, the student's first
+            logs = [each.float().log_softmax(-1) for each in (q, p)]
+            if name == "js_divergence":
+                return jsd.LigerJSDFunction.apply(*logs)
+            return kl_div.LigerKLDivLossFunction.apply(*logs, "batchmean", True)
+
+        return gradients(divergence, inputs, mean=True)
+    if name == "sparsemax":
+        return partial(sparsemax.LigerSparsemaxFunction.apply, x, -1)
+    if name == "softmax_backward":
+        dy, y = inputs.arrays
+        return partial(softmax._softmax_backward, dy, y, *softmax._softmax_forward(y[:1])[1:])
+    forward = softmax.LigerSoftmaxFunction.apply
+    return gradients(forward, inputs) if case.autograd else partial(forward, x)
 
 
-def _owners(inputs: Inputs) -> tuple[Any, Any]:
+def _trl(inputs: Inputs) -> Call:
+    from trl.kernels.logprob_entropy import selective_log_softmax_and_entropy
+
+    from numbasoftmax.lab import pytorch
+
+    return pytorch.bind(selective_log_softmax_and_entropy, inputs)
+
+
+def _entmax(inputs: Inputs) -> Call:
+    import entmax
+
+    return partial(getattr(entmax, inputs.case.problem.name), as_tensor(inputs.arrays[0]))
+
+
+def _products(inputs: Inputs) -> Call:
+    """The head's three matrix products, with the gradient of the logits made beforehand."""
+    import torch
+
+    hidden, weight, labels = map(as_tensor, inputs.arrays)
+    logits = (hidden @ weight.T).requires_grad_()
+    loss = torch.nn.functional.cross_entropy(logits.float(), labels)
+    (dlogits,) = torch.autograd.grad(loss, logits)
+
+    def call() -> tuple[Array, Array]:
+        hidden.matmul(weight.T)
+        return dlogits @ weight, dlogits.T @ hidden
+
+    return call
+
+
+def _bare(inputs: Inputs) -> Call:
+    """PyTorch's own kernels in an `autograd.Function`: the least that any extension pays."""
+    import torch
+
+    from numbasoftmax.lab.pytorch import gradients
+
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+            ctx.save_for_backward(y := torch.softmax(x, -1))
+            return y
+
+        @staticmethod
+        def backward(ctx: Any, dy: torch.Tensor) -> Any:
+            (y,) = ctx.saved_tensors
+            return torch_private.softmax_backward(dy, y, -1, y.dtype)
+
+    return gradients(Softmax.apply, inputs)
+
+
+def _owners(inputs: Inputs) -> tuple[Array, Array]:
     """The offsets, and the sequence that each element belongs to."""
     import torch
 
-    starts = as_tensor(inputs.offsets)
+    starts = as_tensor(inputs.arrays[1])
     return starts, torch.repeat_interleave(starts.diff())
 
 
@@ -176,25 +182,25 @@ def _pyg_by_index(inputs: Inputs) -> Call:
     from torch_geometric.utils import softmax
 
     starts, owner = _owners(inputs)
-    return partial(softmax, as_tensor(inputs.x), owner, num_nodes=len(starts) - 1)
+    return partial(softmax, as_tensor(inputs.arrays[0]), owner, num_nodes=len(starts) - 1)
 
 
 def _pyg_by_offsets(inputs: Inputs) -> Call:
     from torch_geometric.utils import softmax
 
-    return partial(softmax, as_tensor(inputs.x), ptr=as_tensor(inputs.offsets))
+    return partial(softmax, as_tensor(inputs.arrays[0]), ptr=as_tensor(inputs.arrays[1]))
 
 
 def _loop(inputs: Inputs) -> Call:
     import torch
 
-    starts, x = offsets(inputs.case), as_tensor(inputs.x)
+    starts, x = offsets(inputs.case), as_tensor(inputs.arrays[0])
     if starts.size > MOST_LOOPED:
         raise Skip(f"there are over {MOST_LOOPED:,} sequences")
     y = torch.empty_like(x)
     parts = [(x[start:stop], y[start:stop]) for start, stop in pairwise(starts.tolist())]
 
-    def call() -> Any:
+    def call() -> Array:
         for part, out in parts:
             torch.softmax(part, 0, out=out)
         return y
@@ -205,14 +211,14 @@ def _loop(inputs: Inputs) -> Call:
 def _padded(inputs: Inputs) -> Call:
     import torch
 
-    lengths, x = np.diff(offsets(inputs.case)), as_tensor(inputs.x)
+    lengths, x = np.diff(offsets(inputs.case)), as_tensor(inputs.arrays[0])
     padded = (lengths.size, int(lengths.max()))
     if prod(padded) > MOST_PADDED * len(x):
         raise Skip(f"it would be over {MOST_PADDED} times the size")
     starts, owner = _owners(inputs)
     slots = owner * padded[1] + torch.arange(len(x), device=x.device) - starts[owner]
 
-    def call() -> Any:
+    def call() -> Array:
         table = x.new_full((*padded, *x.shape[1:]), -inf)
         table.flatten(0, 1).index_copy_(0, slots, x)
         return table.softmax(1).flatten(0, 1).index_select(0, slots)
@@ -221,9 +227,9 @@ def _padded(inputs: Inputs) -> Call:
 
 
 def _reduceat(inputs: Inputs) -> Call:
-    x, starts, lengths = inputs.x, inputs.offsets[:-1], np.diff(inputs.offsets)
+    x, starts, lengths = inputs.arrays[0], inputs.arrays[1][:-1], np.diff(inputs.arrays[1])
 
-    def call() -> Any:
+    def call() -> Array:
         y = x - np.maximum.reduceat(x, starts).repeat(lengths, axis=0)
         np.exp(y, out=y)
         y /= np.add.reduceat(y, starts).repeat(lengths, axis=0)
@@ -233,23 +239,41 @@ def _reduceat(inputs: Inputs) -> Call:
 
 
 def _plain_float(case: Case) -> None:
-    if not case.plain or case.dtype != "float32":
+    if case.problem.options or case.dtype != "float32":
         raise Skip("it is timed in float32, with no mask or temperature")
 
 
 def _scipy(inputs: Inputs) -> Call:
-    import scipy.special
+    from scipy import special
 
-    _plain_float(inputs.case)
-    return partial(getattr(scipy.special, inputs.case.operation), inputs.x, inputs.case.axis)
+    case, problem, (x, *others) = inputs.case, inputs.case.problem, inputs.arrays
+    if case.causal and len(problem.options) == 1 and case.dtype == "float32":
+        seen, function = np.tri(case.width, dtype=bool), getattr(special, problem.name)
+        return lambda: function(np.where(seen, x, -inf), -1)
+    _plain_float(case)
+
+    def loss() -> Host:
+        rows, log_p = np.arange(len(x)), special.log_softmax(x, -1)
+        log_p[rows, others[0]].mean()  # the loss itself, of which only the gradient is checked
+        gradient = np.exp(log_p, out=log_p)
+        gradient[rows, others[0]] -= 1
+        return np.divide(gradient, len(x), out=gradient)
+
+    def entropy() -> Host:
+        log_p = special.log_softmax(x, case.axis)
+        return -(np.exp(log_p) * log_p).sum(case.axis)
+
+    if problem.family not in FORWARD:
+        return loss if problem.built_in else entropy
+    return partial(getattr(special, problem.name), x, case.axis)
 
 
 def _jax(inputs: Inputs) -> Call:
     import jax
 
     _plain_float(inputs.case)
-    function = jax.jit(partial(getattr(jax.nn, inputs.case.operation), axis=inputs.case.axis))
-    x = jax.device_put(inputs.x, jax.devices("cpu")[0])
+    function = jax.jit(partial(getattr(jax.nn, inputs.case.problem.name), axis=inputs.case.axis))
+    x = jax.device_put(inputs.arrays[0], jax.devices("cpu")[0])
     return lambda: function(x).block_until_ready()
 
 
@@ -260,7 +284,7 @@ def _onnx(inputs: Inputs) -> Call:
     case = inputs.case
     _plain_float(case)
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, case.shape) for name in "xy")
-    operator = case.operation.title().replace("_", "")
+    operator = case.problem.name.title().replace("_", "")
     node = helper.make_node(operator, ["x"], ["y"], axis=case.axis)
     graph = helper.make_graph([node], operator, [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
@@ -270,44 +294,59 @@ def _onnx(inputs: Inputs) -> Call:
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     if not case.out:
-        return lambda: session.run(None, {"x": inputs.x})[0]
+        return lambda: session.run(None, {"x": inputs.arrays[0]})[0]
     binding = session.io_binding()
-    binding.bind_cpu_input("x", inputs.x)
-    binding.bind_output("y", "cpu", 0, np.float32, case.shape, inputs.out.ctypes.data)
+    binding.bind_cpu_input("x", inputs.arrays[0])
+    binding.bind_output("y", "cpu", 0, np.float32, case.shape, inputs.out[0].ctypes.data)
 
-    def call() -> Any:
+    def call() -> Array:
         session.run_with_iobinding(binding)
-        return inputs.out
+        return inputs.out[0]
 
     return call
 
 
-_CPU, _GPU = ("cpu",), ("gpu",)
-_ROWS = (*FORWARD, *BACKWARD, *DROPPING, "logsumexp")
-_torch = partial(Contender, needs=("torch",))
-_inductor = partial(Contender, devices=_GPU, needs=("torch", "triton"), compiles=True)
-_triton = partial(Contender, devices=_GPU, needs=("torch", "liger_kernel"), compiles=True)
-_pyg = partial(Contender, operations=SEQUENCES, needs=("torch", "torch_geometric"), captures=False)
+_TORCH = ("torch",)
+_COMMON = (*FORWARD, *BACKWARD, *DROPPING, "logsumexp", "sample")
+_NUMBERS = ("log_probs", *DIVERGENCES)  # these peers take milliseconds, which hide Python
+_SEQUENCES = ("sequence_softmax",)
+_pytorch = partial(Peer, "PyTorch", prepare=_eager, needs=_TORCH)
+_inductor = partial(Peer, "torch.compile", prepare=_compiled, needs=_TORCH, compiles=True)
+_triton = partial(Peer, device="gpu", compiles=True)
+_ligers = partial(_triton, "Liger", prepare=_liger, needs=("torch", "liger_kernel"))
+_pyg = partial(Peer, "PyG", runs=_SEQUENCES, needs=("torch", "torch_geometric"), captures=False)
 
 PEERS = (
-    _torch("PyTorch", _eager, _ROWS),
-    _torch("PyTorch", _eager, LOSS, captures=False),
-    _torch("PyTorch", _eager, TRAINED, autograd=True),
-    _torch("PyTorch", _eager_formula, FORMULAS[:1]),
-    _torch("PyTorch", _eager_formula, FORMULAS[1:], captures=False),
-    _inductor("torch.compile", _compiled, _ROWS + FORMULAS),
-    _torch("torch.compile", _compiled, FORMULAS, _CPU, compiles=True),
-    _inductor("torch.compile", _compiled, LOSS, captures=False),
-    _torch("cuDNN", _cudnn, FORWARD + BACKWARD, _GPU),
-    _triton("Liger", _liger, ("softmax", "softmax_backward")),
-    _triton("Liger", _liger, LOSS, captures=False),
-    _triton("Liger", _liger, ("softmax", "cross_entropy"), autograd=True),
-    _pyg("PyG", _pyg_by_index),
-    _pyg("PyG", _pyg_by_offsets),
-    _torch("PyTorch loop", _loop, SEQUENCES),
-    _torch("PyTorch padded", _padded, SEQUENCES),
-    Contender("NumPy reduceat", _reduceat, SEQUENCES, _CPU),
-    Contender("ONNX Runtime", _onnx, FORWARD, _CPU, ("onnxruntime", "onnx")),
-    Contender("JAX", _jax, FORWARD, _CPU, ("jax",)),
-    Contender("SciPy", _scipy, FORWARD, _CPU, ("scipy",)),
+    _pytorch(
+        runs=(*_COMMON, LOSS, "formula"), trains=(*FORWARD, "cross_entropy", *_NUMBERS, *HEADS)
+    ),
+    _pytorch(runs=(*_NUMBERS, "formula_backward"), captures=False),
+    _inductor(runs=_COMMON, device="gpu", needs=("torch", "triton")),
+    _inductor(runs=(LOSS, *FORMULAS), trains=(*_NUMBERS, *HEADS)),
+    _inductor(runs=_NUMBERS, captures=False),
+    Peer("cuDNN", "gpu", prepare=_cudnn, runs=FORWARD + BACKWARD, needs=_TORCH),
+    _ligers(
+        runs=("softmax", "softmax_backward"),
+        trains=("softmax", "cross_entropy", *DIVERGENCES, HEADS[0]),
+    ),
+    _ligers(runs=(LOSS, "sparsemax"), captures=False),
+    _triton(
+        "TRL",
+        prepare=_trl,
+        runs=("log_probs",),
+        trains=("log_probs",),
+        needs=("torch", "trl"),
+        captures=False,
+    ),
+    Peer("entmax", prepare=_entmax, runs=SPARSE, needs=("torch", "entmax"), captures=False),
+    _pyg(prepare=_pyg_by_index),
+    _pyg(prepare=_pyg_by_offsets),
+    Peer("PyTorch loop", prepare=_loop, runs=_SEQUENCES, needs=_TORCH),
+    Peer("PyTorch padded", prepare=_padded, runs=_SEQUENCES, needs=_TORCH),
+    Peer("NumPy reduceat", "cpu", prepare=_reduceat, runs=_SEQUENCES),
+    Peer("ONNX Runtime", "cpu", prepare=_onnx, runs=FORWARD, needs=("onnxruntime", "onnx")),
+    Peer("JAX", "cpu", prepare=_jax, runs=FORWARD, needs=("jax",)),
+    Peer("SciPy", "cpu", prepare=_scipy, runs=(*FORWARD, LOSS, examples.entropy), needs=("scipy",)),
+    Peer(PRODUCTS, prepare=_products, trains=HEADS[:1]),
+    Peer(BARE, prepare=_bare, trains=("softmax",)),
 )

@@ -224,7 +224,8 @@ class _Sheet:
         }
         if values["status"] == "ok" and not values["nanoseconds"]:
             raise ValueError("the status is ok, but there is no time")
-        return Result(**values | {"format": FORMAT})
+        values["format"] = FORMAT
+        return Result(**values)
 
 
 def _text(path: Path) -> str:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numbasoftmax.lab.devices import Call, Device
+from numbasoftmax.lab.arrays import Call, Device
 
 Key = TypeVar("Key", bound=Hashable)
 

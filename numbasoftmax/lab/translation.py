@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from numbasoftmax.graph.nodes import Graph, Node, as_node, ordered, substituted
-from numbasoftmax.lab.contenders import Skip
-from numbasoftmax.lab.devices import Shape
-from numbasoftmax.lab.problems import Problem, arithmetic
+from numbasoftmax.lab.arrays import Shape, arithmetic
+from numbasoftmax.lab.cases import Skip
+from numbasoftmax.lab.problems import Problem
 
 Function = Callable[..., Any]
 
@@ -37,7 +37,7 @@ def translate(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function
     forward = _forward(problem, shape, dtype, axis)
     if not problem.backward:
         return forward
-    first, last = len(problem.dys), len(problem.dys) + len(problem.rows)
+    first, last = len(problem.dys), len(problem.dys) + len(problem.arguments)
 
     def backward(*operands: Any) -> Any:
         def of_rows(*rows: Any) -> Any:
@@ -51,7 +51,7 @@ def translate(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function
 def _forward(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
     """The graph becomes a plain list of steps, which `torch.compile` unrolls."""
     graph, numbers = problem.graph, problem.numbers
-    names = [each.name for each in (*problem.rows, *problem.row_values)]
+    names = [each.name for each in (*problem.arguments, *problem.keywords)]
     given = {
         leaf: as_node(numbers[graph.public[leaf.data]])
         for leaf in graph.find("value", "integer")

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import isfinite
+from textwrap import fill
 
 from matplotlib.axes import Axes
+from matplotlib.category import StrCategoryFormatter
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.text import Text
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
 from numbasoftmax.lab.bench.comparison import Comparison, contenders
 from numbasoftmax.lab.bench.tables import duration
 from numbasoftmax.lab.colours import colour
+from numbasoftmax.lab.names import spelled_out
 from numbasoftmax.lab.results import COPY, OURS
 
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
@@ -19,6 +25,9 @@ Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for 
 SHARE = "Share of the copy limit (higher is faster)"
 TIMES = " \N{MULTIPLICATION SIGN} "
 WIDTH = 10  # inches
+RUNG = "#8fb4d9"  # a paler shade of the library's colour
+BACKING = {"color": "white", "pad": 0.5}  # behind a label, which may lie on the limit's line
+LONGEST = 72  # characters in a line of a label; more would squeeze the plot away
 
 
 def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Figure, list[Axes]]:
@@ -28,6 +37,11 @@ def canvas(height: float, panels: int = 1, *, sharey: bool = False) -> tuple[Fig
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
     return figure, row
+
+
+def shade(name: str) -> str:
+    """Rungs and the user's kernels are named like Python functions, and share a colour."""
+    return RUNG if name.split()[0].islower() and "." not in name and name != OURS else colour(name)
 
 
 def number(value: float) -> str:
@@ -126,6 +140,58 @@ def spelled(name: str) -> str:
     """A case's name with its shape as a reader would write it. A file's name stays as it is."""
     shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
     return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
+
+
+def make_legible(figure: Figure) -> None:
+    """Once all the text is there, make it show as written: no mathematics, and no empty boxes."""
+    for axis in [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]:
+        categories = isinstance(axis.get_major_formatter(), StrCategoryFormatter)
+        if categories or isinstance(axis.get_major_locator(), FixedLocator):
+            # Each drawing asks the axis for these labels again, so the axis must learn them.
+            labels = axis.get_ticklabels()
+            written = [label.get_text() for label in labels]
+            mended = [_wrapped(_mend(label)) for label in labels]
+            if mended != written:
+                axis.set_ticks(axis.get_ticklocs(), mended)
+    for text in figure.findobj(Text):
+        if text.get_text() and (mended_text := _mend(text)) != text.get_text():
+            text.set_text(_wrapped(mended_text))
+
+
+def _mend(text: Text) -> str:
+    """Give the text the fonts that it needs, and return the words that those can show."""
+    text.set_parse_math(False)
+    font, shown = text.get_fontproperties(), ""
+    for character in text.get_text():
+        if character == "\n" or _has(findfont(font), character):
+            shown += character
+        elif family := _family_with(character, font.copy()):
+            text.set_fontfamily(list(dict.fromkeys([*font.get_family(), family])))
+            shown += character
+        else:
+            shown += spelled_out(character)
+    return shown
+
+
+@cache
+def _family_with(character: str, style: FontProperties) -> str | None:
+    # Last Resort has every character, as a box.
+    fonts = [font for font in fontManager.ttflist if not font.name.startswith("Last Resort")]
+    for family in sorted({font.name for font in fonts if _has(font.fname, character)}):
+        face = style.copy()
+        face.set_family(family)
+        if _has(findfont(face), character):  # its bold face may have fewer characters
+            return family
+    return None
+
+
+def _has(path: str, character: str) -> bool:
+    return character.isprintable() and bool(get_font(path).get_char_index(ord(character)))
+
+
+def _wrapped(text: str) -> str:
+    lines = text.split("\n")
+    return "\n".join(fill(line, LONGEST) if len(line) > LONGEST else line for line in lines)
 
 
 def _short(number: float) -> str:

@@ -11,13 +11,11 @@ from typing import Any, BinaryIO
 
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab.bench import charts, ladder
-from numbasoftmax.lab.bench.autograd import HEADS, SMALL
+from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.bench.comparison import Comparison
-from numbasoftmax.lab.bench.lettering import make_legible
-from numbasoftmax.lab.bench.logits import NUMBERS, SPARSE
+from numbasoftmax.lab.bench.hunt import OF_LOGITS
 from numbasoftmax.lab.colours import COLOURS, colour
-from numbasoftmax.lab.contenders import LOSS
+from numbasoftmax.lab.problems import HEADS, LOSS
 from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Result
 
 Cases = Sequence[Comparison]
@@ -63,7 +61,7 @@ def save(drawing: Drawing, hardware: str, file: BinaryIO) -> str:
         title=f"Measured on {hardware}",
         fontsize=9,
     )
-    make_legible(figure)
+    charts.make_legible(figure)
     figure.savefig(file, format="png", dpi=110, metadata={"Software": OURS})
     return finding
 
@@ -239,6 +237,30 @@ def training(cases: Cases) -> Drawing:
     return figure, lead + "; ".join(findings) if findings else "Forward and backward, in wall time"
 
 
+def ladder(results: Cases) -> Drawing:
+    figure, (axes,) = charts.canvas(1.8 + 0.26 * sum(len(case.timed) + 1 for case in results))
+    labels: list[str] = []
+    for case in results:
+        axes.text(0.005, len(labels), case.case.case.removesuffix(" out"), va="center", size=10)
+        labels.append("")
+        for name in case.timed:
+            bar = axes.barh(len(labels), case.share(name), color=charts.shade(name))
+            axes.bar_label(
+                bar, [f"{case.share(name):.0%}"], padding=3, fontsize=9, bbox=charts.BACKING
+            )
+            labels.append(name)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels), -1)
+    axes.tick_params(axis="y", length=0)
+    axes.margins(x=0.08)
+    charts.limit(axes, "x")
+    first = results[0]
+    rungs = [name for name in first.timed if charts.shade(name) == charts.RUNG] or [OURS]
+    climb = " to ".join(f"{first.share(name):.0%}" for name in (rungs[0], rungs[-1]))
+    finding = f"One idea at a time, a plain kernel goes from {climb} of the copy limit"
+    return figure, f"{finding}. The library runs at {first.share():.0%}"
+
+
 def cliffs(cases: Cases) -> Drawing:
     if not (cases := [case for case in cases if case.best_peer]):
         return None
@@ -316,7 +338,7 @@ def _in(suite: str, *operations: str) -> Callable[[Result], bool]:
 
 def _of_logits(row: Result) -> bool:
     """A file's cases are in this suite too."""
-    return _in("logits", *NUMBERS, *SPARSE, *LOSS)(row) and not row.case.endswith(" invariant")
+    return _in("logits", *OF_LOGITS, LOSS)(row) and not row.case.endswith(" invariant")
 
 
 def _swept(row: Result) -> bool:
@@ -345,9 +367,9 @@ FIGURES = {
     "sampling": Plot("gpu", _in("sampling"), sampling),
     "sampling-cpu": Plot("cpu", _in("sampling"), sampling),
     "head": Plot("gpu", _in("torch", *HEADS), head),
-    "overhead": Plot("gpu", _in("torch", *SMALL), overhead),
-    "ladder": Plot("gpu", _in("ladder"), ladder.draw),
-    "ladder-cpu": Plot("cpu", _in("ladder"), ladder.draw),
+    "overhead": Plot("gpu", _in("torch", "softmax", "cross_entropy"), overhead),
+    "ladder": Plot("gpu", _in("ladder"), ladder),
+    "ladder-cpu": Plot("cpu", _in("ladder"), ladder),
     "training": Plot("gpu", _in("training"), training),
     "awkward": Plot("gpu", _in("awkward"), partial(shares, "Odd sizes and options run")),
     "cliffs": Plot("gpu", _in("cliffs"), cliffs),

@@ -1,7 +1,6 @@
 """Seeded random work, to find the kinds of shape that the planner serves badly."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -9,17 +8,26 @@ import numpy as np
 
 import numbasoftmax as ns
 from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.bench import logits
-from numbasoftmax.lab.bench.options import WithOptions
+from numbasoftmax.lab.arrays import Shape
 from numbasoftmax.lab.cases import Case
-from numbasoftmax.lab.contenders import BACKWARD, FORWARD, LOSS
-from numbasoftmax.lab.devices import Shape
-from numbasoftmax.lab.problems import Problem
+from numbasoftmax.lab.problems import BACKWARD, DIVERGENCES, FORWARD, LOSS, SPARSE, Operand
 
 PLAIN_CASES, MIXED_CASES = 208, 48
 TYPES = (*FLOATS, "float32", "bfloat16")
-OF_LOGITS = (*logits.NUMBERS, *logits.SPARSE)
+OF_LOGITS = ("log_probs", *DIVERGENCES, *SPARSE)
+# The `formulas` suite has a user's divergence under the same name.
+TAGS = {"log_probs": "+entropy", "kl_divergence": "built-in"}
+TEMPERATURES = Operand("temperature", "number")
 LOSS_OPTIONS = (("label_smoothing", 0.1), ("softcap", 30.0), ("z_loss", 1e-4))
+
+
+def mask(*sizes: int) -> Operand | None:
+    """Of this shape, which broadcasts to the logits; with no sizes, None."""
+    return Operand("mask", sizes=sizes, type="bool", values="mask") if sizes else None
+
+
+def bias(*sizes: int) -> Operand | None:
+    return Operand("bias", sizes=sizes) if sizes else None
 
 
 def _width(random: Random, least: float, most: float) -> int:
@@ -37,7 +45,7 @@ def cliffs(kind: str, seed: int = 0) -> list[Case]:
         inner = round(rows ** random.random()) if random.random() < 0.35 else 1
         shape, axis = ((rows // inner, width, inner), 1) if inner > 1 else ((rows, width), -1)
         name = random.choice((*FORWARD, *FORWARD, *BACKWARD, "logsumexp"))
-        cases.append(Case(name, shape, random.choice(TYPES), axis))
+        cases.append(Case.of(name, shape, random.choice(TYPES), axis))
     return cases
 
 
@@ -55,27 +63,27 @@ def mixed(kind: str, seed: int = 1) -> list[Case]:
 
 
 def _masked(random: Random, shape: Shape, dtype: str) -> Case:
-    mask, bias = random.sample([(), shape, shape[1:], (shape[0], 1, shape[2]), ()], 2)
-    flags: Any = {name: random.random() < 0.3 for name in ("heated", "sliced")}
-    return WithOptions(random.choice(FORWARD), shape, dtype, mask=mask, bias=bias, **flags)
+    masked, biased = random.sample([(), shape, shape[1:], (shape[0], 1, shape[2]), ()], 2)
+    temperature, sliced = TEMPERATURES if random.random() < 0.3 else 1, random.random() < 0.3
+    options = {"mask": mask(*masked), "bias": bias(*biased), "temperature": temperature}
+    return Case.of(random.choice(FORWARD), shape, dtype, -1, sliced=sliced, **options)
 
 
 def _loss(random: Random, shape: Shape, dtype: str) -> Case:
-    numbers = tuple(each for each in LOSS_OPTIONS if random.random() < 0.4)
-    case = WithOptions(LOSS[0], shape, dtype, numbers=numbers)
+    options = {name: value for name, value in LOSS_OPTIONS if random.random() < 0.4}
     if shape[2] < 1000 and random.random() < 0.5:
-        return replace(case, shape=(shape[0], shape[2], shape[1]), axis=1)
-    return replace(case, sliced=random.random() < 0.4)
+        return Case.of(LOSS, (shape[0], shape[2], shape[1]), dtype, 1, **options)
+    return Case.of(LOSS, shape, dtype, -1, sliced=random.random() < 0.4, **options)
 
 
 def _of_logits(random: Random, shape: Shape, dtype: str) -> Case:
-    return logits.Logits(random.choice(OF_LOGITS), (shape[0] * shape[1], shape[2]), dtype)
+    name = random.choice(OF_LOGITS)
+    return Case.of(name, (shape[0] * shape[1], shape[2]), dtype, tag=TAGS.get(name, ""))
 
 
 def _formula(random: Random, shape: Shape, dtype: str) -> Case:
     formula = __getattr__(f"random_{random.randrange(10_000)}")
-    problem = Problem(formula, backward=random.random() < 0.3)
-    return Case.of(problem, (shape[0] * shape[1], shape[2]), dtype)
+    return Case.of(formula, (shape[0] * shape[1], shape[2]), dtype, backward=random.random() < 0.3)
 
 
 _STEPS: tuple[Callable[..., Any], ...] = (
@@ -109,9 +117,3 @@ def __getattr__(name: str) -> Any:
 
     function.__name__ = function.__qualname__ = name
     return globals().setdefault(name, ns.rowwise(function))
-
-
-LOGITS_CONTENDERS = tuple(
-    replace(each, operations=tuple(name for name in each.operations if name in OF_LOGITS))
-    for each in logits.CONTENDERS
-)

@@ -10,34 +10,19 @@ from math import prod
 from tempfile import TemporaryDirectory
 
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.bench.contest import blank, contest, failure, timed
-from numbasoftmax.lab.cases import Case, Inputs, make_inputs
-from numbasoftmax.lab.contenders import LIBRARY, Contender
-from numbasoftmax.lab.devices import Device, open_device
-from numbasoftmax.lab.problems import Problem
+from numbasoftmax.lab.arrays import Device
+from numbasoftmax.lab.cases import Case, Inputs, Skip
+from numbasoftmax.lab.checks import Check
+from numbasoftmax.lab.contest import blank, failure, timed
+from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.implementations import LIBRARY, Ours, Variant
+from numbasoftmax.lab.problems import LOSS
 from numbasoftmax.lab.results import OURS, Result
-from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.timing import LEAST_ROUNDS, Timing
-from numbasoftmax.registry import forget_plans
+from numbasoftmax.ops.dispatch import forget_plans
 
 SHAPE = (256, 1024)
-TINY = Case("softmax", (4, 16), cached=True, wall=True)
-ENTROPY = Problem(examples.entropy)
-TINY_FORMULA = replace(TINY, operation=ENTROPY.name, problem=ENTROPY)
-NEW_PROCESS = Case("import_and_call", SHAPE)
-
-# These two are named for their last shape. The width grows by one at each call.
-NEW_SHAPE, DECODING = Case("new_shape", (32, 1280)), Case("decoding_loop", (32, 2048))
 NEW_SHAPES = 256
-
-# What each case runs, in a process of its own that has an empty cache.
-FIRST_LOSS = Case("first_loss", SHAPE)
-COLD = {
-    Case("first_call", SHAPE): Case("softmax", SHAPE),
-    Case("first_formula", SHAPE): Case.of(ENTROPY, SHAPE),
-    FIRST_LOSS: Case("cross_entropy_with_grad", SHAPE),
-    DECODING: Case("softmax", DECODING.shape),
-}
 PROGRAMS = {
     OURS: f"import numbasoftmax, numpy; numbasoftmax.softmax(numpy.ones({SHAPE}, 'float32'))",
     "import numba": "import numba",
@@ -45,69 +30,77 @@ PROGRAMS = {
 
 
 def cases(kind: str) -> list[Case]:
-    every = [TINY, TINY_FORMULA, NEW_SHAPE, *COLD, NEW_PROCESS]
-    return [case for case in every if kind == "cpu" or case not in (FIRST_LOSS, NEW_PROCESS)]
+    """`run` measures those with an alias. Where the width grows, the name has the last shape."""
+    every = [
+        Case.of("softmax", (4, 16), cached=True, wall=True),
+        Case.of(examples.entropy, (4, 16), cached=True, wall=True),
+        Case.of("softmax", (32, 1280), alias="new_shape"),
+        Case.of("softmax", SHAPE, alias="first_call"),
+        Case.of(examples.entropy, SHAPE, alias="first_formula"),
+        Case.of(LOSS, SHAPE, alias="first_loss"),
+        Case.of("softmax", (32, 2048), alias="decoding_loop"),
+        Case.of("softmax", SHAPE, alias="import_and_call"),
+    ]
+    return [c for c in every if kind == "cpu" or c.alias not in ("first_loss", "import_and_call")]
 
 
-def run(case: Case, device: Device, contenders: Sequence[Contender]) -> list[Result]:
-    if case in COLD:
-        with TemporaryDirectory() as empty:
-            call = f"cold({device.kind!r}, {case.operation!r})"
-            program = f"import {__name__} as waiting; waiting.{call}"
-            seconds = float(_python(program, NUMBASOFTMAX_CACHE_DIR=empty).split()[-1])
-            row = replace(blank(case, device, OURS), note=f"compiles={len(os.listdir(empty))}")
-        return [timed(row, Timing.of([seconds]))]
-    if case == NEW_SHAPE:
+def run(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result]:
+    if case.alias == "new_shape":
         sets = _growing(case, device, NEW_SHAPES)
-        entered = [each for each in contenders if each.takes(sets[0].case, device)]
+        entered = [each for each in variants if each.enters(case, device.kind)]
         return [_on_new_shapes(blank(case, device, each.name), each, sets) for each in entered]
-    if case == NEW_PROCESS:
+    if case.alias == "import_and_call":
         _python(PROGRAMS[OURS])  # fills the cache
         rounds = [[_lifetime(p) for p in PROGRAMS.values()] for _ in range(LEAST_ROUNDS)]
         samples = zip(PROGRAMS, zip(*rounds, strict=True), strict=True)
         return [timed(blank(case, device, name), Timing.of(seconds)) for name, seconds in samples]
-    return contest(case, device, contenders)
+    with TemporaryDirectory() as empty:
+        program = f"import {__name__} as waiting; waiting.cold({device.kind!r}, {case.alias!r})"
+        seconds = float(_python(program, NUMBASOFTMAX_CACHE_DIR=empty).split()[-1])
+        row = replace(blank(case, device, OURS), note=f"compiles={len(os.listdir(empty))}")
+    return [timed(row, Timing.of([seconds]))]
 
 
-def cold(kind: str, operation: str) -> None:
+def cold(kind: str, alias: str) -> None:
     """Print the seconds that this process's first call takes, or all those of the decoding loop."""
     device, seconds = open_device(kind), 0.0
-    [case] = [case for case in COLD if case.operation == operation]
+    [case] = [case for case in cases(kind) if case.alias == alias]
     with device.active():
-        work = COLD[case]
-        sets = (
-            _growing(work, device, work.width) if case == DECODING else [make_inputs(work, device)]
-        )
-        for inputs in sets:
-            call = LIBRARY[0].prepare(inputs)
+        grows = alias == "decoding_loop"
+        for inputs in (
+            _growing(case, device, case.width) if grows else [Inputs.random(case, device)]
+        ):
+            call = LIBRARY.bind(inputs)
             device.synchronize()
             start = time.perf_counter()
             result = call()
             device.synchronize()
             seconds += time.perf_counter() - start
         print(seconds)
-        sys.exit(Sample(inputs).fault(result, strict=True))
+        sys.exit(Check(inputs).fault(result, LIBRARY.promise) or None)
 
 
 def _growing(last: Case, device: Device, count: int) -> list[Inputs]:
     """Softmaxes up to the shape of `last`, each a column wider, on one buffer."""
     rows, flat = last.shape[0], device.random((prod(last.shape),), last.dtype, 0)
     shapes = [(rows, last.width - short) for short in reversed(range(count))]
-    return [Inputs(Case("softmax", s), device, flat[: prod(s)].reshape(s)) for s in shapes]
+    return [Inputs(replace(last, shape=s), device, (flat[: prod(s)].reshape(s),)) for s in shapes]
 
 
-def _on_new_shapes(row: Result, contender: Contender, sets: Sequence[Inputs]) -> Result:
+def _on_new_shapes(row: Result, variant: Variant, sets: Sequence[Inputs]) -> Result:
     """The median call, which leaves out the few that compile or are planned in full."""
+    if reason := variant.lacks(sets[0].case, sets[0].device):
+        return failure(row, Skip(reason))
     forget_plans()
     seconds = []
     try:
-        for call in [contender.call(inputs) for inputs in sets]:
+        for call in [variant.bind(inputs) for inputs in sets]:
             start = time.perf_counter()
             result = call()
             seconds.append(time.perf_counter() - start)
     except Exception as error:
-        return failure(row, error, trace=contender.strict)
-    if fault := Sample(sets[-1]).fault(result, strict=contender.strict):
+        return failure(row, error, trace=isinstance(variant, Ours))
+    if fault := Check(sets[-1]).fault(result, variant.promise):
         return replace(row, status="wrong", note=fault)
     return timed(row, Timing.of(seconds))
 

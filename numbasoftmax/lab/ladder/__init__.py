@@ -1,7 +1,7 @@
 """The ladder: short kernels that each add one idea. Tests, benchmark and plots all read `RUNGS`."""
 
+from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import cpu, gpu, plain
-from numbasoftmax.lab.workbench.variant import Variant
 
 RUNGS: dict[str, Variant] = {
     name: rung

@@ -12,24 +12,23 @@ import numpy as np
 
 from numbasoftmax.gpu.planning.plan import STRATEGIES
 from numbasoftmax.job import FLOATS, ITEMSIZE
-from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.cases import Case, make_inputs
-from numbasoftmax.lab.contenders import FORWARD
-from numbasoftmax.lab.devices import Device, open_device
-from numbasoftmax.lab.samples import Sample
-from numbasoftmax.lab.workbench.library import Library, is_refusal
+from numbasoftmax.lab.arrays import Device
+from numbasoftmax.lab.cases import SHAPES, Case, Inputs
+from numbasoftmax.lab.checks import Check
+from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.problems import FORWARD, LIBRARY, problem_of
+from numbasoftmax.lab.workbench.kernels import Kernel
+from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe
 from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of
-from numbasoftmax.lab.workbench.reach import unreached
 from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for, sized
 from numbasoftmax.lab.workbench.variant import (
     Function,
     Simulator,
-    Variant,
     card,
     has_gpu,
-    problem_of,
     type_names,
 )
 
@@ -82,17 +81,17 @@ def check(
         raise ValueError(f"columns is {columns!r}, but must be a positive integer")
     chosen = held = resolve(variant)
     if reference is not None:
-        problem = problem_of(reference, chosen.problem.shared if chosen.problem else ())
+        problem = problem_of(reference, shared=chosen.problem.shared if chosen.problem else ())
         held = replace(chosen, problem=problem, operation=problem.name)
         chosen = chosen if isinstance(chosen, Library) and chosen.operation else held
     types = type_names(dtype) or chosen.dtypes or ("float32",)
     works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
-        passes = [replace(works[0].problem or held.problem, backward=b) for b in (False, True)]
+        passes = [works[0].problem.in_pass(backward) for backward in (False, True)]
         edited, classes = [edit.__name__ for edit in chosen.edits], list(graphs_of(held.problem))
         if len(edited) == 1 and edited[0] in classes:  # the other pass is unchanged
             passes = [passes[classes.index(edited[0])]]
-        works = [Case.of(problem, (1, 1), name) for name in types for problem in passes]
+        works = [Case(problem, (1, 1), name) for name in types for problem in passes]
     if isinstance(chosen, Library) and chosen.edits:
         report = _of_edits(chosen, works, columns)
     else:
@@ -107,10 +106,10 @@ def _of_edits(variant: Library, works: Sequence[Case], columns: int | None) -> R
     """An edit that softmax does not use is looked for in the library's other functions."""
     with unreached(variant) as waiting:
         report = examine(variant, works, columns, patient=True)
-        for name in () if variant.operation or works[0].problem else OPERATIONS[1:]:
+        for name in () if variant.operation or not works[0].problem.built_in else OPERATIONS[1:]:
             if not (report and (before := set(waiting))):
                 break
-            others = [replace(work, operation=name) for work in works]
+            others = [replace(work, problem=LIBRARY[name]) for work in works]
             if found := examine(variant, others, 33, brief=True):
                 if waiting == before:
                     continue
@@ -136,7 +135,11 @@ def examine(
 ) -> Report:
     """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
     name = variant.name
-    if isinstance(variant, Library) and not (works[0].problem or works[0].operation in TRIED):
+    if (
+        isinstance(variant, Library)
+        and works[0].problem.built_in
+        and works[0].operation not in TRIED
+    ):
         return screen(variant, works, columns)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
         return Report(name, "was not checked.", "It needs a GPU.")
@@ -146,7 +149,9 @@ def examine(
     unjudged: dict[str, None] = {}
     missed: dict[str, set[int]] = {}
     for work in works:
-        if reason := variant.refusal(replace(work, shape=(1, 1))):
+        if work.problem.built_in and not isinstance(variant, Library):
+            work = replace(work, problem=work.problem.given(variant.settings))
+        if reason := variant.refusal(sized(work, (1, 1))):
             return Report(name, "was not checked.", f"{reason[0].upper()}{reason[1:]}.")
         if fault := _compile(variant, work, columns or WIDTHS[-1]):
             return Report(name, "does not compile.", fault)
@@ -176,7 +181,7 @@ def examine(
         return Report(name, "was not checked.", "No shape could be tried.", untried=untried)
     if not has_gpu() and Simulator().name in places:
         untried += ("a real GPU, since there is none here",)
-    gradient = ", and so is its gradient," * (len({work.backward for work in works}) > 1)
+    gradient = ", and so is its gradient," * (len({work.problem.backward for work in works}) > 1)
     types = " and ".join(dict.fromkeys(work.dtype for work in works))
     summary = f"is right{gradient} on {len(shapes)} shapes of {types}, up to "
     summary += f"{max(width for _, width in shapes):,} columns, with -inf and large values"
@@ -203,12 +208,12 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
     width, on_cpu = min(columns or 1027, QUICKLY_SIMULATED), variant.device == "cpu"
     device = open_device("cpu") if on_cpu else Simulator()
     for work in works:
-        case = Case(work.operation, (3, width), work.dtype)
+        case = Case(work.problem, (3, width), work.dtype)
         if case.operation.startswith("sequence"):
             case = replace(case, shape=(5000,), axis=0, lengths="1-40")
-        inputs, where = make_inputs(case, device), f"on {case.name}, on {device.name}."
+        inputs, where = Inputs.random(case, device), f"on {case.name}, on {device.name}."
         try:
-            fault = Sample(inputs).fault(variant.bind(inputs)(), strict=True)
+            fault = Check(inputs).fault(variant.bind(inputs)(), variant.promise)
         except Exception as error:
             return Report(variant.name, f"raised an error {where}", describe(error, variant.parts))
         if fault:
@@ -222,7 +227,7 @@ def _compile(variant: Variant, work: Case, columns: int) -> str:
     """The simulator takes any Python, so only the compiler can say what a GPU will refuse."""
     edited = isinstance(variant, Library) and variant.edits and variant.device == "gpu"
     edited = edited and not has_gpu()
-    if not (variant.is_plain_kernel or edited) or not find_spec("numba_cuda"):
+    if not (isinstance(variant, Kernel) or edited) or not find_spec("numba_cuda"):
         return ""
     try:
         for code in variant.code(sized(work, (SHAPES["gpu"][0], columns)), card()):
@@ -241,7 +246,7 @@ def _schedule(
     patient: bool,
 ) -> Iterator[tuple[Variant, Device, list[Trial]]]:
     kinds = kinds_for(work)
-    inputs = sum(row.kind == "row" for row in work.problem.rows) if work.problem else 1
+    inputs = sum(row.kind == "row" for row in work.problem.arguments)
     draws = work.operation == "sample"  # a row gives only one to judge, so there are more rows
     height, block = len(kinds) * (3 if draws else inputs), variant.settings.get("rows", 1)
     asked = [columns] if columns else []
@@ -317,11 +322,12 @@ def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first:
                     passing = middle[axis]
         fault = fails(trial) or fault
     if trial.rows * trial.columns <= 8:
-        for operand, values in zip(work.operands, trial.operands(work), strict=True):
+        case = sized(work, trial[:2])
+        for operand, values in zip(case.problem.operands, trial.operands(case), strict=True):
             fault += f"\n{operand.name} = {np.array2string(values, separator=', ')}"
     kinds = trial.kinds[0] if len(trial.kinds) == 1 else "mixed logits"
     summary = "is wrong" if first.status == "wrong" else "raised an error"
-    summary += f" on {device.name}{', in the gradient' * work.backward}"
+    summary += f" on {device.name}{', in the gradient' * work.problem.backward}"
     summary += f", in {work.dtype}" * (work.dtype != "float32")
     summary += f". Smallest failing shape: {trial[:2]}, on {kinds}."
     return Report(variant.name, summary, fault, trial[:2])

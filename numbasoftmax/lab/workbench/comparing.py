@@ -1,31 +1,37 @@
-"""Times variants and peers in turn, once they have passed their checks."""
+"""Times variants once they have passed their checks: side by side, or one over its settings.
+
+With no GPU, it shows the times that come with the library, or else what a variant compiles to.
+"""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from math import nan
+from itertools import product
+from math import isfinite, log2, nan, prod
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab.bench import charts, sampling
-from numbasoftmax.lab.bench.comparison import Comparison
-from numbasoftmax.lab.bench.contest import contest
-from numbasoftmax.lab.bench.ladder import BACKING, SHAPES, shade
-from numbasoftmax.lab.cases import Case
-from numbasoftmax.lab.contenders import FORWARD
-from numbasoftmax.lab.devices import Device, open_device
+from numbasoftmax.lab import examples, results
+from numbasoftmax.lab.arrays import Device
+from numbasoftmax.lab.bench import charts
+from numbasoftmax.lab.bench.comparison import Comparison, comparisons
+from numbasoftmax.lab.cases import SHAPES, Case
+from numbasoftmax.lab.contest import contest
+from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
-from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.results import Result
+from numbasoftmax.lab.peers import PEERS, Peer
+from numbasoftmax.lab.problems import FORWARD, LIBRARY
+from numbasoftmax.lab.results import COPY, OURS, Result
 from numbasoftmax.lab.timing import Timing
 from numbasoftmax.lab.workbench.checking import examine
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import Peer, case_for, resolve_all
-from numbasoftmax.lab.workbench.stored import nearest, stored
-from numbasoftmax.lab.workbench.variant import Function, Variant, card, has_gpu
+from numbasoftmax.lab.workbench.lookup import case_for, resolve, resolve_all
+from numbasoftmax.lab.workbench.variant import Function, card, has_gpu
 
 FACTS = ("registers", "spilled bytes", "occupancy", "loads")  # shown where a time is missing
 
@@ -81,7 +87,7 @@ def compare(
 
 def buffered(case: Case) -> Case:
     """Kernels write into `y`, so the others get a buffer too."""
-    return replace(case, out=case.family in FORWARD and not (case.causal or case.autograd))
+    return replace(case, out=case.problem.family in FORWARD and not (case.causal or case.autograd))
 
 
 def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
@@ -89,9 +95,10 @@ def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
     trusted = isinstance(variant, Library) and not variant.edits
     if trusted or isinstance(variant, Peer) or variant in RUNGS.values():
         return ""
-    work = Case(case.operation, (1, 1), case.dtype, problem=case.problem)
+    built_in = case.problem.built_in
+    work = Case(LIBRARY[case.operation] if built_in else case.problem, (1, 1), case.dtype)
     if isinstance(variant, Function):
-        if not (case.problem or case.operation in FORWARD) or case.axis != -1 or case.causal:
+        if (built_in and case.operation not in FORWARD) or case.axis != -1 or case.causal:
             return ""
         work = work if variant.dtypes else replace(work, dtype="float32")
     report = examine(variant, [work], case.width, brief=brief)
@@ -99,16 +106,15 @@ def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
 
 
 def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result]:
-    contenders = []
-    for variant in variants:
-        if not isinstance(variant, Peer):
-            contenders.append(variant.contender(case.family))
-        else:
-            contenders += [p for p in (*PEERS, *sampling.CONTENDERS) if p.name == variant.name]
+    ways: list[Variant] = []
+    for variant in variants:  # a peer's name stands for each way to call it
+        ways += (
+            [p for p in PEERS if p.name == variant.name] if isinstance(variant, Peer) else [variant]
+        )
     with device.active(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
         warnings.filterwarnings("ignore", module="torch")  # on its own internals, while it compiles
-        return contest(case, device, contenders)
+        return contest(case, device, ways)
 
 
 def _without_a_time(variant: Variant, case: Case) -> dict[str, Any]:
@@ -160,8 +166,8 @@ def _plot(table: Table, title: str, where: str) -> Figure | None:
     figure, (axes,) = charts.canvas(1.4 + 0.34 * len(timed))
     shares = timed["of copy"]
     spread = shares * timed["± µs"] / timed["µs"]
-    bars = axes.barh(timed.index, shares, xerr=spread, color=[*map(shade, timed.index)])
-    axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=4, bbox=BACKING)
+    bars = axes.barh(timed.index, shares, xerr=spread, color=[*map(charts.shade, timed.index)])
+    axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=4, bbox=charts.BACKING)
     axes.invert_yaxis()
     axes.tick_params(axis="y", length=0)
     axes.margins(x=0.08)
@@ -170,3 +176,135 @@ def _plot(table: Table, title: str, where: str) -> Figure | None:
     if len(timed) > 1:
         finding += f", and the slowest at {shares.min():.0%}"
     return titled(figure, finding, f"{title}. {where}")
+
+
+def sweep(
+    variant: Any,
+    *,
+    shape: tuple[int, ...] | None = None,
+    dtype: str = "float32",
+    backward: bool = False,
+    shared: Any = (),
+    **settings: Any,
+) -> Table:
+    """Time every combination of one or two settings, such as `threads=[128, 256], tile=[16, 32]`.
+
+    With no GPU, a GPU variant is compiled instead, and the map shows its occupancy.
+    """
+    chosen = resolve(variant)
+    grid = {name: list(np.atleast_1d(values).tolist()) for name, values in settings.items()}
+    if len(grid) not in (1, 2) or not all(grid.values()):
+        raise ValueError("give the values of one or two settings, such as threads=[128, 256]")
+    chosen.tuned(**{name: chosen.settings.get(name) for name in grid})  # refuses unknown names
+    kind = chosen.device or ("cpu" if isinstance(chosen, Function) else "gpu")
+    case = buffered(
+        case_for([chosen], shape or SHAPES[kind], dtype, backward=backward, shared=shared)
+    )
+    if not chosen.refusal(case) and (fault := verdict(chosen, case)):
+        raise ValueError(f"{chosen.name} {fault}")
+    live = kind == "cpu" or has_gpu()
+    value = "of copy" if live else "occupancy"
+    rows, ready = {}, {}
+    for point in product(*grid.values()):
+        rows[point] = {value: nan, "note": ""}
+        try:
+            tuned = chosen.tuned(**dict(zip(grid, point, strict=True)))
+            _admit(tuned, case)
+            rows[point] |= {} if live else facts(tuned.code(case, card())[0], card())
+            ready[point] = tuned
+        except ValueError as error:
+            rows[point]["note"] = str(error)
+    if live:
+        times = Comparison(tuple(time(case, open_device(kind), list(ready.values()))))
+        for point, tuned in ready.items():
+            note = getattr(times.row(tuned.name), "note", "")
+            rows[point] = {"µs": 1e6 * times.seconds(tuned.name), "note": note}
+            rows[point][value] = times.share(tuned.name)
+    where = f"Measured on {open_device(kind).name}" if live else "No GPU here: compiled for an H100"
+    title = f"{chosen.name}, {case.name.removesuffix(' out')}"
+    table = Table.of(rows, f"{title}. {where}. {'' if live else nearest(case, chosen)}".strip())
+    table.index = table.index.map(tuple).set_names(list(grid))
+    table["note"] = table.pop("note")
+    table.figure = _heat_map(table[value].to_numpy(), grid, value, title, where)
+    return table
+
+
+def _admit(tuned: Variant, case: Case) -> None:
+    if fault := tuned.refusal(case) or verdict(tuned, case, brief=True):
+        raise ValueError(fault)
+
+
+def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: str) -> Figure:
+    *down, across = grid
+    values = values.reshape(-1, len(grid[across]))
+    figure, (axes,) = charts.canvas(1.6 + 0.6 * len(values))
+    top = max(1, np.nanmax(values, initial=0))
+    image = axes.imshow(values, cmap="viridis", vmin=0, vmax=top, aspect="auto")
+    label = "Share of the copy limit" if name == "of copy" else "Occupancy"
+    figure.colorbar(image, label=label)
+    for (row, column), value in np.ndenumerate(values):
+        text = "see its note" if np.isnan(value) else f"{value:.0%}"
+        ink = "white" if value < 0.6 * top else "black"
+        axes.text(column, row, text, ha="center", va="center", color=ink)
+    axes.set_xticks(range(len(grid[across])), grid[across])
+    axes.set_yticks(range(len(values)), grid[down[0]] if down else [""])
+    axes.set(xlabel=across, ylabel="".join(down))
+    finding = "No point could run"
+    if not np.isnan(values).all():
+        best = list(product(*grid.values()))[np.nanargmax(values)]
+        point = ", ".join(f"{key}={value}" for key, value in zip(grid, best, strict=True))
+        finding = (
+            f"{label}: from {np.nanmin(values):.0%} to {np.nanmax(values):.0%}, highest at {point}"
+        )
+    return titled(figure, finding, f"{title}. {where}")
+
+
+def stored(case: Case, variants: Sequence[Variant]) -> list[Result]:
+    """This case's rows, from the card with the most of them."""
+    names = {COPY: COPY} | {name: v.name for v in variants if (name := _recorded_name(v, case))}
+    for each in (case, replace(case, out=False)):
+        rows = [row for row in _rows(case) if row.case == each.name and row.contender in names]
+        rows = [replace(row, contender=names[row.contender]) for row in rows]
+        if any(row.contender != COPY for row in rows):
+            return max(results.by_case(rows).values(), key=len)
+    return []
+
+
+def nearest(case: Case, variant: Variant) -> str:
+    """A sentence on the most similar case in which it was timed, or ""."""
+
+    def distance(other: Comparison) -> float:
+        row, words = other.case, set(case.name.split()[3:]) ^ set(other.case.case.split()[3:])
+        sizes = (row.width or 1) / case.width, ((row.elements or 1) / prod(case.shape)) ** 0.25
+        unlike = (row.dtype != case.dtype) + 2 * len(words - {"out"})
+        return sum(abs(log2(ratio)) for ratio in sizes) + 2 * unlike
+
+    name = _recorded_name(variant, case)
+    timed = [each for each in comparisons(_rows(case)) if name and isfinite(each.share(name))]
+    if not timed:
+        return ""
+    best = min(timed, key=distance)
+    where = f"{best.case.case.removesuffix(' out')}, on {best.case.hardware}"
+    return f"Nearest recorded: {best.share(name):.0%} of the copy limit for {where}"
+
+
+def _rows(case: Case) -> list[Result]:
+    """A formula has recorded times only if it computes what the example of its name does."""
+    if not (problem := case.problem).built_in:
+        example = getattr(examples, getattr(problem.function, "__name__", ""), None)
+        known = problem.is_formula and hasattr(example, "graph")
+        if not known or replace(problem, function=example).graph.results != problem.graph.results:
+            return []
+    rows = [row for row in results.read_folder(results.recorded()) if row.device == "gpu"]
+    return [row for row in rows if row.operation == case.operation]
+
+
+def _recorded_name(variant: Variant, case: Case) -> str:
+    """A user's variant never borrows its namesake's time."""
+    if variant in RUNGS.values():
+        return variant.name
+    if variant.device:
+        return ""
+    if isinstance(variant, Library) and variant.problem:
+        return OURS * (variant.problem.function is case.problem.function)
+    return OURS if isinstance(variant, Library) else variant.name

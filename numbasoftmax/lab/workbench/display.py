@@ -15,9 +15,9 @@ from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 
 from numbasoftmax.lab import results
+from numbasoftmax.lab.bench.charts import make_legible
 from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.bench.figures import FIGURES, save
-from numbasoftmax.lab.bench.lettering import make_legible
 from numbasoftmax.lab.names import fence
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}

@@ -9,8 +9,8 @@ from numbasoftmax.cpu.planning.plan import plan as cpu_plan
 from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.gpu.runtime import memory
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.problems import formula_of, public
+from numbasoftmax.lab.cases import SHAPES
+from numbasoftmax.lab.problems import formula_of
 from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.variant import card, has_gpu
 
@@ -40,7 +40,7 @@ def explain(
     given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays]
     if not any(getattr(each, "shape", ()) for each in given):
         raise TypeError("explain takes arrays or shapes, as in lab.explain((4096, 1024))")
-    forward = public(formula) if formula else function
+    forward = formula or function
     needs = _arrays_needed(getattr(formula, "resolve", formula.function) if formula else forward)
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
@@ -62,7 +62,7 @@ def explain(
     table = Table(rows, index=numbered(names))
     target = on_card["card"]
     where = "sm_{}{} with {} SMs".format(*target.capability, target.sms)
-    title = f"{formula.definition.name}{'.backward' * backward}" if formula else function.__name__
+    title = f"{formula.name}{'.backward' * backward}" if formula else function.__name__
     table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table
 

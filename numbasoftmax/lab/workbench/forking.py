@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import sys
 from importlib.util import resolve_name
 from textwrap import dedent
@@ -12,10 +13,10 @@ from IPython import get_ipython
 import numbasoftmax as ns
 from numbasoftmax.graph.names import identifier, unused
 from numbasoftmax.job import rounds_of
+from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS, pieces
-from numbasoftmax.lab.problems import Problem, formula_of
+from numbasoftmax.lab.problems import formula_of, problem_of
 from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench.cells import offer
 from numbasoftmax.lab.workbench.display import Text
 from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
@@ -29,10 +30,12 @@ from numbasoftmax.lab.workbench.parts import (
     named_graphs,
     operation_class,
 )
-from numbasoftmax.lab.workbench.variant import Variant
 
 LANGUAGE = "numbasoftmax.gpu.language"  # which has all that the library's GPU code uses
 MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
+_CALL = re.compile(r"^(?=(\w+\.)*fork\([^;\n]*\)[ \t]*(#.*)?$)", re.MULTILINE)  # a line to itself
+_VARIANT = re.compile(r"^mine(?= = )|(?<=^lab\.check\()mine", re.MULTILINE)
+_LAST_CHECK = re.compile(r"^(lab\.check\(\w+\))\Z", re.MULTILINE)
 
 
 class _Piece(NamedTuple):
@@ -100,7 +103,7 @@ def _piece(given: Any, device: str) -> _Piece:
         given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
     formula, backward = formula_of(given)
     if formula:
-        made = operation_class([*graphs_of(Problem(formula)).values()][backward], device)
+        made = operation_class([*graphs_of(problem_of(formula)).values()][backward], device)
         return _Piece(rounds_of(made), [made], formula)
     given = resolve(given) if is_public(given) else given
     if isinstance(given, Library):
@@ -131,7 +134,7 @@ def _built_in(graph: Any, device: str) -> _Piece:
 
 def _variable(formula: Any, members: dict[str, set[str]]) -> str:
     """The notebook's own name for a formula, or else one to import, which joins `members`."""
-    shell, function = get_ipython(), formula.definition.function
+    shell, function = get_ipython(), formula.function
     scopes = {"": shell.user_ns} if shell else {}
     scopes |= {"numbasoftmax": vars(ns), function.__module__: getattr(function, "__globals__", {})}
     for home, scope in scopes.items():
@@ -145,7 +148,7 @@ def _variable(formula: Any, members: dict[str, set[str]]) -> str:
             return free
     if shell:
         raise ValueError("the fork needs a name for this formula: assign it to a variable first")
-    return identifier(formula.definition.name)
+    return identifier(formula.name)
 
 
 def _text(body: Any) -> str:
@@ -184,3 +187,31 @@ def _imports(bodies: list[Any], members: dict[str, set[str]]) -> str:
     others = sorted(line for line in imports if not line.startswith("from numbasoftmax"))
     groups = sorted(lines), others, sorted(set(imports) - set(others))
     return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
+
+
+class _Pending:
+    """What the running cell has asked for so far. A front end heeds one request a cell."""
+
+    run: Any = None
+    text = ""
+
+
+def offer(shell: Any, title: str, source: str) -> None:
+    """Put forked source into a notebook, once.
+
+    A kernel cannot see the notebook, so it cannot know whether an earlier run added a cell. It can
+    see the cell that is running. So the source goes into that one, as with IPython's `%load`.
+    """
+    request = shell.get_parent() if hasattr(shell, "get_parent") else None
+    cell = (request or {}).get("content", {}).get("code")  # None in a terminal
+    run = request if cell else shell.displayhook.exec_result
+    pending = _Pending.text if run is not None and run is _Pending.run else ""
+    text = pending or _CALL.sub("# ", cell or "")
+    # The heading stops a call that could not be commented out, such as one in a loop.
+    heading = f"# A fork of {title}: edit it, and run the cell."
+    if heading not in text.splitlines():
+        if taken := len(re.findall(r"^mine\d* = lab\.library", text, re.MULTILINE)):
+            source = _VARIANT.sub(f"mine{taken + 1}", source)
+        text = _LAST_CHECK.sub(r"display(\1)", text.strip())  # only a cell's last value is shown
+        _Pending.run, _Pending.text = run, f"{text}\n\n{heading}\n{source}".strip()
+        shell.set_next_input(_Pending.text, replace=bool(cell))

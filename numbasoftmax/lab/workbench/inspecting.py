@@ -14,13 +14,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from numbasoftmax.gpu.planning.plan import Card
-from numbasoftmax.lab.bench.ladder import SHAPES
+from numbasoftmax.lab.cases import SHAPES
+from numbasoftmax.lab.implementations import Code, Variant
 from numbasoftmax.lab.workbench.display import Table, Text
 from numbasoftmax.lab.workbench.forking import source
 from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
 from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Code, Variant, card, type_names
+from numbasoftmax.lab.workbench.variant import card, type_names
 
 # The warps, blocks and KiB of shared memory that a multiprocessor holds. All have 64K registers.
 _LIMITS = {(7, 5): (32, 16, 64), (8, 0): (64, 32, 164), (8, 6): (48, 16, 100)}
@@ -158,7 +159,7 @@ def _listing(code: Code, language: str) -> str:
 def _dump(tool: str, flag: str, code: Code) -> str:
     wheels = [str(path) for root in sys.path for path in Path(root).glob("nvidia/cu*/bin")]
     if not (program := shutil.which(tool, path=os.pathsep.join(wheels + os.get_exec_path()))):
-        raise ImportError(f"{tool} comes with the lab extra: pip install 'numbasoftmax[lab]'")
+        raise ImportError(f"{tool} comes with the lab extra. In a clone: pip install '.[lab]'")
     with TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(code.link("cubin"))
         return subprocess.check_output([program, flag, cubin], text=True)

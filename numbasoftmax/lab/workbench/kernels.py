@@ -3,11 +3,11 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from types import FunctionType, SimpleNamespace
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,19 +18,17 @@ from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.gpu.runtime.simulator import simulate
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.cases import DROPOUT, Case, Inputs
-from numbasoftmax.lab.contenders import FORWARD, Contender, Skip
-from numbasoftmax.lab.devices import Call, Shape
-from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.arrays import Call, Shape
+from numbasoftmax.lab.cases import Case, Inputs
+from numbasoftmax.lab.implementations import Code, Variant
+from numbasoftmax.lab.problems import FORWARD, problem_of
 from numbasoftmax.lab.workbench.snapshots import state_of
 from numbasoftmax.lab.workbench.variant import (
-    Code,
-    Variant,
     among,
     arrays_of,
+    call,
     card,
     not_rows,
-    problem_of,
     settings_of,
     targets,
     type_names,
@@ -68,7 +66,6 @@ class Kernel(Variant):
     limit: Callable[..., int] | None = None
     then: "Kernel | None" = None
     fastmath: bool = False
-    is_plain_kernel: ClassVar[bool] = True
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Its results for these inputs. The options are settings, or the reference's row values."""
@@ -97,8 +94,13 @@ class Kernel(Variant):
 
     def refusal(self, case: Case) -> str:
         count = len(arrays_of(self.body))
-        if count != len(case.operands) + len(case.results):
+        if count != len(_layouts(case)):
             return wrong_count(count, case)
+        if case.problem.built_in and (p := case.problem.numbers.get("p")) not in (
+            None,
+            self.settings.get("p", p),
+        ):
+            return f"dropout is timed at p={p}"
         return not_rows(case) or super().refusal(case)
 
     def code(self, case: Case, card: Card) -> list[Code]:
@@ -108,12 +110,12 @@ class Kernel(Variant):
         options = tuple(self.settings.values()), self.fastmath, self.block_size, card.capability
         source = _Source(self.body, state_of(self.body), arrays, *options)
         own = Code(self.block_size, partial(_link, source))
-        return [own, *(self.then.code(replace(case, problem=None), card) if self.then else ())]
+        return [own, *(self.then.code(_following(case), card) if self.then else ())]
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(case := inputs.case)
         results = targets(inputs)
-        arrays = (*(inputs.operands or (inputs.x,)), *results)
+        arrays = (*inputs.arrays, *results)
         grid = ceil_div(case.shape[0], self.settings.get("rows", 1))
         if inputs.device.kind == "simulator":
             names: dict[str, Any] = {"math": _MATH, "libdevice": _LIBDEVICE}
@@ -124,9 +126,8 @@ class Kernel(Variant):
         else:
             steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]
         if self.then:
-            y = results[0]
             steps.append(
-                self.then.bind(Inputs(replace(case, problem=None), inputs.device, y, out=y))
+                self.then.bind(Inputs(_following(case), inputs.device, results[:1], results[:1]))
             )
 
         def run() -> Any:
@@ -135,13 +136,6 @@ class Kernel(Variant):
             return results
 
         return run
-
-    def contender(self, operation: str) -> Contender:
-        def other_rate(inputs: Inputs) -> Call:
-            raise Skip(f"dropout is timed at p={DROPOUT}")
-
-        usual = operation != "dropout" or self.settings.get("p", DROPOUT) == DROPOUT
-        return Contender(self.name, self.bind if usual else other_rate, (operation,))
 
 
 def kernel(
@@ -182,17 +176,22 @@ def kernel(
         )
     if shared and reference is None:
         raise TypeError("shared names rows of the reference, but there is no reference")
-    problem = None if reference is None else problem_of(reference, shared)
+    problem = None if reference is None else problem_of(reference, shared=shared)
     operation = problem.name if problem else among(operation, (*FORWARD, "dropout"))
-    if problem and count != len(_layouts(case := Case.of(problem, (1, 1)))):
+    if problem and count != len(_layouts(case := Case(problem, (1, 1)))):
         raise TypeError(f"{name} does not fit its reference: {wrong_count(count, case)}")
     fields = name, "gpu", operation, settings, problem, type_names(dtype)
     return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath)
 
 
+def _following(case: Case) -> Case:
+    """The arrays of a `then` kernel: a row in, and a row out."""
+    return Case.of("softmax", case.shape, case.dtype)
+
+
 def _layouts(case: Case) -> list[Layout]:
     """Of a kernel's arrays, in their order."""
-    return [case.layout(each) for each in (*case.operands, *case.results)]
+    return [case.layout(each) for each in (*case.problem.operands, *case.problem.results)]
 
 
 class _Source(NamedTuple):
@@ -240,7 +239,7 @@ def _launch(code: Code, grid: int, inputs: Inputs, arrays: Sequence[Any]) -> Cal
     """Through the driver, so that what runs is the very code that `inspect` shows."""
     from cuda.bindings import driver
 
-    from numbasoftmax.lab.gpus import checked
+    from numbasoftmax.gpu.runtime.contexts import check
 
     gpu: Any = inputs.device
     function, shape = _load(code.link("cubin")), (grid, 1, 1, code.block_size, 1, 1)
@@ -249,7 +248,7 @@ def _launch(code: Code, grid: int, inputs: Inputs, arrays: Sequence[Any]) -> Cal
 
     def launch(alive: Sequence[Any] = arrays) -> None:  # `values` has only their addresses
         pointers = values.ctypes.data + 8 * np.arange(values.size, dtype=np.uint64)
-        checked(driver.cuLaunchKernel(function, *shape, 0, gpu.stream, pointers.ctypes.data, 0))
+        check(driver.cuLaunchKernel(function, *shape, 0, gpu.stream, pointers.ctypes.data, 0))
 
     return launch
 
@@ -266,7 +265,7 @@ def _fields(array: Any, shape: Shape, dtype: str) -> tuple[int, ...]:
 def _load(cubin: bytes) -> Any:
     from cuda.bindings import driver
 
-    from numbasoftmax.lab.gpus import checked
+    from numbasoftmax.gpu.runtime.contexts import check
 
-    module = checked(driver.cuModuleLoadData(cubin))
-    return checked(driver.cuModuleGetFunction(module, compiler.entry_point(cubin)))
+    module = check(driver.cuModuleLoadData(cubin))
+    return check(driver.cuModuleGetFunction(module, compiler.entry_point(cubin)))

@@ -1,32 +1,31 @@
 """The library as a variant: as it is, with edits of its code, or with the planner overridden."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from types import CodeType, FrameType
 from typing import Any, Self
-
-import numpy as np
 
 from numbasoftmax.cpu.edits import edited
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.lab.bench import sampling
-from numbasoftmax.lab.cases import Case, Inputs
-from numbasoftmax.lab.contenders import LIBRARY, Contender, Skip
-from numbasoftmax.lab.devices import Call
-from numbasoftmax.lab.problems import several
+from numbasoftmax.lab.arrays import Call, several
+from numbasoftmax.lab.cases import Case, Inputs, Skip
+from numbasoftmax.lab.implementations import Code, Ours
+from numbasoftmax.lab.problems import problem_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench import parts
 from numbasoftmax.lab.workbench.snapshots import snapshot, state_of
-from numbasoftmax.lab.workbench.variant import Code, Simulator, Variant, among, problem_of
+from numbasoftmax.lab.workbench.variant import Simulator, among
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Library(Variant):
+class Library(Ours):
     edits: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
@@ -52,25 +51,25 @@ class Library(Variant):
         return self.edits
 
     def refusal(self, case: Case) -> str:
-        if case.problem and not self.problem and (self.operation or not case.problem.is_formula):
+        if not (case.problem.built_in or self.problem) and (
+            self.operation or not case.problem.is_formula
+        ):
             return "it runs a formula or one of its own functions, and the reference is neither"
         return ""
 
-    def prepare(self, inputs: Inputs) -> Call:
+    def _call(self, inputs: Inputs) -> Call:
         """A formula runs itself, whichever one the case is checked against."""
-        if self.problem and (asked := inputs.case.problem):
-            own = replace(self.problem, backward=asked.backward).given(dict(asked.values))
+        if self.problem and not (asked := inputs.case.problem).built_in:
+            own = self.problem.in_pass(asked.backward).given(dict(asked.options))
             inputs = replace(inputs, case=replace(inputs.case, problem=own))
-        ours, *_ = sampling.CONTENDERS if inputs.case.operation == "sample" else LIBRARY
-        return ours.prepare(inputs)
+        return super().bind(inputs)
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(inputs.case)
         if simulated := inputs.device.kind == "simulator":
-            hosts = [(n, a) for n, a in vars(inputs).items() if isinstance(a, np.ndarray)]
-            arrays: Any = {name: SimulatedArray(array) for name, array in hosts}
-            inputs = replace(inputs, **arrays, operands=tuple(map(SimulatedArray, inputs.operands)))
-        plain, context = self.prepare(inputs), self.context()
+            arrays, out = (tuple(map(SimulatedArray, each)) for each in (inputs.arrays, inputs.out))
+            inputs = replace(inputs, arrays=arrays, out=out)
+        plain, context = self._call(inputs), self.context()
         if not self.device and not simulated:
             return plain
 
@@ -91,28 +90,16 @@ class Library(Variant):
                 compiler.to_ptx(kernel).encode() if output == "ptx" else compiler.to_cubin(kernel)
             )
 
-        def call(x: Any, *others: Any) -> None:
-            if case.problem:
-                self.prepare(Inputs.of(case, Simulator(), (x, *others)))()
-                return
-            labels = replace(x, shape=case.shape[:-1], dtype="int64", strides=None)
-            extra: dict[str, Any] = {
-                "dy": x if case.backward else None,
-                "labels": labels if case.operation.startswith("cross_entropy") else None,
-                "offsets": replace(labels, shape=(2,)) if case.lengths else None,
-            }
-            self.prepare(Inputs(case, Simulator(), x, **extra))()
+        def call(*arrays: phantom.Phantom) -> None:
+            self._call(Inputs(replace(case, out=False), Simulator(), arrays))()
 
         if self.device == "cpu":
             return super().code(case, card)
-        arrays = [phantom.Phantom(*case.layout(operand)) for operand in case.operands]
+        arrays = [phantom.Phantom(*case.layout(operand)) for operand in case.problem.operands]
         with self.context()():
             programs = phantom.programs(call, *arrays, card=card)
         launches = [launch for program in programs for launch in program.launches]
         return [Code(n.kernel.block_size, partial(link, n.kernel), n.shared) for n in launches]
-
-    def contender(self, operation: str) -> Contender:
-        return replace(super().contender(operation), strict=True)
 
 
 def library(
@@ -132,7 +119,7 @@ def library(
             raise TypeError(f"the library runs formulas, so write ns.rowwise({problem.name})")
         own = list(parts.graphs_of(problem))
         if own[1] in names and own[0] not in names:  # so that what is timed is what was edited
-            problem = replace(problem, backward=True)
+            problem = problem.in_pass(backward=True)
     for edit, known in zip(edits, names, strict=True):
         if known not in own and known not in parts.library_parts():
             advice = f"This formula's are {' and '.join(own)}" if own else "Give operation=formula"
@@ -160,3 +147,46 @@ def is_refusal(error: Exception) -> bool:
 
 def timed(operation: str) -> str:
     return among(operation, parts.OPERATIONS)
+
+
+@contextmanager
+def unreached(variant: Library) -> Iterator[set[str]]:
+    """The names of its edits, each of which leaves the set once the simulator has called it.
+
+    A check needs this, since a kernel that never runs is never wrong.
+    """
+    waiting = {edit.__name__ for edit in variant.edits}
+    if variant.device == "cpu":  # compiled code cannot be watched, but the name tells
+        yield (
+            set()
+            if variant.problem
+            else waiting - {parts.class_name(parts.GRAPHS[str(variant.operation)])}
+        )
+        return
+    names = {_place(code): edit.__name__ for edit in variant.edits for code in _codes(edit)}
+    before = sys.getprofile()
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            waiting.discard(names.get(_place(frame.f_code), ""))
+            if not waiting:  # watching makes the simulator several times slower
+                sys.setprofile(before)
+
+    sys.setprofile(note)
+    try:
+        yield waiting
+    finally:
+        sys.setprofile(before)
+
+
+def _codes(edit: Any) -> list[CodeType]:
+    members = (
+        [member for _, member in inspect.getmembers(edit)] if inspect.isclass(edit) else [edit]
+    )
+    functions = (getattr(member, "py_func", member) for member in members)
+    return [function.__code__ for function in functions if inspect.isfunction(function)]
+
+
+def _place(code: CodeType) -> tuple[str, int]:
+    """What runs is a copy, with its settings bound."""
+    return code.co_filename, code.co_firstlineno

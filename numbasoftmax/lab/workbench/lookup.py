@@ -2,32 +2,25 @@
 
 import re
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from inspect import getdoc
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.lab.bench import sampling
 from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.problems import Problem, formula_of
+from numbasoftmax.lab.problems import Problem, formula_of, problem_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.kernels import kernel
 from numbasoftmax.lab.workbench.library import Library, library, timed
-from numbasoftmax.lab.workbench.variant import (
-    Variant,
-    function,
-    names_in,
-    type_names,
-)
+from numbasoftmax.lab.workbench.variant import function, type_names
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Peer(Variant):
-    """Another library, which `peers.py` knows how to call."""
+USUAL_FILTERS = {"top_k": 50, "top_p": 0.9}
 
 
 def variants() -> Table:
@@ -57,7 +50,7 @@ def resolve(given: Any, *, peers: bool = False) -> Variant:
         return replace(function(given), device=None, operation=None)  # those of the others
     known = {**RUNGS, OURS: library()}
     if peers:
-        known |= {peer.name: Peer(peer.name, None, None) for peer in PEERS}
+        known |= {peer.name: replace(peer, device=None) for peer in PEERS}
     return resolve(pick(given, known))
 
 
@@ -106,7 +99,7 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
         raise ValueError(f"axis is {options['axis']}, but must be an axis of {shape}")
     if len(types := type_names(dtype)) != 1:
         raise ValueError(f"dtype is {dtype!r}, but must be one type")
-    backward, shared = options.pop("backward", False), names_in(options.pop("shared", ()))
+    backward, shared = options.pop("backward", False), options.pop("shared", ())
     named = {v.operation for v in chosen if not v.problem} | {options.pop("operation", None)}
     problems = any(v.problem for v in chosen)
     temperatures = {v.temperature for v in chosen if "body" in vars(v)} or {1.0}
@@ -121,7 +114,7 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
             raise ValueError(f"{problem.name} has no option {min(extra)!r}")
         if problem.shared and options.get("axis", -1) not in (-1, len(shape) - 1):
             raise ValueError("shared vectors lie along the last axis")
-        return Case.of(problem, tuple(shape), types[0], **options)
+        return Case(problem, tuple(shape), types[0], **options)
     if shared:
         raise ValueError("shared names rows of a formula, and none of these has one")
     operation = next(filter(None, named), "softmax")
@@ -131,12 +124,13 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
         operation += "_backward"
     if operation == "sample":
         return _sampling(tuple(shape), types[0], options)
-    defaults: dict[str, Any] = {"temperature": temperatures.pop()}
+    temperature = temperatures.pop()
+    defaults: dict[str, Any] = {} if temperature == 1 else {"temperature": temperature}
     if operation.startswith("sequence"):
         defaults |= {"axis": 0, "lengths": "10-500"}
         if not re.fullmatch(r"\d+-[1-9]\d*|zipf", str(lengths := (defaults | options)["lengths"])):
             raise ValueError(f"lengths is {lengths!r}, but must be 'zipf' or a range, as '10-500'")
-    return Case(timed(operation), tuple(shape), types[0], **defaults | options)
+    return Case.of(timed(operation), tuple(shape), types[0], **defaults | options)
 
 
 def _sampling(shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Case:
@@ -146,24 +140,25 @@ def _sampling(shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Ca
         )
     if len(shape) != 2:
         raise ValueError(f"shape is {shape}, but must be the rows and the vocabulary")
-    filters = {} if options.keys() & sampling.USUAL.keys() else sampling.USUAL
-    options = {"temperature": sampling.TEMPERATURE} | filters | options
-    if not (options["temperature"] > 0 and 0 < options.get("top_p", 1) <= 1):
+    filters = {} if options.keys() & USUAL_FILTERS.keys() else USUAL_FILTERS
+    options = {"temperature": 0.7, "top_k": 0, "top_p": 1} | filters | options
+    if not (options["temperature"] > 0 and 0 < options["top_p"] <= 1):
         raise ValueError("a timed draw needs a temperature above 0, and 0 < top_p <= 1")
-    return sampling.Sampling("sample", shape, dtype, **options)
+    law = "flat" if options.pop("flat", False) else "zipf"
+    return Case.of("sample", shape, dtype, logits=law, **options)
 
 
-def _common_problem(chosen: list[Variant], backward: bool, shared: tuple[str, ...]) -> Problem:
+def _common_problem(chosen: list[Variant], backward: bool, shared: str | Sequence[str]) -> Problem:
     """All are held to the first formula, of which the peers are made; or to the first function."""
     held = [(v, v.problem) for v in chosen if v.problem]
     backward = backward or any(problem.backward for _, problem in held)
     if any(p.backward != backward and not isinstance(v, Library) for v, p in held):
         raise ValueError("some of these are a forward pass and some a backward pass")
-    problems = [replace(problem, backward=backward) for _, problem in held]
+    problems = [problem.in_pass(backward) for _, problem in held]
     if len({(len(p.operands), *(each.per_row for each in p.results)) for p in problems}) > 1:
         raise ValueError("these variants differ in their inputs or results, so they do not compare")
     first = next((problem for problem in problems if problem.is_formula), problems[0])
     shared = shared or next((problem.shared for problem in problems if problem.shared), ())
     for variant, _ in reversed(held):
         first = first if isinstance(variant, Library) else first.given(variant.settings)
-    return replace(first, shared=shared)
+    return problem_of(first.function, backward, shared, dict(first.options))

@@ -12,8 +12,7 @@ from typing import Any
 from numba import cloudpickle
 
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.bench.ladder import SHAPES
-from numbasoftmax.lab.cases import make_inputs
+from numbasoftmax.lab.cases import SHAPES, Inputs
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.ops.formula import Formula
 
@@ -27,8 +26,8 @@ METRICS = {
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """Another process cannot find a notebook's formula by its name."""
-        if isinstance(value, Formula):
-            return Formula, (value.definition.function,)
+        if type(value) is Formula:
+            return Formula, (value.function,)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
@@ -79,7 +78,7 @@ def _replay(work: Path) -> None:
     case, variants = cloudpickle.loads(work.read_bytes())
     device = open_device("gpu")
     with device.active():
-        inputs = make_inputs(case, device)
+        inputs = Inputs.random(case, device)
         calls = [variant.bind(inputs) for variant in variants]
         device.synchronize()
         driver.cuProfilerStart()

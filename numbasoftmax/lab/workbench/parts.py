@@ -13,30 +13,31 @@ from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.nodes import Graph
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.graph.source import class_names
-from numbasoftmax.lab.contenders import LIBRARY
-from numbasoftmax.lab.problems import Problem
+from numbasoftmax.lab.problems import BACKWARD, DROPPING, FORWARD, LOSS, SEQUENCES, Problem
+from numbasoftmax.ops.formula import built_in
 from numbasoftmax.shield import imported
 
 _HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
-OPERATIONS = (*LIBRARY[0].operations, "sample")  # the functions that the lab checks and times
+# The functions that the workbench checks and times by name. The others are formulas.
+OPERATIONS = (*FORWARD, *BACKWARD, *DROPPING, *SEQUENCES, LOSS, "logsumexp", "sample")
 # What each public function runs when it is given no options; the sampler, with its filters.
 GRAPHS = {
-    "softmax": softmax.softmax.graph(),
-    "log_softmax": softmax.log_softmax.graph(),
-    "logsumexp": softmax.logsumexp.graph(),
-    "softmax_backward": softmax.softmax_backward.graph(),
-    "log_softmax_backward": softmax.log_softmax_backward.graph(),
-    "sequence_softmax": softmax.softmax.graph(),
-    "sequence_softmax_backward": softmax.softmax_backward.graph(),
-    "softmax_dropout": dropout.softmax_dropout.graph(),
-    "softmax_dropout_backward": dropout.softmax_dropout_backward.graph(),
-    "dropout": dropout.dropout.graph("draws"),
-    "dropout_backward": dropout.dropout.graph("draws"),
-    "cross_entropy_with_grad": loss.cross_entropy.graph(*_LABELS, *_GRADIENT),
-    "cross_entropy": loss.cross_entropy.graph(*_LABELS),
-    "sample": sampling.sample.graph("top_k", "top_p", "min_p"),
-    "top_log_probs": sampling.next_best.graph(),
+    "softmax": built_in(softmax.softmax).graph(),
+    "log_softmax": built_in(softmax.log_softmax).graph(),
+    "logsumexp": built_in(softmax.logsumexp).graph(),
+    "softmax_backward": built_in(softmax.softmax_backward).graph(),
+    "log_softmax_backward": built_in(softmax.log_softmax_backward).graph(),
+    "sequence_softmax": built_in(softmax.softmax).graph(),
+    "sequence_softmax_backward": built_in(softmax.softmax_backward).graph(),
+    "softmax_dropout": built_in(dropout.softmax_dropout).graph(),
+    "softmax_dropout_backward": built_in(dropout.softmax_dropout_backward).graph(),
+    "dropout": built_in(dropout.dropout).graph("draws"),
+    "dropout_backward": built_in(dropout.dropout).graph("draws"),
+    "cross_entropy_with_grad": built_in(loss.cross_entropy).graph(*_LABELS, *_GRADIENT),
+    "cross_entropy": built_in(loss.cross_entropy).graph(*_LABELS),
+    "sample": built_in(sampling.sample).graph("top_k", "top_p", "min_p"),
+    "top_log_probs": built_in(sampling.next_best).graph(),
 }
 _PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
 
@@ -72,7 +73,7 @@ def device_of(edit: Any) -> str:
 def named_graphs() -> dict[str, Graph]:
     """The built-in operations, by the names of their classes."""
     graphs: dict[str, Graph] = {}
-    for graph in (*GRAPHS.values(), *(piece.graph() for piece in _PIECES)):
+    for graph in (*GRAPHS.values(), *(built_in(piece).graph() for piece in _PIECES)):
         graphs.setdefault(class_name(graph), graph)
     return graphs
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from numbasoftmax.lab.arrays import Call, Device
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.devices import Call, Device, open_device
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.timing import measure
 from numbasoftmax.lab.workbench.display import Table, titled
 

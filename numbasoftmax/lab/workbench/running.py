@@ -7,13 +7,12 @@ import numpy as np
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.lab.devices import Device, as_numpy, open_device
-from numbasoftmax.lab.problems import public
-from numbasoftmax.lab.workbench.calling import call
+from numbasoftmax.lab.arrays import Device, as_numpy
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import resolve
 from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Simulator, has_gpu, on_host
+from numbasoftmax.lab.workbench.variant import Simulator, call, has_gpu, on_host
 
 
 def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any) -> Any:
@@ -51,11 +50,10 @@ def _library(
             function = getattr(ns, variant.operation or "softmax")
             given = [floats(arrays[0]), *(put(a) if np.ndim(a) else a for a in arrays[1:])]
         else:
-            function = public(problem.function)
-            function = function.backward if problem.backward else function
+            function = problem.function.backward if problem.backward else problem.function
             tupled = problem.backward and problem.graph.tupled
             given = [tuple(map(floats, arrays[0])) if tupled else floats(arrays[0])]
-            count = len(problem.function.definition.rows) + problem.backward
+            count = len(problem.function.rows) + problem.backward
             given += [*map(floats, arrays[1:count]), *arrays[count:]]
         masks = {name: put(a) for name, a in options.items() if name == "mask" and a is not None}
         result = function(*given, **{**options, **masks})

@@ -20,9 +20,10 @@ from numbasoftmax.gpu.planning.planner import plan
 from numbasoftmax.gpu.runtime import tunings as store
 from numbasoftmax.gpu.runtime.phantom import programs
 from numbasoftmax.gpu.runtime.tunings import Settings, Trial, Tuning
+from numbasoftmax.lab.arrays import Call
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.devices import Call, open_device
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.launch_shapes import around, bare
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.timing import Timing, measure

@@ -1,34 +1,27 @@
-"""What the workbench checks and times: a variant, the simplest of which is any callable.
+"""Any callable of the user's as a variant, and what all of the workbench's variants share.
 
 `kernels.py` adds plain `numba.cuda` kernels, and `library.py` the library with changes.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from math import inf, prod
-from typing import Any, ClassVar, NamedTuple, Self
+from math import prod
+from typing import Any
 
 import numpy as np
 
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.cases import Case, Inputs
-from numbasoftmax.lab.contenders import FORWARD, Contender, Skip
-from numbasoftmax.lab.devices import Call, Cpu, Device, open_device
-from numbasoftmax.lab.problems import Array, Operand, Problem, formula_of, several
+from numbasoftmax.lab.arrays import Array, Call, Device, Host, as_numpy, as_tensor, several
+from numbasoftmax.lab.cases import Case, Inputs, Skip
+from numbasoftmax.lab.devices import Cpu, open_device
+from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.problems import FORWARD, LIBRARY, Operand, problem_of
 from numbasoftmax.lab.workbench.mistakes import explained
 
 Matrix = Any  # rows of logits or of results, in C order
-
-
-class Code(NamedTuple):
-    """One compiled launch."""
-
-    block_size: int
-    link: Callable[[str], bytes]  # gives the "ptx" or the "cubin"
-    shared: int = 0  # bytes that the launch asks for, beyond the kernel's own arrays
 
 
 class Simulator(Cpu):
@@ -38,70 +31,6 @@ class Simulator(Cpu):
 
     def __init__(self) -> None:
         self.name = "the simulator"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Variant:
-    """One way to compute an operation. `device` and `operation` are None where any will do.
-
-    With a `problem`, the operation is its name.
-    """
-
-    name: str
-    device: str | None
-    operation: str | None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    problem: Problem | None = None
-    dtypes: tuple[str, ...] = ()  # those that it takes, if not all
-    is_plain_kernel: ClassVar[bool] = False
-
-    def __repr__(self) -> str:
-        return f"<variant {self.name}>"
-
-    def tuned(self, **settings: Any) -> Self:
-        """A copy with other settings."""
-        for name in settings:
-            if name not in self.settings:
-                known = ", ".join(self.settings) or "none"
-                raise ValueError(f"{self.name} has no setting {name!r}. Its settings: {known}")
-        changes = ", ".join(f"{name}={value}" for name, value in settings.items())
-        return replace(
-            self, name=f"{self.name} ({changes})", settings={**self.settings, **settings}
-        )
-
-    @property
-    def temperature(self) -> float:
-        return float(self.settings.get("temperature", 1))
-
-    @property
-    def widest(self) -> float:
-        """The most columns that it takes."""
-        return inf
-
-    @property
-    def parts(self) -> tuple[Any, ...]:
-        """The user's own functions and classes in it."""
-        return ()
-
-    def refusal(self, case: Case) -> str:
-        """What it takes, if this case is something else; or ""."""
-        if self.dtypes and case.dtype not in self.dtypes:
-            return f"it takes {' or '.join(self.dtypes)}, not {case.dtype}"
-        return f"it holds at most {self.widest:,} columns" if case.width > self.widest else ""
-
-    def admit(self, case: Case) -> None:
-        if reason := self.refusal(case):
-            raise Skip(reason)
-
-    def bind(self, inputs: Inputs) -> Call:
-        """A call that computes the case and returns its result."""
-        raise NotImplementedError
-
-    def code(self, case: Case, card: plan.Card) -> list[Code]:
-        raise ValueError(f"{self.name} is not a Numba GPU kernel, so it has no PTX or SASS")
-
-    def contender(self, operation: str) -> Contender:
-        return Contender(self.name, self.bind, (operation,))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -117,14 +46,14 @@ class Function(Variant):
         return (self.body,)
 
     def refusal(self, case: Case) -> str:
-        count, reads = len(arrays_of(self.body)), len(case.operands)
-        if count not in (reads, reads + len(case.results)):
+        count, reads = len(arrays_of(self.body)), len(case.problem.operands) - bool(case.lengths)
+        if count not in (reads, reads + len(case.problem.results)):
             return wrong_count(count, case)
         return (self.only_rows and not_rows(case)) or super().refusal(case)
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(inputs.case)
-        arrays = inputs.operands or (inputs.x,)
+        arrays = inputs.arrays[:-1] if inputs.case.lengths else inputs.arrays  # not the offsets
         results = () if len(arrays_of(self.body)) == len(arrays) else targets(inputs)
 
         def call() -> Any:
@@ -169,17 +98,6 @@ def function(
     return Function(*fields, body=body, only_rows=only_rows)
 
 
-def problem_of(reference: Any, shared: Any = ()) -> Problem:
-    if not callable(reference):
-        raise TypeError(f"reference is {reference!r}, but must be a formula or a NumPy function")
-    formula, backward = formula_of(reference)
-    return Problem(formula or reference, backward, names_in(shared))
-
-
-def names_in(given: Any) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
 def type_names(dtype: Any) -> tuple[str, ...]:
     """Of one type or several, each a name, or NumPy's or PyTorch's."""
     given = () if dtype is None else dtype if isinstance(dtype, tuple | list) else (dtype,)
@@ -195,26 +113,28 @@ def not_rows(case: Case) -> str:
 
 
 def wrong_count(count: int, case: Case) -> str:
-    names = ", ".join(each.name for each in (*case.operands, *case.results))
-    advice = "" if case.problem else "; for other work, give reference="
+    names = ", ".join(each.name for each in (*case.problem.operands, *case.problem.results))
+    advice = "; for other work, give reference=" if case.problem.built_in else ""
     return f"it takes {count} arrays, but {case.operation} has {names}{advice}"
 
 
-def blank(result: Operand, case: Case) -> Array:
+def blank(result: Operand, case: Case) -> Host:
     """A result as it starts: NaN, to expose what is never written; 0 if rows add to it."""
     shape, dtype = case.layout(result)
     return np.full(shape, {"shared": 0, "index": -2}.get(result.kind, np.nan), dtype)
 
 
-def targets(inputs: Inputs) -> tuple[Any, ...]:
+def targets(inputs: Inputs) -> tuple[Array, ...]:
     """The arrays to write into: those of the inputs, or else blank ones."""
-    if inputs.out is not None:
-        return several(inputs.out)
+    if inputs.out:
+        return inputs.out
     case, small = inputs.case, replace(inputs.case, shape=(64, 64), axis=-1)
-    return tuple(inputs.device.repeat(blank(r, small), case.layout(r)[0]) for r in case.results)
+    return tuple(
+        inputs.device.repeat(blank(r, small), case.layout(r)[0]) for r in case.problem.results
+    )
 
 
-def on_host(array: Any, device: Device) -> Array:
+def on_host(array: Array, device: Device) -> Host:
     array = getattr(array, "host", array)
     return device.gather(array, np.arange(prod(array.shape))[None]).reshape(array.shape)
 
@@ -257,3 +177,65 @@ def _parameters(body: Any) -> list[inspect.Parameter]:
         return list(inspect.signature(getattr(body, "py_func", body)).parameters.values())
     except ValueError:  # written in C, with no signature
         return [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
+
+
+def call(
+    variant: Variant, arrays: Sequence[Any], options: Mapping[str, Any], simulate: bool = False
+) -> Any:
+    """Rows lie along the last axis. Tensors give tensors, and anything else NumPy arrays.
+
+    The options are settings, or the arrays of a reference's row values.
+    """
+    problem, options = variant.problem or LIBRARY[variant.operation or "softmax"], dict(options)
+    named = [each.name for each in problem.keywords]
+    arrays = [*arrays, *(options.pop(name) for name in named if name in options)]
+    if len(arrays) != len(problem.operands):
+        names = ", ".join(each.name for each in problem.operands)
+        raise TypeError(f"{variant.name} takes {names}, but was given {len(arrays)} array(s)")
+    variant = variant.tuned(**options) if options else variant
+    if problem.built_in:
+        problem = problem.given(variant.settings)
+    arrays = [each if _is_tensor(each) else np.asarray(each) for each in arrays]
+    rows = [a for a, each in zip(arrays, problem.operands, strict=True) if each.kind == "row"]
+    shape = np.broadcast_shapes(*(tuple(row.shape) for row in rows))
+    if not shape or not prod(shape):
+        raise ValueError(
+            f"{variant.name} takes rows of at least one element, not the shape {shape}"
+        )
+    dtype, taken = str(rows[0].dtype).removeprefix("torch."), variant.dtypes or FLOATS
+    dtype = dtype if dtype in taken else "float32" if "float32" in taken else taken[0]
+    whole = Case(problem, shape, dtype)
+    case = replace(whole, shape=(prod(shape[:-1]), shape[-1]))
+    device: Device = Simulator() if simulate or not has_gpu() else open_device()
+    if isinstance(variant, Function):
+        device = open_device(variant.device or "cpu")
+    stays = hasattr(device, "torch") and getattr(rows[0], "is_cuda", False)
+    with device.active(), explained(variant.parts):
+        operands = [
+            _placed(array, device, *whole.layout(each), case.layout(each)[0])
+            for array, each in zip(arrays, problem.operands, strict=True)
+        ]
+        try:
+            made = several(variant.bind(Inputs(case, device, tuple(operands)))())
+        except Skip as reason:
+            raise ValueError(f"{variant.name} cannot run on {shape}: {reason}") from None
+        results = [
+            (array if stays else on_host(array, device)).reshape(whole.layout(each)[0])
+            for array, each in zip(made, problem.results, strict=True)
+        ]
+    if _is_tensor(rows[0]):
+        results = [as_tensor(result).to(rows[0].device) for result in results]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _is_tensor(array: Any) -> bool:
+    return hasattr(array, "is_cuda")
+
+
+def _placed(array: Any, device: Any, shape: Any, dtype: str, flat: Any) -> Any:
+    """Contiguous, and aligned as a fresh array is."""
+    if hasattr(device, "torch") and getattr(array, "is_cuda", False):
+        array = array.detach().to(getattr(device.torch, dtype)).expand(shape).reshape(flat)
+        return array.clone().contiguous() if array.data_ptr() % 16 else array.contiguous()
+    values = np.broadcast_to(as_numpy(array), shape).reshape(flat)
+    return device.put(np.array(values, dtype, order="C"))

@@ -9,7 +9,7 @@ from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import figures, pages, suites, tables
 from numbasoftmax.lab.bench.comparison import comparisons
-from numbasoftmax.lab.bench.contest import blank
+from numbasoftmax.lab.contest import blank
 from numbasoftmax.lab.results import COPY, OURS, Store
 
 SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
@@ -21,7 +21,7 @@ def made_up(kind, hardware, *names):
     device = SimpleNamespace(kind=kind, name=hardware)
     rows = []
     for suite, case in suites.select([suites.SUITES[name] for name in names], kind):
-        entered = [entry.name for entry in suite.contenders if entry.takes(case, device)]
+        entered = [entry.name for entry in suite.variants if entry.enters(case, kind)]
         for name in dict.fromkeys([OURS, *entered, *[COPY] * (not case.wall)]):
             time = round(case.least_bytes * 4 * SLOWDOWN.get(name, 2.5))
             row = replace(blank(case, device, name), suite=suite.name, nanoseconds=time)

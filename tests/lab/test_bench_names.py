@@ -11,9 +11,9 @@ import mistune
 import pytest
 from matplotlib.font_manager import fontManager
 
-from numbasoftmax.lab.bench import charts, figures, lettering, pages
+from numbasoftmax.lab.bench import charts, figures, pages
 from numbasoftmax.lab.bench.comparison import comparisons
-from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.cases import Case, File
 from numbasoftmax.lab.results import COPY, OURS, Result, Store, read
 from numbasoftmax.lab.workbench import display
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a missin
 
 
 def rows_for(name):
-    case = Case("softmax", (8, 100), logits=Path(f"{name}.npy")).name
+    case = Case.of("softmax", (8, 100), logits=File(Path(f"{name}.npy"))).name
     row = Result(hardware="Chip", device="cpu", suite="logits", case=case, contender=OURS)
     failed = replace(row, contender="peer", status="failed", note="why")
     return [replace(row, nanoseconds=2), replace(row, contender=COPY, nanoseconds=1), failed]
@@ -35,7 +35,7 @@ def rows_for(name):
 def few_fonts(monkeypatch):
     own = [font for font in fontManager.ttflist if "mpl-data" in font.fname]
     monkeypatch.setattr(fontManager, "ttflist", own)
-    lettering._family_with.cache_clear()
+    charts._family_with.cache_clear()
 
 
 @pytest.mark.parametrize("name", MARKUP)

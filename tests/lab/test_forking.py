@@ -12,12 +12,17 @@ import numbasoftmax as ns
 from numbasoftmax import lab
 from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.contenders import LIBRARY
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.workbench import checking, display, forking
 from numbasoftmax.lab.workbench.lookup import case_for
-from numbasoftmax.lab.workbench.parts import GRAPHS, defined_in, library_parts, named_graphs
+from numbasoftmax.lab.workbench.parts import (
+    GRAPHS,
+    OPERATIONS,
+    defined_in,
+    library_parts,
+    named_graphs,
+)
 from numbasoftmax.lab.workbench.snapshots import snapshot
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])
@@ -128,7 +133,7 @@ def test_a_fork_of_a_built_in_operation_passes_its_check(shell, where, name):
     assert report, report
 
 
-@pytest.mark.parametrize("name", LIBRARY[0].operations)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_a_fork_of_a_function_is_the_class_that_it_runs(shell, unchecked, name):
     mine = shell.run(forking.cell(getattr(ns, name)))
     launches = mine.code(case_for([mine], (64, 64), "float32"), H100)

@@ -15,7 +15,7 @@ import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
 from numbasoftmax.gpu.toolchain import cuda
 from numbasoftmax.lab import results
-from numbasoftmax.lab.bench import ladder
+from numbasoftmax.lab.bench import run, suites
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.results import COPY, OURS, Result
@@ -39,7 +39,7 @@ def with_numpy(x):
 @pytest.fixture
 def recorded(tmp_path, monkeypatch):
     """Invented times for the ladder's first case."""
-    case = ladder.cases("gpu")[0]
+    case = suites.ladder("gpu")[0]
     row = partial(Result, hardware="Test card", device="gpu", suite="ladder", case=case.name)
     row = partial(row, operation=case.operation)
     times = {"online": 4000, "register_tile": 2000, OURS: 1990, COPY: 1000}
@@ -62,12 +62,14 @@ def test_every_rung_is_right(name):
 
 
 def test_the_ladder_suite_times_every_rung_of_its_case():
-    case = replace(ladder.cases("cpu")[0], shape=(64, 256))
-    rows = ladder.run(case, open_device("cpu"), [])
+    case = replace(suites.ladder("cpu")[0], shape=(64, 256))
+    rows = run.run_case(replace(suites.SUITES["ladder"], variants=()), case, open_device("cpu"))
     rungs = [name for name, rung in RUNGS.items() if rung.device == "cpu"]
     assert [row.contender for row in rows if row.nanoseconds] == [*rungs, COPY]
     work = {
-        (kind, c.operation, c.temperature) for kind in ladder.SHAPES for c in ladder.cases(kind)
+        (kind, c.operation, c.problem.numbers.get("temperature", 1))
+        for kind in ("cpu", "gpu")
+        for c in suites.ladder(kind)
     }
     assert {(rung.device, rung.operation, rung.temperature) for rung in RUNGS.values()} == work
 
@@ -145,7 +147,7 @@ def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, 
         ("thread_per_row", "cuda.grid(1)", "cuda.grid(1) / 1", "An index is a float"),
         ("thread_per_row", "row >= x.shape[0]", "row > x.shape[0]", "in my_thread_per_row: peak"),
         ("online", "math.exp(logit", "math.expo(logit", "does not compile"),
-        ("numbasoftmax", "x - own_peak", "x", "wrong on the simulator"),
+        ("numbasoftmax", "x - own_max", "x", "wrong on the simulator"),
     ],
 )
 def test_a_broken_gpu_fork_is_caught(shell, name, old, new, words):
@@ -166,8 +168,10 @@ def test_an_edit_is_checked_in_the_function_that_uses_it(shell, monkeypatch):
     monkeypatch.setattr(checking, "STRATEGIES", ())
     monkeypatch.setattr(checking, "OPERATIONS", ("softmax", "log_softmax", "dropout"))
     monkeypatch.setattr(checking, "_compile", lambda *_: "")
-    assert "in dropout, is wrong" in repr(shell.fork('"five_rounds"', "one_round(state)", "state"))
-    assert "Not tried: tally_row, which none of these calls ran" in repr(shell.fork('"tally_row"'))
+    assert "in dropout, is wrong" in repr(shell.fork('"five_rounds"', "one_round(words)", "words"))
+    assert "Not tried: tallied_kernel, which none of these calls ran" in repr(
+        shell.fork('"tallied_kernel"')
+    )
 
 
 def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):

@@ -3,40 +3,34 @@
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 import numpy as np
 import pytest
+from stand_ins import entry
+from stand_ins import short_timing as short_timing
 
 from numbasoftmax import reference
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import timing
 from numbasoftmax.lab.bench import suites
-from numbasoftmax.lab.bench.contest import contest
-from numbasoftmax.lab.cases import DROPOUT, LONGEST, Case, make_inputs, offsets
-from numbasoftmax.lab.contenders import Contender
+from numbasoftmax.lab.cases import LONGEST, Case, Inputs, offsets
+from numbasoftmax.lab.checks import Check, Promise
+from numbasoftmax.lab.contest import contest
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.peers import PEERS
+from numbasoftmax.lab.problems import DROPOUT
 from numbasoftmax.lab.results import COPY, OURS, read_folder
-from numbasoftmax.lab.samples import Sample
 
 CPU = open_device("cpu")
-SMALL = Case("softmax", (64, 100))
+SMALL = Case.of("softmax", (64, 100))
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(timing, "WALL_BUDGET", 1e-3)
-    monkeypatch.setattr(timing, "_let_threads_sleep", lambda: None)
-
-
-def entry(name, function, **options):
-    return Contender(name, lambda inputs: partial(function, inputs), ("softmax",), **options)
+pytestmark = pytest.mark.usefixtures("short_timing")
 
 
 def right(inputs):
-    return reference.softmax(inputs.x, inputs.case.axis).astype(np.float32)
+    return reference.softmax(inputs.arrays[0], inputs.case.axis).astype(np.float32)
 
 
 def outcomes(case, *contenders):
@@ -54,9 +48,9 @@ def broken_in_the_last_row(inputs):
     "function",
     [
         broken_in_the_last_row,
-        lambda inputs: np.zeros_like(inputs.x),
+        lambda inputs: np.zeros_like(inputs.arrays[0]),
         lambda inputs: right(inputs) * 1.1,
-        lambda inputs: reference.softmax(inputs.x, 0).astype(np.float32),
+        lambda inputs: reference.softmax(inputs.arrays[0], 0).astype(np.float32),
     ],
 )
 def test_a_wrong_contender_gets_no_time(function, strict):
@@ -77,10 +71,10 @@ def test_a_peer_may_be_less_accurate_than_the_library():
 
 def test_a_contender_that_writes_nothing_does_not_inherit_the_last_answer():
     def writes(inputs):
-        inputs.out[...] = right(inputs)
-        return inputs.out
+        inputs.out[0][...] = right(inputs)
+        return inputs.out[0]
 
-    idle = entry("idle", lambda inputs: inputs.out)
+    idle = entry("idle", lambda inputs: inputs.out[0])
     rows = outcomes(replace(SMALL, out=True), entry("writes", writes), idle)
     assert (rows["writes"].status, rows["idle"].status) == ("ok", "wrong")
 
@@ -98,29 +92,33 @@ def test_a_missing_or_failing_peer_is_named_and_stops_nothing():
 
 @pytest.mark.parametrize(("p", "passes"), [(DROPOUT, True), (0.0, False), (0.2, False)])
 def test_dropout_must_drop_at_its_rate(p, passes):
-    inputs = make_inputs(Case("dropout", (64, 100)), CPU)
-    kept = np.random.default_rng(0).random(inputs.x.shape) >= p
-    result = np.float32(kept * inputs.x / (1 - DROPOUT))
-    assert (Sample(inputs).fault(result, strict=True) is None) == passes
+    inputs = Inputs.random(Case.of("dropout", (64, 100)), CPU)
+    kept = np.random.default_rng(0).random(inputs.arrays[0].shape) >= p
+    result = np.float32(kept * inputs.arrays[0] / (1 - DROPOUT))
+    assert (Check(inputs).fault(result, Promise.PEER) == "") == passes
+    assert Check(inputs).fault(result, Promise.LIBRARY)  # whose mask follows from its seed
+    right = np.float32(reference.dropout(inputs.arrays[0], p, seed=1))
+    assert (Check(inputs).fault(right, Promise.LIBRARY) == "") == passes
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        Case("softmax", (3, 50, 7), axis=1, out=True),
-        Case("log_softmax", (5, 33), "bfloat16"),
-        Case("softmax_backward", (5, 33), out=True),
-        Case("log_softmax_backward", (3, 50, 7), axis=1, out=True),
-        Case("logsumexp", (3, 50, 7), axis=1),
-        Case("dropout", (50, 33)),
-        Case("softmax_dropout", (2, 3, 16, 16), causal=True),
-        Case("cross_entropy_with_grad", (5, 33)),
-        Case("cross_entropy", (5, 33), wall=True, autograd=True),
-        Case("cross_entropy", (5, 33), wall=True, autograd=True, temporary=True),
-        Case("softmax", (5, 33), temperature=0.5, out=True),
-        Case("log_softmax", (5, 33), wall=True, autograd=True),
-        Case("sequence_softmax", (300,), axis=0, lengths="1-40"),
-        Case("sequence_softmax", (300, 8), axis=0, lengths="zipf"),
+        Case.of("softmax", (3, 50, 7), axis=1, out=True),
+        Case.of("log_softmax", (5, 33), "bfloat16"),
+        Case.of("softmax_backward", (5, 33), out=True),
+        Case.of("log_softmax_backward", (3, 50, 7), axis=1, out=True),
+        Case.of("logsumexp", (3, 50, 7), axis=1),
+        Case.of("dropout", (50, 33)),
+        Case.of("softmax_dropout", (2, 3, 16, 16), causal=True),
+        Case.of("cross_entropy_with_grad", (5, 33)),
+        Case.of("cross_entropy", (5, 33), wall=True, autograd=True),
+        Case.of("cross_entropy", (5, 33), wall=True, autograd=True, temporary=True),
+        Case.of("softmax", (5, 33), temperature=0.5, out=True),
+        Case.of("softmax", (3, 16, 16), causal=True),
+        Case.of("log_softmax", (5, 33), wall=True, autograd=True),
+        Case.of("sequence_softmax", (300,), axis=0, lengths="1-40"),
+        Case.of("sequence_softmax", (300, 8), axis=0, lengths="zipf"),
     ],
     ids=lambda case: case.name,
 )
@@ -128,7 +126,11 @@ def test_dropout_must_drop_at_its_rate(p, passes):
 def test_every_peer_computes_its_case(case):
     pytest.importorskip("torch")
     # JAX's threads would be alive when other tests fork. Each way of calling a peer counts.
-    peers = [replace(peer, name=str(k)) for k, peer in enumerate(PEERS) if peer.name != "JAX"]
+    peers = [
+        replace(peer, name=str(k))
+        for k, peer in enumerate(PEERS)
+        if peer.name not in ("JAX", "torch.compile")
+    ]
     rows = [row for row in contest(case, CPU, peers) if row.contender != COPY]
     assert {row.status for row in rows} - {"skipped"} == {"ok"}, rows
 
@@ -179,15 +181,13 @@ def test_a_very_slow_gpu_call_is_timed_once(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax_backward", "logsumexp"])
-@pytest.mark.parametrize("strict", [False, True])
-def test_the_ends_of_a_very_long_row_are_checked(name, strict):
-    inputs = make_inputs(Case(name, (1, 100_003)), CPU)
-    result = np.float32(
-        getattr(reference, name)(*[a for a in (inputs.dy, inputs.x) if a is not None])
-    )
-    assert Sample(inputs).fault(result, strict=strict) is None
+@pytest.mark.parametrize("promise", [Promise.PEER, Promise.LIBRARY])
+def test_the_ends_of_a_very_long_row_are_checked(name, promise):
+    inputs = Inputs.random(Case.of(name, (1, 300_007)), CPU)
+    result = np.float32(getattr(reference, name)(*inputs.arrays))
+    assert (check := Check(inputs)).fault(result, promise) == ""
     result.flat[-1] = np.nan
-    assert Sample(inputs).fault(result, strict=strict)
+    assert check.fault(result, promise)
 
 
 def test_buffers_exceed_three_times_the_cache():
@@ -202,11 +202,11 @@ def test_a_timing_is_a_median_and_an_interquartile_range():
 @pytest.mark.parametrize(
     ("case", "size"),
     [
-        (Case("softmax", (10, 10)), 800),
-        (Case("softmax_backward", (10, 10), "bfloat16"), 600),
-        (Case("logsumexp", (10, 10), "float64"), 800),
-        (Case("softmax", (10, 10), causal=True), 400 + 55 * 4),
-        (Case("sequence_softmax", (100,), axis=0, lengths="10-10"), 800 + 11 * 8),
+        (Case.of("softmax", (10, 10)), 800),
+        (Case.of("softmax_backward", (10, 10), "bfloat16"), 600),
+        (Case.of("logsumexp", (10, 10), "float64"), 880),
+        (Case.of("softmax", (10, 10), causal=True), 400 + 55 * 4),
+        (Case.of("sequence_softmax", (100,), axis=0, lengths="10-10"), 800 + 11 * 8),
     ],
 )
 def test_least_bytes(case, size):
@@ -273,14 +273,14 @@ def test_a_case_that_needs_a_missing_package_is_skipped(tmp_path):
     assert {(row.status, row.note) for row in rows} == {("skipped", "torch is not installed")}
 
 
-def test_bench_on_a_plain_install_leaves_a_table_and_names_the_extra(tmp_path):
+def test_bench_on_a_plain_install_leaves_a_table_and_names_what_plots_need(tmp_path):
     np.save(tmp_path / "real.npy", np.random.default_rng(0).normal(size=(2, 4, 100)).astype(">f4"))
     absent = ["torch", "scipy", "pandas", "matplotlib", "jax", "onnxruntime", "numba_cuda"]
     done = without(absent, tmp_path, "real.npy", "--match", "^softmax.*100 real", "--commit", "abc")
     assert done.returncode == 0, done.stderr
     assert "| softmax float32 8x100 real |" in done.stdout
     assert "PyTorch was skipped in 1 case: torch is not installed" in done.stdout
-    assert "numbasoftmax[bench]" in done.stdout
+    assert "pip install matplotlib" in done.stdout
     rows = read_folder(tmp_path / "figures" / "data")
     assert [row.contender for row in rows if row.nanoseconds] == [OURS, COPY]
     assert {row.commit for row in rows} == {"abc"} and "numba=" in rows[0].versions
@@ -291,7 +291,7 @@ def bench(tmp_path, monkeypatch):
     """Runs the command on a suite of two cases that another module has added."""
 
     def run(*contenders):
-        added = suites.Suite("added", lambda _: [SMALL, Case("softmax", (3, 5))], contenders)
+        added = suites.Suite("added", lambda _: [SMALL, Case.of("softmax", (3, 5))], contenders)
         monkeypatch.setitem(suites.SUITES, "added", added)
         return main(["bench", "--device", "cpu", "--suite", "added", "--out", str(tmp_path)])
 

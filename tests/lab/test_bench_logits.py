@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from cases import bfloat16, float32, normal
+from stand_ins import short_timing as short_timing
 
 from numbasoftmax.__main__ import main
-from numbasoftmax.lab import timing
-from numbasoftmax.lab.devices import as_tensor
+from numbasoftmax.lab.arrays import as_tensor
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.results import OURS, read_folder
 
@@ -64,9 +64,7 @@ def test_several_arrays_are_listed(tmp_path, refusal, suffix):
     assert "no file is named" in refusal("--key", "logits")
 
 
-def test_the_command_times_the_array_that_was_picked(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "WALL_BUDGET", 1e-3)
-    monkeypatch.setattr(timing, "_let_threads_sleep", lambda: None)
+def test_the_command_times_the_array_that_was_picked(tmp_path, monkeypatch, short_timing):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     np.savez(path := tmp_path / "中$_$.npz", first=X[0], second=X.astype(bfloat16))
     options = ["--key", "second", "--device", "cpu", "--no-peers", "--match", "^softmax.*out"]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
+Array = Any  # of any library, on any device
+Host = NDArray[Any]
 
 DEVIATION = 2.0  # of random logits: wide enough for a row to have a clear maximum
 
@@ -21,40 +24,40 @@ class Device(Protocol):
     kind: str  # "cpu" or "gpu"
     name: str  # the hardware, which identifies a machine's results
 
-    def active(self) -> Any:
+    def active(self) -> AbstractContextManager[None]:
         """A context in which work goes to this device's stream. It frees memory at its end."""
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
-    def empty(self, shape: Shape, dtype: str) -> Any:
+    def empty(self, shape: Shape, dtype: str) -> Array:
         """An array that holds anything."""
 
-    def random(self, shape: Shape, dtype: str, seed: int) -> Any:
+    def random(self, shape: Shape, dtype: str, seed: int) -> Array:
         """An array of normal logits, made without passing through the host."""
 
-    def put(self, values: NDArray[Any]) -> Any:
+    def put(self, values: Host) -> Array:
         """A copy of a host array."""
 
-    def repeat(self, values: NDArray[Any], shape: Shape) -> Any:
+    def repeat(self, values: Host, shape: Shape) -> Array:
         """`np.resize(values, shape)`, made without passing through the host."""
 
-    def gather(self, array: Any, index: NDArray[np.int64]) -> NDArray[Any]:
+    def gather(self, array: Array, index: Host) -> Host:
         """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
 
-    def copies(self, source: Any, target: Any) -> Sequence[Call]:
+    def copies(self, source: Array, target: Array) -> Sequence[Call]:
         """The ways to copy an array. The fastest is the copy limit."""
 
     def peak_bytes(self, call: Call) -> int | None:
         """The most memory that a call adds, its result included; None if that is unknown."""
 
 
-def noise(dtype: str, seed: int) -> NDArray[Any]:
+def noise(dtype: str, seed: int) -> Host:
     """About a million normal logits, to be repeated: drawing 2^27 afresh would take seconds."""
     return _normal(dtype)[seed % 4096 :][:1_048_573]  # a prime, so rows do not repeat
 
 
-def as_numpy(array: Any) -> NDArray[Any]:
+def as_numpy(array: Array) -> Host:
     """Any library's array on the host, with its type kept."""
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
@@ -64,7 +67,7 @@ def as_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(array)
 
 
-def as_tensor(array: Any) -> Any:
+def as_tensor(array: Array) -> Array:
     """A tensor as it is, or a NumPy array as a tensor on the same memory."""
     import torch
 
@@ -74,5 +77,14 @@ def as_tensor(array: Any) -> Any:
 
 
 @cache
-def _normal(dtype: str) -> NDArray[Any]:
+def _normal(dtype: str) -> Host:
     return np.random.default_rng(0).normal(0, DEVIATION, 2**20 + 4096).astype(dtype)
+
+
+def arithmetic(dtype: str) -> str:
+    """The type in which values of this type are computed."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def several(results: Array | tuple[Array, ...]) -> tuple[Array, ...]:
+    return results if isinstance(results, tuple) else (results,)

@@ -16,11 +16,10 @@ from numbasoftmax.gpu.toolchain import cuda
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.lab import examples, results
-from numbasoftmax.lab.bench.contest import blank
 from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.contest import blank
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, rms_norm
-from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.workbench import checking
 
 X, Y = np.random.default_rng(0).normal(size=(2, 2, 3, 9)).astype(float32)
@@ -188,7 +187,7 @@ def test_a_comparison_makes_its_peers_and_its_copy_limit_from_the_formula(backwa
 
 @no_gpu
 def test_only_the_same_mathematics_shows_a_recorded_time(tmp_path, monkeypatch):
-    row = blank(Case.of(Problem(entropy), (8, 8)), open_device("cpu"), results.OURS)
+    row = blank(Case.of(entropy, (8, 8)), open_device("cpu"), results.OURS)
     row = replace(row, device="gpu", nanoseconds=2000)
     results.Store(tmp_path, row.hardware).add([row, replace(row, contender=results.COPY)])
     monkeypatch.setattr(results, "recorded", lambda: tmp_path)

@@ -1,4 +1,4 @@
-"""One case: check every contender, then time those that are right beside the copy limit."""
+"""One case: check every variant, then time those that are right beside the copy limit."""
 
 import re
 import traceback
@@ -8,47 +8,50 @@ from math import prod
 
 from tqdm import tqdm
 
-from numbasoftmax.lab.cases import Case, Task, make_inputs
-from numbasoftmax.lab.contenders import Contender, Skip
-from numbasoftmax.lab.devices import Call, Device
+from numbasoftmax.lab.arrays import Call, Device
+from numbasoftmax.lab.cases import Case, Inputs, Skip
+from numbasoftmax.lab.checks import Check
+from numbasoftmax.lab.implementations import Ours, Variant
 from numbasoftmax.lab.results import COPY, Result
-from numbasoftmax.lab.samples import Sample
 from numbasoftmax.lab.timing import Timing, buffer_sets, measure
 
 
 def contest(
-    case: Case, device: Device, contenders: Sequence[Contender], *, memory: bool = False
+    case: Case, device: Device, variants: Sequence[Variant], *, memory: bool = False
 ) -> list[Result]:
-    """A result for each name among the contenders that take the case, and one for the copy."""
-    entered = [contender for contender in contenders if contender.takes(case, device)]
-    rows = [blank(case, device, contender.name) for contender in entered]
-    reasons = [contender.lacks(device) for contender in entered]
-    if entered and all(reasons):  # the check or the inputs may need that package too
-        return _fastest_of_each(
-            [failure(row, Skip(why)) for row, why in zip(rows, reasons, strict=True)]
-        )
+    """A result for each name among the variants that enter the case, and one for the copy."""
+    entered = [variant for variant in variants if variant.enters(case, device.kind)]
+    rows, able = [blank(case, device, variant.name) for variant in entered], {}
+    for place, variant in enumerate(entered):
+        if reason := variant.lacks(case, device):
+            rows[place] = failure(rows[place], Skip(reason))
+        else:
+            able[place] = variant
+    if not able:  # the inputs or the check may need the missing package too
+        return _fastest_of_each(rows)
+
     count = 1 if case.cached else buffer_sets(device, case.least_bytes)
-    sets = [make_inputs(case, device, number) for number in range(count)]
-    judge = case.judge(sets[0]) if isinstance(case, Task) else Sample(sets[0]).fault
+    sets = [Inputs.random(case, device, number) for number in range(count)]
+    check = Check(sets[0])
     ready: dict[int, Sequence[Call]] = {}
-    for place, contender in enumerate(entered):
+    for place, variant in able.items():
         try:
-            calls = [contender.call(inputs) for inputs in sets]
-            if case.out:
-                sets[0].out[...] = float("nan")  # or the last contender's answer would pass
-            if fault := judge(calls[0](), strict=contender.strict):
+            calls = [variant.bind(inputs) for inputs in sets]
+            for buffer in sets[0].out:
+                buffer[...] = float("nan")  # or the last variant's answer would pass
+            if fault := check.fault(calls[0](), variant.promise):
                 rows[place] = replace(rows[place], status="wrong", note=fault)
                 continue
             if memory:
                 rows[place] = replace(rows[place], peak_bytes=device.peak_bytes(calls[0]))
             ready[place] = calls
         except Exception as error:
-            rows[place] = failure(rows[place], error, trace=contender.strict)
+            rows[place] = failure(rows[place], error, trace=isinstance(variant, Ours))
     if not case.wall:
         for way in _copies(case, device, count):
             ready[len(rows)] = way
             rows.append(blank(case, device, COPY))
-    waiting = [place for place, contender in enumerate(entered) if not contender.captures]
+    waiting = [place for place, variant in able.items() if case.autograd or not variant.captures]
     for place, timing in measure(ready, device, wall=case.wall, uncaptured=waiting).items():
         rows[place] = (
             timed(rows[place], timing)

@@ -10,8 +10,9 @@ from test_lab_formulas import dot, edited, norm, picked, picked_backward
 import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
 from numbasoftmax.gpu.toolchain import cuda
-from numbasoftmax.lab.bench import ladder, suites
-from numbasoftmax.lab.devices import as_numpy, open_device
+from numbasoftmax.lab.arrays import as_numpy
+from numbasoftmax.lab.bench import run, suites
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, kl_divergence, rms_norm
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.workbench.variant import card
@@ -115,10 +116,10 @@ def test_gpu_traffic():
 
 def test_gpu_ladder_suite_times_every_rung():
     device, timed = open_device(), set()
-    for case in ladder.cases("gpu"):
+    for case in suites.ladder("gpu"):
         with device.active():
             small = replace(case, shape=(512, case.width))
-            rows = ladder.run(small, device, suites.SUITES["ladder"].contenders)
+            rows = run.run_case(suites.SUITES["ladder"], small, device)
         assert {row.status for row in rows} <= {"ok", "skipped"}, rows
         timed |= {row.contender for row in rows if row.nanoseconds}
     assert timed >= {name for name, rung in RUNGS.items() if rung.device == "gpu"}

@@ -11,7 +11,7 @@ from numbasoftmax.lab import results
 from numbasoftmax.lab.files import LOCK
 from numbasoftmax.lab.results import Store, Unreadable, read, read_folder
 
-VERSION_1 = Path(__file__).parent / "data" / "results_v1.csv"
+VERSION_1 = Path(__file__).parents[1] / "stored" / "results_v1.csv"
 TEXT = VERSION_1.read_text()
 HARDWARE = "AMD EPYC (znver5), 2 threads"
 

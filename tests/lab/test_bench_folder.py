@@ -14,7 +14,9 @@ from numbasoftmax.lab.bench import pages, run
 from numbasoftmax.lab.files import locked
 from numbasoftmax.lab.results import Store, read
 
-ROWS = [replace(r, hardware="Chip") for r in read(Path(__file__).parent / "data/results_v1.csv")]
+ROWS = [
+    replace(r, hardware="Chip") for r in read(Path(__file__).parents[1] / "stored/results_v1.csv")
+]
 FILES = ["README.md", "chip.md", "chip.png", "cpu.png"]
 
 

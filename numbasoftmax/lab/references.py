@@ -1,0 +1,155 @@
+"""The right values for some rows of a problem, in float64, and the scale of their error bound.
+
+A scale is the size of the terms that cancel in a value: see `accuracy.mismatch`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import numbasoftmax as ns
+from numbasoftmax import accuracy, reference
+from numbasoftmax.graph.evaluate import evaluate
+from numbasoftmax.graph.gradients import gradient
+from numbasoftmax.lab.arrays import Host, several
+from numbasoftmax.lab.problems import BACKWARD, DIVERGENCES, FORWARD, LOSS, SPARSE, Problem, one_row
+from numbasoftmax.lab.rounding import scales
+
+
+class Rows(NamedTuple):
+    """Some rows of a case. Each array has two dimensions, and a number has size 1 on the last."""
+
+    arrays: Sequence[Host]  # one for each operand
+    dtype: str
+    indices: Host  # which rows these are
+    total: int  # the rows of the whole case
+    repeats: Host | int = 1  # how often each occurs in a sum over all rows
+
+
+class Expected(NamedTuple):
+    values: Host
+    scale: Host | float = 0.0
+
+
+def expected_of(problem: Problem, rows: Rows) -> list[Expected]:
+    """One for each result."""
+    if problem.built_in:
+        return BUILT_IN[problem.name](problem, rows)
+    return (formula if problem.is_formula else numpy_function)(problem, rows)
+
+
+def softmax(problem: Problem, rows: Rows) -> list[Expected]:
+    """Also of a log-softmax, of one sequence, and before any dropout."""
+    _, (x, *_), options = problem.split(rows.arrays)
+    options.setdefault("temperature", problem.numbers.get("temperature", 1.0))
+    if problem.numbers.get("causal"):
+        options["lengths"] = rows.indices % x.shape[1] + 1
+    function = reference.log_softmax if problem.name == "log_softmax" else reference.softmax
+    return [Expected(function(x, **options))]
+
+
+def backward(problem: Problem, rows: Rows) -> list[Expected]:
+    (dy, y, *_), log = rows.arrays, problem.name.startswith("log")
+    function = reference.log_softmax_backward if log else reference.softmax_backward
+    return [Expected(function(dy, y), accuracy.gradient_scale(dy, y, log=log))]
+
+
+def logsumexp(problem: Problem, rows: Rows) -> list[Expected]:
+    x = rows.arrays[0].astype(np.float64)
+    return [Expected(reference.logsumexp(x, keepdims=True), np.abs(x.max(1, keepdims=True)))]
+
+
+def unchanged(problem: Problem, rows: Rows) -> list[Expected]:
+    return [Expected(rows.arrays[0].astype(np.float64))]
+
+
+def loss_gradient(problem: Problem, rows: Rows) -> list[Expected]:
+    """Of the mean. Class weights average 1 over the labels, so a row needs no other row."""
+    _, (x, labels), arrays = problem.split(rows.arrays)
+    options, classes = problem.numbers, x.shape[1]
+    weight = arrays["weight"][0] if arrays else np.ones(classes)
+    _, values = reference.cross_entropy_with_grad(
+        x, labels[:, 0], weight=weight, reduction="sum", **options
+    )
+    target = weight * ((np.arange(classes) == labels) + options.get("label_smoothing", 0) / classes)
+    slope = np.cosh(x.astype(np.float64) / options.get("softcap", np.inf)) ** -2
+    return [Expected(values / rows.total, slope * target / rows.total)]
+
+
+def documented(problem: Problem, rows: Rows) -> list[Expected]:
+    """A function of logits, with the bound that `docs/logits.md` gives it."""
+    pairs = zip(rows.arrays, problem.operands, strict=True)
+    arrays = [array[:, 0] if each.per_row else array.astype(np.float64) for array, each in pairs]
+    found = getattr(ns, problem.name).reference(*arrays, **problem.numbers)
+    scale = 0.2 if problem.results[0].per_row else 0.1
+    return [Expected(each.reshape(len(arrays[0]), -1), scale) for each in several(found)]
+
+
+def formula(problem: Problem, rows: Rows) -> list[Expected]:
+    """A formula or its derived gradient, with the error that its own steps can add up to."""
+    dys, arguments, keywords = problem.split(rows.arrays)
+    graph = forward = problem.graph
+    values = problem.numbers | keywords
+    operands = dict(zip(graph.inputs, arguments, strict=True))
+    operands |= {name: np.asarray(values[graph.public[name]]) for name in graph.values}
+    if problem.backward:
+        graph = gradient(forward, forward.inputs)
+        for name, dy in zip(forward.results, dys, strict=True):
+            group = graph.inputs if name in forward.rows else graph.values
+            operands[next(each for each in group if each not in operands)] = dy
+    keep = np.ones(np.broadcast_shapes(*(row.shape for row in arguments)), bool)
+    found = (evaluate(each, operands, keep).values() for each in (graph, scales(graph)))
+    expected = []
+    for result, right, scale in zip(problem.results, *found, strict=True):
+        if result.kind == "shared":  # its gradient is a sum over the rows
+            terms = right, scale + np.abs(right)
+            with np.errstate(invalid="ignore"):
+                right, scale = (np.sum(rows.repeats * each, 0, keepdims=True) for each in terms)
+        scale = np.where(np.isfinite(scale), scale, 0)
+        expected.append(Expected(right, in_units(scale, result.dtype(rows.dtype))))
+    return expected
+
+
+@np.errstate(all="ignore")
+def numpy_function(problem: Problem, rows: Rows) -> list[Expected]:
+    """A function's steps cannot be seen. So its scale is its largest result in the row, at least
+    1 for a number, and more if the last bits of its inputs would move it further."""
+    _, arguments, keywords = problem.split(rows.arrays)
+    arguments = list(np.broadcast_arrays(*(each.astype(np.float64) for each in arguments)))
+
+    def results(factors: Host | float) -> list[Host]:
+        moved, lines = [each * factors for each in arguments], []
+        for k in range(len(moved[0])):
+            numbers = problem.numbers | {name: float(each[k, 0]) for name, each in keywords.items()}
+            lines.append(one_row(problem.function, [each[k] for each in moved], numbers))
+        return [np.stack(each).reshape(len(lines), -1) for each in zip(*lines, strict=True)]
+
+    right, nudge = results(1.0), 2.0**-22
+    sizes = [np.abs(each) for each in right]
+    for signs in (1, *np.random.default_rng(0).choice([-1, 1], (2, *arguments[0].shape))):
+        pairs = zip(results(1 + nudge * signs), right, strict=True)
+        sizes = list(map(np.fmax, sizes, (np.abs(a - b) / nudge / 8 for a, b in pairs)))
+    expected = []
+    for result, values, size in zip(problem.results, right, sizes, strict=True):
+        scale = np.max(size, -1, keepdims=True, initial=result.per_row, where=np.isfinite(size))
+        expected.append(Expected(values, in_units(scale, result.dtype(rows.dtype))))
+    return expected
+
+
+def in_units(scale: Host | float, dtype: str) -> Host | float:
+    """For a 16-bit result, the scale whose last place is twice the error of float32 arithmetic."""
+    if dtype in accuracy.RELATIVE_BOUND:
+        return scale
+    return scale * accuracy.RELATIVE_BOUND["float32"] * 2.0 ** int(ml_dtypes.finfo(dtype).nmant + 2)
+
+
+BUILT_IN = {
+    **dict.fromkeys((*FORWARD, "softmax_dropout", "sequence_softmax"), softmax),
+    **dict.fromkeys((*BACKWARD, "sequence_softmax_backward"), backward),
+    **dict.fromkeys(("log_probs", *DIVERGENCES, *SPARSE), documented),
+    "logsumexp": logsumexp,
+    "dropout": unchanged,
+    LOSS: loss_gradient,
+}
