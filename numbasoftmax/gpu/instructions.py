@@ -29,11 +29,16 @@ from .values import (
 
 def nested(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function to matching leaves of tuples. A lone leaf goes with each of the others'."""
-    size = next((len(value) for value in values if isinstance(value, tuple)), None)
-    if size is None:
-        return function(*values)
-    columns = (value if isinstance(value, tuple) else (value,) * size for value in values)
-    return tuple(nested(function, *leaves) for leaves in zip(*columns, strict=True))
+    for branch in values:
+        if isinstance(branch, tuple):
+            columns = [each if isinstance(each, tuple) else [each] * len(branch) for each in values]
+            return tuple([nested(function, *leaves) for leaves in zip(*columns, strict=True)])
+    return function(*values)
+
+
+def _broadcast(value: Any, shape: tuple[int, ...]) -> Tile:
+    """On small tiles, this is several times as quick as `np.broadcast_to`."""
+    return value if getattr(value, "shape", None) == shape else np.full(shape, value)
 
 
 # Making and reshaping tiles
@@ -115,52 +120,52 @@ def maximum(first: Any, second: Any) -> Tile:
 
 def exp2(tile: Tile) -> Tile:
     """In float32, one hardware instruction, good to 2 units in the last place."""
-    return np.exp2(tile)
+    return machine.special(np.exp2, tile)
 
 
 def log1p(tile: Tile) -> Tile:
     """`log(1 + tile)`, accurate near 0."""
-    return np.log1p(tile)
+    return machine.special(np.log1p, tile)
 
 
 def exp(tile: Tile) -> Tile:
     """`e ** tile`, for any argument. `exp_gap` is quicker where none is above 0."""
-    return np.exp(tile)
+    return machine.special(np.exp, tile)
 
 
 def expm1(tile: Tile) -> Tile:
     """`exp(tile) - 1`, accurate near 0."""
-    return np.expm1(tile)
+    return machine.special(np.expm1, tile)
 
 
 def log(tile: Tile) -> Tile:
     """The natural logarithm."""
-    return np.log(tile)
+    return machine.special(np.log, tile)
 
 
 def quick_log(tile: Tile) -> Tile:
     """In float32, one hardware instruction. Near 1, only its absolute error is small."""
-    return np.log(tile)
+    return machine.special(np.log, tile)
 
 
 def quick_log2(tile: Tile) -> Tile:
     """The logarithm to base 2. In float32, one hardware instruction."""
-    return np.log2(tile)
+    return machine.special(np.log2, tile)
 
 
 def tanh(tile: Tile) -> Tile:
     """The hyperbolic tangent."""
-    return np.tanh(tile)
+    return machine.special(np.tanh, tile)
 
 
 def sqrt(tile: Tile) -> Tile:
     """The square root."""
-    return np.sqrt(tile)
+    return machine.special(np.sqrt, tile)
 
 
 def power(base: Tile, exponent: Tile) -> Tile:
     """`base ** exponent`."""
-    return np.power(base, exponent)
+    return machine.special(np.power, base, exponent)
 
 
 def absolute(tile: Tile) -> Tile:
@@ -319,12 +324,15 @@ def store_elements(operand: Operand, addresses: Any, inside: Any, tile: Tile, fi
 
 def load_vectors(operand: Operand, addresses: Tile, inside: Any, fill: Any) -> Tile:
     """A vector from each address, in one instruction when the operand is aligned."""
-    return _load(operand.format, *_elements(operand, addresses, inside), fill)
+    kind = operand.format
+    return _load(kind, *_elements(operand, addresses, inside), fill, _moved_at_once(kind))
 
 
 def store_vectors(operand: Operand, addresses: Tile, inside: Any, tile: Tile) -> None:
     """Store a vector at each address that is inside, in one instruction if it is aligned."""
-    _store(operand.format, *_elements(operand, addresses, inside), tile, 0)
+    kind = operand.format
+    count = kind.width * kind.pack if kind.access == "aligned" else 1
+    _store(kind, *_elements(operand, addresses, inside), tile, 0, count)
 
 
 def add_to_totals(totals: Operand, address: int, step: int, tile: Tile) -> None:
@@ -353,14 +361,21 @@ def store_to_each(
 
 
 def _elements(operand: Operand, addresses: Tile, inside: Any) -> tuple[Tile, Tile]:
-    kind, inside = operand.format, np.broadcast_to(inside, addresses.shape)
+    kind, inside = operand.format, _broadcast(inside, addresses.shape)
     starts, size = addresses[inside], kind.width * kind.pack * ITEMSIZE[kind.dtype]
     if kind.access == "aligned" and (starts % min(size, 16)).any():
         raise ValueError("misaligned address")
     if kind.by_words:  # the GPU reads all of one word more than the vector has
-        machine.read(np.concatenate([starts & -4, (starts & -4) + size + 3]), "uint8")
+        machine.window(np.concatenate([starts & -4, (starts & -4) + size + 3]), np.dtype("uint8"))
     along = (addresses + np.arange(kind.width) * operand.row[-1]).reshape(-1, 1)
     return _packed(kind, along), repeat(inside, kind.width)
+
+
+def _moved_at_once(kind: Format) -> int:
+    """How many elements of a vector one load instruction reads."""
+    if kind.access == "aligned":
+        return kind.width * kind.pack
+    return max(4 // ITEMSIZE[kind.dtype], 1) if kind.by_words and kind.width > 1 else 1
 
 
 def _packed(kind: Format, addresses: Any) -> Tile:
@@ -368,30 +383,33 @@ def _packed(kind: Format, addresses: Any) -> Tile:
     return np.atleast_2d(addresses) + np.arange(kind.pack) * ITEMSIZE[kind.dtype]
 
 
-def _load(kind: Format, addresses: Tile, inside: Any, fill: Any) -> Tile:
+def _load(kind: Format, addresses: Tile, inside: Any, fill: Any, count: int = 1) -> Tile:
     if kind.dtype in IMMEDIATE:
         whole = addresses.astype(np.int32 if kind.dtype == BITS["float32"] else np.int64)
         return whole if kind.dtype == POSITION else whole.view(kind.compute)
     register = kind.compute if kind.dtype in FLOATS else "bool" if kind.dtype == "bool" else "int64"
-    inside = np.broadcast_to(inside, addresses.shape)
+    inside = _broadcast(inside, addresses.shape)
     tile = np.full(addresses.shape, fill, register)
-    tile[inside] = machine.read(addresses[inside], kind.dtype, kind.space)
+    tile[inside] = machine.read(addresses, inside, kind.dtype, kind.space, count)
     return tile
 
 
-def _store(kind: Format, addresses: Tile, inside: Any, tile: Tile, first: int) -> None:
+def _store(
+    kind: Format, addresses: Tile, inside: Any, tile: Tile, first: int, count: int = 1
+) -> None:
     tile = np.atleast_2d(tile)
     values = tile if len(tile) == 1 else tile[first:][: len(addresses)]
-    inside, values = (np.broadcast_to(a, addresses.shape) for a in (inside, values))
-    machine.write(addresses[inside], values[inside].astype(kind.dtype), kind.space)
+    inside, values = (_broadcast(a, addresses.shape) for a in (inside, values))
+    machine.write(addresses, inside, values.astype(kind.dtype), kind.space, count)
 
 
 def copy_vectors(targets: Tile, sources: Tile, inside: Tile) -> None:
     """Move 16 bytes from each source to each target, in global or shared memory."""
     if ((targets | sources)[inside] % 16).any():
         raise ValueError("misaligned address")
-    source, target = (spread(a[inside][:, None], 16)[:, 0] for a in (sources, targets))
-    machine.write(target, machine.read(source, "uint8"))
+    vectors = np.zeros(inside.shape, "V16")
+    vectors[inside] = machine.read(sources, inside, "V16")
+    machine.write(targets, inside, vectors)
 
 
 def early(operand: Operand) -> int:
@@ -402,8 +420,9 @@ def early(operand: Operand) -> int:
 def park_vectors(operand: Operand, targets: Tile, sources: Tile, inside: Tile) -> None:
     """Start to copy vectors from global to shared memory, past the registers."""
     source, target = (_elements(operand, a, inside) for a in (sources, targets))
-    values = _load(operand.format, *source, 0)
-    machine.state.thread.copies.append((operand.format, *target, values, 0))
+    count = _moved_at_once(operand.format)
+    values = _load(operand.format, *source, 0, count)
+    machine.state.thread.copies.append((operand.format, *target, values, 0, count))
 
 
 def parked_wait() -> None:
@@ -432,7 +451,7 @@ def as_state(tiles: list[Tile], kind: Format) -> State:
 def tiles_of(state: State, kind: Format) -> list[Tile]:
     """The list of a state's maxima and sums."""
     maxes = state[0] if kind.maxes > 1 else state[:1]
-    return [np.broadcast_to(tile, (len(tile), kind.pack)) for tile in (*maxes, *state[1])]
+    return [_broadcast(tile, (len(tile), kind.pack)) for tile in (*maxes, *state[1])]
 
 
 def put(addresses: Any, state: State, kind: Format) -> None:
@@ -496,14 +515,20 @@ def prefetch(addresses: Tile, inside: Tile) -> None:
 
 def count_up(address: int) -> int:
     """Add 1 to a 32-bit counter, after this thread's writes and before its reads: the old count."""
-    count = read_count(address)
-    machine.write(np.array([address]), np.array([count + 1], np.int32))
-    return count
+    machine.state.thread.fenced = True
+    counter = _counter(address)
+    counter += 1
+    return int(counter[0]) - 1
 
 
 def read_count(address: int) -> int:
     """Read a counter before this thread's later reads."""
-    return int(machine.read(np.array([address]), "int32")[0])
+    return int(_counter(address)[0])
+
+
+def _counter(address: int) -> np.ndarray:
+    machine.touch("global", "atomic", address, 4)
+    return machine.window(np.array([address]), np.dtype("int32"))[0]
 
 
 # Other threads
@@ -521,7 +546,7 @@ def shuffle_up(value: Any, distance: int) -> Any:
 
 def any_lane(flag: bool) -> bool:
     """Whether it is true in any thread of the warp."""
-    return any(machine.meet("warp", flag).values())
+    return any(machine.vote(flag).values())
 
 
 def wait_for_earlier_kernels() -> None:
@@ -547,7 +572,7 @@ def cluster_arrive() -> None:
 
 def cluster_wait() -> None:
     """Wait until every block of the cluster has said so."""
-    machine.meet("cluster")
+    machine.barrier("cluster")
 
 
 def send(address: int, barrier: int, rank: int, state: State, kind: Format) -> None:
@@ -560,4 +585,4 @@ def receive(barrier: int, before: int = 0) -> None:
 
     A cluster barrier would wait for a fence on all of memory.
     """
-    machine.meet("cluster")
+    machine.barrier("cluster")

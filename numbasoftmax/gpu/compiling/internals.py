@@ -6,7 +6,7 @@ from .. import toolchain  # noqa: F401  (must load before numba.cuda)
 from numba.cuda import dispatcher
 from numba.cuda.core.imputils import lower_constant
 from numba.cuda.descriptor import cuda_target
-from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAModule
+from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAAtomic, FakeCUDAModule
 from numba.cuda.typeconv import Conversion
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
@@ -14,6 +14,7 @@ __all__ = [
     "AbstractTemplate",
     "Conversion",
     "Dim3",
+    "FakeCUDAAtomic",
     "FakeCUDAModule",
     "cuda_target",
     "dispatcher",

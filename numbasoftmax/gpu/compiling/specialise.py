@@ -13,24 +13,30 @@ _PACKAGE = instructions.__name__.rpartition(".")[0]
 
 
 def specialise(
-    kernel: Any, names: Mapping[str, Any], wrap: Callable[[FunctionType], Any] = lambda f: f
+    kernel: Any,
+    names: Mapping[str, Any],
+    wrap: Callable[[FunctionType], Any] = lambda f: f,
+    twin: Callable[[Any], Any] = lambda value: value,
 ) -> FunctionType:
     """`names` holds settings, and replacements for functions or operations, by name.
 
     Each function that the kernel calls goes through `wrap`. An operation's class becomes a module
-    of such functions, since Numba resolves a module's attributes when it compiles.
+    of such functions, since Numba resolves a module's attributes when it compiles. `twin` may
+    replace any other value, whatever its name.
     """
     earlier: list[_Copier] = []
     for settings in names.get("EARLIER", ()):
-        earlier.append(_Copier({**names, **dict(settings)}, wrap, list(earlier)))
-    return _Copier(names, wrap, earlier).copy(getattr(kernel, "py_func", kernel), lambda f: f)
+        earlier.append(_Copier({**names, **dict(settings)}, wrap, twin, list(earlier)))
+    return _Copier(names, wrap, twin, earlier).copy(getattr(kernel, "py_func", kernel), lambda f: f)
 
 
 class _Copier:
     """Makes the functions of one round."""
 
-    def __init__(self, names: Mapping[str, Any], wrap: Any, earlier: list["_Copier"]) -> None:
-        self.names, self.wrap, self.earlier = names, wrap, earlier
+    def __init__(
+        self, names: Mapping[str, Any], wrap: Any, twin: Any, earlier: list["_Copier"]
+    ) -> None:
+        self.names, self.wrap, self.twin, self.earlier = names, wrap, twin, earlier
         self.copies: dict[int, Any] = {}
 
     def convert(self, value: Any) -> Any:
@@ -41,7 +47,7 @@ class _Copier:
         is_function = isinstance(value, FunctionType) and not _is_library(value.__module__)
         is_operation = isinstance(value, type) and {"reduce", "compute"} & set(dir(value))
         if not (is_function or is_operation):
-            return value
+            return self.twin(value)
         if id(value) not in self.copies:
             if is_function:
                 self.copy(value, self.wrap)

@@ -7,23 +7,24 @@ array([0.5, 0.5], dtype=float32)
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ... import arrays
 from ...job import IMMEDIATE, ITEMSIZE, TALLY
 from ...layout import extent
 from ..compiling.compiler import source
-from ..compiling.internals import Dim3, FakeCUDAModule
 from ..compiling.specialise import specialise
 from ..planning.plan import Card
 from ..planning.program import ADDRESSES, SCRATCH, Program, filled
 from . import machine
 from .memory import DEVICES
+from .simulated_cuda import LIBDEVICE, MATH, Cuda, Memory
 
 
 @dataclass(eq=False)
@@ -47,9 +48,7 @@ class _Simulated(arrays.DeviceKind):
         return array.host.ctypes.data
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype) -> SimulatedArray:
-        array = np.empty(shape, dtype)
-        array.reshape(-1).view(np.uint8)[:] = 0xFF  # NaN, to expose what no thread writes
-        return SimulatedArray(array)
+        return SimulatedArray(machine.allocate(shape, dtype))
 
     def writable(self, array: SimulatedArray) -> bool:
         return array.host.flags.writeable
@@ -58,60 +57,32 @@ class _Simulated(arrays.DeviceKind):
 arrays.KINDS[SimulatedArray] = _Simulated()
 
 
-class _Shared:
-    def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
-        caller = sys._getframe(1)
-        kind = getattr(dtype, "name", dtype)  # a Numba type has the name of its NumPy type
-        return machine.shared_array((id(caller.f_globals), caller.f_lasti), shape, kind)
+def simulate(kernel: Any, grid: int, block: int, arguments: Sequence[Any], inputs: int = 0) -> None:
+    """`kernel[grid, block](*arguments)` for any kernel, on NumPy arrays.
+
+    Nothing can race on the first `inputs` arrays, which it only reads, so they are not watched.
+    """
+    function = specialise(kernel, {}, twin=functools.partial(_twin, Cuda(grid, block)))
+    written = [each for each in arguments[inputs:] if isinstance(each, np.ndarray)]
+
+    def watched(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        if machine.state.log is None and not any(np.may_share_memory(value, w) for w in written):
+            return value
+        return Memory.of(value, "global")
+
+    regions = [byte_bounds(each) for each in arguments if isinstance(each, np.ndarray)]
+    machine.run(functools.partial(function, *map(watched, arguments)), grid, block, 1, regions)
 
 
-class _Cuda(FakeCUDAModule):
-    """The `cuda` of Numba's simulator, on the threads of `machine`, with shuffles added."""
-
-    threadIdx = property(lambda _: Dim3(machine.state.thread.number, 0, 0))
-    blockIdx = property(lambda _: Dim3(machine.state.thread.block.number, 0, 0))
-    laneid = property(lambda _: machine.state.thread.number % 32)
-    shared = _Shared()
-
-    def syncthreads(self) -> None:
-        machine.meet("block")
-
-    def syncthreads_count(self, value: Any) -> int:
-        return sum(map(bool, machine.meet("block", value).values()))
-
-    def syncthreads_or(self, value: Any) -> int:
-        return int(any(machine.meet("block", value).values()))
-
-    def syncthreads_and(self, value: Any) -> int:
-        return int(all(machine.meet("block", value).values()))
-
-    def syncwarp(self, mask: int = -1) -> None:
-        machine.meet("warp")
-
-    def shfl_sync(self, mask: int, value: Any, source: int) -> Any:
-        return machine.shuffle(value, lambda lane: source % 32)
-
-    def shfl_xor_sync(self, mask: int, value: Any, distance: int) -> Any:
-        return machine.shuffle(value, lambda lane: lane ^ distance)
-
-    def shfl_up_sync(self, mask: int, value: Any, distance: int) -> Any:
-        return machine.shuffle(value, lambda lane: lane - distance)
-
-    def shfl_down_sync(self, mask: int, value: Any, distance: int) -> Any:
-        return machine.shuffle(value, lambda lane: lane + distance)
-
-
-def simulate(
-    kernel: Any,
-    grid: int,
-    block: int,
-    arguments: Sequence[Any],
-    regions: Sequence[machine.Region] = (),
-) -> None:
-    """`kernel[grid, block](*arguments)` for any kernel. `instructions` may touch only `regions`."""
-    fake = _Cuda((grid, 1, 1), (block, 1, 1), 0)
-    function = specialise(kernel, {"cuda": fake})
-    machine.run(functools.partial(function, *arguments), grid, block, 1, regions)
+def _twin(fake: Cuda, value: Any) -> Any:
+    """What stands in for a global of a simulated kernel, under whatever name it was imported."""
+    if isinstance(value, ModuleType):
+        twins = {"numba.cuda": fake, "numba.cuda.libdevice": LIBDEVICE, "math": MATH}
+        return twins.get(value.__name__, value)
+    home = {"numba.cuda.libdevice": LIBDEVICE, "math": MATH}.get(getattr(value, "__module__", ""))
+    return getattr(home, value.__name__, value) if home else value
 
 
 class Simulator:
@@ -122,7 +93,7 @@ class Simulator:
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         steps = []
         for launch in program.launches:
-            fake = _Cuda((launch.grid, 1, 1), (launch.kernel.block_size, 1, 1), 0)
+            fake = Cuda(launch.grid, launch.kernel.block_size)
             steps.append((launch, launch.params, source(launch.kernel, cuda=fake)))
 
         def run(values: list[Any]) -> None:
