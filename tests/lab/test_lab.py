@@ -377,6 +377,10 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(de
         (lambda: lab.inspect("plain_loop"), "not a Numba GPU kernel"),
         (lambda: lab.inspect("online", architecture="sm_60"), "'sm_75' or later"),
         (lambda: lab.kernel(lambda x, y: None), "threads among them"),
+        (
+            lambda: lab.kernel(lambda x, y, threads=1, size=4: None, widest=lambda tile: tile),
+            "widest takes tile, but the settings of <lambda> are threads, size",
+        ),
         (lambda: lab.library(with_numpy), "replaces nothing"),
         (lambda: lab.run("register_tile", np.zeros(5000)), "at most 4,096 columns"),
         (lambda: lab.compare(["online", OURS]), "Put * before"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from importlib import import_module
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -36,16 +36,6 @@ from numbasoftmax.lab.workbench.variant import (
 )
 from numbasoftmax.shield import shielded
 
-# As on a GPU, these keep float32 and overflow to inf, where Python's widen and raise.
-_LIKE_NUMPY = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt")}
-_MATH = SimpleNamespace(**vars(math) | _LIKE_NUMPY)
-# Outside compiled code, Numba's `libdevice` functions return None.
-_LIBDEVICE = SimpleNamespace(
-    **{f"{fast}{name}f": twin for name, twin in _LIKE_NUMPY.items() for fast in ("", "fast_")},
-    fast_fdividef=np.divide,
-    fmaxf=np.fmax,
-    frcp_rn=np.reciprocal,
-)
 Layout = tuple[Shape, str]
 
 
@@ -118,11 +108,11 @@ class Kernel(Variant):
         arrays = (*inputs.arrays, *results)
         grid = ceil_div(case.shape[0], self.settings.get("rows", 1))
         if inputs.device.kind == "simulator":
-            names: dict[str, Any] = {"math": _MATH, "libdevice": _LIBDEVICE}
+            body, arguments = self.body, (*arrays, *self.settings.values())
             if ITEMSIZE[case.dtype] == 2:
-                names |= {"max": _widening(max), "min": _widening(min)}
-            body, arguments = specialise(self.body, names), (*arrays, *self.settings.values())
-            steps: list[Call] = [partial(simulate, body, grid, self.block_size, arguments)]
+                body = specialise(body, {"max": _widening(max), "min": _widening(min)})
+            launch = grid, self.block_size, arguments, len(inputs.arrays)
+            steps: list[Call] = [partial(simulate, body, *launch)]
         else:
             steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]
         if self.then:
@@ -173,6 +163,11 @@ def kernel(
         raise TypeError(
             f"{name} must take its inputs, its results, and then settings that have numbers as "
             f"defaults, threads among them: def {name}(x, y, threads=256)"
+        )
+    if widest and (unknown := inspect.signature(widest).parameters.keys() - settings.keys()):
+        raise TypeError(
+            f"widest takes {', '.join(sorted(unknown))}, but the settings of {name} are "
+            f"{', '.join(settings)}. Give them the same names in both"
         )
     if shared and reference is None:
         raise TypeError("shared names rows of the reference, but there is no reference")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbasoftmax.gpu.runtime.races import KernelFault
 from numbasoftmax.lab.arrays import Array, Device, Host, several
 from numbasoftmax.lab.cases import Case, Inputs, Skip, row_values
 from numbasoftmax.lab.checks import Check, Promise
@@ -117,13 +118,15 @@ def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outco
                 case, device, tuple(arrays[: len(sources)]), tuple(arrays[len(sources) :])
             )
             results = several(variant.bind(inputs)())
-            if fault := _misshapen(results, starts[len(sources) :]):
+            if problem := _misshapen(results, starts[len(sources) :]):
                 held = f"\nIt is held to {case.operation}. For other work, give reference=."
-                return Outcome("wrong", fault + held * case.problem.built_in)
+                return Outcome("wrong", problem + held * case.problem.built_in)
             got = [on_host(result, device) for result in results]
             after = [on_host(buffer, device) for buffer in buffers]
     except Skip as reason:
         return Outcome("skipped", str(reason))
+    except KernelFault as fault:
+        return Outcome("wrong", str(fault))
     except Exception as error:
         lacking = isinstance(error, AttributeError | NotImplementedError)
         if (
