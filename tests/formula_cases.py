@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from cases import assert_close, float64, normal
 
-from numbasoftmax.graph.higher import seeds_of
+from numbasoftmax.graph.gradients import seeds_of
 from numbasoftmax.ops.arguments import floats
 from numbasoftmax.ops.backward import summed
 

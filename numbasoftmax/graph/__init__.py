@@ -1,10 +1,17 @@
-"""From a formula to the rounds that compute it. Nothing here knows a device.
+"""From a formula to the source of a kernel. Nothing here knows a device.
 
-    tracing     runs the formula once, and records a `Graph` of `nodes`
-    gradients   turns a graph into that of its gradient
-    lowering    turns the softmax family into peaks, and sums under them
-    rounds      groups the reductions that can share an exchange, into an `Operation`
-    source      writes nodes out as Python, for each device's generator
+The passes, in order. None recurses on a graph's depth, and each takes time in step with its size.
 
-`primitives` is the table that they share, and `evaluate` runs a graph in NumPy.
+    tracing      runs the formula once on stand-ins, and records what it computes
+    gradients    turns a graph into that of its gradient, or of its tangent
+    saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
+    comparisons  finds the values that must have the same bits wherever they are computed
+    lowering     spells the softmax family as maxima, and sums that are rescaled when those rise
+    padding      works out which reductions need no test for masked places or the row's end
+    rounds       groups the reductions that can share one exchange, into an `Operation`
+    source       writes nodes as lines of Python, for each device's `generate.py`
+
+They share `nodes`, the graph itself, and `primitives`, the table of functions of single elements.
+Inside a formula, `softmaxes` stands for the softmax family; `builtin` and `loops` are what only the
+library's own formulas may use. `evaluate` runs a graph in NumPy, and `stored` writes it as JSON.
 """

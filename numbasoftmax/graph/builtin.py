@@ -65,7 +65,7 @@ def chain_rule(gradient: Row, temperature: Number) -> Row:
 
 def peak(x: Row) -> Number:
     """The maximum that a softmax of `x` subtracts. It is never below the lowest finite float."""
-    return primitive("peak", x, x)
+    return primitive("row_max", x, x)
 
 
 def log_total(x: Row) -> Number:

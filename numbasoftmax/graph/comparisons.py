@@ -9,14 +9,15 @@ results. `lowering` and `saving` follow the rule, and the GPU's compiler is told
 import math
 from collections.abc import Iterable, Sequence
 
-from .nodes import COMPARISONS, Node, ordered
+from .nodes import COMPARISONS, REDUCTIONS, Node, ordered
 
 SUMS = ("sum", "logsumexp", "expectation", "log_total")  # computed once, so any spelling will do
 _SEARCHES = ("loop", "final", "root")  # the library's own, which allow for rounding
 _SOFTMAXES = ("softmax", "log_softmax")
 # These give the same bits in any kernel, and no compiler can fuse one with the next.
-EXACT = ("input", "add", "subtract", "negative", "absolute", "maximum", "minimum", "clip", "where")
-EXACT += ("spread",)
+EXACT = {"input", "spread", "add", "subtract", "negative", "absolute"}
+EXACT |= {"maximum", "minimum", "clip", "where"}
+_HIDE_SIGNS = {"add", "subtract", "absolute", "exp", "log", *_SOFTMAXES, *REDUCTIONS} - {"pick"}
 
 
 def compared(results: Iterable[Node]) -> set[Node]:
@@ -70,11 +71,13 @@ def needs_one_kernel(results: Iterable[Node]) -> bool:
 
 
 def signed(results: Iterable[Node]) -> set[Node]:
-    """The values in which -0.0 can be told from 0.0: through a result, a divisor or a base."""
+    """The rows whose `x[i]` must tell -0.0 from 0.0, for a result, a divisor or a base."""
+
+    def with_the_sign_of(roots: Iterable[Node]) -> list[Node]:
+        return ordered(roots, lambda each: each.boolean or each.op in _HIDE_SIGNS)
+
     results = list(results)
     nodes = ordered(results)
     results += [each.args[1] for each in nodes if each.op == "divide"]
     results += [each.args[0] for each in nodes if each.op == "power"]
-    keeps = ("multiply", "divide", "negative", "where", "spread", "pick", "sqrt", "tanh")
-    keeps += ("expm1", "log1p")
-    return set(ordered(results, lambda each: each.op not in keeps))
+    return set(with_the_sign_of(each for each in with_the_sign_of(results) if each.op == "pick"))

@@ -54,11 +54,11 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
                 terms = np.where(columns == args[1], row(args[0], 0), -0.0)  # which changes no sum
                 picked = terms.sum(-1, keepdims=True, initial=-0.0)
                 return np.where((args[1] >= 0) & (args[1] < len(columns)), picked, np.nan)
-            case "peak":
+            case "row_max":
                 return np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)
             case "epsilon":
                 return np.asarray(_LIMITS.eps)
-            case "guess":
+            case "iterate":
                 return np.broadcast_to(args[0], number)
             case "loop":
                 return repeat(value)
@@ -84,11 +84,11 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
 
     def repeat(loop: Node) -> None:
         again, *state = loop.args
-        guesses, nexts = state[: len(state) // 2], state[len(state) // 2 :]
+        iterates, nexts = state[: len(state) // 2], state[len(state) // 2 :]
         going = True
         while going:
             going = made[again].any()
-            changed = {old: made[new] for old, new in zip(guesses, nexts, strict=True)}
+            changed = {old: made[new] for old, new in zip(iterates, nexts, strict=True)}
             made.update(changed)
             for each in list(made):
                 if changed.keys() & set(each.args):

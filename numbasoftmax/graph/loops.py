@@ -1,7 +1,7 @@
 """A round that repeats until its row is done. Only the library's own formulas may have one.
 
-The loop's state is a few numbers a row, its *guesses*. Each turn is one round: sums over the row,
-which may depend on the guesses, and then the next guesses. Some reduction must come before it.
+The loop's state is a few numbers a row, its *iterates*. Each iteration is one round: sums over the
+row, which may depend on the iterates, and then the next ones. Some reduction must come before it.
 """
 
 import inspect
@@ -16,27 +16,27 @@ from .tracing import Value
 
 
 def until_done(row: Row, step: Callable[..., tuple[Any, ...]], *starts: Any) -> list[Number]:
-    """Run `again, *guesses = step(*guesses)` until `again` is false.
+    """Run `again, *iterates = step(*iterates)` until `again` is false.
 
-    A row that is done takes further turns while its neighbours do, so `step` must then leave its
-    guesses as they are. They are constants to a gradient.
+    A row that is done takes further iterations with its neighbours, so `step` must then leave its
+    iterates as they are. They are constants to a gradient.
     """
     trace = row.trace
-    guesses: list[Value] = []
+    iterates: list[Value] = []
     for name, start in zip(inspect.signature(step).parameters, starts, strict=True):
-        guess = node("guess", trace.take(start).number, data=trace.steps)
-        trace.labels[guess] = name
-        guesses.append(trace.record(guess, False))
-    again, *nexts = (trace.take(each).node for each in step(*guesses))
-    loop = node("loop", again, *(guess.node for guess in guesses), *nexts)
-    return [trace.record(node("final", loop, guess.node), False) for guess in guesses]
+        iterate = node("iterate", trace.take(start).number, data=trace.steps)
+        trace.labels[iterate] = name
+        iterates.append(trace.record(iterate, False))
+    again, *nexts = (trace.take(each).node for each in step(*iterates))
+    loop = node("loop", again, *(iterate.node for iterate in iterates), *nexts)
+    return [trace.record(node("final", loop, iterate.node), False) for iterate in iterates]
 
 
 def root(row: Row, excess: Callable[[Number], tuple[Number, Number]], start: float) -> Number:
     """Where a convex function that falls meets 0, by Newton's method from the left.
 
     `excess` gives the function and its slope. Each step is a little short, so rounding never takes
-    it past the root, and the guess only rises. The result is NaN where the function is NaN or flat.
+    it past the root, and the iterate only rises. Where the function is NaN or flat, it gives NaN.
     """
     found: list[Node] = []
 

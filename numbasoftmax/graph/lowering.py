@@ -1,8 +1,8 @@
-"""Spell a graph in what a kernel can do: arithmetic, peaks and sums.
+"""Spell a graph in what a kernel can do: arithmetic, maxima and sums.
 
 Speed is the number of rounds, so the softmax family is not expanded into `max` and `sum`. A thread
-takes its exponentials under its `own_peak`, without waiting for the row's `peak`. Its sums then
-share the peak's round, and each has a rule that rebases it when the peak rises.
+takes its exponentials under its `own_max`, without waiting for the row's `row_max`. Its sums then
+share the maximum's round, and each has a rule that rescales it when the maximum rises.
 """
 
 import math
@@ -24,8 +24,9 @@ from .nodes import (
     weighted,
     where,
 )
+from .primitives import expanded
 
-EXCHANGED = ("sum", "pick", "peak", "first")  # the reductions that are left
+EXCHANGED = ("sum", "pick", "row_max", "first")  # the reductions that are left
 _ZERO = as_node(0)
 # For the comments in a kernel: the reductions that lowering adds, by their names there.
 _PURPOSES = {
@@ -42,12 +43,13 @@ _PURPOSES = {
 _PRODUCTS = ("multiply", "weighted")
 
 
-def is_summary(value: Node) -> bool:
-    return value.op in EXCHANGED or value.op in ("own_peak", "guess")
+def is_state(value: Node) -> bool:
+    """Whether a round's exchange gives it, and not arithmetic on its arguments."""
+    return value.op in EXCHANGED or value.op in ("own_max", "iterate")
 
 
 class Linear(NamedTuple):
-    """An expression as `terms + constant`. When the peaks rise, each term changes by `shift`."""
+    """An expression as `terms + constant`. When the maxima rise, each term changes by `shift`."""
 
     terms: Node
     shift: Node = _ZERO
@@ -57,15 +59,15 @@ class Linear(NamedTuple):
 class Lowering:
     """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements.
 
-    With `firsts`, a device can find a peak's place in the peak's own round.
+    With `firsts`, a device can find a maximum's place in the maximum's own round.
     """
 
     def __init__(self, graph: Graph, ragged: bool, firsts: bool = False) -> None:
         self.ragged, self.firsts, self.labels = ragged, firsts, dict[Node, str]()
-        self.rebased: dict[Node, Node] = {}  # each sum under a peak, in terms of its parts
+        self.rescaled: dict[Node, Node] = {}  # each sum under a maximum, in terms of its parts
         self.purposes: dict[Node, str] = {}
         self.loops: list[Node] = []
-        self.turns: dict[Node, int] = {}
+        self.depths: dict[Node, int] = {}
         self.made: dict[Node, Node] = {}
         # Sums of multiples of log-probabilities and of anything else, each with `earliest`.
         self.linears: dict[Node, int] = {}
@@ -84,13 +86,13 @@ class Lowering:
                     self.labels.setdefault(lowered, self.graph.labels[each])
         return self.made[value]
 
-    def turn(self, value: Node) -> int:
+    def depth(self, value: Node) -> int:
         """How many rounds the value waits for."""
-        for each in ordered([value], self.turns.__contains__):
-            if each not in self.turns:
-                step = (each.op in EXCHANGED) - (each.op == "own_peak")
-                self.turns[each] = max((self.turns[arg] for arg in each.args), default=0) + step
-        return self.turns[value]
+        for each in ordered([value], self.depths.__contains__):
+            if each not in self.depths:
+                step = (each.op in EXCHANGED) - (each.op == "own_max")
+                self.depths[each] = max((self.depths[arg] for arg in each.args), default=0) + step
+        return self.depths[value]
 
     def named(self, name: str, value: Node) -> Node:
         self.labels.setdefault(value, name)
@@ -98,10 +100,10 @@ class Lowering:
             self.purposes[value] = _PURPOSES[name]
         return value
 
-    def count(self, turn: int = 1) -> Node:
+    def count(self, depth: int = 1) -> Node:
         """The elements that take part, as counted in some round."""
-        count = self.named("size", node("sum", 1, data=turn))
-        self.turns[count] = turn
+        count = self.named("size", node("sum", 1, data=depth))
+        self.depths[count] = depth
         return count
 
     @property
@@ -120,8 +122,8 @@ class Lowering:
                 if original in self.compared and self.has_compared_logs(*original.args):
                     return node("sum", *args)  # which may be one element, picked by a mask
                 return self.sum(*original.args)
-            case "divide" if original in self.compared or original.args[1].op in ("max", "pick"):
-                return _spelled("divide", *args) or node("divide", *args, data="exact")
+            case "divide" if self.needs_exact(original):
+                return expanded("divide", *args, data="exact")
             case "pick":
                 return self.pick(original.args[0], args[1])
             case "where" if args[2].data == "weights" and self.guards_empty_softmax(original):
@@ -131,14 +133,14 @@ class Lowering:
                 self.loops.append(node("loop", *args))
                 return self.loops[-1]
             case "final":
-                self.turns[final := node("final", args[1])] = self.turn(args[0])
+                self.depths[final := node("final", args[1])] = self.depth(args[0])
                 return final
             case "softmax":
                 softmax = Softmax(self, *args)
                 return softmax.weight_of(softmax.base) if self.compares_weights else softmax.weights
             case "log_softmax":
                 softmax = Softmax(self, *args)
-                self.named("gap", softmax.base - softmax.peak)
+                self.named("shifted", softmax.base - softmax.max)
                 return softmax.log_of(softmax.base)
             case "centred":
                 return self.centred(
@@ -152,8 +154,16 @@ class Lowering:
                 return self.expectation(
                     original.args[0], Softmax(self, args[1]), original.data == "plain"
                 )
-        spelled = _spelled(original.op, *args) if original.data is None else None
-        return spelled or node(original.op, *args, data=original.data)
+            case "root":  # NaN where its function is NaN or flat
+                return where((args[2] < 0) & equal(args[1], args[1]), args[0], math.nan)
+        lowered = expanded(original.op, *args, data=original.data)
+        return _scaled_weights(lowered) or lowered
+
+    def needs_exact(self, quotient: Node) -> bool:
+        """A GPU's quick division may be off by 2 in the last place, even for `x / np.max(x)`."""
+        divisor = quotient.args[1]
+        divisor = divisor.args[0] if divisor.op == "negative" else divisor
+        return quotient in self.compared or divisor.op in ("max", "pick")
 
     def guards_empty_softmax(self, choice: Node) -> bool:
         """Whether it is `where(logsumexp(x) == -inf, 0, softmax(x) * number)`."""
@@ -164,49 +174,49 @@ class Lowering:
         return weights.args[0] is softmax.exps and test.args[1] is as_node(-math.inf)
 
     def maximum(self, values: Node) -> Node:
-        """A peak skips NaN and is never -inf, so a sum beside it says which NumPy would give."""
+        """`row_max` skips NaN and is never -inf, so a sum beside it says what NumPy would give."""
         seen = where(equal(values, -math.inf), 0, node("absolute", values) + 1)
         seen = self.named("seen", node("sum", seen))
-        return where(seen > 0, node("peak", values), seen - math.inf)
+        return where(seen > 0, node("row_max", values), seen - math.inf)
 
     def argmax(self, values: Node) -> Node:
-        """The first column that holds the peak. It counts from the far end, so that 0 is none."""
-        peak, place = node("peak", values), WIDEST - node("column")
+        """The first column that holds the maximum, counted from the far end so that 0 is none."""
+        row_max, place = node("row_max", values), WIDEST - node("column")
         if not self.firsts:
-            places = where(equal(values, peak), place, -math.inf)
-            return WIDEST - self.named("place", node("peak", places))
-        own = node("own_peak", peak)
+            places = where(equal(values, row_max), place, -math.inf)
+            return WIDEST - self.named("place", node("row_max", places))
+        own = node("own_max", row_max)
         first = self.named("place", node("first", where(equal(values, own), place, 0)))
-        self.rebased[first] = where(equal(own, peak), first, 0)
+        self.rescaled[first] = where(equal(own, row_max), first, 0)
         return WIDEST - first
 
     def sum(self, values: Node) -> Node:
         if values.op in _PRODUCTS and not values.args[0].per_row:
             weights, logs = values.args
-            if logs in self.linears and self.turn(self.made[weights]) <= self.earliest(logs):
+            if logs in self.linears and self.depth(self.made[weights]) <= self.earliest(logs):
                 return self.weighted_sum(values.op, self.made[weights], logs)
         terms, shift, constant = self.linear(values, self.earliest(values))
         total = terms if terms is _ZERO else node("sum", terms)
         if shift is not _ZERO:
-            self.rebased[total] = total + weighted(self.count(self.turn(total)), shift)
+            self.rescaled[total] = total + weighted(self.count(self.depth(total)), shift)
         return total if constant is _ZERO else total + weighted(self.size, constant)
 
     def weighted_sum(self, product: str, weights: Node, logs: Node) -> Node:
         """`sum(weights * logs)`, as soft targets need, in the round of the softmax."""
         terms, shift, constant = self.linear(logs, self.earliest(logs))
         total = node("sum", node(product, weights, terms))
-        mass = self.named("mass", node("sum", weights, data=self.turn(total)))
-        self.turns[mass] = self.turn(total)
-        self.rebased[total] = total + weighted(mass, shift)
+        mass = self.named("mass", node("sum", weights, data=self.depth(total)))
+        self.depths[mass] = self.depth(total)
+        self.rescaled[total] = total + weighted(mass, shift)
         # In a row with nothing in it the mass is 0, and the logarithm of the total is -inf.
         return total + node("weighted" if self.ragged else product, mass, constant)
 
     def expectation(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
-        turn = self.turn(softmax.base)
-        if self.earliest(values) > turn:
+        depth = self.depth(softmax.base)
+        if self.earliest(values) > depth:
             times = operator.mul if plain else weighted
             return node("sum", times(softmax.weights, self.made[values]))
-        linear = self.linear(values, turn)
+        linear = self.linear(values, depth)
         mean = linear.constant * (softmax.total / softmax.total)  # NaN where the softmax is
         if linear.terms is not _ZERO:
             mean = _combined(
@@ -216,26 +226,26 @@ class Lowering:
 
     def centred(self, values: Node, softmax: "Softmax", plain: bool) -> Node:
         """`values - expectation(values)`, in which the row's own numbers cancel."""
-        turn = self.turn(softmax.base)
-        if values.per_row or self.earliest(values) > turn:
+        depth = self.depth(softmax.base)
+        if values.per_row or self.earliest(values) > depth:
             return self.made[values] - self.expectation(values, softmax, plain)
-        linear = self.linear(values, turn)
-        owns = [each for each in ordered([linear.terms], is_summary) if each.op == "own_peak"]
-        swaps = {own: own.args[0] for own in owns if self.turn(own) == turn}
-        terms = substituted([linear.terms], swaps, is_summary)[linear.terms]
+        linear = self.linear(values, depth)
+        owns = [each for each in ordered([linear.terms], is_state) if each.op == "own_max"]
+        swaps = {own: own.args[0] for own in owns if self.depth(own) == depth}
+        terms = substituted([linear.terms], swaps, is_state)[linear.terms]
         return terms - self.named("mean", self.moment(linear, softmax, plain) / softmax.total)
 
     def moment(self, linear: Linear, softmax: "Softmax", plain: bool) -> Node:
         """`sum(exps * terms)`."""
         times = operator.mul if plain else weighted
         product = times(softmax.exps, linear.terms)
-        if linear.terms is softmax.gap:  # -inf only where its exponential is 0
+        if linear.terms is softmax.shifted:  # -inf only where its exponential is 0
             product = softmax.exps * node("floored", linear.terms)
         moment = self.named("moment", node("sum", product))
-        shifted = linear.shift is not _ZERO
-        moved = moment + weighted(softmax.total, linear.shift) if shifted else moment
-        self.rebased[moment] = times(
-            softmax.factor, self.named("shifted", moved) if shifted else moved
+        moves = linear.shift is not _ZERO
+        moved = moment + weighted(softmax.total, linear.shift) if moves else moment
+        self.rescaled[moment] = times(
+            softmax.factor, self.named("moved", moved) if moves else moved
         )
         return moment
 
@@ -245,7 +255,7 @@ class Lowering:
         scales |= values.op == "multiply" and is_moderate(args[0])
         combines = scales or values.op in ("add", "subtract", "negative")
         if values.op == "log_softmax":
-            self.linears[values] = self.turn(self.made[args[0]])
+            self.linears[values] = self.depth(self.made[args[0]])
         elif combines and any(arg in self.linears for arg in args):
             self.linears[values] = max(map(self.earliest, args))
 
@@ -253,7 +263,7 @@ class Lowering:
         """The first round in which `linear` can make terms of it."""
         if values in self.linears:
             return self.linears[values]
-        return 0 if values.per_row else self.turn(self.made[values])
+        return 0 if values.per_row else self.depth(self.made[values])
 
     def linear_steps(self, roots: Iterable[Node]) -> list[Node]:
         return ordered(roots, lambda each: each.op == "log_softmax" or each not in self.linears)
@@ -262,15 +272,15 @@ class Lowering:
         steps = self.linear_steps(values.args if values.op in _PRODUCTS else [values])
         return any(each in self.linears and each in self.compared for each in steps)
 
-    def linear(self, values: Node, turn: int) -> Linear:
+    def linear(self, values: Node, depth: int) -> Linear:
         """A sum is linear, so the row's own numbers move out of it, and need not be known yet."""
         found: dict[Node, Linear] = {}
         for each in self.linear_steps([values]):
             if each.per_row:
                 found[each] = Linear(_ZERO, constant=self.made[each])
-            elif each.op == "log_softmax" and self.earliest(each) == turn:
+            elif each.op == "log_softmax" and self.earliest(each) == depth:
                 softmax = Softmax(self, self.made[each.args[0]])
-                found[each] = Linear(softmax.gap, softmax.fall, -softmax.log_total)
+                found[each] = Linear(softmax.shifted, softmax.fall, -softmax.log_total)
             elif each.op == "log_softmax" or each not in self.linears:
                 found[each] = Linear(self.made[each])
             elif each.op in ("multiply", "divide"):
@@ -326,13 +336,13 @@ class Lowering:
         return where(equal(found, 0), 1 / inverse, found)
 
     def is_ready(self, values: Node) -> bool:
-        return values.per_row or (values.op != "spread" and not self.turn(self.made[values]))
+        return values.per_row or (values.op != "spread" and not self.depth(self.made[values]))
 
 
 def untempered(logits: Node) -> tuple[Node, ...]:
     """The logits before their temperature, and the temperature if they have one.
 
-    The peak is subtracted before the temperature divides, so that nothing overflows.
+    The maximum is subtracted before the temperature divides, so that nothing overflows.
     """
     return logits.args if logits.op == "tempered" else (logits,)
 
@@ -343,25 +353,25 @@ class Softmax:
     def __init__(self, lowering: Lowering, logits: Node) -> None:
         self.lowering, named = lowering, lowering.named
         self.base, *self.temperature = untempered(logits)
-        self.peak = node("peak", self.base)
-        self.own = node("own_peak", self.peak)
-        self.gap = self.scaled(named("gap", self.base - self.own))
-        self.fall = self.scaled(node("fall", self.own, self.peak))
+        self.max = node("row_max", self.base)
+        self.own = node("own_max", self.max)
+        self.shifted = self.scaled(named("shifted", self.base - self.own))
+        self.fall = self.scaled(node("fall", self.own, self.max))
         self.factor = named("factor", node("exp_gap", self.fall))
-        self.exps = named("exps", node("exp_gap", self.gap))
+        self.exps = named("exps", node("exp_gap", self.shifted))
         self.total = named("total", node("sum", self.exps))
-        lowering.rebased[self.total] = named("rebased", self.total * self.factor)
+        lowering.rescaled[self.total] = named("rescaled", self.total * self.factor)
 
-    def scaled(self, gap: Node) -> Node:
-        return node("tempered", gap, *self.temperature) if self.temperature else gap
+    def scaled(self, shifted: Node) -> Node:
+        return node("tempered", shifted, *self.temperature) if self.temperature else shifted
 
     def log_of(self, base: Node) -> Node:
         """The log-probability of the row, or of one element of it."""
-        return self.scaled(base - self.peak) - self.log_total
+        return self.scaled(base - self.max) - self.log_total
 
     def weight_of(self, base: Node) -> Node:
-        """Likewise the probability. It is under the row's peak, so all threads agree on it."""
-        return node("exp_gap", self.scaled(base - self.peak)) * node("reciprocal", self.total)
+        """Likewise the probability. It is under the row's maximum, so all threads agree on it."""
+        return node("exp_gap", self.scaled(base - self.max)) * node("reciprocal", self.total)
 
     @property
     def weights(self) -> Node:
@@ -373,8 +383,8 @@ class Softmax:
     def rest(self) -> Node:
         """The total without the maxima, which would round small terms away."""
         rest = node("sum", where(equal(self.base, self.own), 0, self.exps))
-        lowered = self.lowering.rebased[self.total]
-        self.lowering.rebased[rest] = where(equal(self.own, self.peak), rest, lowered)
+        lowered = self.lowering.rescaled[self.total]
+        self.lowering.rescaled[rest] = where(equal(self.own, self.max), rest, lowered)
         return self.lowering.named("rest", rest)
 
     @property
@@ -383,8 +393,8 @@ class Softmax:
 
     @property
     def logsumexp(self) -> Node:
-        """Under a peak of +inf the total is NaN, but `rest` is NaN only if an element is."""
-        return self.scaled(self.peak) + where(equal(self.peak, math.inf), self.rest, self.log_total)
+        """Under a maximum of +inf the total is NaN, but `rest` is NaN only if an element is."""
+        return self.scaled(self.max) + where(equal(self.max, math.inf), self.rest, self.log_total)
 
 
 def _combined(op: str, *parts: Node) -> Node:
@@ -407,57 +417,17 @@ def _difference(first: Node, second: Node) -> Node:
     return first - second
 
 
-def _spelled(op: str, *args: Node) -> Node | None:
-    """An operation on elements that is better written in others; or None."""
-    first, last = (args[0], args[-1]) if args else (_ZERO, _ZERO)
-    match op:
-        case "detach" | "stationary" | "guarded":
-            return first
-        case "not_negative":
-            return where(first <= 0, 0, first)
-        case "is_within":
-            return (first >= args[1]) & (first <= args[2])
-        case "root":
-            return where((last < 0) & equal(args[1], args[1]), first, math.nan)
-        case "maximum" | "minimum":  # of 0.0 and -0.0 it is the second, as in NumPy
-            if last.is_constant and not math.isnan(last.data):
-                return where(first <= last if op == "maximum" else first >= last, last, first)
-            wins = first > last if op == "maximum" else first < last
-            return where(wins | node("not_equal", first, first), first, last)
-        case "clip":
-            low = args[1]
-            raised = _spelled("maximum", *((low, first) if low.is_constant else (first, low)))
-            assert raised
-            return _spelled("minimum", *((last, raised) if last.is_constant else (raised, last)))
-        case "sigmoid":
-            return 1 / (1 + node("exp", -first))
-        case "logaddexp":
-            gap = where(equal(first, last), 0, -node("absolute", first - last))
-            return (_spelled("maximum", *args) or first) + node("log1p", node("exp_gap", gap))
-        case "divide" if is_moderate(last) and math.frexp(last.data)[0] == 0.5:
-            return first * (1 / last.data)  # which is exact
-        case "power" if last.is_constant:
-            return _power(first, last.data)
-        case "multiply" if first.per_row != last.per_row:  # one product an element, and not two
-            scale, values = sorted(args, key=lambda arg: not arg.per_row)
-            if values.data == "weights":
-                return node(op, values.args[0], values.args[1] * scale, data="weights")
-            if values.op == "weighted" and values.args[0].data == "weights":
-                return weighted(_spelled(op, values.args[0], scale) or scale, values.args[1])
-    return None
-
-
-def _power(base: Node, exponent: float) -> Node | None:
+def _scaled_weights(product: Node) -> Node | None:
+    """A number times a softmax's weights joins their share: one product an element, and not two."""
     if (
-        abs(exponent) == 0.5
-    ):  # unlike `sqrt`, a power gives the same for -inf and -0.0 as for + ones
-        root = node("sqrt", where(equal(base, -math.inf), math.inf, base + 0))
-        return root if exponent > 0 else 1 / root
-    if exponent == -1:
-        return 1 / base
-    if exponent == 0:
-        return as_node(1) if base.per_row else node("spread", 1)
-    if exponent in range(2, 17):
-        half = _power(base, exponent // 2) or base
-        return half * half * base if exponent % 2 else half * half
-    return base if exponent == 1 else None
+        product.op != "multiply"
+        or product.data
+        or product.args[0].per_row == product.args[1].per_row
+    ):
+        return None
+    scale, values = sorted(product.args, key=lambda arg: not arg.per_row)
+    is_weighted = values.op == "weighted"
+    if (weights := values.args[0] if is_weighted else values).data != "weights":
+        return None
+    scaled = node("multiply", weights.args[0], weights.args[1] * scale, data="weights")
+    return weighted(scaled, values.args[1]) if is_weighted else scaled

@@ -1,15 +1,21 @@
-"""The values of a formula, as an immutable graph in which equal expressions are one node."""
+"""The values of a formula, as an immutable graph in which equal expressions are one node.
+
+Also what a graph's operands and results are called in a kernel.
+"""
 
 import functools
+import itertools
+import keyword
+import re
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 # What gives one number a row from a whole row, and what has one for each element by itself.
-REDUCTIONS = {"sum", "max", "pick", "peak", "own_peak", "logsumexp", "log_total", "expectation"}
+REDUCTIONS = {"sum", "max", "pick", "row_max", "own_max", "logsumexp", "log_total", "expectation"}
 REDUCTIONS |= {"argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
 _ELEMENTS |= {"lookup", "column"}
@@ -19,6 +25,7 @@ COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_e
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within"}
 WIDEST = 2**24  # columns, up to which float32 counts exactly
+ARGUMENT = "arg_"  # starts each operand of a user's formula, and no name of the library's
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Node"]:
@@ -272,3 +279,31 @@ def substituted(
         if old not in made:
             made[old] = old if stop(old) else node(old.op, *map(made.get, old.args), data=old.data)  # type: ignore[arg-type]
     return made
+
+
+# Names
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    """The name, with a number if it is taken."""
+    numbered = (f"{name}{'_' * name[-1].isdigit()}{n}" for n in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+
+
+def identifier(text: str) -> str:
+    """Any text as a name that is safe in source, and as the field of a named tuple."""
+    name = re.sub(r"\W", "_", text, flags=re.ASCII).lstrip("_0123456789")[:40] or "value"
+    return name + "_" * keyword.iskeyword(name)
+
+
+def argument_name(parameter: str, taken: Collection[str]) -> str:
+    """The operand for a parameter of a user's formula, whatever that is called."""
+    return unused(ARGUMENT + identifier(parameter), taken)
+
+
+def result_names(per_element: Sequence[bool]) -> list[str]:
+    """Rows are `out`, `out2` and so on, and numbers `result`, `result2` and so on."""
+    names: list[str] = []
+    for is_row in per_element:
+        names.append(unused("out" if is_row else "result", names))
+    return names

@@ -60,7 +60,7 @@ class Padding:
 
 
 def _ignored_by(reduction: Node) -> float:
-    return -math.inf if reduction.op == "peak" else 0
+    return -math.inf if reduction.op == "row_max" else 0
 
 
 @np.errstate(all="ignore")
@@ -91,8 +91,8 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
     if op == "weighted" and first and first.value == 0:
         return first
     if first == Known(-math.inf) and op == "less_equal":  # a NaN beside it spoils the row anyway
-        return Known(True) if result.args[1].op == "guess" else None
-    if first == Known(-math.inf) and result.args[-1].op in ("peak", "own_peak"):  # never -inf
+        return Known(True) if result.args[1].op == "iterate" else None
+    if first == Known(-math.inf) and result.args[-1].op in ("row_max", "own_max"):  # never -inf
         return {"subtract": first, "equal": Known(False)}.get(op)
     if op in PRIMITIVES and len(known) == len(args):
         sure = all(arg.sure for arg in known)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .comparisons import EXACT
-from .lowering import EXCHANGED, Lowering, is_summary
-from .nodes import Graph, Node, ordered, substituted
+from .lowering import EXCHANGED, Lowering, is_state
+from .nodes import Graph, Node, ordered, substituted, where
 from .padding import Padding
 
-MOST_SUMS = 64  # in a round, and as many peaks
+MOST_SUMS = 64  # in a round, and as many maxima
 MOST_OPERANDS = 32  # of a kernel, with its results and options
 _ORDER = ("first", "sum", "pick")
 _ROUNDED = ("perturbed", "capped", "log_of_total", "final")  # no compiler can fuse their last step
@@ -20,11 +20,11 @@ _ROUNDED = ("perturbed", "capped", "log_of_total", "final")  # no compiler can f
 class Round(NamedTuple):
     """Reductions that share one exchange between the threads, or the pieces, of a row."""
 
-    peaks: tuple[Node, ...]
+    maxes: tuple[Node, ...]
     sums: tuple[Node, ...]
-    rebased: tuple[Node, ...]  # each sum once the peaks have risen from their `own_peak`
-    # A round with guesses has no peaks, and runs again with the `nexts` while `again` holds.
-    guesses: tuple[Node, ...] = ()
+    rescaled: tuple[Node, ...]  # each sum once the maxima have risen from their `own_max`
+    # A round with iterates has no maxima, and runs again with the `nexts` while `again` holds.
+    iterates: tuple[Node, ...] = ()
     again: tuple[Node, ...] = ()
     nexts: tuple[Node, ...] = ()
 
@@ -48,8 +48,8 @@ class Operation:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """All that a kernel computes."""
-        rebased = (value for each in self.rounds for value in (*each.rebased, *each.nexts))
-        return ordered([*self.outputs.values(), *self.results.values(), *rebased], is_hook)
+        rescaled = (value for each in self.rounds for value in (*each.rescaled, *each.nexts))
+        return ordered([*self.outputs.values(), *self.results.values(), *rescaled], is_hook)
 
     @functools.cached_property
     def steps(self) -> int:
@@ -85,12 +85,12 @@ def is_hook(value: Node) -> bool:
     return value.op in ("logits", "temperature")
 
 
-def settled(values: Iterable[Node], peaks: Iterable[Node]) -> list[Node]:
-    """The values as they are computed once these peaks are known for the whole row."""
-    values, peaks = list(values), set(peaks)
-    summaries = filter(is_summary, ordered(values, is_summary))
-    swaps = {own: own.args[0] for own in summaries if own.op == "own_peak" and own.args[0] in peaks}
-    made = substituted(values, swaps, is_summary)
+def settled(values: Iterable[Node], maxes: Iterable[Node]) -> list[Node]:
+    """The values as they are computed once these maxima are known for the whole row."""
+    values, maxes = list(values), set(maxes)
+    states = filter(is_state, ordered(values, is_state))
+    swaps = {own: own.args[0] for own in states if own.op == "own_max" and own.args[0] in maxes}
+    made = substituted(values, swaps, is_state)
     return [made[value] for value in values]
 
 
@@ -99,24 +99,24 @@ def schedule(
     graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
 ) -> Operation:
     lowering = Lowering(graph, ragged, firsts)
-    results, rebased = lowering.results, lowering.rebased
+    results, rescaled = lowering.results, lowering.rescaled
     roots = list(results.values())
     needed = set(ordered(roots))
     loops = {loop: _looping(loop) for loop in lowering.loops if loop.args[1] in needed}
     roots += loops
-    roots += [rebased[each] for each in ordered(roots) if each in rebased]
+    roots += [rescaled[each] for each in ordered(roots) if each in rescaled]
     reductions = [each for each in ordered(roots) if each.op in EXCHANGED]
     if not reductions and (sequenced or results.keys() != graph.rows):
         reductions = [lowering.count()]  # only strategies that reduce write numbers or walk those
     looped = {each for now in loops.values() for each in now.sums}
     rounds = []
-    for turn in sorted(set(map(lowering.turn, [*reductions, *loops]))):
-        ready = [v for v in reductions if lowering.turn(v) == turn and v not in looped]
-        for now in _shared_out(ready, rebased):
-            peaks = tuple(each for each in now if each.op == "peak")
-            sums = sorted((v for v in now if v.op != "peak"), key=lambda v: _ORDER.index(v.op))
-            rounds.append(Round(peaks, tuple(sums), tuple(rebased.get(v, v) for v in sums)))
-        rounds += [each for loop, each in loops.items() if lowering.turn(loop) == turn]
+    for depth in sorted(set(map(lowering.depth, [*reductions, *loops]))):
+        ready = [v for v in reductions if lowering.depth(v) == depth and v not in looped]
+        for now in _shared_out(ready, rescaled):
+            maxes = tuple(each for each in now if each.op == "row_max")
+            sums = sorted((v for v in now if v.op != "row_max"), key=lambda v: _ORDER.index(v.op))
+            rounds.append(Round(maxes, tuple(sums), tuple(rescaled.get(v, v) for v in sums)))
+        rounds += [each for loop, each in loops.items() if lowering.depth(loop) == depth]
     outputs = {name: value for name, value in results.items() if name in graph.rows}
     numbers = {name: value for name, value in results.items() if name not in graph.rows}
     fills = _fills(graph, reductions, outputs.values())
@@ -125,16 +125,16 @@ def schedule(
     return Operation(graph, ragged, tuple(rounds), outputs, numbers, *words, fills, fuses)
 
 
-def _shared_out(reductions: list[Node], rebased: Mapping[Node, Node]) -> list[list[Node]]:
-    """Reductions that could share a round, in as many as they need. Sums stay with their peaks."""
+def _shared_out(reductions: list[Node], rescaled: Mapping[Node, Node]) -> list[list[Node]]:
+    """Reductions that could share a round, in as many as they need. Sums stay with their maxima."""
     if len(reductions) <= MOST_SUMS:
         return [reductions] if reductions else []
     groups: list[set[Node]] = []
     for each in reductions:
-        steps = ordered([rebased.get(each, each)], is_summary)
-        group = {v.args[0] if v.op == "own_peak" else v for v in steps}.intersection(reductions)
+        steps = ordered([rescaled.get(each, each)], is_state)
+        group = {v.args[0] if v.op == "own_max" else v for v in steps}.intersection(reductions)
         # A plain count may be taken in two rounds, so it ties no groups together.
-        ties = {v for v in group if v.op == "peak" or v in rebased}
+        ties = {v for v in group if v.op == "row_max" or v in rescaled}
         joined = [other for other in groups if other & ties]
         groups = [other for other in groups if not other & ties] + [group.union({each}, *joined)]
     rounds: list[set[Node]] = [set()]
@@ -151,25 +151,25 @@ def _may_fuse(lowering: Lowering, nodes: list[Node]) -> bool:
     """
     products: set[Node] = set()  # the values that may end in one
     for each in nodes:
-        is_given = not each.args or each.boolean or is_hook(each) or is_summary(each)
+        is_given = not each.args or each.boolean or is_hook(each) or is_state(each)
         passes_one_on = each.op in EXACT and not products.isdisjoint(each.args)
-        if passes_one_on or not (is_given or each.op in (*EXACT, *_ROUNDED)):
+        if passes_one_on or not (is_given or each.op in EXACT or each.op in _ROUNDED):
             products.add(each)
     # A row from which a saved maximum is subtracted must have the bits that that was taken of.
-    shifted = (each.args[0] for each in nodes if each.op == "peak" or each.data == "shifted")
+    shifted = (each.args[0] for each in nodes if each.op == "row_max" or each.data == "shifted")
     compared = (lowering.made[each] for each in lowering.compared if each in lowering.made)
-    steps = ordered(compared, lambda v: is_summary(v) or v.boolean or v.op == "final")
+    steps = ordered(compared, lambda v: is_state(v) or v.boolean or v.op == "final")
     sums = (each for each in steps if each.op in ("add", "subtract"))
     return not lowering.compares_weights and products.isdisjoint([*shifted, *sums])
 
 
 def _looping(loop: Node) -> Round:
-    """Its sums are those that depend on its guesses. Any others come before."""
+    """Its sums are those that depend on its iterates. Any others come before."""
     again, *state = loop.args
-    guesses, nexts = tuple(state[: len(state) // 2]), tuple(state[len(state) // 2 :])
-    reached = (each for each in ordered([again, *nexts], is_summary) if each.op in EXCHANGED)
-    sums = tuple(each for each in reached if set(guesses) & set(ordered(each.args, is_summary)))
-    return Round((), sums, sums, guesses, (again,), nexts)
+    iterates, nexts = tuple(state[: len(state) // 2]), tuple(state[len(state) // 2 :])
+    reached = (each for each in ordered([again, *nexts], is_state) if each.op in EXCHANGED)
+    sums = tuple(each for each in reached if set(iterates) & set(ordered(each.args, is_state)))
+    return Round((), sums, sums, iterates, (again,), nexts)
 
 
 def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dict[str, float]:
@@ -184,3 +184,28 @@ def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dic
     for name in graph.inputs:
         fills = max(fills, fills | {name: -math.inf}, key=score)
     return fills
+
+
+# An operation that keeps only a row's largest elements asks in each round whether an element is
+# above some cuts. One that is below them all adds nothing, so a kernel can skip it.
+
+
+def ranked(operation: Operation) -> Node | None:
+    """The row that the thresholds apply to: that of the first maximum."""
+    maxes = operation.rounds[0].maxes if operation.graph.find("between") else ()
+    return maxes[0].args[0] if maxes else None
+
+
+def threshold_of(operation: Operation, phase: int) -> Node | None:
+    """Each row's lowest cut: what is no larger adds nothing to this round. NaN always counts."""
+    now, row = operation.rounds[phase], ranked(operation)
+    reductions = (*now.maxes, *now.sums)
+    steps = ordered((each.args[0] for each in reductions), lambda v: is_state(v) or is_hook(v))
+    below = {
+        each: each.op == "less_equal"
+        for each in steps
+        if each.op in ("greater", "less_equal") and each.args[0] is row and each.args[1].per_row
+    }
+    if not below or not all(map(Padding({}, below).vanishes, reductions)):
+        return None
+    return functools.reduce(lambda a, b: where(a < b, a, b), (each.args[1] for each in below))

@@ -14,8 +14,19 @@ from dataclasses import replace
 from .comparisons import is_decision, needs_one_kernel
 from .gradients import IS_EMPTY, gradient
 from .lowering import Lowering, untempered
-from .names import result_names, unused
-from .nodes import COMPARISONS, REDUCTIONS, Graph, Node, equal, node, ordered, substituted, where
+from .nodes import (
+    COMPARISONS,
+    REDUCTIONS,
+    Graph,
+    Node,
+    equal,
+    node,
+    ordered,
+    result_names,
+    substituted,
+    unused,
+    where,
+)
 from .primitives import PRIMITIVES
 from .rounds import MOST_OPERANDS, schedule
 
@@ -51,13 +62,13 @@ def with_statistics(
     is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])
     is_reduced = _reaches(lambda each: each.op in REDUCTIONS or each.op == "size")
     lowering = Lowering(graph, ragged=True)
-    last = max(map(lowering.turn, lowering.results.values()))
+    last = max(map(lowering.depth, lowering.results.values()))
 
     def is_known(value: Node) -> bool:
         """Whether the forward pass could give it with no further round."""
         if not value.per_row or is_seeded(value):
             return False
-        return not is_reduced(value) or lowering.turn(lowering.lowered(value)) <= last
+        return not is_reduced(value) or lowering.depth(lowering.lowered(value)) <= last
 
     results = _opened(list(backward.results.values()), is_known)
     statistics = [v for v in ordered(results.values(), is_known) if is_known(v) and is_reduced(v)]
@@ -147,9 +158,9 @@ def _opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, No
             made[each] = each
         elif each.op in ("softmax", "log_softmax"):
             base, *temperature = untempered(each.args[0])
-            gap = node("subtract", made[base], node("peak", base), data="shifted")
-            gap = node("tempered", gap, *temperature) if temperature else gap
-            log = gap - node("log_total", *each.args)
+            shifted = node("subtract", made[base], node("row_max", base), data="shifted")
+            shifted = node("tempered", shifted, *temperature) if temperature else shifted
+            log = shifted - node("log_total", *each.args)
             made[each] = log if each.op == "log_softmax" else node("exp_gap", log)
         elif each.op == "centred":
             made[each] = made[each.args[0]] - node("expectation", *each.args, data=each.data)

@@ -13,15 +13,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
-from .names import ARGUMENT, identifier, unused
-from .nodes import Node, ordered
+from .nodes import ARGUMENT, Node, identifier, ordered, unused
 from .primitives import CALL, COMPARE, PRIMITIVES, UNARY
-from .rounds import Operation, is_hook, is_summary
+from .rounds import Operation, is_hook, is_state
 
 LONGEST = 56  # characters in an expression that gets no line of its own
 # For what the formula left unnamed. Any other value is named for its operation.
 _NOUNS = {
-    "peak": "row_max",
     "add": "added", "subtract": "difference", "multiply": "product", "divide": "quotient",
     "negative": "negated", "where": "chosen", "sum": "total", "pick": "picked", "exp": "exps",
     "exp_gap": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude", "tempered": "scaled",
@@ -30,10 +28,10 @@ _NOUNS = {
 }  # fmt: skip
 # What a reduction is, where lowering has nothing more to say of it.
 _PURPOSES = {
-    "peak": "a maximum, which skips NaN and is never -inf",
+    "row_max": "a maximum, which skips NaN and is never -inf",
     "sum": "a sum",
     "pick": "one element, as a sum to which the others add 0",
-    "guess": "changes from one iteration to the next, until the row is done",
+    "iterate": "changes from one iteration to the next, until the row is done",
 }
 # A comment for the first line that has each of these.
 _REASONS = {
@@ -80,7 +78,7 @@ class Writer:
     stands for each argument, or for each of the nodes that come with the template. `filled`
     is its template for a constant that stands alone.
 
-    Until `module` has the whole text, a node's name starts with an underscore. Only then is it
+    Until `named` has the whole text, a node's name starts with an underscore. Only then is it
     known which names the kernel uses itself, so no list of those is needed.
     """
 
@@ -99,7 +97,7 @@ class Writer:
     def name(self, value: Node) -> str:
         if value not in self.names:
             label = self.labels.get(value) or _NOUNS.get(value.op)
-            if value.op == "own_peak":
+            if value.op == "own_max":
                 label = f"own_{self.name(value.args[0])[1:].removeprefix('row_')}"
             elif value.op in ("input", "value", "integer"):
                 label = value.data.removeprefix(ARGUMENT)
@@ -116,23 +114,20 @@ class Writer:
             methods = (f"@staticmethod\n{function}" for function in functions)
             body = "\n".join([*self.purpose(place), *attributes, "", *methods])
             parts.append(f"class {name}:\n{textwrap.indent(body, '    ')}")
-        text = "\n\n".join(parts)
-
-        syntax = list(ast.walk(ast.parse(text)))
-        names = [each for each in syntax if isinstance(each, ast.Name)]
-        bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
-        bound |= {each.arg for each in syntax if isinstance(each, ast.arg)}
-        free = {each.id for each in names} - bound
-        ours = {*free, *bound, *class_names(self.operation)} - self.taken
-        final = {name: name[1:] for name in self.taken}
-        for name in sorted(name for name in self.taken if name[1:] in ours):
-            final[name] = unused(name[1:], {*ours, *final.values()})
-        text = re.sub(r"\b_\w+", lambda found: final[found[0]], _explained(text))
-
-        lines = ["import math\n"] * ("math" in ours)
+        text = self.named(_explained("\n\n".join(parts)), class_names(self.operation))
+        _, free = _names_in(text)
+        lines = ["import math\n"] * ("math" in free)
         if needed := sorted(free.intersection(vars(self.language)) - {"math"}):
             lines.append(f"from {self.language.__name__} import {', '.join(needed)}")
         return "\n".join(lines) + f"\n\n\n{text}"
+
+    def named(self, text: str, others: Iterable[str] = ()) -> str:
+        """The text with each node's final name, which is no other name in it nor in `others`."""
+        ours = set(others).union(*_names_in(text)) - self.taken
+        final = {name: name[1:] for name in self.taken}
+        for name in sorted(name for name in self.taken if name[1:] in ours):
+            final[name] = unused(name[1:], {*ours, *final.values()})
+        return re.sub(r"\b_\w+", lambda found: final.get(found[0], found[0]), text)
 
     def purpose(self, place: int) -> list[str]:
         """A comment that says what a round finds."""
@@ -141,10 +136,19 @@ class Writer:
             return ["# Nothing is reduced: each element is computed by itself."]
         now, which = rounds[place], f"Round {place + 1} of {len(rounds)}"
         lines = [f"# {which if len(rounds) > 1 else 'One round'} finds, for each row:"]
-        for each in (*now.guesses, *now.peaks, *now.sums):
+        for each in (*now.iterates, *now.maxes, *now.sums):
             purpose = self.operation.purposes.get(each) or _PURPOSES[each.op]
             lines.append(f"#   {self.name(each)}: {purpose}")
         return lines
+
+
+def _names_in(text: str) -> tuple[set[str], set[str]]:
+    """Those that some source binds, and those that it needs from elsewhere."""
+    syntax = list(ast.walk(ast.parse(text)))
+    names = [each for each in syntax if isinstance(each, ast.Name)]
+    bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    bound |= {each.arg for each in syntax if isinstance(each, ast.arg)}
+    return bound, {each.id for each in names} - bound
 
 
 def _explained(text: str) -> str:
@@ -166,7 +170,7 @@ class Body:
         self.uses = Counter([*roots, *(arg for each in self.needs for arg in self.arguments(each))])
 
     def arguments(self, value: Node) -> Sequence[Node]:
-        if value in self.given or is_summary(value) or is_hook(value):
+        if value in self.given or is_state(value) or is_hook(value):
             return ()
         spelling = self.writer.spell(value)
         return spelling[1] if isinstance(spelling, tuple) else value.args
@@ -199,7 +203,7 @@ class Body:
             return "", CALL
         template = None if value in self.given else self.writer.spell(value)
         template = template[0] if isinstance(template, tuple) else template
-        if value in self.given or (template is None and is_summary(value)):
+        if value in self.given or (template is None and is_state(value)):
             return self.writer.name(value), CALL
         binding = CALL if template else PRIMITIVES[value.op].binding
         args = self.arguments(value)

@@ -9,10 +9,10 @@ import json
 import re
 from typing import Any
 
-from .names import ARGUMENT, identifier, operand_name, result_names, unused
-from .nodes import Graph, Node, node, ordered
+from .nodes import ARGUMENT, Graph, Node, identifier, node, ordered, result_names, unused
 
 VERSION = 1
+_RENAMED = {"peak": "row_max", "guess": "iterate"}  # the first release's names of some operations
 MOST_SEEDS = 32  # more operands than a kernel takes
 
 
@@ -80,13 +80,15 @@ def _graph(stored: dict[str, Any]) -> Graph:
     """Names and numbers go into a kernel's source, so nothing else may pass for one."""
     public = stored["inputs"] | stored["values"]
     for name in public:
-        if not _word(name).startswith(ARGUMENT) and operand_name(name[:40], ()) != name[:40]:
+        if _word(name) == "mask":
             raise ValueError(f"{name!r} cannot name an operand")
     nodes: list[Node] = []
     for op, data, *args in stored["nodes"]:
         if not isinstance(data, int | float | None):
             _word(data)
-        nodes.append(node(_word(op), *(nodes[place] for place in args), data=data))
+        nodes.append(
+            node(_RENAMED.get(_word(op), op), *(nodes[place] for place in args), data=data)
+        )
     places, per_element = zip(*stored["results"], strict=True)
     names = result_names(per_element)
     return Graph(

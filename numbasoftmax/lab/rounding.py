@@ -13,7 +13,7 @@ from numbasoftmax.graph.primitives import PRIMITIVES
 
 STEP = 1 / 8  # one arithmetic step's share of the bound; a whole reduction gets all of it
 _EXACT = ("input", "value", "integer", "position", "constant", "size")
-_LOOP = ("guess", "loop", "final", "epsilon")  # only the root that it finds counts
+_LOOP = ("iterate", "loop", "final", "epsilon")  # only the root that it finds counts
 
 
 @functools.lru_cache(maxsize=32)
@@ -49,7 +49,7 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return node("pick", given[0], args[1])
         case "root":
             return STEP * (1 + own)
-        case "max" | "peak":
+        case "max" | "row_max":
             return node("max", where(equal(args[0], value), given[0], 0))
         case "sum":
             return node("sum", _size(args[0]) + given[0])

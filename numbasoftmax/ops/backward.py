@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 from ..arrays import HOST, Array
 from ..gpu.planning.shapes import tallied_groups
 from ..gpu.runtime import memory
-from ..graph.gradients import gradient
-from ..graph.higher import seeds_of
+from ..graph.gradients import gradient, seeds_of
 from ..graph.nodes import Graph, Node, node
 from ..graph.rounds import schedule
 from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
@@ -28,7 +27,7 @@ from ..graph.tracing import TooLarge
 from ..layout import Shape, resolve_axes
 from . import invariance, partial
 from .apply import apply, shape_of
-from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, layout_of, take
+from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, take
 from .describe import common_type
 
 Like = tuple[str, Shape]  # an operand's type and shape
@@ -104,9 +103,9 @@ def gradients(
             values[seed] = dy
             continue
         inputs[seed] = taken = as_row(dy, first) if is_plain_number(dy) else floats("dy", dy)
-        if (own := layout_of(taken[1]).shape) not in (shape, ()):
+        if (own := taken.shape) not in (shape, ()):
             raise ValueError(f"dy has shape {own}, but must have shape {shape}")
-    likes = tuple(layout_of(inputs[name][1])[1:3] for name in wanted)
+    likes = tuple((inputs[name].dtype, inputs[name].shape) for name in wanted)
     return summed(derived, likes, inputs, values, axis, mask=mask, offsets=offsets)
 
 
@@ -134,9 +133,6 @@ def summed(
         raise TooLarge(f"{graph.name} has more operands than a kernel takes: use two formulas")
     plan = _plan(graph, likes, _work(graph, inputs, axis, options))
     made = [apply(plan.first, dict(inputs), values, axis, **plan.fields, **options)]
-    array, layout = next((array, layout_of(signature)) for array, signature in inputs.values())
-    if layout.device != HOST and (plan.seconds or any(source.axes for source in plan.sources)):
-        memory.keep_for_replay(array, layout, *made[0])
 
     def find(source: _Source) -> Array:
         rows_before = 0 if source.kernel or source.is_row else len(plan.first.rows)
@@ -154,7 +150,7 @@ def summed(
 
 
 def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[str, Any]) -> _Work:
-    shape, layouts = shape_of(graph, inputs), [layout_of(each[1]) for each in inputs.values()]
+    shape, layouts = shape_of(graph, inputs), [each.layout for each in inputs.values()]
     axes = resolve_axes(hashable_axis(axis), len(shape))
     compute = common_type(["float32", *(layout.dtype for layout in layouts)])
     sequenced = options.get("offsets") is not None

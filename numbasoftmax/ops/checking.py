@@ -10,7 +10,7 @@ import numpy as np
 from ..graph.evaluate import Array, evaluate
 from ..graph.nodes import Graph
 from ..layout import resolve_axes
-from .arguments import hashable_axis, on_host, take
+from .arguments import hashable_axis, host_values, take
 
 
 def reference(
@@ -41,7 +41,7 @@ def reference(
 
 
 def _array(given: Any) -> Array:
-    return on_host(take("an argument", given))
+    return host_values(take("an argument", given))
 
 
 def _dense(

@@ -19,8 +19,7 @@ import numbasoftmax.torch as nst
 from numbasoftmax.cpu.compiling import generate as for_cpu
 from numbasoftmax.gpu.compiling import generate as for_gpu
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.higher import smoothed
+from numbasoftmax.graph.gradients import gradient, smoothed
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.graph.saving import with_statistics
 from numbasoftmax.graph.source import executed

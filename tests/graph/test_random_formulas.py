@@ -16,8 +16,7 @@ from random_formulas import assert_matches, expected, random_call
 
 import numbasoftmax.torch as nst
 from numbasoftmax.gpu.planning.plan import forced
-from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.higher import seeds_of, smoothed, tangent
+from numbasoftmax.graph.gradients import gradient, seeds_of, smoothed, tangent
 from numbasoftmax.graph.saving import with_statistics
 
 SMALL = (1, 3, 8, 37)

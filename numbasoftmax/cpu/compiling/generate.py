@@ -4,15 +4,16 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from ...graph.floors import floor_of
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
-from ...graph.rounds import Operation, is_hook, is_summary, settled
+from ...graph.rounds import Operation, is_hook, is_state, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 from ...graph.tracing import TooLarge
 from ...shield import imported
 from ..spec import MOST_FIELDS, MOST_SUMS
 
+MOST_ROUNDS = 62  # a kernel has a bit for each, in a 64-bit integer
+# How the CPU writes the nodes that depend on the device. NAME is the node's operand.
 _SPELLINGS = {
     "logits": "load_logits(at, row)",
     "value": "load(at.NAME, at.inside)",
@@ -41,32 +42,32 @@ def generated(operation: Operation) -> Any:
 
 
 def _is_leaf(value: Node) -> bool:
-    return is_summary(value) or is_hook(value)
+    return is_state(value) or is_hook(value)
 
 
 class _Generator:
-    """A row's passes follow each other, so a peak is the whole row's before any sum is taken."""
+    """A row's passes follow each other, so a maximum is the whole row's before any sum is taken."""
 
     def __init__(self, operation: Operation) -> None:
         self.operation, rounds = operation, operation.rounds
         language = imported("numbasoftmax.cpu.language")
         self.writer = Writer(operation, language, self.spell, "full_like(at.job.zero, {})")
-        peaks = [peak for now in rounds for peak in now.peaks]
-        self.bases = [settled((peak.args[0] for peak in now.peaks), peaks) for now in rounds]
-        self.terms = [settled((total.args[0] for total in now.sums), peaks) for now in rounds]
+        maxes = [row_max for now in rounds for row_max in now.maxes]
+        self.bases = [settled((row_max.args[0] for row_max in now.maxes), maxes) for now in rounds]
+        self.terms = [settled((total.args[0] for total in now.sums), maxes) for now in rounds]
         self.outputs = dict(
-            zip(operation.outputs, settled(operation.outputs.values(), peaks), strict=True)
+            zip(operation.outputs, settled(operation.outputs.values(), maxes), strict=True)
         )
-        self.turns = {
-            each: turn
-            for turn, now in enumerate(rounds)
-            for each in (*now.peaks, *now.guesses, *now.sums)
+        self.phases = {
+            each: phase
+            for phase, now in enumerate(rounds)
+            for each in (*now.maxes, *now.iterates, *now.sums)
         }
-        self.guesses = [each for now in rounds for each in now.guesses]
-        self.state = {guess: place for place, guess in enumerate(self.guesses)}
+        self.iterates = [each for now in rounds for each in now.iterates]
+        self.state = {iterate: place for place, iterate in enumerate(self.iterates)}
         self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `row_epilogue`
-        self.logits = self.bases[0][0] if len(rounds) == 1 and peaks else None
-        self.kept = None if self.guesses else self.worth_keeping()
+        self.logits = self.bases[0][0] if len(rounds) == 1 and maxes else None
+        self.kept = None if self.iterates else self.worth_keeping()
 
     def worth_keeping(self) -> Node | None:
         """The last costly value that both the last terms and the result need."""
@@ -84,25 +85,25 @@ class _Generator:
         template = _SPELLINGS.get(value.op)
         return template and template.replace("NAME", str(value.data))
 
-    def turn(self, value: Node) -> int:
+    def phase(self, value: Node) -> int:
         """The last round that it waits for, or -1. What is costly is worked out in the first."""
-        turns = self.turns
-        for each in ordered([value], lambda v: v in turns or _is_leaf(v)):
-            if each not in turns:
+        phases = self.phases
+        for each in ordered([value], lambda v: v in phases or _is_leaf(v)):
+            if each not in phases:
                 args = () if _is_leaf(each) else each.args
-                turns[each] = max((turns[arg] for arg in args), default=-1)
+                phases[each] = max((phases[arg] for arg in args), default=-1)
         costly = value.op in PRIMITIVES and PRIMITIVES[value.op].costly
-        return max(turns[value], 0) if costly else turns[value]
+        return max(phases[value], 0) if costly else phases[value]
 
     def body(
-        self, turn: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
+        self, phase: int, roots: Iterable[Node], given: tuple[Node | None, str] = (None, "")
     ) -> Body:
         """A function in a round. What earlier rounds alone decide is worked out in those."""
         roots, value, name = list(roots), *given
 
         def is_past(each: Node) -> bool:
-            earlier = each.per_row and not each.boolean and 0 <= self.turn(each) < turn
-            return earlier or each.op == "guess"
+            earlier = each.per_row and not each.boolean and 0 <= self.phase(each) < phase
+            return earlier or each.op == "iterate"
 
         found = ordered(roots, lambda each: each is value or is_past(each) or _is_leaf(each))
         past = [each for each in found if is_past(each)]
@@ -112,12 +113,14 @@ class _Generator:
         for each in past:
             if each not in self.state:
                 self.state[each] = len(self.state)
-                self.remembered[self.turn(each)].append(each)
+                self.remembered[self.phase(each)].append(each)
             body.lines.append(f"{self.writer.name(each)} = recall(at, row, {self.state[each]})")
         for each in found:
-            if is_summary(each) and not is_past(each):
-                now = self.operation.rounds[turn]
-                reader, among = ("max_of", now.peaks) if each.op == "peak" else ("sum_of", now.sums)
+            if is_state(each) and not is_past(each):
+                now = self.operation.rounds[phase]
+                reader, among = (
+                    ("max_of", now.maxes) if each.op == "row_max" else ("sum_of", now.sums)
+                )
                 body.lines.append(
                     f"{self.writer.name(each)} = {reader}(at, row, {among.index(each)})"
                 )
@@ -126,23 +129,23 @@ class _Generator:
     def source(self) -> str:
         operation, names = self.operation, class_names(self.operation)
         members: list[list[str]] = [[] for _ in names]
-        writing = self.write() if self.outputs else []
-        for turn in reversed(range(len(operation.rounds))):  # later ones say what to remember
-            members[turn] = [*self.passes(turn), *self.rebase(turn), *self.looping(turn)]
-            members[turn] += [*self.floor(turn), *self.conclude(turn)]
+        writing = self.epilogue() if self.outputs else []
+        for phase in reversed(range(len(operation.rounds))):  # later ones say what to remember
+            members[phase] = [*self.passes(phase), *self.rescale(phase), *self.looping(phase)]
+            members[phase] += [*self.threshold(phase), *self.row_epilogue(phase)]
         members[-1] += writing
-        most = max((max(len(now.peaks), len(now.sums)) for now in operation.rounds), default=0)
-        if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > 62:
-            raise TooLarge(f"{operation.name} has more statistics than a row has room for")
+        most = max((max(len(now.maxes), len(now.sums)) for now in operation.rounds), default=0)
+        if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > MOST_ROUNDS:
+            raise TooLarge(f"{operation.name} has too many reductions: use two formulas")
         return self.writer.module((self.attributes(k, names), m) for k, m in enumerate(members))
 
-    def attributes(self, turn: int, names: list[str]) -> list[str]:
+    def attributes(self, phase: int, names: list[str]) -> list[str]:
         operation, lines = self.operation, []
         if operation.rounds:
-            now = operation.rounds[turn]
-            lines.append(f"maxes, sums = {len(now.peaks)}, {len(now.sums)}")
-            lines += [f"previous_round = {names[turn - 1]}"] * (turn > 0)
-        if turn == len(names) - 1:
+            now = operation.rounds[phase]
+            lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
+            lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
+        if phase == len(names) - 1:
             summed = ordered(each for terms in self.terms for each in terms)
             out = self.outputs.get("out")
             scales = (
@@ -153,7 +156,7 @@ class _Generator:
                 "keeps": self.kept,
                 "scales": scales
                 and not operation.uses("logits")
-                and len(operation.rounds[0].peaks) == 1,
+                and len(operation.rounds[0].maxes) == 1,
                 "loads_logits": self.logits and self.logits.op == "input",
                 "drops_terms": any(each.op == "is_kept" for each in summed),
             }
@@ -166,75 +169,77 @@ class _Generator:
         text, live = body.text(value), [] if self.operation.is_neutral(reduction) else ["at.live"]
         if reduction.op == "pick":
             live.append(f"is_column(at, row, {body.text(reduction.args[1])})")
-        neutral = "-math.inf" if reduction.op == "peak" else "0.0"
+        neutral = "-math.inf" if reduction.op == "row_max" else "0.0"
         return f"where({' & '.join(live)}, {text}, {neutral})" if live else text
 
-    def passes(self, turn: int) -> list[str]:
-        now, methods, given = self.operation.rounds[turn], [], (self.logits, "logits")
+    def passes(self, phase: int) -> list[str]:
+        now, methods, given = self.operation.rounds[phase], [], (self.logits, "logits")
         if self.logits:
-            body = self.body(turn, [self.logits])
+            body = self.body(phase, [self.logits])
             body.lines.append(f"return {body.text(self.logits)}")
             methods.append(body.function("logits(at, row)"))
-        if now.peaks:
-            body = self.body(turn, self.bases[turn], given)
+        if now.maxes:
+            body = self.body(phase, self.bases[phase], given)
             texts = [
-                self.padded(body, *pair) for pair in zip(now.peaks, self.bases[turn], strict=True)
+                self.padded(body, *pair) for pair in zip(now.maxes, self.bases[phase], strict=True)
             ]
             body.lines.append(f"return bundled(at, {as_tuple(texts)})")
             methods.append(body.function("maxima(at, row, logits)"))
-        kept = [self.kept] if self.kept and turn == len(self.terms) - 1 else []
+        kept = [self.kept] if self.kept and phase == len(self.terms) - 1 else []
         indices = [total.args[1] for total in now.sums if total.op == "pick"]
-        body = self.body(turn, [*self.terms[turn], *kept, *indices], given)
-        texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[turn], strict=True)]
+        body = self.body(phase, [*self.terms[phase], *kept, *indices], given)
+        texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[phase], strict=True)]
         first = body.text(kept[0]) if kept else "logits"
         body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")
         return [*methods, body.function("terms(at, row, logits)")]
 
-    def rebase(self, turn: int) -> list[str]:
-        now = self.operation.rounds[turn]
-        if not now.peaks:
+    def rescale(self, phase: int) -> list[str]:
+        now = self.operation.rounds[phase]
+        if not now.maxes:
             return []
-        body = Body(self.writer, now.rebased)
-        for each in filter(is_summary, body.needs):
-            peak = each.args[0] if each.op == "own_peak" else each
-            whence = {"own_peak": "own", "peak": "maxes"}.get(each.op, "sums")
-            place = now.sums.index(each) if whence == "sums" else now.peaks.index(peak)
+        body = Body(self.writer, now.rescaled)
+        for each in filter(is_state, body.needs):
+            row_max = each.args[0] if each.op == "own_max" else each
+            whence = {"own_max": "own", "row_max": "maxes"}.get(each.op, "sums")
+            place = now.sums.index(each) if whence == "sums" else now.maxes.index(row_max)
             body.lines.append(f"{self.writer.name(each)} = {whence}[{place}]")
         body.lines.append(
-            f"return bundled(at, {as_tuple([body.text(each) for each in now.rebased])})"
+            f"return bundled(at, {as_tuple([body.text(each) for each in now.rescaled])})"
         )
         return [body.function("rescale(at, row, own, sums, maxes)")]
 
-    def looping(self, turn: int) -> list[str]:
-        now = self.operation.rounds[turn]
-        if not now.guesses:
+    def looping(self, phase: int) -> list[str]:
+        now = self.operation.rounds[phase]
+        if not now.iterates:
             return []
-        first = self.body(turn, [each.args[0] for each in now.guesses])
-        later = self.body(turn, [*now.again, *now.nexts])
+        first = self.body(phase, [each.args[0] for each in now.iterates])
+        later = self.body(phase, [*now.again, *now.nexts])
         again = later.variable(*now.again)
-        for guess, following in zip(now.guesses, now.nexts, strict=True):
-            later.lines.append(f"remember(row, {self.state[guess]}, {later.text(following)})")
-            first.lines.append(f"remember(row, {self.state[guess]}, {first.text(guess.args[0])})")
+        for iterate, following in zip(now.iterates, now.nexts, strict=True):
+            later.lines.append(f"remember(row, {self.state[iterate]}, {later.text(following)})")
+            first.lines.append(
+                f"remember(row, {self.state[iterate]}, {first.text(iterate.args[0])})"
+            )
         later.lines.append(f"return {again}")
         return [first.function("first_iterate(at, row)"), later.function("next_iterate(at, row)")]
 
-    def floor(self, turn: int) -> list[str]:
-        if not (floor := floor_of(self.operation, turn)):
+    def threshold(self, phase: int) -> list[str]:
+        if not (threshold := threshold_of(self.operation, phase)):
             return []
-        body = self.body(turn, [floor])
-        body.lines.append(f"return {body.text(floor)}")
+        body = self.body(phase, [threshold])
+        body.lines.append(f"return {body.text(threshold)}")
         return [body.function("threshold(at, row)")]
 
-    def conclude(self, turn: int) -> list[str]:
-        results = self.operation.results if turn == len(self.terms) - 1 else {}
-        body = self.body(turn, [*self.remembered[turn], *results.values()])
-        for each in self.remembered[turn]:
+    def row_epilogue(self, phase: int) -> list[str]:
+        results = self.operation.results if phase == len(self.terms) - 1 else {}
+        body = self.body(phase, [*self.remembered[phase], *results.values()])
+        for each in self.remembered[phase]:
             body.lines.append(f"remember(row, {self.state[each]}, {body.text(each)})")
         for name, value in results.items():
             body.lines.append(f"store(at.{name}, {body.text(value)})")
         return [body.function("row_epilogue(at, row)")] if body.lines else []
 
-    def write(self) -> list[str]:
+    def epilogue(self) -> list[str]:
         body = self.body(len(self.terms), self.outputs.values(), (self.kept or self.logits, "kept"))
         texts = {
             name: "at.live" if v.is_constant and v.boolean else body.text(v)

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ...graph.floors import floor_of, ranked
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
-from ...graph.rounds import Operation, Round, is_hook, is_summary, settled
+from ...graph.rounds import Operation, Round, is_hook, is_state, ranked, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 from ...shield import imported
 
+# How the GPU writes the nodes that depend on the device. NAME is the node's operand.
 _SPELLINGS = {
     "logits": "load_logits(params, slice)",
     "value": "load_value(params, params.NAME, ROW)",
@@ -59,13 +59,14 @@ class _Holding(NamedTuple):
 def _holding(operation: Operation, variant: Variant) -> _Holding:
     """Hold what is computed, or the inputs to compute it again: whichever takes fewer tiles."""
     phases = [
-        [each.args[0] for each in (*now.peaks, *now.sums)]
+        [each.args[0] for each in (*now.maxes, *now.sums)]
         + [each.args[1] for each in now.sums if each.op == "pick"]
         for now in operation.rounds
     ]
     phases.append(list(operation.outputs.values()))
     known = [
-        [peak for now in operation.rounds[:k] for peak in now.peaks] for k in range(len(phases))
+        [row_max for now in operation.rounds[:k] for row_max in now.maxes]
+        for k in range(len(phases))
     ]
 
     def plan(roots: list[list[Node]], computed: bool) -> _Holding:
@@ -74,19 +75,19 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
         for phase, wanted in enumerate(roots):
             if phase == 0 and len(roots) > 1:  # early, so that they arrive beside the tile
                 wanted = wanted + _loads((each for later in roots[1:] for each in later), variant)
-            for each in ordered(wanted, lambda v: v in born or is_summary(v) or is_hook(v)):
+            for each in ordered(wanted, lambda v: v in born or is_state(v) or is_hook(v)):
                 loaded = each.op in ("input", "logits") and each.data not in variant.broadcast
                 derived = computed and not each.per_row and each.op not in _FREE
                 if each in born:
                     last[each] = phase
-                elif loaded or derived or each.op in ("own_peak", "value", "integer"):
+                elif loaded or derived or each.op in ("own_max", "value", "integer"):
                     born[each] = phase
         held = [[v for v in born if born[v] <= k < last.get(v, 0)] for k in range(len(roots) - 1)]
         return _Holding(roots, [sorted(each, key=lambda v: v.per_row) for each in held])
 
-    again = [settled(roots, peaks) for roots, peaks in zip(phases, known, strict=True)]
+    again = [settled(roots, maxes) for roots, maxes in zip(phases, known, strict=True)]
     ways = [plan(phases, True), plan(again, False)]
-    if any(map(_is_costly, (peak.args[0] for now in operation.rounds for peak in now.peaks))):
+    if any(map(_is_costly, (row_max.args[0] for now in operation.rounds for row_max in now.maxes))):
         ways.insert(1, plan(again, True))  # hold the logits, and take their exponentials again
     return min(ways, key=lambda holding: holding.tiles)
 
@@ -98,7 +99,7 @@ def _is_costly(value: Node) -> bool:
 
 def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
     """The row values and inputs that come from memory, and not from a cache."""
-    found = ordered(roots, lambda each: is_summary(each) or is_hook(each))
+    found = ordered(roots, lambda each: is_state(each) or is_hook(each))
     read = (each for each in found if each.op in ("value", "integer", "input"))
     return [each for each in read if each.data not in variant.broadcast]
 
@@ -131,17 +132,17 @@ class _Generator:
     def source(self) -> str:
         names, rounds = class_names(self.operation), self.operation.rounds
         members = [
-            [self.summarise(k), *self.rebase(now), *self.looping(k), *self.sifting(k)]
+            [self.reduce(k), *self.rescale(now), *self.looping(k), *self.skipping(k)]
             for k, now in enumerate(rounds)
         ] or [[]]
-        members[-1] += self.ending()
+        members[-1] += self.epilogues()
         return self.writer.module((self.attributes(k, names), m) for k, m in enumerate(members))
 
     def attributes(self, phase: int, names: list[str]) -> list[str]:
         operation, lines = self.operation, []
         if operation.rounds:
             now = operation.rounds[phase]
-            lines.append(f"maxes, sums = {len(now.peaks)}, {len(now.sums)}")
+            lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
             firsts = sum(each.op == "first" for each in now.sums)
             lines += [f"argmaxes = {firsts}"] * bool(firsts)
             lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
@@ -156,20 +157,20 @@ class _Generator:
     def body(
         self, phase: int, roots: Iterable[Node], held: Collection[Node] = (), last: bool = False
     ) -> Body:
-        """A function that has unpacked what it needs of `held` and of the earlier summaries."""
+        """A function that has unpacked what it needs of `held` and of the earlier states."""
         body = Body(self.writer, roots, held)
         if held:
             body.lines.append(f"{self.listed(held)} = held")
         for k, now in enumerate(self.operation.rounds[:phase]):
-            if body.needs.keys() & {*now.peaks, *now.guesses, *now.sums}:
-                peaks, sums = (
+            if body.needs.keys() & {*now.maxes, *now.iterates, *now.sums}:
+                maxes, sums = (
                     [self.writer.name(v) if v in body.needs else "_" for v in part]
-                    for part in (now.peaks or now.guesses, now.sums)
+                    for part in (now.maxes or now.iterates, now.sums)
                 )
-                peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "_")[0]
+                row_max = as_tuple(maxes) if len(maxes) > 1 else (*maxes, "_")[0]
                 whence = "state" if last and k == phase - 1 else f"{self.row}.states[{k}]"
                 body.lines.append(
-                    f"{peak}, {as_tuple(sums) if set(sums) - {'_'} else '_'} = {whence}"
+                    f"{row_max}, {as_tuple(sums) if set(sums) - {'_'} else '_'} = {whence}"
                 )
         return body
 
@@ -182,7 +183,7 @@ class _Generator:
             body.lines.append("live = live_places(params, slice)")
         return f"where(live, {body.text(value)}, {neutral})"
 
-    def summarise(self, phase: int) -> str:
+    def reduce(self, phase: int) -> str:
         now, roots, held = (
             self.operation.rounds[phase],
             self.holding.roots[phase],
@@ -190,21 +191,21 @@ class _Generator:
         )
         self.row = "slice.row"
         before = self.holding.held[phase - 1] if phase else ()
-        body = self.body(phase + bool(now.guesses), [*roots, *held], before)
+        body = self.body(phase + bool(now.iterates), [*roots, *held], before)
         # All loads come first, so that they are in flight together.
         body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
-        owns = {each.args[0]: each for each in body.needs if each.op == "own_peak"}
+        owns = {each.args[0]: each for each in body.needs if each.op == "own_max"}
         bases, terms = (
-            roots[: len(now.peaks)],
-            dict(zip(now.sums, roots[len(now.peaks) :], strict=False)),
+            roots[: len(now.maxes)],
+            dict(zip(now.sums, roots[len(now.maxes) :], strict=False)),
         )
         for total in (each for each in now.sums if each.op == "pick"):  # while the inputs are held
             bare = not self.operation.ragged or self.operation.is_neutral(total)
             values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
             index = body.text(total.args[1])
             body.lines.append(f"{self.writer.name(total)} = pick({values}, slice, {index})")
-        peaks = [self.writer.name(owns.get(peak, peak)) for peak in now.peaks]
-        for name, highest, base in zip(peaks, now.peaks, bases, strict=True):
+        maxes = [self.writer.name(owns.get(row_max, row_max)) for row_max in now.maxes]
+        for name, highest, base in zip(maxes, now.maxes, bases, strict=True):
             bare = self.operation.is_neutral(highest)
             values = body.text(base) if bare else self.padded(body, base, "-math.inf")
             body.lines.append(f"{name} = maximum(tile_max({values}, slice), LOWEST)")
@@ -220,37 +221,35 @@ class _Generator:
             )
             body.lines.append(f"{self.writer.name(total)} = {call.format(body.text(terms[total]))}")
         kept = [body.variable(each) for each in held]
-        peak = as_tuple(peaks) if len(peaks) > 1 else (*peaks, "constant(0.0, FLOAT)")[0]
-        state = f"({peak}, {as_tuple([self.writer.name(each) for each in now.sums])})"
+        row_max = as_tuple(maxes) if len(maxes) > 1 else (*maxes, "constant(0.0, FLOAT)")[0]
+        state = f"({row_max}, {as_tuple([self.writer.name(each) for each in now.sums])})"
         body.lines.append(f"return {as_tuple(kept) if len(kept) > 1 else (*kept, '0')[0]}, {state}")
         return body.function(f"reduce(params, slice{', held' * bool(phase)})")
 
-    def rebase(self, now: Round) -> list[str]:
-        if not now.peaks:
+    def rescale(self, now: Round) -> list[str]:
+        if not now.maxes:
             return []
         self.row = "row"
-        body = Body(self.writer, now.rebased)
-        owns = {
-            each.args[0]: self.writer.name(each) for each in body.needs if each.op == "own_peak"
-        }
-        mine = [owns.get(peak, "_") for peak in now.peaks]
+        body = Body(self.writer, now.rescaled)
+        owns = {each.args[0]: self.writer.name(each) for each in body.needs if each.op == "own_max"}
+        mine = [owns.get(row_max, "_") for row_max in now.maxes]
         sums = as_tuple([self.writer.name(each) for each in now.sums])
         body.lines.append(f"{as_tuple(mine) if len(mine) > 1 else mine[0]}, {sums} = state")
-        risen = "maxes" if len(mine) > 1 else self.writer.name(now.peaks[0])
-        body.lines += [f"{self.listed(now.peaks)} = maxes"] * (len(mine) > 1)
-        body.lines.append(f"return {as_tuple([body.text(each) for each in now.rebased])}")
+        risen = "maxes" if len(mine) > 1 else self.writer.name(now.maxes[0])
+        body.lines += [f"{self.listed(now.maxes)} = maxes"] * (len(mine) > 1)
+        body.lines.append(f"return {as_tuple([body.text(each) for each in now.rescaled])}")
         return [body.function(f"rescale(row, state, {risen})")]
 
     def looping(self, phase: int) -> list[str]:
         now, self.row = self.operation.rounds[phase], "row"
-        if not now.guesses:
+        if not now.iterates:
             return []
 
         def listed(body: Body, values: Iterable[Node]) -> str:
             texts = [body.text(each) for each in values]
             return as_tuple(texts) if len(texts) > 1 else texts[0]
 
-        starts = [each.args[0] for each in now.guesses]
+        starts = [each.args[0] for each in now.iterates]
         first = self.body(phase, starts)
         first.lines.append(f"return {listed(first, starts)}")
         later = self.body(phase + 1, [*now.again, *now.nexts], last=True)
@@ -260,7 +259,7 @@ class _Generator:
             later.function("next_iterate(params, row, state)"),
         ]
 
-    def sifting(self, phase: int) -> list[str]:
+    def skipping(self, phase: int) -> list[str]:
         row, held, self.row = ranked(self.operation), self.holding.held[0], "row"
         if row not in held:
             return []
@@ -268,13 +267,13 @@ class _Generator:
             body = self.body(0, [row], held)
             body.lines.append(f"return highest({body.text(row)})")
             return [body.function("chunk_max(held)")]
-        if not (floor := floor_of(self.operation, phase)):
+        if not (threshold := threshold_of(self.operation, phase)):
             return []
-        body = self.body(phase + bool(self.operation.rounds[phase].guesses), [floor])
-        body.lines.append(f"return {body.text(floor)}")
+        body = self.body(phase + bool(self.operation.rounds[phase].iterates), [threshold])
+        body.lines.append(f"return {body.text(threshold)}")
         return [body.function("threshold(params, row)")]
 
-    def ending(self) -> list[str]:
+    def epilogues(self) -> list[str]:
         operation, phase = self.operation, len(self.operation.rounds)
         outputs = dict(zip(operation.outputs, self.holding.roots[-1], strict=True))
         tallies = {name: outputs.pop(name) for name in self.variant.tallies}

@@ -176,11 +176,11 @@ def _is_like_softmax(placed: Placed) -> bool:
     if not formula:
         return True
     first, *later = formula.rounds
-    if later or len(first.peaks) > 1 or len(first.sums) > MAX_SEGMENT_SUMS:
+    if later or len(first.maxes) > 1 or len(first.sums) > MAX_SEGMENT_SUMS:
         return False
     if len(job.having(OUTPUT)) != 1 or formula.uses("pick", "is_column"):
         return False
     # The kernel pads with one value, which must add nothing to any reduction.
-    padding = -math.inf if first.peaks else 0.0
+    padding = -math.inf if first.maxes else 0.0
     pads_alike = {formula.fills[o.name] for o in placed.fetched} == {padding}
-    return pads_alike and all(map(formula.is_neutral, (*first.peaks, *first.sums)))
+    return pads_alike and all(map(formula.is_neutral, (*first.maxes, *first.sums)))
