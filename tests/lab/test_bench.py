@@ -273,6 +273,12 @@ def test_a_case_that_needs_a_missing_package_is_skipped(tmp_path):
     assert {(row.status, row.note) for row in rows} == {("skipped", "torch is not installed")}
 
 
+def test_the_ladder_is_skipped_without_the_gpu_compiler(tmp_path):
+    done = without(["numba_cuda", "numba.cuda.core", "matplotlib"], tmp_path, "--suite", "ladder")
+    assert done.returncode == 0, done.stdout
+    assert "skipped in 1 case: numba_cuda is not installed" in done.stdout
+
+
 def test_bench_on_a_plain_install_leaves_a_table_and_names_what_plots_need(tmp_path):
     np.save(tmp_path / "real.npy", np.random.default_rng(0).normal(size=(2, 4, 100)).astype(">f4"))
     absent = ["torch", "scipy", "pandas", "matplotlib", "jax", "onnxruntime", "numba_cuda"]

@@ -71,7 +71,7 @@ def bars(
         place += 1
     axes.set_yticks(centres, [label(case) for case in cases], fontsize=9)
     axes.set_ylim(place - 1, -1)
-    axes.margins(x=0.12)
+    axes.margins(x=0.16 if timed else 0.12)
     axes.tick_params(axis="y", length=0)
 
 

@@ -22,7 +22,7 @@ from numbasoftmax import notice
 from numbasoftmax.lab.arrays import Device, as_tensor
 from numbasoftmax.lab.bench import waiting
 from numbasoftmax.lab.bench.suites import Suite
-from numbasoftmax.lab.cases import Case, Inputs
+from numbasoftmax.lab.cases import Case, Inputs, Skip
 from numbasoftmax.lab.contest import blank, contest, failure
 from numbasoftmax.lab.devices import cores, open_device
 from numbasoftmax.lab.implementations import Ours, Variant
@@ -103,8 +103,11 @@ def _entrants(suite: Suite, peers: bool) -> list[Variant]:
 
 def _rungs(case: Case, device: Device) -> list[Variant]:
     """Those that do this case's work."""
-    from numbasoftmax.lab.ladder import RUNGS  # other suites need not wait for numba.cuda
-
+    try:
+        from numbasoftmax.lab.ladder import RUNGS  # other suites need not wait for numba.cuda
+    except ModuleNotFoundError as error:
+        missing = str(error.name).replace("numba.cuda", "numba_cuda").partition(".")[0]
+        raise Skip(f"{missing} is not installed") from None
     work = device.kind, case.operation, case.problem.numbers.get("temperature", 1)
     suited = (r for r in RUNGS.values() if (r.device, r.operation, r.temperature) == work)
     return [rung for rung in suited if not rung.refusal(case)]
@@ -113,7 +116,7 @@ def _rungs(case: Case, device: Device) -> list[Variant]:
 @contextmanager
 def _progress(cases: int) -> Iterator[Any]:
     """A bar on a terminal. It replaces the notice that a kernel is compiling."""
-    form = "Checking and timing {bar:20} {n}/{total} [{elapsed}] {desc}"
+    form = "Measuring {bar:14} {n}/{total} [{elapsed}] {desc}"
     token = notice.silenced.set(True)
     try:
         with tqdm(total=cases, bar_format=form, mininterval=0, leave=False, disable=None) as bar:
