@@ -111,6 +111,11 @@ class Graph:
         return tuple(each.args[0].data for each in self.find("not_equal") if each.data == "bits")
 
     @functools.cached_property
+    def biases(self) -> tuple[str, ...]:
+        """The operands that a softmax takes as its `bias`, and so must not be booleans."""
+        return tuple(each.args[1].data for each in self.find("add") if each.data == "bias")
+
+    @functools.cached_property
     def exact(self) -> tuple[str, ...]:
         """The row values that NumPy would add, subtract or compare exactly, if they were integers.
 

@@ -22,9 +22,12 @@ def _logits(
             refuse(f"{name}= has no meaning inside a formula", outside)
     logits = tempered(x, temperature)
     if bias is not None:
-        if x.trace.take(bias).node.boolean:
+        added = x.trace.take(bias)
+        if added.node.boolean:
             refuse("a bias is added to the logits, so it cannot be a condition", "mask=condition")
-        logits = logits + bias
+        is_operand = added.node.op in ("input", "value")  # a call checks its type
+        biased = node("add", logits.number, added.number, data="bias" if is_operand else None)
+        logits = x.trace.record(biased, True)
         mask = (bias != -math.inf) & (True if mask is None else mask)
     return logits if mask is None else np.where(mask, logits, -math.inf), mask
 

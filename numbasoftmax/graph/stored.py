@@ -58,7 +58,7 @@ def upgraded(program: str, names: str) -> tuple[str, str]:
         for group in ("inputs", "values"):
             stored[group] = {renamed[old]: public for old, public in stored[group].items()}
         for step in stored["nodes"]:
-            if step[0] in ("input", "value", "integer"):
+            if step[0] in ("input", "value", "integer", "as_stored"):
                 step[1] = renamed[step[1]]
     except (ValueError, LookupError, TypeError, AttributeError):  # `from_text` says what is wrong
         return program, names

@@ -161,7 +161,6 @@ def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[st
     return _Work(shape, axes, compute, sequenced, is_limited, device)
 
 
-@functools.lru_cache(maxsize=1024)
 def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
     """Choose a way for each result, which goes by its place among the graph's."""
     names, results = list(graph.results), list(graph.results.values())

@@ -215,6 +215,19 @@ def test_a_graph_says_which_row_values_a_float_cannot_stand_for(function, condit
     assert found == [conditions, exact]
 
 
+@simulated
+def test_integers_that_a_float_cannot_stand_for_are_refused(device):
+    x = device.put(np.ones(2, float32))
+    both = ns.rowwise(lambda x, *, a, b: np.where(a & b, x, 0))
+    assert device.get(both(x, a=True, b=True)).tolist() == [1, 1]
+    with pytest.raises(TypeError, match="boolean"):
+        both(x, a=1, b=2)
+    elapsed = ns.rowwise(lambda x, *, start, end: x * (end - start))
+    assert device.get(elapsed(x, start=5, end=8)).tolist() == [3, 3]
+    with pytest.raises(ValueError, match="exactly"):
+        elapsed(x, start=1_700_000_000, end=1_700_000_001)
+
+
 # Signed zeros, infinities and NaN
 
 POINTS = [0.0, -0.0, 1, -1, 0.5, -2, inf, -inf, nan]
@@ -485,6 +498,24 @@ def test_an_example_at_its_edges(device, name, x, values, right):
 
 
 # Generated source
+
+NAMES = (
+    "heat inner bias lengths causal temperature seed index count table scale dy",
+    "self np math params slice row at state FLOAT where result out2",
+    "β τ _x x_ __x x1 _1 arg_x lambda_ statistic function rows",
+)
+
+
+@on(SIMULATOR, Simulator("simulator", "staged"), CPU, TORCH_CPU)
+@pytest.mark.parametrize("names", NAMES, ids=["options", "kernels", "alike"])
+def test_an_argument_may_have_any_name(device, names):
+    values = {name: np.float32(k + 1) for k, name in enumerate(names.split())}
+    total = " + ".join(f"{name} * {2**k}" for k, name in enumerate(values))
+    function = eval(f"lambda x, *, {', '.join(values)}: x * x.sum() + ({total})")
+    formula, x = (nst if device is TORCH_CPU else ns).rowwise(function), normal((4, 43))
+    right = np.array([function(row, **values) for row in x.astype(float64)])
+    numbers = {name: float(value) for name, value in values.items()}
+    assert_close(device.get(formula(device.put(x), **numbers)), right)
 
 
 def test_a_formulas_variables_keep_their_names_unless_the_kernel_needs_them():
