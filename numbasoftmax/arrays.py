@@ -67,6 +67,8 @@ class Kind:
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
         """A function that makes an array with the dense layout `new`, beside its argument."""
         dtype, order = numpy_dtype(new.dtype), slowest_first(new.shape, new.strides)
+        if order == sorted(order) and self is NUMPY:
+            return lambda _: np.empty(new.shape, dtype)
         if order == sorted(order):
             return lambda array: self.empty(array, new.shape, dtype)
         shape, back = tuple(new.shape[a] for a in order), tuple(map(int, np.argsort(order)))

@@ -15,23 +15,51 @@ and strides is worked out then, once. Whatever depends on values or addresses be
 Its checks come first, and write nothing. Where one fails, `otherwise` tries an earlier launcher,
 or writes a new one, which is also how a bad value gets its error.
 
-Sizes are constants of a launcher and no part of its source, so all shapes share one `exec`.
+Sizes are constants of a launcher and no part of its source, so all shapes share one `exec`. The
+constants are plain data, so a shortcut can work them out for a new shape: see `_shortcuts.py`.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._shortcuts import Size
 from .arrays import Layout, kind_of
 from .job import ITEMSIZE
 from .layout import Shape
 
 MOST_SOURCES = 1024  # whose code is kept
 MOST_ITEMS = 32  # in a tuple whose items have stand-ins of their own. A longer one is data
+_NUMBERS = int, float, bool, Size
+
+
+class Later(NamedTuple):
+    """The call that makes a constant which is not plain data, such as a closure over sizes."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class Draft(NamedTuple):
+    """A launcher's source and constants."""
+
+    source: str
+    constants: tuple[Any, ...]
+    is_general: bool  # every size came from the layouts of the arguments
+
+    def launcher(self, otherwise: Callable[..., Any]) -> Any:
+        """The function. Its `source` is there to be read."""
+        constants = [
+            each.function(*each.arguments) if type(each) is Later else each
+            for each in self.constants
+        ]
+        function = _compiled(self.source)(otherwise, *constants)
+        function.source = self.source
+        return function
 
 
 class Launcher:
@@ -45,7 +73,7 @@ class Launcher:
         self.constants: dict[str, Any] = {}
         self.computed: dict[str, str] = {}  # the variable that `once` gave each expression
         self.made: dict[str, tuple[str, Layout]] = {}  # each new array's origin and layout
-        self.count, self.indent = 0, ""
+        self.count, self.indent, self.is_general = 0, "", True
 
     def variable(self, hint: str) -> str:
         self.count += 1
@@ -55,6 +83,10 @@ class Launcher:
         self.constants[name := self.variable(hint)] = value
         return name
 
+    def later(self, hint: str, function: Callable[..., Any], *arguments: Any) -> str:
+        """A constant that is `function(*arguments)`."""
+        return self.constant(Later(function, arguments), hint)
+
     def text(self, value: Any) -> str:
         """An expression for a stand-in, a constant, or a tuple or list of those."""
         kind = type(value)
@@ -63,7 +95,7 @@ class Launcher:
         if kind is tuple or kind is list:
             items = "".join([f"{self.text(each)}, " for each in value])
             return f"({items})" if kind is tuple else f"[{items}]"
-        if value is None or kind is str or (kind in (int, bool, float) and value in (0, 1, -1)):
+        if value is None or kind is str or (kind in _NUMBERS and value in (0, 1, -1)):
             return repr(value)
         return self.constant(value)
 
@@ -102,13 +134,20 @@ class Launcher:
             self.computed[setting.name] = read = self.constant(setting.get, setting.name)
             self.require(f"{read}() == {self.constant(setting.get())}")
 
-    def stand_in(self, name: str, example: Any, late: bool = False) -> "Variable":
+    def stand_in(
+        self, name: str, example: Any, late: bool = False, layout: Layout | None = None
+    ) -> "Variable":
         """For the variable of this name, which holds `example` in the first call."""
-        if type(example) in (int, float, bool) or isinstance(example, np.number | np.bool_):
+        if type(example) in _NUMBERS or isinstance(example, np.number | np.bool_):
             return Number(self, name, example, late)
-        if kind := kind_of(example):
-            return Array(self, name, example, late, kind.layout(kind.signature(example)))
-        return Variable(self, name, example, late)
+        if not layout and (kind := kind_of(example)):
+            layout = kind.layout(kind.signature(example))
+            self.is_general = self.is_general and not layout.shape
+        return (
+            Array(self, name, example, late, layout)
+            if layout
+            else Variable(self, name, example, late)
+        )
 
     def array(self, given: Any) -> "Array":
         """A stand-in as it is, and a real array as a constant."""
@@ -120,17 +159,14 @@ class Launcher:
         self.made[made.name] = made.origin.name, made.origin.layout
         return made
 
-    def finish(self, results: Any, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """The function. Its `source` is there to be read."""
+    def draft(self, results: Any) -> Draft:
         body = "\n        ".join([*self.checks, *self.work, f"return {self.text(results)}"])
         source = (
             f"def make(otherwise, {', '.join(self.constants)}):\n"
             f"    def {self.name}({self.parameters}):\n        {body}\n"
             f"    return {self.name}\n"
         )
-        function = _compiled(source)(otherwise, *self.constants.values())
-        function.source, function.constants = source, self.constants  # some only own memory
-        return function
+        return Draft(source, tuple(self.constants.values()), self.is_general)
 
 
 @functools.lru_cache(maxsize=MOST_SOURCES)
@@ -189,7 +225,7 @@ class Array(Variable):
     def remainder(self, modulus: int) -> int:
         """That of its address, which the launcher then requires. New arrays are aligned."""
         if self.late:
-            return example(self.offset) % modulus
+            return (self.offset.example if type(self.offset) is Number else self.offset) % modulus
         found = (self.layout.kind.address(self.example) + self.offset) % modulus
         self.launcher.require(f"({self.address}) % {modulus} == {found}")
         return found
@@ -199,7 +235,7 @@ def _operator(function: Callable[..., Any], form: str) -> Callable[..., Any]:
     """A method of `Number`. Arithmetic adds a line, and a comparison requires the same outcome."""
 
     def method(self: "Number", *others: Any) -> Any:
-        launcher, result = self.launcher, function(self.example, *map(example, others))
+        launcher, result = self.launcher, function(self.example, *map(_plain, others))
         text = form.format(self.name, *map(launcher.text, others))
         late = self.late or _any_late(others)
         if function not in _TESTS:
@@ -257,6 +293,11 @@ def example(value: Any) -> Any:
     return tuple(map(example, value)) if type(value) is tuple and launcher_of(value) else value
 
 
+def _plain(value: Any) -> Any:
+    """An argument of a line that the launcher runs at each call, so no shortcut need guard it."""
+    return value.value if type(value) is Size else example(value)
+
+
 def launcher_of(values: Sequence[Any]) -> Launcher | None:
     """The one that is being written, if there is a stand-in among the values."""
     for each in values:
@@ -271,19 +312,20 @@ def _any_late(values: Sequence[Any]) -> bool:
     return any(type(each) in STAND_INS and each.late for each in values)
 
 
-def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
+def on_host(function: Callable[..., Any], *arguments: Any, layout: Layout | None = None) -> Any:
     """`function(*arguments)`, at every call: a check of values, or something computed from them.
 
-    It must write nothing. It runs before any launch, unless it needs the result of one.
+    It must write nothing. It runs before any launch, unless it needs the result of one. If it
+    returns an array, a `layout` that is known beforehand makes a new shape quicker to plan.
     """
     if not (launcher := launcher_of(arguments)):
         return function(*arguments)
     call, late = launcher.call(function, *arguments), _any_late(arguments)
     if any(type(each) in STAND_INS and each.late and each.example is None for each in arguments):
-        return Variable(launcher, launcher.assign("result", call, late), None, late)
-    if (result := function(*map(example, arguments))) is None:
+        return launcher.stand_in(launcher.assign("result", call, late), None, late, layout)
+    if (result := function(*map(_plain, arguments))) is None:
         return launcher.add(call, late)
-    return launcher.stand_in(launcher.assign("result", call, late), result, late)
+    return launcher.stand_in(launcher.assign("result", call, late), result, late, layout)
 
 
 def in_turn(function: Callable[..., Any], *arguments: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -10,12 +11,12 @@ from cases import normal
 from devices import GPU, on
 
 import numbasoftmax as ns
+from numbasoftmax import _shortcuts
+from numbasoftmax._shortcuts import shortened
 from numbasoftmax.gpu.runtime import launch
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.lab.examples import entropy, rms_norm
-from numbasoftmax.ops import call
-from numbasoftmax.registry import forget_plans
-from numbasoftmax.shortcuts import Shortcuts
+from numbasoftmax.ops.dispatch import forget_plans
 
 
 class Pair(NamedTuple):
@@ -29,11 +30,10 @@ class Box:
     label: str = ""
 
 
-def counting(monkeypatch, shortcuts):
-    """The arguments of each run of the function itself."""
-    runs, function = [], shortcuts.function
-    monkeypatch.setattr(shortcuts, "function", lambda *a: runs.append(a) or function(*a))
-    return runs
+def quick(function, runs=None):
+    """The function with shortcuts of its own. `runs` gets the arguments of each run in full."""
+    runs = [] if runs is None else runs
+    return partial(shortened, object(), lambda *given: runs.append(given) or function(*given))
 
 
 @pytest.mark.parametrize(
@@ -49,25 +49,25 @@ def counting(monkeypatch, shortcuts):
     ],
     ids=range(7),
 )
-def test_any_function_gives_what_it_would(monkeypatch, function, general):
-    quick, draw = Shortcuts(function), random.Random(0)
-    runs = counting(monkeypatch, quick)
+def test_any_function_gives_what_it_would(function, general):
+    runs, draw = [], random.Random(0)
+    shorter = quick(function, runs)
     for _ in range(400):
         a, b = draw.randint(-20, 60), draw.randint(-20, 60)
-        assert repr(quick(None, a, b)) == repr(function(a, b))
+        assert repr(shorter(a, b)) == repr(function(a, b))
     assert len(runs) < 150 or not general
 
 
 def test_a_size_that_a_closure_keeps_is_not_stale():
-    quick = Shortcuts(lambda size: lambda: size + 1)
-    assert [quick(None, size)() for size in range(2, 9)] == list(range(3, 10))
+    shorter = quick(lambda size: lambda: size + 1)
+    assert [shorter(size)() for size in range(2, 9)] == list(range(3, 10))
 
 
 def test_arguments_that_differ_in_more_than_sizes_share_no_shortcut():
-    quick = Shortcuts(lambda given: (given,))
+    shorter = quick(lambda given: (given,))
     for size in range(2, 6):
         for given in size, None, (size,), (size, 1), (size, 2), Pair(size, 2), Box(size, "a"):
-            assert repr(quick(None, given)) == repr((given,))
+            assert repr(shorter(given)) == repr((given,))
 
 
 def like(x, dtype=None, axes=slice(None)):
@@ -97,7 +97,7 @@ def test_programs_are_the_planners_own(monkeypatch, name):
     forget_plans()
     quick = [programs(*CALLS[name](x)) for x in arrays]
     forget_plans()
-    monkeypatch.setattr(Shortcuts, "__call__", lambda self, _, *given: self.function(*given))
+    monkeypatch.setattr(_shortcuts, "_written", lambda *_: None)
     assert quick == [programs(*CALLS[name](x)) for x in arrays]
 
 
@@ -106,10 +106,11 @@ def test_programs_are_the_planners_own(monkeypatch, name):
 def test_few_sizes_of_a_growing_shape_are_planned_in_full(monkeypatch, name, growing):
     """It fails once a planner uses a size in a way that a shortcut cannot follow."""
     forget_plans()
-    runs = [counting(monkeypatch, each) for each in (call._describe, launch._quickly)]
+    planned, add_launch = [], launch.add_launch
+    monkeypatch.setattr(launch, "add_launch", lambda *given: planned.append(add_launch(*given)))
     for size in range(1100, 1300):
         found = programs(*CALLS[name](Phantom((size, 64) if growing == "rows" else (64, size))))
-    assert max(map(len, runs)) <= 40 * len(found)
+    assert len(planned) <= 40 * len(found)
 
 
 @on(*GPU)

@@ -13,13 +13,10 @@ import inspect
 from collections import namedtuple
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-
-Watch = tuple[Callable[[], Any], Any]  # how to look at something, and what it was
 
 _CONSTANT = {int, float, complex, bool, str, bytes, range, Fraction, type(None), type(...)}
 _PURE_BUILTINS = """abs all any bool dict divmod enumerate filter float frozenset int isinstance len
@@ -42,16 +39,28 @@ class _Read(NamedTuple):
     attributes: tuple[str, ...] = ()
 
 
-def watches(function: Any, formula_type: type) -> list[Watch] | None:
-    """None when the function reaches something that may change unseen.
+def watcher(function: Any, formula_type: type) -> Callable[[], bool]:
+    """A quick test of whether all that the function reaches is as it is now.
 
-    An instance of `formula_type` stands for its `function`.
+    It is never true if something may change unseen. An instance of `formula_type` stands for its
+    `function`.
     """
-    found: list[Watch] = []
+    tests: dict[str, None] = {}  # in order, each once
+    objects: dict[str, Any] = {"missing": _MISSING}  # that the tests name
     visited: set[int] = set()
 
-    def watch(look: Callable[..., Any], *arguments: Any) -> Any:
-        found.append((partial(look, *arguments), value := look(*arguments)))
+    def named(value: Any) -> str:
+        known = (name for name, each in objects.items() if each is value)
+        objects[name := next(known, f"object{len(objects)}")] = value
+        return name
+
+    def watch_attribute(owner: Any, name: str) -> Any:
+        tests[f"{named(owner)}.{name} is {named(value := getattr(owner, name))}"] = None
+        return value
+
+    def watch_entry(table: dict[str, Any], name: str) -> Any:
+        value = table.get(name, _MISSING)
+        tests[f"{named(table)}.get({name!r}, missing) is {named(value)}"] = None
         return value
 
     def is_watched(value: Any) -> bool:
@@ -64,19 +73,23 @@ def watches(function: Any, formula_type: type) -> list[Watch] | None:
         if type(value) is not FunctionType or _package(value) in ("numpy", "numbasoftmax"):
             return False
         visited.add(id(value))
-        reads = _reads(watch(getattr, value, "__code__"))
-        if reads is None or not is_watched(watch(getattr, value, "__defaults__")):
+        reads = _reads(watch_attribute(value, "__code__"))
+        if reads is None or not is_watched(watch_attribute(value, "__defaults__")):
             return False
-        tables = watch(getattr, value, "__kwdefaults__") or {}, vars(value)
-        entries = [watch(table.get, name) for table in tables for name in table]
+        tables = watch_attribute(value, "__kwdefaults__") or {}, vars(value)
+        entries = [watch_entry(table, name) for table in tables for name in table]
         return all(map(is_watched, entries)) and all(follow(value, read) for read in reads)
 
     def follow(reader: FunctionType, read: _Read) -> bool:
         if read.is_global:
-            value = watch(reader.__globals__.get, read.name, _MISSING)
+            value = watch_entry(reader.__globals__, read.name)
             value = reader.__builtins__.get(read.name) if value is _MISSING else value
         elif read.name in (shared := reader.__code__.co_freevars):
-            value = watch(_contents, (reader.__closure__ or ())[shared.index(read.name)])
+            cell = (reader.__closure__ or ())[shared.index(read.name)]
+            try:
+                value = watch_attribute(cell, "cell_contents")
+            except ValueError:  # it is not assigned yet
+                return False
         else:  # a local variable that an inner function shares
             return True
         for name in read.attributes:
@@ -84,10 +97,26 @@ def watches(function: Any, formula_type: type) -> list[Watch] | None:
                 break
             if not _is_plain_attribute(value, name):
                 return False
-            value = watch(getattr, value, name, _MISSING)
+            value = watch_attribute(value, name)
         return is_watched(value)
 
-    return found if is_watched(function) else None
+    if not is_watched(function):
+        return lambda: False
+    exec(_compiled(" and ".join(tests) or "True"), objects)
+    return objects.pop("is_unchanged")
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(test: str) -> CodeType:
+    """One expression takes a fifth of the time of a loop over its parts."""
+    source = f"""
+def is_unchanged():
+    try:
+        return {test}
+    except (AttributeError, ValueError):  # something was deleted
+        return False
+"""
+    return compile(source, "<numbasoftmax watcher>", "exec")
 
 
 def _is_fixed(value: Any) -> bool:
@@ -117,13 +146,6 @@ def _is_plain_attribute(owner: Any, name: str) -> bool:
         return False
     is_own = isinstance(owner, ModuleType | FunctionType) and vars(owner).get(name) is stored
     return is_own or isinstance(stored, _FIELDS) or not hasattr(type(stored), "__get__")
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from numbasoftmax.gpu.runtime import tunings
 from numbasoftmax.gpu.runtime.tunings import Kind, Tuning
 from numbasoftmax.lab.files import locked, write_whole
-from numbasoftmax.registry import forget_plans
+from numbasoftmax.ops.dispatch import forget_plans
 
 
 @contextmanager

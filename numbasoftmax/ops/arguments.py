@@ -126,7 +126,10 @@ def as_integers(name: str, array: Any) -> Input:
         return taken
     if taken.dtype == "uint64":
         within(name, host_values(taken), 2**63 - 1, "the range of int64")
-    return take(name, launcher.on_host(np.asarray, host_values(taken), dtype, "C"))
+    layout = Layout(NUMPY, dtype, taken.shape, dense_strides(taken.shape), HOST)
+    return Input(
+        launcher.on_host(np.asarray, host_values(taken), dtype, "C", layout=layout), layout
+    )
 
 
 def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
@@ -140,7 +143,11 @@ def host_values(taken: Input) -> np.ndarray:
     kind = taken.layout.kind
     if taken.device != HOST:
         raise TypeError(f"an array is on {taken.device}, but must be on the host")
-    return taken.array if kind is NUMPY else launcher.on_host(kind.to_numpy, taken.array)
+    if kind is NUMPY:
+        return taken.array
+    dtype = "float64" if taken.dtype == "bfloat16" else taken.dtype
+    layout = taken.layout._replace(kind=NUMPY, dtype=dtype)
+    return launcher.on_host(kind.to_numpy, taken.array, layout=layout)
 
 
 on_host = host_values

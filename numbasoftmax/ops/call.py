@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from .. import arrays, cpu
+from .._shortcuts import shortened
 from ..arrays import HOST, NUMPY, Layout, kind_of, numpy_dtype
 from ..gpu.runtime import launch as gpu_launch
 from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, Job, Scalars
 from ..launcher import Array, example, in_turn, launcher_of, on_host
 from ..layout import Shape, dense_strides, extent
 from ..shield import imported
-from ..shortcuts import Shortcuts
 from .arguments import Input, as_row, beside, is_plain_number, take
 from .describe import Request, describe, public
 from .dispatch import forget_plans, launched
@@ -52,8 +52,9 @@ def run(
     if number_rows := tuple([name for name in inputs if is_plain_number(inputs[name].array)]):
         request = request._replace(number_rows=number_rows)
     targets = [None if each is None else _target(each) for each in outs]
-    job, made, starts, extents, shape = _describe(
-        request.operation,
+    job, made, starts, extents, shape = shortened(
+        (_describe, request.operation),
+        _describe,
         request,
         tuple([(name, each.layout) for name, each in inputs.items()]),
         tuple([target and target.layout for target in targets]),
@@ -93,7 +94,6 @@ def _run_alone(
     return run(request, inputs, Scalars(*scalars), outs, numbers)
 
 
-@Shortcuts
 def _describe(
     request: Request, named: tuple[tuple[str, Layout], ...], outs: tuple[Layout | None, ...]
 ) -> tuple[Job | None, tuple[Layout | None, ...], Shape, tuple[Extent, ...], Shape]:
@@ -141,7 +141,7 @@ def empty(like: Any, shape: Shape, dtype: str, strides: Shape | None = None) -> 
 
 def _new(like: Array, new: Layout) -> Array:
     launcher = like.launcher
-    allocate = launcher.constant(_allocator(new, like.whole), "allocate")
+    allocate = launcher.later("allocate", _allocator, new, like.whole)
     return launcher.new_array("out", f"{allocate}({like.name})", like, new)
 
 

@@ -9,18 +9,17 @@ value of each option. `launcher.py` says what a miss writes.
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ..arrays import NUMPY, kind_of
+from .._shortcuts import forget_shortcuts, shortened
+from ..arrays import HOST, NUMPY, Layout, kind_of
 from ..gpu.runtime import memory
 from ..graph.tracing import Value
 from ..job import ONE
-from ..launcher import MOST_ITEMS, STAND_INS, Launcher
-from ..registry import PLAN_CACHES
-from ..registry import forget_plans as forget_plans
+from ..launcher import MOST_ITEMS, STAND_INS, Draft, Launcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Launch = Callable[..., Any]
@@ -29,7 +28,12 @@ MOST_LAUNCHERS = 4096  # in the table, which starts afresh when it is full
 MOST_VARIANTS = 16  # for one key: each alignment, context, override and branch has a launcher
 
 table: dict[Hashable, Launch] = {}
-PLAN_CACHES.append(table.clear)
+
+
+def forget_plans() -> None:
+    """For when something changes that plans depend on and keys do not hold, such as the tunings."""
+    table.clear()
+    forget_shortcuts()
 
 
 class _NoKey(TypeError):
@@ -116,7 +120,7 @@ def launched(*static: str) -> Callable[[Function], Function]:
             passed=", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare),
         )
         exec(compile(source, f"<numbasoftmax entry of {body.__name__}>", "exec"), scope)
-        scope["_write"] = functools.partial(_write, body.__name__, parameters, static, scope)
+        scope["_write"] = _Writer(body.__name__, parameters, static, scope["_unplanned"]).first
         entry: Any = functools.update_wrapper(scope.pop("_entry"), body)
         signed = inspect.unwrap(body)
         entry.__defaults__, entry.__kwdefaults__ = signed.__defaults__, signed.__kwdefaults__
@@ -135,49 +139,100 @@ def _key_source(parameter: inspect.Parameter, static: tuple[str, ...]) -> str:
     return key if parameter.default is parameter.empty else f"{name} is _default_{name} or {key}"
 
 
-def _write(
-    name: str,
-    parameters: list[inspect.Parameter],
-    static: tuple[str, ...],
-    scope: dict[str, Any],
-    key: Hashable,
-    *arguments: Any,
-) -> Any:
-    """The call's results, from a new launcher, which joins the table."""
-    launcher, given = Launcher(name, [each.name for each in parameters]), []
-    for parameter, value in zip(parameters, arguments, strict=True):
-        if value is parameter.default or parameter.name in static:
-            given.append(value)
-        elif parameter.kind == parameter.VAR_KEYWORD:
-            items = _stand_ins(launcher, f"{parameter.name}.values()", tuple(value.values()))
-            given.append(dict(zip(value, items, strict=True)))
-        else:
-            given.append(_stand_in(launcher, parameter.name, value))
-    results = scope["_unplanned"](*given)
-    _keep_temporaries(launcher, results)
+class _Writer:
+    """Writes the launchers of one function. Its methods take a key and the call's arguments."""
 
-    earlier: Any = table.get(key)
-    if earlier is None or earlier.variants >= MOST_VARIANTS:
-        earlier = None
-    launch: Any = launcher.finish(results, earlier or functools.partial(scope["_write"], key))
-    launch.variants = earlier.variants + 1 if earlier else 1
-    if len(table) >= MOST_LAUNCHERS:
-        table.clear()
-    table[key] = launch
-    return launch(*arguments)
+    def __init__(
+        self, name: str, parameters: list[inspect.Parameter], static: Sequence[str], body: Launch
+    ) -> None:
+        self.name, self.body, self.names = name, body, [each.name for each in parameters]
+        # For each parameter: its default, whether it is static, and whether it gathers keywords.
+        self.forms = [(p.default, p.name in static, p.kind == p.VAR_KEYWORD) for p in parameters]
+
+    def first(self, key: Hashable, *arguments: Any) -> Any:
+        """The results of a key's first call. Most differ from an earlier key only in sizes."""
+        layouts: list[Layout] = []
+        family: list[Hashable] = [self]
+        try:
+            for (default, static, keywords), value in zip(self.forms, arguments, strict=True):
+                if value is default:
+                    family.append(True)
+                elif static:
+                    family.append((type(value), value))
+                else:
+                    family.append(_outline(tuple(value.items()) if keywords else value, layouts))
+        except (TypeError, ValueError, RuntimeError):  # the body copies that array, or refuses it
+            return self.another(key, *arguments)
+        write = functools.partial(self.draft, arguments)
+        draft = shortened(tuple(family), write, tuple(layouts), is_general=_is_general)
+        return self.added(key, draft)(*arguments)
+
+    def another(self, key: Hashable, *arguments: Any) -> Any:
+        """The results of a call that failed the checks of each launcher for its key."""
+        return self.added(key, self.draft(arguments, ()))(*arguments)
+
+    def draft(self, arguments: Sequence[Any], layouts: Sequence[Layout]) -> Draft:
+        """Run the body on stand-ins. Arrays get these layouts, or else their own."""
+        launcher, given, remaining = Launcher(self.name, self.names), [], iter(layouts)
+        for name, (default, static, keywords), value in zip(
+            self.names, self.forms, arguments, strict=True
+        ):
+            if value is default or static:
+                given.append(value)
+            elif keywords:
+                items = _stand_in(launcher, f"{name}.values()", tuple(value.values()), remaining)
+                given.append(dict(zip(value, items, strict=True)))
+            else:
+                given.append(_stand_in(launcher, name, value, remaining))
+        results = self.body(*given)
+        _keep_temporaries(launcher, results)
+        return launcher.draft(results)
+
+    def added(self, key: Hashable, draft: Draft) -> Launch:
+        """The launcher, which goes into the table ahead of the key's earlier ones."""
+        earlier: Any = table.get(key)
+        if earlier is None or earlier.variants >= MOST_VARIANTS:
+            earlier = None
+        launch = draft.launcher(earlier or functools.partial(self.another, key))
+        launch.variants = earlier.variants + 1 if earlier else 1
+        if len(table) >= MOST_LAUNCHERS:
+            table.clear()
+        table[key] = launch
+        return launch
 
 
-def _stand_in(launcher: Launcher, name: str, value: Any) -> Any:
-    if type(value) is tuple and len(value) <= MOST_ITEMS:
-        return _stand_ins(launcher, name, value)
-    return value if _is_option(value) else launcher.stand_in(name, value)
+def _is_general(draft: Draft) -> bool:
+    return draft.is_general
 
 
-def _stand_ins(launcher: Launcher, source: str, items: tuple[Any, ...]) -> tuple[Any, ...]:
-    names = [launcher.variable("item") for _ in items]
-    if names:
-        launcher.add(f"{', '.join(names)}, = {source}", late=False)
-    return tuple(_stand_in(launcher, *pair) for pair in zip(names, items, strict=True))
+def _has_items(value: Any) -> bool:
+    return type(value) is tuple and len(value) <= MOST_ITEMS
+
+
+def _outline(value: Any, layouts: list[Layout]) -> Hashable:
+    """An argument's key, less the layouts of its arrays, which join the list."""
+    if _has_items(value):
+        return tuple([_outline(each, layouts) for each in value])
+    if not (kind := kind_of(value)):
+        return _KEY_OF[type(value)](value)
+    readable, signature = kind.take("", value)
+    if readable is not value:
+        raise _NoKey
+    layouts.append(kind.layout(signature))
+    return kind, signature[1], kind.writable(value)
+
+
+def _stand_in(launcher: Launcher, name: str, value: Any, layouts: Iterator[Layout]) -> Any:
+    if _has_items(value):
+        names = [launcher.variable("item") for _ in value]
+        if names:
+            launcher.add(f"{', '.join(names)}, = {name}", late=False)
+        return tuple(
+            [_stand_in(launcher, *pair, layouts) for pair in zip(names, value, strict=True)]
+        )
+    if _is_option(value):
+        return value
+    return launcher.stand_in(name, value, layout=next(layouts, None) if kind_of(value) else None)
 
 
 def _keep_temporaries(launcher: Launcher, results: Any) -> None:
@@ -185,6 +240,6 @@ def _keep_temporaries(launcher: Launcher, results: Any) -> None:
     returned = results if type(results) in (tuple, list) else [results]
     names = {each.name for each in returned if type(each) in STAND_INS}
     for name, (origin, layout) in launcher.made.items():
-        if name not in names and layout.device != "cpu" and not layout.kind.pools_graph_memory:
+        if name not in names and layout.device != HOST and not layout.kind.pools_graph_memory:
             keep = launcher.constant(memory.keep_for_replay, "keep_for_replay")
             launcher.add(f"{keep}({origin}, {launcher.constant(layout)}, {name})")

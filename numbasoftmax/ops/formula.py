@@ -10,7 +10,7 @@ from ..arrays import Array
 from ..graph import definitions
 from ..graph.builtin import builtin
 from ..graph.nodes import Graph
-from ..graph.staleness import Watch, watches
+from ..graph.staleness import watcher
 from ..graph.tracing import Value, check_axis, refuse
 from ..job import ONE
 from . import backward, checking
@@ -22,7 +22,6 @@ from .dispatch import launched
 
 MOST_GRAPHS = 16  # of earlier states of a formula, which keep their plans if it changes back
 MOST_FORMS = 64  # combinations of its arguments' types
-_STALE: list[Watch] = [(lambda: True, False)]
 
 
 class Call(NamedTuple):
@@ -54,7 +53,7 @@ class Formula:
 
     def _start_afresh(self) -> None:
         """Forget what was recorded, since the function may now compute something else."""
-        watched = watches(self.function, Formula)
+        is_unchanged = watcher(self.function, Formula)
         self._parameters = definitions.parameters_of(self.function)
         self.signature, self.rows, self.values, self._switches = self._parameters
         parameters, operands = self.signature.parameters, self.rows | self.values
@@ -66,12 +65,7 @@ class Formula:
         self._in_order = _binder(self.name, self.signature)
         self._graphs: dict[Hashable, Graph] = {}  # by the arguments that are None, and the switches
         self._by_types: dict[tuple[type, ...], Operation] = {}  # the same, found sooner
-        self._watches = _STALE if watched is None else watched
-
-    def _refresh(self) -> None:
-        for look, seen in self._watches:
-            if look() is not seen:
-                return self._start_afresh()
+        self._is_unchanged = is_unchanged
 
     def __repr__(self) -> str:
         return f"<formula {self.name}{self.signature}>"
@@ -94,8 +88,12 @@ class Formula:
         out: Array | tuple[Array, ...] | None = None,
         **values: Any,
     ) -> Any:
-        self._refresh()
-        given = self._arguments(rows, values)
+        if not self._is_unchanged():
+            self._start_afresh()
+        try:
+            given = self._in_order(*rows, **values)
+        except TypeError:
+            given = self._arguments(rows, values)  # which says why
         if (operation := self._by_types.get(types := tuple(map(type, given)))) is None:
             if Value in types:
                 return self._inline(given, axis, keepdims, mask, offsets, dtype, out)
@@ -157,7 +155,8 @@ class Formula:
         self, rows: Sequence[Any], values: Mapping[str, Any]
     ) -> tuple[Graph, list[Any], dict[str, Any]]:
         """The graph for a call's arguments, its rows, and its row values by operand."""
-        self._refresh()
+        if not self._is_unchanged():
+            self._start_afresh()
         graph = self._operation(given := self._arguments(rows, values))
         if not isinstance(graph, Graph):
             raise self._no_graph()
@@ -174,7 +173,8 @@ class Formula:
             raise self._no_graph()
         if present and isinstance(present[0], frozenset):
             present, absent = (), present[0]
-        self._refresh()
+        if not self._is_unchanged():
+            self._start_afresh()
         if absent is None:
             optional = (p.name for p in self.signature.parameters.values() if p.default is None)
             absent = [name for name in optional if name not in present]

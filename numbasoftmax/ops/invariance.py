@@ -1,6 +1,6 @@
 """Batch-invariant mode: a row's bits do not depend on the rows that come with it."""
 
-from ..registry import forget_plans
+from .dispatch import forget_plans
 
 enabled = False
 

@@ -34,7 +34,7 @@ def require_apart(launcher: Launcher, extents: Sequence[Extent], arrays: Sequenc
             condition = f"{low} < {distance} < {high}"
             if other.per_element and out.per_element and not other.written:
                 condition += f" and {distance}" * _same_places(other.layout, out.layout)
-            check = launcher.constant(functools.partial(_check, other, out), "check_overlap")
+            check = launcher.later("check_overlap", functools.partial, _check, other, out)
             launcher.add(f"if {condition}: {check}({array.address}, {written.address})", late=False)
 
 

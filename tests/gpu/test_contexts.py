@@ -16,7 +16,7 @@ from numbasoftmax.gpu.planning.plan import Card
 from numbasoftmax.gpu.runtime import contexts, driver, memory
 from numbasoftmax.gpu.runtime.contexts import check, entered
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.registry import forget_plans
+from numbasoftmax.ops.dispatch import forget_plans
 
 PRIMARY, GREEN, STREAM = 100, 200, 50
 WIDE = (64, 400_000)  # takes clusters of 16 on a whole H100

@@ -25,7 +25,7 @@ from numbasoftmax.lab.launch_shapes import around, bare
 from numbasoftmax.lab.timing import Timing
 from numbasoftmax.lab.tunings import changing
 from numbasoftmax.lab.workbench import explaining, tuning
-from numbasoftmax.registry import forget_plans
+from numbasoftmax.ops.dispatch import forget_plans
 
 PINNED = Path(__file__).with_name("one_tuning.json")
 CARD = SimpleNamespace(name="A card", card=H100)

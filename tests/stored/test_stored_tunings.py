@@ -18,7 +18,7 @@ from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.gpu.runtime.tunings import REASON, Tuning, kind_of
 from numbasoftmax.lab.tunings import replace_tuning
-from numbasoftmax.registry import forget_plans
+from numbasoftmax.ops.dispatch import forget_plans
 
 PINNED = Path(__file__).with_name("tunings.json")
 ENTRIES = json.loads(PINNED.read_text())["tunings"]

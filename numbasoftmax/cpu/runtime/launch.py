@@ -9,14 +9,14 @@ from array import array
 from collections.abc import Sequence
 from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
+from ..._shortcuts import shortened
 from ...job import ITEMSIZE, Job, Scalars
 from ...launcher import Array, Launcher
-from ...shortcuts import Shortcuts
 from .. import edits
 from ..compiling import machine
 from ..compiling.compiler import build
@@ -32,7 +32,8 @@ OVERLAPPED = 16  # tiles that it takes at the least, since the last one overlaps
 HUGE_PAGE = 1 << 21
 MOST_KERNELS = 512  # that stay loaded with no launcher to use them
 
-Stages = list[tuple[int, int, int]]
+Stage = tuple[int, int, int]  # its number, its units of work, and how many a thread takes at a time
+Stages = list[Stage]
 _SHAPE = struct.Struct(f"{np.dtype(SHAPE).itemsize // 8}q")
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # with the frame's address
@@ -51,59 +52,80 @@ def compiled(spec: Spec) -> machine.Code:
     return machine.load(repr(spec), spec.machine, lambda: module(spec), spec.operation)
 
 
-@Shortcuts
-def _planned(job: Job, _edits: Any) -> tuple[Any, ...]:
-    """All that `runner` takes from a plan, as tuples. The planner reads the edits."""
+class _Planned(NamedTuple):
+    """All that a launch takes from a plan, as plain data."""
+
+    spec: Spec
+    numbers: tuple[tuple[int, ...], ...]
+    by_tile: tuple[Stage, ...]
+    by_piece: tuple[Stage, ...]
+    tiles: int
+    most_threads: int
+    shared_bytes: int
+    fresh: tuple[int, int] | None  # see `_untouched`
+
+
+def _planned(job: Job) -> _Planned:
     chosen = plan(job)
-    job, sizes = chosen.job, _sizes(chosen)
+    sizes = _sizes(chosen)
     by_tile, by_piece = map(tuple, _stages(chosen, sizes))
     worth = chosen.cost // PER_THREAD if chosen.cost >= SHARED_FROM else 1
     most_threads = min(worth, by_piece[0][1], pool.MOST_THREADS)
     counts = sizes["tiles"], most_threads, statistics_bytes(chosen)
-    return chosen.spec, numbers_of(chosen), by_tile, by_piece, counts, _untouched(job)
+    stages = by_tile, by_piece
+    return _Planned(chosen.spec, numbers_of(chosen), *stages, *counts, _untouched(chosen.job))
+
+
+class _Launch:
+    """A plan with its kernel, compiled or loaded from disk. It owns what the frame points to."""
+
+    __slots__ = ("axes", "by_piece", "by_tile", "code", "kernel", "pack", "planned", "shape")
+
+    def __init__(self, planned: _Planned) -> None:
+        self.planned, self.code = planned, compiled(planned.spec)
+        self.kernel, self.pack = _Kernel(self.code.address), _packer(len(planned.spec.operands))
+        self.shape, self.axes = shape_of(*planned.numbers)
+        if planned.most_threads > 1:
+            self.by_tile = pool.schedule(self.code.address, planned.by_tile)
+            self.by_piece = pool.schedule(self.code.address, planned.by_piece)
+
+    def in_threads(self, *values: Any) -> None:
+        *_, stages, _, tiles, most_threads, shared_bytes, fresh = self.planned
+        if fresh:
+            _ask_for_huge_pages(values[fresh[0]], fresh[1])
+        own, _memory = pool.scratch.held
+        statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
+        # Pieces need only one of the thread's two rooms.
+        shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
+        frame = self.pack(*values, shared, self.shape)
+        if (threads := min(pool.thread_count(), most_threads)) > 1:
+            schedule = self.by_tile if tiles >= 4 * threads else self.by_piece
+            if pool.run(schedule, frame, own, threads):
+                return
+        for stage, units, _ in stages:
+            self.kernel(frame, own, stage, 0, units)
 
 
 def add_launch(
     launcher: Launcher, job: Job, arrays: Sequence[Array], others: Sequence[Any], scalars: Scalars
 ) -> None:
-    """Plan a job, compile its kernel or load it from disk, and add the lines that run it.
+    """Plan a job, and add the lines that run it.
 
     `others` are the operands that follow the arrays, each as an integer.
     """
-    launcher.require_same(edits.current)
-    planned = _planned(job.operation, job, edits.current.get())
-    spec, numbers, by_tile, by_piece, (tiles, most_threads, shared_bytes), out = planned
-    code, (shape, axes) = compiled(spec), shape_of(*numbers)
-    kernel, pack = _Kernel(code.address), _packer(len(job.operands))
-    launcher.constant((code, axes), "memory")  # the kernel and the frame point into these
+    launcher.require_same(edits.current)  # which the planner reads
+    launcher.is_general = launcher.is_general and not edits.current.get()
+    planned = shortened((_planned, job.operation, edits.current.get()), _planned, job)
+    launch = launcher.later("launch", _Launch, planned)
     values = ", ".join([*[a.address for a in arrays], *map(launcher.text, (*others, *scalars))])
-
-    if most_threads <= 1 and not shared_bytes:
-        stage, units, _ = by_tile[0]
-        constant = launcher.constant
-        frame = f"{constant(pack, 'pack')}({values}, 0, {constant(shape, 'shape')})"
-        work = f"{constant(stage, 'stage')}, 0, {constant(units, 'units')}"
-        launcher.add(f"_own, _held = {constant(pool.scratch, 'scratch')}.held")
-        launcher.add(f"{constant(kernel, 'kernel')}({frame}, _own, {work})")
+    if planned.most_threads > 1 or planned.shared_bytes:
+        launcher.add(f"{launch}.in_threads({values})")
         return
-
-    whole_tiles, single_pieces = (pool.schedule(code.address, s) for s in (by_tile, by_piece))
-
-    def run_in_threads(*values: Any) -> None:
-        if out:
-            _ask_for_huge_pages(values[out[0]], out[1])
-        own, _memory = pool.scratch.held
-        statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
-        # Pieces need only one of the thread's two rooms.
-        shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
-        frame = pack(*values, shared, shape)
-        threads = min(pool.thread_count(), most_threads)
-        schedule = whole_tiles if tiles >= 4 * threads else single_pieces
-        if threads < 2 or not pool.run(schedule, frame, own, threads):
-            for stage, units, _ in by_tile:
-                kernel(frame, own, stage, 0, units)
-
-    launcher.add(f"{launcher.constant(run_in_threads, 'run_in_threads')}({values})")
+    stage, units, _ = planned.by_tile[0]
+    frame = f"{launch}.pack({values}, 0, {launch}.shape)"
+    work = f"{launcher.constant(stage, 'stage')}, 0, {launcher.constant(units, 'units')}"
+    launcher.add(f"_own, _held = {launcher.constant(pool.scratch, 'scratch')}.held")
+    launcher.add(f"{launch}.kernel({frame}, _own, {work})")
 
 
 def _sizes(chosen: Plan) -> dict[str, int]:

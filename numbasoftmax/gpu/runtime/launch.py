@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..._shortcuts import shortened
 from ...job import Job, Scalars
 from ...launcher import Array, Launcher, launcher_of
-from ...shortcuts import Shortcuts
 from ..planning.access import Placed
 from ..planning.plan import NO_OVERRIDES, Overrides, overridden
 from ..planning.program import Program
@@ -30,15 +30,18 @@ def add_launch(
     starts = [start % ALIGNMENT for start in others[: len(others) - job.numbers]]
     remainders = (*[array.remainder(ALIGNMENT) for array in arrays], *starts)
     if (overrides := overridden.get()) is NO_OVERRIDES:
-        program = _quickly(job.operation, job, remainders, gpu)
+        program = shortened((_program, job.operation), _program, job, remainders, gpu)
     else:
         program = _program(job, remainders, gpu, overrides)
+        launcher.is_general = False  # a trial of launch shapes must see each plan
 
     values = [launcher.once("stream", kind.stream, first), "0"]
     if program.scratch:
         layout = first.whole._replace(dtype="uint8", shape=(program.scratch,), strides=(1,))
-        allocation = launcher.call(kind.allocator(layout, first.whole), first)
-        values[1] = launcher.new_array("scratch", allocation, first, layout).address
+        allocate = launcher.later("allocate", kind.allocator, layout, first.whole)
+        values[1] = launcher.new_array(
+            "scratch", f"{allocate}({first.name})", first, layout
+        ).address
     values += [array.address for array in arrays]
     values += map(launcher.text, others)
     if program.numbers and launcher_of(scalars):
@@ -54,7 +57,7 @@ def add_launch(
         launcher.add(f"with {launcher.call(in_order, origins, layouts)}:")
         indent = "    "
     # If the stream is now another context's, nothing is queued, and the call needs another plan.
-    queue = launcher.constant(gpu.launcher(program), "queue")
+    queue = launcher.later("queue", gpu.launcher, program)
     launcher.add(f"{indent}if {queue}([{', '.join(values)}]): {launcher.otherwise}")
 
 
@@ -62,6 +65,3 @@ def _program(
     job: Job, remainders: tuple[int, ...], gpu: Any, overrides: Overrides = NO_OVERRIDES
 ) -> Program:
     return program_for(Placed(job, remainders), gpu, overrides)
-
-
-_quickly = Shortcuts(_program)

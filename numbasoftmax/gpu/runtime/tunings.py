@@ -115,7 +115,7 @@ def program_for(placed: Placed, gpu: Any, overrides: Overrides | Trial) -> Progr
 
 
 def stored_settings(placed: Placed, gpu: Any) -> Settings:
-    """The only way by which the file reaches a kernel. Plans are cached: see `PLAN_CACHES`."""
+    """The only way by which the file reaches a kernel. Plans are cached: see `forget_plans`."""
     if placed.job.invariant or not (tunings := stored()):
         return {}
     call = kind_of(placed, gpu)

@@ -1,7 +1,9 @@
-"""Write down what a function does with its integers, as a shortcut: see `shortcuts.py`.
+"""Plan a new size without the planner, when it takes the same branches as an earlier size did.
 
-The function runs with a `_Size` in place of each size. Arithmetic on one adds a line to the tape,
-and a comparison adds a guard that it comes out the same way. So for a width of 1001,
+Planning takes half a millisecond, and nearly all of that work is the same for neighbouring sizes.
+So when a planning function meets a second size, it runs once more with a `Size` in place of each.
+Arithmetic on one adds a line to a shortcut, and a comparison adds a guard that it comes out the
+same way. For a width of 1001,
 
     lambda width: ("peeled", width // 4) if width % 4 else ("whole", width // 4)
 
@@ -14,19 +16,89 @@ becomes
         v2 = a0 // 4
         return ("peeled", v2)
 
-A use that cannot be written down, as in `range`, `math.gcd` or a cache's key, guards on the size's
-exact value. The shortcut is then still right, but serves fewer sizes.
+Where a guard fails, the next shortcut is tried, and then the function itself. A use that cannot be
+written down, as in `range`, `math.gcd` or a cache's key, guards on the size's exact value. The
+shortcut is then still right, but serves fewer sizes.
+
+A planner need not know of this, as long as it never asks for `type(size)`.
 """
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+MOST_FAMILIES, MOST_SHORTCUTS = 512, 64  # that are kept; and in each family
+PATIENCE = 8  # writing one costs about so many plans, so they thin out where none is taken
+
+_is_writing = ContextVar("is_writing", default=False)
 
 
-def written(function: Callable[..., Any], arguments: tuple[Any, ...], result: Any) -> Any:
+@dataclasses.dataclass
+class _Family:
+    shortcuts: list[Callable[..., Any]] = dataclasses.field(default_factory=list)  # last used first
+    outlines: set[Hashable] = dataclasses.field(default_factory=set)  # of the arguments so far
+    misses: int = 0  # since a shortcut was last taken
+
+
+@functools.lru_cache(maxsize=MOST_FAMILIES)
+def _family(key: Hashable) -> _Family:
+    return _Family()
+
+
+forget_shortcuts = _family.cache_clear
+
+
+def shortened(
+    key: Hashable,
+    function: Callable[..., Result],
+    *arguments: Any,
+    is_general: Callable[[Result], bool] = lambda _: True,
+) -> Result:
+    """`function(*arguments)`, by a shortcut of earlier calls with this `key` if one serves.
+
+    The key and the arguments must decide the result, which is not None. Sizes are the integers
+    beyond -1, 0 and 1, at any depth in tuples and dataclasses. A result that `is_general` denies
+    depends on more, and gets no shortcut.
+    """
+    if _is_writing.get():  # this work becomes part of the caller's shortcut
+        return function(*arguments)
+    family = _family(key)
+    shortcuts = family.shortcuts  # replaced and never changed, since threads share it
+    for shortcut in shortcuts:
+        if (result := shortcut(*arguments)) is not None:
+            family.misses = 0
+            if shortcut is not shortcuts[0]:
+                family.shortcuts = [shortcut, *(s for s in shortcuts if s is not shortcut)]
+            return result
+    result = function(*arguments)
+    if not is_general(result):
+        return result
+    if (outline := _outline(arguments)) not in family.outlines:  # most calls have one size
+        family.outlines.add(outline)
+        return result
+    family.misses += 1
+    worthwhile = family.misses <= PATIENCE or family.misses.bit_count() == 1
+    if worthwhile and (new := _written(function, arguments, result)):
+        family.shortcuts = [new, *shortcuts[: MOST_SHORTCUTS - 1]]
+    return result
+
+
+def _outline(value: Any) -> Hashable:
+    """Enough to tell most values apart that differ in more than their sizes."""
+    if parts := _parts_of(value):
+        return tuple(map(_outline, parts))
+    return value if isinstance(value, str | bool) else None
+
+
+def _written(function: Callable[..., Any], arguments: tuple[Any, ...], result: Any) -> Any:
     """The shortcut for these arguments, checked against their `result`. None if anything is amiss:
-    the function may hide a size in a closure, or ask of one what a `_Size` cannot do."""
+    the function may hide a size in a closure, or ask of one what a `Size` cannot do."""
     tape, names = _Tape(), [f"a{place}" for place in range(len(arguments))]
+    token = _is_writing.set(True)
     try:
         made = tape.source(function(*map(tape.stand_in, names, arguments)), result)
         body = "\n ".join([*tape.lines, f"return {made or tape.constant(result)}"])
@@ -36,6 +108,7 @@ def written(function: Callable[..., Any], arguments: tuple[Any, ...], result: An
     except Exception:
         return None
     finally:
+        _is_writing.reset(token)
         for size in tape.sizes:  # a cache may have kept it
             size.tape = None
 
@@ -44,7 +117,7 @@ def _is_size(value: Any) -> bool:
     return type(value) is int and abs(value) > 1
 
 
-def parts_of(value: Any) -> tuple[Any, ...]:
+def _parts_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, tuple):
         return value
     return tuple([getattr(value, name) for name in _fields(type(value))])
@@ -57,7 +130,7 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 
 def _has_sizes(value: Any) -> bool:
-    return _is_size(value) or any(map(_has_sizes, parts_of(value)))
+    return _is_size(value) or any(map(_has_sizes, _parts_of(value)))
 
 
 class _Differs(Exception):
@@ -70,8 +143,8 @@ class _Tape:
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}  # in order, each once
         self.constants: dict[str, Any] = {"new": tuple.__new__}
-        self.sizes: list[_Size] = []
-        self.computed: dict[str, _Size] = {}  # by expression
+        self.sizes: list[Size] = []
+        self.computed: dict[str, Size] = {}  # by expression
         self.given: dict[int, tuple[str, Any]] = {}  # the arguments' parts, by their stand-in's id
 
     def guard(self, condition: str, holds: bool) -> bool:
@@ -82,18 +155,18 @@ class _Tape:
         self.constants[name := f"c{len(self.constants)}"] = value
         return name
 
-    def size(self, name: str, value: Any) -> "_Size":
-        self.sizes.append(_Size(self, name, value))
+    def size(self, name: str, value: Any) -> "Size":
+        self.sizes.append(Size(self, name, value))
         return self.sizes[-1]
 
-    def compute(self, expression: str, value: Any) -> "_Size":
+    def compute(self, expression: str, value: Any) -> "Size":
         if expression not in self.computed:
             self.computed[expression] = size = self.size(f"v{len(self.sizes)}", value)
             self.lines[f"{size.name} = {expression}"] = None
         return self.computed[expression]
 
     def stand_in(self, name: str, value: Any) -> Any:
-        """An argument with a `_Size` for each size, and a guard on everything else."""
+        """An argument with a `Size` for each size, and a guard on everything else."""
         if not _has_sizes(value):
             self.guard(f"{name} != {self.constant(value)}", False)
             return value
@@ -101,7 +174,7 @@ class _Tape:
         self.guard(f"type({name}) is not {self.constant(kind)}", False)
         if kind is int:
             return self.size(name, value)
-        parts, fields = parts_of(value), _fields(kind)
+        parts, fields = _parts_of(value), _fields(kind)
         names = [f"{name}_{place}" for place in range(len(parts))]
         if not (named := bool(fields) or hasattr(kind, "_fields")):
             self.guard(f"len({name}) != {len(parts)}", False)
@@ -117,13 +190,13 @@ class _Tape:
         """An expression for a result, or None if it is `plain` whenever the guards pass."""
         if traced is plain:
             return None
-        if type(traced) is _Size and traced.tape:
+        if type(traced) is Size and traced.tape:
             if traced.value != plain:
                 raise _Differs
             return traced.name
         if id(traced) in self.given:
             return self.given[id(traced)][0]
-        kind, ours, theirs = type(plain), parts_of(traced), parts_of(plain)
+        kind, ours, theirs = type(plain), _parts_of(traced), _parts_of(plain)
         if not ours or type(traced) is not kind or len(ours) != len(theirs):
             if traced != plain:  # which guards on any size inside
                 raise _Differs
@@ -139,15 +212,15 @@ class _Tape:
 
 
 def _method(function: Any, form: str, neutral: int | None = None, reflected: bool = False) -> Any:
-    """An operator of `_Size`, written as `form`. A `neutral` operand changes nothing."""
+    """An operator of `Size`, written as `form`. A `neutral` operand changes nothing."""
 
-    def method(self: "_Size", *others: Any) -> Any:
+    def method(self: "Size", *others: Any) -> Any:
         if others and type(others[0]) is int and others[0] == neutral:
             return self
         operands = (*others, self) if reflected else (self, *others)
         tape, numbers, texts = None, [], []
         for each in operands:
-            live, number = (each.tape, each.value) if type(each) is _Size else (None, each)
+            live, number = (each.tape, each.value) if type(each) is Size else (None, each)
             if type(number) not in (int, bool, float):
                 return function(*(x.exact() if x is self else x for x in operands))
             tape = tape or live
@@ -162,7 +235,7 @@ def _method(function: Any, form: str, neutral: int | None = None, reflected: boo
     return method
 
 
-class _Size:
+class Size:
     """A number on a tape. Once a guard holds it to one value, it leaves the tape."""
 
     __slots__ = ("name", "tape", "value")
@@ -218,5 +291,5 @@ for _name, _symbol in _SYMBOLS.items():
         f"{{}} {_symbol} {{}}",
         {"add": 0, "mul": 1}.get(_name),
     )
-    setattr(_Size, f"__{_name}__", _method(*_how))
-    setattr(_Size, f"__r{_name}__", _method(*_how, reflected=True))
+    setattr(Size, f"__{_name}__", _method(*_how))
+    setattr(Size, f"__r{_name}__", _method(*_how, reflected=True))
