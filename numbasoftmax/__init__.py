@@ -57,7 +57,7 @@ __all__ = [
     "top_log_probs",
 ]
 
-_shield.after_import("numba", f"{__name__}.ops.jitted")
+_shield.after_import("numba", f"{__name__}.ops.njit")
 _torch_private.hide_from_compiler(
     [each for each in map(globals().get, __all__) if not isinstance(each, _Formula)]
     + [

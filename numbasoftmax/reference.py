@@ -1,12 +1,16 @@
 """Each operation in plain float64 NumPy: the definition that everything is checked against.
 
-The functions take the public functions' arguments, less `out`, `dtype` and `accumulate`. They
-check nothing: a value that a GPU cannot refuse, such as a bad label, gives what the GPU gives.
+The functions take the public functions' arguments in all their forms, less `out`, `dtype` and
+`accumulate`. They refuse only a boolean bias. A value that a GPU cannot refuse, such as a bad label
+or temperature, gives what the GPU gives.
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -15,10 +19,69 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 Axis = int | tuple[int, ...] | None
 
-_quiet = np.errstate(all="ignore")  # NaN and inf are results here, not accidents
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ROW_VALUES = ("temperature", "top_k", "top_p", "min_p")
+_ELEMENTS = ("x", "y", "dy", "mask", "bias", "b")
 
 
-@_quiet
+def _definition(function: Function) -> Function:
+    """The function on NumPy copies of any library's arrays. NaN and inf are results here, not
+    accidents, so they raise no warning."""
+
+    @functools.wraps(function)
+    def on_host(*given: Any, **named: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*map(_host, given), **{name: _host(named[name]) for name in named})
+
+    return on_host  # type: ignore[return-value]
+
+
+def _host(given: Any) -> Any:
+    if hasattr(given, "detach"):  # NumPy cannot read a tensor of bfloat16
+        return (given.double() if given.is_floating_point() else given).numpy(force=True)
+    if hasattr(given, "__cuda_array_interface__"):
+        return given.get() if hasattr(given, "get") else given.copy_to_host()
+    return given
+
+
+def _or_sequences(function: Function) -> Function:
+    """The function with the option `offsets`, which applies it to each sequence along axis 0."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def over_sequences(*given: Any, offsets: Any = None, **named: Any) -> Any:
+        if offsets is None:
+            return function(*given, **named)
+        named = signature.bind(*given, **named).arguments | {"axis": 0}
+        elements = {name: named[name] for name in _ELEMENTS if named.get(name) is not None}
+        elements = dict(zip(elements, np.broadcast_arrays(*elements.values()), strict=True))
+        heads = next(iter(elements.values())).shape[1:]
+        places = [slice(*ends) for ends in pairwise(np.asarray(offsets))]
+        values = {
+            name: np.broadcast_to(named[name], (len(places), *heads))
+            for name in _ROW_VALUES
+            if name in named
+        }
+        named |= {"keepdims": True} if "keepdims" in signature.parameters else {}
+        parts = [
+            function(
+                **named
+                | {name: array[place] for name, array in elements.items()}
+                | {name: array[k] for name, array in values.items()}
+            )
+            for k, place in enumerate(places)
+        ]
+        nothing = np.empty((0, *heads))
+        if named.get("return_sign"):
+            return tuple(np.concatenate([nothing, *(part[k] for part in parts)]) for k in (0, 1))
+        return np.concatenate([nothing, *parts])
+
+    return over_sequences  # type: ignore[return-value]
+
+
+@_definition
+@_or_sequences
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -33,7 +96,8 @@ def log_softmax(
     min_p: ArrayLike = 0.0,
 ) -> Array:
     """`z - log(sum(exp(z)))` for `z = x / temperature + bias`; -inf where masked or filtered."""
-    x, temperature = _wide(x), _wide(temperature)
+    x = _wide(x)
+    temperature = _wide(_by_row(temperature, x.shape, axis))
     keep = _taking_part(x.shape, axis, mask, lengths, causal, bias)
     legal = np.isfinite(temperature) & (temperature >= 0 if bias is None else temperature > 0)
     logits = np.where(keep, x if bias is None else x / temperature + _wide(bias), -np.inf)
@@ -48,11 +112,14 @@ def log_softmax(
 
 def _filtered(logits: Array, shifted: Array, axis: Any, *settings: ArrayLike) -> Array:
     """What top-k, top-p and min-p drop, by sorting each row."""
-    logits, shifted = (np.moveaxis(each, axis, -1) for each in (logits, shifted))
-    dropped, batch = np.zeros(logits.shape, bool), logits.shape[:-1]
-    kept = np.expand_dims(np.empty(batch), axis).shape
-    given = [np.asarray(each, np.float64) for each in settings]
-    given = [a if a.shape == batch else np.broadcast_to(a, kept).reshape(batch) for a in given]
+    shape, axes = logits.shape, _axes(axis, logits.ndim)
+    last = range(len(shape) - len(axes), len(shape))
+    moved = np.moveaxis(logits, axes, last).shape
+    batch = moved[: last.start]
+    flat = (*batch, prod(moved[last.start :]))
+    logits, shifted = (np.moveaxis(each, axes, last).reshape(flat) for each in (logits, shifted))
+    given = [_wide(_by_row(each, shape, axis)).reshape(batch) for each in settings]
+    dropped = np.zeros(flat, bool)
     for at in np.ndindex(batch):
         (top_k, top_p, min_p), order = (each[at] for each in given), np.argsort(-logits[at])
         larger = np.searchsorted(-logits[at][order], -logits[at])  # tokens with a larger logit
@@ -61,16 +128,17 @@ def _filtered(logits: Array, shifted: Array, axis: Any, *settings: ArrayLike) ->
         mass = np.concatenate([[0], np.cumsum(weights[order])])
         drops |= (mass[larger] >= top_p * mass[-1]) & (larger > 0) & (top_p < 1)
         dropped[at] = (drops | (shifted[at] < np.log(min_p))) & ~np.isnan(logits[at])
-    return np.moveaxis(dropped, -1, axis)
+    return np.moveaxis(dropped.reshape(moved), last, axes)
 
 
-@_quiet
+@_definition
 def softmax(x: ArrayLike, axis: Axis = -1, **options: Any) -> Array:
     """The exponential of `log_softmax`, whose options it takes."""
     return np.asarray(np.exp(log_softmax(x, axis, **options)))
 
 
-@_quiet
+@_definition
+@_or_sequences
 def softmax_backward(
     dy: ArrayLike,
     y: ArrayLike,
@@ -84,10 +152,11 @@ def softmax_backward(
     """`y * (dy - sum(dy * y)) / temperature`; 0 where masked."""
     dy, y = _wide(dy), _wide(y)
     keep = _taking_part(y.shape, axis, mask, lengths, causal)
-    return _unscale(y * (dy - _sum(np.where(keep, dy * y, 0), axis)), temperature, keep)
+    return _unscale(y * (dy - _sum(np.where(keep, dy * y, 0), axis)), temperature, keep, axis)
 
 
-@_quiet
+@_definition
+@_or_sequences
 def log_softmax_backward(
     dy: ArrayLike,
     y: ArrayLike,
@@ -101,10 +170,11 @@ def log_softmax_backward(
     """`(dy - exp(y) * sum(dy)) / temperature`; 0 where masked."""
     dy, y = _wide(dy), _wide(y)
     keep = _taking_part(y.shape, axis, mask, lengths, causal)
-    return _unscale(dy - np.exp(y) * _sum(np.where(keep, dy, 0), axis), temperature, keep)
+    return _unscale(dy - np.exp(y) * _sum(np.where(keep, dy, 0), axis), temperature, keep, axis)
 
 
-@_quiet
+@_definition
+@_or_sequences
 def logsumexp(
     x: ArrayLike,
     axis: Axis = -1,
@@ -129,34 +199,21 @@ def logsumexp(
     return (result, np.sign(total).squeeze(gone)) if return_sign else result
 
 
+@_definition
 def sequence_softmax(x: ArrayLike, offsets: ArrayLike, *, temperature: ArrayLike = 1.0) -> Array:
     """The softmax of each `x[offsets[i]:offsets[i + 1]]` along axis 0."""
-    x = _wide(x)
-    y = np.empty_like(x)
-    for at, own in _sequences(x, offsets, temperature):
-        y[at] = softmax(x[at], 0, temperature=own)
-    return y
+    return softmax(x, offsets=offsets, temperature=temperature)
 
 
+@_definition
 def sequence_softmax_backward(
     dy: ArrayLike, y: ArrayLike, offsets: ArrayLike, *, temperature: ArrayLike = 1.0
 ) -> Array:
     """`softmax_backward` of each sequence."""
-    dy, y = _wide(dy), _wide(y)
-    dx = np.empty_like(y)
-    for at, own in _sequences(y, offsets, temperature):
-        dx[at] = softmax_backward(dy[at], y[at], 0, temperature=own)
-    return dx
+    return softmax_backward(dy, y, offsets=offsets, temperature=temperature)  # type: ignore[call-arg]
 
 
-def _sequences(x: Array, offsets: ArrayLike, temperature: ArrayLike) -> list[tuple[slice, Array]]:
-    """Each sequence's place, and its temperature."""
-    places = [slice(*ends) for ends in pairwise(np.asarray(offsets))]
-    each = np.broadcast_to(temperature, (len(places), *x.shape[1:]))
-    return list(zip(places, each, strict=True))
-
-
-@_quiet
+@_definition
 def philox(counter: ArrayLike, key: ArrayLike) -> Array:
     """Philox4x32-10: counters of shape `(..., 4)` and a key of two words give words `(..., 4)`."""
     a, b, c, d = np.moveaxis(np.asarray(counter, np.uint64), -1, 0)
@@ -170,19 +227,26 @@ def philox(counter: ArrayLike, key: ArrayLike) -> Array:
 
 def is_kept(index: ArrayLike, p: float, seed: int, offset: int = 0) -> Array:
     """Whether dropout keeps the elements at these flat places of its mask."""
+    seed, offset = (int(np.asarray(each).item()) % 2**64 for each in (seed, offset))
     group, word = np.divmod(np.asarray(index, np.uint64), 4)
     stream = np.array([offset % 2**32, offset >> 32], np.uint64)
     counter = np.stack(np.broadcast_arrays(group % 2**32, group >> 32, *stream), axis=-1)
     words = philox(counter, [seed % 2**32, seed >> 32])
     chosen = np.take_along_axis(words, np.asarray(word, np.intp)[..., None], axis=-1)[..., 0]
-    return np.asarray(chosen.astype(np.int64) >= round(p * 2**32))
+    return np.asarray(chosen.astype(np.int64) >= round(float(p) * 2**32))
 
 
-@_quiet
+@_definition
 def sample(
-    logits: ArrayLike, *, seed: ArrayLike, offset: ArrayLike = 0, **settings: Any
-) -> tuple[Array, Array]:
-    """The token that the seed gives in each row, and its log-probability."""
+    logits: ArrayLike,
+    *,
+    seed: ArrayLike | None = None,
+    offset: ArrayLike = 0,
+    return_log_prob: bool = True,
+    **settings: Any,
+) -> Any:
+    """The token that the seed gives in each row, and by default its log-probability."""
+    seed = _fresh_seed() if seed is None else seed
     batch, width = np.shape(logits)[:-1], np.shape(logits)[-1]
 
     def by_row(given: ArrayLike) -> Array:
@@ -205,9 +269,14 @@ def sample(
         if not np.isnan(log_probs[at]).any() and (log_probs[at] > -np.inf).any():
             ids[at] = np.argmax(log_probs[at] + noise * (temperature[at] > 0))
             drawn[at] = log_probs[at][ids[at]]
-    return ids, drawn
+    return (ids, drawn) if return_log_prob else ids
 
 
+def _fresh_seed() -> int:
+    return int(np.random.default_rng().integers(2**64, dtype=np.uint64))
+
+
+@_definition
 def dropout(
     x: ArrayLike,
     p: float = 0.5,
@@ -223,14 +292,13 @@ def dropout(
     x = _wide(x)
     varies = _axes(axis, x.ndim)
     shape = tuple(size if k in varies else 1 for k, size in enumerate(x.shape))
-    if seed is None:
-        seed = int(np.random.default_rng().integers(2**64, dtype=np.uint64))
+    seed = _fresh_seed() if seed is None else seed
     kept = is_kept(np.arange(prod(shape)), p if training else 0, seed, offset).reshape(shape)
     y = dropout_backward(x, p, mask=kept, training=training, mode=mode)
     return (y, kept) if return_mask else y
 
 
-@_quiet
+@_definition
 def dropout_backward(
     dy: ArrayLike,
     p: float = 0.5,
@@ -243,7 +311,7 @@ def dropout_backward(
     axis: Axis = None,
 ) -> Array:
     """The forward pass's mask and scale, applied to `dy`."""
-    dy, upscale = _wide(dy), mode == "upscale_in_train"
+    dy, p, upscale = _wide(dy), float(p), mode == "upscale_in_train"
     if not training:
         return dy.copy() if upscale else np.where(p < 1, dy * (1 - p), 0.0)
     if mask is None:
@@ -251,6 +319,7 @@ def dropout_backward(
     return np.where(np.asarray(mask) & (p < 1), dy / (1 - p) if upscale else dy, 0.0)
 
 
+@_definition
 def softmax_dropout(
     x: ArrayLike, p: float, *, seed: int | None = None, offset: int = 0, **options: Any
 ) -> Array:
@@ -258,6 +327,7 @@ def softmax_dropout(
     return dropout(softmax(x, **options), p, seed=seed, offset=offset)
 
 
+@_definition
 def softmax_dropout_backward(
     dy: ArrayLike,
     x: ArrayLike,
@@ -283,7 +353,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, **options: Any) -> Array
     return cross_entropy_with_grad(logits, labels, **options)[0]
 
 
-@_quiet
+@_definition
 def cross_entropy_with_grad(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -299,6 +369,7 @@ def cross_entropy_with_grad(
 ) -> tuple[Array, Array]:
     """`-sum(target * log_softmax(logits))`, and its gradient `softmax(logits) - target`."""
     z, labels, slope = np.moveaxis(_wide(logits), axis, -1), np.asarray(labels), 1.0
+    label_smoothing, z_loss = float(label_smoothing), float(z_loss)  # which may be float32
     if softcap:
         slope = 1 / np.cosh(z / softcap) ** 2
         z = np.where(z == -np.inf, z, softcap * np.tanh(z / softcap))
@@ -345,6 +416,14 @@ def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None or ndim == 0 else normalize_axis_tuple(axis, ndim)
 
 
+def _by_row(value: ArrayLike, shape: tuple[int, ...], axis: Axis) -> Array:
+    """A row value in any of its forms, as one for each row with size 1 on the axes."""
+    array, axes = np.asarray(value), _axes(axis, len(shape))
+    kept = tuple(1 if a in axes else size for a, size in enumerate(shape))
+    lacks_axes = array.shape == tuple(size for a, size in enumerate(shape) if a not in axes)
+    return array.reshape(kept) if lacks_axes else np.broadcast_to(array, kept)
+
+
 def _sum(values: Array, axis: Axis) -> Array:
     # NumPy adds float64 one by one along a strided axis, which drifts past 1e-13 on long rows.
     axes = _axes(axis, values.ndim)
@@ -361,9 +440,9 @@ def _log_total(shifted: Array, axis: Axis) -> Array:
     return np.log1p(_sum(np.where(peaks, 0, np.exp(shifted)), axis) + (_sum(peaks, axis) - 1))
 
 
-def _unscale(gradient: Array, temperature: ArrayLike, keep: Array) -> Array:
+def _unscale(gradient: Array, temperature: ArrayLike, keep: Array, axis: Axis) -> Array:
     """A gradient in the logits as a gradient in `x`."""
-    temperature = _wide(temperature)
+    temperature = _wide(_by_row(temperature, keep.shape, axis))
     legal = np.isfinite(temperature) & (temperature >= 0)
     return np.where(keep & (temperature != 0), np.where(legal, gradient / temperature, np.nan), 0)
 
@@ -381,6 +460,7 @@ def _taking_part(
     if mask is not None:
         keep &= np.asarray(mask)
     if bias is not None:
+        valid_bias(np.asarray(bias).dtype.name)
         keep &= _wide(bias) != -np.inf
     if lengths is not None:
         rows = np.moveaxis(np.atleast_1d(keep), _axes(axis, len(shape)) or 0, -1)  # a view

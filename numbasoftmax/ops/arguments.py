@@ -261,7 +261,10 @@ def valid_temperature(value: float, biased: bool = False) -> float:
 
 def filters(top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
     """All three by name, so that one kernel serves any values; or none, if all are plainly off."""
-    if top_k is top_p is min_p is None:  # as a formula has them
+    if type(top_k) is int and type(top_p) is type(min_p) is float and top_p == 1:
+        if top_k == 0 and min_p == 0:  # the defaults, which every eager `nst.softmax` has
+            return {}
+    elif top_k is top_p is min_p is None:  # as a formula has them
         return {}
     is_count = is_plain_number(top_k) and isinstance(top_k, int) and not isinstance(top_k, bool)
     plain = is_count and is_plain_number(top_p) and is_plain_number(min_p)

@@ -216,21 +216,22 @@ def _run_empty(
     if all(out is None for out in outs):
         return
     first = next(iter(inputs.values()))
+    like = results[0].launcher.array(first.array)
     if "offsets" in inputs:
         sequences = inputs["offsets"].shape[0] - 1
         shape, request = (sequences, 0, *shape[1:]), request._replace(axis=1, keepdims=False)
     shape = tuple(max(size, 1) for size in shape)
 
     def zeros(shape: Shape, dtype: str) -> Input:
-        return beside(first, take("x", on_host(_zeros, shape, dtype, first.array)))
+        return beside(first, take("x", on_host(_zeros, shape, dtype, like.origin or like)))
 
     options = ("bias", "lengths", "offsets", "mask")
     standing = {name: given for name, given in inputs.items() if name not in options}
     standing |= {n: zeros(shape, inputs[n].dtype) for n in request.operation.inputs if n in inputs}
     if request.varies is None:  # dropout's mask may have elements where its input has none
         standing["mask"] = zeros((), "bool")
-    like = tuple(
+    likes = tuple(
         (dtype, own if out is not None else None)
         for (dtype, own), out in zip(request.like, outs, strict=False)
     )
-    run(request._replace(like=like, number_rows=()), standing, scalars, outs, numbers)
+    run(request._replace(like=likes, number_rows=()), standing, scalars, outs, numbers)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Array
 from ..formulas import logits as formulas
 from ..formulas import softmax as family
@@ -33,6 +35,11 @@ def _signature_of(function: Callable[..., Any]) -> Callable[[Callable[..., Call]
 
 def _call(name: str, /, *rows: Any, **options: Any) -> Call:
     return Call(FORMULAS[name], rows, options)
+
+
+def _spoiled_unless_between(logits: Any, value: Any, low: float, high: float) -> Any:
+    """Inside a formula a row value cannot be refused, so a bad one makes its row NaN."""
+    return np.where((value > low) & (value < high), logits, math.nan)
 
 
 def valid_softcap(softcap: Any) -> Any:
@@ -90,6 +97,8 @@ def log_probs(
     """
     if type(ignore_index) is not Value:
         ignore_index = arguments.whole("ignore_index", ignore_index, *INT64)
+    if type(softcap) is Value:
+        logits = _spoiled_unless_between(logits, softcap, 0, math.inf)
     return _call(
         "log_probs_and_entropy" if return_entropy else "log_probs",
         logits,
@@ -162,7 +171,9 @@ def js_divergence(
     >>> js_divergence([0.0, -float("inf")], [-float("inf"), 0.0]).round(4)
     np.float64(0.6931)
     """
-    if type(beta) is not Value and not 0 < (beta := arguments.real("beta", beta)) < 1:
+    if type(beta) is Value:
+        p = _spoiled_unless_between(p, beta, 0, 1)
+    elif not 0 < (beta := arguments.real("beta", beta)) < 1:
         raise ValueError(
             f"beta is {beta}, but must lie strictly between 0 and 1: at the ends, use kl_divergence"
         )

@@ -53,3 +53,34 @@ def runner(job: Job) -> Callable[..., None]:
 def _keep(_: Any, frame: Any, scratch: Any, arrays: Any) -> Any:
     """Numba frees an array after its last use, and cannot see the kernel's."""
     return numba.none(frame, scratch, arrays), lambda context, *_: context.get_dummy_value()
+
+
+@numba.extending.register_jitable
+def apart(row: Any, out: Any) -> Any:
+    """The row, or a copy if writing `out` would change it before it is read."""
+    start, end = _bounds(row)
+    out_start, out_end = _bounds(out)
+    is_out = row.ctypes.data == out.ctypes.data and row.strides == out.strides
+    if end <= out_start or out_end <= start or (is_out and row.itemsize == out.itemsize):
+        return row
+    return row.copy()
+
+
+@numba.extending.register_jitable
+def _bounds(row: Any) -> tuple[int, int]:
+    first = np.int64(row.ctypes.data)
+    last = first + (row.size - 1) * row.strides[0]
+    return min(first, last), max(first, last) + row.itemsize
+
+
+_python_thread = numba.types.ExternalFunction("PyGILState_GetThisThreadState", numba.intp())
+
+
+@numba.extending.register_jitable
+def refuse_shapes() -> None:
+    """Raise, unless this is one of Numba's own threads, where the exception would be lost."""
+    if _python_thread():
+        raise ValueError(
+            "the rows, mask and out must have the same size, along axis 0, "
+            "and out must not overlap itself"
+        )
