@@ -3,11 +3,11 @@
 from . import provenance  # noqa: F401  (first, to see each file before it is imported)
 from . import shield as _shield
 from . import torch_private as _torch_private
+from .ops.dispatch import set_batch_invariant
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
 from .ops.formula import Formula as _Formula
 from .ops.formula import PublicFormula as _PublicFormula
 from .ops.formula import rowwise
-from .ops.invariance import set_batch_invariant
 from .ops.logits import (
     entmax15,
     entropy,

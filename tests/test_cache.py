@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -83,6 +84,17 @@ def test_the_drafts_of_killed_processes_are_cleared(folder):
         os.utime(file, (0, 0))
     cache.fetch("cpu", [], lambda: b"")
     assert (abandoned.exists(), fresh.exists(), foreign.exists()) == (False, True, True)
+
+
+def test_the_folder_keeps_the_entries_that_were_used_last(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    (foreign := folder / "notes.txt").write_bytes(bytes(9000))
+    built = []
+    for name in "abcadaec":
+        cache.fetch("cpu", [name], lambda name=name: built.append(name) or bytes(1000))
+        time.sleep(0.02)  # a file's times are coarse
+    assert built == list("abcdec")
+    assert foreign.exists() and len(os.listdir(folder)) == 4
 
 
 @pytest.mark.parametrize(("kind", "generator"), [("cpu", cpu_generate), ("gpu", gpu_generate)])

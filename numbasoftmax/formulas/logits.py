@@ -18,9 +18,9 @@ from ..graph.builtin import (
     plain_expectation,
     quick_log,
     reciprocal,
+    root,
     stationary,
 )
-from ..graph.loops import root
 from ..graph.tracing import tempered
 from ..job import ONE
 from .sampling import filtered

@@ -22,9 +22,9 @@ from ..graph.builtin import (
     log_total,
     peak,
     perturbed,
+    until_done,
 )
 from ..graph.builtin import logits as scaled
-from ..graph.loops import until_done
 from ..graph.nodes import WIDEST
 from ..graph.primitives import FAR
 from ..graph.tracing import tempered

@@ -12,6 +12,6 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
     source       writes nodes as lines of Python, for each device's `generate.py`
 
 They share `nodes`, the graph itself, and `primitives`, the table of functions of single elements.
-Inside a formula, `softmaxes` stands for the softmax family; `builtin` and `loops` are what only the
+Inside a formula, `softmaxes` stands for the softmax family; `builtin` is what only the
 library's own formulas may use. `evaluate` runs a graph in NumPy, and `stored` writes it as JSON.
 """

@@ -13,7 +13,14 @@ import inspect
 from collections import namedtuple
 from collections.abc import Callable
 from fractions import Fraction
-from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +34,9 @@ _PURE = {id(getattr(builtins, name)) for name in _PURE_BUILTINS.split()}
 _PURE |= {id(getattr(np, name)) for name in _PURE_NUMPY.split()}
 _PURE_MODULES = ("math", "cmath", "_operator", "_functools")
 _FIELDS = MemberDescriptorType, type(namedtuple("Named", "field").field)  # type: ignore[attr-defined]
-_PLAIN_LOOKUPS = [each.__getattribute__ for each in (object, type, tuple, ModuleType)]
+_PLAIN_LOOKUPS = [
+    each.__getattribute__ for each in (object, type, tuple, ModuleType, SimpleNamespace)
+]
 _MISSING = object()
 
 

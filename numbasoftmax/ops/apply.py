@@ -15,6 +15,7 @@ from ..graph.nodes import WIDEST, Graph
 from ..job import FLOATS, INTEGERS, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
+from ..reference import valid_bias
 from . import arguments
 from .arguments import INT64, ONE, ArgumentTypeError, Input, first_outside, host_values
 from .call import DEFAULTS, run
@@ -55,7 +56,7 @@ def apply(
     if mask is not None:
         inputs["mask"] = arguments.booleans("mask", mask)
     if bias is not None:
-        arguments.valid_bias((given := arguments.take("bias", bias)).dtype)
+        valid_bias((given := arguments.take("bias", bias)).dtype)
         inputs["bias"] = arguments.floats("bias", given.array)
     if lengths is not None:
         inputs["lengths"] = _lengths(lengths, first, shape_of(graph, inputs), axis)
@@ -73,6 +74,7 @@ def apply(
     if fields.get("broadcasts") if check_indices is None else check_indices:
         values = _checked_indices(graph, inputs, values, axis, starts)
     dtype, numbers = None if dtype is None else arguments.result_type(dtype), {}
+    check_biases(graph, {name: values[name] for name in graph.reads})
     for name in graph.reads:
         value = _row_value(graph, name, values[name])
         if name in graph.exact and not _computes_in_float64(graph, inputs, dtype):
@@ -96,6 +98,13 @@ def shape_of(graph: Operation, inputs: Mapping[str, Input]) -> Shape:
 
 
 # What takes part in a row
+
+
+def check_biases(graph: Operation, operands: Mapping[str, Any]) -> None:
+    """Those of the operands that a formula passes on as a softmax's `bias`."""
+    for name in graph.biases:
+        if name in operands:
+            valid_bias(arguments.take(graph.public[name], operands[name]).dtype)
 
 
 def _lengths(lengths: Any, first: Input, shape: Shape, axis: Any) -> Input:

@@ -25,10 +25,11 @@ from ..graph.rounds import schedule
 from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
 from ..graph.tracing import TooLarge
 from ..layout import Shape, resolve_axes
-from . import invariance, partial
+from . import partial
 from .apply import apply, shape_of
 from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, take
 from .describe import common_type
+from .dispatch import is_batch_invariant
 
 Like = tuple[str, Shape]  # an operand's type and shape
 Written = tuple[str, Shape | None]  # the same for a kernel's result; None is its usual shape
@@ -122,7 +123,7 @@ def summed(
     Its numbers come as they are: one a row, with size 1 on the axes, in the type of the arithmetic.
     """
     # Under batch invariance, what several gradients share would follow the shapes.
-    if len(likes) > 1 and (invariance.enabled or not fits(graph)):
+    if len(likes) > 1 and (is_batch_invariant() or not fits(graph)):
         half = len(likes) // 2
         found = []
         for part in (slice(half), slice(half, None)):

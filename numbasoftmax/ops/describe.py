@@ -12,8 +12,8 @@ from ..graph.nodes import WIDEST, Graph, Node, node
 from ..graph.rounds import Operation, schedule
 from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
 from ..layout import Shape
-from . import invariance
 from .arguments import ArgumentTypeError
+from .dispatch import is_batch_invariant
 
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
 _OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "counter", "table"), OPTION)
@@ -33,7 +33,7 @@ class HandWritten:
 
     # What a graph would know from its nodes.
     bounds = picks = public = MappingProxyType(dict[str, Any]())
-    conditions = exact = indices = positions = ()
+    biases = conditions = exact = indices = positions = ()
     counts = selects = False
     rows = frozenset(["out"])
 
@@ -158,7 +158,7 @@ def describe(
         teams=request.teams,
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
         numbers=len(request.numbers),
-        invariant=on_last_axis and (invariance.enabled or bool(graph and graph.selects)),
+        invariant=on_last_axis and (is_batch_invariant() or bool(graph and graph.selects)),
     )
     return Description(job, outputs, tuple(starts), shape)
 

@@ -28,12 +28,35 @@ MOST_LAUNCHERS = 4096  # in the table, which starts afresh when it is full
 MOST_VARIANTS = 16  # for one key: each alignment, context, override and branch has a launcher
 
 table: dict[Hashable, Launch] = {}
+_batch_invariant = False
 
 
 def forget_plans() -> None:
     """For when something changes that plans depend on and keys do not hold, such as the tunings."""
     table.clear()
     forget_shortcuts()
+
+
+def set_batch_invariant(on: bool) -> bool:
+    """Make a row's bits independent of the rows that come with it, in the whole process.
+
+    It returns the setting before.
+
+    >>> before = set_batch_invariant(True)
+    >>> set_batch_invariant(before)
+    True
+    """
+    global _batch_invariant
+    if on not in (True, False):
+        raise TypeError(f"the setting is {on!r}, but must be True or False")
+    before, _batch_invariant = _batch_invariant, bool(on)
+    if before != _batch_invariant:
+        forget_plans()
+    return before
+
+
+def is_batch_invariant() -> bool:
+    return _batch_invariant
 
 
 class _NoKey(TypeError):

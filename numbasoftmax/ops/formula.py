@@ -13,8 +13,9 @@ from ..graph.nodes import Graph
 from ..graph.staleness import watcher
 from ..graph.tracing import Value, check_axis, refuse
 from ..job import ONE
+from ..reference import valid_bias
 from . import backward, checking
-from .apply import Operation, apply
+from .apply import Operation, apply, check_biases, check_condition
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
 from .arguments import sequence_axis as sequence_axis
 from .describe import HandWritten
@@ -147,6 +148,7 @@ class Formula:
     ) -> Any:
         """The same function, computed by NumPy in float64 on arrays that are on the host."""
         graph, rows_, values = self.bind(rows, values)
+        check_biases(graph, dict(zip(graph.inputs, rows_, strict=True)) | values)
         axis = sequence_axis(axis, offsets)
         results = checking.reference(graph, rows_, values, axis, keepdims, mask, offsets)
         return tuple(results) if graph.tupled else results[0]
@@ -184,6 +186,7 @@ class Formula:
     def inputs(graph: Operation, rows: Sequence[Any]) -> dict[str, Input]:
         """The arrays, and then any Python numbers, which go where the first array is."""
         pairs = list(zip(graph.inputs, rows, strict=True))
+        check_biases(graph, dict(pairs))
         arrays = [pair for pair in pairs if not is_plain_number(pair[1])] or pairs
         taken = {name: floats(graph.public.get(name, name), row) for name, row in arrays}
         first = next(iter(taken.values()))
@@ -229,9 +232,7 @@ class Formula:
         conditions become numbers, and numbers among the rows become rows."""
         check_axis(axis)
         if self.by_hand:
-            refuse(
-                f"a formula cannot call {self.name}, which is written by hand", "it as a formula"
-            )
+            refuse(f"{self.name} is written by hand, so no formula can call it", "it in NumPy")
         if any(option is not None for option in options):
             refuse("a formula inside another takes no options", "them in the outer call")
         graph: Any = self._operation(given)
@@ -240,12 +241,17 @@ class Formula:
         taken = {n: trace.take(named[n]) for n in self.rows | self.values if named[n] is not None}
         has_rows = any(taken[name].is_row for name in self.rows if name in taken)
         for name, value in taken.items():
-            is_position = type(named[name]) is int and self.values.get(name) in graph.indices
+            operand = (self.rows | self.values)[name]
+            if operand in graph.biases and value.node.boolean:
+                valid_bias("bool")
+            is_position = type(named[name]) is int and operand in graph.indices
             if name in self.rows:
                 named[name] = Value(trace, value.number, has_rows, 1)
             elif value.is_row:
                 refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
-            elif self.values[name] in graph.conditions:
+            elif operand in graph.conditions:
+                if value.node.op != "value" and not value.node.boolean:
+                    check_condition(name, "a number")
                 named[name] = Value(trace, value.node, False)
             elif self._is_ours or not is_position:
                 named[name] = Value(trace, value.number, False)

@@ -163,7 +163,7 @@ def _check_types(graph: Graph, kinds: dict[str, Any]) -> None:
             raise TypeError(f"{graph.public[name]} is {dtype}, but must be an integer")
         if name in graph.conditions:
             check_condition(graph.public[name], dtype)
-        if name in getattr(graph, "biases", ()):
+        if name in graph.biases:
             valid_bias(dtype)
 
 

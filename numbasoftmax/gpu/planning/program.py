@@ -555,7 +555,7 @@ def _params(job: Job, formats: dict[str, Format], own_fields: dict[str, Any]) ->
     return _params_type(tuple(fields))(**fields)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _params_type(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Params", fields)  # type: ignore[misc]
 

@@ -6,6 +6,7 @@ is one `struct.pack_into` and one foreign call.
 
 import ctypes
 import functools
+import hashlib
 import operator
 import struct
 import threading
@@ -23,6 +24,7 @@ _CODES = {"int64": "q", "float32": "f", "float64": "d"}
 _CONFIG = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
 _SIZE_AT = struct.calcsize(_CONFIG)  # the size of the parameters follows, and then the parameters
 _MOST_STREAMS = 1024  # that a context remembers as its own
+_MOST_KERNELS = 1024  # that it finds without their code. Each keeps its operation's source alive
 
 
 class _Buffers(threading.local):
@@ -57,6 +59,7 @@ class Gpu:
         self.ordinal, self.identity = ordinal, int(check(cu.cuCtxGetId(self.context)))
         self.card = card_of(self.context, self.contexts.device)
         self.functions: dict[Kernel, _Loaded] = {}
+        self.handles: dict[bytes, Any] = {}  # of all the functions, by a digest of their code
         self.streams: set[int] = set()
         self.launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_address("cuLaunchKernelEx"))
         self.get_identity = ctypes.PYFUNCTYPE(ctypes.c_int)(_address("cuCtxGetId"))
@@ -80,14 +83,21 @@ class Gpu:
         gpu.streams.add(stream)
         return gpu
 
-    def load(self, launch: Launch) -> None:
-        if launch.kernel not in self.functions:
-            cubin = to_cubin(launch.kernel)
-            with entered(self.context):
+    def load(self, launch: Launch) -> "_Loaded":
+        """Code is never unloaded, since a CUDA graph may replay it at any time."""
+        if loaded := self.functions.get(launch.kernel):
+            return loaded
+        cubin = to_cubin(launch.kernel)
+        digest = hashlib.sha256(cubin).digest()
+        with entered(self.context):
+            if digest not in self.handles:
                 module = check(cu.cuModuleLoadData(cubin))
-                function = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
-                allow(function, launch.cluster, self.card.shared if launch.shared else 0)
-            self.functions[launch.kernel] = _loaded(int(function), launch)
+                self.handles[digest] = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
+            allow(self.handles[digest], launch.cluster, self.card.shared if launch.shared else 0)
+        if len(self.functions) >= _MOST_KERNELS:
+            self.functions.clear()
+        self.functions[launch.kernel] = loaded = _loaded(int(self.handles[digest]), launch)
+        return loaded
 
     def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
         """A function that queues the program, given the values for its blanks.
@@ -129,13 +139,13 @@ class _Launches:
 
     def __init__(self, gpu: Gpu, program: Program) -> None:
         self.gpu, self.program, self.zeroed = gpu, program, program.zeroed
-        self.steps = self.packed()
+        self.steps = self.packed([gpu.functions.get(each.kernel) for each in program.launches])
 
-    def packed(self) -> list[tuple[Any, ...]]:
+    def packed(self, kernels: Sequence["_Loaded | None"]) -> list[tuple[Any, ...]]:
         """Each launch, or none while a kernel has yet to be loaded."""
         steps = []
-        for launch in self.program.launches:
-            if not (loaded := self.gpu.functions.get(launch.kernel)):
+        for launch, loaded in zip(self.program.launches, kernels, strict=True):
+            if not loaded:
                 return []
             steps.append((loaded.function, loaded.pack_into, loaded.pick, loaded.between(launch)))
         return steps
@@ -162,9 +172,7 @@ class _Launches:
         if (owner := self.gpu.owner(values[STREAM])) is not self.gpu:
             return owner
         if not self.steps:
-            for launch in self.program.launches:
-                self.gpu.load(launch)
-            self.steps = self.packed()
+            self.steps = self.packed([self.gpu.load(each) for each in self.program.launches])
         with entered(self.gpu.context):
             return self.queue(values, True)
 
