@@ -15,6 +15,9 @@ NAMES = {
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",  # only in builds for CUDA
     "FunctionBase": "torch._C:_FunctionBase",
     "dual_level": "torch.autograd.forward_ad:_current_level",
+    "is_tracing": "torch._C:_is_tracing",
+    # So that an operator can have our own autograd function, as `register_autograd` gives it one.
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     # Whether a call has to go through the dispatcher.
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "transforms_active": "torch._C:_are_functorch_transforms_active",

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from cases import inf
 from devices import GPU, TORCH_CPU, on
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import numbasoftmax.torch as nst
 
@@ -156,6 +157,17 @@ def plain_log_probs(logits, ids, temperature=1.0, softcap=None, return_entropy=F
     if return_entropy:
         picked = torch.stack([picked, -(log_p.exp() * log_p).sum(-1)])
     return picked * (ids != -100)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "numbasoftmax":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
 
 
 def compiled_or_not(function, compiled):

@@ -26,11 +26,9 @@ from ..job import ONE
 from .sampling import filtered
 
 TINY = 1e-37  # a normal float32, which keeps 0 / 0 and log(0) out of terms that are 0 anyway
-# What exported models call these two operands.
-STORED = {"temperature": "temperature_", "ignore_index": "ignore_index_"}
 
 
-@builtin(operands=STORED)
+@builtin()
 def entropy(logits: Row, *, temperature: Number = ONE) -> Number:
     z = tempered(logits, temperature)
     return guarded(not_negative(-ns.expectation(ns.log_softmax(z), z)))
@@ -43,7 +41,7 @@ def _log_prob(kept: Row, filters: bool, ids: Number, temperature: Number) -> Num
     return log_p
 
 
-@builtin(operands=STORED)
+@builtin()
 def log_probs(
     logits: Row,
     *,
@@ -60,7 +58,7 @@ def log_probs(
     return guarded(np.where(is_ignored(ids, ignore_index), 0, log_p))
 
 
-@builtin(operands=STORED)
+@builtin()
 def log_probs_and_entropy(
     logits: Row,
     *,
@@ -78,7 +76,7 @@ def log_probs_and_entropy(
     return guarded(np.where(ignored, 0, log_p)), guarded(np.where(ignored, 0, nats))
 
 
-@builtin(operands=STORED)
+@builtin()
 def kl_divergence(p: Row, q: Row, *, temperature: Number = ONE) -> Number:
     z_p, z_q = tempered(p, temperature), tempered(q, temperature)
     nats = ns.expectation(ns.log_softmax(z_p) - ns.log_softmax(z_q), z_p)
@@ -86,7 +84,7 @@ def kl_divergence(p: Row, q: Row, *, temperature: Number = ONE) -> Number:
     return guarded(not_negative(nats) + np.where(impossible > 0, math.inf, 0))
 
 
-@builtin(operands=STORED)
+@builtin()
 def js_divergence(p: Row, q: Row, *, beta: Number = 0.5, temperature: Number = ONE) -> Number:
     """Logarithms of ratios lose nothing where the rows are close."""
     z_p, z_q = tempered(p, temperature), tempered(q, temperature)
@@ -105,7 +103,7 @@ def _above(z: Row, threshold: Number) -> Row:
     return np.where(z <= threshold, 0, z - threshold)
 
 
-@builtin(operands=STORED)
+@builtin()
 def sparsemax(x: Row, *, temperature: Number = ONE) -> Row:
     z = gaps(x, temperature)
 
@@ -116,7 +114,7 @@ def sparsemax(x: Row, *, temperature: Number = ONE) -> Row:
     return _above(z, threshold)
 
 
-@builtin(operands=STORED)
+@builtin()
 def entmax15(x: Row, *, temperature: Number = ONE) -> Row:
     """Newton's method is quicker on the norm, which is nearly straight, than on its square."""
     z = gaps(x, temperature) / 2

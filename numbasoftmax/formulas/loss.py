@@ -1,7 +1,7 @@
-"""Cross-entropy, and the pieces from which autograd and a sharded vocabulary make it."""
+"""Cross-entropy, its gradient, and the small sums that weigh and average its rows."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,39 +48,36 @@ def cross_entropy(
     z-loss's share of that mean, over `weight`.
     """
     z = capped(x, softcap)
-    log_p, scale = ns.log_softmax(z), _product(weight, grad_scale)
+    log_p = ns.log_softmax(z)
     if labels is None:
         if label_smoothing is not None:
             targets = (1 - label_smoothing) * targets + label_smoothing / x.size
-        targets = _product(targets, class_weight)
-        loss, mass = -np.sum(weighted(targets, log_p)), np.sum(targets)
+        targets = product(targets, class_weight)
+        loss = -np.sum(weighted(targets, log_p))
     else:
-        loss, mass = _product(-log_p[labels], label_weight), _product(label_weight)
-        scale = np.where(is_inside(labels), scale, math.nan)
+        loss = product(-log_p[labels], label_weight)
     if labels is not None and label_smoothing is not None:
         spread = log_p if class_weight is None else weighted(class_weight, log_p)
         loss = weighted(1 - label_smoothing, loss) - label_smoothing * np.mean(spread)
         loss = np.where(is_inside(labels), loss, math.nan)
-        if class_weight is not None:
-            mass = (1 - label_smoothing) * mass + label_smoothing * np.mean(class_weight)
+    z_slope = None
     if z_loss is not None:
-        normaliser, z_loss = ns.logsumexp(z), _product(z_loss, z_share)
-        loss, mass = loss + z_loss * normaliser**2, mass + 2 * z_loss * normaliser
+        normaliser, z_loss = ns.logsumexp(z), product(z_loss, z_share)
+        loss, z_slope = loss + z_loss * normaliser**2, 2 * z_loss * normaliser
 
     results = {}
     if with_gradient:
-        gradient = ns.softmax(z) * (scale * mass)
+        scale = product(weight, grad_scale)
         if labels is None:
-            gradient = gradient - scale * targets
+            target = Target(np.sum(targets), targets)
         else:
-            gradient, on_label = _less_floor(gradient, scale, label_smoothing, x.size, class_weight)
-        if softcap is not None:  # before the label's branch, so that `z` need not outlive it
-            gradient = gradient * capped_slope(z, softcap)
-        if labels is not None:
-            slope = None if softcap is None else capped_slope(z[labels], softcap)
-            gradient = _less_label(gradient, labels, _product(on_label, label_weight, slope))
-            gradient = zero_rows(is_ignored(labels, ignored), gradient)
-        results["out"] = gradient
+            scale = np.where(is_inside(labels), scale, math.nan)
+            mean_weight = None if class_weight is None else np.mean(class_weight)
+            target = _hard_target(
+                labels, z[labels], label_smoothing, x.size, label_weight, class_weight, mean_weight
+            )
+        out = _gradient(ns.softmax(z), target, scale, z_slope, z, softcap)
+        results["out"] = out if labels is None else zero_rows(is_ignored(labels, ignored), out)
     if with_summary:
         results |= {"peak": peak(z), "log_total": log_total(z)}
     return results | {
@@ -88,58 +85,96 @@ def cross_entropy(
     }
 
 
-def _product(*factors: Any) -> Any:
-    """Of those that are there."""
-    return math.prod(factor for factor in factors if factor is not None)
-
-
-def _less_floor(
-    gradient: Row, scale: Number, smoothing: Number, classes: Number, class_weight: Row = None
-) -> tuple[Row, Number]:
-    """The gradient less the part of `scale` that smoothing spreads, and the part that is left."""
-    if smoothing is None:
-        return gradient, scale
-    return gradient - _product(scale * (smoothing / classes), class_weight), scale * (1 - smoothing)
-
-
-def _less_label(gradient: Row, labels: Number, amount: Number) -> Row:
-    return np.where(is_column(labels), gradient - amount, gradient)
-
-
-@builtin()
-def exp_gradient(
+@builtin(public={"x": "logits", "class_weight": "weight"})
+def loss_gradient(
     x: Row,
-    dy: Row = None,
+    class_weight: Row = None,
     *,
+    label_column: Number = None,
+    labels: Number,
+    ignored: Number,
+    classes: Number,
+    label_smoothing: Number = None,
+    label_weight: Number = None,
+    total_weight: Number = None,
+    softcap: Number = None,
+    z_loss: Number = None,
+    z_share: Number = None,
     peak: Number,
     log_total: Number,
-    weight: Number,
-    labels: Number = None,
-    ignored: Number = None,
-    label_smoothing: Number = None,
-    classes: Number = None,
+    dy: Number,
+    share: Number = None,
 ) -> Row:
-    """`dy + weight * (softmax - target)`, from a row's `summary`. A label may match no column."""
-    gradient = np.exp(x - peak - log_total) * weight
-    if labels is not None:
-        gradient, on_label = _less_floor(gradient, weight, label_smoothing, classes)
-        gradient = zero_rows(is_ignored(labels, ignored), _less_label(gradient, labels, on_label))
-    return gradient if dy is None else gradient + dy
+    """The gradient from the `peak` and `log_total` that the forward pass saved, with no reduction.
+
+    With `label_column`, `x` is one slice of the row, and the label may lie in another.
+    `total_weight` is that of all classes.
+    """
+    z, scale = capped(x, softcap), product(dy, share)
+    if label_column is None:
+        label_column, scale = labels, np.where(is_inside(labels), scale, math.nan)
+    mean_weight = None if class_weight is None else total_weight / classes
+    target = _hard_target(
+        label_column, z, label_smoothing, classes, label_weight, class_weight, mean_weight
+    )
+    z_slope = None if z_loss is None else 2 * product(z_loss, z_share) * (peak + log_total)
+    out = _gradient(np.exp(z - peak - log_total), target, scale, z_slope, z, softcap)
+    return zero_rows(is_ignored(labels, ignored), out)
 
 
-@builtin()
-def summary(x: Row, *, with_gap: bool = False) -> dict[str, Number]:
-    """A slice of a row, for merging with the others. The `gap` is `mean(peak - x)`."""
-    logarithm = log_total(x)
-    results = {"peak": np.where(logarithm == -math.inf, logarithm, peak(x)), "log_total": logarithm}
-    if with_gap:
-        results["gap"] = np.where(x.size > 0, -np.mean(ns.log_softmax(x)) - logarithm, 0)
-    return results
+class Target(NamedTuple):
+    """What a row's softmax is pulled towards: `floor * spread`, and more in the label's column."""
+
+    mass: Number  # its sum over the row
+    spread: Row = None
+    floor: Number = None
+    column: Number = None
+    on_label: Number = None
+    label_logit: Row = None  # it need only be right in that column
 
 
-@builtin()
-def normalise(x: Row, *, peak: Number, log_total: Number) -> Row:
-    return x - peak - log_total
+def _hard_target(
+    column: Number,
+    logit: Row,
+    smoothing: Number,
+    classes: Number,
+    label_weight: Number,
+    class_weight: Row,
+    mean_weight: Number,
+) -> Target:
+    """Smoothing takes a part from the label, and spreads it over the classes by their weights."""
+    mass = product(label_weight)
+    if smoothing is None:
+        return Target(mass, None, None, column, mass, logit)
+    on_label = (1 - smoothing) * mass
+    if class_weight is not None:
+        mass = on_label + smoothing * mean_weight
+    return Target(mass, class_weight, smoothing / classes, column, on_label, logit)
+
+
+def _gradient(
+    probabilities: Row, target: Target, scale: Number, z_slope: Number, z: Row, softcap: Number
+) -> Row:
+    """`scale * (mass * probabilities - target)`. The z-loss adds its slope to the mass.
+
+    Numbers are multiplied together first, so that each element takes one multiplication.
+    """
+    mass = target.mass if z_slope is None else target.mass + z_slope
+    gradient = probabilities * (scale * mass)
+    if target.floor is not None or target.spread is not None:
+        gradient = gradient - product(scale, target.floor, target.spread)
+    if softcap is not None:  # before the label's branch, so that `z` need not outlive it
+        gradient = gradient * capped_slope(z, softcap)
+    if target.column is None:
+        return gradient
+    slope = None if softcap is None else capped_slope(target.label_logit, softcap)
+    on_label = product(scale, target.on_label, slope)
+    return np.where(is_column(target.column), gradient - on_label, gradient)
+
+
+def product(*factors: Number) -> Number:
+    """Of the factors that are not None."""
+    return math.prod(factor for factor in factors if factor is not None)
 
 
 @builtin(exact_sums=True)
@@ -154,6 +189,13 @@ def label_weight(labels: Row, *, ignored: Number) -> Number:
 
 
 @builtin(exact_sums=True)
+def mean(x: Row, labels: Row, *, ignored: Number) -> dict[str, Number]:
+    """The mean of the losses whose labels are not ignored, and each row's share of it."""
+    share = 1 / np.sum(is_counted(labels, ignored))
+    return {"result": np.sum(x) * share, "share": share}
+
+
+@builtin(exact_sums=True)
 def class_weights(labels: Row, *, ignored: Number, classes: Number) -> dict[str, Row]:
     """Each label's weight in the table; one over their sum; and their mean."""
     counted = is_counted(labels, ignored)
@@ -165,3 +207,6 @@ def class_weights(labels: Row, *, ignored: Number, classes: Number) -> dict[str,
 @builtin()
 def copy(x: Row) -> Row:
     return x
+
+
+normalise = exp_gradient = copy  # until the workbench stops listing them

@@ -1,7 +1,9 @@
-"""The loss and log-probabilities of a row that comes in slices, as in a model's fused head.
+"""The loss and log-probabilities of a row that comes in slices.
 
+A slice is what the fused head holds at once, or one rank's part of a split vocabulary.
 Each slice has a `summary`. A row's summaries are then a short row of their own, which merges into
-the result and the row's statistics. From those, each slice gets its gradient with no round.
+the result and the row's statistics. From those, each slice gets its gradient with no reduction:
+that of the loss is `loss.loss_gradient`.
 """
 
 import math
@@ -17,9 +19,7 @@ from ..graph.builtin import (
     capped_slope,
     chain_rule,
     is_column,
-    is_counted,
     is_ignored,
-    is_inside,
     log_total,
     logits,
     not_negative,
@@ -27,7 +27,7 @@ from ..graph.builtin import (
     weighted,
     zero_rows,
 )
-from .loss import _less_floor, _less_label, _product
+from .loss import product
 
 # The summary of a slice with no columns.
 EMPTY = {"peaks": -math.inf, "log_totals": -math.inf, "picks": math.nan}
@@ -42,7 +42,7 @@ def summary(
     x: Row,
     class_weight: Row = None,
     *,
-    label_column: Number,
+    label_column: Number = None,
     temperature: Number = None,
     softcap: Number = None,
     with_spread: bool = False,
@@ -51,7 +51,9 @@ def summary(
     """The pick is the label's logit, or NaN if the label is in another slice."""
     x = capped(x, softcap)
     z = _tempered(x, temperature)
-    results = {"peaks": peak(x), "log_totals": log_total(z), "picks": x[label_column]}
+    results = {"peaks": peak(x), "log_totals": log_total(z)}
+    if label_column is not None:
+        results["picks"] = x[label_column]
     if with_spread and class_weight is None:
         results |= {"spreads": np.sum(x - peak(x)), "masses": x.size}
     elif with_spread:
@@ -143,58 +145,28 @@ def loss(
     """The row values are those of `cross_entropy`."""
     _, log_p, statistics = _merged(peaks, log_totals, picks)
     top, logarithm = statistics.values()
-    nats = _product(-log_p, label_weight)
+    nats = product(-log_p, label_weight)
     if label_smoothing is not None:
         spread = np.sum(spreads + weighted(masses, peaks - top)) - np.sum(masses) * logarithm
         nats = weighted(1 - label_smoothing, nats) - label_smoothing * spread / classes
     if z_loss is not None:
-        nats = nats + _product(z_loss, z_share) * (top + logarithm) ** 2
+        nats = nats + product(z_loss, z_share) * (top + logarithm) ** 2
     return {"result": np.where(is_ignored(labels, ignored), 0, nats)} | statistics
 
 
-@builtin(public={"x": "logits", "class_weight": "weight"})
-def loss_gradient(
-    x: Row,
-    class_weight: Row = None,
-    *,
-    label_column: Number = None,
-    labels: Number,
-    ignored: Number,
-    classes: Number,
-    label_smoothing: Number = None,
-    label_weight: Number = None,
-    total_weight: Number = None,
-    softcap: Number = None,
-    z_loss: Number = None,
-    z_share: Number = None,
-    peak: Number,
-    log_total: Number,
-    dy: Number,
-    share: Number = None,
-) -> Row:
-    """With no `label_column`, the slice is the whole row. `total_weight` is that of all classes."""
-    x, scale, mass = capped(x, softcap), _product(dy, share), _product(label_weight)
-    if label_column is None:
-        label_column, scale = labels, np.where(is_inside(labels), scale, math.nan)
-    if class_weight is not None:
-        mass = (1 - label_smoothing) * mass + label_smoothing * total_weight / classes
-    if z_loss is not None:
-        mass = mass + 2 * _product(z_loss, z_share) * (peak + log_total)
-    gradient = np.exp(x - peak - log_total) * (scale * mass)
-    gradient, on_label = _less_floor(gradient, scale, label_smoothing, classes, class_weight)
-    gradient = _less_label(gradient, label_column, _product(on_label, label_weight))
-    if softcap is not None:
-        gradient = gradient * capped_slope(x, softcap)
-    return zero_rows(is_ignored(labels, ignored), gradient)
-
-
-@builtin(exact_sums=True)
-def mean(x: Row, labels: Row, *, ignored: Number) -> dict[str, Number]:
-    """Of losses, over the labels that are not ignored; and each row's share of it."""
-    share = 1 / np.sum(is_counted(labels, ignored))
-    return {"result": np.sum(x) * share, "share": share}
+@builtin()
+def statistics(peaks: Row, log_totals: Row) -> dict[str, Number]:
+    top = peak(peaks)
+    return {"peak": top, "log_total": ns.logsumexp(peaks - top + log_totals)}
 
 
 @builtin()
-def scaled(x: Row, *, factor: Number) -> Row:
-    return x * factor
+def log_softmax(x: Row, *, peak: Number, log_total: Number) -> Row:
+    """A slice of the row's log-softmax."""
+    return x - peak - log_total
+
+
+@builtin()
+def log_softmax_gradient(y: Row, dy: Row, *, total: Number) -> Row:
+    """`total` is the sum of `dy` over every slice."""
+    return dy - np.exp(y) * total

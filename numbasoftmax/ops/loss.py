@@ -1,21 +1,22 @@
 """Cross-entropy, alone or with its gradient."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..arrays import HOST, Array
+from ..arrays import Array
 from ..formulas import loss as formulas
-from ..gpu.runtime import memory
 from ..job import FLOATS
 from ..layout import resolve_axes
 from . import arguments, partial
-from .apply import apply
-from .arguments import Input, floats, layout_of
+from .arguments import INT64, Input, floats, take
+from .dispatch import launched
 from .logits import valid_softcap
 
 REDUCTIONS = ("none", "sum", "mean")
 
 
+@launched("axis")
 def cross_entropy(
     logits: Array,
     labels: Array,
@@ -38,9 +39,10 @@ def cross_entropy(
     array([0.6931, 0.    ])
     """
     options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
-    return prepare(logits, labels, *options).run("")[0]
+    return prepare(logits, labels, *options).value()
 
 
+@launched("axis")
 def cross_entropy_with_grad(
     logits: Array,
     labels: Array,
@@ -65,8 +67,7 @@ def cross_entropy_with_grad(
     """
     options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
     scale = _valid_scale(grad_scale)
-    loss, grad = prepare(logits, labels, *options).run("with_gradient", scale, out)
-    return loss, grad
+    return prepare(logits, labels, *options).with_gradient(scale, out)
 
 
 class Loss(NamedTuple):
@@ -76,28 +77,63 @@ class Loss(NamedTuple):
     values: dict[str, Any]
     axis: int
     reduction: str
-    share: Any  # of each row in a mean, or None
     classes: int
+    share: Any = None  # of each row in a mean, where that is known without counting the labels
 
-    def run(self, switch: str, grad_scale: Any = None, out: Any = None) -> list[Array]:
-        """The loss, and then what the switch adds."""
-        x, values = self.inputs["x"], self.values
-        if switch == "with_gradient":
-            values = values | {"weight": self.share, "grad_scale": grad_scale}
-        *others, losses = apply(
-            formulas.cross_entropy.graph(switch, *self.inputs, *partial.present(values)),
-            dict(self.inputs),
-            values,
-            self.axis,
-            row_dtype=partial.compute_type(x),
-            along=("class_weight",),
-            out=out,
-        )
+    def value(self) -> Array:
+        return self.reduced(self._rows()[0])[0]
+
+    def with_statistics(self) -> list[Array]:
+        """The loss, each row's `peak` and `log_total`, and the share of a mean over hard labels."""
+        peak, log_total, losses = self._rows("with_summary")
+        loss, share = self.reduced(losses)
+        has_share = self.reduction == "mean" and "labels" in self.values
+        return [loss, peak, log_total, share] if has_share else [loss, peak, log_total]
+
+    def with_gradient(self, scale: Any = None, out: Any = None) -> tuple[Array, Array]:
+        loss = self.counted()
+        gradient, losses = loss._rows("with_gradient", out=out, weight=loss.share, grad_scale=scale)
+        return loss.reduced(losses)[0], gradient
+
+    def gradient(self, dy: Array, peak: Array, log_total: Array, share: Any, out: Any) -> Array:
+        """From what `with_statistics` gave."""
+        if "targets" in self.inputs:  # their sum takes a reduction anyway
+            return self._replace(reduction="none").with_gradient(dy, out)[1]
+        values = (self if share is None else self._replace(share=share)).gradient_values()
+        values |= {"dy": dy, "peak": peak, "log_total": log_total}
+        return partial.run(formulas.loss_gradient, self.inputs, values, self.axis, out=out)[0]
+
+    def gradient_values(self) -> dict[str, Any]:
+        """What `formulas.loss_gradient` takes from the call."""
+        values = self.values | {"classes": self.classes, "share": self.counted().share}
+        if table := self.inputs.get("class_weight"):
+            values["total_weight"] = partial.total(table.array)
+        return values
+
+    def counted(self) -> "Loss":
+        """The same call, with the `share` of a mean. That may take a small kernel."""
+        if self.reduction != "mean" or self.share is not None:
+            return self
+        labels, wide = take("labels", self.values["labels"]), partial.compute_type(self.inputs["x"])
+        values = {"ignored": self.values["ignored"]}
+        made = partial.run(formulas.label_weight, {"labels": labels}, values, None, row_dtype=wide)
+        return self._replace(share=made[0])
+
+    def reduced(self, losses: Array) -> Sequence[Any]:
+        """The loss from that of each row; and each row's share of a mean, or else None."""
         if self.reduction == "none":
-            return [losses, *others]
-        if (layout := layout_of(x[1])).device != HOST:
-            memory.keep_for_replay(x[0], layout, losses, self.share)
-        return [partial.total(losses, None, weight=self.share), *others]
+            return losses, None
+        if self.reduction == "sum" or self.share is not None:
+            return partial.total(losses, None, weight=self.share), self.share
+        inputs = {"x": floats("x", losses), "labels": take("labels", self.values["labels"])}
+        return partial.run(formulas.mean, inputs, self.values, None)
+
+    def _rows(self, *switches: str, out: Any = None, **more: Any) -> list[Array]:
+        """What the switches add, and then each row's loss."""
+        values = self.values | more
+        return partial.run(
+            formulas.cross_entropy, self.inputs, values, self.axis, switches, out=out
+        )
 
 
 def prepare(
@@ -112,34 +148,30 @@ def prepare(
     reduction: Any,
 ) -> Loss:
     """Check a call, and queue the small kernels that weigh its labels."""
-    ignore_index = arguments.whole("ignore_index", ignore_index, -(2**63), 2**63)
+    ignore_index = arguments.whole("ignore_index", ignore_index, *INT64)
     values = valid_options(smoothing, softcap, z_loss, reduction)
-    smoothing = values["label_smoothing"] or 0.0
     x = floats("logits", logits)
-    inputs, shape, dtype = {"x": x}, layout_of(x[1]).shape, partial.compute_type(x)
+    inputs, shape = {"x": x}, x.shape
     axis = arguments.whole("axis", axis, -(2**31), 2**31)
     classes = math.prod(shape[a] for a in resolve_axes(axis, len(shape)))
     if not classes:
         raise ValueError(f"logits has shape {shape}, but must have a class or more")
     table = None if weight is None else _class_weights(weight, x, classes)
 
-    given, share = arguments.take("labels", labels), None
-    if soft := layout_of(given[1]).shape == shape and layout_of(given[1]).dtype in FLOATS:
+    given, share = take("labels", labels), None
+    if soft := given.shape == shape and given.dtype in FLOATS:
         inputs["targets"], rows = given, math.prod(shape) // classes
-        share = (1 / rows if rows else math.nan) if reduction == "mean" else None
+        share = 1 / rows if rows else math.nan
     else:
-        labels = _hard_labels(given[0], x, classes, ignore_index)
-        values |= {"labels": labels, "ignored": ignore_index}
+        labels = _hard_labels(given.array, x, classes, ignore_index)
+        values |= {"labels": labels.array, "ignored": ignore_index}
         if table:
-            own, per_weight, mean = partial.class_weights(labels, table[0], ignore_index, dtype)
-            values["label_weight"] = own
-            if reduction == "mean":
-                share, values["z_share"] = per_weight, mean if values["z_loss"] else None
-        elif reduction == "mean":
-            share = partial.label_weight(labels, ignore_index, dtype)
-    if table and (soft or smoothing):
+            values["label_weight"], share, mean = _label_weights(labels, table, ignore_index, x)
+            if reduction == "mean" and values["z_loss"]:
+                values["z_share"] = mean
+    if table and (soft or values["label_smoothing"]):
         inputs["class_weight"] = table
-    return Loss(inputs, values, axis, reduction, share, classes)
+    return Loss(inputs, values, axis, reduction, classes, share if reduction == "mean" else None)
 
 
 def valid_options(smoothing: Any, softcap: Any, z_loss: Any, reduction: Any) -> dict[str, Any]:
@@ -152,24 +184,34 @@ def valid_options(smoothing: Any, softcap: Any, z_loss: Any, reduction: Any) -> 
     return {"label_smoothing": smoothing or None, "softcap": cap, "z_loss": z_loss or None}
 
 
-def _hard_labels(labels: Any, x: Input, classes: int, ignore_index: int) -> Array:
+def _hard_labels(labels: Array, x: Input, classes: int, ignore_index: int) -> Input:
     taken, known = arguments.integers("labels", labels)
     arguments.within_classes("labels", known, classes, ignore_index)
-    return arguments.beside(x, taken)[0]
+    return arguments.beside(x, taken)
 
 
-def _class_weights(weight: Any, x: Input, classes: int) -> Input:
+def _class_weights(weight: Array, x: Input, classes: int) -> Input:
     taken = floats("weight", weight)
-    if (shape := layout_of(taken[1]).shape) != (classes,):
+    if (shape := taken.shape) != (classes,):
         raise ValueError(f"weight has shape {shape}, but must have one value a class: ({classes},)")
     return arguments.beside(x, taken)
 
 
-def _valid_scale(scale: Any) -> Any:
+def _label_weights(labels: Input, table: Input, ignore_index: int, x: Input) -> list[Array]:
+    """The weight of each label, or 0 if it is ignored; one over their sum; and their mean."""
+    if table.layout.strides != (1,):
+        table = floats("weight", partial.run(formulas.copy, {"x": table}, {})[0])
+    inputs, wide = {"labels": labels, "table": table}, partial.compute_type(x)
+    values = {"ignored": ignore_index, "classes": table.shape[0]}
+    return partial.run(formulas.class_weights, inputs, values, None, dtype=wide, row_dtype=wide)
+
+
+def _valid_scale(scale: float | Array) -> float | Array | None:
     """None for 1."""
     if arguments.is_number(scale):
-        return None if float(scale) == 1 else float(scale)
-    array, signature = floats("grad_scale", scale)
-    if math.prod(shape := layout_of(signature).shape) != 1:
+        number = arguments.real("grad_scale", scale)
+        return None if number == 1 else number
+    taken = floats("grad_scale", scale)
+    if math.prod(shape := taken.shape) != 1:
         raise ValueError(f"grad_scale has shape {shape}, but must be a number or an array of one")
-    return array
+    return taken.array

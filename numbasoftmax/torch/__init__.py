@@ -4,19 +4,30 @@ try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "numbasoftmax.torch needs PyTorch: pip install 'numbasoftmax[torch]'", name=error.name
+        'numbasoftmax.torch needs PyTorch: pip install torch, or ".[torch]" in a clone',
+        name=error.name,
     ) from error
 
-from . import _released  # noqa: F401
-from ._dropout import dropout, softmax_dropout
+from . import _gradients, _stored  # noqa: F401
+from ._functions import (
+    dropout,
+    entmax15,
+    entropy,
+    js_divergence,
+    kl_divergence,
+    log_probs,
+    log_softmax,
+    logsumexp,
+    sample,
+    sequence_softmax,
+    softmax,
+    softmax_dropout,
+    sparsemax,
+)
 from ._head import linear_cross_entropy, linear_log_probs
-from ._logits import entmax15, entropy, js_divergence, kl_divergence, log_probs, sparsemax
 from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
-from ._sampling import sample
-from ._sharded import sharded_log_softmax
-from ._sharded_loss import sharded_cross_entropy
-from ._softmax import log_softmax, logsumexp, sequence_softmax, softmax
+from ._sharding import sharded_cross_entropy, sharded_log_softmax
 
 __all__ = [
     "CrossEntropyLoss",

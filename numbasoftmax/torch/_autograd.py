@@ -1,192 +1,367 @@
-"""All of autograd for any formula. Each derivative is another program, run in the same way."""
+"""`evaluate`, which every function calls: one autograd function and one operator for any program.
 
-import inspect
+    evaluate ──── plain tensors, in eager mode ────> Evaluate ──> the kernels
+        └──> torch.ops.numbasoftmax.evaluate ──────> Evaluate ──> the operator again ──> the kernels
+
+A call that needs no gradient skips `Evaluate`. A derivative is one more program, which goes the
+same way, so there are derivatives of every order. It comes from the program's graph, unless
+`_gradients.py` has one that is written by hand.
+"""
+
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ._batching import Batched, batched, serve_batched_gradients
-from ._call import Call, empty_results, run
-from ._operator import (
+from .. import torch_private
+from ..ops import arguments
+from ..ops.arguments import ONE, Axis, hashable_axis
+from ._operators import (
     LIBRARY,
+    PLAIN,
     Context,
-    are_plain,
-    define,
     is_differentiated,
+    is_eager,
+    is_learned,
     is_transformed,
-    is_watched,
-    recorder,
+    operator,
 )
-from ._options import Dim, as_axis, as_dims
-from ._program import gradient_of, program_of, saving_of, tangent_of, unsaved
+from ._programs import (
+    WHOLE,
+    Call,
+    Names,
+    Operands,
+    Shapes,
+    call_of,
+    empty_results,
+    program_of,
+    run,
+    unsaved,
+)
+
+Dim = int | Sequence[int] | None
+Runner = Callable[[Call, tuple[Any, ...]], Sequence[Tensor]]
+Gradients = Mapping[str, Tensor]
+_NUMBERS = float, int, bool, torch.SymInt, torch.SymFloat
+_BOOLEANS = {"False": False, "True": True}
+_SLOTS = 32  # as many tensors as a kernel takes
 
 
-def differentiable(
+class Written(NamedTuple):
+    """A gradient that is written by hand, of a program's first result."""
+
+    # From the operands, the results and the names that need a gradient, what `backward` needs.
+    # With None, this call takes the gradient of the graph after all.
+    saves: Callable[[dict[str, Any], Sequence[Tensor], Names], dict[str, Any] | None]
+    backward: Callable[[Call, dict[str, Any], Tensor, Names], Gradients]
+    has_statistics: bool = False  # the program has a `saving` step
+    is_linear: bool = False  # and its own transpose, so `backward` serves forward mode too
+    # The same result from formulas, for `torch.func` and forward mode, if there is no graph.
+    from_formulas: Callable[[Call, Operands], Tensor] | None = None
+
+
+WRITTEN: dict[str, Written] = {}  # `_gradients.py` fills it
+
+
+def evaluate(
     program: str,
-    operands: Mapping[str, Any],
+    operands: Operands,
     dim: Dim = -1,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
-    causal: str = "False",
+    causal: bool | str = False,
 ) -> Sequence[Tensor]:
-    """A program's results. An operand is a tensor, a number, or None for an option not given."""
-    return _evaluate(*_split(program, operands, dim, keepdim, dtype, causal))
+    """A program's results. An operand that is None is left out.
 
-
-def gradients(
-    program: str,
-    operands: Mapping[str, Any],
-    needs: Mapping[str, bool],
-    dy: Tensor,
-    dim: Dim = -1,
-    causal: str = "False",
-) -> list[Any]:
-    """The gradient of each operand in `needs` that has True there, for a program of one result."""
-    call, tensors = _split(program, operands, dim, False, None, causal)
-    found = _gradients(call, tensors, [needs.get(name, False) for name in call.names], [dy])
-    return [found[call.names.index(name)] if need else None for name, need in needs.items()]
-
-
-def _split(program: str, operands: Mapping[str, Any], *options: Any) -> tuple[Call, list[Tensor]]:
-    names, tensors, numbers = [], [], {}
-    for name, operand in operands.items():
-        if isinstance(operand, Tensor):
+    Every eager call runs these lines, so the tests of `is_direct` are spelt out in one loop.
+    """
+    if is_eager():
+        names, values, learns = [], [], False
+        for name, value in operands.items():
+            if value is None or value is ONE:
+                continue
+            if type(value) in PLAIN:
+                try:
+                    if not value.data_ptr():  # the dispatcher fills it, or gives shapes alone
+                        break
+                except RuntimeError:  # it has no storage
+                    break
+                learns = learns or value.requires_grad
+            elif type(value) not in _NUMBERS:
+                if isinstance(value, Tensor):  # the dispatcher unwraps it
+                    break
+                value = as_operand(name, value)
             names.append(name)
-            tensors.append(operand)
-        elif operand is not None:
-            numbers[name] = operand
-    return Call(program, tuple(names), numbers, *options), tensors
+            values.append(value)
+        else:
+            axis = dim if type(dim) is int else _axis(dim)
+            call = call_of(program, tuple(names), axis, keepdim, dtype, causal)
+            if learns and torch.is_grad_enabled():
+                return _recorded(run, call, values)
+            return run(call, tuple(values))
+    return _evaluate(*_packed(program, operands, dim, keepdim, dtype, causal))
 
 
-def _evaluate(call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if torch.compiler.is_dynamo_compiling():
-        if not is_transformed():
-            return _FORMULA(*_packed(call, tensors))
-        from ._compiling import allow_in_graph
-
-        allow_in_graph(__name__, "_transformed")
-        return _transformed(*_packed(call, tensors))
-    if is_transformed():
-        return Transformable.apply(call, *tensors)
-    if is_watched() or not are_plain(tensors):
-        return _FORMULA(*_packed(call, tensors))
-    if wanted := _wanted(call, tensors):
-        return _saving(_record, call, tensors, wanted)
-    return run(call, tensors)
-
-
-def _wanted(call: Call, tensors: Sequence[Tensor]) -> tuple[str, ...]:
-    if not torch.is_grad_enabled():
-        return ()
-    return tuple([name for name, x in zip(call.names, tensors, strict=True) if x.requires_grad])
+def as_operand(name: str, value: Any) -> Any:
+    """A tensor or a Python number. Anything else is copied now, and keeps all its digits."""
+    if value is None or isinstance(value, Tensor) or type(value) in _NUMBERS:
+        return value
+    if isinstance(value, list | tuple):  # `as_tensor` would fix symbolic sizes among its items
+        tensor = torch.tensor(value)
+        return torch.tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
+    if torch.compiler.is_dynamo_compiling() or hasattr(value, "__cuda_array_interface__"):
+        return torch.as_tensor(value).clone()
+    array = np.array(arguments.host_values(arguments.take(name, value)), order="C")
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} is {value!r}, but must be a number, a tensor or an array")
+    return torch.as_tensor(array) if array.ndim else array.item()
 
 
-def _saving(
-    record: Callable[..., Any], call: Call, tensors: Sequence[Tensor], wanted: tuple[str, ...]
-) -> Sequence[Tensor]:
-    """The call's results, from a kernel that saves statistics too. `dtype` would round those."""
-    if not wanted or call.dtype is not None:
-        return record(call, *tensors)
-    program = saving_of(call.program, wanted)
-    return record(Call(program, *call[1:]), *tensors)[: -program_of(program).saved or None]
+def _axis(dim: Dim) -> Axis:
+    axes = hashable_axis(dim)
+    return axes[0] if axes and len(axes) == 1 else axes
 
 
-def _save(ctx: Context, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    statistics = results[len(results) - program_of(call.program).saved :]
-    ctx.set_materialize_grads(False)
-    ctx.call = call
-    ctx.mark_non_differentiable(*statistics)
-    ctx.save_for_backward(*tensors, *statistics)
+# The autograd function.
 
 
-def _gradients(
-    call: Call, saved: Sequence[Tensor], needs: Sequence[bool], dys: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """What is `saved` is the call's tensors, and then any statistics."""
-    program, tensors, statistics = call.program, saved[: len(needs)], saved[len(needs) :]
-    dys = dys[: len(dys) - len(statistics)]
-    if not (given := [dy for dy in dys if dy is not None]):
-        return [None] * len(needs)
-    if statistics and is_differentiated():  # they would be constants
-        program = unsaved(program)
-    wanted = tuple([name for name, need in zip(call.names, needs, strict=True) if need])
-    program = gradient_of(program, wanted, tuple([dy is not None for dy in dys]))
-    given += [statistics[place] for place in program_of(program).reads]
-    found = iter(_derivative(call, program, *tensors, *given))
-    return [next(found) if need else None for need in needs]
+def _recorded(runner: Runner, call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The call's results, with a backward pass. The kernel saves statistics too, if that helps."""
+    wanted, on_host = [], False
+    for name, x in zip(call.names, operands):  # noqa: B905
+        if isinstance(x, Tensor) and x.requires_grad:
+            wanted.append(name)
+            on_host = on_host or x.is_cpu
+    if on_host and isinstance(first := operands[0], Tensor) and first.is_cuda:
+        # The kernels take a row value from the host, but its gradient is made on the GPU.
+        operands = [x.cuda(first.device) if is_learned(x) else x for x in operands]
+    saving, count = _saving(call, tuple(wanted))
+    return _apply(runner, saving, *operands)[:count]
 
 
-def _derivative(call: Call, program: str, *tensors: Tensor) -> Sequence[Tensor]:
-    """The call's own tensors are followed by the seeds."""
-    return _evaluate(Call(program, call.names + program_of(program).seeds, *call[2:]), tensors)
+@functools.lru_cache(maxsize=4096)
+def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
+    """The call that saves statistics for these gradients, and how many results come before them."""
+    if "|" in call.text:
+        return call, None
+    saving = call_of(f"{call.text}|saving {','.join(wanted)}", call.names, *call.options)
+    if call.name in WRITTEN:
+        return (saving, 1) if WRITTEN[call.name].has_statistics else (call, None)
+    # `dtype` would round the statistics.
+    if call.name in WHOLE or call.dtype is not None or not program_of(saving.text).saved:
+        return call, None
+    return saving, len(program_of(call.text).graph.results)
 
 
-class Formula(torch.autograd.Function):
-    """For plain tensors in eager mode, where the dispatcher would cost more than a small kernel."""
+class Evaluate(torch.autograd.Function):
+    """Its arguments are what runs the call, the call, and the call's operands."""
 
     @staticmethod
-    def forward(ctx: Context, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = tuple(run(call, tensors))
-        _save(ctx, call, tensors, results)
-        return results
+    def forward(runner: Runner, call: Call, *operands: Any) -> tuple[Tensor, ...]:
+        return tuple(runner(call, operands))
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+        runner, call, *values = inputs
+        operands = dict(zip(call.names, values))  # noqa: B905
+        wanted = tuple(compress(call.names, ctx.needs_input_grad[2:]))
+        if runner is not run:  # forward mode may follow
+            ctx.save_for_forward(*[x for x in values if isinstance(x, Tensor)])
+            ctx.numbers = {name: x for name, x in operands.items() if not isinstance(x, Tensor)}
+        written = WRITTEN.get(call.name)
+        if written and (saved := written.saves(operands, results, wanted)) is not None:
+            constants = results[1:]
+        else:
+            count = 0 if call.name in WHOLE else program_of(call.text).saved
+            written, constants = None, results[len(results) - count :]
+            saved = operands | {f"statistic {k}": each for k, each in enumerate(constants)}
+        if len(results) > 1:
+            ctx.mark_non_differentiable(*constants)
+        ctx.set_materialize_grads(False)
+        names = [name for name, x in saved.items() if isinstance(x, Tensor)]
+        ctx.save_for_backward(*map(saved.pop, names))
+        ctx.state = call, written, wanted, names, saved
 
     @staticmethod
     def backward(ctx: Context, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:], dys)
-
-
-_record = recorder(Formula)
-
-
-class Transformable(Formula):
-    """For `torch.func` and forward mode."""
-
-    @staticmethod
-    def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple(_dispatched(call, *tensors))
+        call, written, wanted, names, numbers = ctx.state
+        saved = dict(zip(names, ctx.saved_tensors), **numbers)  # noqa: B905
+        if not written:
+            found = gradients(call, saved, dys, wanted)
+        else:
+            found = {} if dys[0] is None else written.backward(call, saved, dys[0], wanted)
+        return None, None, *map(found.get, call.names)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1:], output)
-        ctx.save_for_forward(*inputs[1:])
+    def jvp(ctx: Context, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, written = ctx.state[:2]
+        tensors = iter(ctx.saved_tensors)
+        operands = {n: ctx.numbers[n] if n in ctx.numbers else next(tensors) for n in call.names}
+        moved = {n: t for n, t in zip(call.names, tangents[2:], strict=True) if t is not None}
+        if written and written.is_linear:
+            (change,) = written.backward(call, operands, moved["x"], ("x",)).values()
+            return (change, None) if "return_mask" in call.words else (change,)
+        text = f"{_with_graph(call)}|tangent {','.join(moved)}"
+        operands |= zip(program_of(text).seeds, moved.values(), strict=True)
+        return tuple(evaluate(text, operands, *call.options))
 
     @staticmethod
-    def jvp(ctx: Context, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        moved = {n: t for n, t in zip(ctx.call.names, tangents, strict=True) if t is not None}
-        program = tangent_of(ctx.call.program, tuple(moved))
-        return tuple(_derivative(ctx.call, program, *ctx.saved_tensors, *moved.values()))
-
-    @staticmethod
-    def vmap(info: Any, places: Sequence[int | None], call: Call, *tensors: Tensor) -> Batched:
-        return batched(_evaluate, info.batch_size, places[1:], call, tensors)
-
-
-def _transformed(*arguments: Any) -> Sequence[Tensor]:
-    """`torch.func` cannot differentiate an operator, and Dynamo cannot follow a `jvp` rule."""
-    return Transformable.apply(*_unpacked(*arguments))
+    def vmap(
+        info: Any, places: Sequence[int | None], _: Runner, call: Call, *operands: Any
+    ) -> tuple[tuple[Tensor, ...], int]:
+        given = dict(zip(call.names, operands, strict=True))
+        batched = {
+            n: place for n, place in zip(call.names, places[2:], strict=True) if place is not None
+        }
+        # Random numbers go by an element's place in its sample, so samples cannot share a call.
+        apart = call.name in WHOLE or "offsets" in batched
+        return (_one_by_one if apart else _as_more_rows)(call, given, batched, info.batch_size)
 
 
-def _packed(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    """The arguments of `_run_formula`."""
-    integers = {
-        name: int(n) for name, n in call.numbers.items() if isinstance(n, int | torch.SymInt)
+# `Evaluate.apply`, less its first microseconds, which only `torch.func` needs.
+_apply = torch_private.FunctionBase.__dict__["apply"].__get__(None, Evaluate)
+
+
+def gradients(
+    call: Call, saved: Operands, dys: Sequence[Tensor | None], wanted: Names
+) -> Gradients:
+    """The gradients of a call, from its graph. `saved` has its operands, and any statistics."""
+    text = _with_graph(call)
+    if not (seeds := [dy for dy in dys if dy is not None]):
+        return {}
+    if call.saves and is_differentiated():  # the statistics would be constants
+        text = unsaved(text)
+    given = (
+        name
+        for name, dy in zip(program_of(text).graph.results, dys, strict=False)
+        if dy is not None
+    )
+    text = f"{text}|gradient {','.join(wanted)} {','.join(given)}"
+    program = program_of(text)
+    seeds += [saved[f"statistic {place}"] for place in program.reads]
+    operands = {name: saved[name] for name in call.names}
+    operands |= zip(program.seeds, seeds, strict=True)
+    return dict(zip(wanted, evaluate(text, operands, *call.options), strict=True))
+
+
+def _with_graph(call: Call) -> str:
+    """The text of a call that is to be differentiated by its graph."""
+    if call.name in WHOLE or call.name.startswith("slice_"):  # a slice's statistics are constants
+        raise RuntimeError(
+            "this function has no second derivatives or forward mode: use PyTorch's own here"
+        )
+    return call.text
+
+
+def _one_by_one(
+    call: Call, operands: Operands, batched: Mapping[str, int], size: int
+) -> tuple[tuple[Tensor, ...], int]:
+    """`vmap` as a loop. It gives the results, and the axis of their batch."""
+    samples = []
+    for k in range(size):
+        own = {name: operands[name].select(axis, k) for name, axis in batched.items()}
+        samples.append(evaluate(call.text, {**operands, **own}, *call.options))
+    return tuple(map(torch.stack, zip(*samples, strict=True))), 0
+
+
+def _as_more_rows(
+    call: Call, operands: Operands, batched: Mapping[str, int], size: int
+) -> tuple[tuple[Tensor, ...], int]:
+    """`vmap` as one call, in which the batch is one more axis of rows."""
+    graph, _, likes, *_ = program_of(call.text)
+    tensors = {
+        name: x.movedim(batched[name], 0) if name in batched else x[None]
+        for name, x in operands.items()
+        if isinstance(x, Tensor)
     }
-    reals = {name: number for name, number in call.numbers.items() if name not in integers}
-    names = " ".join([*call.names, *reals, *integers])
-    operands = list(tensors), list(reals.values()), list(integers.values())
-    return call.program, names, *operands, as_dims(call.dim), call.keepdim, call.dtype, call.causal
+    own = {name: tensor.shape[1:] for name, tensor in tensors.items()}
+    shapes, first = Shapes(graph, own, call.dim), next(n for n in graph.inputs if n in tensors)
+    at = 1 if "offsets" in tensors else 0  # sequences lie along axis 0
+
+    def lifted(name: str, tensor: Tensor) -> Tensor:
+        if name == "offsets":
+            return tensor[0]
+        shape = shapes.aligned(own[name]) if name in graph.values else shapes.padded(own[name])
+        if name == "lengths" and shapes.axes:  # it has no axis for the row
+            shape = shape[1:]
+        tensor = tensor.reshape(len(tensor), *shape)
+        if name == first or name in likes:  # each sample has a gradient of its own
+            tensor = tensor.expand(size, *shape)
+        return tensor.movedim(0, at)
+
+    dim = 0 if at else tuple(axis + 1 for axis in shapes.axes)
+    operands = {**operands, **{name: lifted(name, tensor) for name, tensor in tensors.items()}}
+    results = evaluate(call.text, operands, dim, *call.options[1:])
+    if not likes:
+        return tuple(results), at
+    pairs = zip(results, likes, strict=True)
+    return tuple(result.movedim(at, 0).reshape(size, *own[name]) for result, name in pairs), 0
 
 
-def _unpacked(program: str, names: str, tensors: Sequence[Tensor], *rest: Any) -> tuple[Any, ...]:
-    """The call, then its tensors."""
-    (reals, integers, dim, *options), words, count = rest, names.split(), len(tensors)
-    numbers = dict(zip(words[count:], [*reals, *integers], strict=True))
-    return Call(program, tuple(words[:count]), numbers, as_axis(dim), *options), *tensors
+# The operator.
 
 
-def _run_formula(
+def _packed(
+    program: str, operands: Operands, dim: Dim, keepdim: bool, dtype: Any, causal: Any
+) -> tuple[Any, ...]:
+    """The operator's arguments. The names are those of the tensors, the reals and the integers.
+
+    What is no int64 goes as one, with a mark after its name.
+    """
+    tensors: dict[str, Tensor] = {}
+    reals: dict[str, float] = {}
+    integers: dict[str, int | torch.SymInt] = {}
+    for name, given in operands.items():
+        value = as_operand(name, given)
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif isinstance(value, bool):
+            integers[name + ":bool"] = int(value)
+        elif isinstance(value, torch.SymInt) or (
+            isinstance(value, int) and -(2**63) <= value < 2**63
+        ):
+            integers[name] = value
+        elif isinstance(value, int) and 0 <= value < 2**64:
+            integers[name + ":unsigned"] = value - 2**64
+        elif isinstance(value, int) and name in ("seed", "offset"):
+            raise ValueError(f"{name} is {value}, but must lie in [0, {2**64})")
+        elif value is not None and not (name == "temperature" and value == 1):
+            reals[name] = value
+    names = " ".join([*tensors, *reals, *integers])
+    values = list(tensors.values()), list(reals.values()), list(integers.values())
+    dims = dim if dim is None or isinstance(dim, tuple | list) else (dim,)
+    return program, names, *values, dims, keepdim, dtype, str(causal)
+
+
+def unpacked(
+    program: str,
+    names: str,
+    tensors: Sequence[Tensor],
+    reals: Sequence[float],
+    integers: Sequence[int],
+    dim: Sequence[int] | None,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+    causal: str,
+) -> tuple[Call, list[Any]]:
+    """The call and its operands, from the operator's arguments."""
+    plain, operands = [], []
+    for word, value in zip(names.split(), [*tensors, *reals, *integers], strict=True):
+        name, _, mark = word.partition(":")
+        plain.append(name)
+        operands.append(bool(value) if mark == "bool" else value + 2**64 if mark else value)  # type: ignore[operator]
+    options = _axis(dim), keepdim, dtype, _BOOLEANS.get(causal, causal)
+    return call_of(program, tuple(plain), *options), operands
+
+
+@operator(lambda *arguments: empty_results(*unpacked(*arguments)))
+def _evaluate(
     program: str,
     names: str,
     tensors: Sequence[Tensor],
@@ -197,51 +372,65 @@ def _run_formula(
     dtype: torch.dtype | None,
     causal: str,
 ) -> list[Tensor]:
-    """`names` are those of the tensors, the reals and the integers, so any operand fits."""
-    call = _unpacked(program, names, tensors, reals, integers, dim, keepdim, dtype, causal)[0]
-    results = run(call, tensors)
-    if not program_of(program).likes:
-        return list(results)
-    promised = empty_results(call, [tensor.to("meta") for tensor in tensors])
+    call, operands = unpacked(program, names, tensors, reals, integers, dim, keepdim, dtype, causal)
+    results = list(run(call, tuple(operands)))
+    if call.name in WHOLE or not program_of(call.text).likes:
+        return results
+    # A compiled graph relies on the strides that it was promised, and a sum may have others.
+    metas = [x.to("meta") if isinstance(x, Tensor) else x for x in operands]
     return [
         got
         if got.stride() == like.stride()
         else torch.empty_like(like, device=got.device).copy_(got)
-        for got, like in zip(results, promised, strict=True)
+        for got, like in zip(results, empty_results(call, metas), strict=True)
     ]
 
 
-def _fake(*arguments: Any) -> list[Tensor]:
-    call, *tensors = _unpacked(*arguments)
-    return empty_results(call, tensors)
+def _dispatched(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The runner that tracers and tensor subclasses see: the operator, from below autograd."""
+    arguments = _packed(call.text, dict(zip(call.names, operands, strict=True)), *call.options)
+    with torch_private.below_autograd():
+        return _evaluate(*arguments)
 
 
-def _setup(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
-    call, *tensors = _unpacked(*inputs)
-    _save(ctx, call, tensors, output)
+def _differentiated(*arguments: Any) -> list[Tensor]:
+    """The operator, as autograd and `torch.func` meet it."""
+    call, operands = unpacked(*arguments)
+    if is_transformed():
+        if call.name in WRITTEN and (from_formulas := WRITTEN[call.name].from_formulas):
+            return [from_formulas(call, dict(zip(call.names, operands, strict=True)))]
+        return list(Evaluate.apply(_dispatched, call, *operands))
+    if not (torch.is_grad_enabled() and any(map(is_learned, operands))):
+        return list(_dispatched(call, operands))
+    if torch.compiler.is_exporting() and call.name not in WRITTEN:  # statistics change by release
+        return list(_apply(_dispatched, call, *operands))
+    return list(_recorded(_dispatched, call, operands))
 
 
-def _backward(ctx: Context, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """PyTorch takes any empty list for one of tensors, and wants a list back for it."""
-    nothing: list[Any] = [[] if need == [] else None for need in ctx.needs_input_grad]
-    found = _gradients(ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2], dys)
-    return *nothing[:2], found, *nothing[3:]
+def _evaluate_one(place: int, program: str, names: str, *rest: Any) -> Tensor:
+    options, slots = rest[:6], rest[6:]
+    return _evaluate(program, names, [x for x in slots if x is not None], *options)[place]
 
 
-def _dispatched(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
-    return _RUN(*_packed(call, tensors))
+def _looped(program: str, names: str, tensors: Sequence[Tensor], *options: Any) -> list[Tensor]:
+    """The operator under `is_grads_batched=True` and `vectorize=True`.
+
+    They use an older vmap, which loops over an operator only if it has no lists of tensors.
+    """
+    call = unpacked(program, names, tensors, *options)[0]
+    count = 1 if call.name in WHOLE else len(program_of(call.text).graph.results)
+    one = torch.ops.numbasoftmax.evaluate_one
+    return [one(place, program, names, *options, *tensors) for place in range(count)]
 
 
-def _formula(*arguments: Any) -> Sequence[Tensor]:
-    """What a stored graph holds, so that the choice of statistics is no part of it."""
-    call, *tensors = _unpacked(*arguments)
-    return _saving(_dispatched, call, tensors, _wanted(call, tensors))
-
-
-_formula.__signature__ = inspect.signature(_run_formula)  # type: ignore[attr-defined]
-_FORMULA = define(_formula, "CompositeImplicitAutograd")
-_RUN = define(_run_formula, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides)
-torch.library.register_fake(_RUN, _fake, lib=LIBRARY)
-torch.library.register_autograd(_RUN, _backward, setup_context=_setup, lib=LIBRARY)
-serve_batched_gradients("formula")
-serve_batched_gradients("run_formula")
+ONE_RESULT = (
+    "(int place, str program, str names, float[] reals, int[] integers, int[]? dim, bool keepdim, "
+    "ScalarType? dtype, str causal, "
+    + ", ".join(f"Tensor? tensor{k}=None" for k in range(_SLOTS))
+    + ") -> Tensor"
+)
+LIBRARY.define("evaluate_one" + ONE_RESULT)
+LIBRARY.impl("evaluate_one", _evaluate_one, "CompositeImplicitAutograd")
+LIBRARY.impl("evaluate", _looped, "Batched")
+LIBRARY.impl("evaluate", _differentiated, "Autograd")
+LIBRARY.impl("evaluate", _differentiated, "FuncTorchDynamicLayerFrontMode")

@@ -1,12 +1,15 @@
-"""Import this only while compiling: its decorators load the compiler, which takes seconds."""
+"""Import this only while compiling: its decorators load the compiler, which takes seconds.
 
-import sys
+The compiler runs these functions once, as it traces, and puts nothing of them in its graph.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import torch_private
-from . import _watched
+from . import _rowwise
 
 
 @torch.compiler.assume_constant_result
@@ -17,11 +20,5 @@ def has_memory_budget() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def watch(function: Any) -> None:
-    _watched.watch(function)
-
-
-@torch.compiler.assume_constant_result
-def allow_in_graph(module: str, name: str) -> None:
-    """By name, since Dynamo decides how to treat a function when it first meets it."""
-    torch.compiler.allow_in_graph(getattr(sys.modules[module], name))
+def register(function: Callable[..., Any]) -> None:
+    _rowwise.register(function)

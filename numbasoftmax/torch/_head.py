@@ -1,33 +1,33 @@
 """A model's last layer fused with its loss or log-probabilities. It never holds all logits."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..formulas import slices
-from ..ops.arguments import floats
+from ..ops import arguments
+from ..ops.logits import valid_softcap
+from ..ops.loss import valid_options
 from . import _products
-from ._logits import log_probs
-from ._loss import cross_entropy, run
-from ._operator import (
+from ._autograd import as_operand, evaluate
+from ._functions import log_probs
+from ._gradients import gradients_of
+from ._loss import cross_entropy
+from ._operators import (
+    LIBRARY,
     Context,
-    are_plain,
     composite,
     flattened,
-    gradients_of,
     is_differentiated,
+    is_direct,
     is_transformed,
-    is_watched,
     operator,
     row_type,
 )
-from ._options import as_tensor, row_value
 from ._products import Head
-from ._ranks import gather, name_of, sum_over_ranks
+from ._sharding import WAITS, agree, checked_labels, gather, name_of, sum_over_ranks, withdraw
 
 FEWEST_TOKENS = 1024  # for three products. With fewer, reading the weight for each chunk costs more
 _FIELDS, _TENSORS = len(Head._fields), 7
@@ -52,9 +52,25 @@ def linear_cross_entropy(
     With `group`, each rank holds some rows of the layer, in rank order. All else is the same on
     every rank, and so are the loss and the gradient of `hidden`.
     """
-    tensors = *_cast(hidden, linear_weight, linear_bias), None, as_tensor(weight), as_tensor(labels)
-    options = ignore_index, label_smoothing, softcap, z_loss, reduction, "loss"
-    return _evaluate(Head(*tensors, None, 1.0, *options), group)
+
+    def make() -> Head:
+        numbers = valid_options(label_smoothing, softcap, z_loss, reduction)
+        return Head(
+            *_cast(hidden, linear_weight, linear_bias),
+            temperatures=None,
+            weight=as_operand("weight", weight),
+            labels=checked_labels("labels", labels, hidden),
+            place=None,
+            temperature=1.0,
+            ignore_index=arguments.whole("ignore_index", ignore_index, *arguments.INT64),
+            smoothing=numbers["label_smoothing"] or 0.0,
+            softcap=numbers["softcap"],
+            z_loss=numbers["z_loss"] or 0.0,
+            reduction=reduction,
+            gives="loss",
+        )
+
+    return _result_of(make, hidden, group)
 
 
 def linear_log_probs(
@@ -70,12 +86,27 @@ def linear_log_probs(
     group: Any = None,
 ) -> Any:
     """`log_probs` of `F.linear(hidden, linear_weight, linear_bias)`, as `linear_cross_entropy`."""
-    value = row_value(temperature, hidden)
-    temperatures, number = (value, 1.0) if isinstance(value, Tensor) else (None, value)
-    tensors = *_cast(hidden, linear_weight, linear_bias), temperatures, None, as_tensor(ids)
-    gives = "log_probs and entropy" if return_entropy else "log_probs"
-    options = ignore_index, 0.0, softcap, 0.0, "none", gives
-    result = _evaluate(Head(*tensors, None, number, *options), group)
+
+    def make() -> Head:
+        given, each = as_operand("temperature", temperature), None
+        if isinstance(given, Tensor):  # one that is learned goes where its gradient is made
+            each = given.to(hidden.device) if given.requires_grad else given
+        return Head(
+            *_cast(hidden, linear_weight, linear_bias),
+            temperatures=each,
+            weight=None,
+            labels=checked_labels("ids", ids, hidden),
+            place=None,
+            temperature=arguments.real("temperature", given) if each is None else 1.0,
+            ignore_index=arguments.whole("ignore_index", ignore_index, *arguments.INT64),
+            smoothing=0.0,
+            softcap=valid_softcap(softcap),
+            z_loss=0.0,
+            reduction="none",
+            gives="log_probs and entropy" if return_entropy else "log_probs",
+        )
+
+    result = _result_of(make, hidden, group)
     return (result[0], result[1]) if return_entropy else result
 
 
@@ -93,9 +124,16 @@ def _cast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any
     return cast(hidden), cast(weight), cast(bias)
 
 
-def _evaluate(head: Head, group: Any) -> Tensor:
+def _result_of(make: Callable[[], Head], hidden: Tensor, group: Any) -> Tensor:
+    """Whatever is wrong with this rank's arguments, the others hear of it."""
     name = None if group is None else name_of(group)
-    return (_unfused if is_transformed() else _linear_head)(*head, name)
+    try:
+        _products.check(head := make())
+    except Exception:
+        if name is not None:
+            withdraw(hidden, name)
+        raise
+    return _linear_head(*head, name)
 
 
 @flattened
@@ -121,55 +159,48 @@ def _unfused(head: Head, group: str | None) -> Tensor:
 @flattened
 def _linear_head(head: Head, group: str | None) -> Tensor:
     """Every collective is here or in `_merged_gradients`, where the compiler can see it."""
+    if is_transformed():
+        return _unfused(*head, group)
     needs = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in head[:4]]
     # In float16, a gradient that is made before its loss scale is known would underflow.
     early = head.reduction in ("mean", "sum") and head.hidden.dtype != torch.float16
-    if group is None and early and any(needs) and head.tokens >= FEWEST_TOKENS:
+    if group is None and early and any(needs) and _has_many_tokens(head):
         return _head_with_gradients(*head, needs)[0]
     fixed = Head._make(x.detach() if isinstance(x, Tensor) else x for x in head)
     if group is None:
         return _head_merged(*head, _head_summaries(*fixed), None)[0]
-    everyone = gather(_head_description(*fixed, needs), group)
-    place = _head_place(*fixed, everyone, torch_private.group_named(group).rank())
+    place = agree(*shared_by_ranks(head, needs), group)[:2].cpu()
     summaries = gather(_head_summaries(*fixed._replace(place=place)), group)
-    return _head_merged(*head._replace(place=place), summaries.movedim(0, 1).flatten(1, 2), group)[
-        0
-    ]
+    slices = summaries.movedim(0, 1).flatten(1, 2)  # a rank's slices follow those of the one before
+    return _head_merged(*head._replace(place=place), slices, group)[0]
 
 
-@operator(lambda hidden, *_: hidden.new_empty(3, dtype=torch.int64))
-@flattened
-def _head_description(head: Head, needs: Sequence[bool]) -> Tensor:
-    """This rank's width, or -1 if its arguments are bad; and two checksums of what ranks share."""
-    try:
-        _products.check(head)
-    except (TypeError, ValueError):
-        return torch.tensor([-1, 0, 0], device=head.hidden.device)
-    shared = [None if x is None else (x.shape, x.dtype) for x in (head.hidden, *head[3:5])]
-    digest = zlib.crc32(repr((shared, head[_TENSORS:], needs[0], needs[3], any(needs))).encode())
-    mine = torch.tensor([len(head.linear_weight), digest, 0], device=head.hidden.device)
-    labels = head.labels.to(mine).flatten()
-    mine[2] = (labels * torch.arange(1, 1 + len(labels), device=mine.device)).sum()
-    return mine
+def _has_many_tokens(head: Head) -> bool:
+    """Both answers give the right result, so an export may not be tied to either."""
+    if torch.compiler.is_exporting():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(head.tokens >= FEWEST_TOKENS)
+    return head.tokens >= FEWEST_TOKENS
 
 
-@operator(lambda *_: torch.empty(2, dtype=torch.int64, device="cpu"))
-@flattened
-def _head_place(head: Head, everyone: Tensor, rank: int) -> Tensor:
-    """If any rank has bad arguments, every rank raises here, and none waits for another."""
-    widths, digests, labels = everyone.T.tolist()
-    if widths[rank] < 0:
-        _products.check(head)
-    if -1 in widths:
-        raise ValueError(f"rank {widths.index(-1)} was given bad arguments: see its error")
-    if len(set(digests)) > 1:
-        raise ValueError(
-            "the ranks differ in their options, in the shape or type of hidden, or in what needs a "
-            "gradient, but must differ only in linear_weight and linear_bias"
-        )
-    if len(set(labels)) > 1:
-        raise ValueError("the ranks differ in their labels or ids, but must all have the same")
-    return torch.tensor([sum(widths[:rank]), sum(widths)], device="cpu")
+def shared_by_ranks(
+    head: Head, needs: Sequence[bool]
+) -> tuple[Tensor, int, str, list[int], list[Tensor], int]:
+    """The arguments of `agree`. The head always waits for the GPU, to learn its place."""
+    shared = [x for x in (head.labels, head.temperatures, head.weight) if x is not None]
+    types = [None if x is None else x.dtype for x in (head.hidden, head.temperatures, head.weight)]
+    options = (
+        head.temperature,
+        head.smoothing,
+        head.softcap,
+        head.z_loss,
+        head.reduction,
+        head.gives,
+    )
+    facts = repr((types, options, needs[0], needs[3], any(needs)))
+    sizes = [head.ignore_index, *(n for x in (head.hidden, *shared) for n in (x.ndim, *x.shape))]
+    return head.hidden, head.linear_weight.shape[0], facts, sizes, shared, WAITS
 
 
 @flattened
@@ -184,14 +215,32 @@ def _head_summaries(head: Head) -> Tensor:
     return _products.summaries(head)
 
 
-def _save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS], *output[1:])
-    ctx.options, ctx.last = inputs[_TENSORS:_FIELDS], inputs[-1]
+def _with_gradient(made: Any, gradients: Callable[..., Sequence[Tensor | None]]) -> None:
+    """Give an operator of a `Head` the gradient of its first result. The others are saved."""
+
+    def save(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*inputs[:_TENSORS], *output[1:])
+        ctx.options, ctx.last = inputs[_TENSORS:_FIELDS], inputs[-1]
+
+    def backward(ctx: Context, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        head = Head(*saved[:_TENSORS], *ctx.options)
+        found = [] if dy is None else gradients(head, dy, saved[_TENSORS:], needs, ctx.last)
+        return *found, *[None] * (len(needs) - len(found))
+
+    torch.library.register_autograd(made, backward, setup_context=save, lib=LIBRARY)
 
 
-def _saved(ctx: Context) -> tuple[Head, Sequence[Tensor]]:
-    saved = ctx.saved_tensors
-    return Head(*saved[:_TENSORS], *ctx.options), saved[_TENSORS:]
+def _unfused_gradients(
+    head: Head, dy: Tensor, needs: Sequence[bool], group: str | None
+) -> list[Tensor | None]:
+    wanted = tuple(name for name, need in zip(Head._fields, needs, strict=False) if need)
+    found = gradients_of(
+        lambda learned: _unfused(*head._replace(**learned), group), head._asdict(), dy, wanted
+    )
+    return [found.get(name) for name in Head._fields]
 
 
 @flattened
@@ -202,11 +251,12 @@ def _merged_fake(head: Head, *_: Any) -> tuple[Tensor, Tensor]:
     return statistics.new_empty(shape), statistics
 
 
-def _merged_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
-    (head, (statistics,)), group, needs = _saved(ctx), ctx.last, ctx.needs_input_grad
+def _merged_gradients(
+    head: Head, dy: Tensor, saved: Sequence[Tensor], needs: Sequence[bool], group: str | None
+) -> Sequence[Tensor | None]:
     if needs[4] or is_differentiated():
-        return gradients_of(_unfused, (*head, group), needs, dy)
-    found = list(_head_gradients(*head, dy, statistics, needs[:4]))
+        return _unfused_gradients(head, dy, needs, group)
+    found = list(_head_gradients(*head, dy, *saved, needs[:4]))
     for shared in (0, 3):
         if needs[shared] and group is not None:
             found[shared] = sum_over_ranks(found[shared], group)
@@ -215,7 +265,7 @@ def _merged_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
     return [each if need else None for each, need in zip(found, needs, strict=False)]
 
 
-@operator(_merged_fake, _save, _merged_gradients)
+@operator(_merged_fake)
 @flattened
 def _head_merged(head: Head, summaries: Tensor, group: str | None) -> tuple[Tensor, Tensor]:
     """Only its backward pass reads the layer, or needs the `group`."""
@@ -242,25 +292,29 @@ def _early_fake(head: Head, needs: Sequence[bool]) -> tuple[Tensor, ...]:
     return loss, *_products.empty_gradients(head, needs, head.hidden.dtype)[:3]
 
 
-def _early_gradients(ctx: Context, dy: Tensor) -> Sequence[Tensor | None]:
-    (head, found), needs = _saved(ctx), ctx.needs_input_grad
+def _early_gradients(
+    head: Head, dy: Tensor, made: Sequence[Tensor], needs: Sequence[bool], _: Any
+) -> Sequence[Tensor | None]:
     if needs[4] or is_differentiated():
-        return gradients_of(_unfused, (*head, None), needs, dy)
-    return [_scaled(each, dy) if need else None for each, need in zip(found, needs, strict=False)]
+        return _unfused_gradients(head, dy, needs, None)
+    return [_scaled(each, dy) if need else None for each, need in zip(made, needs, strict=False)]
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """In place, where nothing reads it again. The factor is not rounded to 16 bits."""
-    if is_watched() or not are_plain((gradient, factor)):
-        return gradient * factor.view(1)
-    out = None if torch_private.keeps_graph() else gradient
-    return run(slices.scaled, {"x": floats("x", gradient)}, {"factor": factor}, None, out=out)[0]
+    in_place = is_direct((gradient, factor)) and not torch_private.keeps_graph()
+    operands = {"x": gradient, "factor": factor, "out": gradient if in_place else None}
+    return evaluate("scaled", operands, None)[0]
 
 
-@operator(_early_fake, _save, _early_gradients)
+@operator(_early_fake)
 @flattened
 def _head_with_gradients(
     head: Head, needs: Sequence[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     loss, d_hidden, d_weight, d_bias = _products.with_gradients(head, needs)
     return loss, d_hidden, d_weight, d_bias
+
+
+_with_gradient(_head_merged, _merged_gradients)
+_with_gradient(_head_with_gradients, _early_gradients)

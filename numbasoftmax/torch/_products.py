@@ -5,7 +5,7 @@ the gradients before their scale is known. The other way walks over slices of th
 for their `summaries` and again for the `gradients`: four products, and any gradient from above.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ..formulas import slices
+from ..formulas.loss import loss_gradient
 from ..ops import arguments, partial
 from ..ops.arguments import floats
 from ..ops.loss import Loss, prepare
-from ._loss import gradient_values, run
-from ._operator import row_type
+from ..ops.partial import run
+from ._operators import row_type
+from ._sharding import checked_labels
 
 SLICES = 4  # of the vocabulary, on each rank. Eight took 6 to 24% longer on an H100
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits
@@ -54,7 +56,7 @@ class Head(NamedTuple):
 
 
 def check(head: Head) -> None:
-    """What a rank can tell alone. `_Work` checks the rest."""
+    """Shapes, types and devices, which a rank can tell alone. `_Work` checks the values too."""
     hidden, weight, bias, temperatures = head[:4]
     name = "labels" if head.gives == "loss" else "ids"
     if not hidden.is_floating_point():
@@ -69,17 +71,20 @@ def check(head: Head) -> None:
             raise TypeError(f"{word} is {x.dtype}, but must be {hidden.dtype} as hidden is")
         if x is not None and x.device != hidden.device:
             raise ValueError(f"{word} is on {x.device}, but must be on {hidden.device} with hidden")
-    shapes = ("linear_bias", bias, weight.shape[:1]), (name, head.labels, hidden.shape[:-1])
-    for word, x, shape in shapes:
-        if x is not None and x.shape != shape:
-            raise ValueError(f"{word} has shape {tuple(x.shape)}, but must have {tuple(shape)}")
-    arguments.integers(name, head.labels)
-    for word, x in (name, head.labels), ("weight", head.weight), ("temperature", temperatures):
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear_bias has shape {tuple(bias.shape)}, but must have {tuple(weight.shape[:1])}"
+        )
+    checked_labels(name, head.labels, hidden)
+    for word, x in ("weight", head.weight), ("temperature", temperatures):
         if x is not None and not x.is_cpu and x.device != hidden.device:
             raise ValueError(f"{word} is on {x.device}, but must be on {hidden.device} with hidden")
-    arguments.valid_temperature(arguments.real("temperature", head.temperature))
-    if temperatures is not None and (each := _per_token(temperatures, head)).is_cpu and len(each):
-        for extreme in each.aminmax():
+
+
+def _check_temperature(head: Head) -> None:
+    arguments.valid_temperature(head.temperature)
+    if head.temperatures is not None and head.temperatures.is_cpu and head.tokens:
+        for extreme in _per_token(head.temperatures, head).aminmax():
             arguments.valid_temperature(float(extreme))
 
 
@@ -99,6 +104,7 @@ class _Work:
 
     def __init__(self, head: Head) -> None:
         check(head)
+        _check_temperature(head)
         self.head, self.wide = head, row_type(head.hidden)
         self.hidden = head.hidden.reshape(head.tokens, head.hidden.shape[-1])
         self.width = len(head.linear_weight)
@@ -113,9 +119,8 @@ class _Work:
         self.values = self.loss.values | {"classes": classes}
         if head.gives != "loss":
             given = head.temperatures
-            self.values["temperature"] = (
-                head.temperature if given is None else _per_token(given, head)
-            )
+            number = arguments.ONE if head.temperature == 1 else head.temperature
+            self.values["temperature"] = number if given is None else _per_token(given, head)
 
     def logits(self, rows: slice, columns: slice) -> Tensor:
         """Each row starts on a multiple of 16 bytes, which the quick products need."""
@@ -133,7 +138,7 @@ class _Work:
         """The rows of a slice, its logits first, and the labels as its columns."""
         inputs = {"x": floats("logits", self.logits(slice(None), columns))}
         if table := self.loss.inputs.get("class_weight"):
-            inputs["class_weight"] = floats("weight", table[0][self.start :][columns])
+            inputs["class_weight"] = floats("weight", table.array[self.start :][columns])
         labels = torch.as_tensor(self.values["labels"]).long()
         return inputs, {"label_column": labels - (self.start + columns.start)}
 
@@ -173,7 +178,7 @@ def empty_gradients(head: Head, needs: Sequence[bool], hidden_type: torch.dtype)
 def with_gradients(head: Head, needs: Sequence[bool]) -> list[Tensor]:
     """The mean or the sum of the loss, and its gradients."""
     work = _Work(head)
-    loss, tokens, step = work.loss, head.tokens, _rounded_up(-(-head.tokens // CHUNKS), 8)
+    loss, tokens, step = work.loss.counted(), head.tokens, _rounded_up(-(-head.tokens // CHUNKS), 8)
     d_hidden, d_weight, d_bias, _ = empty_gradients(head, needs, head.hidden.dtype)
     # Shorter chunks need a float32 total, which is as large as twice `features` tokens' logits.
     if d_weight.dtype == work.wide or step > LONG_CHUNK + 2 * work.hidden.shape[1]:
@@ -187,7 +192,7 @@ def with_gradients(head: Head, needs: Sequence[bool]) -> list[Tensor]:
         values = {k: v[rows] if getattr(v, "ndim", 0) else v for k, v in loss.values.items()}
         inputs = loss.inputs | {"x": floats("logits", logits)}
         chunk = loss._replace(inputs=inputs, values=values, reduction="none")
-        chunk.run("with_gradient", None, (logits, losses[rows]))
+        chunk.with_gradient(None, (logits, losses[rows]))
         if needs[0]:
             torch.mm(logits, head.linear_weight, out=d_hidden.view(work.hidden.shape)[rows])
         if needs[1]:
@@ -195,8 +200,7 @@ def with_gradients(head: Head, needs: Sequence[bool]) -> list[Tensor]:
         if needs[2]:
             d_bias += partial.total(logits, 0)
         del logits, inputs, chunk  # before the next are made
-    total = partial.total(losses, None, weight=loss.share)
-    return [total, d_hidden, d_weight.to(head.hidden.dtype), d_bias]
+    return [loss.reduced(losses)[0], d_hidden, d_weight.to(head.hidden.dtype), d_bias]
 
 
 def summaries(head: Head) -> Tensor:
@@ -207,7 +211,7 @@ def summaries(head: Head) -> Tensor:
     pieces = list(work.slices())
     for place, columns in enumerate(pieces):
         inputs, values = work.operands(columns)
-        run(slices.summary, inputs, work.values | values, -1, switches, tuple(made[:, place]))
+        run(slices.summary, inputs, work.values | values, -1, switches, out=tuple(made[:, place]))
         del inputs
     if len(pieces) < SLICES:
         for name, numbers in zip(names, made, strict=True):
@@ -222,7 +226,7 @@ def merged(head: Head, summaries: Tensor) -> tuple[Tensor, Tensor]:
     formula = slices.loss if head.gives == "loss" else slices.log_probs
     result, *statistics = run(formula, inputs, work.values, 0)
     if head.reduction != "none":
-        result = partial.total(result, None, weight=work.loss.share)
+        result = work.loss.reduced(result)[0]
     elif len(statistics) > 2:
         result = torch.stack([result.view(shape), statistics[0].view(shape)])
     else:
@@ -239,13 +243,14 @@ def gradients(head: Head, dy: Tensor, statistics: Tensor, needs: Sequence[bool])
     if entropy:
         dy, values["entropy_dy"], values["entropy"] = dy[0], dy[1].reshape(-1), entropy[0]
     values["dy"] = dy.reshape(-1) if head.reduction == "none" else dy
-    formula, switches = slices.log_probs_gradient, ["with_temperature"] * needs[3]
+    formula: Callable[..., Any] = slices.log_probs_gradient
+    switches = ["with_temperature"] if needs[3] else []
     if head.gives == "loss":
-        formula, values = slices.loss_gradient, values | gradient_values(work.loss)
+        formula, values = loss_gradient, values | work.loss.gradient_values()
     d_temperature.zero_()
     for columns in work.slices():
         inputs, own = work.operands(columns)
-        logits, *parts = run(formula, inputs, values | own, -1, switches, inputs["x"][0])
+        logits, *parts = run(formula, inputs, values | own, -1, switches, out=inputs["x"].array)
         if needs[0]:
             total = d_hidden.view(work.hidden.shape)
             _add_product(total, logits, head.linear_weight[columns], not columns.start)

@@ -1,17 +1,21 @@
 """`rowwise`: a user's formula, with autograd."""
 
 import functools
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..graph.tracing import Value
-from ..ops.formula import Formula, sequence_axis
-from . import _watched
-from ._autograd import differentiable
-from ._operator import result_type
-from ._options import as_tensor, row_value, unfrozen
+from ..ops.arguments import Axis, sequence_axis
+from ..ops.formula import Formula
+from ._autograd import as_operand, evaluate
+from ._programs import text_of
+
+Pairs = Sequence[tuple[str, Any]]
 
 
 class TorchFormula(Formula):
@@ -20,7 +24,7 @@ class TorchFormula(Formula):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._source = function
-        _watched.watch(self)
+        _formulas[id(self)] = self
 
     def __reduce__(self) -> Any:
         found = super().__reduce__()
@@ -38,11 +42,11 @@ class TorchFormula(Formula):
 def rowwise(function: Callable[..., Any]) -> Any:
     """`numbasoftmax.rowwise`, differentiable in each row and row value. It takes a formula too."""
     if torch.compiler.is_dynamo_compiling():
-        from ._compiling import watch
+        from ._compiling import register
 
         if isinstance(function, Formula):  # PyTorch 2.11 takes a function as a constant, not this
-            function = function.definition.function
-        watch(function)
+            function = function.function
+        register(function)
         return functools.partial(call_formula, function)
     return TorchFormula(function)
 
@@ -51,7 +55,7 @@ def call_formula(
     formula: Any,
     /,
     *rows: Any,
-    dim: Any = -1,
+    dim: Axis = -1,
     keepdim: bool = False,
     keepdims: bool = False,
     mask: Any = None,
@@ -59,25 +63,106 @@ def call_formula(
     dtype: torch.dtype | None = None,
     **values: Any,
 ) -> Any:
-    bind = _guarded if torch.compiler.is_dynamo_compiling() else _watched.bound
-    program, tupled, inputs, numbers = bind(formula, rows, values)
-    operands = {name: as_tensor(row) for name, row in inputs if not isinstance(row, int | float)}
-    first = next(iter(operands.values())) if operands else torch.empty((), dtype=torch.float64)
-    for name, row in inputs:
-        if name not in operands:  # a number broadcasts, and widens nothing
-            operands[name] = first.new_full((), row, dtype=result_type(first))
-    for name, value in numbers:
-        operands[name] = row_value(unfrozen(value, first), first)
-    operands |= {"mask": as_tensor(mask), "offsets": as_tensor(offsets)}
+    bind = _bind_when_compiling if torch.compiler.is_dynamo_compiling() else _bind
+    program, tupled, named_rows, named_values = bind(formula, rows, values)
+    operands = formula_operands(dict(named_rows), dict(named_values), dtype)
+    operands |= {"mask": mask, "offsets": offsets}
     dim = sequence_axis(dim, offsets)
-    results = differentiable(program, operands, dim, bool(keepdim or keepdims), dtype)
+    results = evaluate(program, operands, dim, bool(keepdim or keepdims), dtype)
     return tuple(results) if tupled else results[0]
 
 
-def _guarded(formula: Any, rows: Any, values: dict[str, Any]) -> tuple[Any, ...]:
-    """`_watched.bound`, for the compiler."""
+def formula_operands(
+    rows: dict[str, Any], values: dict[str, Any], dtype: torch.dtype | None = None
+) -> dict[str, Any]:
+    """A formula's rows and row values, ready for `evaluate`."""
+    for row in rows.values():
+        if not isinstance(row, Tensor):
+            rows = _with_tensors(rows, dtype)
+            break
+    if torch.compiler.is_dynamo_compiling():
+        first = next(row for row in rows.values() if isinstance(row, Tensor))
+        values = {name: _unfrozen(value, first) for name, value in values.items()}
+    return rows | values
+
+
+def _with_tensors(rows: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    """Python's floats have no type of their own, so a list of them takes that of the arithmetic.
+
+    A number stays one, unless no row is a tensor.
+    """
+    made = {name: as_operand(name, row) for name, row in rows.items()}
+    lists = [name for name, row in rows.items() if isinstance(row, list | tuple)]
+    typed = [
+        row.dtype for name, row in made.items() if isinstance(row, Tensor) and name not in lists
+    ]
+    if torch.float64 not in (dtype, *typed):
+        made |= {name: made[name].float() for name in lists if made[name].is_floating_point()}
+    if not typed and not lists:
+        return {name: torch.tensor(row, dtype=torch.float64) for name, row in made.items()}
+    return made
+
+
+def _unfrozen(value: Any, like: Tensor) -> Any:
+    """A float that the compiler has seen change, as a tensor. An operator would freeze it."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if isinstance(value, float) and not has_static_value(value):
+        return like.new_ones((), dtype=torch.float64) * value
+    return value
+
+
+def _bind(
+    formula: Formula, rows: Sequence[Any], values: dict[str, Any]
+) -> tuple[str, bool, Pairs, Pairs]:
+    """The program; whether it gives a tuple; and the rows and row values, each with its name."""
+    graph, rows, values = formula.bind(rows, values)
+    named_rows = tuple(zip(graph.inputs, rows, strict=True))
+    return text_of(graph), graph.tupled, named_rows, tuple(values.items())
+
+
+# `torch.compile` cannot trace `_bind`, which runs the user's function on stand-ins. Nor may it take
+# the answer for a constant: the function may read a variable that changes later.
+#
+# But when compiled code reads an attribute of a module, the compiler just fetches the value, and
+# fetches it again before every call to see whether it must recompile. So compiled code asks for
+# `_bind` by reading an attribute of this module, whose name spells the call:
+#
+#     norm(x, gain, eps=None)  reads  formula_<id>__and__given_0__and__given_1__and__none_eps
+#
+# and the module's `__getattr__` answers.
+
+_formulas: weakref.WeakValueDictionary[int, Formula] = weakref.WeakValueDictionary()
+_THIS_MODULE = sys.modules[__name__]
+_SEPARATOR = "__and__"
+
+
+def register(function: Callable[..., Any]) -> None:
+    """Give a formula to a function that `rowwise` met in compiled code. The function keeps it."""
+    if id(function) not in _formulas:
+        _formulas[id(function)] = vars(function)["_numbasoftmax_formula"] = Formula(function)
+
+
+def _bind_when_compiling(
+    formula: Any, rows: Sequence[Any], values: dict[str, Any]
+) -> tuple[str, bool, Pairs, Pairs]:
     given = {str(place): row for place, row in enumerate(rows)} | values
-    words = [("_" if each is None else "a") + word for word, each in given.items()]
-    program, tupled, *groups = getattr(_watched, "__and__".join([f"formula_{id(formula)}", *words]))
-    filled = [[(n, given[w] if isinstance(w, str) else w) for n, w in group] for group in groups]
-    return program, tupled, *filled
+    words = [("none_" if each is None else "given_") + key for key, each in given.items()]
+    answer = getattr(_THIS_MODULE, _SEPARATOR.join([f"formula_{id(formula)}", *words]))
+    # The answer has a key of `given` in place of each argument, and defaults as they are.
+    named_rows, named_values = (
+        [(name, given[each] if isinstance(each, str) else each) for name, each in pairs]
+        for pairs in answer[2:]
+    )
+    return answer[0], answer[1], named_rows, named_values
+
+
+def __getattr__(attribute: str) -> tuple[str, bool, Pairs, Pairs]:
+    first, *words = attribute.split(_SEPARATOR)
+    identity = first.removeprefix("formula_")
+    if not identity.isdigit() or int(identity) not in _formulas:
+        raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
+    states = (word.split("_", 1) for word in words)
+    keys = {key: key if state == "given" else None for state, key in states}
+    rows = [keys.pop(key) for key in list(keys) if key.isdigit()]
+    return _bind(_formulas[int(identity)], rows, keys)

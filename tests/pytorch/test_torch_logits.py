@@ -7,6 +7,7 @@ import pytest
 import torch
 from cases import inf, nan
 from torch_cases import (
+    Recorder,
     assert_all_of_autograd,
     assert_near,
     assert_same,
@@ -20,7 +21,7 @@ from torch_cases import fresh_compiler as fresh_compiler
 
 import numbasoftmax.torch as nst
 from numbasoftmax.graph.rounds import schedule
-from numbasoftmax.torch import _program
+from numbasoftmax.torch import _programs
 
 thorough = pytest.mark.thorough
 
@@ -144,16 +145,13 @@ def test_saved_statistics_are_no_constants_to_a_second_derivative(device):
         (lambda p, q: nst.sparsemax(p), 1),
     ],
 )
-def test_a_backward_pass_repeats_no_reduction_of_the_forward_pass(call, rounds, monkeypatch):
+def test_a_backward_pass_repeats_no_reduction_of_the_forward_pass(call, rounds):
     """Meta tensors have no kernels, but ask for the same programs."""
     p, q = torch.empty(2, 3, 7, device="meta")
-    y, texts = call(p.requires_grad_(), q), []
-    monkeypatch.setattr(
-        "numbasoftmax.torch._call.program_of",
-        lambda text: texts.append(text) or _program.program_of(text),
-    )
-    y.sum().backward()
-    (program,) = map(_program.program_of, set(texts))
+    y = call(p.requires_grad_(), q)
+    with Recorder() as recorder:
+        y.sum().backward()
+    (program,) = (_programs.program_of(args[0]) for _, args in recorder.calls)
     assert len(program.likes) == 1
     assert len(schedule(program.graph, False).rounds) == rounds
 
@@ -175,9 +173,9 @@ def test_cpu_an_exported_model_names_a_built_in_formula_and_trains():
     x = torch.arange(42.0).double().view(2, 3, 7).sin().requires_grad_()
     program = torch.export.export(Model(), (x,))
     (call,) = program.graph.find_nodes(
-        op="call_function", target=torch.ops.numbasoftmax.formula.default
+        op="call_function", target=torch.ops.numbasoftmax.evaluate.default
     )
-    assert call.args[0] == "entropy logits temperature"
+    assert call.args[0] == "entropy"
     assert_near(result_and_gradients(program.module(), x), result_and_gradients(entropy, x))
 
 

@@ -178,7 +178,7 @@ def test_a_gradient_of_0_from_above_hides_no_second_derivative(device):
 def test_only_what_needs_a_gradient_gets_one(device):
     x, gain = norm_inputs(device)
     y = norm(x.detach(), gain)[0]
-    assert y.grad_fn.apply(torch.ones_like(y), None)[1] is None
+    assert y.grad_fn.apply(torch.ones_like(y), None)[2] is None
     assert not norm(x.detach(), gain.detach())[0].requires_grad
 
 
@@ -334,7 +334,7 @@ def test_a_stored_formula_that_cannot_be_read_is_refused(old, new, message):
 def test_a_model_that_holds_a_formula_can_be_copied_and_pickled():
     assert copy.deepcopy(Layer()).norm is pickle.loads(pickle.dumps(Layer())).norm is norm
     again = pickle.loads(pickle.dumps(nst.rowwise(surprise)))
-    assert type(again) is type(norm) and again.definition.function is surprise.definition.function
+    assert type(again) is type(norm) and again.function is surprise.function
 
 
 def test_one_formula_may_call_another():

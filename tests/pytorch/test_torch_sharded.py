@@ -4,6 +4,7 @@ import sys
 from datetime import timedelta
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from torch_cases import (
 
 import numbasoftmax.torch as nst
 from numbasoftmax import reference
+from numbasoftmax.torch import _sharding
 
 CLASSES = 36  # so few that most slices share the kernels of the whole
 LABELS = np.array([[0, 35, -100, 5], [20, 21, 1, 0]])
@@ -166,24 +168,110 @@ def check_head(device, cuts, group, wrap=lambda f: f):
         assert_near(result_and_gradients(sharded, hidden, *shards, temperature), expected)
 
 
+def assert_all_raise(function, good, table):
+    """The last rank alone is wrong. All raise, and are still in step for the next call.
+
+    A line has what that rank changes, its message, and the others' if it is not the same.
+    """
+    last = dist.get_rank() == 2
+    for wrong, own, *others in table:
+        with pytest.raises((TypeError, ValueError), match=own if last or not others else others[0]):
+            function(**good | (wrong if last else {}))
+
+
+VALUES, FACTS, TOLD = "differ in their labels", "differ in their options", "rank 2"
+
+
+def other_labels(labels):
+    """Changes that a sum, plain or weighted by place, would miss."""
+    for change in [1, -1, 0], [2, -1, 0], [1, -2, 1]:
+        other = labels.clone()
+        other.view(-1)[2:5] += torch.tensor(change, device=labels.device)
+        yield other
+
+
 def check_the_heads_refusals(device):
-    """The last rank alone is wrong. All raise, and are still in step for the next call."""
     hidden, weight, bias = head_inputs(device, CLASSES // 3)
-    labels, last = token_labels(hidden, CLASSES), dist.get_rank() == 2
-    good = {"hidden": hidden, "linear_weight": weight, "labels": labels, "group": dist.group.WORLD}
-    for wrong, message in [
-        ({"linear_weight": weight.T}, "features" if last else "rank 2"),
-        ({"linear_bias": bias.float()}, "linear_bias" if last else "rank 2"),
-        ({"labels": labels[1:]}, "labels has shape" if last else "rank 2"),
-        ({"labels": labels.flip(0)}, "differ in their labels"),
-        ({"hidden": hidden[1:], "labels": labels[1:]}, "shape or type of hidden"),
+    labels, ones = token_labels(hidden, CLASSES), torch.ones(CLASSES, device=device.place)
+    layer = {"hidden": hidden, "linear_weight": weight, "group": dist.group.WORLD}
+    good = layer | {"labels": labels, "weight": ones}
+    table = [
+        ({"linear_weight": weight.T}, "features", TOLD),
+        ({"linear_bias": bias.float()}, "linear_bias", TOLD),
+        ({"labels": labels[1:]}, "labels has shape", TOLD),
+        ({"labels": "abc"}, "labels", TOLD),
+        ({"reduction": "average"}, "reduction", TOLD),
+        ({"z_loss": None}, "z_loss", TOLD),
+        ({"labels": labels.flip(0)}, VALUES),
+        *(({"labels": other}, VALUES) for other in other_labels(labels)),
+        ({"weight": ones.cumsum(0)}, VALUES),
+        ({"weight": None}, FACTS),
+        ({"hidden": hidden[1:], "labels": labels[1:]}, "shape or type"),
+        ({"hidden": hidden.float(), "linear_weight": weight.float()}, "shape or type"),
         ({"hidden": hidden.detach()}, "needs a gradient"),
-        ({"reduction": "average"}, "differ in their options"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=message):
-            nst.linear_cross_entropy(**good | (wrong if last else {}))
+        ({"reduction": "sum"}, FACTS),
+        ({"ignore_index": 3}, FACTS),
+    ]
+    assert_all_raise(nst.linear_cross_entropy, good, table)
     with pytest.raises(ValueError, match="labels holds"):
         nst.linear_cross_entropy(**good | {"labels": labels.cpu().clamp(min=CLASSES)})
+    t = 1 + counting(hidden, labels.shape).double()
+    table = [({"temperature": each}, VALUES) for each in (t + 1e-12, t.flip(0), -t)]
+    table += [({"temperature": 2.0}, FACTS), ({"return_entropy": True}, FACTS)]
+    assert_all_raise(nst.linear_log_probs, layer | {"ids": labels, "temperature": t}, table)
+
+
+def sharded_inputs(device):
+    return device.put(normal((2, 4, CLASSES // 3))), torch.tensor(LABELS.clip(0) // 2 + 2)
+
+
+def check_ranks_that_differ(device):
+    """With labels on the host, the loss may wait for a GPU."""
+    x, labels = sharded_inputs(device)
+    table = [
+        *(({"labels": other}, VALUES) for other in other_labels(labels)),
+        ({"labels": labels + 1}, VALUES),
+        ({"labels": labels + CLASSES}, VALUES),
+        ({"labels": labels[1:]}, "labels has shape", TOLD),
+        ({"labels": labels.float()}, "integers", TOLD),
+        ({"label_smoothing": 2}, "label_smoothing", TOLD),
+        ({"logits": x[1:], "labels": labels[1:]}, "shape or type"),
+        ({"logits": x.double()}, "shape or type"),
+        ({"label_smoothing": 0.1}, FACTS),
+        ({"reduction": "sum"}, FACTS),
+        ({"ignore_index": 2}, FACTS),
+    ]
+    assert_all_raise(nst.sharded_cross_entropy, {"logits": x, "labels": labels}, table)
+    table = [
+        ({"x": x[0, 0, 0]}, "last axis", TOLD),
+        ({"x": x[1:]}, "shape or type"),
+        ({"x": x.transpose(0, 1)}, "shape or type"),
+        ({"x": x.half()}, "shape or type"),
+        ({"x": x.clone().requires_grad_()}, "needs a gradient"),
+    ]
+    assert_all_raise(nst.sharded_log_softmax, {"x": x}, table)
+
+
+def check_ranks_that_differ_and_may_not_wait(device):
+    """As over NCCL, with labels on the GPU."""
+    (x, labels), last = sharded_inputs(device), dist.get_rank() == 2
+    labels = labels.to(x.device)
+    good = {"logits": x, "labels": labels}
+    with patch.multiple(_sharding, _may_wait=lambda _: False, _is_on_host=lambda _: False):
+        assert nst.sharded_cross_entropy(**good).isfinite()
+        for wrong in [
+            {"labels": labels.flip(0)},
+            {"labels": torch.full_like(labels, -100), "reduction": "sum"},
+            {"label_smoothing": 0.1},
+            {"logits": x.double()},
+        ]:
+            assert nst.sharded_cross_entropy(**good | (wrong if last else {})).isnan().all()
+        assert nst.sharded_log_softmax(x.double() if last else x).isnan().all()
+        if last:
+            with pytest.raises(ValueError, match="labels has shape"):
+                nst.sharded_cross_entropy(x, labels[1:])
+        else:
+            assert nst.sharded_cross_entropy(**good).isnan()
 
 
 def rank_main(rank, device, store, thorough):
@@ -192,6 +280,8 @@ def rank_main(rank, device, store, thorough):
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
     )
     check_the_heads_refusals(device)
+    check_ranks_that_differ(device)
+    check_ranks_that_differ_and_may_not_wait(device)
     for cuts in SPLITS:
         check_everything(device, cuts, None)
         check_head(device, cuts, dist.group.WORLD)
@@ -214,7 +304,7 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
 ):
     """One test, since each process takes seconds to start. All ranks share one GPU."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    thorough = device in GPU or request.config.option.thorough
+    thorough = request.config.option.thorough
     dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
     try:
         check_everything(device, (0, CLASSES), None)  # the other ranks then find kernels compiled
@@ -238,8 +328,26 @@ def test_one_rank_over_nccl(device, monkeypatch):
         check_log_softmax(device, x, ..., None)
         check_loss(device, x, ..., None, label_smoothing=0.1)
         check_head(device, (0, CLASSES), dist.group.WORLD)
+        check_nothing_waits(device)
     finally:
         dist.destroy_process_group()
+
+
+def check_nothing_waits(device):
+    x, labels = sharded_inputs(device)
+    x, labels = x.detach().requires_grad_(), labels.to(x.device) % x.shape[-1]
+
+    def both(x):
+        loss = nst.sharded_cross_entropy(x, labels, label_smoothing=0.1)
+        return loss + nst.sharded_log_softmax(x)
+
+    expected = result_and_gradients(both, x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = result_and_gradients(both, x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(got, expected)
 
 
 def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
@@ -257,7 +365,7 @@ def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
         check_two_heads(TORCH_CPU, [(1000,), (1000,)], backend)
     finally:
         dist.destroy_process_group()
-    assert counts == [2 + 1 + 4, 2]
+    assert counts == [4 + 1 + 4, 2]
 
 
 def test_cpu_no_process_group_is_a_clear_error():

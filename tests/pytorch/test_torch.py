@@ -13,12 +13,12 @@ from cases import assert_close, assert_right, assert_same_bits, inf, nan
 from devices import GPU, TORCH_CPU, on, to_numpy
 from torch._functorch import config as partitioner
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     CALLS,
     SHAPE,
+    Recorder,
     assert_same,
     capture,
     counting,
@@ -42,26 +42,17 @@ def test_gradcheck(device, call):
     assert torch.autograd.gradcheck(call, inputs_on(device), check_batched_grad=True)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "numbasoftmax":
-            self.calls.append((operator, args))
-        return operator(*args, **kwargs or {})
-
-
 @everywhere
 @every_call
 def test_opcheck(device, call):
     with Recorder() as recorder:
         result_and_gradients(call, *inputs_on(device))
-    (forward, args), (backward, backward_args) = recorder.calls
+    (forward, args), *backward_calls = recorder.calls
     leaves = tree_map_only(torch.Tensor, lambda a: a.detach().requires_grad_(a.requires_grad), args)
     torch.library.opcheck(forward, leaves)
-    torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.detach, backward_args))
+    assert 1 <= len(backward_calls) <= 2  # a bias may take one of its own
+    for backward, backward_args in backward_calls:
+        torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.detach, backward_args))
 
 
 @everywhere
@@ -355,7 +346,7 @@ def test_second_derivatives(device, call):
 
 @everywhere
 def test_a_repeated_call_follows_its_options_and_its_values(device):
-    """From the second call on, the launches of the first are replayed."""
+    """From the second call on, it takes the launcher that the first one wrote."""
     for seed, temperature in product((0, 1), (0.5, 0.7)):
         x, ours = randn(device, seed=seed), partial(nst.softmax, temperature=temperature)
         y, gradient = result_and_gradients(PYTORCH["softmax"], x / temperature)
@@ -434,4 +425,4 @@ def test_each_replay_draws_a_fresh_mask_and_its_backward_pass_agrees(device, how
 def test_a_missing_pytorch_names_the_extra():
     code = "import sys; sys.modules['torch'] = None; import numbasoftmax.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "numbasoftmax[torch]" in result.stderr
+    assert ".[torch]" in result.stderr

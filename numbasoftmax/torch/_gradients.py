@@ -1,0 +1,182 @@
+"""The gradients that are written by hand. Each saves less, or reads less, than its graph's would.
+
+They call `evaluate`, as any function does, so they too can be compiled and differentiated.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..layout import overlaps_itself, resolve_axes
+from ..ops.loss import valid_options
+from ._autograd import WRITTEN, Gradients, Written, evaluate, gradients
+from ._loss import reduced
+from ._operators import is_differentiated, is_direct, result_type, row_type
+from ._programs import RANDOM, Call, Names, Operands, call_of
+from ._sharding import slice_log_softmax_backward
+
+Saved = dict[str, Any]
+_DROPOUT = "dropout upscale_in_train training"
+
+
+def _operands(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+    return operands
+
+
+def _all_but_x(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+    del operands["x"]
+    return operands
+
+
+def _result_for_x(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved | None:
+    """The result will not do for a learned temperature, nor for a learned bias with more digits."""
+    y = operands["y"] = results[0]
+    if wanted != ("x",) and (
+        "temperature" in wanted
+        or ("bias" in wanted and torch.promote_types(y.dtype, operands["bias"].dtype) != y.dtype)
+    ):
+        del operands["y"]
+        return None
+    operands["dtype"] = operands.pop("x").dtype
+    return operands
+
+
+def _softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    """The bias goes along because it masks where it is -inf."""
+    program, dtype, found = call.name + "_backward", saved.pop("dtype"), {}
+    saved["dy"] = dy
+    if "x" in wanted:
+        (found["x"],) = evaluate(program, saved, call.dim, False, dtype, call.causal)
+    if "bias" in wanted:  # it is added after the division
+        saved["temperature"] = None
+        (found["bias"],) = evaluate(f"{program}|into bias", saved, call.dim, causal=call.causal)
+    return found
+
+
+def _logsumexp(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    return {"x": evaluate("logsumexp_backward|into x", saved | {"weight": dy}, call.dim)[0]}
+
+
+def _dropout(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    """Dropout is its own backward pass. It draws the mask again from the seed."""
+    program = call.text.removesuffix(" return_mask")
+    return {"x": evaluate(program, {**saved, "x": dy}, call.dim)[0]}
+
+
+def _softmax_dropout(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    if wanted == ("x",) and not is_differentiated():
+        return {
+            "x": evaluate("softmax_dropout_backward", saved | {"dy": dy}, causal=call.causal)[0]
+        }
+    random = {name: saved.pop(name) for name in RANDOM}
+    kept = evaluate(_DROPOUT, {"x": dy, **random}, None, False, row_type(dy))
+    return gradients(call_of("softmax", tuple(saved), *call.options), saved, kept, wanted)
+
+
+def _softmax_then_dropout(call: Call, operands: Operands) -> Tensor:
+    """The same mask, in two steps. It rounds once, as the fused kernel does."""
+    x, rest = operands["x"], dict(operands)
+    random = {name: rest.pop(name) for name in RANDOM}
+    (weights,) = evaluate("softmax", rest, dtype=row_type(x), causal=call.causal)
+    return evaluate(_DROPOUT, {"x": weights, **random}, None, False, result_type(x))[0]
+
+
+def _statistics(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+    operands.update(zip(("peak", "log_total", "share"), results[1:], strict=False))
+    return operands
+
+
+def _loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    if wanted != ("logits",) or is_differentiated():
+        return gradients_of(
+            lambda learned: _loss_from_formulas(call, saved | learned), saved, dy, wanted
+        )
+    saved["dy"], saved["out"] = dy, _place_for_gradient(saved, saved["logits"], dy)
+    return {"logits": evaluate("loss_backward " + call.words[0], saved, call.dim)[0]}
+
+
+def _loss_from_formulas(call: Call, given: Operands) -> Tensor:
+    logits, labels, weight = given["logits"], given["labels"], given.get("weight")
+    (reduction,), wide, soft = call.words, row_type(logits), labels.is_floating_point()
+    (axis,) = resolve_axes(call.dim, logits.ndim)
+    rows = logits.shape if soft else logits.shape[:axis] + logits.shape[axis + 1 :]
+    for name, x, shape in ("labels", labels, rows), ("weight", weight, (logits.shape[axis],)):
+        if x is not None and tuple(x.shape) != tuple(shape):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {tuple(shape)}")
+    if weight is not None:
+        weight = weight.to(logits.device).view(-1, *[1] * (logits.ndim - 1 - axis))
+
+    options = given["label_smoothing"], given.get("softcap"), given["z_loss"]
+    operands, shares = {"x": logits, **valid_options(*options, reduction)}, None
+    if soft or operands["label_smoothing"]:
+        operands["class_weight"] = weight
+    if soft:
+        operands["targets"] = labels
+    else:
+        hard = {"labels": labels, "ignored": given["ignore_index"]}
+        operands |= hard
+        table = {"x": logits.detach(), "class_weight": weight, **hard}
+        shares, counted = evaluate("label_weights", table, axis, False, wide)
+        if weight is not None:
+            operands["label_weight"] = shares
+            if operands["z_loss"] and reduction == "mean":
+                (operands["z_share"],) = evaluate("average", {"x": shares, "counts": counted}, None)
+    return reduced(evaluate("cross_entropy", operands, axis, False, wide)[0], shares, reduction)
+
+
+def gradients_of(
+    function: Callable[[Saved], Tensor], operands: Operands, dy: Tensor, wanted: Names
+) -> Gradients:
+    """A backward pass that has all of autograd, from a forward pass that has.
+
+    `function` takes the operands that need a gradient, by name.
+    """
+    return torch.func.vjp(function, {name: operands[name] for name in wanted})[1](dy)[0]
+
+
+def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
+    """The saved logits, if `inplace_backward` lets their gradient take their place, and it can.
+
+    The write bumps their version, so another layer that saved them raises instead of reading them.
+    """
+    if not saved.pop("overwrite", False) or not is_direct((x, dy)):
+        return None
+    base = torch_private.view_base.__get__(x)
+    read_again = torch.is_grad_enabled() or torch_private.keeps_graph()
+    is_leaf = (x if base is None else base).is_leaf  # its `grad` would share its memory
+    return None if read_again or is_leaf or overlaps_itself(x.shape, x.stride()) else x.detach()
+
+
+def _slice_statistics(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+    names = "x", "label_column", "labels", "ignored", "classes", "label_smoothing", "overwrite"
+    return _statistics({name: operands.get(name) for name in names}, results, wanted)
+
+
+def _slice_loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    """The forward pass merged the ranks' summaries. It took this rank's logits only for this."""
+    saved["dy"], saved["out"] = dy, _place_for_gradient(saved, saved["x"], dy)
+    return {"x": evaluate("slice_loss_backward", saved)[0]}
+
+
+def _result(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+    return {"y": results[0]}
+
+
+def _slice_log_softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    """The program's first word names the process group."""
+    return {"x": slice_log_softmax_backward(dy, saved["y"], call.words[0].removeprefix("group="))}
+
+
+WRITTEN |= {
+    "softmax": Written(_result_for_x, _softmax),
+    "log_softmax": Written(_result_for_x, _softmax),
+    "logsumexp": Written(_operands, _logsumexp),
+    "dropout": Written(_all_but_x, _dropout, is_linear=True),
+    "softmax_dropout": Written(_operands, _softmax_dropout, from_formulas=_softmax_then_dropout),
+    "loss": Written(_statistics, _loss, has_statistics=True, from_formulas=_loss_from_formulas),
+    "slice_loss": Written(_slice_statistics, _slice_loss),
+    "slice_log_softmax": Written(_result, _slice_log_softmax),
+}

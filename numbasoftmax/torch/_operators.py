@@ -1,0 +1,124 @@
+"""Defining `torch.ops.numbasoftmax` operators, and telling when a call must go through one.
+
+PyTorch's dispatcher costs more than a small kernel, so an eager call on plain tensors avoids it.
+Exported models store an operator's name and schema, and rely on the layout of its results.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..layout import dense_strides, slowest_first
+
+Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
+Function = Callable[..., Any]
+
+LIBRARY = torch.library.Library("numbasoftmax", "DEF")
+PLAIN = Tensor, torch.nn.Parameter
+
+# Every eager call asks these, so each is looked up once.
+_is_dynamo_compiling, _is_tracing = torch.compiler.is_dynamo_compiling, torch_private.is_tracing
+_dispatch_modes, _transforms_active = torch_private.dispatch_modes, torch_private.transforms_active
+_dual_level = torch_private.dual_level_reader()
+
+
+def operator(fake: Function, *tags: torch.Tag) -> Callable[[Function], Any]:
+    """Make a function an operator that the compiler calls as it is. `fake` gives empty results."""
+
+    def register(kernel: Function) -> Any:
+        made = _define(kernel, "CompositeExplicitAutograd", torch.Tag.needs_exact_strides, *tags)
+        torch.library.register_fake(made, fake, lib=LIBRARY)
+        return made
+
+    return register
+
+
+def composite(function: Function) -> Function:
+    """Make a function of other operators one step of an exported model.
+
+    It runs anew for that model's real inputs. Autograd and the compiler see the operators inside.
+    """
+    made = _define(function, "CompositeImplicitAutograd")
+    return lambda *inputs: (made if torch.compiler.is_compiling() else function)(*inputs)
+
+
+def _define(function: Function, dispatch_key: str, *tags: torch.Tag) -> Any:
+    """The schema comes from the annotations, and the name is the function's less its underscore."""
+    name = function.__name__.removeprefix("_")
+    schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    LIBRARY.impl(name, function, dispatch_key)
+    return getattr(torch.ops.numbasoftmax, name).default
+
+
+def flattened(kernel: Function) -> Function:
+    """A kernel whose first argument is a named tuple, as one that takes each of its fields."""
+    signature = inspect.signature(kernel)
+    first, *others = signature.parameters.values()
+    kind, count = first.annotation, len(first.annotation._fields)
+
+    @functools.wraps(kernel)
+    def flat(*inputs: Any) -> Any:
+        return kernel(kind._make(inputs[:count]), *inputs[count:])
+
+    fields = inspect.signature(kind).parameters.values()
+    flat.__signature__ = signature.replace(parameters=[*fields, *others])  # type: ignore[attr-defined]
+    return flat
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work."""
+    return _transforms_active() or _dual_level() >= 0
+
+
+def is_differentiated() -> bool:
+    """Whether a backward pass will have derivatives of its own."""
+    return torch.is_grad_enabled() or is_transformed()
+
+
+def is_eager() -> bool:
+    """Whether no compiler, tracer, mode or transform needs to see a call."""
+    return not (
+        _is_dynamo_compiling()
+        or _dispatch_modes()
+        or _transforms_active()
+        or _is_tracing()
+        or _dual_level() >= 0
+    )
+
+
+def is_direct(tensors: Iterable[Tensor]) -> bool:
+    """Whether kernels may work on these tensors now. The dispatcher unwraps or fills others."""
+    try:
+        return is_eager() and all(type(x) in PLAIN and x.data_ptr() for x in tensors)
+    except RuntimeError:  # one has no storage
+        return False
+
+
+def is_learned(x: object) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def result_type(x: Tensor) -> torch.dtype:
+    return x.dtype if x.is_floating_point() else torch.float64
+
+
+def row_type(x: Tensor) -> torch.dtype:
+    """The type of the arithmetic on `x`, and of a result that is one number a row."""
+    return torch.promote_types(result_type(x), torch.float32)
+
+
+def result_like(
+    x: Tensor, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None
+) -> Tensor:
+    """An empty tensor whose axes lie in memory in the order of those of `x`."""
+    dtype, sizes = dtype or result_type(x), tuple(x.shape if shape is None else shape)
+    if x.is_contiguous():
+        return x.new_empty(sizes, dtype=dtype)
+    strides = dense_strides(sizes, slowest_first(x.shape, x.stride()))
+    return x.new_empty_strided(sizes, strides, dtype=dtype)

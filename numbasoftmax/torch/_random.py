@@ -1,0 +1,63 @@
+"""A fresh seed from PyTorch's generator, so that `manual_seed` and checkpoints know of it."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ._operators import is_eager, operator
+
+SEEDS = 2**62
+_WORD = 2**32 - 1
+
+
+def fresh_seed(x: Tensor) -> Tensor | int:
+    """What `torch.randint(SEEDS, (1,))` draws on the device of `x`."""
+    if is_eager():
+        if x.is_cuda and type(x) is Tensor and not torch.cuda.is_current_stream_capturing():
+            return _draw_on_host(torch.cuda.default_generators[x.get_device()])
+    elif torch.compiler.is_dynamo_compiling():
+        from ._compiling import has_memory_budget
+
+        # To meet a budget, the compiler may draw again in the backward pass. Only inside a
+        # checkpoint does it first put the generator back.
+        if has_memory_budget():
+            return checkpoint(_draw_apart, x.device, use_reentrant=False)
+    return _draw(x.device)
+
+
+def _draw(device: torch.device) -> Tensor:
+    return torch.randint(SEEDS, (1,), device=device)
+
+
+def _draw_on_host(generator: torch.Generator) -> int:
+    """The number that `_draw` would give on a GPU, without the launch that doubles a call's time.
+
+    A GPU's generator is only a seed and an offset, which the host keeps. A draw takes the first
+    two words of one block of Philox4x32-10, and moves the offset past that block's four.
+    """
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    a, b, c, d = offset >> 2 & _WORD, offset >> 34, 0, 0
+    for low, high in _round_keys(generator.initial_seed()):
+        first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
+        a, b, c, d = second >> 32 ^ b ^ low, second & _WORD, first >> 32 ^ d ^ high, first & _WORD
+    return (a << 32 | b) % SEEDS
+
+
+@functools.lru_cache(maxsize=16)
+def _round_keys(seed: int) -> list[tuple[int, int]]:
+    low, high = seed & _WORD, seed >> 32
+    return [((low + k * 0x9E3779B9) & _WORD, (high + k * 0xBB67AE85) & _WORD) for k in range(10)]
+
+
+def _draw_apart(device: torch.device) -> Tensor:
+    """The compiler merges equal calls of an operator, but never two of `empty`."""
+    return _draw_seed(torch.empty(1, dtype=torch.int64, device=device))
+
+
+@operator(torch.empty_like, torch.Tag.nondeterministic_seeded)
+def _draw_seed(like: Tensor) -> Tensor:
+    """Inductor would swap a bare `randint` for a draw of its own, outside the checkpoint."""
+    return _draw(like.device)
