@@ -4,6 +4,7 @@ A scale is the size of the terms that cancel in a value: see `accuracy.mismatch`
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -13,7 +14,8 @@ import numbasoftmax as ns
 from numbasoftmax import accuracy, reference
 from numbasoftmax.graph.evaluate import evaluate
 from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.lab.arrays import Host, several
+from numbasoftmax.graph.nodes import Graph
+from numbasoftmax.lab.arrays import Host, arithmetic, several
 from numbasoftmax.lab.problems import BACKWARD, DIVERGENCES, FORWARD, LOSS, SPARSE, Problem, one_row
 from numbasoftmax.lab.rounding import scales
 
@@ -87,8 +89,8 @@ def documented(problem: Problem, rows: Rows) -> list[Expected]:
     return [Expected(each.reshape(len(arrays[0]), -1), scale) for each in several(found)]
 
 
-def formula(problem: Problem, rows: Rows) -> list[Expected]:
-    """A formula or its derived gradient, with the error that its own steps can add up to."""
+def _bound(problem: Problem, rows: Rows) -> tuple[Graph, dict[str, Host], Host]:
+    """The graph of a formula or of its gradient, its operands, and a mask that keeps all."""
     dys, arguments, keywords = problem.split(rows.arrays)
     graph = forward = problem.graph
     values = problem.numbers | keywords
@@ -99,7 +101,31 @@ def formula(problem: Problem, rows: Rows) -> list[Expected]:
         for name, dy in zip(forward.results, dys, strict=True):
             group = graph.inputs if name in forward.rows else graph.values
             operands[next(each for each in group if each not in operands)] = dy
-    keep = np.ones(np.broadcast_shapes(*(row.shape for row in arguments)), bool)
+    return graph, operands, np.ones(np.broadcast_shapes(*(row.shape for row in arguments)), bool)
+
+
+def out_of_range(problem: Problem, rows: Rows) -> str:
+    """Whether a step of a formula "overflows" or "underflows" the type of its arithmetic; or ""."""
+    graph, operands, keep = _bound(problem, rows)
+    limits = np.finfo(arithmetic(rows.dtype))
+    steps = graph.find("exp", "expm1", "power", "multiply", "sum")
+    nodes = {str(id(each)): each for step in steps for each in (step, *step.args)}
+    probe = replace(graph, results={**graph.results, **nodes}, rows=graph.rows | nodes.keys())
+    sizes = {name: np.abs(values) for name, values in evaluate(probe, operands, keep).items()}
+    found = ""
+    for step in steps:
+        size, given = sizes[str(id(step))], [sizes[str(id(arg))] for arg in step.args]
+        finite = np.all(np.less_equal(given, limits.max), axis=0)
+        if (finite & (size > limits.max)).any():
+            return "overflows"
+        if step.op == "exp" and (finite & (size < limits.tiny)).any():
+            found = "underflows"
+    return found
+
+
+def formula(problem: Problem, rows: Rows) -> list[Expected]:
+    """A formula or its derived gradient, with the error that its own steps can add up to."""
+    graph, operands, keep = _bound(problem, rows)
     found = (evaluate(each, operands, keep).values() for each in (graph, scales(graph)))
     expected = []
     for result, right, scale in zip(problem.results, *found, strict=True):

@@ -7,6 +7,7 @@ each other, so a run is repeatable. `races.py` finds what another order would ha
 
 import collections
 import ctypes
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -34,7 +35,7 @@ class Event(NamedTuple):
     block: int
     thread: int
     instruction: int  # the same for all threads at one place in the kernel, between two barriers
-    address: int
+    address: Any  # or the lane that was absent, or the value that was beaten in a `max`
     size: int  # in bytes; or how many values, where there is no address
     line: Line
 
@@ -75,9 +76,8 @@ class Thread:
     fenced: bool = False
     copies: list[Any] = field(default_factory=list)  # asynchronous, and not yet waited for
 
-    @property
-    def name(self) -> Name:
-        return self.block.number, self.number
+    def __post_init__(self) -> None:
+        self.name: Name = self.block.number, self.number
 
 
 class _State(threading.local):
@@ -124,7 +124,20 @@ def run(
                 everyone.append(Thread(number, block, mine, greenlet(quietly)))
                 for group, bit in mine.values():
                     group.alive |= bit
-        _run_cluster(everyone)
+        with _no_collection():
+            _run_cluster(everyone)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python would look through the histories for cycles again and again, and they have none."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _run_cluster(threads: list[Thread]) -> None:
@@ -155,8 +168,9 @@ def _resume(thread: Thread) -> None:
     if thread.task.dead:  # nobody waits for a thread that has returned
         for group, bit in thread.groups.values():
             group.alive ^= bit
-            for key in list(group.meetings):
-                _release(group, key)
+            for key, meeting in list(group.meetings.items()):
+                if meeting.arrived == key[1] & group.alive:
+                    _release(group, key)
 
 
 def _line(frame: Any) -> Line:
@@ -188,15 +202,14 @@ def meet(scope: str, purpose: Any, offer: Any = None, mask: int = -1) -> dict[in
     meeting.arrived |= bit
     meeting.offers[place] = offer
     meeting.waiting.append(thread)
-    _release(group, key)
+    if meeting.arrived == key[1] & group.alive:
+        _release(group, key)
     thread.task.parent.switch()
     return meeting.offers
 
 
 def _release(group: Group, key: tuple[Any, int]) -> None:
     purpose, mask = key
-    if mask & group.alive != group.meetings[key].arrived:
-        return
     waiting = group.meetings.pop(key).waiting
     state.ready.extendleft(reversed(waiting))  # a warp runs ahead as far as it can
     if purpose in ("shuffle", "vote"):
@@ -265,7 +278,7 @@ def recording() -> Iterator[list[Event]]:
         state.log = before
 
 
-def note(kind: str, address: int = 0, size: int = 1, part: int = 0) -> None:
+def note(kind: str, address: Any = 0, size: int = 1, part: int = 0) -> None:
     """Log an event, if a log is kept. `part` tells apart the instructions of one call."""
     if state.log is None:
         return
@@ -285,7 +298,7 @@ def special(function: Callable[..., Any], *values: Any) -> Any:
     result = function(*values)
     if state.log is not None:
         note("special", size=np.size(result))
-        if np.any(np.isposinf(np.float64(result)) & np.isfinite(np.float64(values[0]))):
+        if np.any((result == np.inf) & (values[0] < np.inf)):
             note("overflow")
     return result
 
@@ -320,7 +333,8 @@ def touch(space: str, kind: str, address: int, size: int, data: bytes = b"", par
     """Log a "read", an "atomic" or a "write" of `data` before it happens, and raise its race."""
     thread = state.thread
     state.time += 1
-    note(f"{space} {kind}", address, size, part)
+    if state.log is not None:
+        note(f"{space} {kind}", address, size, part)
     access = Access(kind, thread.name, state.time, address, address + size, _line(sys._getframe()))
     state.histories[space].add(access, thread.clock, _shuffled_since, data)
     if kind == "atomic":  # after a fence, it passes on all that this thread knows

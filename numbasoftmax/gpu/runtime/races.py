@@ -7,7 +7,6 @@ the clocks of those who meet. Two accesses race if one writes, and neither threa
 
 import ctypes
 import linecache
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import NamedTuple
@@ -47,8 +46,12 @@ class Access(NamedTuple):
         block, thread = self.thread
         return f"thread {thread} of block {block} {_VERBS[self.kind]}, {self.line}"
 
-    def known(self, clock: Clock) -> bool:
-        return self.time <= max(clock.get(self.thread, -1), clock.get(self.thread[0], -1))
+    def overlaps(self, other: "Access") -> bool:
+        return self.low < other.high and other.low < self.high
+
+    def covers(self, other: "Access", word: int) -> bool:
+        """Whether it has all of the other's bytes in a word."""
+        return self.low <= max(other.low, word) and min(other.high, word + 4) <= self.high
 
 
 def merged(clocks: Iterable[Clock]) -> Clock:
@@ -63,7 +66,7 @@ class History:
 
     def __init__(self, space: str) -> None:
         self.space = space
-        self.words: dict[str, dict[int, list[Access]]] = {k: defaultdict(list) for k in _CONFLICTS}
+        self.words: dict[int, dict[str, list[Access]]] = {}  # by address, and then by kind
         self.unwritten: Access | None = None  # the first read of shared memory before any write
 
     def add(
@@ -73,48 +76,18 @@ class History:
 
         A shuffle waits for other lanes, but is no fence: it orders only their earlier reads.
         """
-        barrier = clock.get(new.thread[0], -1)
         for word in range(new.low & -4, new.high, 4):
-            rivals = []
-            for kind in _CONFLICTS[new.kind]:
-                for old in reversed(self.words[kind].get(word, ())):
-                    if old.time <= barrier and old.thread[0] == new.thread[0]:
-                        break
-                    if old.thread == new.thread or old.low >= new.high or new.low >= old.high:
-                        continue
-                    if not (old.known(clock) or (kind == "read" and shuffled_since(old))):
-                        rivals.append(old)
-            if rivals and not self._same_value(word, new, rivals, data):
-                raise KernelFault(self._describe(rivals[-1], new))
-            if new.kind == "write" and not rivals:
-                self._overwrite(word, new)
-            elif self.space == "shared" and not self.unwritten:
-                writes = self.words["write"].get(word, ())
-                if not any(old.low < new.high and new.low < old.high for old in writes):
-                    self.unwritten = new
-            self.words[new.kind][word].append(new)
-
-    def _same_value(self, word: int, new: Access, rivals: list[Access], data: bytes) -> bool:
-        """Threads may all write one value, and each may then read it: the order cannot matter."""
-        kinds = {old.kind for old in rivals}
-        if "atomic" in kinds or new.kind == "atomic" or "write" not in kinds:
-            return False
-        if new.kind == "write":
-            low, high = max(word, new.low), min(word + 4, new.high)
-            return data[low - new.low : high - new.low] == ctypes.string_at(low, high - low)
-        racing = {old.time for old in rivals}
-        seen = {(old.low, old.high) for old in self.words["write"][word] if old.time not in racing}
-        return all((old.low, old.high) in seen for old in rivals)
-
-    def _overwrite(self, word: int, new: Access) -> None:
-        """Forget the accesses to the bytes of a word that a write covers."""
-        for words in self.words.values():
-            if olds := words.pop(word, None):
-                words[word] = [
-                    old
-                    for old in olds
-                    if max(old.low, word) < new.low or min(old.high, word + 4) > new.high
-                ]
+            if earlier := self.words.setdefault(word, {}):
+                rivals = _unknown(earlier, new, clock)
+                rivals = [old for old in rivals if not (old.kind == "read" and shuffled_since(old))]
+                if rivals and not _same_value(earlier, word, new, rivals, data):
+                    raise KernelFault(self._describe(rivals[-1], new))
+                if new.kind == "write" and not rivals:  # forget what it covers
+                    for olds in earlier.values():
+                        olds[:] = [old for old in olds if not new.covers(old, word)]
+            if new.kind != "write" and self.space == "shared" and not self.unwritten:
+                self.unwritten = None if any(map(new.overlaps, earlier.get("write", ()))) else new
+            earlier.setdefault(new.kind, []).append(new)
 
     def _describe(self, first: Access, second: Access) -> str:
         (block, one), (other_block, other) = first.thread, second.thread
@@ -127,3 +100,32 @@ class History:
             f"A race on {self.space} memory: two threads use one element, in no fixed order.\n"
             f"  {first}\n  {second}\n{advice}."
         )
+
+
+def _unknown(earlier: dict[str, list[Access]], new: Access, clock: Clock) -> list[Access]:
+    """The accesses that conflict with a new one, and that its thread's clock does not cover."""
+    block, found = new.thread[0], []
+    barrier = clock.get(block, -1)
+    for kind in _CONFLICTS[new.kind]:
+        for old in reversed(earlier.get(kind, ())):
+            if old.time <= barrier and old.thread[0] == block:
+                break  # the rest came before that barrier too
+            known = old.time <= max(clock.get(old.thread, -1), clock.get(old.thread[0], -1))
+            if old.thread != new.thread and not known and new.overlaps(old):
+                found.append(old)
+    return found
+
+
+def _same_value(
+    earlier: dict[str, list[Access]], word: int, new: Access, rivals: list[Access], data: bytes
+) -> bool:
+    """Threads may all write one value, and each may then read it: the order cannot matter."""
+    kinds = {old.kind for old in rivals}
+    if "atomic" in (new.kind, *kinds) or "write" not in kinds:
+        return False
+    if new.kind == "write":
+        low, high = max(word, new.low), min(word + 4, new.high)
+        return data[low - new.low : high - new.low] == ctypes.string_at(low, high - low)
+    racing = {old.time for old in rivals}
+    seen = {(old.low, old.high) for old in earlier["write"] if old.time not in racing}
+    return all((old.low, old.high) in seen for old in rivals)

@@ -37,6 +37,23 @@ LIBDEVICE = SimpleNamespace(
 )
 
 
+def _choose(choose: Callable[..., Any], *values: Any) -> Any:
+    """`max` or `min` as compiled: it drops NaN, and gives float32 for that and a 16-bit value."""
+    if len(values) != 2:
+        items = values if len(values) > 1 else values[0]
+        return functools.reduce(functools.partial(_choose, choose), items)
+    first, second = values
+    if machine.state.log is not None and choose is max and first != second:
+        machine.note("beaten", float(min(values)))
+    best = choose(values) if first == first else second
+    if type(first) is not type(second) and getattr(best, "itemsize", 0) == 2:
+        return np.float32(best) if np.float32 in map(type, values) else best
+    return best
+
+
+BUILTINS = {"max": functools.partial(_choose, max), "min": functools.partial(_choose, min)}
+
+
 class Memory(np.ndarray):
     """An array in global or shared memory, which tells the machine of each access.
 

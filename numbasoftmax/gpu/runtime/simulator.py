@@ -24,7 +24,7 @@ from ..planning.plan import Card
 from ..planning.program import ADDRESSES, SCRATCH, Program, filled
 from . import machine
 from .memory import DEVICES
-from .simulated_cuda import LIBDEVICE, MATH, Cuda, Memory
+from .simulated_cuda import BUILTINS, LIBDEVICE, MATH, Cuda, Memory
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ def simulate(kernel: Any, grid: int, block: int, arguments: Sequence[Any], input
 
     Nothing can race on the first `inputs` arrays, which it only reads, so they are not watched.
     """
-    function = specialise(kernel, {}, twin=functools.partial(_twin, Cuda(grid, block)))
+    function = specialise(kernel, BUILTINS, twin=functools.partial(_twin, Cuda(grid, block)))
     written = [each for each in arguments[inputs:] if isinstance(each, np.ndarray)]
 
     def watched(value: Any) -> Any:

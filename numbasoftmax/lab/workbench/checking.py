@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from html import escape
 from importlib.util import find_spec
 from itertools import combinations
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,19 @@ from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe
-from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of
-from numbasoftmax.lab.workbench.trials import Outcome, Trial, attempt, kinds_for, sized
+from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of, library_parts
+from numbasoftmax.lab.workbench.snapshots import helper_edits, redefined
+from numbasoftmax.lab.workbench.trials import (
+    FLAT,
+    HIGH,
+    LOW,
+    MASKED,
+    Outcome,
+    Trial,
+    attempt,
+    kinds_for,
+    sized,
+)
 from numbasoftmax.lab.workbench.variant import (
     Function,
     Simulator,
@@ -49,13 +60,15 @@ class Report:
     fault: str = ""
     shape: tuple[int, ...] | None = None
     untried: tuple[str, ...] = ()
+    shown: str = ""  # what else the trials ruled out
 
     def __bool__(self) -> bool:
         return not self.fault
 
     @property
     def details(self) -> str:
-        return "\n".join([self.fault, *(f"Not tried: {each}." for each in self.untried)]).strip()
+        untried = (f"Not tried: {each}." for each in self.untried)
+        return "\n".join([self.fault or self.shown, *untried]).strip()
 
     def __repr__(self) -> str:
         return f"{self.name} {self.summary}\n{self.details}".strip()
@@ -84,6 +97,9 @@ def check(
         problem = problem_of(reference, shared=chosen.problem.shared if chosen.problem else ())
         held = replace(chosen, problem=problem, operation=problem.name)
         chosen = chosen if isinstance(chosen, Library) and chosen.operation else held
+    if held.parts and reference is None and (name := redefined(held.problem)):
+        advice = f"It is held to an earlier {name}. Run its own cell again, or fork the new {name}."
+        return Report(held.name, f"was not checked: {name} has changed since it was made.", advice)
     types = type_names(dtype) or chosen.dtypes or ("float32",)
     works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
@@ -96,6 +112,8 @@ def check(
         report = _of_edits(chosen, works, columns)
     else:
         report = examine(chosen, works, columns, patient=True)
+    if isinstance(chosen, Kernel) and (helpers := helper_edits(chosen.body)):
+        report = replace(report, name=f"{report.name}, with your {' and '.join(helpers)},")
     others = [name for name in chosen.dtypes or FLOATS if name not in types]
     if report and others:
         return replace(report, untried=(*report.untried, f"{', '.join(others)}; give dtype="))
@@ -120,8 +138,11 @@ def _of_edits(variant: Library, works: Sequence[Case], columns: int | None) -> R
             untried = tuple(dict.fromkeys(report.untried + found.untried))
             report = replace(report, summary=summary, untried=untried)
     if report and waiting:
-        missed = f"{', '.join(sorted(waiting))}, which none of these calls ran"
-        return replace(report, untried=(missed, *report.untried))
+        names = ", ".join(sorted(waiting))
+        untried = (f"{names}, which none of these calls ran", *report.untried)
+        if len(waiting) == len(variant.edits):
+            return Report(report.name, "was not checked.", "No edit ran.", untried=untried[:1])
+        return replace(report, summary=f"{report.summary} But {names} never ran.", untried=untried)
     return report
 
 
@@ -148,7 +169,10 @@ def examine(
     places: dict[str, None] = {}
     unjudged: dict[str, None] = {}
     missed: dict[str, set[int]] = {}
+    aimed: dict[str, set[int]] = {}
+    claims, weakness = {MASKED, HIGH, LOW}, ""
     for work in works:
+        judged: set[str] = set()
         if work.problem.built_in and not isinstance(variant, Library):
             work = replace(work, problem=work.problem.given(variant.settings))
         if reason := variant.refusal(sized(work, (1, 1))):
@@ -158,7 +182,7 @@ def examine(
         own = [] if brief else edges(variant, work.dtype)
         usual = [] if brief else list(WIDTHS)
         for form, device, trials in _schedule(variant, work, usual, own, columns, patient):
-            for trial in trials:
+            for trial in trials:  # which grow, as the simulator shows where to aim
                 if trial.columns > (most if device.kind == "simulator" else MOST_COLUMNS):
                     outcome = Outcome("skipped", f"that is too wide for a check on {device.name}")
                 else:
@@ -173,9 +197,19 @@ def examine(
                     break
                 if outcome.status == "skipped":
                     missed.setdefault(outcome.text, set()).add(trial.columns)
-                else:
-                    shapes[trial[:2]] = places[device.name] = None
-                    unjudged |= dict.fromkeys(outcome.unjudged)
+                    continue
+                shapes[trial[:2]] = places[device.name] = None
+                unjudged |= dict.fromkeys(outcome.unjudged)
+                judged |= set(trial.kinds[: trial.rows]) - set(outcome.unjudged)
+                weakness = weakness or _whose(work, outcome.weakness)
+                if trial.peaks and not outcome.unjudged:
+                    aimed.setdefault(device.kind, set()).add(trial.columns)
+                if outcome.peaks:
+                    trials.append(Trial.aimed(trial.columns, outcome.peaks))
+                elif trial.kinds == (FLAT,) and device.kind == "simulator":  # too many places
+                    narrower = [_flat(work, n) for n in (33, 260) if n < trial.columns][-1:]
+                    trials += [each for each in narrower if each not in trials]
+        claims &= judged
     untried = _untried(missed, {width for _, width in shapes}, unjudged)
     if not shapes:
         return Report(name, "was not checked.", "No shape could be tried.", untried=untried)
@@ -183,9 +217,30 @@ def examine(
         untried += ("a real GPU, since there is none here",)
     gradient = ", and so is its gradient," * (len({work.problem.backward for work in works}) > 1)
     types = " and ".join(dict.fromkeys(work.dtype for work in works))
-    summary = f"is right{gradient} on {len(shapes)} shapes of {types}, up to "
-    summary += f"{max(width for _, width in shapes):,} columns, with -inf and large values"
-    return Report(name, f"{summary}, on {' and '.join(places)}.", untried=untried)
+    summary = f"{'matches its formula' if weakness else f'is right{gradient}'} on {len(shapes)} "
+    summary += f"shapes of {types}, up to {max(width for _, width in shapes):,} columns"
+    values = {"-inf": MASKED in claims, "large values": claims >= {HIGH, LOW} and not weakness}
+    if any(values.values()):
+        summary += f", with {' and '.join(name for name in values if values[name])}"
+    summary += f", on {' and '.join(places)}." + f" But {weakness}." * bool(weakness)
+    return Report(name, summary, untried=untried, shown=_shown(aimed, Simulator().name in places))
+
+
+def _whose(work: Case, weakness: str) -> str:
+    return weakness and f"{'its gradient' if work.problem.backward else 'the formula'} {weakness}"
+
+
+def _shown(aimed: dict[str, set[int]], simulated: bool) -> str:
+    found = ["No race on shared memory, in any order of threads."] if simulated else []
+    for kind, widths in aimed.items():
+        where = "each lane, warp and place of a tile" if kind == "simulator" else "each column"
+        found.append(f"A peak was put in {where}, at {_listed(widths)} columns.")
+    return " ".join(found)
+
+
+def _listed(widths: Iterable[int]) -> str:
+    *others, last = (f"{width:,}" for width in sorted(widths))
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def edges(variant: Variant, dtype: str) -> list[int]:
@@ -262,24 +317,44 @@ def _schedule(
     # Blocks that are left part full, and one that is just filled.
     trials += [Trial(rows, narrow, kinds) for rows in dict.fromkeys((block + height, block, 1))]
     tall = [Trial(1031, int(min(132, variant.widest)), kinds)] if usual else []
+    # The library's own strategies are tested already. A draw and dropout have no peak to miss.
+    aims = usual and variant.parts and work.operation not in ("sample", "dropout")
+    ends = [int(min(width, variant.widest)) for width in (260, 1027) if aims]
+    every_column = [Trial.aimed(width, range(width)) for width in dict.fromkeys(ends)]
     if isinstance(variant, Function) or variant.device == "cpu":
         # The library's CPU kernels take a wide row in pieces, which only then are rebased.
         wide = at(CPU_PIECES) if usual and isinstance(variant, Library) else []
-        yield variant, open_device(variant.device or "cpu"), trials + tall + wide
+        yield variant, open_device(variant.device or "cpu"), trials + tall + wide + every_column
         return
-    yield variant, Simulator(), simulated(trials)
+    flat = []
+    if aims:
+        quick = [n for n in (*usual, *own) if n <= min(variant.widest, QUICKLY_SIMULATED)]
+        # Kernels often take one path where rows are whole vectors, and another at odd widths.
+        widths = [max(quick) // 8 * 8, max(n for n in quick if n % 2)]
+        if isinstance(variant, Library) and not own:  # which has one path for both
+            widths = [max(quick) - 1]
+        flat = [_flat(work, width) for width in widths if width]
+    yield variant, Simulator(), simulated(trials) + flat
     if isinstance(variant, Library):
         if usual and not any(variant.settings.values()):
             forced = simulated(at(1027)) if draws else at(7, 1027)
+            originals = (library_parts().get(edit.__name__) for edit in variant.edits)
+            homes = {each.__module__.rpartition(".")[2] for each in originals if each and aims}
             for strategy in STRATEGIES:  # small shapes reach few of them unforced
-                yield variant.tuned(strategy=strategy), Simulator(), forced
+                flat = [_flat(work, 1027)] if strategy in homes else []
+                yield variant.tuned(strategy=strategy), Simulator(), forced + flat
         if patient and variant.problem and not variant.device:
             yield variant, open_device("cpu"), at(1027, *asked)
         # Each width may be a kernel to compile.
         too_wide = [width for width in own if width > QUICKLY_SIMULATED]
-        trials, tall = at(*too_wide, columns or WIDTHS[-1]), []
+        trials, tall, every_column = at(*too_wide, columns or WIDTHS[-1]), [], []
     if has_gpu():
-        yield variant, open_device(), trials + tall
+        yield variant, open_device(), trials + tall + every_column
+
+
+def _flat(work: Case, columns: int) -> Trial:
+    """It has a row at each distance from the 16-byte grid that rows of this width come to."""
+    return Trial(16 // gcd(16, columns * ITEMSIZE[work.dtype]), columns, (FLAT,))
 
 
 def _untried(
@@ -287,9 +362,8 @@ def _untried(
 ) -> tuple[str, ...]:
     lines = []
     for reason, widths in missed.items():
-        if left := [f"{width:,}" for width in sorted(widths - tried)]:
-            listed = " and ".join(filter(None, [", ".join(left[:-1]), left[-1]]))
-            lines.append(f"{listed} columns: {reason}")
+        if widths - tried:
+            lines.append(f"{_listed(widths - tried)} columns: {reason}")
     if unjudged:
         lines.append(f"rows in which the reference is NaN or overflows, of {'; '.join(unjudged)}")
     return tuple(lines)
@@ -311,6 +385,8 @@ def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first:
         fault += "\nIt failed once and then passed: threads may be racing."
     else:
         alone = (trial._replace(kinds=(kind,)) for kind in trial.kinds)
+        if trial.peaks:
+            alone = (Trial.aimed(trial.columns, [peak]) for peak in trial.peaks)
         trial = next(filter(fails, alone), trial)
         for axis in ("rows", "columns"):
             passing = 0
@@ -320,14 +396,21 @@ def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first:
                     trial = trial._replace(**middle)
                 else:
                     passing = middle[axis]
-        fault = fails(trial) or fault
+        explained = attempt(variant, work, device, trial, explain=True)
+        fault = explained.text.strip() if explained.fails else fault
     if trial.rows * trial.columns <= 8:
         case = sized(work, trial[:2])
         for operand, values in zip(case.problem.operands, trial.operands(case), strict=True):
             fault += f"\n{operand.name} = {np.array2string(values, separator=', ')}"
     kinds = trial.kinds[0] if len(trial.kinds) == 1 else "mixed logits"
+    if trial.peaks:
+        kinds = (
+            f"a row whose peak is in column {min(trial.peaks[trial.rows - 1], trial.columns - 1)}"
+        )
     summary = "is wrong" if first.status == "wrong" else "raised an error"
     summary += f" on {device.name}{', in the gradient' * work.problem.backward}"
     summary += f", in {work.dtype}" * (work.dtype != "float32")
     summary += f". Smallest failing shape: {trial[:2]}, on {kinds}."
+    if first.weakness:
+        summary += f" The cause may be that {_whose(work, first.weakness)}."
     return Report(variant.name, summary, fault, trial[:2])

@@ -17,12 +17,11 @@ from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.gpu.runtime.simulator import simulate
-from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.arrays import Call, Shape
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.implementations import Code, Variant
 from numbasoftmax.lab.problems import FORWARD, problem_of
-from numbasoftmax.lab.workbench.snapshots import state_of
+from numbasoftmax.lab.workbench.snapshots import helper_edits, state_of
 from numbasoftmax.lab.workbench.variant import (
     among,
     arrays_of,
@@ -37,17 +36,6 @@ from numbasoftmax.lab.workbench.variant import (
 from numbasoftmax.shield import shielded
 
 Layout = tuple[Shape, str]
-
-
-def _widening(choose: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled, the `max` of a 16-bit value and a float32 is a float32, whichever is larger."""
-
-    def chosen(*values: Any) -> Any:
-        wide = any(isinstance(value, np.float32) for value in values)
-        best = choose(*values)
-        return np.float32(best) if wide and getattr(best, "itemsize", 0) == 2 else best
-
-    return chosen
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -80,7 +68,8 @@ class Kernel(Variant):
 
     @property
     def parts(self) -> tuple[Any, ...]:
-        return self.body, *(self.then.parts if self.then else ())
+        following = self.then.parts if self.then else ()
+        return self.body, *helper_edits(self.body).values(), *following
 
     def refusal(self, case: Case) -> str:
         count = len(arrays_of(self.body))
@@ -98,7 +87,8 @@ class Kernel(Variant):
             raise ValueError(f"{self.name} cannot be compiled: {wrong_count(count, case)}")
         arrays = tuple((len(shape), dtype) for shape, dtype in _layouts(case))
         options = tuple(self.settings.values()), self.fastmath, self.block_size, card.capability
-        source = _Source(self.body, state_of(self.body), arrays, *options)
+        functions = self.body, *helper_edits(self.body).values()
+        source = _Source(functions, state_of(*functions), arrays, *options)
         own = Code(self.block_size, partial(_link, source))
         return [own, *(self.then.code(_following(case), card) if self.then else ())]
 
@@ -108,10 +98,8 @@ class Kernel(Variant):
         arrays = (*inputs.arrays, *results)
         grid = ceil_div(case.shape[0], self.settings.get("rows", 1))
         if inputs.device.kind == "simulator":
-            body, arguments = self.body, (*arrays, *self.settings.values())
-            if ITEMSIZE[case.dtype] == 2:
-                body = specialise(body, {"max": _widening(max), "min": _widening(min)})
-            launch = grid, self.block_size, arguments, len(inputs.arrays)
+            body = specialise(self.body, helper_edits(self.body))
+            launch = grid, self.block_size, (*arrays, *self.settings.values()), len(inputs.arrays)
             steps: list[Call] = [partial(simulate, body, *launch)]
         else:
             steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]
@@ -192,7 +180,7 @@ def _layouts(case: Case) -> list[Layout]:
 class _Source(NamedTuple):
     """All that a kernel's machine code depends on."""
 
-    body: FunctionType
+    functions: tuple[FunctionType, ...]  # the kernel, and then the edits of its helpers
     state: tuple[Any, ...]
     arrays: tuple[tuple[int, str], ...]  # the dimensions and the type of each
     settings: tuple[Any, ...]
@@ -207,8 +195,8 @@ def _link(source: _Source, output: str) -> bytes:
         code = compiler.link(_lto(source), source.capability, output)
         return code.rstrip(b"\0") if output == "ptx" else code
 
-    body = provenance.of_function(source.body, "ladder")
-    return disk.fetch("ladder", (toolkit.versions(), body, repr(source[2:]), output), build)
+    places = (provenance.of_function(each, "ladder") for each in source.functions)
+    return disk.fetch("ladder", (toolkit.versions(), *places, repr(source[2:]), output), build)
 
 
 @lru_cache(maxsize=16)
@@ -227,7 +215,9 @@ def _lto(source: _Source) -> bytes:
     arguments = (*arrays, *map(types.Omitted, source.settings))
     inline = cuda.jit(device=True, forceinline=True, fastmath=source.fastmath)
     options = {"launch_bounds": source.block_size, "fastmath": source.fastmath}
-    return compile_lto(specialise(source.body, {}, inline), arguments, source.capability, **options)
+    body, *edits = source.functions
+    body = specialise(body, {edit.__name__: edit for edit in edits}, inline)
+    return compile_lto(body, arguments, source.capability, **options)
 
 
 def _launch(code: Code, grid: int, inputs: Inputs, arrays: Sequence[Any]) -> Call:

@@ -39,7 +39,7 @@ GRAPHS = {
     "sample": built_in(sampling.sample).graph("top_k", "top_p", "min_p"),
     "top_log_probs": built_in(sampling.next_best).graph(),
 }
-_PIECES = loss.total, loss.label_weight, loss.normalise, loss.exp_gradient
+_PIECES = loss.total, loss.label_weight
 
 
 def operation_class(graph: Graph, device: str = "gpu") -> Any:

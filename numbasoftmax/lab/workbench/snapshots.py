@@ -9,16 +9,70 @@ import pickle
 from collections.abc import Hashable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from numbasoftmax.gpu.compiling.specialise import specialise
+from numbasoftmax.lab.problems import Problem
 from numbasoftmax.lab.workbench.mistakes import names_used
 from numbasoftmax.shield import imported
 
 _CONSTANTS = (int, float, str, tuple, np.generic, np.ndarray)
 # `source` would put an edit on the disk as its original, and `scales` lets wide rows skip `write`.
 _LEFT_OUT = ("source", "scales")
+_EDITS = "_numbasoftmax_edits"  # in a notebook's globals, where no import can overwrite them
 _copies: dict[Any, Any] = {}
+_compiled_from: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+
+
+def replaces_helper(function: FunctionType) -> FunctionType:
+    """Make this notebook's kernels call it in place of the ladder's helper of the same name."""
+    function.__globals__.setdefault(_EDITS, {})[function.__name__] = function
+    return function
+
+
+def helper_edits(kernel: FunctionType) -> dict[str, FunctionType]:
+    """Those that it calls, at any depth. A later plain definition counts as the edit."""
+    scope, called = kernel.__globals__, set()
+    edits = {
+        name: getattr(scope[name], "py_func", scope[name]) if _is_users(scope.get(name)) else edit
+        for name, edit in scope.get(_EDITS, {}).items()
+    }
+    if edits:
+        specialise(kernel, edits, lambda function: called.add(function.__name__))
+    return {name: edit for name, edit in edits.items() if name in called}
+
+
+def recompile(value: Any, seen: set[int] | None = None) -> None:
+    """Numba freezes the globals of an `njit` function. Compile again those that are out of date."""
+    function, seen = getattr(value, "py_func", value), set() if seen is None else seen
+    if id(value) in seen or not isinstance(function, FunctionType) or not _is_users(function):
+        return
+    seen.add(id(value))
+    for inner in _reached(function).values():
+        if callable(inner):
+            recompile(inner, seen)
+    is_compiled = type(value).__name__ == "CPUDispatcher"
+    if is_compiled and _compiled_from.get(value) != (state := state_of(function)):
+        value.recompile()
+        _compiled_from[value] = state
+
+
+def redefined(problem: Problem | None) -> str:
+    """The name of its reference, if the notebook now has other code under that name; or ""."""
+    old = problem and getattr(problem.function, "function", problem.function)
+    if not isinstance(old, FunctionType) or old.__qualname__ != old.__name__:
+        return ""
+    new = old.__globals__.get(old.__name__)
+    new = getattr(new, "function", new)
+    return old.__name__ if isinstance(new, FunctionType) and _text(new) != _text(old) else ""
+
+
+def _text(function: FunctionType) -> tuple[Any, ...]:
+    """What it says, wherever it stands."""
+    code, defaults = function.__code__, (function.__defaults__, function.__kwdefaults__)
+    return code.co_code, code.co_consts, code.co_names, repr(defaults)
 
 
 def state_of(*parts: Any) -> tuple[Any, ...]:

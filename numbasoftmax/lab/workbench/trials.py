@@ -1,24 +1,35 @@
 """One run of a variant on awkward values, between guard zones, against float64."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.gpu.runtime.races import KernelFault
 from numbasoftmax.lab.arrays import Array, Device, Host, several
 from numbasoftmax.lab.cases import Case, Inputs, Skip, row_values
 from numbasoftmax.lab.checks import Check, Promise
 from numbasoftmax.lab.implementations import Ours, Variant
 from numbasoftmax.lab.problems import Operand
+from numbasoftmax.lab.references import Rows, out_of_range
+from numbasoftmax.lab.workbench.aiming import aim
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.mistakes import describe, misspelt
 from numbasoftmax.lab.workbench.variant import Simulator, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
+ORDINARY, MASKED = "ordinary logits", "logits with -inf"
+HIGH, LOW = "logits near +10,000", "logits near -10,000"
 LONE_PEAK = "logits with one 1,000 ahead"
+FLAT = "nearly equal logits"  # each counts in a sum. On the simulator, their run guides `aim`
+POSITIVE = "positive values"  # in every input, for a function that takes roots or logarithms
+CANCELLED = 3e-3  # an error that leaves a float32 result fewer than three of its seven digits
 
 
 def _lone_peak(row: Host) -> Host:
@@ -29,14 +40,21 @@ def _lone_peak(row: Host) -> Host:
 
 # Each changes a row of ordinary logits.
 KINDS: dict[str, Callable[[Host], Host]] = {
-    "ordinary logits": lambda row: row,
-    "logits with -inf": lambda row: np.where(np.arange(row.size, 0, -1) % 3 == 1, row, -np.inf),
+    ORDINARY: lambda row: row,
+    MASKED: lambda row: np.where(np.arange(row.size, 0, -1) % 3 == 1, row, -np.inf),
     "logits with one far ahead": lambda row: row + 20 * (np.arange(row.size) == row.size // 2),
-    "logits near +10,000": lambda row: row + 1e4,
-    "logits near -10,000": lambda row: row - 1e4,
+    HIGH: lambda row: row + 1e4,
+    LOW: lambda row: row - 1e4,
     LONE_PEAK: _lone_peak,
 }
-POSITIVE = "positive values"  # in every input, for a function that takes roots or logarithms
+# What a NaN or an infinity most likely means, where the kinds before this one were right.
+CAUSES = {
+    ORDINARY: "A read out of bounds gives NaN here, and so does a local array that was never set.",
+    MASKED: "-inf - -inf is NaN, and so is 0 * -inf. Start a running maximum from a finite value.",
+    HIGH: "An overflow: exp gives inf above 88.7. Subtract the row's maximum first.",
+    LOW: "An underflow: every exp gives 0. The maximum must start below any logit, and not at 0.",
+    LONE_PEAK: "An overflow, or a sum of 0: the maximum or the sum may miss the peak's column.",
+}
 # Each row of a draw has settings of its own, at which a wrong cut often changes the token.
 REQUESTS = {
     "temperature": Operand("temperature", "number", values=(4, 4, 4, 4, 4, 0, 0.5, 1)),
@@ -52,19 +70,28 @@ class Trial(NamedTuple):
     rows: int
     columns: int
     kinds: tuple[str, ...]
+    peaks: tuple[int, ...] = ()  # in place of the kinds: the column of each row's lone peak
+
+    @classmethod
+    def aimed(cls, columns: int, peaks: Iterable[int]) -> "Trial":
+        peaks = tuple(peaks)
+        return cls(len(peaks), columns, (LONE_PEAK,), peaks)
 
     def operands(self, case: Case) -> list[Host]:
-        dys = len(case.problem.dys)
-        varied = [
-            k for k, each in enumerate(case.problem.operands) if k >= dys and each.kind == "row"
-        ]
-        kinds, made = np.resize(self.kinds, self.rows), []
+        varied, kinds, made = _varied(case), np.resize(self.kinds, self.rows), []
         drawn = np.maximum(np.cumsum(kinds != LONE_PEAK), 1)  # that kind reuses the row before it
         for k, operand in enumerate(case.problem.operands):
             x = np.random.default_rng(k).normal(0, 2, (self.columns, drawn[-1])).T[drawn - 1]
             for row, kind in enumerate(kinds):
                 if kind == POSITIVE:
                     x[row] = np.abs(x[row]) + 0.1
+                elif kind == FLAT:
+                    x[row] /= 100
+                elif self.peaks and k in varied:
+                    is_peak = np.arange(self.columns) == min(self.peaks[row], self.columns - 1)
+                    # The logarithm of a softmax underflows beside a peak, but is right at -inf.
+                    behind = -np.inf if case.operation == "log_softmax" else x[row]
+                    x[row] = np.where(is_peak, x[row] + 1e3 * (1 + varied.index(k)), behind)
                 elif k == varied[row // len(self.kinds) % len(varied)]:
                     x[row] = KINDS[kind](x[row])
             if operand.per_row:
@@ -75,6 +102,12 @@ class Trial(NamedTuple):
         return made
 
 
+def _varied(case: Case) -> list[int]:
+    """Which operands get the kinds of row."""
+    operands, dys = case.problem.operands, len(case.problem.dys)
+    return [k for k, each in enumerate(operands) if k >= dys and each.kind == "row"]
+
+
 def kinds_for(case: Case) -> tuple[str, ...]:
     """A gradient that sums over the rows would be spoilt by any one that holds -inf.
 
@@ -82,13 +115,15 @@ def kinds_for(case: Case) -> tuple[str, ...]:
     """
     kinds = tuple(KINDS) if case.problem.built_in else (*KINDS, POSITIVE)
     kinds = tuple(kind for kind in kinds if (kind, case.operation) != (LONE_PEAK, "log_softmax"))
-    return tuple(kind for kind in kinds if not (case.periodic and "-inf" in kind))
+    return tuple(kind for kind in kinds if not (case.periodic and kind == MASKED))
 
 
 class Outcome(NamedTuple):
     status: str  # "right", "wrong", "error", "misspelt", "unsupported" or "skipped"
     text: str = ""
     unjudged: tuple[str, ...] = ()  # the kinds of row for which the reference has no answer
+    weakness: str = ""  # of the formula itself, which its kernel shares
+    peaks: tuple[int, ...] = ()  # where to aim next, after a trial of FLAT rows
 
     @property
     def fails(self) -> bool:
@@ -101,15 +136,22 @@ def sized(work: Case, shape: tuple[int, int]) -> Case:
     return replace(work, shape=shape)
 
 
-def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outcome:
-    """`work` says what is computed, and in which type. The trial gives its shape."""
+def attempt(
+    variant: Variant, work: Case, device: Device, trial: Trial, explain: bool = False
+) -> Outcome:
+    """`work` says what is computed, and in which type. The trial gives its shape.
+
+    With `explain`, which is slower, a wrong result comes with its likely cause.
+    """
+    aims = trial.kinds == (FLAT,) and device.kind == "simulator"
+    recording = machine.recording() if aims or explain else nullcontext(list[machine.Event]())
     case = sized(work, trial[:2])
     case = replace(case, out=case.problem.built_in and case.operation != "sample")
     sources = trial.operands(case)
     starts = [*sources, *(blank(result, case) for result in case.problem.results)]
     before = [_guarded(values, k < len(sources)) for k, values in enumerate(starts)]
     try:
-        with device.active():
+        with device.active(), recording as log:
             buffers = [device.put(values) for values in before]
             arrays = [
                 b[GUARD:-GUARD].reshape(s.shape) for b, s in zip(buffers, starts, strict=True)
@@ -140,7 +182,27 @@ def attempt(variant: Variant, work: Case, device: Device, trial: Trial) -> Outco
         changed[GUARD:-GUARD] &= k < len(sources)
         if changed.any():
             return Outcome("wrong", _stray(operand, int(changed.argmax()) - GUARD, starts[k].shape))
-    return _judge(variant, case, trial, sources, got)
+    outcome = _judge(variant, case, trial, sources, got)
+    if explain and outcome.fails:
+        return outcome._replace(text=f"{outcome.text}\n{_cause(case, trial, got, outcome, log)}")
+    return outcome._replace(peaks=aim(log, arrays[_varied(case)[0]])) if aims else outcome
+
+
+def _cause(
+    case: Case, trial: Trial, got: Sequence[Host], outcome: Outcome, log: Sequence[machine.Event]
+) -> str:
+    for result, values in zip(case.problem.results, got, strict=True):
+        unwritten = np.argwhere(values.view(f"i{values.itemsize}") == -1)
+        if unwritten.size and result.kind != "index":
+            return f"It never wrote {result.name}{unwritten[0].tolist()}."
+    for event in log:
+        if event.kind == "absent lane":
+            taken = f"Lane {event.thread % 32} takes a value from lane {event.address}"
+            return f"{taken}, which has returned or is not in the mask, {event.line}"
+    if outcome.weakness or len(trial.kinds) > 1 or not re.search("got -?(nan|inf)", outcome.text):
+        return ""
+    lines = [f"\nIt overflows {event.line}" for event in log if event.kind == "overflow"]
+    return CAUSES.get(trial.kinds[0], "") + "".join(lines[:1])
 
 
 def _guarded(values: Host, is_input: bool) -> Host:
@@ -185,9 +247,39 @@ def _judge(
             )
     pairs = zip(got, problem.results, strict=True)
     results = tuple(values.astype(result.dtype(case.dtype)) for values, result in pairs)
+    weakness = _weakness(case, kinds, check, results) if problem.is_formula else ""
     if fault := check.fault(results, Promise.LIBRARY if is_ours else Promise.KERNEL, excused):
-        hint = "\nA NaN may also be an element that was never written, or a read out of bounds."
-        return Outcome("wrong", fault + hint if "got nan" in fault else fault)
+        # An edit that strays from its formula is no weakness of the formula's.
+        return Outcome("wrong", fault, weakness="" if variant.parts else weakness)
     if excused.all():
         return Outcome("skipped", "the reference is NaN in every row")
-    return Outcome("right", "", tuple(dict.fromkeys(map(str, kinds[excused]))))
+    return Outcome("right", "", tuple(dict.fromkeys(map(str, kinds[excused]))), weakness)
+
+
+@np.errstate(all="ignore")
+def _weakness(case: Case, kinds: Host, check: Check, results: Sequence[Host]) -> str:
+    """How a formula fails on large values, although it has results for small ones; or "".
+
+    Its error bound cannot tell, since that grows as terms cancel. Narrow rows cancel by chance.
+    """
+    small, arrays = np.isin(kinds, (ORDINARY, POSITIVE)), check.inputs.arrays
+    for part, result, got in zip(check.parts, case.problem.results, results, strict=True):
+        if result.kind == "shared" or case.width < 32:
+            continue
+        got, right = got.astype(np.float64).reshape(part.values.shape), part.values
+        usual = np.abs(right[small & np.isfinite(right).all(1)]).max(initial=-1)
+        for row in np.flatnonzero(np.isin(kinds, (HIGH, LOW, LONE_PEAK)) & (usual >= 0)):
+            errors = np.nan_to_num(np.abs(got[row] - right[row]), nan=np.inf)
+            gives = f"on {kinds[row]}: it gives {got[row, errors.argmax()]:.3g}"
+            if not np.isfinite(got[row]).all():
+                pairs = zip(arrays, case.problem.operands, strict=True)
+                own = [(a if o.kind == "shared" else a[row]).reshape(1, -1) for a, o in pairs]
+                if how := out_of_range(case.problem, Rows(own, case.dtype, np.array([row]), 1)):
+                    return f"{how} {gives}"
+            limits, size = ml_dtypes.finfo(result.dtype(case.dtype)), np.abs(right[row]).max()
+            if np.inf > size > limits.max:
+                return f"overflows {case.dtype} {gives}"
+            lost = errors.max() > max(CANCELLED, 4 * float(limits.eps)) * max(size, usual)
+            if lost and np.isfinite(size) and kinds[row] != LONE_PEAK:
+                return f"cancels {gives}, where {right[row, errors.argmax()]:.3g} is right"
+    return ""

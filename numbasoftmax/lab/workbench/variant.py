@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from numbasoftmax.gpu.planning import plan
+from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.job import FLOATS
 from numbasoftmax.lab.arrays import Array, Call, Device, Host, as_numpy, as_tensor, several
 from numbasoftmax.lab.cases import Case, Inputs, Skip
@@ -20,6 +21,7 @@ from numbasoftmax.lab.devices import Cpu, open_device
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.problems import FORWARD, LIBRARY, Operand, problem_of
 from numbasoftmax.lab.workbench.mistakes import explained
+from numbasoftmax.lab.workbench.snapshots import recompile
 
 Matrix = Any  # rows of logits or of results, in C order
 
@@ -32,6 +34,11 @@ class Simulator(Cpu):
     def __init__(self) -> None:
         self.name = "the simulator"
 
+    def put(self, values: Host) -> Host:
+        array = machine.allocate(values.shape, values.dtype)
+        array[...] = values
+        return array
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Function(Variant):
@@ -39,6 +46,7 @@ class Function(Variant):
     only_rows: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
+        recompile(self.body)
         return self.body(*arguments, **self.settings)
 
     @property
@@ -53,12 +61,14 @@ class Function(Variant):
 
     def bind(self, inputs: Inputs) -> Call:
         self.admit(inputs.case)
+        with explained(self.parts):
+            recompile(self.body)
         arrays = inputs.arrays[:-1] if inputs.case.lengths else inputs.arrays  # not the offsets
         results = () if len(arrays_of(self.body)) == len(arrays) else targets(inputs)
 
         def call() -> Any:
             try:
-                returned = self(*arrays, *results)
+                returned = self.body(*arrays, *results, **self.settings)
             except Exception:
                 with explained(self.parts):  # entered only now, since the call is timed
                     raise
@@ -119,9 +129,11 @@ def wrong_count(count: int, case: Case) -> str:
 
 
 def blank(result: Operand, case: Case) -> Host:
-    """A result as it starts: NaN, to expose what is never written; 0 if rows add to it."""
+    """A result as it starts: a NaN with all bits set, which no arithmetic gives; 0 if rows add."""
     shape, dtype = case.layout(result)
-    return np.full(shape, {"shared": 0, "index": -2}.get(result.kind, np.nan), dtype)
+    if result.kind in ("shared", "index"):
+        return np.full(shape, 0 if result.kind == "shared" else -2, dtype)
+    return machine.allocate(shape, dtype)
 
 
 def targets(inputs: Inputs) -> tuple[Array, ...]:
