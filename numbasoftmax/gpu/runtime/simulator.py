@@ -22,7 +22,7 @@ from ..compiling.compiler import source
 from ..compiling.specialise import specialise
 from ..planning.plan import Card
 from ..planning.program import ADDRESSES, SCRATCH, Program, filled
-from . import machine
+from . import intrinsics, machine
 from .memory import DEVICES
 from .simulated_cuda import BUILTINS, LIBDEVICE, MATH, Cuda, Memory
 
@@ -81,6 +81,8 @@ def _twin(fake: Cuda, value: Any) -> Any:
     if isinstance(value, ModuleType):
         twins = {"numba.cuda": fake, "numba.cuda.libdevice": LIBDEVICE, "math": MATH}
         return twins.get(value.__name__, value)
+    if intrinsics.is_intrinsic(value):
+        return intrinsics.simulated(value)
     home = {"numba.cuda.libdevice": LIBDEVICE, "math": MATH}.get(getattr(value, "__module__", ""))
     return getattr(home, value.__name__, value) if home else value
 

@@ -1,11 +1,23 @@
 """The ladder: short kernels that each add one idea. Tests, benchmark and plots all read `RUNGS`."""
 
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import cpu, gpu, plain
+from dataclasses import replace
 
-RUNGS: dict[str, Variant] = {
-    name: rung
-    for module in (gpu, plain, cpu)
-    for name, rung in vars(module).items()
-    if isinstance(rung, Variant)
-}
+from numbasoftmax import lab
+from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.ladder import cpu, gpu, plain, warp
+
+
+def _rungs(module: object) -> dict[str, Variant]:
+    return {name: rung for name, rung in vars(module).items() if isinstance(rung, Variant)}
+
+
+def _top(operation: str) -> Variant:
+    """`warp.py` knows nothing of the workbench, so its kernel becomes a rung here."""
+    options = {"dtype": ("float32", "float16", "bfloat16"), "fit": warp.launch_shape}
+    rung = lab.kernel(warp.warp_softmax, widest=lambda threads, tile: threads * tile, **options)
+    settings = {**rung.settings, "log": operation == "log_softmax"}
+    return replace(rung, name=f"warp_{operation}", operation=operation, settings=settings)
+
+
+TOP = {rung.name: rung for rung in map(_top, ("softmax", "log_softmax"))}
+RUNGS = _rungs(gpu) | _rungs(plain) | TOP | _rungs(cpu)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 
 from numbasoftmax.gpu.toolchain import cuda
-from numbasoftmax.lab.ladder import wide
+from numbasoftmax.lab.ladder.warp import load16, store16
 from numbasoftmax.lab.workbench.variant import Matrix
 
 LOWEST: Any = np.finfo(float32).min  # a first peak of -inf would give -inf - -inf, which is NaN
@@ -55,12 +55,15 @@ def row_max(values: Any) -> Any:
 def load4(x: Matrix, row: int, column: int) -> Any:
     """Four columns from a multiple of 4, and -inf past the end of the row.
 
-    At other widths rows start off the 16-byte grid, and this takes four loads. The library peels
+    At other widths rows start off the 16-byte grid, and this takes four loads. `warp.py` peels
     their ends instead.
     """
     columns = x.shape[1]
     if columns % 4 == 0:
-        return wide.load(x, row * columns + column, column < columns)
+        four = cuda.local.array(4, x.dtype)
+        four[0], four[1], four[2], four[3] = NOTHING, NOTHING, NOTHING, NOTHING
+        load16(four, 0, x, row * columns + column, column < columns)
+        return four[0], four[1], four[2], four[3]
     return (
         x[row, column] if column < columns else NOTHING,
         x[row, column + 1] if column + 1 < columns else NOTHING,
@@ -73,7 +76,9 @@ def store4(y: Matrix, row: int, column: int, four: Any) -> None:
     """The reverse of `load4`."""
     columns = y.shape[1]
     if columns % 4 == 0:
-        wide.store(y, row * columns + column, column < columns, four)
+        words = cuda.local.array(4, y.dtype)
+        words[0], words[1], words[2], words[3] = four
+        store16(words, 0, y, row * columns + column, column < columns)
         return
     for k in range(4):
         if column + k < columns:

@@ -12,7 +12,7 @@ from numbasoftmax.gpu.compiling.extension import types
 # isort: split
 from numba.cuda.extending import lower_cast, models, register_model
 
-from numbasoftmax.gpu.compiling.internals import Conversion
+from numbasoftmax.gpu.compiling.internals import Conversion, dispatcher
 
 _HALF, _WORD = ir.IntType(16), ir.IntType(32)
 
@@ -31,10 +31,14 @@ class Bfloat16(types.Number):  # type: ignore[misc]
 
 
 BFLOAT16 = Bfloat16("bfloat16")
-register_model(Bfloat16)(lambda manager, kind: models.PrimitiveModel(manager, kind, _HALF))
+# Numba makes local and shared arrays of a type that is not its own only if that is a structure.
+register_model(Bfloat16)(
+    lambda manager, t: models.StructModel(manager, t, [("bits", types.uint16)])
+)
 
 
-def _widen(context: Any, b: ir.IRBuilder, source: Any, target: Any, half: Any) -> Any:
+def _widen(context: Any, b: ir.IRBuilder, source: Any, target: Any, stored: Any) -> Any:
+    half = b.extract_value(stored, 0)
     value = b.bitcast(b.shl(b.zext(half, _WORD), _WORD(16)), ir.FloatType())
     return context.cast(b, value, types.float32, target)
 
@@ -42,10 +46,15 @@ def _widen(context: Any, b: ir.IRBuilder, source: Any, target: Any, half: Any) -
 def _round(context: Any, b: ir.IRBuilder, source: Any, target: Any, value: Any) -> Any:
     """To the nearest, and to even at a tie."""
     value = context.cast(b, value, source, types.float32)
-    bits = b.bitcast(value, _WORD)
-    odd = b.and_(b.lshr(bits, _WORD(16)), _WORD(1))
-    half = b.trunc(b.lshr(b.add(b.add(bits, _WORD(0x7FFF)), odd), _WORD(16)), _HALF)
-    return b.select(b.fcmp_unordered("uno", value, value), _HALF(0x7FFF), half)
+    if dispatcher.get_current_device().compute_capability >= (8, 0):  # the one compiled for
+        kind = ir.FunctionType(_HALF, [value.type])
+        half = b.asm(kind, "cvt.rn.bf16.f32 $0, $1;", "=h,f", [value], side_effect=False)
+    else:
+        bits = b.bitcast(value, _WORD)
+        odd = b.and_(b.lshr(bits, _WORD(16)), _WORD(1))
+        half = b.trunc(b.lshr(b.add(b.add(bits, _WORD(0x7FFF)), odd), _WORD(16)), _HALF)
+        half = b.select(b.fcmp_unordered("uno", value, value), _HALF(0x7FFF), half)
+    return b.insert_value(context.get_constant_undef(target), half, 0)
 
 
 lower_cast(Bfloat16, types.Float)(_widen)

@@ -3,11 +3,10 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from importlib import import_module
 from types import FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.gpu.runtime.simulator import simulate
+from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.arrays import Call, Shape
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.implementations import Code, Variant
@@ -36,6 +36,7 @@ from numbasoftmax.lab.workbench.variant import (
 from numbasoftmax.shield import shielded
 
 Layout = tuple[Shape, str]
+Fit = Callable[[int, int], dict[str, Any]]  # from the columns and an element's bytes to settings
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,6 +45,7 @@ class Kernel(Variant):
     limit: Callable[..., int] | None = None
     then: "Kernel | None" = None
     fastmath: bool = False
+    fit: Fit | None = None
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Its results for these inputs. The options are settings, or the reference's row values."""
@@ -55,6 +57,18 @@ class Kernel(Variant):
     def __post_init__(self) -> None:
         if not isinstance(self.block_size, int) or not 1 <= self.block_size <= 1024:
             raise ValueError(f"threads x rows is {self.block_size}, but a block has 1 to 1024")
+
+    def tuned(self, **settings: Any) -> Self:
+        """A copy with other settings. If they include one that `fit` chooses, it chooses none."""
+        fits = self.fit and settings.keys().isdisjoint(self.fit(1, 4))
+        return replace(super().tuned(**settings), fit=self.fit if fits else None)
+
+    def fitted(self, case: Case) -> "Kernel":
+        """With the settings for this case."""
+        if not self.fit or case.width > self.widest:
+            return replace(self, fit=None)
+        settings = {**self.settings, **self.fit(case.width, ITEMSIZE[case.dtype])}
+        return replace(self, settings=settings, fit=None)
 
     @property
     def block_size(self) -> int:
@@ -83,6 +97,8 @@ class Kernel(Variant):
         return not_rows(case) or super().refusal(case)
 
     def code(self, case: Case, card: Card) -> list[Code]:
+        if self.fit:
+            return self.fitted(case).code(case, card)
         if (count := len(arrays_of(self.body))) != len(_layouts(case)):
             raise ValueError(f"{self.name} cannot be compiled: {wrong_count(count, case)}")
         arrays = tuple((len(shape), dtype) for shape, dtype in _layouts(case))
@@ -93,6 +109,8 @@ class Kernel(Variant):
         return [own, *(self.then.code(_following(case), card) if self.then else ())]
 
     def bind(self, inputs: Inputs) -> Call:
+        if self.fit:
+            return self.fitted(inputs.case).bind(inputs)
         self.admit(case := inputs.case)
         results = targets(inputs)
         arrays = (*inputs.arrays, *results)
@@ -127,6 +145,7 @@ def kernel(
     widest: Callable[..., int] | None = None,
     then: Kernel | None = None,
     fastmath: bool = False,
+    fit: Fit | None = None,
 ) -> Any:
     """Make a variant of `def name(x, y, threads=256, ...)`: its inputs, its results, its settings.
 
@@ -138,11 +157,14 @@ def kernel(
     is one number a row has one dimension, and so has a row that `shared` names.
 
     `dtype` lists the types that it takes, if not all. `widest` maps settings to the most columns
-    that it holds. `then` runs next, in place on the first result.
+    that it holds. `then` runs next, in place on the first result. `fit(columns, itemsize)` gives
+    settings that follow the width, in place of their defaults.
     """
     if body is None:
         options = {"reference": reference, "shared": shared, "dtype": dtype, "widest": widest}
-        return partial(kernel, operation=operation, then=then, fastmath=fastmath, **options)
+        return partial(
+            kernel, operation=operation, then=then, fastmath=fastmath, fit=fit, **options
+        )
     fastmath = fastmath or bool(getattr(body, "targetoptions", {}).get("fastmath"))
     body = getattr(body, "py_func", body)
     name, settings, count = body.__name__, settings_of(body), len(arrays_of(body))
@@ -164,7 +186,7 @@ def kernel(
     if problem and count != len(_layouts(case := Case(problem, (1, 1)))):
         raise TypeError(f"{name} does not fit its reference: {wrong_count(count, case)}")
     fields = name, "gpu", operation, settings, problem, type_names(dtype)
-    return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath)
+    return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath, fit=fit)
 
 
 def _following(case: Case) -> Case:
@@ -203,7 +225,6 @@ def _link(source: _Source, output: str) -> bytes:
 @shielded
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
-    import_module("numbasoftmax.lab.ladder.wide_ptx")
     from numbasoftmax.gpu.compiling.extension import compile_lto, types
     from numbasoftmax.gpu.toolchain import cuda
     from numbasoftmax.lab.workbench.bfloat16 import BFLOAT16
