@@ -1,3 +1,4 @@
+from .exporting.page import export as export
 from .workbench.checking import check as check
 from .workbench.comparing import compare as compare
 from .workbench.comparing import sweep as sweep

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import sys
 from importlib.util import resolve_name
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 from IPython import get_ipython
 
 import numbasoftmax as ns
-from numbasoftmax.graph.names import identifier, unused
+from numbasoftmax.graph.nodes import identifier, unused
 from numbasoftmax.job import rounds_of
+from numbasoftmax.lab.exporting.page import Page
 from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import RUNGS, pieces
+from numbasoftmax.lab.ladder import RUNGS, TOP, pieces, warp
 from numbasoftmax.lab.problems import formula_of, problem_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Text
@@ -49,25 +51,40 @@ class _Piece(NamedTuple):
 def source(*names: Any, device: str = "gpu") -> Text:
     """The source of variants, of the device functions that they use, or of a formula's kernel.
 
-    An operation has a kernel for each `device`.
+    An operation has a kernel for each `device`. The ladder's top rung is a whole file.
     """
+    if len(names) == 1 and isinstance(names[0], str) and names[0] in TOP:
+        return Text.of(inspect.getsource(warp).strip(), "python")
     bodies = _bodies([_piece(name, device) for name in names])
     return Text.of("\n\n".join(map(_text, bodies)).strip(), "python")
 
 
-def fork(*names: Any, device: str = "gpu") -> None:
-    """Put `source(*names)` in place of this call, to edit and run. Outside IPython, print it."""
-    text = cell(*names, device=device)
-    if shell := get_ipython():
+def fork(*names: Any, device: str = "gpu", plain: bool = False) -> None:
+    """Put `source(*names)` in place of this call, to edit and run. Outside IPython, print it.
+
+    With `plain`, a formula becomes the kernel that `export` writes, as a `lab.kernel`.
+    """
+    text = cell(*names, device=device, plain=plain)
+    if not (shell := get_ipython()):
+        print(text)
+    elif plain:
+        offer(shell, f"{Page(names[0]).problem.name} as a plain kernel", text)
+    else:
         titles = (n if isinstance(n, str) else _piece(n, device).bodies[-1].__name__ for n in names)
         offer(shell, ", ".join(titles) + " for the CPU" * (device == "cpu"), text)
-    else:
-        print(text)
 
 
-def cell(*names: Any, device: str = "gpu") -> str:
+def cell(*names: Any, device: str = "gpu", plain: bool = False) -> str:
     if not names:
         raise ValueError("name what to fork: a formula, or one of lab.variants()")
+    if plain:
+        if len(names) > 1 or device != "gpu":
+            raise ValueError("plain=True makes a GPU kernel of one formula: call lab.fork for each")
+        return _plain(names[0])
+    if top := [rung for rung in TOP.values() if any(n is rung or n == rung.name for n in names)]:
+        if len(names) > 1:
+            raise ValueError(f"{top[0].name} is a whole page: call lab.fork for it alone")
+        return _top(top[0])
     found = [_piece(name, device) for name in names]
     bodies, texts, ending, members = _bodies(found), [], "", {"numbasoftmax": {"lab"}}
     for body in bodies:
@@ -87,6 +104,34 @@ def cell(*names: Any, device: str = "gpu") -> str:
             edits.append(f'operation="{operations[0]}"')
         ending += f"mine = lab.library({', '.join(edits)})\nlab.check(mine)\n"
     return "\n\n".join([_imports(bodies, members), *texts, ending]).strip()
+
+
+def _plain(given: Any) -> str:
+    page, members = Page(given), {"numbasoftmax": {"lab"}}
+    formula, backward = formula_of(given)
+    if formula:
+        reference = f"reference={_variable(formula, members)}{'.backward' * backward}"
+    else:
+        reference = f'operation="{given.__name__}"'
+    return page.cell(reference, _imports([], members))
+
+
+def _top(rung: Variant) -> str:
+    """The whole of `warp.py`, with the workbench in place of its launcher."""
+    text = inspect.getsource(warp)
+    text = text[text.index("import math") : text.index("@functools.cache")]
+    text = text.replace("import numpy as np\n", "")
+    text = text.replace("\n\ninline = ", "\n\nfrom numbasoftmax import lab\n\ninline = ")
+    head = f"""@lab.kernel(
+    operation="{rung.operation}",
+    dtype={json.dumps(rung.dtypes)},
+    widest=lambda threads, tile: threads * tile,
+    fit=launch_shape,  # without this line, the defaults below serve every width
+    fastmath=True,
+)
+def my_{rung.name}("""
+    text = text.replace("@inline\ndef warp_softmax(", head)
+    return text.replace("log=False", f"log={rung.settings['log']}") + f"lab.check(my_{rung.name})"
 
 
 def _bodies(found: list[_Piece]) -> list[Any]:
