@@ -48,7 +48,7 @@ TORCH_NS = SimpleNamespace(
 
 
 def in_pytorch(formula):
-    function = formula.definition.function
+    function = formula.function
     scope = function.__globals__ | {"np": TORCH_NP, "ns": TORCH_NS}
     twin = FunctionType(function.__code__, scope, closure=function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__

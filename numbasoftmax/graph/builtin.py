@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,23 +19,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 ONES = node("spread", 1)
 
 
-Builtin: TypeAlias = Any
-
-
 def builtin(**traits: Any) -> Callable[[Function], Function]:
     """Mark one of the library's own formulas, whose arguments keep their names in a kernel.
 
     It may return a dict of its results by name. An argument that defaults to False is a switch, and
-    a row called `bias` is that option of the call. The traits are fields of `Graph`, or `operands`,
-    which gives some arguments other names.
+    a row called `bias` is that option of the call. The traits are fields of `Graph`.
     """
 
     def mark(function: Any) -> Any:
         function.formula_traits = traits
-        function.function = function
-        function.graph = lambda *present: (
-            import_module("numbasoftmax.ops.formula").built_in(function).graph(*present)
-        )
         return function
 
     return mark

@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from .names import argument_name, result_names
-from .nodes import REDUCTIONS, Graph, node
+from .nodes import REDUCTIONS, Graph, argument_name, node, result_names
 from .rounds import schedule
 from .tracing import TooLarge, Trace, Value
 
@@ -47,7 +46,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
         elif parameter.default is False:
             switches.append(name)
         else:
-            group[name] = traits.get("operands", {}).get(name, name)
+            group[name] = name
     if not rows:
         raise TypeError(f"{formula} takes no row, but must have a positional argument")
     if traits is None:
@@ -85,7 +84,6 @@ def record(
         listed = results_of(function, trace, returned)
         results = dict(zip(result_names([each.is_row for each in listed]), listed, strict=True))
         nodes = {name: value.number for name, value in results.items()}
-    traits.pop("operands", None)
     public = {operand: name for name, operand in (parameters.rows | parameters.values).items()}
     return Graph(
         name_of(function),

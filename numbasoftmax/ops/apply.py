@@ -12,12 +12,12 @@ import numpy as np
 
 from ..arrays import HOST, Array
 from ..graph.nodes import WIDEST, Graph
-from ..job import FLOATS, INTEGERS, Scalars
+from ..job import FLOATS, INTEGERS, ONE, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
 from ..reference import valid_bias
 from . import arguments
-from .arguments import INT64, ONE, ArgumentTypeError, Input, first_outside, host_values
+from .arguments import INT64, ArgumentTypeError, Input, first_outside, host_values
 from .call import DEFAULTS, run
 from .describe import HandWritten, Request, common_shape
 
@@ -58,6 +58,8 @@ def apply(
     if bias is not None:
         valid_bias((given := arguments.take("bias", bias)).dtype)
         inputs["bias"] = arguments.floats("bias", given.array)
+    if lengths is not None and offsets is not None:
+        raise ValueError("lengths is given, but must not be beside offsets: use mask=")
     if lengths is not None:
         inputs["lengths"] = _lengths(lengths, first, shape_of(graph, inputs), axis)
     if offsets is not None:

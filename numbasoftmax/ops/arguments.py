@@ -19,7 +19,6 @@ from ..job import FLOATS, INTEGERS
 from ..job import ONE as ONE
 from ..launcher import STAND_INS, example, launcher_of
 from ..layout import Shape, dense_strides
-from ..reference import valid_bias as valid_bias
 
 Axis = int | tuple[int, ...] | None
 INT64 = -(2**63), 2**63  # its range
@@ -47,14 +46,6 @@ class Input(NamedTuple):
 
 class ArgumentTypeError(TypeError, ValueError):
     """A wrong type for `out` or a count: NumPy raises the one for this, and SciPy the other."""
-
-
-def layout_of(layout: Layout) -> Layout:
-    return layout
-
-
-def type_of(layout: Layout) -> str:
-    return layout.dtype
 
 
 # Arrays
@@ -148,9 +139,6 @@ def host_values(taken: Input) -> np.ndarray:
     dtype = "float64" if taken.dtype == "bfloat16" else taken.dtype
     layout = taken.layout._replace(kind=NUMPY, dtype=dtype)
     return launcher.on_host(kind.to_numpy, taken.array, layout=layout)
-
-
-on_host = host_values
 
 
 def beside(x: Input, small: Input) -> Input:

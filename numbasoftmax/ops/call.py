@@ -4,7 +4,6 @@ import array as packing
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -26,9 +25,6 @@ DEFAULTS = Scalars()
 MOST_OPERATIONS = 512  # that have plans. With one more, all plans are forgotten
 
 _planned: set[int] = set()  # the id of each
-
-Launch = Any
-launches: ContextVar[Any] = ContextVar("launches", default=None)
 
 
 def run(

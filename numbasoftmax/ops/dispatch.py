@@ -87,7 +87,7 @@ def _is_option(value: Any) -> bool:
     return value is None or value is ONE or isinstance(value, str | type | np.dtype) or torch_type
 
 
-def _key_of_other(value: Any) -> Hashable:
+def _key_of_other(value: Any) -> Any:
     """For a list, it is the launcher that converts it, and checks what layout it has."""
     if kind := kind_of(value):
         _KEY_OF[type(value)] = kind.key
@@ -175,7 +175,7 @@ class _Writer:
     def first(self, key: Hashable, *arguments: Any) -> Any:
         """The results of a key's first call. Most differ from an earlier key only in sizes."""
         layouts: list[Layout] = []
-        family: list[Hashable] = [self]
+        family: list[Any] = [self]
         try:
             for (default, static, keywords), value in zip(self.forms, arguments, strict=True):
                 if value is default:

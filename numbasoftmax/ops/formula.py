@@ -16,8 +16,7 @@ from ..job import ONE
 from ..reference import valid_bias
 from . import backward, checking
 from .apply import Operation, apply, check_biases, check_condition
-from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type
-from .arguments import sequence_axis as sequence_axis
+from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type, sequence_axis
 from .describe import HandWritten
 from .dispatch import launched
 
@@ -166,15 +165,13 @@ class Formula:
         named = {operand: operands[operand] for operand in self.values.values()}
         return graph, [operands[name] for name in graph.inputs], named
 
-    def graph(self, *present: Any, absent: Collection[str] | None = None) -> Graph:
+    def graph(self, *present: str, absent: Collection[str] | None = None) -> Graph:
         """What it computes now, with the `absent` arguments None.
 
         By default they are those that default to None and are not `present`. So are switches off.
         """
         if self.by_hand:
             raise self._no_graph()
-        if present and isinstance(present[0], frozenset):
-            present, absent = (), present[0]
         if not self._is_unchanged():
             self._start_afresh()
         if absent is None:

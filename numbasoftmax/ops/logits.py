@@ -16,8 +16,7 @@ from ..graph.tracing import Value
 from ..job import ONE
 from . import arguments
 from .arguments import INT64, Axis
-from .formula import Call as Call
-from .formula import Formula, PublicFormula, built_in
+from .formula import Call, Formula, PublicFormula, built_in
 
 # By the names that exported models hold. Each function below adds its own.
 FORMULAS: dict[str, Formula] = {

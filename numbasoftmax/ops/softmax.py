@@ -8,7 +8,6 @@ from ..formulas import softmax as formulas
 from ..graph import softmaxes as traced
 from ..graph.tracing import Value, refuse
 from ..job import ONE
-from .apply import apply
 from .arguments import Axis, beside, filters, floats, is_plain_number, result_type, sequence_axis
 from .describe import common_type
 from .dispatch import launched
@@ -158,7 +157,7 @@ def logsumexp(
     >>> logsumexp([0.0, 0.0], b=[1, -2], return_sign=True)[1]
     array(-1.)
     """
-    options = {"keepdims": keepdims, "mask": mask, "offsets": offsets, "out": out}
+    options: dict[str, Any] = {"keepdims": keepdims, "mask": mask, "offsets": offsets, "out": out}
     weighted = built_in(logits.signed_logsumexp if return_sign else logits.weighted_logsumexp)
     is_plain = b is None and not return_sign
     if type(x) is Value or type(b) is Value:
@@ -213,8 +212,3 @@ def _given(offsets: Array) -> Array:
     if offsets is None:
         raise ValueError("offsets is None, but must be integers")
     return offsets
-
-
-def rows(formula: Any, inputs: Any, axis: Any, temperature: Any, **options: Any) -> Array:
-    graph = built_in(formula).graph(*["bias"] * (options.get("bias") is not None))
-    return apply(graph, inputs, {"temperature": temperature}, axis, **options)[0]

@@ -136,7 +136,7 @@ def test_each_function_is_numpys_on_special_and_extreme_values(device, dtype):
     x, y = (grid.astype(dtype) for grid in np.meshgrid(points, [*points[:13], -0.5]))
     got = device.get_all(every_function(device.put(x), device.put(y)))
     with np.errstate(all="ignore"):
-        expected = every_function.definition.function(x.astype(float64), y.astype(float64))
+        expected = every_function.function(x.astype(float64), y.astype(float64))
     for place, (mine, right) in enumerate(zip(got, expected, strict=True)):
         cancelling = np.minimum(np.fmax(np.abs(x), np.abs(y)), 1) if place == 6 else None
         assert_close(mine, right, cancelling)

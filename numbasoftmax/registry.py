@@ -1,5 +1,0 @@
-"""Serves `torch/_replay.py` until that is deleted."""
-
-from typing import Any
-
-PLAN_CACHES: list[Any] = []
