@@ -26,9 +26,23 @@ a `masked` element is, and whether `epilogue` only `scales` what was kept by the
 """
 
 # ruff: noqa: F401, F403
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ..ops.formula import hand_written
 from .compiling.frame import Cursor, bundled
 from .compiling.vectors import absolute, sqrt
 from .elementary import *
 from .formats import as_stored, load, load_integers, lookup, store
 from .hooks import *
 from .philox import is_kept, perturbed
+
+
+def operation(cls: type | None = None, /, **names: Sequence[str]) -> Any:
+    """Make a class into a function of CPU arrays, as `gpu.language.operation` does for a GPU.
+
+    By default it returns the row `out` if the class has an `epilogue`, or else the number `result`.
+    """
+    decorate = functools.partial(hand_written, device="cpu", **names)
+    return decorate if cls is None else decorate(cls)

@@ -33,6 +33,11 @@ An operation that reduces nothing has only `compute(params, slice) -> tile`. Few
 """
 
 # ruff: noqa: F403
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ..ops.formula import hand_written
 from .hooks import *
 from .instructions import *
 from .philox import *
@@ -51,3 +56,15 @@ from .strategies.tallied import *
 from .temperature import *
 from .tile import *
 from .values import *
+
+
+def operation(cls: type | None = None, /, **names: Sequence[str]) -> Any:
+    """Make a class into a function of GPU arrays, with the options of a formula's call.
+
+    As a bare decorator, it takes the row `x` and an optional `temperature`. It returns the row
+    `out` if the class has an `epilogue`, and the number `result` if it has a `row_epilogue`. Give
+    `rows`, `values` or `results` for other names, under which the kernel finds them in `params`.
+    Every result but `out` is one number a row.
+    """
+    decorate = functools.partial(hand_written, device="gpu", **names)
+    return decorate if cls is None else decorate(cls)

@@ -370,14 +370,15 @@ def hand_written(
     *,
     device: str = "gpu",
     rows: Sequence[str] = ("x",),
-    values: Sequence[str] = (),
-    results: Sequence[str] = ("result",),
+    values: Sequence[str] = ("temperature",),
+    results: Sequence[str] = (),
 ) -> Formula:
-    """A class in a device's kernel language, as a formula with no graph.
-
-    Its kernel finds each of the `rows`, row `values` and `results` under that name. The result
-    `out` is a row, and any other is one number a row. The value `temperature` is optional.
-    """
+    """A class in a device's kernel language, as a formula with no graph: see `gpu.language`."""
+    if not results:
+        writes_row = hasattr(operation, "epilogue") or hasattr(operation, "compute")
+        results = ["out"] if writes_row else ["result"]
+        if writes_row and device == "gpu" and hasattr(operation, "row_epilogue"):
+            results = ["out", "result"]
 
     def function() -> None: ...
 
