@@ -9,7 +9,7 @@ import keyword
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -284,6 +284,18 @@ def substituted(
         if old not in made:
             made[old] = old if stop(old) else node(old.op, *map(made.get, old.args), data=old.data)  # type: ignore[arg-type]
     return made
+
+
+@functools.lru_cache(maxsize=256)
+def nan_if_rounded(graph: Graph, integers: tuple[str, ...]) -> Graph:
+    """The graph with NaN in each row where float32 may have rounded one of these row values.
+
+    It is for those in `Graph.exact` that lie on a GPU, where a call cannot check them.
+    """
+    tests = (node("absolute", node("value", data=name)) < WIDEST for name in integers)
+    is_exact = functools.reduce(lambda a, b: a & b, tests)
+    results = {name: where(is_exact, each, np.nan) for name, each in graph.results.items()}
+    return replace(graph, results=results)
 
 
 # Names

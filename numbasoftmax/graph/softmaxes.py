@@ -41,7 +41,8 @@ def log_softmax(x: Value, axis: Any = -1, **options: Any) -> Any:
 
 
 def logsumexp(x: Value, axis: Any = -1, mask: Any = None) -> Any:
-    return x.trace.record(node("logsumexp", _logits(x, axis, mask=mask)[0].number), False)
+    """An array with no axes, as the call on a real row gives."""
+    return x.trace.record(node("logsumexp", _logits(x, axis, mask=mask)[0].number), False, axes=0)
 
 
 def expectation(values: Any, logits: Any, axis: Any = -1, mask: Any = None) -> Any:

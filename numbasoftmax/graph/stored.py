@@ -80,7 +80,7 @@ def _graph(stored: dict[str, Any]) -> Graph:
     """Names and numbers go into a kernel's source, so nothing else may pass for one."""
     public = stored["inputs"] | stored["values"]
     for name in public:
-        if _word(name) == "mask":
+        if not _word(name).startswith(ARGUMENT):
             raise ValueError(f"{name!r} cannot name an operand")
     nodes: list[Node] = []
     for op, data, *args in stored["nodes"]:

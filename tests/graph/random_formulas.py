@@ -73,7 +73,7 @@ def numpy_softmax(x, temperature=1.0, mask=None):
 
 def numpy_expectation(values, logits):
     weights = numpy_softmax(logits)
-    return np.sum(np.where(weights == 0, 0, weights * values))
+    return np.array(np.sum(np.where(weights == 0, 0, weights * values)))
 
 
 def copying(function):
@@ -85,7 +85,7 @@ ON_ARRAYS = SimpleNamespace(
     rowwise=copying,
     softmax=numpy_softmax,
     log_softmax=lambda x, temperature=1.0: reference.log_softmax(x / temperature),
-    logsumexp=lambda x: np.float64(reference.logsumexp(x)),
+    logsumexp=lambda x: np.array(reference.logsumexp(x)),
     expectation=numpy_expectation,
 )
 
@@ -274,11 +274,11 @@ class Run:
 
     def logsumexp(self, x):
         total = x.tensor.logsumexp(0) if x.tensor.numel() else self.tensor(-math.inf)
-        return Twin(self.nudged(total), self)
+        return Twin(self.nudged(total), self, True)
 
     def expectation(self, values, logits):
         weights = self.softmax(logits)
-        return np.sum(weights * np.where(weights == 0, 0, values))
+        return Twin(np.sum(weights * np.where(weights == 0, 0, values)).tensor, self, True)
 
 
 def by_autograd(source, run, rows, values, dys, directions):

@@ -134,6 +134,12 @@ def a_choice_between_scalars_is_an_array(x):
     return x * before
 
 
+def a_logsumexp_is_an_array(x):
+    before = after = ns.logsumexp(x)
+    after -= 5
+    return x * before
+
+
 def a_copy_stays(x):
     same, copied, plus = x, x.copy(), +x
     x **= 2
@@ -165,6 +171,7 @@ def conditions_stay_conditions(x):
     a_scalar_is_replaced,
     a_scalar_grows_into_a_row,
     a_choice_between_scalars_is_an_array,
+    a_logsumexp_is_an_array,
     a_copy_stays,
     out_is_another_row,
     a_condition_becomes_a_number,
