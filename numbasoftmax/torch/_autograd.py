@@ -123,6 +123,14 @@ def as_operand(name: str, value: Any) -> Any:
     return torch.as_tensor(array) if array.ndim else array.item()
 
 
+def as_tensor(name: str, value: Any) -> Tensor:
+    """`as_operand`, for what must be a tensor even if it is one number."""
+    operand = as_operand(name, value)
+    if operand is None:
+        raise TypeError(f"{name} is None, but must be a tensor or an array")
+    return operand if isinstance(operand, Tensor) else torch.tensor(operand)
+
+
 def _axis(dim: Dim) -> Axis:
     axes = hashable_axis(dim)
     return axes[0] if axes and len(axes) == 1 else axes
@@ -138,9 +146,9 @@ def _recorded(runner: Runner, call: Call, operands: Sequence[Any]) -> Sequence[T
         if isinstance(x, Tensor) and x.requires_grad:
             wanted.append(name)
             on_host = on_host or x.is_cpu
-    if on_host and isinstance(first := operands[0], Tensor) and first.is_cuda:
+    if on_host and (first := next(x for x in operands if isinstance(x, Tensor))).is_cuda:
         # The kernels take a row value from the host, but its gradient is made on the GPU.
-        operands = [x.cuda(first.device) if is_learned(x) else x for x in operands]
+        operands = [x.to(first.device) if is_learned(x) else x for x in operands]
     saving, count = _saving(call, tuple(wanted))
     return _apply(runner, saving, *operands)[:count]
 
@@ -173,6 +181,7 @@ class Evaluate(torch.autograd.Function):
         wanted = tuple(compress(call.names, ctx.needs_input_grad[2:]))
         if runner is not run:  # forward mode may follow
             ctx.save_for_forward(*[x for x in values if isinstance(x, Tensor)])
+            ctx.results = len(results)
             ctx.numbers = {name: x for name, x in operands.items() if not isinstance(x, Tensor)}
         written = WRITTEN.get(call.name)
         if written and (saved := written.saves(operands, results, wanted)) is not None:
@@ -206,7 +215,7 @@ class Evaluate(torch.autograd.Function):
         moved = {n: t for n, t in zip(call.names, tangents[2:], strict=True) if t is not None}
         if written and written.is_linear:
             (change,) = written.backward(call, operands, moved["x"], ("x",)).values()
-            return (change, None) if "return_mask" in call.words else (change,)
+            return change, *[None] * (ctx.results - 1)
         text = f"{_with_graph(call)}|tangent {','.join(moved)}"
         operands |= zip(program_of(text).seeds, moved.values(), strict=True)
         return tuple(evaluate(text, operands, *call.options))

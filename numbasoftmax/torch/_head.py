@@ -198,7 +198,8 @@ def shared_by_ranks(
         head.reduction,
         head.gives,
     )
-    facts = repr((types, options, needs[0], needs[3], any(needs)))
+    learns_weights = head.weight is not None and head.weight.requires_grad
+    facts = repr((types, options, needs[0], needs[3], any(needs), learns_weights))
     sizes = [head.ignore_index, *(n for x in (head.hidden, *shared) for n in (x.ndim, *x.shape))]
     return head.hidden, head.linear_weight.shape[0], facts, sizes, shared, WAITS
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops.arguments import choice
 from ..ops.loss import REDUCTIONS
-from ._autograd import as_operand, evaluate
+from ._autograd import as_operand, as_tensor, evaluate
 
 
 def cross_entropy(
@@ -30,7 +30,7 @@ def cross_entropy(
     """
     operands = {
         "logits": logits,
-        "labels": labels,
+        "labels": labels if type(labels) is Tensor else as_tensor("labels", labels),
         "weight": weight,
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
@@ -107,9 +107,9 @@ def causal_lm_loss(
     It is a mean, or else a sum over `num_items_in_batch`. The model's other keywords are ignored.
     """
     if shift_labels is None:
-        padded = torch.nn.functional.pad(as_operand("labels", labels), (0, 1), value=ignore_index)
+        padded = torch.nn.functional.pad(as_tensor("labels", labels), (0, 1), value=ignore_index)
         shift_labels = padded[..., 1:]
-    shift_labels = as_operand("shift_labels", shift_labels)
+    shift_labels = as_tensor("shift_labels", shift_labels)
     if vocab_size is not None and vocab_size != logits.shape[-1]:
         raise ValueError(f"vocab_size is {vocab_size}, but the logits have {logits.shape[-1]}")
     if shift_labels.numel() == math.prod(logits.shape[:-1]):

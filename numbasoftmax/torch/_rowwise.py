@@ -113,9 +113,11 @@ def _unfrozen(value: Any, like: Tensor) -> Any:
 
 
 def _bind(
-    formula: Formula, rows: Sequence[Any], values: dict[str, Any]
+    formula: Callable[..., Any], rows: Sequence[Any], values: dict[str, Any]
 ) -> tuple[str, bool, Pairs, Pairs]:
     """The program; whether it gives a tuple; and the rows and row values, each with its name."""
+    if not isinstance(formula, Formula):  # the compiler broke its graph after `rowwise`
+        formula = _formulas.get(id(formula)) or Formula(formula)
     graph, rows, values = formula.bind(rows, values)
     named_rows = tuple(zip(graph.inputs, rows, strict=True))
     return text_of(graph), graph.tupled, named_rows, tuple(values.items())

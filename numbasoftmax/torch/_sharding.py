@@ -21,9 +21,9 @@ from ..formulas.slices import EMPTY
 from ..ops import arguments
 from ..ops.describe import ArgumentTypeError
 from ..ops.loss import valid_options
-from ._autograd import as_operand, evaluate
+from ._autograd import as_tensor, evaluate
 from ._loss import may_overwrite, reduced
-from ._operators import composite, operator, row_type
+from ._operators import composite, is_transformed, operator, row_type
 
 WITHDRAWN = -1  # in place of a rank's width
 WAITS = -1  # in place of the size of a rank's next exchange
@@ -69,6 +69,8 @@ def sharded_cross_entropy(
 
 
 def _check_slice(name: str, x: Tensor) -> None:
+    if is_transformed():
+        raise RuntimeError("a split vocabulary has no forward mode, and no torch.func")
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
     if not x.ndim:
@@ -79,8 +81,7 @@ def _check_slice(name: str, x: Tensor) -> None:
 
 def checked_labels(name: str, given: Any, x: Tensor) -> Tensor:
     """A tensor of one integer for each row of `x`, on its device or on the host."""
-    labels = as_operand(name, given)
-    labels = labels if isinstance(labels, Tensor) else torch.tensor(labels)
+    labels = as_tensor(name, given)
     if labels.shape != x.shape[:-1]:
         shapes = tuple(labels.shape), tuple(x.shape[:-1])
         raise ValueError(f"{name} has shape {shapes[0]}, but must have shape {shapes[1]}")
@@ -239,7 +240,9 @@ def agree(
 
 def withdraw(x: Any, group: str) -> None:
     """Tell the other ranks that this one is about to raise, and keep them from waiting for it."""
-    device = x.device if isinstance(x, Tensor) else "cpu" if _is_on_host(group) else "cuda"
+    device = x.device if isinstance(x, Tensor) else torch.device("cpu")
+    if device.type != "cuda" and dist.get_backend(torch_private.group_named(group)) == "nccl":
+        device = torch.device("cuda")
     everyone = gather(torch.tensor([WITHDRAWN, 0, 0, WAITS], device=device), group)
     if not _is_on_host(group) and (size := int(everyone[:, 3].max())) != WAITS:
         gather(everyone.new_full((size,), math.nan, dtype=torch.float64), group)

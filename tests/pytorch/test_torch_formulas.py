@@ -231,6 +231,11 @@ def test_a_changed_closure_is_never_served_stale(device, backend):
             assert_same(got, result_and_gradients(lambda x, factor=factor: factor * x, x))
 
 
+def test_cpu_a_lambda_that_is_made_in_compiled_code_breaks_the_graph_and_runs():
+    x = torch.ones(2, 7, dtype=torch.float64)
+    assert_same(torch.compile(lambda x: nst.rowwise(lambda y: 2 * y)(x), backend="eager")(x), 2 * x)
+
+
 @thorough
 @everywhere
 def test_inductor_runs_a_formula_on_a_transposed_input(device):

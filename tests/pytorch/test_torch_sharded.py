@@ -368,6 +368,17 @@ def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
     assert counts == [4 + 1 + 4, 2]
 
 
+def test_cpu_what_a_split_vocabulary_cannot_differentiate_is_refused(one_rank):
+    x, labels = sharded_inputs(TORCH_CPU)
+    x = x.detach().requires_grad_()
+    for function in nst.sharded_log_softmax, partial(nst.sharded_cross_entropy, labels=labels % 12):
+        with pytest.raises(RuntimeError, match="forward mode"):
+            torch.func.jvp(function, (x,), (x,))
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivatives"):
+            first.square().sum().backward()
+
+
 def test_cpu_no_process_group_is_a_clear_error():
     with pytest.raises(RuntimeError, match="init_process_group"):
         nst.sharded_log_softmax(torch.zeros(2, 3))
