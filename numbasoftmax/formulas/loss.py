@@ -115,7 +115,7 @@ def loss_gradient(
         label_column, scale = labels, np.where(is_inside(labels), scale, math.nan)
     mean_weight = None if class_weight is None else total_weight / classes
     target = _hard_target(
-        label_column, z, label_smoothing, classes, label_weight, class_weight, mean_weight
+        label_column, None, label_smoothing, classes, label_weight, class_weight, mean_weight
     )
     z_slope = None if z_loss is None else 2 * product(z_loss, z_share) * (peak + log_total)
     out = _gradient(np.exp(z - peak - log_total), target, scale, z_slope, z, softcap)
@@ -130,12 +130,12 @@ class Target(NamedTuple):
     floor: Number = None
     column: Number = None
     on_label: Number = None
-    label_logit: Row = None  # it need only be right in that column
+    label_logit: Number = None  # if the kernel has it anyway
 
 
 def _hard_target(
     column: Number,
-    logit: Row,
+    logit: Number,
     smoothing: Number,
     classes: Number,
     label_weight: Number,
@@ -163,13 +163,14 @@ def _gradient(
     gradient = probabilities * (scale * mass)
     if target.floor is not None or target.spread is not None:
         gradient = gradient - product(scale, target.floor, target.spread)
-    if softcap is not None:  # before the label's branch, so that `z` need not outlive it
-        gradient = gradient * capped_slope(z, softcap)
+    slope = None if softcap is None else capped_slope(z, softcap)
     if target.column is None:
-        return gradient
-    slope = None if softcap is None else capped_slope(target.label_logit, softcap)
-    on_label = product(scale, target.on_label, slope)
-    return np.where(is_column(target.column), gradient - on_label, gradient)
+        return product(gradient, slope)
+    on_label = product(scale, target.on_label)
+    if slope is not None and target.label_logit is not None:  # so `z` need not outlive the branch
+        on_label = on_label * capped_slope(target.label_logit, softcap)
+        gradient, slope = gradient * slope, None
+    return product(np.where(is_column(target.column), gradient - on_label, gradient), slope)
 
 
 def product(*factors: Number) -> Number:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..graph.tracing import Value
 from ..ops.arguments import Axis, sequence_axis
 from ..ops.formula import Formula
@@ -122,6 +123,8 @@ def _bind(
     named_rows = tuple(zip(graph.inputs, rows, strict=True))
     return text_of(graph), graph.tupled, named_rows, tuple(values.items())
 
+
+torch_private.hide_from_compiler([_bind])
 
 # `torch.compile` cannot trace `_bind`, which runs the user's function on stand-ins. Nor may it take
 # the answer for a constant: the function may read a variable that changes later.
