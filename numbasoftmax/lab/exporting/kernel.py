@@ -148,6 +148,22 @@ class KernelWriter:
         at_once = (sum(first[v] <= k <= last[v] for v in last) for k in range(len(self.loops)))
         self.tiles_at_once = max(1, *at_once)
 
+    def longest_loop(self) -> int:
+        """Roughly how many instructions it has for each element."""
+
+        def cost(step: Node) -> int:
+            if step.op in ("pick", "is_column", "column"):
+                return 20
+            call = self.spell(step) or "" if step.op in PRIMITIVES else ""
+            return 120 if "math.pow" in call else 30 if "math." in call else 1
+
+        costs = []
+        for loop, now in enumerate([*self.rounds, []]):
+            body = self.body(loop)
+            steps = (each for each in body.needs if not (each.per_row or each in body.given))
+            costs.append(sum(map(cost, [*steps, *now])))
+        return max(1, *costs)
+
     def fresh(self, label: str) -> str:
         name = unused(f"_{identifier(label)}", self.writer.taken)
         self.writer.taken.add(name)

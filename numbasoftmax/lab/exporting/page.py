@@ -28,6 +28,7 @@ from numbasoftmax.lab.workbench.variant import type_names
 
 TILE, FULL_TILE = 32, 64  # registers of data that a thread does best with, and has room for
 MOST_THREADS = 512  # in a block whose threads may each have 128 registers
+UNROLLED = 1000  # instructions, up to which the compiler unrolls a loop, and so uses registers
 PAGE = 200  # lines, past which the definitions close up
 
 
@@ -51,12 +52,16 @@ def export(
     return path
 
 
-def launch_shape(columns: int, width: int, registers: int) -> Shape:
-    """For vectors of `width` elements, each of which fills so many registers."""
+def launch_shape(columns: int, width: int, registers: int, cost: int) -> Shape:
+    """For vectors of `width` elements, each of which fills so many registers.
+
+    `cost` is how many instructions the longest loop has for each element.
+    """
     vectors = max(columns // width, 1)
     threads = power_of_two(ceil_div(vectors * registers, TILE))
     if width == 8 and threads > 64:  # 16-bit values take a full tile to keep memory busy
         threads //= 2
+    threads = max(threads, power_of_two(ceil_div(vectors, max(UNROLLED // cost // width, 1))))
     to_read_lines = min(16 if width < 8 else 8, power_of_two(ceil_div(vectors, 2)))
     threads = min(max(threads, to_read_lines), power_of_two(vectors), MOST_THREADS)
     return Shape(threads, max(128 // threads, 1), ceil_div(vectors, threads) * width)
@@ -95,7 +100,8 @@ class Page:
                 f"columns is {columns:,}, but for {self.problem.name} in {self.dtype} the "
                 f"registers of one block hold {most:,}. The library itself takes any width"
             )
-        self.shape = launch_shape(self.columns, self.width, self.width * registers)
+        cost = self.kernel.longest_loop()
+        self.shape = launch_shape(self.columns, self.width, self.width * registers, cost)
 
     def file(self) -> str:
         rows = [name for name in (*self.seeds, *self.forward.inputs) if name in self.graph.inputs]

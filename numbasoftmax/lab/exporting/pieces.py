@@ -134,7 +134,8 @@ def view(name, array, dtypes, shapes):
     if not face or (dtype := str(array.dtype).removeprefix("torch.")) not in dtypes.split():
         raise TypeError(f"{name} must be a GPU array of Numba, CuPy or PyTorch, of type {dtypes}")
     gpu = getattr(device := getattr(array, "device", None), "index", getattr(device, "id", here))
-    if face.get("strides") or face["shape"] not in shapes or gpu != here:
+    packed = getattr(array, "is_c_contiguous", lambda: not face.get("strides"))()
+    if not packed or face["shape"] not in shapes or gpu != here:
         raise ValueError(f"{name} must be contiguous, on GPU {here}, of a shape in {[*shapes]}")
     flat = {"shape": shapes[face["shape"]], "typestr": dtype.replace("bfloat", "uint")}
     return cuda.from_cuda_array_interface(face | flat, owner=array, sync=False)
@@ -148,8 +149,9 @@ def launch(kernel, rows, values, are_rows):
     count, torch = math.prod(shape[:-1]), hasattr(like, "new_empty") and sys.modules["torch"]
     flat = {shape[-1:]: shape[-1:], shape: (count, shape[-1])}, {shape[:-1]: (count,)}
     arrays, made, sums = [view(name, row, DTYPE, flat[0]) for name, row in rows.items()], [], []
-    handle = torch and torch.cuda.current_stream().cuda_stream
-    stream = cuda.external_stream(handle or like.__cuda_array_interface__.get("stream") or 0)
+    face = like.__cuda_array_interface__
+    handle = torch.cuda.current_stream().cuda_stream if torch else face.get("stream")
+    stream = getattr(like, "stream", handle and cuda.external_stream(handle)) or 0
     empty = like.new_empty if torch else type(like) if hasattr(like, "get") else cuda.device_array
     for k, array in enumerate(arrays):
         if array.__cuda_array_interface__["data"][0] % 16:  # a slice may start off the grid

@@ -121,8 +121,10 @@ def compiled(threads, rows, tile, log):
 
 
 def softmax(x, y, log=False):
-    """Launch it on two fresh float32 or float16 matrices from `cuda.to_device`."""
-    if x.shape[1] > 1024 or (x.shape, x.dtype) != (y.shape, y.dtype):
-        raise ValueError("x and y must be alike, with up to 1,024 columns")
+    """Launch it on two of Numba's device arrays."""
+    if (x.shape, x.dtype) != (y.shape, y.dtype) or x.dtype.char not in "fe" or x.shape[1] > 1024:
+        raise ValueError("x and y must be alike: float32 or float16, with up to 1,024 columns")
+    if any(a.device_ctypes_pointer.value % 16 or not a.is_c_contiguous() for a in (x, y)):
+        raise ValueError("x and y must be contiguous, and start at a multiple of 16 bytes")
     shape = launch_shape(x.shape[1], x.dtype.itemsize)
     compiled(**shape, log=log)[math.ceil(len(x) / shape["rows"]), 128](x, y)
