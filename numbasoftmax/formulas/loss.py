@@ -208,6 +208,3 @@ def class_weights(labels: Row, *, ignored: Number, classes: Number) -> dict[str,
 @builtin()
 def copy(x: Row) -> Row:
     return x
-
-
-normalise = exp_gradient = copy  # until the workbench stops listing them

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from . import _rowwise
 
 
 @torch.compiler.assume_constant_result
@@ -20,5 +19,5 @@ def has_memory_budget() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def register(function: Callable[..., Any]) -> None:
-    _rowwise.register(function)
+def call_while_tracing(function: Callable[[Any], None], argument: Any) -> None:
+    function(argument)

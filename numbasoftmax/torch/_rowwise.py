@@ -43,11 +43,11 @@ class TorchFormula(Formula):
 def rowwise(function: Callable[..., Any]) -> Any:
     """`numbasoftmax.rowwise`, differentiable in each row and row value. It takes a formula too."""
     if torch.compiler.is_dynamo_compiling():
-        from ._compiling import register
+        from ._compiling import call_while_tracing
 
         if isinstance(function, Formula):  # PyTorch 2.11 takes a function as a constant, not this
             function = function.function
-        register(function)
+        call_while_tracing(_register, function)
         return functools.partial(call_formula, function)
     return TorchFormula(function)
 
@@ -142,7 +142,7 @@ _THIS_MODULE = sys.modules[__name__]
 _SEPARATOR = "__and__"
 
 
-def register(function: Callable[..., Any]) -> None:
+def _register(function: Callable[..., Any]) -> None:
     """Give a formula to a function that `rowwise` met in compiled code. The function keeps it."""
     if id(function) not in _formulas:
         _formulas[id(function)] = vars(function)["_numbasoftmax_formula"] = Formula(function)
