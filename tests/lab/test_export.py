@@ -26,6 +26,7 @@ from numbasoftmax.lab.ladder import RUNGS, warp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size")
 TYPES = [float32, bfloat16, float16, float64]
+HALF = np.float32(0.5)
 DOCS = ["entropy", "rms_norm", "layer_norm", "focal_loss", "gumbel_softmax", "sink_softmax"]
 
 
@@ -368,6 +369,15 @@ def test_the_launcher_refuses_what_it_does_not_serve(place, export):
     for rows, label, error, words in refused:
         with pytest.raises(error, match=words):
             launcher(rows, label=label)
+
+
+def test_an_integer_that_float32_would_round_is_refused(monkeypatch, export):
+    formula = ns.rowwise(lambda x, *, start, step=HALF: x * (start - 1) + step)
+    launcher, x = export(Simulated(monkeypatch), formula, columns=4), normal(2, 4)
+    assert_right(launcher(x, start=3), 2 * x + 0.5)
+    for start in (2**24 + 1, np.int64([1, 2])):
+        with pytest.raises(TypeError, match=r"start must .* float32 float64 bool"):
+            launcher(x, start=start)
 
 
 def test_a_slice_that_starts_off_the_grid_is_served(place, export):

@@ -42,7 +42,9 @@ def simulated(intrinsic: Any) -> Callable[..., Any]:
     """A Python function that does what the intrinsic's code does."""
 
     def run(*arguments: Any) -> Any:
-        kinds = [(a.dtype, a.ndim) if isinstance(a, np.ndarray) else type(a) for a in arguments]
+        kinds: list[Any] = [
+            (a.dtype, a.ndim) if isinstance(a, np.ndarray) else type(a) for a in arguments
+        ]
         return _translated(intrinsic.__wrapped__, *kinds)(arguments)
 
     return run

@@ -37,7 +37,7 @@ _SPELLINGS = {
     "is_inside": "(({0} >= 0) & ({0} < part.columns))",
     "position": "DATA",
 }
-_IN_MATH = {"absolute": "fabs", "power": "pow"}  # and NumPy's arc... is a... there
+_IN_MATH = {"absolute": "fabs", "power": "pow"}  # besides arccos and its kin, which are acos
 _NUMBER = re.compile(r"(?<![\w.])(\d+\.\d+(e[+-]\d+)?|\de[+-]\d+|math\.inf|math\.nan)\b")
 
 
@@ -144,9 +144,9 @@ class KernelWriter:
                     last[each] = loop
                 elif not (each.per_row or each.boolean or each.op == "column"):
                     first[each] = loop + 1
-        self.tiles = {each: loop for each, loop in first.items() if each in last}
+        self.tiles: dict[Node, int] = {each: loop for each, loop in first.items() if each in last}
         at_once = (sum(first[v] <= k <= last[v] for v in last) for k in range(len(self.loops)))
-        self.tiles_at_once = max(1, *at_once)
+        self.tiles_at_once: int = max(1, *at_once)
 
     def longest_loop(self) -> int:
         """Roughly how many instructions it has for each element."""
@@ -154,7 +154,7 @@ class KernelWriter:
         def cost(step: Node) -> int:
             if step.op in ("pick", "is_column", "column"):
                 return 20
-            call = self.spell(step) or "" if step.op in PRIMITIVES else ""
+            call = str(step.op in PRIMITIVES and self.spell(step))
             return 120 if "math.pow" in call else 30 if "math." in call else 1
 
         costs = []
@@ -246,7 +246,9 @@ class KernelWriter:
         for each in reductions:
             purpose = self.operation.purposes.get(self.originals[each], "rescaled")
             if "rescaled" not in purpose:
-                lines.insert(0, f"# {self.writer.name(each)}: {purpose}")
+                lines.insert(
+                    0, f"# {self.writer.name(each)}: {purpose.replace('that sum', 'the total')}"
+                )
         if loop == 0:
             lines.insert(0, "# Each thread reduces its own tile. Then the threads of the row meet.")
         return [*lines, *self.loop(body), *_in_pairs(ends)]

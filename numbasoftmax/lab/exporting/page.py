@@ -14,10 +14,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import numbasoftmax as ns
 from numbasoftmax.gpu.planning.plan import ceil_div, power_of_two
 from numbasoftmax.graph.gradients import gradient, seeds_of
-from numbasoftmax.graph.nodes import identifier, unused
+from numbasoftmax.graph.nodes import Graph, identifier, unused
 from numbasoftmax.graph.source import literal
 from numbasoftmax.job import ITEMSIZE, ONE
 from numbasoftmax.lab.exporting import pieces
@@ -70,6 +72,21 @@ def launch_shape(columns: int, width: int, registers: int, cost: int) -> Shape:
 class Page:
     """A formula's kernel, for one type and up to so many columns."""
 
+    problem: Problem
+    dtype: str
+    columns: int
+    width: int  # elements in a 16-byte vector
+    forward: Graph
+    graph: Graph  # that, or its gradient
+    seeds: tuple[str, ...]  # the operands that are the gradients of the forward results
+    public: dict[str, str]  # what callers call each operand
+    defaults: dict[str, Any]
+    fixed: dict[str, float]  # the row values that are constants
+    values: list[str]  # and the others
+    exact: tuple[str, ...]  # those that NumPy keeps exact as integers, and float32 might round
+    kernel: KernelWriter
+    shape: Shape
+
     def __init__(self, given: Any, dtype: Any = "float32", columns: int = 1024) -> None:
         if len(dtypes := type_names(dtype)) != 1:
             raise ValueError(f"dtype is {dtype!r}, but must be one type")
@@ -77,20 +94,22 @@ class Page:
             raise ValueError(f"columns is {columns!r}, but must be a positive integer")
         self.dtype, self.columns, self.problem = dtypes[0], int(columns), _problem(given)
         self.forward = self.graph = forward = self.problem.graph
-        self.seeds: tuple[str, ...] = ()  # the operands that are the gradients of its results
+        self.seeds = ()
         if self.problem.backward:
             self.graph = gradient(forward, forward.inputs)
             self.seeds = seeds_of(self.graph, forward, (r in forward.rows for r in forward.results))
 
-        # What callers call each operand.
         self.public = {name: forward.public[name] for name in (*forward.inputs, *forward.values)}
         for seed in self.seeds:
             self.public[seed] = unused("dy", self.public.values())
-        defaults = self.problem.numbers
+        own = {n: p.default for n, p in self.problem.function.signature.parameters.items()}
+        defaults = {n: v.item() for n, v in own.items() if isinstance(v, np.generic)}
+        defaults = self.problem.numbers | defaults
         self.defaults = {n: defaults[p] for n, p in self.public.items() if p in defaults}
         # The library's functions export with no temperature, as they run when they are given none.
         self.fixed = {name: 1.0 for name, value in self.defaults.items() if value is ONE}
         self.values = [name for name in self.graph.values if name not in self.fixed]
+        self.exact = self.graph.exact if self.dtype != "float64" else ()
         self.kernel = KernelWriter(self.graph, self.dtype, self.fixed, early=self.seeds)
 
         self.width = 16 // ITEMSIZE[self.dtype]
@@ -182,6 +201,7 @@ class Page:
         """A piece in this page's type, without the lines that it has no use for."""
         keeps = {
             "values": bool(self.values),
+            "exact": bool(self.exact),
             "shared": len(self.graph.inputs) > 1,
             "sums": self.problem.backward and len(self.forward.inputs) > 1,
         }
@@ -204,7 +224,8 @@ class Page:
             parameters += ["*", *(public[each] + defaults.get(each, "") for each in keywords)]
 
         def row_value(value: str) -> str:
-            kinds = f'{self.kernel.float}, "float32 float64 int64 int32 bool"'
+            integers = "" if value in self.exact else " int64 int32"
+            kinds = f'{self.kernel.float}, "float32 float64{integers} bool"'
             if value in graph.indices or value in graph.conditions:
                 kinds = 'int, "int64 int32"' if value in graph.indices else 'int, "bool"'
             return f'("{public[value]}", {given[value]}, {kinds})'

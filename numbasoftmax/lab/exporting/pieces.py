@@ -2,8 +2,7 @@
 """What a page copies, beside the pieces of `ladder/warp.py`. Each line here is one of its 200.
 
 `page.py` sets the constants, and renames the type for float64. It keeps a line that ends in
-"# if values" only for a formula with row values, in "# if shared" for one with several rows, and in
-"# if sums" for the gradient of such a one.
+a mark such as "# if values" only on the pages that need it: `Page.adapted` says which.
 """
 
 import collections
@@ -158,6 +157,8 @@ def launch(kernel, rows, values, are_rows):
             arrays[k] = cuda.device_array_like(array)
             arrays[k].copy_to_device(array, stream)
     for name, value, kind, dtypes in values:  # one number for all rows, or an array  # if values
+        if isinstance(value, int) and abs(value) < 2**24 and kind is not int:  # if exact
+            value = float(value)  # no other integer is sure to stay exact  # if exact
         plain = np.isscalar(value) and np.asarray(value).dtype.name in dtypes.split()  # if values
         arrays.append((kind(value),) if plain else view(name, value, dtypes, flat[1]))  # if values
     for is_row in are_rows:

@@ -13,8 +13,12 @@ def _rungs(module: object) -> dict[str, Variant]:
 
 def _top(operation: str) -> Variant:
     """`warp.py` knows nothing of the workbench, so its kernel becomes a rung here."""
-    options = {"dtype": ("float32", "float16", "bfloat16"), "fit": warp.launch_shape}
-    rung = lab.kernel(warp.warp_softmax, widest=lambda threads, tile: threads * tile, **options)
+    rung: Variant = lab.kernel(
+        warp.warp_softmax,
+        dtype=("float32", "float16", "bfloat16"),
+        widest=lambda threads, tile: threads * tile,
+        fit=warp.launch_shape,
+    )
     settings = {**rung.settings, "log": operation == "log_softmax"}
     return replace(rung, name=f"warp_{operation}", operation=operation, settings=settings)
 
