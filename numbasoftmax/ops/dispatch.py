@@ -74,7 +74,10 @@ def _itself(value: Any) -> Any:
 def _key_of_tuple(items: tuple[Any, ...]) -> Hashable:
     if len(items) > MOST_ITEMS:
         return tuple
-    return tuple([each if each is None else _KEY_OF[type(each)](each) for each in items])
+    key: tuple[Hashable, ...] = ()
+    for each in items:  # on so few, a comprehension takes longer
+        key += (_KEY_OF[type(each)](each),)
+    return key
 
 
 def _key_of_keywords(named: dict[str, Any]) -> Hashable:

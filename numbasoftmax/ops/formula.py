@@ -94,12 +94,13 @@ class Formula:
             given = self._in_order(*rows, **values)
         except TypeError:
             given = self._arguments(rows, values)  # which says why
-        if (operation := self._by_types.get(types := tuple(map(type, given)))) is None:
+        by_types = self._by_types  # another thread may start afresh
+        if (operation := by_types.get(types := tuple(map(type, given)))) is None:
             if Value in types:
                 return self._inline(given, axis, keepdims, mask, offsets, dtype, out)
             operation = self._operation(given)
-            if not self._switches and len(self._by_types) < MOST_FORMS:
-                self._by_types[types] = operation
+            if not self._switches and len(by_types) < MOST_FORMS:
+                by_types[types] = operation
         return _call(operation, self._operands, given, axis, keepdims, mask, offsets, dtype, out)
 
     def apply(self, /, *rows: Any, **named: Any) -> list[Array]:
