@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from cases import arguments_for, assert_right, normal
 from processes import start, succeed
-from test_cpu_plan import plan_afresh
 
 import numbasoftmax as ns
 from numbasoftmax import cpu
 from numbasoftmax.cpu.runtime import launch, threads
+from numbasoftmax.ops.dispatch import forget_plans
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +196,7 @@ def test_the_same_bits_with_any_number_of_threads(monkeypatch, name, shape, opti
 def as_a_new_process(monkeypatch, folder):
     """Call softmax with no kernel in memory."""
     monkeypatch.setenv("NUMBASOFTMAX_CACHE_DIR", str(folder))
-    plan_afresh(monkeypatch)
+    forget_plans()
     launch.compiled.cache_clear()
     arguments = {"x": normal((3, 5))}
     assert_right("softmax", arguments, ns.softmax(**arguments))
