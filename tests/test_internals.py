@@ -19,7 +19,9 @@ ATTRIBUTES = [
     "numba.core.registry:cpu_target.target_context.add_linking_libs",
     "numba.core.registry:cpu_target.target_context.push_code_library",
     "numba.core.registry:cpu_target.typing_context",
-    "numba.cuda.descriptor:cuda_target.target_context",
+    "numba.cuda.descriptor:cuda_target.target_context.remove_user_function",
+    "numba.cuda.descriptor:cuda_target.target_context._get_constants._cache",
+    "llvmlite.binding.newpassmanagers:NewPassManager._dispose",
     "numba.cuda.dispatcher:get_current_device",
     "numba.cuda.np.arrayobj",
 ]

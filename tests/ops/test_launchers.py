@@ -11,6 +11,7 @@ from devices import CPU, GPU_CODE, GPU_LIBRARIES, TORCH_CPU, on
 
 import numbasoftmax as ns
 from numbasoftmax import launcher, reference
+from numbasoftmax.cpu.runtime import launch
 from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.graph.nodes import Graph
@@ -176,6 +177,21 @@ def test_cpu_nothing_keeps_a_calls_arrays_or_a_formulas_objects():
     del model
     gc.collect()
     assert not any(each() is not None for each in alive)
+
+
+def test_cpu_a_kernel_is_unloaded_with_its_last_launcher():
+    specs, compiled = [], launch.compiled
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "compiled", lambda spec: specs.append(spec) or compiled(spec))
+        dispatch.forget_plans()
+        ns.softmax(X)
+    engine = weakref.ref(compiled(specs[0]).engine)
+    compiled.cache_clear()
+    gc.collect()
+    assert_close(ns.softmax(X), reference.softmax(X))
+    dispatch.forget_plans()
+    gc.collect()
+    assert engine() is None
 
 
 def test_the_plans_of_many_formulas_are_forgotten(monkeypatch):

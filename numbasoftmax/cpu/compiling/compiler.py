@@ -9,6 +9,7 @@ once, on the whole, and folds those definitions in.
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ from .internals import (
     Flags,
     compile_extra,
     cpu_target,
+    free_pass_manager,
     global_compiler_lock,
     infer_global,
 )
@@ -165,7 +167,7 @@ class _Plain(CompilerBase):
         return [pipeline]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)  # a formula has a few functions, and the library a few hundred
 def _lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     flags = Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
@@ -217,11 +219,13 @@ def _definitions(wanted: dict[str, Any], spec: Any) -> Any:
 
 
 def _link(entry: Any, spec: Any) -> Any:
-    module, libraries = llvm.parse_assembly(""), [entry]
+    context = llvm.create_context()  # the global one would keep each kernel's constants for ever
+    module, libraries = llvm.parse_assembly("", context), [entry]
+    weakref.finalize(module, id, context)  # it must outlive the module, even in a cycle of garbage
     wanted: dict[str, Any] = {}
     defined: set[str] = set()
     for library in libraries:  # the list grows
-        module.link_in(llvm.parse_assembly(library.get_llvm_str()))
+        module.link_in(llvm.parse_assembly(library.get_llvm_str(), context))
         libraries += {c: c for c in getattr(library, "callees", ()) if c not in libraries}
         wanted |= getattr(library, "wanted", {})
         if library is libraries[-1] and (
@@ -273,5 +277,7 @@ def build(
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(target, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    free_pass_manager(manager)
     return module

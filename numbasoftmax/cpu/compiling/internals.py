@@ -1,5 +1,8 @@
-"""The private names of Numba and NumPy that the CPU kernels need. No other module imports one."""
+"""The private names of Numba, llvmlite and NumPy that the CPU needs. No other module has one."""
 
+from typing import Any
+
+from llvmlite.binding.newpassmanagers import NewPassManager
 from numba.core.codegen import CodeLibrary, get_host_cpu_features
 from numba.core.compiler import Compiler, CompilerBase, DefaultPassBuilder, Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
@@ -18,9 +21,16 @@ __all__ = [
     "Flags",
     "compile_extra",
     "cpu_target",
+    "free_pass_manager",
     "get_host_cpu_features",
     "global_compiler_lock",
     "infer_global",
     "numpy_api",
     "parallel",
 ]
+
+
+def free_pass_manager(manager: Any) -> None:
+    """llvmlite never does, since `ObjectRef._dispose` hides the one that frees its 150 KiB."""
+    NewPassManager._dispose(manager)
+    manager.detach()

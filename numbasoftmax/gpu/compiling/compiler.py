@@ -34,16 +34,25 @@ def load_instructions() -> None:
 @shielded
 def to_lto(kernel: Kernel) -> bytes:
     load_instructions()
-    from .extension import compile_lto, device_function, type_of
+    from .extension import compile_lto, device_function, forget, type_of
+
+    made: list[Any] = []
+
+    def compiled(function: Any) -> Any:
+        made.append(device_function(function))
+        return made[-1]
 
     arguments = (type_of(filled(kernel.argument, [0])),)
-    function, bounds = source(kernel, device_function), [kernel.block_size]
+    function, bounds = source(kernel, compiled), [kernel.block_size]
     if kernel.starts_early:
-        function = _waiting_first(device_function(function))
+        function = _waiting_first(compiled(function))
     if kernel.registers:  # as the number of blocks that must fit on an SM
         threads = min(65536 // kernel.registers, 2048, 32 * kernel.block_size)
         bounds.append(max(threads // kernel.block_size, 1))
-    return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
+    try:
+        return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
+    finally:
+        forget(made)
 
 
 def _waiting_first(kernel: Any) -> Callable[[Params], None]:

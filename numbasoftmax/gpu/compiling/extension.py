@@ -152,6 +152,15 @@ def device_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return cuda.jit(device=True, forceinline=True)(function)
 
 
+def forget(device_functions: list[Any]) -> None:
+    """Free their compiled forms, which numba-cuda would keep for ever: a MiB for each kernel."""
+    for function in device_functions:
+        for result in function.overloads.values():
+            cuda_target.target_context.remove_user_function(result.entry_point)
+        function.overloads.clear()
+    cuda_target.target_context._get_constants._cache.clear()  # whose keys are their types
+
+
 # numba-cuda asks the current GPU what to compile device functions for, whatever `cc` says, and has
 # no option for it. Inside `compile_lto` it gets the target's answer, and elsewhere its own.
 _target: ContextVar[Any] = ContextVar("target", default=None)
