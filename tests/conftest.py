@@ -7,6 +7,7 @@ import gc
 import os
 import re
 import tempfile
+from collections import Counter, defaultdict
 
 import pytest
 from left_out import REASON, Tally
@@ -14,6 +15,7 @@ from left_out import REASON, Tally
 pytest.register_assert_rewrite("cases", "devices")
 
 MARKERS = {
+    "gpu": "runs on a real GPU, where there is one; set from the test's name and device",
     "thorough": "further combinations, with more to compile; runs only with --thorough",
     "sanitize": "for compute-sanitizer: every operation and strategy, on all but large inputs",
     "huge": "arrays past 2^32 elements, on a GPU with about 20 GB free",
@@ -21,6 +23,7 @@ MARKERS = {
     "model": "logits of a real language model; runs only with -m model",
 }
 OPT_IN = ("soak", "model")
+GPU_CASES = 3  # of each test, without --thorough
 
 
 def pytest_addoption(parser):
@@ -47,14 +50,43 @@ def why_left_out(item, options):
     return None
 
 
+def spare_gpu_cases(items):
+    """On a GPU nearly every case compiles a kernel, so each test keeps only a few of its own.
+
+    It keeps those whose parameters have run least so far. So the tests cover every strategy, type
+    and option between them, though each alone does not.
+    """
+    tests, runs = defaultdict(list), Counter()
+    for item in items:
+        if hasattr(item, "callspec") and str(item.callspec.params.get("device")).startswith("gpu"):
+            tests[item.function].append(item)
+
+    def parts(item):
+        return item.callspec.id.split("-")
+
+    for cases in tests.values():
+        for _ in range(min(GPU_CASES, len(cases))):
+            cases.remove(
+                rarest := min(cases, key=lambda case: sorted(runs[p] for p in parts(case)))
+            )
+            runs.update(parts(rarest))
+        yield from cases
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if re.search(r"(^test_|[\[-])gpu(_|\b)", item.name):
+            item.add_marker("gpu")
         if reason := why_left_out(item, config.option):
             item.stash[REASON] = reason
         # Only the lists of GPU devices can be empty.
         skips = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skip")]
         if any(re.match(r"got empty parameter set\b.*\bdevice\b", text) for text in skips):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"), append=False)
+    if not config.option.thorough:
+        for item in spare_gpu_cases([item for item in items if REASON not in item.stash]):
+            item.stash[REASON] = "further cases on a GPU; run with --thorough"
     config.hook.pytest_deselected(items=[item for item in items if REASON in item.stash])
     items[:] = [item for item in items if REASON not in item.stash]
 
