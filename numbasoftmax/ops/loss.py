@@ -1,7 +1,7 @@
 """Cross-entropy, alone or with its gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays import Array
@@ -9,8 +9,10 @@ from ..formulas import loss as formulas
 from ..job import FLOATS
 from ..layout import resolve_axes
 from . import arguments, partial
-from .arguments import INT64, Input, floats, take
+from .apply import apply
+from .arguments import INT64, Axis, Input, floats, take
 from .dispatch import launched
+from .formula import built_in
 from .logits import valid_softcap
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -101,7 +103,7 @@ class Loss(NamedTuple):
             return self._replace(reduction="none").with_gradient(dy, out)[1]
         values = (self if share is None else self._replace(share=share)).gradient_values()
         values |= {"dy": dy, "peak": peak, "log_total": log_total}
-        return partial.run(formulas.loss_gradient, self.inputs, values, self.axis, out=out)[0]
+        return run_step(formulas.loss_gradient, self.inputs, values, self.axis, out=out)[0]
 
     def gradient_values(self) -> dict[str, Any]:
         """What `formulas.loss_gradient` takes from the call."""
@@ -116,7 +118,7 @@ class Loss(NamedTuple):
             return self
         labels, wide = take("labels", self.values["labels"]), partial.compute_type(self.inputs["x"])
         values = {"ignored": self.values["ignored"]}
-        made = partial.run(formulas.label_weight, {"labels": labels}, values, None, row_dtype=wide)
+        made = run_step(formulas.label_weight, {"labels": labels}, values, None, row_dtype=wide)
         return self._replace(share=made[0])
 
     def reduced(self, losses: Array) -> Sequence[Any]:
@@ -126,14 +128,30 @@ class Loss(NamedTuple):
         if self.reduction == "sum" or self.share is not None:
             return partial.total(losses, None, weight=self.share), self.share
         inputs = {"x": floats("x", losses), "labels": take("labels", self.values["labels"])}
-        return partial.run(formulas.mean, inputs, self.values, None)
+        return run_step(formulas.mean, inputs, self.values, None)
 
     def _rows(self, *switches: str, out: Any = None, **more: Any) -> list[Array]:
         """What the switches add, and then each row's loss."""
         values = self.values | more
-        return partial.run(
-            formulas.cross_entropy, self.inputs, values, self.axis, switches, out=out
-        )
+        return run_step(formulas.cross_entropy, self.inputs, values, self.axis, switches, out=out)
+
+
+def run_step(
+    function: Callable[..., Any],
+    inputs: Mapping[str, Input],
+    values: Mapping[str, Any],
+    axis: Axis = -1,
+    switches: Sequence[str] = (),
+    **options: Any,
+) -> list[Array]:
+    """One formula of the loss or the head, on those of the `values` that it has and are not None.
+
+    By default, what is one a row has the type of the arithmetic on the first input.
+    """
+    present = [name for name, value in values.items() if value is not None]
+    graph = built_in(function).graph(*switches, *inputs, *present)
+    options.setdefault("row_dtype", partial.compute_type(next(iter(inputs.values()))))
+    return apply(graph, dict(inputs), values, axis, along=("class_weight",), **options)
 
 
 def prepare(
@@ -200,10 +218,10 @@ def _class_weights(weight: Array, x: Input, classes: int) -> Input:
 def _label_weights(labels: Input, table: Input, ignore_index: int, x: Input) -> list[Array]:
     """The weight of each label, or 0 if it is ignored; one over their sum; and their mean."""
     if table.layout.strides != (1,):
-        table = floats("weight", partial.run(formulas.copy, {"x": table}, {})[0])
+        table = floats("weight", run_step(formulas.copy, {"x": table}, {})[0])
     inputs, wide = {"labels": labels, "table": table}, partial.compute_type(x)
     values = {"ignored": ignore_index, "classes": table.shape[0]}
-    return partial.run(formulas.class_weights, inputs, values, None, dtype=wide, row_dtype=wide)
+    return run_step(formulas.class_weights, inputs, values, None, dtype=wide, row_dtype=wide)
 
 
 def _valid_scale(scale: float | Array) -> float | Array | None:

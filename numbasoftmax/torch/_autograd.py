@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import __version__, torch_private
 from ..ops import arguments
 from ..ops.arguments import ONE, Axis, hashable_axis
 from ._operators import (
@@ -158,12 +158,14 @@ def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
     """The call that saves statistics for these gradients, and how many results come before them."""
     if "|" in call.text:
         return call, None
-    saving = call_of(f"{call.text}|saving {','.join(wanted)}", call.names, *call.options)
+    text = f"{call.text}|saving {','.join(wanted)}"
     if call.name in WRITTEN:
-        return (saving, 1) if WRITTEN[call.name].has_statistics else (call, None)
+        has_statistics = WRITTEN[call.name].has_statistics
+        return (call_of(text, call.names, *call.options), 1) if has_statistics else (call, None)
     # `dtype` would round the statistics.
-    if call.name in WHOLE or call.dtype is not None or not program_of(saving.text).saved:
+    if call.name in WHOLE or call.dtype is not None or not (count := program_of(text).saved):
         return call, None
+    saving = call_of(f"{text} {count},{__version__}", call.names, *call.options)
     return saving, len(program_of(call.text).graph.results)
 
 
@@ -411,8 +413,6 @@ def _differentiated(*arguments: Any) -> list[Tensor]:
         return list(Evaluate.apply(_dispatched, call, *operands))
     if not (torch.is_grad_enabled() and any(map(is_learned, operands))):
         return list(_dispatched(call, operands))
-    if torch.compiler.is_exporting() and call.name not in WRITTEN:  # statistics change by release
-        return list(_apply(_dispatched, call, *operands))
     return list(_recorded(_dispatched, call, operands))
 
 

@@ -16,8 +16,7 @@ from ..formulas import slices
 from ..formulas.loss import loss_gradient
 from ..ops import arguments, partial
 from ..ops.arguments import floats
-from ..ops.loss import Loss, prepare
-from ..ops.partial import run
+from ..ops.loss import Loss, prepare, run_step
 from ._operators import row_type
 from ._sharding import checked_labels
 
@@ -211,7 +210,9 @@ def summaries(head: Head) -> Tensor:
     pieces = list(work.slices())
     for place, columns in enumerate(pieces):
         inputs, values = work.operands(columns)
-        run(slices.summary, inputs, work.values | values, -1, switches, out=tuple(made[:, place]))
+        run_step(
+            slices.summary, inputs, work.values | values, -1, switches, out=tuple(made[:, place])
+        )
         del inputs
     if len(pieces) < SLICES:
         for name, numbers in zip(names, made, strict=True):
@@ -224,7 +225,7 @@ def merged(head: Head, summaries: Tensor) -> tuple[Tensor, Tensor]:
     work, shape = _Work(head), head.labels.shape
     inputs = {name: floats(name, x) for name, x in zip(head.statistics, summaries, strict=True)}
     formula = slices.loss if head.gives == "loss" else slices.log_probs
-    result, *statistics = run(formula, inputs, work.values, 0)
+    result, *statistics = run_step(formula, inputs, work.values, 0)
     if head.reduction != "none":
         result = work.loss.reduced(result)[0]
     elif len(statistics) > 2:
@@ -250,7 +251,9 @@ def gradients(head: Head, dy: Tensor, statistics: Tensor, needs: Sequence[bool])
     d_temperature.zero_()
     for columns in work.slices():
         inputs, own = work.operands(columns)
-        logits, *parts = run(formula, inputs, values | own, -1, switches, out=inputs["x"].array)
+        logits, *parts = run_step(
+            formula, inputs, values | own, -1, switches, out=inputs["x"].array
+        )
         if needs[0]:
             total = d_hidden.view(work.hidden.shape)
             _add_product(total, logits, head.linear_weight[columns], not columns.start)

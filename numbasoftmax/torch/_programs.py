@@ -6,16 +6,16 @@ for its options. Any number of derivatives may follow, each after a bar:
     softmax bias|gradient x,bias out|tangent x
 
 `into x` says that a formula is itself a gradient, to be summed down to the shape and type of `x`.
-`saving x` adds to the results the row statistics that the gradient of `x` needs.
+`saving x 3,0.2.0` adds to the results the three row statistics that the gradient of `x` needs.
 
-Exported models hold these texts, so they are a stored format. The statistics of a graph change with
-the compiler, so no export saves them.
+Exported models and the compiler's cache hold these texts, so they are a stored format. A graph's
+statistics may change with each release, so that step names its own.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from ..arrays import dtype_name
 from ..formulas import autograd, dropout, loss, slices, softmax
 from ..graph import stored
 from ..graph.gradients import gradient, seeds_of, smoothed, tangent
-from ..graph.nodes import Graph
+from ..graph.nodes import Graph, as_node
 from ..graph.saving import with_statistics
 from ..layout import resolve_axes
 from ..ops import backward, partial
@@ -150,6 +150,10 @@ def program_of(text: str) -> Program:
         return Program(graph, tuple(from_above), operands)
     graph = smoothed(graph, seeds) if seeds else graph
     if name == "saving":
+        count, release = results[0] if results else (0, ns.__version__)
+        if release != ns.__version__:  # zeros take their place, and no gradient reads them
+            zeros = {f"result{len(graph.results) + 2 + k}": as_node(0) for k in range(int(count))}
+            return Program(replace(graph, results={**graph.results, **zeros}), saved=int(count))
         saving = with_statistics(graph, operands)[0]
         return Program(saving, saved=len(saving.results) - len(graph.results))
     if saved:

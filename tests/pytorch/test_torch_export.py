@@ -4,9 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from devices import TORCH_CPU
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_cases import CALLS, assert_near, counting, inputs_on, labels_for, result_and_gradients
 
+import numbasoftmax as ns
 import numbasoftmax.torch as nst
+
+EVALUATE = torch.ops.numbasoftmax.evaluate.default
 
 
 @nst.rowwise
@@ -59,7 +63,6 @@ def test_cpu_every_function_exports_with_any_sizes(strict, one_rank):
     names = "evaluate", "linear_head", "split_cross_entropy", "split_log_softmax"
     assert operators_of(program) == {f"{name}.default" for name in names}
     decomposed = program.run_decompositions({})
-    assert "saving x" not in str(decomposed.graph)  # a graph's statistics change between releases
     inputs = inputs_on(TORCH_CPU, (3, 4, 6))
     expected = result_and_gradients(every_function, *inputs)
     for each in program, decomposed:
@@ -74,3 +77,17 @@ def test_cpu_an_exported_model_has_forward_mode_and_torch_func():
     x = inputs_on(TORCH_CPU)[0].detach()
     exported = torch.export.export(Softmax(), (x,)).module()
     assert_near(*(torch.func.jvp(f, (x,), (x,)) for f in (exported, lambda x: x.softmax(-1))))
+
+
+def test_cpu_a_traced_backward_pass_reads_no_statistics_of_another_release():
+    def step(x):
+        return result_and_gradients(nst.entropy, x)
+
+    x = inputs_on(TORCH_CPU)[0]
+    traced, changed = make_fx(step)(x), 0
+    for node in traced.graph.find_nodes(op="call_function", target=EVALUATE):
+        changed += ns.__version__ in node.args[0]
+        node.update_arg(0, node.args[0].replace(ns.__version__, "0.0.1"))
+    traced.recompile()
+    assert changed == 2
+    assert_near(traced(x.detach()), step(x))
