@@ -100,11 +100,13 @@ class Torch:
 
 
 class Numba(Torch):
+    """Numba cannot copy bfloat16 to or from the host, so values travel as their bits."""
+
     def put(self, host):
-        return cuda.to_device(host)
+        return cuda.to_device(host.view(f"u{host.itemsize}")).view(host.dtype)
 
     def get(self, array):
-        return array.copy_to_host()
+        return array.view(f"u{array.dtype.itemsize}").copy_to_host().view(array.dtype)
 
 
 class Cupy(Torch):

@@ -26,6 +26,7 @@ from numbasoftmax.lab.ladder import RUNGS, warp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size")
 TYPES = [float32, bfloat16, float16, float64]
+THOROUGH = pytest.mark.thorough
 HALF = np.float32(0.5)
 DOCS = ["entropy", "rms_norm", "layer_norm", "focal_loss", "gumbel_softmax", "sink_softmax"]
 
@@ -123,8 +124,8 @@ def test_gpu_warp_kernel_launches_by_itself(dtype, columns, log):
     [
         ("'warp_log_softmax'", "ld.global.v4.b32 {$0, $1,", "ld.global.v4.b32 {$1, $0,"),
         ("entropy, plain=True", "ex2.approx", "lg2.approx"),
-        ("entropy.backward, plain=True", "(16, 8, 4, 2, 1)", "(16, 8, 4, 2)"),
-        ("ns.softmax, plain=True", "max(row_max, x[k])", "x[k]"),
+        pytest.param("entropy.backward, plain=True", "4, 2, 1)", "4, 2)", marks=THOROUGH),
+        pytest.param("ns.softmax, plain=True", "max(row_max, x[k])", "x[k]", marks=THOROUGH),
     ],
     ids=lambda value: value.split(",")[0],
 )
@@ -302,7 +303,7 @@ def applying(ufunc):
 def seeds(quick, most):
     if chosen := os.environ.get("FORMULA_SEEDS"):
         return range(*map(int, chosen.split(":")))
-    return [pytest.param(k, marks=[pytest.mark.thorough] * (k >= quick)) for k in range(most)]
+    return [pytest.param(k, marks=[THOROUGH] * (k >= quick)) for k in range(most)]
 
 
 @pytest.mark.parametrize("seed", seeds(4, 40))
