@@ -71,13 +71,13 @@ def needs_one_kernel(results: Iterable[Node]) -> bool:
 
 
 def signed(results: Iterable[Node]) -> set[Node]:
-    """The rows whose `x[i]` must tell -0.0 from 0.0, for a result, a divisor or a base."""
+    """The sums, and the rows under an `x[i]`, whose zeros show their sign."""
 
     def with_the_sign_of(roots: Iterable[Node]) -> list[Node]:
         return ordered(roots, lambda each: each.boolean or each.op in _HIDE_SIGNS)
 
     results = list(results)
     nodes = ordered(results)
-    results += [each.args[1] for each in nodes if each.op == "divide"]
+    results += [each.args[1] for each in nodes if each.op == "divide"]  # 1 / -0.0 is -inf
     results += [each.args[0] for each in nodes if each.op == "power"]
-    return set(with_the_sign_of(each for each in with_the_sign_of(results) if each.op == "pick"))
+    return set(with_the_sign_of(v for v in with_the_sign_of(results) if v.op in ("pick", "sum")))

@@ -120,8 +120,10 @@ class Lowering:
                 return self.argmax(*args)
             case "sum":
                 if original in self.compared and self.has_compared_logs(*original.args):
-                    return node("sum", *args)  # which may be one element, picked by a mask
-                return self.sum(*original.args)
+                    total = node("sum", *args)  # which may be one element, picked by a mask
+                else:
+                    total = self.sum(*original.args)
+                return total + 0 if original in self.signed else total  # NumPy's is never -0.0
             case "divide" if self.needs_exact(original):
                 return expanded("divide", *args, data="exact")
             case "pick":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, Array
-from ..graph.nodes import WIDEST, Graph
+from ..graph.nodes import WIDEST, Graph, nan_if_rounded
 from ..job import FLOATS, INTEGERS, ONE, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
@@ -85,6 +85,12 @@ def apply(
             inputs[name] = arguments.beside(first, value)
         else:
             numbers[name] = value
+
+    unchecked = (name for name in graph.exact if name in inputs and inputs[name].device != HOST)
+    integers = tuple(name for name in unchecked if inputs[name].dtype in INTEGERS)
+    if integers and not _computes_in_float64(graph, inputs, dtype):
+        assert isinstance(graph, Graph)
+        graph = nan_if_rounded(graph, integers)
 
     if accumulate and out is None:
         raise ValueError("out is None, but must be an array when accumulate is True")

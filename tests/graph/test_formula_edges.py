@@ -233,6 +233,9 @@ def test_integers_that_a_float_cannot_stand_for_are_refused(device):
     assert device.get(elapsed(x, start=5, end=8)).tolist() == [3, 3]
     with pytest.raises(ValueError, match="exactly"):
         elapsed(x, start=1_700_000_000, end=1_700_000_001)
+    starts, x = np.array([5, 1_700_000_000]), device.put(np.ones((2, 1), float32))
+    on_device = elapsed(x, start=device.put(starts), end=device.put(starts + 1))
+    assert_close(device.get(on_device), [[1], [nan]])
 
 
 # Signed zeros, infinities and NaN
