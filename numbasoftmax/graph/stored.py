@@ -12,7 +12,8 @@ from typing import Any
 from .nodes import ARGUMENT, Graph, Node, identifier, node, ordered, result_names, unused
 
 VERSION = 1
-_RENAMED = {"peak": "row_max", "guess": "iterate"}  # the first release's names of some operations
+# The first release's names of some operations.
+_RENAMED = {"peak": "row_max", "guess": "iterate"}
 MOST_SEEDS = 32  # more operands than a kernel takes
 
 

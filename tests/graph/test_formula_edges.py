@@ -351,6 +351,29 @@ def test_a_softplus_and_a_sigmoid_have_derivatives_far_out(device, function):
     assert np.isfinite(found).all()
 
 
+@on(TORCH_CPU)
+@pytest.mark.thorough
+def test_a_third_derivative_at_zero_and_far_out(device):
+    def ours(x, *, p):
+        chosen = np.where(x > 0, np.sqrt(x), x**3)
+        return np.sum(np.logaddexp(x, 0) + chosen + np.maximum(x, 0) ** p + x / (1 + np.exp(-x)))
+
+    def theirs(x):
+        chosen = torch.where(x > 0, x.abs().clamp(min=1e-9).sqrt(), x**3)
+        return (
+            -(-x).sigmoid().clamp(min=1e-300).log() + chosen + x.relu() ** 4 + x * x.sigmoid()
+        ).sum()
+
+    found = []
+    for function in (lambda x: nst.rowwise(ours)(x, p=4.0), theirs):
+        x = torch.tensor([-500, -1, 0, 0.5, 500], dtype=torch.float64, requires_grad=True)
+        y = function(x)
+        for _ in range(3):
+            [y] = torch.autograd.grad(y.sum(), x, create_graph=True)
+        found.append(y)
+    torch.testing.assert_close(*found)
+
+
 # Rows with nothing in them
 
 
