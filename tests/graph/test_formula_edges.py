@@ -361,7 +361,7 @@ def test_a_third_derivative_at_zero_and_far_out(device):
     def theirs(x):
         chosen = torch.where(x > 0, x.abs().clamp(min=1e-9).sqrt(), x**3)
         return (
-            -(-x).sigmoid().clamp(min=1e-300).log() + chosen + x.relu() ** 4 + x * x.sigmoid()
+            -torch.nn.functional.logsigmoid(-x) + chosen + x.relu() ** 4 + x * x.sigmoid()
         ).sum()
 
     found = []
