@@ -132,7 +132,8 @@ class Launcher:
         """Serve only the calls that are made under the present value of a setting."""
         if setting.name not in self.computed:
             self.computed[setting.name] = read = self.constant(setting.get, setting.name)
-            self.require(f"{read}() == {self.constant(setting.get())}")
+            value = self.constant(setting.get())
+            self.require(f"{read}() is {value} or {read}() == {value}")
 
     def stand_in(
         self, name: str, example: Any, late: bool = False, layout: Layout | None = None

@@ -145,7 +145,7 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _package(function: FunctionType) -> str:
-    return str(function.__globals__.get("__name__")).partition(".")[0]
+    return str(function.__globals__.get("__name__", function.__module__)).partition(".")[0]
 
 
 def _is_plain_attribute(owner: Any, name: str) -> bool:

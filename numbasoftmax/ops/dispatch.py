@@ -19,7 +19,7 @@ from ..arrays import HOST, NUMPY, Layout, kind_of
 from ..gpu.runtime import memory
 from ..graph.tracing import Value
 from ..job import ONE
-from ..launcher import MOST_ITEMS, STAND_INS, Draft, Launcher
+from ..launcher import MOST_ITEMS, STAND_INS, Draft, Launcher, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Launch = Callable[..., Any]
@@ -57,6 +57,10 @@ def set_batch_invariant(on: bool) -> bool:
 
 def is_batch_invariant() -> bool:
     return _batch_invariant
+
+
+class Unplanned(Exception):
+    """A body raises it on stand-ins, to run on the real arguments in each call with that key."""
 
 
 class _NoKey(TypeError):
@@ -112,8 +116,9 @@ _KEY_OF |= dict.fromkeys((Value, *STAND_INS), _no_key)
 # as the rest of a call.
 _ENTRY = """
 def _entry{signature}:
+    {first}
     try:
-        _key = _body, {key}
+        _key = {head}, {key}
         _launcher = _table.get(_key) or _partial(_write, _key)
     except (TypeError, RuntimeError):  # an argument has no key, or cannot be read
         _launcher = _unplanned
@@ -124,26 +129,36 @@ def _unplanned({names}):
 """
 
 
-def launched(*static: str) -> Callable[[Function], Function]:
+def launched(
+    *static: str, setting: Callable[[], Hashable] | None = None
+) -> Callable[[Function], Function]:
     """Give a function a launcher for each kind of call, so that its body runs once for each.
 
     The body gets stand-ins for arrays and numbers, and may launch any number of kernels. It returns
     arrays, or a tuple or list of them. Arguments that are `static` or left to their defaults are
     constants. The table holds the static ones, so those must hold nothing of a user's.
+
+    `setting()` is any state that the body depends on, which joins the key. Where it is None, the
+    body runs as it is.
     """
 
     def decorate(body: Any) -> Any:
         signature = inspect.signature(body)
         parameters = list(signature.parameters.values())
         scope = {"_body": body, "_table": table, "_partial": functools.partial, "_key_of": _KEY_OF}
-        scope |= {"_keywords": _key_of_keywords, "__name__": body.__module__}
+        scope |= {"_keywords": _key_of_keywords, "_setting": setting}
+        if not setting:  # `torch.compile` traces the others, and would look for these in the module
+            scope["__name__"] = body.__module__
         scope |= {f"_default_{each.name}": each.default for each in parameters}
         bare = [each.replace(default=each.empty, annotation=each.empty) for each in parameters]
+        passed = ", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare)
         source = _ENTRY.format(
             signature=inspect.Signature(bare),
+            first=f"if (_state := _setting()) is None: return _body({passed})" if setting else "",
+            head="(_body, _state)" if setting else "_body",
             key=", ".join(_key_source(each, static) for each in parameters),
             names=", ".join(signature.parameters),
-            passed=", ".join(f"{p}={p}" if p.kind == p.KEYWORD_ONLY else str(p) for p in bare),
+            passed=passed,
         )
         exec(compile(source, f"<numbasoftmax entry of {body.__name__}>", "exec"), scope)
         scope["_write"] = _Writer(body.__name__, parameters, static, scope["_unplanned"]).first
@@ -175,10 +190,10 @@ class _Writer:
         # For each parameter: its default, whether it is static, and whether it gathers keywords.
         self.forms = [(p.default, p.name in static, p.kind == p.VAR_KEYWORD) for p in parameters]
 
-    def first(self, key: Hashable, *arguments: Any) -> Any:
+    def first(self, key: tuple[Any, ...], *arguments: Any) -> Any:
         """The results of a key's first call. Most differ from an earlier key only in sizes."""
         layouts: list[Layout] = []
-        family: list[Any] = [self]
+        family: list[Any] = [key[0]]
         try:
             for (default, static, keywords), value in zip(self.forms, arguments, strict=True):
                 if value is default:
@@ -210,7 +225,13 @@ class _Writer:
                 given.append(dict(zip(value, items, strict=True)))
             else:
                 given.append(_stand_in(launcher, name, value, remaining))
-        results = self.body(*given)
+        try:
+            results = self.body(*given)
+        except Unplanned:
+            launcher = Launcher(self.name, self.names)
+            launcher.is_general = False
+            call = f"{launcher.constant(self.body, 'body')}({launcher.parameters})"
+            return launcher.draft(Variable(launcher, call, None, True))
         _keep_temporaries(launcher, results)
         return launcher.draft(results)
 

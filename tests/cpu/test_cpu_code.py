@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from cases import bfloat16, float16, float32, normal
 from devices import CPU
-from test_cpu_plan import AVX2, AVX512, plan_afresh, softmax_job
+from test_cpu_plan import AVX2, AVX512, softmax_job
 
 import numbasoftmax as ns
 from numbasoftmax.cpu.compiling import machine
 from numbasoftmax.cpu.planning import plan
 from numbasoftmax.cpu.runtime import launch
+from numbasoftmax.ops.dispatch import forget_plans
 
 ARM = machine.Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 SSE2 = machine.Machine(AVX2.triple, "x86-64", "")
@@ -51,10 +52,11 @@ def test_float16_calls_no_library_without_f16c():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for x86-64")
-def test_every_float16_is_converted_without_f16c(monkeypatch):
+def test_every_float16_is_converted_without_f16c(monkeypatch, request):
     oldest = SSE2._replace(triple=machine.host().triple)
     monkeypatch.setattr(plan, "host", lambda: oldest)
-    plan_afresh(monkeypatch)
+    forget_plans()
+    request.addfinalizer(forget_plans)
     x = np.arange(1 << 16, dtype=np.uint16).view(float16)
     got = ns.dropout(x, 0.25, training=False, mode="downscale_in_infer")
     with np.errstate(invalid="ignore"):

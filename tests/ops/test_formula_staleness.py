@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 from cases import assert_close, normal
-from devices import GPU_CODE, on
+from devices import GPU_CODE, Simulator, on
 from processes import start, succeed
 
 import numbasoftmax as ns
@@ -88,7 +88,7 @@ def scope(monkeypatch, tmp_path):
     return names | {"set_variable": monkeypatch.setenv, "__name__": "__main__"}
 
 
-@on(GPU_CODE)
+@on(Simulator("simulator"))  # no device has a part in this
 @pytest.mark.parametrize(("before", "factor", "after"), CHANGES.values(), ids=CHANGES)
 def test_a_later_cell_changes_what_a_formula_reads(device, before, factor, after, scope):
     exec(f"{before}\n@ns.rowwise\ndef f(x): return x * {factor}", scope)
@@ -164,7 +164,7 @@ def test_a_formula_pickles_by_name():
     assert pickle.loads(pickle.dumps(ns.softmax)) is ns.softmax
 
 
-@on(GPU_CODE)
+@on(Simulator("simulator"))  # its many kernels would take a GPU most of a minute to compile
 def test_a_call_like_an_earlier_one_takes_nothing_from_it_that_differs(device):
     shift = 1
 

@@ -104,6 +104,31 @@ def test_the_same_layout_may_start_anywhere(device):
             device.check("softmax", x=x)
 
 
+def test_a_setting_joins_the_key_and_a_body_may_decline_a_launcher():
+    state, seen = ["a"], []
+
+    @dispatch.launched(setting=lambda: state[0])
+    def function(x, *, declines=False):
+        seen.append("real" if type(x) is Phantom else "stand-in")
+        if seen[-1] == "stand-in" and declines:
+            raise dispatch.Unplanned
+        return ns.softmax(x) if state[0] == "a" else ns.log_softmax(x)
+
+    def run(setting, **options):
+        state[0], seen[:] = setting, []
+        [program] = programs(function, Phantom((8, 100)), **options)
+        return program.placed.operation.__name__, *seen
+
+    assert [run(each) for each in ("a", "b", "a", None)] == [
+        ("Softmax", "stand-in"),
+        ("LogSoftmax", "stand-in"),
+        ("Softmax",),
+        ("LogSoftmax", "real"),
+    ]
+    assert run("a", declines=True) == ("Softmax", "stand-in", "real")
+    assert run("a", declines=True) == ("Softmax", "real")
+
+
 def test_an_override_holds_only_while_it_lasts():
     def strategy():
         return programs(ns.softmax, Phantom((4096, 1024)))[0].plan.strategy

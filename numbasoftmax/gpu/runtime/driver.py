@@ -1,7 +1,7 @@
 """A real GPU, through the CUDA driver.
 
 Numba's own launcher costs several times a small kernel, and cannot ask for a cluster. Here a launch
-is one `struct.pack_into` and one foreign call.
+is one `struct.pack_into` and one foreign call, in a function that is generated for its kernel.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
+from ..._shortcuts import forget_shortcuts
 from ..compiling.compiler import entry_point, to_cubin
 from ..planning.program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
 from .contexts import Contexts, allow, card_of, check, entered
@@ -96,6 +97,7 @@ class Gpu:
             allow(self.handles[digest], launch.cluster, self.card.shared if launch.shared else 0)
         if len(self.functions) >= _MOST_KERNELS:
             self.functions.clear()
+            forget_shortcuts()  # which would load their kernels again, perhaps in a dead context
         self.functions[launch.kernel] = loaded = _loaded(int(self.handles[digest]), launch)
         return loaded
 
@@ -104,7 +106,21 @@ class Gpu:
 
         If the stream is another context's, it queues nothing and returns that context's `Gpu`.
         """
-        return _Launches(self, program).queue
+        steps, blanks = list[Any](), list[tuple[int, ...]]()
+        for launch in program.launches:
+            loaded = self.load(launch)
+            steps += loaded.function, loaded.pack_into, *loaded.between(launch)
+            blanks.append(loaded.blanks)
+        calls = self.get_identity, self.identity, self.streams, self.launch_kernel, self.detour
+        make = _queue_maker(tuple(blanks), bool(program.zeroed))
+        return make(*calls, program.zeroed, *steps)
+
+    def detour(self, queue: Callable[..., Any], values: list[Any]) -> "Gpu | None":
+        """For a stream that is new, or a context that is not the current one."""
+        if (owner := self.owner(values[STREAM])) is not self:
+            return owner
+        with entered(self.context):
+            return queue(values, sure=True)
 
     def capturing(self, stream: int) -> bool:
         with entered(self.contexts.of_stream(stream)):
@@ -134,58 +150,52 @@ class Gpu:
                     cu.cuEventDestroy(event)
 
 
-class _Launches:
-    __slots__ = ("gpu", "program", "steps", "zeroed")
+_QUEUE = """
+def make(get_identity, identity, streams, launch_kernel, detour, zeroed, {steps}):
+    def queue(values, sure=False):
+        memory, config, extra, current, current_address = buffers.all
+        elsewhere = get_identity(None, current_address) or current.value != identity
+        if (elsewhere or values[{stream}] not in streams) and not sure:
+            return detour(queue, values)
+        {launches}
+    return queue
+"""
 
-    def __init__(self, gpu: Gpu, program: Program) -> None:
-        self.gpu, self.program, self.zeroed = gpu, program, program.zeroed
-        self.steps = self.packed([gpu.functions.get(each.kernel) for each in program.launches])
 
-    def packed(self, kernels: Sequence["_Loaded | None"]) -> list[tuple[Any, ...]]:
-        """Each launch, or none while a kernel has yet to be loaded."""
-        steps = []
-        for launch, loaded in zip(self.program.launches, kernels, strict=True):
-            if not loaded:
-                return []
-            steps.append((loaded.function, loaded.pack_into, loaded.pick, loaded.between(launch)))
-        return steps
+@functools.lru_cache(maxsize=_MOST_KERNELS)
+def _queue_maker(blanks: tuple[tuple[int, ...], ...], zeroes: bool) -> Callable[..., Any]:
+    """For launches with these blanks. A loop over launches and blanks would treble the time."""
+    steps, lines = [], []
+    if zeroes:
+        lines.append(f"zero(values[{SCRATCH}], zeroed, values[{STREAM}])")
+    for n, indices in enumerate(blanks):
+        fixed = [f"fixed{n}_{k}" for k in range(len(indices) + 1)]
+        steps += f"function{n}", f"pack_into{n}", *fixed
+        fields = "".join(f"{fixed[k]}, values[{index}], " for k, index in enumerate(indices))
+        lines.append(f"pack_into{n}(memory, 0, {fields}{fixed[-1]})")
+        lines.append(f"if status := launch_kernel(config, function{n}, None, extra):")
+        if n == 0:  # a stream of a green context may have been given the handle of one of ours
+            lines.append("    if not sure: return detour(queue, values)")
+        lines.append("    check((status,))")
+    source = _QUEUE.format(steps=", ".join(steps), stream=STREAM, launches="\n        ".join(lines))
+    scope: dict[str, Any] = {"buffers": _buffers, "check": check, "zero": _zero_words}
+    exec(compile(source, "<numbasoftmax queue>", "exec"), scope)
+    return scope["make"]
 
-    def queue(self, values: list[Any], sure: bool = False) -> Gpu | None:
-        gpu, steps = self.gpu, self.steps
-        memory, config, extra, current, current_address = _buffers.all
-        elsewhere = gpu.get_identity(None, current_address) or current.value != gpu.identity
-        if (elsewhere or not steps or values[STREAM] not in gpu.streams) and not sure:
-            return self.detour(values)
-        if self.zeroed:
-            check(cu.cuMemsetD32Async(values[SCRATCH], 0, self.zeroed // 4, values[STREAM]))
-        for function, pack_into, pick, between in steps:
-            pack_into(memory, 0, *pick(between + values))
-            if status := gpu.launch_kernel(config, function, None, extra):
-                # A stream of a green context may have been given the handle of one of ours.
-                if between is steps[0][-1] and not sure:
-                    return self.detour(values)
-                check((status,))
-        return None
 
-    def detour(self, values: list[Any]) -> Gpu | None:
-        """Kernels are loaded only once their context is known to be the right one."""
-        if (owner := self.gpu.owner(values[STREAM])) is not self.gpu:
-            return owner
-        if not self.steps:
-            self.steps = self.packed([self.gpu.load(each) for each in self.program.launches])
-        with entered(self.gpu.context):
-            return self.queue(values, True)
+def _zero_words(address: int, size: int, stream: int) -> None:
+    check(cu.cuMemsetD32Async(address, 0, size // 4, stream))
 
 
 class _Loaded(NamedTuple):
-    """A kernel, and how to lay out a launch: `pack_into(memory, 0, *pick(between + values))`.
+    """A kernel, and how to lay out a launch: `pack_into` takes strings and blanks by turns.
 
     What lies between two blanks is packed once for a shape, and copied as one string at a launch.
     """
 
     function: Any
     pack_into: Callable[..., None]
-    pick: Callable[[list[Any]], tuple[Any, ...]]
+    blanks: tuple[int, ...]  # the index of each among a call's values
     between: Callable[[Launch], list[bytes]]
 
 
@@ -200,11 +210,10 @@ def _loaded(function: int, launch: Launch) -> _Loaded:
     # A blank is aligned as C would, and then skipped.
     padded = (f"0{c}{struct.calcsize(c)}x" if i in blanks else c for i, c in enumerate(codes))
     pack = struct.Struct("".join(padded)).pack
-    layout, gaps, places, done = "=", list[slice](), [], 0
-    for i, blank in blanks.items():
+    layout, gaps, done = "=", list[slice](), 0
+    for i in blanks:
         end = struct.calcsize(codes[: i + 1])
         start = end - struct.calcsize(codes[i])
-        places += [len(gaps), len(blanks) + 1 + blank.index]
         gaps.append(slice(done, start))
         layout, done = f"{layout}{start - done}s{codes[i]}", end
     split = operator.itemgetter(*gaps, slice(done, None))
@@ -213,8 +222,8 @@ def _loaded(function: int, launch: Launch) -> _Loaded:
         return [*split(pack(each.grid, 1, 1, block, 1, 1, each.shared, *rest, *each.sizes))]
 
     pack_into = struct.Struct(f"{layout}{struct.calcsize(codes) - done}s").pack_into
-    pick = operator.itemgetter(*places, len(blanks))
-    return _Loaded(ctypes.c_void_p.from_param(function), pack_into, pick, between)
+    indices = tuple(blank.index for blank in blanks.values())
+    return _Loaded(ctypes.c_void_p.from_param(function), pack_into, indices, between)
 
 
 @functools.cache
