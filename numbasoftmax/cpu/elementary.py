@@ -62,7 +62,7 @@ def epsilon(like: VectorType) -> Callable[[Vector], Vector]:
 
 
 @by_type
-def exp_gap(x: VectorType) -> Callable[[Vector], Vector]:
+def exp_shifted(x: VectorType) -> Callable[[Vector], Vector]:
     """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
     whole, bits, bias, coefficients, _ = _FORMATS[x.element]
     series = polynomial(*coefficients)
@@ -81,12 +81,12 @@ def exp_gap(x: VectorType) -> Callable[[Vector], Vector]:
 
 @by_type
 def exp(x: VectorType) -> Callable[[Vector], Vector]:
-    """For any x. Near overflow, `exp_gap` would need a power of two that is past the floats."""
+    """For any x. Near overflow, `exp_shifted` would need a power of two that is past the floats."""
     top = math.floor(_FORMATS[x.element].bias * _LN2)
 
     def exponential(x: Vector) -> Vector:
         high = x > top
-        result = exp_gap(where(high, smaller(x - 2, top), x))
+        result = exp_shifted(where(high, smaller(x - 2, top), x))
         return where(high, result * math.e**2, result)
 
     return exponential

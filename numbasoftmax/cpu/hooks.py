@@ -9,7 +9,7 @@ from .compiling.compiler import inline
 from .compiling.frame import Cursor, restrict
 from .compiling.memory import peek, peek_lane, poke
 from .compiling.vectors import Mask, Vector, cast, first, full_like, larger, smaller, where
-from .elementary import exp_gap, greatest
+from .elementary import exp_shifted, greatest
 from .formats import load
 
 
@@ -165,8 +165,8 @@ def tempered(at: Cursor, row: Row, values: Vector) -> Vector:
 def exp_tempered(at: Cursor, row: Row, shifted: Vector) -> Vector:
     """`exp(tempered(...))`, for which the greatest finite factor is as good as infinity."""
     if not at.job.scaled:
-        return exp_gap(shifted)
-    return exp_gap(shifted * row.sharpen * smaller(row.sharpen_more, greatest(shifted)))
+        return exp_shifted(shifted)
+    return exp_shifted(shifted * row.sharpen * smaller(row.sharpen_more, greatest(shifted)))
 
 
 @inline

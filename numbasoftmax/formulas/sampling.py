@@ -16,7 +16,7 @@ from ..graph.builtin import (
     between,
     builtin,
     columns,
-    exp_gap,
+    exp_shifted,
     gaps,
     is_within,
     log_total,
@@ -68,7 +68,7 @@ def dropped_by(x: Row, temperature: Number, top_k: Number, top_p: Number, min_p:
     k_cut = search(x, 1, count, -math.inf)
 
     z = gaps(x, temperature)
-    weights = exp_gap(z)  # a maximum's is 1, so it stays however small top_p is
+    weights = exp_shifted(z)  # a maximum's is 1, so it stays however small top_p is
     mass = np.sum((x > k_cut) * weights)
     enough = np.where(top_p < 1, np.maximum(top_p * mass, 0.5), math.inf)
     p_cut = search(x, weights, enough, k_cut)

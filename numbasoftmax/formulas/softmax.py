@@ -8,7 +8,16 @@ import math
 import numpy as np
 
 from ..graph import softmaxes as ns
-from ..graph.builtin import Number, Row, builtin, chain_rule, exp_gap, guarded, logits, zero_rows
+from ..graph.builtin import (
+    Number,
+    Row,
+    builtin,
+    chain_rule,
+    exp_shifted,
+    guarded,
+    logits,
+    zero_rows,
+)
 from .sampling import filtered
 
 
@@ -57,7 +66,7 @@ def softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
 
 @builtin()
 def log_softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
-    return chain_rule(dy - exp_gap(y) * np.sum(dy), temperature)
+    return chain_rule(dy - exp_shifted(y) * np.sum(dy), temperature)
 
 
 @builtin()

@@ -129,7 +129,7 @@ def log1p(tile: Tile) -> Tile:
 
 
 def exp(tile: Tile) -> Tile:
-    """`e ** tile`, for any argument. `exp_gap` is quicker where none is above 0."""
+    """`e ** tile`, for any argument. `exp_shifted` is quicker where none is above 0."""
     return machine.special(np.exp, tile)
 
 

@@ -61,7 +61,7 @@ def tempered(gaps: Tile, row: Row) -> Tile:
     return divided(gaps, row)
 
 
-def exp_gap(gaps: Tile) -> Tile:
+def exp_shifted(gaps: Tile) -> Tile:
     """`exp` of what is not above 0."""
     return exp2(gaps * LOG2E)
 

@@ -70,9 +70,9 @@ def plain_expectation(values: Row, logits: Row) -> Number:
     return primitive("expectation", values, values, logits, data="plain")
 
 
-def exp_gap(gap: Row) -> Row:
+def exp_shifted(gap: Row) -> Row:
     """`exp` of what is not above 0, which saves a test for overflow."""
-    return primitive("exp_gap", gap, gap)
+    return primitive("exp_shifted", gap, gap)
 
 
 def weighted(weight: Row, value: Row) -> Row:

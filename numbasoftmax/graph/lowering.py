@@ -359,8 +359,8 @@ class Softmax:
         self.own = node("own_max", self.max)
         self.shifted = self.scaled(named("shifted", self.base - self.own))
         self.fall = self.scaled(node("fall", self.own, self.max))
-        self.factor = named("factor", node("exp_gap", self.fall))
-        self.exps = named("exps", node("exp_gap", self.shifted))
+        self.factor = named("factor", node("exp_shifted", self.fall))
+        self.exps = named("exps", node("exp_shifted", self.shifted))
         self.total = named("total", node("sum", self.exps))
         lowering.rescaled[self.total] = named("rescaled", self.total * self.factor)
 
@@ -373,7 +373,7 @@ class Softmax:
 
     def weight_of(self, base: Node) -> Node:
         """Likewise the probability. It is under the row's maximum, so all threads agree on it."""
-        return node("exp_gap", self.scaled(base - self.max)) * node("reciprocal", self.total)
+        return node("exp_shifted", self.scaled(base - self.max)) * node("reciprocal", self.total)
 
     @property
     def weights(self) -> Node:

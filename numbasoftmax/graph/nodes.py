@@ -250,7 +250,7 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
             return as_node(0)
         case "tempered" if _is(first, 0):
             return first
-        case "exp_gap" if _is(first, 0):
+        case "exp_shifted" if _is(first, 0):
             return as_node(1)
     return None
 

@@ -97,7 +97,7 @@ def _clip(a: Node, low: Node, high: Node) -> Node:
 
 def _logaddexp(a: Node, b: Node) -> Node:
     below = where(equal(a, b), 0, -node("absolute", a - b))  # equal infinities differ by 0
-    return _maximum(a, b) + node("log1p", node("exp_gap", below))
+    return _maximum(a, b) + node("log1p", node("exp_shifted", below))
 
 
 def _divide(a: Node, b: Node) -> Node | None:
@@ -225,7 +225,7 @@ PRIMITIVES = FUNCTIONS | {
     "is_ignored": Primitive(np.equal, "{} == {}", COMPARE),
     "quick_log": Primitive(np.log, "quick_log({})", CALL, lambda y, a: (1 / a,), costly=True),
     "fall": Primitive(np.subtract, "{} - {}", ADD),  # from a thread's own maximum to the row's
-    "exp_gap": Primitive(np.exp, "exp_gap({})", CALL, lambda y, a: (y,), costly=True),
+    "exp_shifted": Primitive(np.exp, "exp_shifted({})", CALL, lambda y, a: (y,), costly=True),
     "floored": Primitive(lambda a: max(a, -(2.0**127)), "floored({})"),  # -inf becomes finite
     "log_of_total": Primitive(lambda total, rest: np.log(total), "log_total({}, {})"),
     "reciprocal": Primitive(np.reciprocal, "reciprocal({})", CALL, lambda y, a: (-(y * y),)),

@@ -161,7 +161,7 @@ def _opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, No
             shifted = node("subtract", made[base], node("row_max", base), data="shifted")
             shifted = node("tempered", shifted, *temperature) if temperature else shifted
             log = shifted - node("log_total", *each.args)
-            made[each] = log if each.op == "log_softmax" else node("exp_gap", log)
+            made[each] = log if each.op == "log_softmax" else node("exp_shifted", log)
         elif each.op == "centred":
             made[each] = made[each.args[0]] - node("expectation", *each.args, data=each.data)
         else:

@@ -22,7 +22,7 @@ LONGEST = 56  # characters in an expression that gets no line of its own
 _NOUNS = {
     "add": "added", "subtract": "difference", "multiply": "product", "divide": "quotient",
     "negative": "negated", "where": "chosen", "sum": "total", "pick": "picked", "exp": "exps",
-    "exp_gap": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude",
+    "exp_shifted": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude",
     "weighted": "term", "is_kept": "kept", "keep_scale": "scale", "tanh": "squashed",
     "root": "threshold", "lookup": "entries", "quick_log": "logs", "capped": "squashed",
     "tempered": "scaled",
@@ -40,7 +40,7 @@ _REASONS = {
     "floored(": "floored() makes -inf finite, so that its weight of 0 gives 0 and not NaN.",
     "weighted(": "weighted(w, v) is w * v, but 0 where w is 0, even beside NaN or inf.",
     "log_total(": "log_total() is log(total), from log1p(rest) where the total is close to 1.",
-    "exp_gap(": "exp_gap() is exp() of what is not above 0, with no test for overflow.",
+    "exp_shifted(": "exp_shifted() is exp() of what is not above 0, with no test for overflow.",
     "exp_tempered(": "exp_tempered() divides by the temperature inside the exponential.",
     "zero_rows(": "zero_rows() is where(condition, 0, values), as a branch that is seldom taken.",
     "less_at_column(": "less_at_column() subtracts from one column, which most threads can skip.",

@@ -13,7 +13,7 @@ from .nodes import ARGUMENT, Graph, Node, identifier, node, ordered, result_name
 
 VERSION = 1
 # The first release's names of some operations.
-_RENAMED = {"peak": "row_max", "guess": "iterate"}
+_RENAMED = {"peak": "row_max", "guess": "iterate", "exp_gap": "exp_shifted"}
 MOST_SEEDS = 32  # more operands than a kernel takes
 
 

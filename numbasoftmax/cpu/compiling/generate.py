@@ -80,7 +80,7 @@ class _Generator:
         if value.op == "input":
             fill, loaded = self.operation.fills[value.data], f"load(at.{value.data}, at.live)"
             return f"where(at.live, {loaded}, {literal(fill)})" if fill else loaded
-        if value.op == "exp_gap" and value.args[0].op == "tempered":
+        if value.op == "exp_shifted" and value.args[0].op == "tempered":
             return "exp_tempered(at, row, {})", value.args[0].args[:1]
         template = _SPELLINGS.get(value.op)
         return template and template.replace("NAME", str(value.data))

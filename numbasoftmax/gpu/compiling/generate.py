@@ -118,7 +118,7 @@ class _Generator:
             return f"load_masked(params, params.{value.data}, slice, {fill})"
         if op == "tempered":  # beside a bias, `tempered` leaves the dividing to the load
             return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
-        if op == "exp_gap" and args[0].op == "tempered" and not self.operation.uses("logits"):
+        if op == "exp_shifted" and args[0].op == "tempered" and not self.operation.uses("logits"):
             return f"exp_tempered({{}}, {self.row})", args[0].args[:1]
         if op == "divide" and not value.per_row and value.data != "exact":
             return "quotient({}, {})"

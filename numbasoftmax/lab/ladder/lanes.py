@@ -15,7 +15,7 @@ COUNT = 16  # LLVM splits a vector over as many registers as the processor needs
 _VECTOR = VectorType(types.float32, COUNT)
 _FLOAT = ir.FloatType()
 
-exp = njit(forceinline=True)(elementary.exp_gap(_VECTOR))
+exp = njit(forceinline=True)(elementary.exp_shifted(_VECTOR))
 
 
 @primitive
