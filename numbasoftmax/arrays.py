@@ -5,7 +5,6 @@ No library is imported for this: an array of a kind can only exist once its libr
 
 import ctypes
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -77,6 +76,9 @@ class Kind:
     def empty(self, like: Array, shape: Shape, dtype: np.dtype) -> Array:
         return np.empty(shape, dtype)
 
+    def is_differentiated(self, array: Array) -> bool:
+        return False
+
     def to_float64(self, array: Array) -> Array:
         return array.astype(np.float64)
 
@@ -108,11 +110,12 @@ class Torch(Kind):
         )
 
     def key(self, array: Array) -> tuple[Any, ...]:
+        """Strides and a `torch.device` are slow to make and to hash, so most keys have neither."""
         return (
             array.dtype,
             array.shape,
-            array.stride(),
-            array.device,
+            array.is_contiguous() or array.stride(),
+            array.get_device() if array.is_cuda else array.device,
             array.is_neg(),
             not array.data_ptr(),
             (array.requires_grad or self.dual_level() >= 0) and self.is_differentiated(array),
@@ -143,12 +146,19 @@ class Torch(Kind):
         return torch_private.raw_stream(array.get_device())
 
     def allocator(self, new: Layout, like: Layout) -> Callable[[Array], Array]:
-        if new == like:
-            return self.torch.empty_like
-        if new.dtype == like.dtype:  # a keyword takes a third of the time
-            return operator.methodcaller("new_empty_strided", new.shape, new.strides)
-        dtype = getattr(self.torch, new.dtype)
-        return operator.methodcaller("new_empty_strided", new.shape, new.strides, dtype=dtype)
+        shape, strides, dtype = new.shape, new.strides, getattr(self.torch, new.dtype)
+        if new.device == HOST:
+            on_host = torch_private.empty_strided_cpu
+            return lambda _: on_host(shape, strides, dtype)
+        on_gpu, current = torch_private.empty_strided_cuda, torch_private.current_device
+        ordinal = int(new.device.removeprefix("cuda:"))
+
+        def allocate(array: Array) -> Array:
+            if current() == ordinal:
+                return on_gpu(shape, strides, dtype)
+            return array.new_empty_strided(shape, strides, dtype=dtype)
+
+        return allocate
 
     def to_float64(self, array: Array) -> Array:
         return array.double()

@@ -13,6 +13,9 @@ from typing import Any
 NAMES = {
     # The public ways take longer than a small kernel does.
     "raw_stream": "torch._C:_cuda_getCurrentRawStream",  # only in builds for CUDA
+    "current_device": "torch._C:_cuda_getDevice",  # likewise
+    "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",  # as Inductor allocates
+    "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",
     "FunctionBase": "torch._C:_FunctionBase",
     "dual_level": "torch.autograd.forward_ad:_current_level",
     "is_tracing": "torch._C:_is_tracing",

@@ -262,11 +262,13 @@ def _outline(value: Any, layouts: list[Layout]) -> Hashable:
         return tuple([_outline(each, layouts) for each in value])
     if not (kind := kind_of(value)):
         return _KEY_OF[type(value)](value)
+    learns = kind.is_differentiated(value)  # which only some bodies refuse
+    value = value.detach() if learns else value
     readable, signature = kind.take("", value)
     if readable is not value:
         raise _NoKey
     layouts.append(kind.layout(signature))
-    return kind, signature[1], kind.writable(value)
+    return kind, signature[1], kind.writable(value), learns
 
 
 def _stand_in(launcher: Launcher, name: str, value: Any, layouts: Iterator[Layout]) -> Any:

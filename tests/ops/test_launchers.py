@@ -175,6 +175,13 @@ def test_cpu_an_array_is_looked_at_again_in_each_call():
         ns.softmax(tensor.requires_grad_())
 
 
+def test_cpu_no_shortcut_cuts_a_gradient():
+    for rows in (21, 22, 23):
+        ns.softmax(torch.ones(rows, 5))
+    with pytest.raises(RuntimeError, match="gradient"):
+        ns.softmax(torch.ones(24, 5, requires_grad=True))
+
+
 def test_cpu_a_fresh_seed_is_drawn_in_each_call():
     assert len({ns.dropout(np.ones(100, "f4")).tobytes() for _ in range(3)}) == 3
 

@@ -16,7 +16,7 @@ from numbasoftmax import torch_private
 
 @pytest.mark.parametrize("name", torch_private.NAMES, ids=torch_private.NAMES.values())
 def test_pytorch_still_has(name):
-    if name == "raw_stream" and not torch.backends.cuda.is_built():
+    if name in ("raw_stream", "current_device") and not torch.backends.cuda.is_built():
         pytest.skip("this PyTorch is not built for CUDA")
     torch_private.find(name)
 

@@ -165,7 +165,7 @@ def make(get_identity, identity, streams, launch_kernel, detour, zeroed, {steps}
 @functools.lru_cache(maxsize=_MOST_KERNELS)
 def _queue_maker(blanks: tuple[tuple[int, ...], ...], zeroes: bool) -> Callable[..., Any]:
     """For launches with these blanks. A loop over launches and blanks would treble the time."""
-    steps, lines = [], []
+    steps, lines = list[str](), list[str]()
     if zeroes:
         lines.append(f"zero(values[{SCRATCH}], zeroed, values[{STREAM}])")
     for n, indices in enumerate(blanks):
