@@ -92,7 +92,7 @@ def watcher(function: Any, formula_type: type) -> Callable[[], bool]:
     def follow(reader: FunctionType, read: _Read) -> bool:
         if read.is_global:
             value = watch_entry(reader.__globals__, read.name)
-            value = reader.__builtins__.get(read.name) if value is _MISSING else value
+            value = getattr(builtins, read.name, None) if value is _MISSING else value
         elif read.name in (shared := reader.__code__.co_freevars):
             cell = (reader.__closure__ or ())[shared.index(read.name)]
             try:

@@ -67,7 +67,7 @@ def apart(row: Any, out: Any) -> Any:
 
 
 @numba.extending.register_jitable
-def _bounds(row: Any) -> tuple[int, int]:
+def _bounds(row: Any) -> tuple[Any, Any]:
     first = np.int64(row.ctypes.data)
     last = first + (row.size - 1) * row.strides[0]
     return min(first, last), max(first, last) + row.itemsize
