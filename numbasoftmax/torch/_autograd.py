@@ -1,7 +1,7 @@
 """`evaluate`, which every function calls: one autograd function and one operator for any program.
 
-    evaluate ──── plain tensors, in eager mode ────> Evaluate ──> the kernels
-        └──> torch.ops.numbasoftmax.evaluate ──────> Evaluate ──> the operator again ──> the kernels
+    evaluate ── plain tensors, in eager mode ──> a launcher: the kernels, then Evaluate
+        └──> torch.ops.numbasoftmax.evaluate ──> Evaluate ──> the operator again ──> the kernels
 
 A call that needs no gradient skips `Evaluate`. A derivative is one more program, which goes the
 same way, so there are derivatives of every order. It comes from the program's graph, unless
@@ -9,7 +9,8 @@ same way, so there are derivatives of every order. It comes from the program's g
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -18,16 +19,21 @@ import torch
 from torch import Tensor
 
 from .. import __version__, torch_private
+from ..launcher import STAND_INS, example, in_turn, on_host
 from ..ops import arguments
 from ..ops.arguments import ONE, Axis, hashable_axis
+from ..ops.dispatch import launched
 from ._operators import (
     LIBRARY,
-    PLAIN,
+    NUMBERS,
     Context,
+    eager,
+    eager_mode,
     is_differentiated,
-    is_eager,
+    is_direct,
     is_learned,
     is_transformed,
+    needs_real,
     operator,
 )
 from ._programs import (
@@ -44,19 +50,24 @@ from ._programs import (
 )
 
 Dim = int | Sequence[int] | None
-Runner = Callable[[Call, tuple[Any, ...]], Sequence[Tensor]]
 Gradients = Mapping[str, Tensor]
-_NUMBERS = float, int, bool, torch.SymInt, torch.SymFloat
 _BOOLEANS = {"False": False, "True": True}
 _SLOTS = 32  # as many tensors as a kernel takes
+
+
+class Slot(NamedTuple):
+    """Stands for an operand or a result, while it is decided what to save."""
+
+    place: int  # among the operands, and then the results
+    dtype: torch.dtype | None  # None for a number
 
 
 class Written(NamedTuple):
     """A gradient that is written by hand, of a program's first result."""
 
-    # From the operands, the results and the names that need a gradient, what `backward` needs.
-    # With None, this call takes the gradient of the graph after all.
-    saves: Callable[[dict[str, Any], Sequence[Tensor], Names], dict[str, Any] | None]
+    # From the operands, the results and the names that need a gradient: the slots and constants
+    # that `backward` gets. With None, this call takes the gradient of the graph after all.
+    saves: Callable[[dict[str, Any], Sequence[Slot], Names], dict[str, Any] | None]
     backward: Callable[[Call, dict[str, Any], Tensor, Names], Gradients]
     has_statistics: bool = False  # the program has a `saving` step
     is_linear: bool = False  # and its own transpose, so `backward` serves forward mode too
@@ -75,42 +86,39 @@ def evaluate(
     dtype: torch.dtype | None = None,
     causal: bool | str = False,
 ) -> Sequence[Tensor]:
-    """A program's results. An operand that is None is left out.
+    """A program's results. An operand that is None is left out."""
+    given = {n: as_operand(n, x) for n, x in operands.items() if x is not None}
+    if torch.compiler.is_dynamo_compiling() or not is_direct(_tensors_of(given.values())):
+        return _evaluate(*_packed(program, given, dim, keepdim, dtype, causal))
+    given = {name: x for name, x in given.items() if x is not ONE}
+    call = call_of(program, tuple(given), _axis(dim), keepdim, dtype, causal)
+    return _launch(call, _beside_first(tuple(given.values())))
 
-    Every eager call runs these lines, so the tests of `is_direct` are spelt out in one loop.
-    """
-    if is_eager():
-        names, values, learns = [], [], False
-        for name, value in operands.items():
-            if value is None or value is ONE:
-                continue
-            if type(value) in PLAIN:
-                try:
-                    if not value.data_ptr():  # the dispatcher fills it, or gives shapes alone
-                        break
-                except RuntimeError:  # it has no storage
-                    break
-                learns = learns or value.requires_grad
-            elif type(value) not in _NUMBERS:
-                if isinstance(value, Tensor):  # the dispatcher unwraps it
-                    break
-                value = as_operand(name, value)
-            names.append(name)
-            values.append(value)
-        else:
-            axis = dim if type(dim) is int else _axis(dim)
-            call = call_of(program, tuple(names), axis, keepdim, dtype, causal)
-            if learns and torch.is_grad_enabled():
-                return _recorded(run, call, values)
-            return run(call, tuple(values))
-    return _evaluate(*_packed(program, operands, dim, keepdim, dtype, causal))
+
+def _tensors_of(values: Iterable[Any]) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+def _beside_first(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The kernels take a row value from the host, but the gradient of one is made on the GPU."""
+    tensors = _tensors_of(map(example, operands))
+    if not (tensors and tensors[0].is_cuda and any(x.is_cpu and x.requires_grad for x in tensors)):
+        return operands
+    needs_real(*operands)
+    return tuple(x.to(tensors[0].device) if is_learned(x) else x for x in operands)
 
 
 def as_operand(name: str, value: Any) -> Any:
     """A tensor or a Python number. Anything else is copied now, and keeps all its digits."""
-    if value is None or isinstance(value, Tensor) or type(value) in _NUMBERS:
+    if (
+        value is None
+        or isinstance(value, Tensor)
+        or type(value) in NUMBERS
+        or type(value) in STAND_INS
+    ):
         return value
     if isinstance(value, list | tuple):  # `as_tensor` would fix symbolic sizes among its items
+        needs_real(value)
         tensor = torch.tensor(value)
         return torch.tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
     if torch.compiler.is_dynamo_compiling() or hasattr(value, "__cuda_array_interface__"):
@@ -128,10 +136,15 @@ def as_tensor(name: str, value: Any) -> Tensor:
     operand = as_operand(name, value)
     if operand is None:
         raise TypeError(f"{name} is None, but must be a tensor or an array")
-    return operand if isinstance(operand, Tensor) else torch.tensor(operand)
+    if isinstance(example(operand), Tensor):
+        return operand
+    needs_real(operand)
+    return torch.tensor(operand)
 
 
 def _axis(dim: Dim) -> Axis:
+    if type(dim) is int:
+        return dim
     axes = hashable_axis(dim)
     return axes[0] if axes and len(axes) == 1 else axes
 
@@ -139,18 +152,26 @@ def _axis(dim: Dim) -> Axis:
 # The autograd function.
 
 
-def _recorded(runner: Runner, call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
-    """The call's results, with a backward pass. The kernel saves statistics too, if that helps."""
-    wanted, on_host = [], False
-    for name, x in zip(call.names, operands):  # noqa: B905
-        if isinstance(x, Tensor) and x.requires_grad:
-            wanted.append(name)
-            on_host = on_host or x.is_cpu
-    if on_host and (first := next(x for x in operands if isinstance(x, Tensor))).is_cuda:
-        # The kernels take a row value from the host, but its gradient is made on the GPU.
-        operands = [x.to(first.device) if is_learned(x) else x for x in operands]
-    saving, count = _saving(call, tuple(wanted))
-    return _apply(runner, saving, *operands)[:count]
+@launched("call")
+def _launch(call: Call, operands: tuple[Any, ...]) -> Sequence[Tensor]:
+    """An eager call. Its launcher runs the kernels, and then hands their results to autograd."""
+    if torch.is_grad_enabled() and any(type(x) in STAND_INS and x.late for x in operands):
+        needs_real(*operands)  # to tell whether the result of an earlier call has a gradient
+    if not (wanted := _wanted(call, operands)):
+        return run(call, operands)
+    saving, count = _saving(call, wanted)
+    with torch.no_grad():
+        # The host reads a value of no axes as a number, and PyTorch warns if it is learned.
+        read = [on_host(Tensor.detach, x) if is_learned(x) and not x.ndim else x for x in operands]
+        results = run(saving, tuple(read))
+    everything = *operands, *results
+    plan = _plan(saving, wanted, _types_of(everything))
+    in_turn(_apply, plan, (tuple(results[:count]), *plan.saved_of(everything)), *operands)
+    return results[:count]
+
+
+def _wanted(call: Call, operands: Sequence[Any]) -> Names:
+    return tuple(compress(call.names, map(is_learned, operands))) if torch.is_grad_enabled() else ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -169,51 +190,83 @@ def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
     return saving, len(program_of(call.text).graph.results)
 
 
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a call saves for its backward pass. Places count its operands, and then its results."""
+
+    call: Call
+    wanted: Names
+    written: Written | None
+    tensors: Mapping[str, int]  # the place of each
+    numbers: Mapping[str, int]
+    constants: Mapping[str, Any]
+    differentiable: int  # so many of the first results are
+
+    def saved_of(self, everything: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+        groups = self.tensors, self.numbers
+        return tuple(tuple(everything[place] for place in each.values()) for each in groups)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(call: Call, wanted: Names, types: tuple[torch.dtype | None, ...]) -> Plan:
+    slots = [Slot(*each) for each in enumerate(types)]
+    operands, results = dict(zip(call.names, slots, strict=False)), slots[len(call.names) :]
+    written, count = WRITTEN.get(call.name), 1
+    if not written or (saved := written.saves(dict(operands), results, wanted)) is None:
+        written = None
+        count = len(results) - (0 if call.name in WHOLE else program_of(call.text).saved)
+        saved = operands | {f"statistic {k}": each for k, each in enumerate(results[count:])}
+    kept = {name: each for name, each in saved.items() if isinstance(each, Slot)}
+    tensors = {name: slot.place for name, slot in kept.items() if slot.dtype}
+    numbers = {name: slot.place for name, slot in kept.items() if not slot.dtype}
+    constants = {name: each for name, each in saved.items() if name not in kept}
+    return Plan(call, wanted, written, tensors, numbers, constants, count)
+
+
+def _types_of(values: Iterable[Any]) -> tuple[torch.dtype | None, ...]:
+    """A stand-in has the name of its type, and a number has none."""
+    types = (getattr(x, "dtype", None) for x in values)
+    return tuple(getattr(torch, each) if isinstance(each, str) else each for each in types)
+
+
 class Evaluate(torch.autograd.Function):
-    """Its arguments are what runs the call, the call, and the call's operands."""
+    """Its arguments are a `Plan`, what a launcher made, and the operands.
+
+    What it made is the results, and the tensors and numbers to save. The operator has no launcher,
+    so it gives the `Call` and None.
+    """
 
     @staticmethod
-    def forward(runner: Runner, call: Call, *operands: Any) -> tuple[Tensor, ...]:
-        return tuple(runner(call, operands))
+    def forward(plan: Any, made: Any, *operands: Any) -> tuple[Tensor, ...]:
+        return made[0] if made else tuple(_dispatched(plan, operands))
 
     @staticmethod
     def setup_context(ctx: Context, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
-        runner, call, *values = inputs
-        operands = dict(zip(call.names, values))  # noqa: B905
-        wanted = tuple(compress(call.names, ctx.needs_input_grad[2:]))
-        if runner is not run:  # forward mode may follow
-            ctx.save_for_forward(*[x for x in values if isinstance(x, Tensor)])
-            ctx.results = len(results)
-            ctx.numbers = {name: x for name, x in operands.items() if not isinstance(x, Tensor)}
-        written = WRITTEN.get(call.name)
-        if written and (saved := written.saves(operands, results, wanted)) is not None:
-            constants = results[1:]
+        if made := inputs[1]:
+            plan, (_, tensors, numbers) = inputs[0], made
         else:
-            count = 0 if call.name in WHOLE else program_of(call.text).saved
-            written, constants = None, results[len(results) - count :]
-            saved = operands | {f"statistic {k}": each for k, each in enumerate(constants)}
+            call, _, *operands = inputs
+            wanted = tuple(compress(call.names, ctx.needs_input_grad[2:]))
+            plan = _plan(call, wanted, _types_of([*operands, *results]))
+            tensors, numbers = plan.saved_of([*operands, *results])
+            ctx.save_for_forward(*_tensors_of(operands))
+            ctx.operands = [None if isinstance(x, Tensor) else x for x in operands]
+            ctx.results = len(results)
         if len(results) > 1:
-            ctx.mark_non_differentiable(*constants)
+            ctx.mark_non_differentiable(*results[plan.differentiable :])
         ctx.set_materialize_grads(False)
-        names = [name for name, x in saved.items() if isinstance(x, Tensor)]
-        ctx.save_for_backward(*map(saved.pop, names))
-        ctx.state = call, written, wanted, names, saved
+        ctx.save_for_backward(*tensors)
+        ctx.state = plan, numbers
 
     @staticmethod
     def backward(ctx: Context, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, written, wanted, names, numbers = ctx.state
-        saved = dict(zip(names, ctx.saved_tensors), **numbers)  # noqa: B905
-        if not written:
-            found = gradients(call, saved, dys, wanted)
-        else:
-            found = {} if dys[0] is None else written.backward(call, saved, dys[0], wanted)
-        return None, None, *map(found.get, call.names)
+        return _backward(*ctx.state, ctx.saved_tensors, dys)
 
     @staticmethod
     def jvp(ctx: Context, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, written = ctx.state[:2]
-        tensors = iter(ctx.saved_tensors)
-        operands = {n: ctx.numbers[n] if n in ctx.numbers else next(tensors) for n in call.names}
+        call, written, tensors = ctx.state[0].call, ctx.state[0].written, iter(ctx.saved_tensors)
+        values = [next(tensors) if x is None else x for x in ctx.operands]
+        operands = dict(zip(call.names, values, strict=True))
         moved = {n: t for n, t in zip(call.names, tangents[2:], strict=True) if t is not None}
         if written and written.is_linear:
             (change,) = written.backward(call, operands, moved["x"], ("x",)).values()
@@ -224,7 +277,7 @@ class Evaluate(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, places: Sequence[int | None], _: Runner, call: Call, *operands: Any
+        info: Any, places: Sequence[int | None], call: Call, _: None, *operands: Any
     ) -> tuple[tuple[Tensor, ...], int]:
         given = dict(zip(call.names, operands, strict=True))
         batched = {
@@ -237,6 +290,27 @@ class Evaluate(torch.autograd.Function):
 
 # `Evaluate.apply`, less its first microseconds, which only `torch.func` needs.
 _apply = torch_private.FunctionBase.__dict__["apply"].__get__(None, Evaluate)
+
+
+def _backward_mode() -> bool | None:
+    """A backward pass that will have derivatives of its own takes no launcher."""
+    return None if torch.is_grad_enabled() else eager_mode()
+
+
+@eager("plan", setting=_backward_mode)
+def _backward(
+    plan: Plan, numbers: Sequence[Any], tensors: Sequence[Tensor], dys: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """The gradient of each argument of `Evaluate`."""
+    saved = dict(zip([*plan.tensors, *plan.numbers], [*tensors, *numbers], strict=True))
+    saved |= plan.constants
+    if not plan.written:
+        found = gradients(plan.call, saved, dys, plan.wanted)
+    else:
+        found = (
+            {} if dys[0] is None else plan.written.backward(plan.call, saved, dys[0], plan.wanted)
+        )
+    return None, None, *map(found.get, plan.call.names)
 
 
 def gradients(
@@ -398,7 +472,7 @@ def _evaluate(
 
 
 def _dispatched(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
-    """The runner that tracers and tensor subclasses see: the operator, from below autograd."""
+    """The operator from below autograd, which is where tracers and tensor subclasses see it."""
     arguments = _packed(call.text, dict(zip(call.names, operands, strict=True)), *call.options)
     with torch_private.below_autograd():
         return _evaluate(*arguments)
@@ -410,10 +484,11 @@ def _differentiated(*arguments: Any) -> list[Tensor]:
     if is_transformed():
         if call.name in WRITTEN and (from_formulas := WRITTEN[call.name].from_formulas):
             return [from_formulas(call, dict(zip(call.names, operands, strict=True)))]
-        return list(Evaluate.apply(_dispatched, call, *operands))
-    if not (torch.is_grad_enabled() and any(map(is_learned, operands))):
+        return list(Evaluate.apply(call, None, *operands))
+    if not (wanted := _wanted(call, operands)):
         return list(_dispatched(call, operands))
-    return list(_recorded(_dispatched, call, operands))
+    saving, count = _saving(call, wanted)
+    return list(_apply(saving, None, *_beside_first(tuple(operands)))[:count])
 
 
 def _evaluate_one(place: int, program: str, names: str, *rest: Any) -> Tensor:

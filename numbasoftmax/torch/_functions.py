@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..launcher import example
 from ..ops import logits as ops
 from ..ops.arguments import INT64, ONE, choice, filters, whole
 from ..ops.dropout import MODES
 from ._autograd import Dim, evaluate
-from ._operators import is_differentiated, is_learned, is_transformed, result_type
+from ._operators import eager, is_learned, is_transformed, needs_real, result_type
 from ._random import fresh_seed
 from ._rowwise import formula_operands
 
 
+@eager("dim", "causal")
 def softmax(
     x: Tensor,
     dim: Dim = -1,
@@ -33,6 +35,7 @@ def softmax(
     return _normalised("softmax", operands, filters(top_k, top_p, min_p), dim, dtype, causal)
 
 
+@eager("dim", "causal")
 def log_softmax(
     x: Tensor,
     dim: Dim = -1,
@@ -68,10 +71,11 @@ def _normalised(
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
     """CUDA autocast makes PyTorch's own forms return float32. Ours do, with no copy of `x`."""
-    widen = torch.is_autocast_enabled() and x.is_cuda and x.dtype != torch.float64
+    widen = torch.is_autocast_enabled() and example(x).is_cuda and example(x).dtype != torch.float64
     return torch.float32 if widen else None
 
 
+@eager("dim")
 def logsumexp(
     x: Tensor,
     dim: Dim = -1,
@@ -81,10 +85,11 @@ def logsumexp(
     mask: Tensor | None = None,
 ) -> Tensor:
     """`numbasoftmax.logsumexp`, differentiable in `x`."""
-    dtype = _autocast_type(x) or result_type(x)
+    dtype = _autocast_type(x) or result_type(example(x))
     return evaluate("logsumexp", {"x": x, "mask": mask}, dim, bool(keepdims or keepdim), dtype)[0]
 
 
+@eager()
 def sequence_softmax(x: Tensor, offsets: Any, *, temperature: float | Tensor = ONE) -> Tensor:
     """`numbasoftmax.sequence_softmax`, differentiable in `x` and `temperature`."""
     if offsets is None:
@@ -104,10 +109,24 @@ def dropout(
     return_mask: bool = False,
 ) -> Any:
     """`numbasoftmax.dropout`, differentiable in `x`. By default it follows `torch.manual_seed`."""
-    program = "dropout " + choice("mode", mode, MODES)
-    if training:
-        program, seed = program + " training", fresh_seed(x) if seed is None else seed
-    elif mode == "upscale_in_train" and 0 <= p <= 1 and not return_mask:
+    if seed is None and training:  # here, since a launcher's body does not run at each call
+        seed = fresh_seed(x)
+    return _dropout(x, p, seed, offset, training, mode, axis, return_mask)
+
+
+@eager("training", "axis", "return_mask")
+def _dropout(
+    x: Tensor,
+    p: float,
+    seed: Any,
+    offset: int,
+    training: bool,
+    mode: str,
+    axis: Dim,
+    return_mask: bool,
+) -> Any:
+    program = "dropout " + choice("mode", mode, MODES) + (" training" if training else "")
+    if not training and mode == "upscale_in_train" and 0 <= p <= 1 and not return_mask:
         return x
     operands = {"x": x, "p": p, "seed": seed if training else 0, "offset": offset}
     if return_mask:
@@ -128,8 +147,24 @@ def softmax_dropout(
     causal: bool | str = False,
 ) -> Tensor:
     """`numbasoftmax.softmax_dropout`, differentiable in `x`, `bias` and `temperature`."""
+    seed = fresh_seed(x) if seed is None else seed
+    return _softmax_dropout(x, p, seed, offset, temperature, mask, bias, lengths, causal)
+
+
+@eager("causal")
+def _softmax_dropout(
+    x: Tensor,
+    p: float,
+    seed: int | Tensor,
+    offset: int,
+    temperature: float | Tensor = ONE,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    lengths: Any = None,
+    causal: bool | str = False,
+) -> Tensor:
     operands = {"x": x, "bias": bias, "mask": mask, "lengths": lengths, "temperature": temperature}
-    operands |= {"p": p, "seed": fresh_seed(x) if seed is None else seed, "offset": offset}
+    operands |= {"p": p, "seed": seed, "offset": offset}
     return evaluate("softmax_dropout", operands, causal=causal)[0]
 
 
@@ -149,21 +184,39 @@ def sample(
 
     The log-probability is differentiable in `logits` and `temperature`.
     """
+    seed = fresh_seed(logits) if seed is None else seed
+    return _sample(logits, seed, temperature, top_k, top_p, min_p, mask, offset, return_log_prob)
+
+
+@eager()
+def _sample(
+    logits: Tensor,
+    seed: int | Tensor,
+    temperature: float | Tensor = ONE,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    mask: Tensor | None = None,
+    offset: int | Tensor = 0,
+    return_log_prob: bool = False,
+) -> Any:
     settings = {"temperature": temperature, **filters(top_k, top_p, min_p)}
     operands = formula_operands({"logits": logits}, settings)
-    operands |= {"mask": mask, "offset": offset}
-    operands["seed"] = fresh_seed(logits) if seed is None else seed
-    if differentiable := is_transformed() or any(map(is_learned, operands.values())):
+    operands |= {"mask": mask, "seed": seed, "offset": offset}
+    learned = torch.is_grad_enabled() and any(map(is_learned, operands.values()))
+    if differentiable := learned or is_transformed():
+        needs_real(logits)
         operands = {n: x.detach() if isinstance(x, Tensor) else x for n, x in operands.items()}
     if not return_log_prob:
         return evaluate("sample", operands)[0]
-    if not (differentiable and is_differentiated()):
+    if not differentiable:
         return tuple(evaluate("sample return_log_prob", operands))
     (ids,) = evaluate("sample", operands)
     log_prob = log_probs(logits, ids, mask=mask, ignore_index=-1, **settings)
     return ids, evaluate("unless_undrawn", {"x": log_prob, "ids": ids}, ())[0]
 
 
+@eager("dim")
 def log_probs(
     logits: Tensor,
     ids: Any,
@@ -193,6 +246,7 @@ def log_probs(
     return evaluate("log_probs", operands, dim)[0]
 
 
+@eager("dim")
 def entropy(
     logits: Tensor,
     dim: Dim = -1,
@@ -207,6 +261,7 @@ def entropy(
     return evaluate("entropy", operands, dim, bool(keepdims or keepdim))[0]
 
 
+@eager("dim")
 def kl_divergence(
     p: Tensor,
     q: Tensor,
@@ -222,6 +277,7 @@ def kl_divergence(
     return evaluate("kl_divergence", operands, dim, bool(keepdims or keepdim))[0]
 
 
+@eager("dim")
 def js_divergence(
     p: Tensor,
     q: Tensor,
@@ -240,6 +296,7 @@ def js_divergence(
     return evaluate("js_divergence", operands, dim, bool(keepdims or keepdim))[0]
 
 
+@eager("dim")
 def sparsemax(
     x: Tensor, dim: Dim = -1, *, temperature: float | Tensor = ONE, mask: Tensor | None = None
 ) -> Tensor:
@@ -248,6 +305,7 @@ def sparsemax(
     return evaluate("sparsemax", operands, dim)[0]
 
 
+@eager("dim")
 def entmax15(
     x: Tensor, dim: Dim = -1, *, temperature: float | Tensor = ONE, mask: Tensor | None = None
 ) -> Tensor:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..launcher import example
 from ..layout import overlaps_itself, resolve_axes
 from ..ops.loss import valid_options
-from ._autograd import WRITTEN, Gradients, Written, evaluate, gradients
+from ._autograd import WRITTEN, Gradients, Slot, Written, evaluate, gradients
 from ._loss import reduced
-from ._operators import is_differentiated, is_direct, result_type, row_type
+from ._operators import is_differentiated, is_direct, needs_real, result_type, row_type
 from ._programs import RANDOM, Call, Names, Operands, call_of
 from ._sharding import slice_log_softmax_backward
 
@@ -22,26 +23,28 @@ Saved = dict[str, Any]
 _DROPOUT = "dropout upscale_in_train training"
 
 
-def _operands(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+def _operands(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
     return operands
 
 
-def _all_but_x(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+def _all_but_x(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
     del operands["x"]
     return operands
 
 
-def _result_for_x(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved | None:
+def _result_for_x(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved | None:
     """The result will not do for a learned temperature, nor for a learned bias with more digits."""
-    y = operands["y"] = results[0]
-    if wanted != ("x",) and (
-        "temperature" in wanted
-        or ("bias" in wanted and torch.promote_types(y.dtype, operands["bias"].dtype) != y.dtype)
-    ):
-        del operands["y"]
+    y = results[0]
+    if "temperature" in wanted:
         return None
-    operands["dtype"] = operands.pop("x").dtype
-    return operands
+    if (
+        "bias" in wanted
+        and y.dtype
+        and torch.promote_types(y.dtype, operands["bias"].dtype) != y.dtype
+    ):
+        return None
+    x = operands.pop("x")
+    return operands | {"y": y, "dtype": x.dtype}
 
 
 def _softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
@@ -72,7 +75,7 @@ def _softmax_dropout(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gra
             "x": evaluate("softmax_dropout_backward", saved | {"dy": dy}, causal=call.causal)[0]
         }
     random = {name: saved.pop(name) for name in RANDOM}
-    kept = evaluate(_DROPOUT, {"x": dy, **random}, None, False, row_type(dy))
+    kept = evaluate(_DROPOUT, {"x": dy, **random}, None, False, row_type(example(dy)))
     return gradients(call_of("softmax", tuple(saved), *call.options), saved, kept, wanted)
 
 
@@ -84,13 +87,14 @@ def _softmax_then_dropout(call: Call, operands: Operands) -> Tensor:
     return evaluate(_DROPOUT, {"x": weights, **random}, None, False, result_type(x))[0]
 
 
-def _statistics(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+def _statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
     operands.update(zip(("peak", "log_total", "share"), results[1:], strict=False))
     return operands
 
 
 def _loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
     if wanted != ("logits",) or is_differentiated():
+        needs_real(dy)
         return gradients_of(
             lambda learned: _loss_from_formulas(call, saved | learned), saved, dy, wanted
         )
@@ -142,7 +146,10 @@ def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
 
     The write bumps their version, so another layer that saved them raises instead of reading them.
     """
-    if not saved.pop("overwrite", False) or not is_direct((x, dy)):
+    if not saved.pop("overwrite", False):
+        return None
+    needs_real(x)
+    if not is_direct((x, dy)):
         return None
     base = torch_private.view_base.__get__(x)
     read_again = torch.is_grad_enabled() or torch_private.keeps_graph()
@@ -150,7 +157,7 @@ def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
     return None if read_again or is_leaf or overlaps_itself(x.shape, x.stride()) else x.detach()
 
 
-def _slice_statistics(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+def _slice_statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
     names = "x", "label_column", "labels", "ignored", "classes", "label_smoothing", "overwrite"
     return _statistics({name: operands.get(name) for name in names}, results, wanted)
 
@@ -161,12 +168,13 @@ def _slice_loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradient
     return {"x": evaluate("slice_loss_backward", saved)[0]}
 
 
-def _result(operands: Saved, results: Sequence[Tensor], wanted: Names) -> Saved:
+def _result(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
     return {"y": results[0]}
 
 
 def _slice_log_softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
     """The program's first word names the process group."""
+    needs_real(dy)
     return {"x": slice_log_softmax_backward(dy, saved["y"], call.words[0].removeprefix("group="))}
 
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from ..ops.arguments import choice
 from ..ops.loss import REDUCTIONS
 from ._autograd import as_operand, as_tensor, evaluate
+from ._operators import eager, needs_real
 
 
+@eager("dim")
 def cross_entropy(
     logits: Tensor,
     labels: Any,
@@ -30,7 +32,7 @@ def cross_entropy(
     """
     operands = {
         "logits": logits,
-        "labels": labels if type(labels) is Tensor else as_tensor("labels", labels),
+        "labels": as_tensor("labels", labels),
         "weight": weight,
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
@@ -38,6 +40,7 @@ def cross_entropy(
         "z_loss": z_loss,
     }
     if inplace_backward:
+        needs_real(logits)
         operands["overwrite"] = may_overwrite()
     return evaluate("loss " + choice("reduction", reduction, REDUCTIONS), operands, dim)[0]
 

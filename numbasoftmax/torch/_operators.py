@@ -6,25 +6,29 @@ Exported models store an operator's name and schema, and rely on the layout of i
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..launcher import STAND_INS, example, launcher_of
 from ..layout import dense_strides, slowest_first
+from ..ops.dispatch import Unplanned, launched
 
 Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
 Function = Callable[..., Any]
+Body = TypeVar("Body", bound=Function)
 
 LIBRARY = torch.library.Library("numbasoftmax", "DEF")
 PLAIN = Tensor, torch.nn.Parameter
+NUMBERS = float, int, bool, torch.SymInt, torch.SymFloat
 
 # Every eager call asks these, so each is looked up once.
 _is_dynamo_compiling, _is_tracing = torch.compiler.is_dynamo_compiling, torch_private.is_tracing
 _dispatch_modes, _transforms_active = torch_private.dispatch_modes, torch_private.transforms_active
-_dual_level = torch_private.dual_level_reader()
+_dual_level, _is_autocast_enabled = torch_private.dual_level_reader(), torch.is_autocast_enabled
 
 
 def operator(fake: Function, *tags: torch.Tag) -> Callable[[Function], Any]:
@@ -81,27 +85,62 @@ def is_differentiated() -> bool:
     return torch.is_grad_enabled() or is_transformed()
 
 
-def is_eager() -> bool:
-    """Whether no compiler, tracer, mode or transform needs to see a call."""
-    return not (
+def eager_mode() -> bool | None:
+    """Whether autocast is on; or None if a compiler, tracer, mode or transform must see a call."""
+    if (
         _is_dynamo_compiling()
         or _dispatch_modes()
         or _transforms_active()
         or _is_tracing()
         or _dual_level() >= 0
-    )
+    ):
+        return None
+    return _is_autocast_enabled()
+
+
+def eager(*static: str, setting: Callable[[], Hashable] = eager_mode) -> Callable[[Body], Body]:
+    """`launched`, for a function that calls `evaluate`: a warm eager call runs none of its lines.
+
+    The body gets stand-ins only where every argument is a plain tensor or a Python number. It reads
+    a tensor's type or device from its `example`.
+    """
+
+    def decorate(body: Any) -> Any:
+        @functools.wraps(body)
+        def checked(*given: Any, **named: Any) -> Any:
+            if not _is_dynamo_compiling() and not all(map(_is_plain, (*given, *named.values()))):
+                raise Unplanned
+            return body(*given, **named)
+
+        return launched(*static, setting=setting)(checked)
+
+    return decorate
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    if type(value) not in STAND_INS or value.late:
+        return True
+    return type(value.example) in NUMBERS or is_direct([value.example])
+
+
+def needs_real(*values: Any) -> None:
+    """In an `eager` function: what follows is more than launches, so it cannot run on stand-ins."""
+    if not _is_dynamo_compiling() and launcher_of(values):
+        raise Unplanned
 
 
 def is_direct(tensors: Iterable[Tensor]) -> bool:
     """Whether kernels may work on these tensors now. The dispatcher unwraps or fills others."""
     try:
-        return is_eager() and all(type(x) in PLAIN and x.data_ptr() for x in tensors)
+        return eager_mode() is not None and all(type(x) in PLAIN and x.data_ptr() for x in tensors)
     except RuntimeError:  # one has no storage
         return False
 
 
 def is_learned(x: object) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad
+    return isinstance(real := example(x), Tensor) and real.requires_grad
 
 
 def result_type(x: Tensor) -> torch.dtype:

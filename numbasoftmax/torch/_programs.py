@@ -212,7 +212,7 @@ def _shapes_of(graph: Graph, given: Operands, dim: Axis) -> Shapes:
 
 @launched("call")
 def run(call: Call, operands: tuple[Any, ...]) -> Sequence[Tensor]:
-    """Launch a call's kernels. This body runs once for each layout, on stand-ins."""
+    """Launch a call's kernels, with no gradient."""
     given = dict(zip(call.names, operands, strict=True))
     return WHOLE.get(call.name, _FORMULA).run(call, given)
 

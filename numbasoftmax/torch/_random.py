@@ -1,12 +1,14 @@
 """A fresh seed from PyTorch's generator, so that `manual_seed` and checkpoints know of it."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ._operators import is_eager, operator
+from ..shield import imported, shielded
+from ._operators import eager_mode, operator
 
 SEEDS = 2**62
 _WORD = 2**32 - 1
@@ -14,7 +16,7 @@ _WORD = 2**32 - 1
 
 def fresh_seed(x: Tensor) -> Tensor | int:
     """What `torch.randint(SEEDS, (1,))` draws on the device of `x`."""
-    if is_eager():
+    if eager_mode() is not None:
         if x.is_cuda and type(x) is Tensor and not torch.cuda.is_current_stream_capturing():
             return _draw_on_host(torch.cuda.default_generators[x.get_device()])
     elif torch.compiler.is_dynamo_compiling():
@@ -39,17 +41,26 @@ def _draw_on_host(generator: torch.Generator) -> int:
     """
     offset = generator.get_offset()
     generator.set_offset(offset + 4)
-    a, b, c, d = offset >> 2 & _WORD, offset >> 34, 0, 0
-    for low, high in _round_keys(generator.initial_seed()):
+    key = generator.initial_seed()
+    return _compiled_philox()(key & _WORD, key >> 32, offset // 4) % SEEDS
+
+
+def _philox(low: int, high: int, counter: int) -> int:
+    """The first two words of a block. Compiled, integers wrap, so each word is masked."""
+    a, b, c, d = counter & _WORD, counter >> 32, 0, 0
+    for _ in range(10):
         first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
-        a, b, c, d = second >> 32 ^ b ^ low, second & _WORD, first >> 32 ^ d ^ high, first & _WORD
-    return (a << 32 | b) % SEEDS
+        a, b = (second >> 32 ^ b ^ low) & _WORD, second & _WORD
+        c, d = (first >> 32 ^ d ^ high) & _WORD, first & _WORD
+        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    return a << 32 | b
 
 
-@functools.lru_cache(maxsize=16)
-def _round_keys(seed: int) -> list[tuple[int, int]]:
-    low, high = seed & _WORD, seed >> 32
-    return [((low + k * 0x9E3779B9) & _WORD, (high + k * 0xBB67AE85) & _WORD) for k in range(10)]
+@functools.cache
+@shielded
+def _compiled_philox() -> Callable[[int, int, int], int]:
+    """Python would take 2 to 5 microseconds a draw. This takes a third of a second, once."""
+    return imported("numba").njit("int64(int64, int64, int64)")(_philox)
 
 
 def _draw_apart(device: torch.device) -> Tensor:

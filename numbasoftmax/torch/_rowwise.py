@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .. import torch_private
 from ..graph.tracing import Value
+from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
 from ..ops.formula import Formula
 from ._autograd import as_operand, evaluate
+from ._operators import needs_real
 from ._programs import text_of
 
 Pairs = Sequence[tuple[str, Any]]
@@ -78,7 +80,8 @@ def formula_operands(
 ) -> dict[str, Any]:
     """A formula's rows and row values, ready for `evaluate`."""
     for row in rows.values():
-        if not isinstance(row, Tensor):
+        if not isinstance(example(row), Tensor):
+            needs_real(*rows.values())
             rows = _with_tensors(rows, dtype)
             break
     if torch.compiler.is_dynamo_compiling():
