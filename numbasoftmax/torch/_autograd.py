@@ -260,7 +260,8 @@ class Evaluate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _backward(*ctx.state, ctx.saved_tensors, dys)
+        plan, numbers = ctx.state
+        return _backward(plan, numbers, ctx.saved_tensors, dys)
 
     @staticmethod
     def jvp(ctx: Context, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -15,10 +15,11 @@ from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
 from ..ops.formula import Formula
 from ._autograd import as_operand, evaluate
-from ._operators import needs_real
-from ._programs import text_of
+from ._operators import eager, needs_real
+from ._programs import Names, text_of
 
-Pairs = Sequence[tuple[str, Any]]
+# A program; whether it gives a tuple; the names of its operands; its rows; and its row values.
+Bound = tuple[str, bool, Names, tuple[Any, ...], tuple[Any, ...]]
 
 
 class TorchFormula(Formula):
@@ -67,12 +68,30 @@ def call_formula(
     **values: Any,
 ) -> Any:
     bind = _bind_when_compiling if torch.compiler.is_dynamo_compiling() else _bind
-    program, tupled, named_rows, named_values = bind(formula, rows, values)
-    operands = formula_operands(dict(named_rows), dict(named_values), dtype)
-    operands |= {"mask": mask, "offsets": offsets}
-    dim = sequence_axis(dim, offsets)
-    results = evaluate(program, operands, dim, bool(keepdim or keepdims), dtype)
+    program, tupled, names, rows, numbers = bind(formula, rows, values)
+    kept = bool(keepdim or keepdims)
+    results = _evaluate_formula(program, names, rows, numbers, dim, kept, mask, offsets, dtype)
     return tuple(results) if tupled else results[0]
+
+
+@eager("program", "names", "dim", "keepdim")
+def _evaluate_formula(
+    program: str,
+    names: Names,
+    rows: tuple[Any, ...],
+    values: tuple[Any, ...],
+    dim: Axis,
+    keepdim: bool,
+    mask: Any = None,
+    offsets: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Sequence[Tensor]:
+    named_rows = dict(zip(names, rows, strict=False))
+    operands = formula_operands(
+        named_rows, dict(zip(names[len(rows) :], values, strict=True)), dtype
+    )
+    operands |= {"mask": mask, "offsets": offsets}
+    return evaluate(program, operands, sequence_axis(dim, offsets), keepdim, dtype)
 
 
 def formula_operands(
@@ -116,15 +135,13 @@ def _unfrozen(value: Any, like: Tensor) -> Any:
     return value
 
 
-def _bind(
-    formula: Callable[..., Any], rows: Sequence[Any], values: dict[str, Any]
-) -> tuple[str, bool, Pairs, Pairs]:
-    """The program; whether it gives a tuple; and the rows and row values, each with its name."""
+def _bind(formula: Callable[..., Any], rows: Sequence[Any], values: dict[str, Any]) -> Bound:
+    """Match a call's arguments to the formula's, which is recorded again if it has changed."""
     if not isinstance(formula, Formula):  # the compiler broke its graph after `rowwise`
         formula = _formulas.get(id(formula)) or Formula(formula)
     graph, rows, values = formula.bind(rows, values)
-    named_rows = tuple(zip(graph.inputs, rows, strict=True))
-    return text_of(graph), graph.tupled, named_rows, tuple(values.items())
+    names = (*graph.inputs, *values)
+    return text_of(graph), graph.tupled, names, tuple(rows), tuple(values.values())
 
 
 torch_private.hide_from_compiler([_bind])
@@ -151,21 +168,19 @@ def _register(function: Callable[..., Any]) -> None:
         _formulas[id(function)] = vars(function)["_numbasoftmax_formula"] = Formula(function)
 
 
-def _bind_when_compiling(
-    formula: Any, rows: Sequence[Any], values: dict[str, Any]
-) -> tuple[str, bool, Pairs, Pairs]:
+def _bind_when_compiling(formula: Any, rows: Sequence[Any], values: dict[str, Any]) -> Bound:
     given = {str(place): row for place, row in enumerate(rows)} | values
     words = [("none_" if each is None else "given_") + key for key, each in given.items()]
     answer = getattr(_THIS_MODULE, _SEPARATOR.join([f"formula_{id(formula)}", *words]))
     # The answer has a key of `given` in place of each argument, and defaults as they are.
-    named_rows, named_values = (
-        [(name, given[each] if isinstance(each, str) else each) for name, each in pairs]
-        for pairs in answer[2:]
+    rows, numbers = (
+        tuple([given[each] if isinstance(each, str) else each for each in group])
+        for group in answer[3:]
     )
-    return answer[0], answer[1], named_rows, named_values
+    return answer[0], answer[1], answer[2], rows, numbers
 
 
-def __getattr__(attribute: str) -> tuple[str, bool, Pairs, Pairs]:
+def __getattr__(attribute: str) -> Bound:
     first, *words = attribute.split(_SEPARATOR)
     identity = first.removeprefix("formula_")
     if not identity.isdigit() or int(identity) not in _formulas:

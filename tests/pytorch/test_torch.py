@@ -27,6 +27,7 @@ from torch_cases import (
     everywhere,
     inputs_on,
     labels_for,
+    learned_gradients,
     randn,
     result_and_gradients,
 )
@@ -352,6 +353,35 @@ def test_a_repeated_call_follows_its_options_and_its_values(device):
         y, gradient = result_and_gradients(PYTORCH["softmax"], x / temperature)
         assert_same(result_and_gradients(ours, x), [y, gradient / temperature])
         assert_same(ours(x.detach()), y)
+
+
+@everywhere
+@every_call
+def test_a_warm_call_runs_only_its_launchers(device, call):
+    """But a list among the arguments is converted at each call."""
+    inputs, names = inputs_on(device), set()
+    expected = result_and_gradients(call, *inputs)
+    sys.setprofile(lambda frame, *_: names.add(frame.f_code.co_name))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            got = result_and_gradients(call, *inputs)
+    finally:
+        sys.setprofile(None)
+    assert_same(got, expected)
+    assert "backward" in names and "describe" not in names
+    assert ("evaluate" in names) == (call is CALLS["sequence_softmax"])
+
+
+@everywhere
+def test_a_launcher_follows_what_needs_a_gradient(device):
+    x, bias = inputs_on(device)
+    for learned in product((False, True), repeat=3):
+        inputs = [t.detach().requires_grad_(on) for t, on in zip((x, bias), learned, strict=False)]
+        with torch.set_grad_enabled(learned[2]):
+            y, right = nst.softmax(inputs[0], bias=inputs[1]), sum(inputs).softmax(-1)
+        assert y.requires_grad == right.requires_grad
+        if y.requires_grad:
+            assert_same(*(learned_gradients(lambda *_, y=y: y, inputs) for y in (y, right)))
 
 
 @everywhere
