@@ -1,7 +1,7 @@
 """The softmax family at the memory limit, in Numba, for GPU and CPU."""
 
-from . import provenance  # noqa: F401  (first, to see each file before it is imported)
-from . import shield as _shield
+from . import cache  # noqa: F401  (first, to see each file before it is imported)
+from . import compile_thread as _compile_thread
 from . import torch_private as _torch_private
 from .ops.dispatch import set_batch_invariant
 from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dropout_backward
@@ -57,7 +57,7 @@ __all__ = [
     "top_log_probs",
 ]
 
-_shield.after_import("numba", f"{__name__}.ops.njit")
+_compile_thread.after_import("numba", f"{__name__}.ops.njit")
 _torch_private.hide_from_compiler(
     [each for each in map(globals().get, __all__) if not isinstance(each, _Formula)]
     + [

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import torch_private
+from .compile_thread import imported
 from .layout import Shape, dense_strides, slowest_first
-from .shield import imported
 
 Array = Any  # a NumPy, PyTorch, CuPy or Numba device array
 Signature = tuple[Any, ...]  # (kind, dtype, shape, strides, device), in the library's own terms

@@ -12,7 +12,7 @@ from cases import assert_close, normal
 from processes import start, succeed
 
 import numbasoftmax as ns
-from numbasoftmax import cache, formulas, provenance
+from numbasoftmax import cache, formulas
 from numbasoftmax.cpu.compiling import generate as cpu_generate
 from numbasoftmax.cpu.formats import load
 from numbasoftmax.gpu.compiling import compiler, toolkit
@@ -106,14 +106,14 @@ def test_every_operation_of_the_library_is_cached(kind, generator):
     ]
     assert len(graphs) > 10
     for graph in graphs:
-        assert provenance.of_operation(generator.generated(schedule(graph, False)), kind)
+        assert cache.operation_key(generator.generated(schedule(graph, False)), kind)
 
 
 def test_a_generated_operation_is_known_by_its_source_and_its_subclass_is_not():
     generated = type("Generated", (), {"source": "text", "finish": lambda: None})
-    assert provenance.of_operation(generated, "gpu") == "text"
-    assert provenance.of_operation(SimpleNamespace(source="text"), "cpu") == "text"
-    assert provenance.of_operation(type("Edited", (generated,), {}), "gpu") is None
+    assert cache.operation_key(generated, "gpu") == "text"
+    assert cache.operation_key(SimpleNamespace(source="text"), "cpu") == "text"
+    assert cache.operation_key(type("Edited", (generated,), {}), "gpu") is None
 
 
 def test_a_cpu_operation_of_your_own_is_never_stale(folder):

@@ -93,7 +93,7 @@ def test_cpu_the_formulas():
 def test_cpu_a_formula_is_the_benchmarks(name, rounds):
     shown, timed = run("formulas")[name], getattr(examples, name)
     assert shown.graph().results == timed.graph().results
-    assert shown.definition.function.__kwdefaults__ == timed.definition.function.__kwdefaults__
+    assert shown.function.__kwdefaults__ == timed.function.__kwdefaults__
     assert len(schedule(shown.graph(), False).rounds) == rounds
 
 

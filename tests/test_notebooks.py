@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from numbasoftmax import notice
+from numbasoftmax import compile_thread
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -53,7 +53,7 @@ def test_a_notebook_runs(path, client):
 def test_a_stored_output_says_so_and_from_where(path):
     for outputs in filter(None, (cell.get("outputs") for cell in nbformat.read(path, 4).cells)):
         assert re.match(r"Stored output, from \w+", outputs[0].data["text/plain"])
-        assert not [o for o in outputs if notice.MESSAGE in o.get("text", "")]
+        assert not [o for o in outputs if compile_thread.MESSAGE in o.get("text", "")]
 
 
 @each_notebook

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..shield import imported
+from ..compile_thread import imported
 
 # The bytes of a result whose memory is kept when it is freed. `malloc` keeps a smaller one's.
 RECYCLED_FROM, RECYCLED_UP_TO = 1 << 24, 1 << 28

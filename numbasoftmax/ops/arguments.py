@@ -16,7 +16,6 @@ from .. import launcher
 from ..arrays import HOST, KINDS, NUMPY, Array, Kind, Layout, Signature, dtype_name, kind_of
 from ..gpu.runtime import memory
 from ..job import FLOATS, INTEGERS
-from ..job import ONE as ONE
 from ..launcher import STAND_INS, example, launcher_of
 from ..layout import Shape, dense_strides
 

@@ -11,11 +11,11 @@ import numpy as np
 from .. import arrays, cpu
 from .._shortcuts import shortened
 from ..arrays import HOST, NUMPY, Layout, kind_of, numpy_dtype
+from ..compile_thread import imported
 from ..gpu.runtime import launch as gpu_launch
 from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, Job, Scalars
 from ..launcher import Array, example, in_turn, launcher_of, on_host
 from ..layout import Shape, dense_strides, extent
-from ..shield import imported
 from .arguments import Input, as_row, beside, is_plain_number, take
 from .describe import Request, describe, public
 from .dispatch import forget_plans, launched

@@ -49,8 +49,6 @@ class Formula:
         self._earlier: dict[Hashable, Graph] = {}  # by what they compute
         self._start_afresh()
 
-    definition = property(lambda self: self)
-
     def _start_afresh(self) -> None:
         """Forget what was recorded, since the function may now compute something else."""
         is_unchanged = watcher(self.function, Formula)

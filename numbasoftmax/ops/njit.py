@@ -17,11 +17,11 @@ import numpy as np
 from numba import types
 from numba.extending import overload, typeof_impl
 
+from ..compile_thread import imported
 from ..graph.definitions import parameters_of, record
 from ..graph.nodes import WIDEST, Graph
 from ..graph.staleness import watcher
 from ..reference import valid_bias
-from ..shield import imported
 from . import softmax
 from .apply import check_condition
 from .arguments import take

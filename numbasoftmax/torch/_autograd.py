@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from .. import __version__, torch_private
+from ..job import ONE
 from ..launcher import STAND_INS, example, in_turn, on_host
 from ..ops import arguments
-from ..ops.arguments import ONE, Axis, hashable_axis
+from ..ops.arguments import Axis, hashable_axis
 from ..ops.dispatch import launched
 from ._operators import (
     LIBRARY,

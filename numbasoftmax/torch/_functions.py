@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..job import ONE
 from ..launcher import example
 from ..ops import logits as ops
-from ..ops.arguments import INT64, ONE, choice, filters, whole
+from ..ops.arguments import INT64, choice, filters, whole
 from ..ops.dropout import MODES
 from ._autograd import Dim, evaluate
 from ._operators import eager, is_learned, is_transformed, needs_real, result_type

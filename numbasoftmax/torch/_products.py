@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..formulas import slices
 from ..formulas.loss import loss_gradient
+from ..job import ONE
 from ..ops import arguments, partial
 from ..ops.arguments import floats
 from ..ops.loss import Loss, prepare, run_step
@@ -118,7 +119,7 @@ class _Work:
         self.values = self.loss.values | {"classes": classes}
         if head.gives != "loss":
             given = head.temperatures
-            number = arguments.ONE if head.temperature == 1 else head.temperature
+            number = ONE if head.temperature == 1 else head.temperature
             self.values["temperature"] = number if given is None else _per_token(given, head)
 
     def logits(self, rows: slice, columns: slice) -> Tensor:

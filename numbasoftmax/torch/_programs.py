@@ -29,10 +29,11 @@ from ..graph import stored
 from ..graph.gradients import gradient, seeds_of, smoothed, tangent
 from ..graph.nodes import Graph, as_node
 from ..graph.saving import with_statistics
+from ..job import ONE
 from ..layout import resolve_axes
 from ..ops import backward, partial
 from ..ops.apply import apply
-from ..ops.arguments import ONE, Axis, floats, hashable_axis
+from ..ops.arguments import Axis, floats, hashable_axis
 from ..ops.arguments import result_type as result_name
 from ..ops.describe import common_type
 from ..ops.dispatch import launched

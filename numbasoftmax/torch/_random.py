@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..shield import imported, shielded
+from ..compile_thread import imported, on_compile_thread
 from ._operators import eager_mode, operator
 
 SEEDS = 2**62
@@ -57,7 +57,7 @@ def _philox(low: int, high: int, counter: int) -> int:
 
 
 @functools.cache
-@shielded
+@on_compile_thread
 def _compiled_philox() -> Callable[[int, int, int], int]:
     """Python would take 2 to 5 microseconds a draw. This takes a third of a second, once."""
     return imported("numba").njit("int64(int64, int64, int64)")(_philox)

@@ -19,7 +19,7 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import lower_builtin
 
-from ...shield import shielded
+from ...compile_thread import on_compile_thread
 from .float_mode import default_mode
 from .internals import (
     AbstractTemplate,
@@ -259,7 +259,7 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-@shielded
+@on_compile_thread
 @global_compiler_lock
 @_uncollected()
 @_jit_enabled()

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from ...compile_thread import imported
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_state, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 from ...graph.tracing import TooLarge
-from ...shield import imported
 from ..spec import MOST_FIELDS, MOST_SUMS
 
 MOST_ROUNDS = 62  # a kernel has a bit for each, in a 64-bit integer

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numba
 
-from ... import cache, provenance
-from ...shield import shielded
+from ... import cache
+from ...compile_thread import on_compile_thread
 from .internals import get_host_cpu_features
 
 
@@ -46,7 +46,7 @@ class Machine(NamedTuple):
 
 
 @functools.cache
-@shielded
+@on_compile_thread
 def host() -> Machine:
     """This processor, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
     name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
@@ -63,13 +63,13 @@ class Code(NamedTuple):
     engine: Any
 
 
-@shielded
+@on_compile_thread
 def load(name: str, machine: Machine, build: Callable[[], Any], operation: Any = None) -> Code:
     """The function `entry` in the module that `build` makes.
 
     It is cached by `name`, and by the code of the `operation` that it runs.
     """
-    key = name, repr(machine), provenance.of_operation(operation, "cpu") if operation else ""
+    key = name, repr(machine), cache.operation_key(operation, "cpu") if operation else ""
     code = cache.fetch("cpu", key, lambda: machine.target().emit_object(build()))
     # llvmlite's memory manager keeps code and constants close, as the small model needs.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine.target(), use_lmm=True)

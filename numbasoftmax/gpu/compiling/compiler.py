@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ... import cache, provenance
-from ...shield import imported, shielded
+from ... import cache
+from ...compile_thread import imported, on_compile_thread
 from ..instructions import wait_for_earlier_kernels
 from ..planning.program import Kernel, filled
 from ..values import Params
@@ -31,7 +31,7 @@ def load_instructions() -> None:
     imported(f"{__package__}.ptx_memory")
 
 
-@shielded
+@on_compile_thread
 def to_lto(kernel: Kernel) -> bytes:
     load_instructions()
     from .extension import compile_lto, device_function, forget, type_of
@@ -64,7 +64,7 @@ def _waiting_first(kernel: Any) -> Callable[[Params], None]:
     return entry
 
 
-@shielded
+@on_compile_thread
 def link(lto: bytes, capability: tuple[int, int], output: str, fuses: bool = True) -> bytes:
     """The "ptx" or the "cubin".
 
@@ -111,7 +111,7 @@ def to_ptx(kernel: Kernel) -> str:
 
 
 def to_cubin(kernel: Kernel) -> bytes:
-    code = None if kernel.edits else provenance.of_operation(dict(kernel.settings)["OP"], "gpu")
+    code = None if kernel.edits else cache.operation_key(dict(kernel.settings)["OP"], "gpu")
     key = toolkit.versions(), str(kernel), code
     return cache.fetch("gpu", key, lambda: _built(kernel, "cubin"))
 

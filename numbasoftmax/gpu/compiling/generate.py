@@ -4,11 +4,11 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from ...compile_thread import imported
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, Round, is_hook, is_state, ranked, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
-from ...shield import imported
 
 # How the GPU writes the nodes that depend on the device. NAME is the node's operand.
 _SPELLINGS = {

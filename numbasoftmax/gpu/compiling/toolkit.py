@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...shield import imported, shielded
+from ...compile_thread import imported, on_compile_thread
 
 NUMBA_CUDA = "0.30"  # the one series that works, since `internals.py` uses its private names
 FIRST_DRIVER = {12: 525, 13: 580}  # the oldest driver that runs each CUDA
@@ -40,7 +40,7 @@ def checked_numba_cuda() -> str | None:
 
 
 @functools.cache
-@shielded
+@on_compile_thread
 def require_toolchain() -> str:
     """The version of numba-cuda, which must be there."""
     if not (version := checked_numba_cuda()):
@@ -49,7 +49,7 @@ def require_toolchain() -> str:
 
 
 @functools.cache
-@shielded
+@on_compile_thread
 def versions() -> str:
     """Of all that stands between Numba and a cubin, for the key of the cache."""
     version, finder = require_toolchain(), imported("cuda.pathfinder")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array, Layout, allocator
-from ...shield import imported
+from ...compile_thread import imported
 from ..compiling.toolkit import require_toolchain
 
 DEVICES: dict[str, Any] = {}

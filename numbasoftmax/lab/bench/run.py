@@ -18,7 +18,7 @@ from typing import Any
 from tqdm import tqdm
 
 import numbasoftmax
-from numbasoftmax import notice
+from numbasoftmax import compile_thread
 from numbasoftmax.lab.arrays import Device, as_tensor
 from numbasoftmax.lab.bench import waiting
 from numbasoftmax.lab.bench.suites import Suite
@@ -117,12 +117,12 @@ def _rungs(case: Case, device: Device) -> list[Variant]:
 def _progress(cases: int) -> Iterator[Any]:
     """A bar on a terminal. It replaces the notice that a kernel is compiling."""
     form = "Measuring {bar:14} {n}/{total} [{elapsed}] {desc}"
-    token = notice.silenced.set(True)
+    token = compile_thread.silenced.set(True)
     try:
         with tqdm(total=cases, bar_format=form, mininterval=0, leave=False, disable=None) as bar:
             yield bar
     finally:
-        notice.silenced.reset(token)
+        compile_thread.silenced.reset(token)
 
 
 def _usable(device: Device) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from numbasoftmax import cache as disk
-from numbasoftmax import provenance
+from numbasoftmax.cache import function_key
+from numbasoftmax.compile_thread import on_compile_thread
 from numbasoftmax.gpu.compiling import compiler, toolkit
 from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
@@ -33,7 +34,6 @@ from numbasoftmax.lab.workbench.variant import (
     type_names,
     wrong_count,
 )
-from numbasoftmax.shield import shielded
 
 Layout = tuple[Shape, str]
 Fit = Callable[[int, int], dict[str, Any]]  # from the columns and an element's bytes to settings
@@ -217,12 +217,12 @@ def _link(source: _Source, output: str) -> bytes:
         code = compiler.link(_lto(source), source.capability, output)
         return code.rstrip(b"\0") if output == "ptx" else code
 
-    places = (provenance.of_function(each, "ladder") for each in source.functions)
+    places = (function_key(each, "ladder") for each in source.functions)
     return disk.fetch("ladder", (toolkit.versions(), *places, repr(source[2:]), output), build)
 
 
 @lru_cache(maxsize=16)
-@shielded
+@on_compile_thread
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
     from numbasoftmax.gpu.compiling.extension import compile_lto, types

@@ -7,6 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from numbasoftmax.compile_thread import imported
 from numbasoftmax.formulas import dropout, loss, sampling, softmax
 from numbasoftmax.gpu import instructions, strategies
 from numbasoftmax.graph.gradients import gradient
@@ -15,7 +16,6 @@ from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.graph.source import class_names
 from numbasoftmax.lab.problems import BACKWARD, DROPPING, FORWARD, LOSS, SEQUENCES, Problem
 from numbasoftmax.ops.formula import built_in
-from numbasoftmax.shield import imported
 
 _HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from numbasoftmax import accuracy, arrays, notice
+from numbasoftmax import accuracy, arrays, compile_thread
 from numbasoftmax.gpu.planning.access import Placed
 from numbasoftmax.gpu.planning.plan import H100, Plan
 from numbasoftmax.gpu.planning.planner import plan
@@ -165,13 +165,13 @@ def _seconds(candidate: _Candidate) -> float:
 
 @contextmanager
 def _progress() -> Iterator[Any]:
-    screen = notice.screen()
-    token = notice.silenced.set(True)
+    screen = compile_thread.screen()
+    token = compile_thread.silenced.set(True)
     try:
         with tqdm(None, "Tuning", 0, False, screen, disable=not screen, unit="shape") as bar:
             yield bar
     finally:
-        notice.silenced.reset(token)
+        compile_thread.silenced.reset(token)
 
 
 def _under(trial: Trial, call: Call) -> Any:

@@ -8,7 +8,7 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 from processes import start, succeed
 
-from numbasoftmax.shield import shielded
+from numbasoftmax.compile_thread import on_compile_thread
 
 posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
 
@@ -62,12 +62,12 @@ def test_ctrl_c_and_fork_in_a_cold_process_with_the_jit_disabled(tmp_path):
 
 
 @posix
-@pytest.mark.parametrize("holder", ["shielded", "global_compiler_lock"])
+@pytest.mark.parametrize("holder", ["on_compile_thread", "global_compiler_lock"])
 def test_fork_waits_for_a_compile_of_ours_or_of_the_users(tmp_path, holder):
     program = f"""
         import signal
         from numba.core.compiler_lock import global_compiler_lock
-        from numbasoftmax.shield import shielded
+        from numbasoftmax.compile_thread import on_compile_thread
 
         inside, forking, finished = threading.Event(), threading.Event(), []
         os.register_at_fork(before=forking.set)
@@ -80,7 +80,7 @@ def test_fork_waits_for_a_compile_of_ours_or_of_the_users(tmp_path, holder):
         inside.wait()
         if not os.fork():
             signal.alarm(60)
-            os._exit(shielded(global_compiler_lock(len))(finished) != 1)
+            os._exit(on_compile_thread(global_compiler_lock(len))(finished) != 1)
         assert os.wait()[1] == 0
     """
     succeed(start(program, tmp_path))
@@ -89,12 +89,12 @@ def test_fork_waits_for_a_compile_of_ours_or_of_the_users(tmp_path, holder):
 def test_results_errors_and_context_variables_cross_over():
     variable = contextvars.ContextVar("variable")
     with pytest.raises(LookupError):
-        shielded(variable.get)()
+        on_compile_thread(variable.get)()
     variable.set(7)
-    assert shielded(shielded(variable.get))() == 7
-    assert shielded(threading.get_ident)() != threading.get_ident()
+    assert on_compile_thread(on_compile_thread(variable.get))() == 7
+    assert on_compile_thread(threading.get_ident)() != threading.get_ident()
 
 
 def test_a_caller_that_holds_numbas_lock_does_the_work_itself():
     with global_compiler_lock:
-        assert shielded(threading.get_ident)() == threading.get_ident()
+        assert on_compile_thread(threading.get_ident)() == threading.get_ident()

@@ -1,8 +1,8 @@
-"""Keeps Ctrl-C and `fork` out of the compilers, and out of the imports that they need.
+"""The thread that compiles, out of the reach of Ctrl-C and `fork`, and what a waiting person sees.
 
 An exception in the middle of llvmlite leaves a module with two owners, and a child that is forked
 there inherits locks that nobody will release. Python raises a signal's exception only on the main
-thread, so this work runs on another while its caller waits, and `fork` waits for it too.
+thread, so compiles and slow imports run on another while their caller and any `fork` wait.
 """
 
 import contextlib
@@ -15,19 +15,23 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from types import SimpleNamespace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TextIO, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+PATIENCE = 2.0  # seconds of compiling, after which a person is told. A pipe or a log never is
+MESSAGE = "numbasoftmax is compiling a kernel..."
+
+silenced = contextvars.ContextVar("silenced", default=False)  # by a progress bar, which says more
 _lock = threading.RLock()
 _thread = threading.local()
 
 
-def shielded(function: Callable[P, T]) -> Callable[P, T]:
+def on_compile_thread(function: Callable[P, T]) -> Callable[P, T]:
     """Run one such function at a time, each to its end even if its caller is interrupted."""
 
     @functools.wraps(function)
@@ -52,7 +56,7 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @functools.cache
-@shielded
+@on_compile_thread
 def imported(name: str) -> Any:
     """A module that is too slow to import with the package."""
     return importlib.import_module(name)
@@ -73,6 +77,42 @@ def after_import(first: str, second: str) -> None:
         importlib.import_module(second)
     else:
         sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+
+
+def screen() -> TextIO | None:
+    """The stream that a person is watching, if there is one."""
+    if silenced.get() or os.environ.get("NUMBASOFTMAX_QUIET", "0") not in ("", "0"):
+        return None
+    if type(sys.stdout).__module__.startswith("ipykernel"):  # its stderr looks like an error
+        return sys.stdout
+    with contextlib.suppress(AttributeError, ValueError):  # it may be missing, or closed
+        if sys.stderr.isatty():
+            return sys.stderr
+    return None
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[None]:
+    """Show the message once the work has taken `PATIENCE`, and rub it out at the end."""
+    stream, done = screen(), threading.Event()
+
+    def watch() -> None:
+        if not done.wait(PATIENCE):
+            with contextlib.suppress(OSError, ValueError):  # the terminal has gone
+                print(MESSAGE, end="", file=stream, flush=True)
+                done.wait()
+                print(f"\r{' ' * len(MESSAGE)}\r", end="", file=stream, flush=True)
+
+    watcher = threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True)
+    if stream:
+        with contextlib.suppress(RuntimeError):  # no thread starts in an `atexit` function
+            watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if watcher.is_alive():
+            watcher.join()
 
 
 def _serve(work: Callable[[], Any], report: Callable[[Any], None]) -> None:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from numbasoftmax import cache, notice
+from numbasoftmax import cache, compile_thread
 
 
 class Stream(io.StringIO):
@@ -31,19 +31,19 @@ def loud(monkeypatch):
 def test_a_long_compile_says_so_and_then_rubs_it_out(monkeypatch, name):
     stream = Stream(terminal=True) if name == "stderr" else Notebook()
     monkeypatch.setattr(sys, name, stream)
-    monkeypatch.setattr(notice, "PATIENCE", 0)
+    monkeypatch.setattr(compile_thread, "PATIENCE", 0)
 
     def build():
         assert stream.written.wait(60)
         return stream.getvalue().encode()
 
-    assert cache.fetch("cpu", [None], build).decode() == notice.MESSAGE
-    assert stream.getvalue() == f"{notice.MESSAGE}\r{' ' * len(notice.MESSAGE)}\r"
+    assert cache.fetch("cpu", [None], build).decode() == compile_thread.MESSAGE
+    assert stream.getvalue() == f"{compile_thread.MESSAGE}\r{' ' * len(compile_thread.MESSAGE)}\r"
 
 
 def test_a_short_compile_says_nothing(monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream := Stream(terminal=True))
-    monkeypatch.setattr(notice, "PATIENCE", 3600)
+    monkeypatch.setattr(compile_thread, "PATIENCE", 3600)
     cache.fetch("cpu", [None], bytes)
     assert not stream.getvalue()
 
@@ -53,7 +53,7 @@ def test_nobody_watches_a_pipe_or_a_closed_stream_or_a_quiet_notebook(monkeypatc
     closed.close()
     for stream in Stream(), closed, None:
         monkeypatch.setattr(sys, "stderr", stream)
-        assert notice.screen() is None
+        assert compile_thread.screen() is None
     monkeypatch.setattr(sys, "stdout", Notebook())
     monkeypatch.setenv("NUMBASOFTMAX_QUIET", "1")
-    assert notice.screen() is None
+    assert compile_thread.screen() is None
