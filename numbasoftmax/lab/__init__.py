@@ -7,6 +7,8 @@ from typing import Any
 
 import lazy_loader
 
+from numbasoftmax.tracebacks import shortened
+
 _EXTRAS = {
     "IPython": "lab",
     "matplotlib": "lab",
@@ -19,9 +21,10 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> Any:
     try:
-        return _load(name)
+        globals()[name] = shortened(_load(name))
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
             raise
         advice = f"In a clone: pip install '.[{extra}]'"
         raise ImportError(f"lab.{name} needs the {extra} extra. {advice}") from None
+    return globals()[name]

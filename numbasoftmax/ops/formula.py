@@ -14,6 +14,7 @@ from ..graph.staleness import watcher
 from ..graph.tracing import Value, check_axis, refuse
 from ..job import ONE
 from ..reference import valid_bias
+from ..tracebacks import shorten
 from . import backward, checking
 from .apply import Operation, apply, check_biases, check_condition
 from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type, sequence_axis
@@ -96,7 +97,11 @@ class Formula:
         if (operation := by_types.get(types := tuple(map(type, given)))) is None:
             if Value in types:
                 return self._inline(given, axis, keepdims, mask, offsets, dtype, out)
-            operation = self._operation(given)
+            try:
+                operation = self._operation(given)
+            except Exception as error:  # a mistake in the formula
+                shorten(error)
+                raise
             if not self._switches and len(by_types) < MOST_FORMS:
                 by_types[types] = operation
         return _call(operation, self._operands, given, axis, keepdims, mask, offsets, dtype, out)
@@ -157,7 +162,11 @@ class Formula:
         """The graph for a call's arguments, its rows, and its row values by operand."""
         if not self._is_unchanged():
             self._start_afresh()
-        graph = self._operation(given := self._arguments(rows, values))
+        try:
+            graph = self._operation(given := self._arguments(rows, values))
+        except Exception as error:
+            shorten(error)
+            raise
         if not isinstance(graph, Graph):
             raise self._no_graph()
         operands = dict(zip(self._operands, given, strict=True))

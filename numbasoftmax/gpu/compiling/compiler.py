@@ -49,8 +49,12 @@ def to_lto(kernel: Kernel) -> bytes:
     if kernel.registers:  # as the number of blocks that must fit on an SM
         threads = min(65536 // kernel.registers, 2048, 32 * kernel.block_size)
         bounds.append(max(threads // kernel.block_size, 1))
+    # A profiler shows this name. An older numba-cuda takes no `abi_name`, and mangles the other.
+    operation = re.sub(r"\W", "_", dict(kernel.settings)["OP"].__name__, flags=re.ASCII)
+    function.__qualname__ = name = f"{operation}_{kernel.name.partition('.')[2]}"
+    options = {"launch_bounds": tuple(bounds), "abi_info": {"abi_name": name}}
     try:
-        return compile_lto(function, arguments, kernel.capability, launch_bounds=tuple(bounds))
+        return compile_lto(function, arguments, kernel.capability, **options)
     finally:
         forget(made)
 
@@ -60,7 +64,6 @@ def _waiting_first(kernel: Any) -> Callable[[Params], None]:
         wait_for_earlier_kernels()
         kernel(params)
 
-    entry.__qualname__ = kernel.__name__  # for profilers
     return entry
 
 
@@ -117,5 +120,5 @@ def to_cubin(kernel: Kernel) -> bytes:
 
 
 def entry_point(cubin: bytes) -> bytes:
-    """The kernel's mangled name, from the section that holds its parameters."""
+    """The kernel's name, from the section that holds its parameters."""
     return re.findall(rb"\.nv\.constant0\.(\w+)", cubin)[0]

@@ -32,6 +32,7 @@ from numbasoftmax.lab.workbench.parts import (
     named_graphs,
     operation_class,
 )
+from numbasoftmax.lab.workbench.snapshots import replaces_helper
 
 LANGUAGE = "numbasoftmax.gpu.language"  # which has all that the library's GPU code uses
 MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
@@ -93,6 +94,9 @@ def cell(*names: Any, device: str = "gpu", plain: bool = False) -> str:
             name = f"my_{body.__name__}"
             text = text.replace(f"def {body.__name__}(", f"def {name}(", 1)
             ending += f"lab.check({name})\n"
+        elif body.__module__ == pieces.__name__:
+            text = f"@replaces_helper  # in every kernel of this notebook, however deep\n{text}"
+            members[replaces_helper.__module__] = {"replaces_helper"}
         texts.append(text)
     if edits := [*dict.fromkeys(edit.__name__ for piece in found for edit in piece.edits)]:
         operations = [*dict.fromkeys(piece.operation for piece in found if piece.operation)]

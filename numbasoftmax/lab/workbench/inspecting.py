@@ -75,7 +75,7 @@ def diff(
         codes = _code(variant, pair, shape, dtype, card(architecture))
         text = "\n".join(_listing(code, show) for code in codes)
         text = re.sub(r"(%[a-z]+|\bU?[RP]|\$L__BB|\.L_x_)[\d_]+", r"\1", text)
-        return re.sub(r"\w*_ZN\w+", "name", text).splitlines()
+        return re.sub(r"\w*_ZN\w+|\w+_kernel\w*", "name", text).splitlines()
 
     old, new = pair
     changes = difflib.unified_diff(lines(old), lines(new), old.name, new.name, lineterm="")

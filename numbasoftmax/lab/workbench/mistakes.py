@@ -3,38 +3,98 @@
 import builtins
 import dis
 import linecache
+import math
 import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_LIBRARIES = ("numba", "numpy", "contextlib", "math", "scipy", "torch", "builtins")
+from numbasoftmax.tracebacks import is_library
+
+_PACKAGE = str(Path(__file__).parents[2])
 # How Python and Numba each say that they do not know a name.
 _UNKNOWN = re.compile(
     r"(?:global name|name(?= '\w+' is not defined)|[Vv]ariable|(?:Unknown|no) attribute) '(\w+)'"
 )
+# What to write, by what the error says.
+_ADVICE = {
+    r"[gs]etitem\(array\([^)]*\), (\w*Tuple\([^)]*)?float|only integers, slices|'[\w.]*float\d*' "
+    r"object cannot be interpreted as an int": "An index is a float. Divide with //, not with /.",
+    r"function (local|shared)\.array": "The size of a local or shared array must be a constant. "
+    "Write a number, or one of the kernel's settings, such as tile, with no arithmetic on it.",
+    r"shfl\w*_sync\(\) (missing|takes|got)": "A shuffle takes a mask, a value, and a lane or a "
+    "distance, but no width. Write cuda.shfl_xor_sync(0xFFFFFFFF, value, distance).",
+    r"(all|any|eq|ballot)_sync\(\) (missing|takes|got)": "A vote takes a mask and a condition. "
+    "Write cuda.ballot_sync(0xFFFFFFFF, condition).",
+}
+_ON_A_TILE = re.compile(r">>> (\w+)\(.*(Tile\(|float\d+x\d+)")
+
+
+class CompileError(TypeError):
+    """What Numba refused, in the user's terms."""
 
 
 def describe(error: Exception, parts: Iterable[Any]) -> str:
-    """The error, and the last line of the user's that it passed through."""
+    """What to write instead, if that is known; the error; and the user's line that it is about."""
     if found := misspelt(error, parts):
         return found
+    if isinstance(error, CompileError):
+        return str(error)
     text = "\n".join([f"{type(error).__name__}: {error}".strip(), *getattr(error, "__notes__", ())])
     text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Numba colours its errors
-    # The overloads that Numba tried fill a screen. The call before them and the line after say it.
-    text = re.sub(
-        r"(?s)There are \d+ candidate implementations:.*?(?=^File |\Z)", "", text, flags=re.M
-    )
-    if re.search(r"[gs]etitem\(array\([^)]*\), (\w*Tuple\([^)]*)?float", text):
-        text = f"An index is a float. Divide with //, and not with /.\n{text}"
+    advice = [words for sign, words in _ADVICE.items() if re.search(sign, text)]
+    if call := _ON_A_TILE.search(text):
+        instead = _instead(call[1], parts) or "The kernel language has no such function."
+        advice.append(f"Functions of math and NumPy take no tiles or vectors. {instead}")
+    place = _compiled_line(error, text) or _python_line(error)
+    # The overloads that Numba tried, and the calls that it was in, fill a screen.
+    text = re.split(r"There are \d+ candidate implementations|\nDuring: ", text)[0]
+    lines = re.sub(r"Failed in .* pipeline \(step: .*\)\n", "", text).splitlines()
+    return "\n".join(line for line in (*advice, *lines, place) if line.strip())
+
+
+def cannot_compile(error: Exception) -> bool:
+    return isinstance(error, CompileError) or bool(_compiled_line(error, str(error)))
+
+
+def _compiled_line(error: Exception, text: str) -> str:
+    """Numba names the lines of some errors. Of the rest, its frames hold them, innermost last."""
+    places = [(name, int(n)) for name, n in re.findall(r"During: .* at (.+) \((\d+)\)", text)]
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).endswith(".typeinfer"):
+            locations = (getattr(value, "loc", None) for value in frame.f_locals.values())
+            places += [(each.filename, each.line) for each in locations if each]
+    places = [place for place in places if linecache.getline(*place)]
+    users = [place for place in places if not place[0].startswith(_PACKAGE)]
+    for file, number in users or places:
+        return f"line {number}: {linecache.getline(file, number).strip()}"
+    return ""
+
+
+def _python_line(error: Exception) -> str:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
-            return f"{text}\nin {frame.f_code.co_name}: {_line(frame.f_code, line)}"
-    return text
+        if not is_library(frame.f_globals.get("__name__")):
+            return f"in {frame.f_code.co_name}: {_line(frame.f_code, line)}"
+    return ""
+
+
+def _instead(name: str, parts: Iterable[Any]) -> str:
+    """How to get a function such as `exp`, in the language that these parts are written in."""
+    used = [f.__globals__.get(n) for f in _reached(parts, set()) for n in names_used(f.__code__)]
+    homes = [str(getattr(each, "__module__", getattr(each, "__name__", ""))) for each in used]
+    if (lanes := "numbasoftmax.lab.ladder.lanes") in homes and hasattr(import_module(lanes), name):
+        return f"Write lanes.{name}."
+    for device in ("numbasoftmax.cpu", "numbasoftmax.gpu"):
+        if any(home.startswith(device) for home in homes):
+            has = hasattr(import_module(f"{device}.language"), name)
+            return f"Write {name}(...), after: from {device}.language import {name}" * has
+    return f"Write math.{name}, after: import math" * hasattr(math, name)
 
 
 def misspelt(error: Exception, parts: Iterable[Any]) -> str:
@@ -57,12 +117,14 @@ def misspelt(error: Exception, parts: Iterable[Any]) -> str:
 
 @contextmanager
 def explained(parts: Iterable[Any]) -> Iterator[None]:
-    """A misspelt name becomes a `NameError` that shows its line."""
+    """A misspelt name becomes a `NameError`, and Numba's error a `CompileError`, with its line."""
     try:
         yield
     except Exception as error:
         if found := misspelt(error, parts):
             raise NameError(found) from None
+        if cannot_compile(error):
+            raise CompileError(describe(error, parts)) from None
         raise
 
 
@@ -82,6 +144,8 @@ def _unknown(name: str, load: str, owner: Any, function: FunctionType, code: Cod
         if name in function.__globals__ or hasattr(builtins, name):
             return ""
         problem = f"The name {name!r} is not defined."
+        if instead := _instead(name, [function]):
+            return f"{problem} {instead}"
         known = [*code.co_varnames, *function.__globals__, *dir(builtins)]
     else:
         problem, known = f"The name {name!r} is read before it is set.", list(code.co_varnames)
@@ -95,7 +159,7 @@ def _reached(parts: Iterable[Any], seen: set[int]) -> Iterator[FunctionType]:
         if id(part) in seen or not isinstance(part, type | FunctionType):
             continue
         seen.add(id(part))
-        if str(part.__module__).partition(".")[0] in (*_LIBRARIES, "numbasoftmax"):
+        if is_library(part.__module__) or part.__module__ == "builtins":
             continue
         if isinstance(part, type):
             yield from _reached(

@@ -20,7 +20,7 @@ from numbasoftmax.lab.problems import Operand
 from numbasoftmax.lab.references import Rows, out_of_range
 from numbasoftmax.lab.workbench.aiming import aim
 from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.mistakes import describe, misspelt
+from numbasoftmax.lab.workbench.mistakes import cannot_compile, describe, misspelt
 from numbasoftmax.lab.workbench.variant import Simulator, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
@@ -175,7 +175,7 @@ def attempt(
             lacking and isinstance(variant, Kernel) and device.kind == "simulator"
         ):  # it has compiled
             return Outcome("unsupported", describe(error, ()))
-        status = "misspelt" if misspelt(error, variant.parts) else "error"
+        status = "misspelt" if misspelt(error, variant.parts) or cannot_compile(error) else "error"
         return Outcome(status, describe(error, variant.parts))
     for k, operand in enumerate((*case.problem.operands, *case.problem.results)):
         changed = before[k].view(f"u{before[k].itemsize}") != after[k].view(f"u{after[k].itemsize}")

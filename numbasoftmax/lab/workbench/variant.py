@@ -24,6 +24,19 @@ from numbasoftmax.lab.workbench.mistakes import explained
 from numbasoftmax.lab.workbench.snapshots import recompile
 
 Matrix = Any  # rows of logits or of results, in C order
+# The multiprocessors of a well-known card of each compute capability.
+SMS = {
+    (7, 5): 40,  # T4
+    (8, 0): 108,  # A100
+    (8, 6): 82,  # RTX 3090
+    (8, 7): 16,  # Jetson AGX Orin
+    (8, 9): 58,  # L4
+    (9, 0): 132,  # H100
+    (10, 0): 148,  # B200
+    (11, 0): 20,  # Jetson Thor
+    (12, 0): 170,  # RTX 5090
+    (12, 1): 48,  # GB10
+}
 
 
 class Simulator(Cpu):
@@ -162,7 +175,10 @@ def card(architecture: str | None = None) -> plan.Card:
         digits = architecture.removeprefix("sm_")
         if not digits.isdecimal() or int(digits) < 75:
             raise ValueError(f"architecture is {architecture!r}, but must be 'sm_75' or later")
-        return plan.H100._replace(capability=divmod(int(digits), 10))
+        capability = divmod(int(digits), 10)
+        if has_gpu() and card().capability == capability:
+            return card()
+        return plan.Card(capability, SMS[max(each for each in SMS if each <= capability)])
     if not has_gpu():
         return plan.H100
     from numbasoftmax.gpu.runtime.memory import device
