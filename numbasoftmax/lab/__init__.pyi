@@ -12,9 +12,10 @@ from .workbench.kernels import kernel as kernel
 from .workbench.language import language_model as language_model
 from .workbench.library import library as library
 from .workbench.lookup import variants as variants
-from .workbench.nsight import traffic as traffic
 from .workbench.racing import race as race
 from .workbench.running import run as run
+from .workbench.traffic import accesses as accesses
+from .workbench.traffic import traffic as traffic
 from .workbench.training import train as train
 from .workbench.tuning import forget_tunings as forget_tunings
 from .workbench.tuning import list_tunings as list_tunings

@@ -108,10 +108,10 @@ def test_gpu_inspect_and_diff_compile_for_this_card():
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 def test_gpu_traffic():
     table = lab.traffic(entropy)
-    if "ERR_NVGPUCTRPERM" in str(table):
+    if "ERR_NVGPUCTRPERM" in table.caption:
         pytest.skip("this user may not read the GPU's counters")
-    assert not isinstance(table, str), table
-    assert table["read from memory"].item() > 0.5
+    assert "measured on the GPU, in sizes" in table.caption, table.caption
+    assert table["read from memory"].item() > 0.5 and table["bytes read"].item() == 4
 
 
 def test_gpu_ladder_suite_times_every_rung():

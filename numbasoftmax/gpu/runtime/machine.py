@@ -74,6 +74,7 @@ class Thread:
     task: Any
     clock: Clock = field(default_factory=dict)  # shared with others, so never changed in place
     fenced: bool = False
+    barriers: int = 0  # that it has passed
     copies: list[Any] = field(default_factory=list)  # asynchronous, and not yet waited for
 
     def __post_init__(self) -> None:
@@ -88,6 +89,7 @@ class _State(threading.local):
     ready: collections.deque[Thread]
     histories: dict[str, History]
     published: dict[int, Clock]  # by the address of an atomic
+    positions: dict[int, list[Any]]  # in the source, by the `id` of a function's code
     time = 0  # counts accesses
     launch = 0
     log: list[Event] | None = None
@@ -106,7 +108,7 @@ def run(
     from greenlet import greenlet
 
     state.regions, state.histories = list(regions), {"global": History("global")}
-    state.published, state.launch = {}, state.launch + 1
+    state.published, state.positions, state.launch = {}, {}, state.launch + 1
     quietly = np.errstate(all="ignore")(body)  # a GPU overflows without a word
     for first in range(0, blocks, cluster):
         state.blocks = [Block(number) for number in range(first, first + cluster)]
@@ -224,6 +226,7 @@ def _release(group: Group, key: tuple[Any, int]) -> None:
 def barrier(scope: str, offer: Any = None) -> dict[int, Any]:
     """Wait for the whole "block" or "cluster", at this very line."""
     note("barrier")
+    state.thread.barriers += 1
     return meet(scope, _line(sys._getframe()), offer)
 
 
@@ -283,14 +286,22 @@ def note(kind: str, address: Any = 0, size: int = 1, part: int = 0) -> None:
     if state.log is None:
         return
     thread, frame = state.thread, sys._getframe(1)
-    place: list[Any] = [part, thread.clock.get(thread.block.number)]
+    place: list[Any] = [part, thread.barriers]
     caller: FrameType | None = frame
     while caller:
-        place += id(caller.f_code), caller.f_lasti
+        place.append(call_site(caller))
         caller = caller.f_back
     state.log.append(
         Event(kind, state.launch, *thread.name, hash(tuple(place)), address, size, _line(frame))
     )
+
+
+def call_site(frame: FrameType) -> tuple[int, Any]:
+    """Where in its source a frame is. `f_lasti` alone shifts as Python warms up."""
+    code = frame.f_code
+    if id(code) not in state.positions:
+        state.positions[id(code)] = list(code.co_positions())
+    return id(frame.f_globals), state.positions[id(code)][frame.f_lasti // 2]
 
 
 def special(function: Callable[..., Any], *values: Any) -> Any:

@@ -126,8 +126,7 @@ def _numpy_type(dtype: Any) -> Any:
 
 class _Shared:
     def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
-        caller = sys._getframe(1)
-        key = id(caller.f_globals), caller.f_lasti
+        key = machine.call_site(sys._getframe(1))
         return Memory.of(machine.shared_array(key, shape, _numpy_type(dtype)), "shared")
 
 
@@ -225,7 +224,7 @@ class Cuda(FakeCUDAModule):
     def activemask(self) -> int:
         """The lanes that come to this call before they wait anywhere."""
         caller, (block, thread) = sys._getframe(1), machine.state.thread.name
-        key = block, thread // 32, caller.f_code, caller.f_lasti
+        key = block, thread // 32, machine.call_site(caller)
         lanes = self._active.setdefault(key, {})
         lanes[self.laneid] = True
         machine.pause()

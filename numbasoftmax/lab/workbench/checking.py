@@ -17,6 +17,8 @@ from numbasoftmax.lab.cases import SHAPES, Case, Inputs
 from numbasoftmax.lab.checks import Check
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.ladder import RUNGS
+from numbasoftmax.lab.peers import Peer
 from numbasoftmax.lab.problems import FORWARD, LIBRARY, problem_of
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
@@ -241,6 +243,21 @@ def _shown(aimed: dict[str, set[int]], simulated: bool) -> str:
 def _listed(widths: Iterable[int]) -> str:
     *others, last = (f"{width:,}" for width in sorted(widths))
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
+    """Why a variant may not be timed, or "". Timing checks a sample of every result again."""
+    trusted = isinstance(variant, Library) and not variant.edits
+    if trusted or isinstance(variant, Peer) or variant in RUNGS.values():
+        return ""
+    built_in = case.problem.built_in
+    work = Case(LIBRARY[case.operation] if built_in else case.problem, (1, 1), case.dtype)
+    if isinstance(variant, Function):
+        if (built_in and case.operation not in FORWARD) or case.axis != -1 or case.causal:
+            return ""
+        work = work if variant.dtypes else replace(work, dtype="float32")
+    report = examine(variant, [work], case.width, brief=brief)
+    return "" if report else " ".join(f"{report.summary} {report.fault}".split())
 
 
 def edges(variant: Variant, dtype: str) -> list[int]:

@@ -5,6 +5,7 @@ With no GPU, it shows the times that come with the library, or else what a varia
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import isfinite, log2, nan, prod
@@ -23,14 +24,14 @@ from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS, Peer
-from numbasoftmax.lab.problems import FORWARD, LIBRARY
 from numbasoftmax.lab.results import COPY, OURS, Result
 from numbasoftmax.lab.timing import Timing
-from numbasoftmax.lab.workbench.checking import examine
+from numbasoftmax.lab.workbench.checking import verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import case_for, resolve, resolve_all
+from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all
+from numbasoftmax.lab.workbench.traffic import counts
 from numbasoftmax.lab.workbench.variant import Function, card, has_gpu
 
 FACTS = ("registers", "spilled bytes", "occupancy", "loads")  # shown where a time is missing
@@ -49,7 +50,8 @@ def compare(
 
     With `steps`, each is over the one before. The options are `operation`, `axis`, `causal` and
     `lengths`; or for a formula `axis`, numbers for its row values, and `shared`, the rows that are
-    one vector. With no GPU, GPU variants show their recorded times, or else what they compile to.
+    one vector. With no GPU, GPU variants show their recorded times, if all have one, or else
+    what they compile to and their `traffic`.
     """
     chosen = resolve_all(variants, peers=True)
     kinds = {variant.device for variant in chosen} | {device}
@@ -68,10 +70,14 @@ def compare(
     right = [variant for variant in chosen if variant.name not in faults]
     if kind == "gpu" and not has_gpu():
         rows = stored(case, right)
+        if any(v.name not in {r.contender for r in rows} for v in right if not isinstance(v, Peer)):
+            rows = []  # a time beside a count would compare nothing
         where = f"Recorded on {rows[0].hardware}; no GPU here" if rows else "No GPU here"
         untimed = [v for v in right if v.name not in {row.contender for row in rows}]
         others = {variant.name: _without_a_time(variant, case) for variant in untimed}
-        where += "; compiled for an H100" * any(len(line) > 1 for line in others.values())
+        where += "; compiled for an H100, and counted for each element by the simulator" * any(
+            len(line) > 1 for line in others.values()
+        )
     else:
         rows = time(case, open_device(kind), right)
         where = f"Measured on {open_device(kind).name}"
@@ -83,26 +89,6 @@ def compare(
     table["verdict"] = table.pop("verdict")
     table.figure = _plot(table, title, where)
     return table
-
-
-def buffered(case: Case) -> Case:
-    """Kernels write into `y`, so the others get a buffer too."""
-    return replace(case, out=case.problem.family in FORWARD and not (case.causal or case.autograd))
-
-
-def verdict(variant: Variant, case: Case, *, brief: bool = False) -> str:
-    """Why a variant may not be timed, or "". Timing checks a sample of every result again."""
-    trusted = isinstance(variant, Library) and not variant.edits
-    if trusted or isinstance(variant, Peer) or variant in RUNGS.values():
-        return ""
-    built_in = case.problem.built_in
-    work = Case(LIBRARY[case.operation] if built_in else case.problem, (1, 1), case.dtype)
-    if isinstance(variant, Function):
-        if (built_in and case.operation not in FORWARD) or case.axis != -1 or case.causal:
-            return ""
-        work = work if variant.dtypes else replace(work, dtype="float32")
-    report = examine(variant, [work], case.width, brief=brief)
-    return "" if report else " ".join(f"{report.summary} {report.fault}".split())
 
 
 def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result]:
@@ -118,7 +104,7 @@ def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result
 
 
 def _without_a_time(variant: Variant, case: Case) -> dict[str, Any]:
-    """What can be learnt with no GPU: its machine code, and the nearest time that is recorded."""
+    """What can be learnt with no GPU: its machine code, its traffic, and the nearest record."""
     line: dict[str, Any] = {}
     if not isinstance(variant, Peer | Function):
         try:
@@ -128,6 +114,8 @@ def _without_a_time(variant: Variant, case: Case) -> dict[str, Any]:
             return {"verdict": f"skipped: {error}"}
         except ImportError:  # no compiler is installed
             pass
+        with suppress(ValueError):  # a case that the simulator does not follow
+            line |= counts(variant, case)
     return line | {"verdict": f"its time needs a GPU. {nearest(case, variant)}".strip()}
 
 

@@ -22,6 +22,8 @@ from numbasoftmax.lab.names import fence
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
+_FORMATS |= dict.fromkeys(("registers", "spilled bytes"), "{:,.0f}")
+_FORMATS |= dict.fromkeys(("sectors read", "sectors written", "bank conflicts"), "{:.3f}")
 _STYLES: Any = [{"selector": "caption, th.row_heading", "props": "text-align: left"}]
 
 # Words wrap, but a narrow window scrolls the table before it squeezes a sentence into a ribbon.
@@ -61,9 +63,10 @@ class Table(pd.DataFrame):
         return table
 
     def _ipython_display_(self) -> None:
-        formats: Any = {name: form for name, form in _FORMATS.items() if name in self}
-        words = [name for name in self if not pd.api.types.is_numeric_dtype(self[name])]
-        style = self.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
+        shown = self.dropna(axis="columns", how="all")
+        formats: Any = {name: form for name, form in _FORMATS.items() if name in shown}
+        words = [name for name in shown if not pd.api.types.is_numeric_dtype(self[name])]
+        style = shown.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
         long: Any = [name for name in words if any(len(str(v)) > _SENTENCE for v in self[name])]
         style.set_properties(words, **_WORDS).set_properties(long, **_SENTENCES)
         style.set_table_styles(_STYLES)
@@ -71,7 +74,7 @@ class Table(pd.DataFrame):
         # Jupyter would typeset whatever lies between two dollar signs.
         style.set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
         html = style.set_caption(escape(self.caption, quote=False)).to_html()
-        display({"text/html": html, "text/plain": f"{self.caption}\n{self.to_string()}"}, raw=True)
+        display({"text/html": html, "text/plain": f"{self.caption}\n{shown.to_string()}"}, raw=True)
         if self.figure:
             picture = BytesIO()
             self.figure.savefig(picture, dpi=90)

@@ -12,6 +12,7 @@ from typing import Any, Self
 from numbasoftmax.cpu.edits import edited
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
+from numbasoftmax.gpu.planning.program import Program
 from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 from numbasoftmax.lab.arrays import Call, several
@@ -90,16 +91,18 @@ class Library(Ours):
                 compiler.to_ptx(kernel).encode() if output == "ptx" else compiler.to_cubin(kernel)
             )
 
+        if self.device == "cpu":
+            return super().code(case, card)
+        launches = [launch for each in self.programs(case, card) for launch in each.launches]
+        return [Code(n.kernel.block_size, partial(link, n.kernel), n.shared) for n in launches]
+
+    def programs(self, case: Case, card: plan.Card) -> list[Program]:
         def call(*arrays: phantom.Phantom) -> None:
             self._call(Inputs(replace(case, out=False), Simulator(), arrays))()
 
-        if self.device == "cpu":
-            return super().code(case, card)
         arrays = [phantom.Phantom(*case.layout(operand)) for operand in case.problem.operands]
         with self.context()():
-            programs = phantom.programs(call, *arrays, card=card)
-        launches = [launch for program in programs for launch in program.launches]
-        return [Code(n.kernel.block_size, partial(link, n.kernel), n.shared) for n in launches]
+            return phantom.programs(call, *arrays, card=card)
 
 
 def library(

@@ -13,7 +13,7 @@ from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.problems import Problem, formula_of, problem_of
+from numbasoftmax.lab.problems import FORWARD, Problem, formula_of, problem_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Table, numbered
 from numbasoftmax.lab.workbench.kernels import kernel
@@ -88,6 +88,11 @@ def _users_names() -> dict[str, Any]:
     scope = {**frame.f_globals, **frame.f_locals}
     by_own_name = {value.name: value for value in scope.values() if isinstance(value, Variant)}
     return by_own_name | {k: v for k, v in scope.items() if isinstance(v, Variant) or callable(v)}
+
+
+def buffered(case: Case) -> Case:
+    """Kernels write into `y`, so the others get a buffer too."""
+    return replace(case, out=case.problem.family in FORWARD and not (case.causal or case.autograd))
 
 
 def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> Case:

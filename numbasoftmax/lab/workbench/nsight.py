@@ -4,6 +4,8 @@ import csv
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,8 +14,10 @@ from typing import Any
 from numba import cloudpickle
 
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.cases import SHAPES, Inputs
+from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.implementations import Variant
+from numbasoftmax.lab.workbench.variant import card
 from numbasoftmax.ops.formula import Formula
 
 METRICS = {
@@ -31,34 +35,36 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
-def traffic(*variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str = "float32") -> Any:
-    """The bytes that each variant moves, in sizes of its input. It needs a GPU and `ncu`."""
-    from numbasoftmax.lab.workbench.comparing import buffered, verdict
-    from numbasoftmax.lab.workbench.display import Table, Text
-    from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
-    from numbasoftmax.lab.workbench.variant import card, has_gpu
+def bytes_moved(variants: Sequence[Variant], case: Case) -> dict[str, dict[str, float]] | str:
+    """What reached each level of memory, in sizes of the input; or why that cannot be known."""
+    if isinstance(found := measure([(each, case) for each in variants], list(METRICS)), str):
+        return found
+    size = prod(case.shape) * ITEMSIZE[case.dtype]
+    rows = (
+        {name: counters[metric] / size for metric, name in METRICS.items()} for counters in found
+    )
+    return {variant.name: row for variant, row in zip(variants, rows, strict=True)}
 
-    chosen = resolve_all(variants)
-    case = buffered(case_for(chosen, shape, dtype))
-    if not has_gpu() or not shutil.which("ncu"):
-        return Text("Counting memory traffic needs a GPU, and Nsight Compute's ncu on the PATH.")
-    for variant in chosen:
-        if fault := variant.refusal(case) or verdict(variant, case, brief=True):
-            raise ValueError(f"{variant.name} {fault}")
-    owners = [variant.name for variant in chosen for _ in variant.code(case, card())]
+
+def measure(
+    work: Sequence[tuple[Variant, Case]], metrics: Sequence[str]
+) -> list[Counter[str]] | str:
+    """The counters of each variant on its case, summed over its launches; or why there are none."""
+    if not shutil.which("ncu"):
+        return "Nsight Compute's ncu is not on the PATH."
+    owners = [k for k, (variant, case) in enumerate(work) for _ in variant.code(case, card())]
     with TemporaryDirectory() as folder:
-        with (work := Path(folder, "work")).open("wb") as file:
-            _Pickler(file).dump((case, chosen))
+        with (path := Path(folder, "work")).open("wb") as file:
+            _Pickler(file).dump(work)
         command = "ncu --csv --print-units base --clock-control none --profile-from-start off"
-        replay = ["--metrics", ",".join(METRICS), sys.executable, "-m", __name__, str(work)]
+        replay = ["--metrics", ",".join(metrics), sys.executable, "-m", __name__, str(path)]
         run = subprocess.run(command.split() + replay, capture_output=True, text=True)
     if run.returncode or not (launches := read_counters(run.stdout)):
-        return Text(f"Nsight Compute could not read the counters:\n{run.stdout}{run.stderr}")
-    rows = {name: dict.fromkeys(METRICS.values(), 0.0) for name in owners}
-    for name, counters in zip(owners, launches, strict=True):
-        for metric, count in counters.items():
-            rows[name][METRICS[metric]] += count / (prod(case.shape) * ITEMSIZE[case.dtype])
-    return Table.of(rows, f"Bytes moved, in sizes of the input. Measured on {open_device().name}.")
+        return f"Nsight Compute could not read the counters:\n{run.stdout}{run.stderr}"
+    totals = [Counter[str]() for _ in work]
+    for owner, counters in zip(owners, launches, strict=True):
+        totals[owner].update(counters)
+    return totals
 
 
 def read_counters(report: str) -> list[dict[str, float]]:
@@ -75,11 +81,11 @@ def _replay(work: Path) -> None:
 
     from numbasoftmax.gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
 
-    case, variants = cloudpickle.loads(work.read_bytes())
+    pairs = cloudpickle.loads(work.read_bytes())
     device = open_device("gpu")
     with device.active():
-        inputs = Inputs.random(case, device)
-        calls = [variant.bind(inputs) for variant in variants]
+        inputs = {case: Inputs.random(case, device) for case in {case for _, case in pairs}}
+        calls = [variant.bind(inputs[case]) for variant, case in pairs]
         device.synchronize()
         driver.cuProfilerStart()
         for call in calls:
