@@ -112,4 +112,5 @@ def changes(tree):
             yield from off_by_one("bound", node, ["- 1"])
         elif isinstance(node, ast.Subscript):
             for index in getattr(node.slice, "elts", [node.slice]):
-                yield from off_by_one("index", index)
+                if not isinstance(index, ast.Slice):
+                    yield from off_by_one("index", index)

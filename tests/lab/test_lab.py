@@ -118,7 +118,7 @@ def returns_nothing(x):
     [
         (no_maximum, (1, 1), "near +10,000"),
         (clamps, (1, 2), "with -inf"),
-        (skips_the_tail, (1, 33), "[0, 32]"),
+        (skips_the_tail, (1, 33), "It never wrote y[0, 32]"),
         (writes_past_the_end, (1, 1), "1 element(s) past the end of y"),
         (changes_its_input, (1, 1), "changed its input"),
         (one_maximum, (4, 1), "mixed logits"),
@@ -137,12 +137,14 @@ def test_a_report_gives_the_smallest_failing_shape_and_the_fault(broken, shape, 
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
     [
-        ("shared_memory", "        cuda.syncthreads()\n        half", "        half", "wrong"),
+        ("shared_memory", "        cuda.syncthreads()\n        half", "        half", "A race on"),
+        ("thread_per_row", "x[row, column] - peak", "x[row, column]", "It overflows in my_thread"),
+        ("thread_per_row", "peak = LOWEST", "peak = float32(0)", "An underflow"),
         (
-            "shared_memory",
-            "peak, threads // 2\n    cuda.syncthreads()",
-            "peak, threads // 2",
-            "wrong",
+            "warp_per_row",
+            "0xFFFFFFFF, peak",
+            "0xFFFF << (lane & 16), peak",
+            "not in the mask, in my",
         ),
         ("thread_per_row", "cuda.grid(1)", "cuda.grid(1) / 1", "An index is a float"),
         ("thread_per_row", "row >= x.shape[0]", "row > x.shape[0]", "in my_thread_per_row: peak"),
@@ -169,9 +171,9 @@ def test_an_edit_is_checked_in_the_function_that_uses_it(shell, monkeypatch):
     monkeypatch.setattr(checking, "OPERATIONS", ("softmax", "log_softmax", "dropout"))
     monkeypatch.setattr(checking, "_compile", lambda *_: "")
     assert "in dropout, is wrong" in repr(shell.fork('"five_rounds"', "one_round(words)", "words"))
-    assert "Not tried: tallied_kernel, which none of these calls ran" in repr(
-        shell.fork('"tallied_kernel"')
-    )
+    report = shell.fork('"tallied_kernel"')
+    assert not report and "was not checked" in report.summary
+    assert "Not tried: tallied_kernel, which none of these calls ran" in repr(report)
 
 
 def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):
@@ -239,14 +241,20 @@ def test_a_gap_within_the_noise_is_no_verdict(time, spread, words):
 
 
 @no_gpu
-def test_recorded_times_are_labelled_and_never_lent(recorded):
+def test_recorded_times_are_labelled_and_never_lent(recorded, monkeypatch):
     table = lab.compare("online", "register_tile", OURS, steps=True)
     assert "Recorded on Test card" in table.caption
     assert "Recorded on Test card" in table.figure.get_supxlabel()
     assert table["of copy"].round(2).tolist() == [0.25, 0.5, 0.5]
     assert table.verdict.tolist()[1:] == ["faster than online", "cannot tell from register_tile"]
-    namesake = replace(RUNGS["online"])
-    assert lab.compare(namesake)["µs"].isna().all()
+    namesake = replace(RUNGS["register_tile"])
+    monkeypatch.setattr(checking, "examine", lambda *_, **__: True)
+    table = lab.compare("register_tile", namesake).dropna(axis="columns", how="all")
+    assert "µs" not in table and table.notna().all(axis=None)
+    assert (
+        table["sectors read"].tolist() == [0.125] * 2
+        and "simulator" in lab.compare(namesake).caption
+    )
     assert lab.compare("online", shape=(8, 8))["µs"].isna().all()
 
 
@@ -283,6 +291,10 @@ def test_inspection_reads_the_machine_code():
     assert facts.barriers.tolist() == [2, 2]
     assert facts["spilled bytes"].tolist() == [0, 0]
     assert re.search(r"^\+.*LDG\.E\.128", lab.diff("warp_shuffles", "register_tile", "sass"), re.M)
+
+
+def test_a_profiler_sees_the_names_of_the_operation_and_the_kernel():
+    assert ".entry LogSoftmax_row_kernel(" in lab.inspect(ns.log_softmax, show="ptx")
 
 
 def test_fast_math_reaches_the_compiler_and_libdevice_runs_on_the_simulator():
@@ -332,6 +344,8 @@ def test_explain_takes_arrays_and_shapes():
     shapes = (4096, 65536), np.zeros((4096, 64), float32)
     assert lab.explain(*shapes, architecture="sm_90").blocks.gt(1).tolist() == [True, False]
     assert lab.explain(*shapes, architecture="sm_80").blocks.eq(1).all()
+    if not lab.has_gpu():
+        assert "sm_75 with 40 SMs" in lab.explain(*shapes, architecture="sm_75").caption
     assert lab.explain(*shapes, device="cpu").why.str.len().gt(0).all()
 
 
@@ -388,6 +402,9 @@ def test_our_attention_and_loss_train_as_pytorchs_do_and_a_wrong_one_does_not(de
         (lambda: lab.explain(4096, 1024), "arrays or shapes"),
         (lambda: RUNGS["online"][1, 32], "call online(x)"),
         (lambda: lab.train({"mine": with_numpy}), "pairs by name"),
+        (lambda: lab.traffic("plain_loop"), "not a Numba GPU kernel"),
+        (lambda: lab.traffic("register_tile", shape=(4, 5000)), "at most 4,096 columns"),
+        (lambda: lab.accesses("online", shape=(1, 10**6)), "up to 131,072 columns"),
         (lambda: lab.figure("nothing"), "Try: "),
     ],
 )

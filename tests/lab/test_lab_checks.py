@@ -10,7 +10,10 @@ from numpy import float32
 import numbasoftmax as ns
 from numbasoftmax import lab
 from numbasoftmax.gpu.toolchain import cuda
+from numbasoftmax.lab import examples
+from numbasoftmax.lab.ladder.pieces import LOWEST, block_max, block_sum
 from numbasoftmax.lab.workbench import checking
+from numbasoftmax.lab.workbench.lookup import case_for
 
 no_gpu = pytest.mark.skipif(lab.has_gpu(), reason="a GPU would be used")
 
@@ -170,3 +173,81 @@ def test_the_legend_of_a_training_run_keeps_every_name():
     curves = dict.fromkeys(["_mine", "theirs"], torch.ones(2))
     figure = training._plot(training.Table.of(dict.fromkeys(curves, columns)), curves, "")
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == [*curves]
+
+
+def tiled(x, y, threads=64, tile=8, skipped=0.0, in_sum=0.0):
+    """Its maximum, or its sum, leaves out the places for which `MISSES[skipped]` holds."""
+    row, thread, values = cuda.blockIdx.x, cuda.threadIdx.x, cuda.local.array(tile, float32)
+    peak, total, misses = LOWEST, float32(0), [*MISSES.values()][int(skipped)]
+    for k in range(tile):
+        column = k * threads + thread
+        values[k] = x[row, column] if column < x.shape[1] else -math.inf
+        if in_sum or not misses(thread, k, x.shape[1]):
+            peak = max(peak, values[k])
+    peak = block_max(peak)
+    for k in range(tile):
+        values[k] = math.exp(values[k] - peak)
+        if not (in_sum and misses(thread, k, x.shape[1])):
+            total += values[k]
+    total = block_sum(total)
+    for k in range(tile):
+        if k * threads + thread < x.shape[1]:
+            y[row, k * threads + thread] = values[k] / total
+
+
+MISSES = {
+    "a place": lambda thread, k, columns: k == 5,
+    "a lane": lambda thread, k, columns: thread % 32 == 21,
+    "a place at odd widths": lambda thread, k, columns: k == 6 and columns % 2,
+    "one element": lambda thread, k, columns: (thread, k) == (43, 3),
+}
+
+
+@pytest.mark.parametrize(("dtype", "in_sum"), [("float32", 0), ("float32", 1), ("bfloat16", 0)])
+@pytest.mark.parametrize("missed", MISSES)
+def test_a_maximum_or_a_sum_that_misses_any_place_is_caught(monkeypatch, missed, dtype, in_sum):
+    if (missed, dtype) == ("one element", "bfloat16"):
+        dtype = "float64"  # 16 bits have too few values to tell which element never lost
+    monkeypatch.setattr(checking, "_compile", lambda *_: "")
+    monkeypatch.setattr(checking, "_smallest", lambda *_: checking.Report("", "", "wrong"))
+    monkeypatch.setattr(checking, "kinds_for", lambda _: ("logits near -10,000",))  # no luck
+    kernel = lab.kernel(tiled, widest=lambda threads, tile: threads * tile)
+    kernel = kernel.tuned(skipped=float([*MISSES].index(missed)), in_sum=float(in_sum))
+    monkeypatch.setattr(checking, "has_gpu", lambda: False)
+    assert lab.check(kernel, dtype=dtype).fault == "wrong"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("operation", ["softmax", "log_softmax"])
+def test_a_callable_gets_a_peak_in_every_column(operation):
+    def mine(x):
+        shifted = x - np.delete(x, np.s_[777:778], 1).max(1, keepdims=True)
+        logs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+        return logs if operation == "log_softmax" else np.exp(logs)
+
+    report = lab.check(lab.function(mine, operation=operation))
+    assert "peak is in column 777" in report.summary and report.shape == (1, 778)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: np.exp(x) / (1 + np.sum(np.exp(x))), "But the formula overflows on logits near"),
+        (lambda x: np.log(1 + np.exp(x)), "But the formula overflows"),
+        (lambda x: np.mean(x * x) - np.mean(x) ** 2, "But the formula cancels on logits near"),
+        (lambda x: np.sqrt(np.mean(x * x) - np.mean(x) ** 2 + 1e-3), "the formula cancels"),
+        (lambda x: np.mean((x - np.mean(x)) ** 2), "large values"),
+        (lambda x: x * np.log(x), "is right"),
+        (examples.layer_norm, "large values"),
+        (examples.sink_softmax, "with -inf and large values"),
+    ],
+)
+def test_the_headline_says_when_a_formula_overflows_or_cancels(monkeypatch, function, words):
+    monkeypatch.setattr(checking, "WIDTHS", (260, 1027))
+    monkeypatch.setattr(checking, "STRATEGIES", ())
+    monkeypatch.setattr(checking, "has_gpu", lambda: False)
+    variant = lab.library(operation=ns.rowwise(function), threads=32)
+    summary = checking.examine(variant, [case_for([variant], (1, 1), "float32")], None).summary
+    assert words in summary
+    assert ("the formula" in words) == ("overflow" in summary or "cancel" in summary)
+    assert not ("the formula" in words and "large values" in summary)

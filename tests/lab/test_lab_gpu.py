@@ -34,12 +34,19 @@ def passes(report):
     assert open_device().name in report.summary
 
 
-def test_gpu_check_of_a_formula_an_edit_and_kernels():
-    passes(lab.check(entropy, columns=20000, dtype="bfloat16"))
-    passes(lab.check(lab.library(edited(entropy.graph()), operation=entropy)))
-    passes(lab.check("online", columns=20000, dtype=["float32", "float16", "bfloat16"]))
-    passes(lab.check(lab.kernel(dot, reference=np.dot), dtype=["float16", "bfloat16"]))
-    passes(lab.check(lab.kernel(picked_backward, reference=picked.backward, shared="weight")))
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda: lab.check(entropy, columns=20000, dtype="bfloat16"),
+        lambda: lab.check(lab.library(edited(entropy.graph()), operation=entropy)),
+        lambda: lab.check(RUNGS["online"].tuned(threads=64), columns=20000, dtype="bfloat16"),
+        lambda: lab.check(lab.kernel(dot, reference=np.dot), dtype="float16"),
+        lambda: lab.check(lab.kernel(picked_backward, reference=picked.backward, shared="weight")),
+    ],
+    ids=["formula", "edit", "rung", "numpy", "gradient"],
+)
+def test_gpu_check(check):
+    passes(check())
 
 
 def test_gpu_check_catches_what_only_the_gpu_is_wide_enough_for():

@@ -171,7 +171,7 @@ def examine(
     places: dict[str, None] = {}
     unjudged: dict[str, None] = {}
     missed: dict[str, set[int]] = {}
-    aimed: dict[str, set[int]] = {}
+    aimed: dict[bool, set[int]] = {}
     claims, weakness = {MASKED, HIGH, LOW}, ""
     for work in works:
         judged: set[str] = set()
@@ -183,7 +183,8 @@ def examine(
             return Report(name, "does not compile.", fault)
         own = [] if brief else edges(variant, work.dtype)
         usual = [] if brief else list(WIDTHS)
-        for form, device, trials in _schedule(variant, work, usual, own, columns, patient):
+        runs = list(_schedule(variant, work, usual, own, columns, patient))
+        for form, device, trials in runs:
             for trial in trials:  # which grow, as the simulator shows where to aim
                 if trial.columns > (most if device.kind == "simulator" else MOST_COLUMNS):
                     outcome = Outcome("skipped", f"that is too wide for a check on {device.name}")
@@ -205,9 +206,10 @@ def examine(
                 judged |= set(trial.kinds[: trial.rows]) - set(outcome.unjudged)
                 weakness = weakness or _whose(work, outcome.weakness)
                 if trial.peaks and not outcome.unjudged:
-                    aimed.setdefault(device.kind, set()).add(trial.columns)
-                if outcome.peaks:
-                    trials.append(Trial.aimed(trial.columns, outcome.peaks))
+                    aimed.setdefault(trial.rows >= trial.columns, set()).add(trial.columns)
+                if outcome.peaks:  # a kernel's last trials are on the GPU, if there is one
+                    later = runs[-1][2] if isinstance(form, Kernel) else trials
+                    later.append(Trial.aimed(trial.columns, outcome.peaks))
                 elif trial.kinds == (FLAT,) and device.kind == "simulator":  # too many places
                     narrower = [_flat(work, n) for n in (33, 260) if n < trial.columns][-1:]
                     trials += [each for each in narrower if each not in trials]
@@ -232,10 +234,10 @@ def _whose(work: Case, weakness: str) -> str:
     return weakness and f"{'its gradient' if work.problem.backward else 'the formula'} {weakness}"
 
 
-def _shown(aimed: dict[str, set[int]], simulated: bool) -> str:
+def _shown(aimed: dict[bool, set[int]], simulated: bool) -> str:
     found = ["No race on shared memory, in any order of threads."] if simulated else []
-    for kind, widths in aimed.items():
-        where = "each lane, warp and place of a tile" if kind == "simulator" else "each column"
+    for everywhere, widths in aimed.items():
+        where = "each column" if everywhere else "each lane, warp and place of a tile"
         found.append(f"A peak was put in {where}, at {_listed(widths)} columns.")
     return " ".join(found)
 
@@ -366,7 +368,7 @@ def _schedule(
         too_wide = [width for width in own if width > QUICKLY_SIMULATED]
         trials, tall, every_column = at(*too_wide, columns or WIDTHS[-1]), [], []
     if has_gpu():
-        yield variant, open_device(), trials + tall + every_column
+        yield variant, open_device(), trials + tall + every_column[:1]
 
 
 def _flat(work: Case, columns: int) -> Trial:

@@ -173,7 +173,7 @@ def accesses(
     """A picture of which lane touches which element of global memory, and when.
 
     Each line is one instruction. Where its colours run on without a gap, it is coalesced. Grey is
-    the rest of each sector: moved, but not used. Of a large shape, it shows the first rows.
+    the rest of each sector, which is not used. Of a large shape, it shows the first rows.
     """
     chosen = resolve(variant)
     if shape is None:  # a row for each lane, if they do not share one
@@ -202,8 +202,8 @@ def accesses(
     reads = [each for _, requests in steps for each in requests if each[0].kind == "global read"]
     used, moved = (size * sum(len(_units(each, size)) for each in reads) for size in (1, SECTOR))
     finding = f"{chosen.name} reads {used / (rows * columns):.3g} bytes an element, "
-    finding += f"and memory moves {moved / (rows * columns):.3g} to serve it"
-    where = f"Simulated on {rows} x {columns:,} {run.case.dtype}. Grey is moved, but not used"
+    finding += f"out of {moved / (rows * columns):.3g} in the sectors that it asks for"
+    where = f"Simulated on {rows} x {columns:,} {run.case.dtype}. Grey is the rest of each sector"
     if len(shown) < len(steps):
         where += f". The first {len(shown)} of {len(steps):,} instructions"
     return titled(figure, finding, where)
