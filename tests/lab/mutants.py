@@ -1,7 +1,6 @@
 """Each rung of the ladder with one barrier, bound, mask or index changed."""
 
 import ast
-import copy
 import inspect
 import textwrap
 from dataclasses import replace
@@ -21,15 +20,20 @@ class Mutant(NamedTuple):
     rung: str
     function: FunctionType  # the rung's own, or a helper
     kind: str
-    line: str  # as it now reads
-    tree: ast.Module
+    line: str  # as it now reads; the head of a block comes with its first line
+    source: str
 
     def __str__(self):
         return f"{self.function.__name__}: {self.line}"
 
-    def variant(self):
-        rung, scope = RUNGS[self.rung], dict(self.function.__globals__)
-        exec(compile(self.tree, "<mutant>", "exec"), scope)
+    def variants(self):
+        """One for each rung that has this body."""
+        body = RUNGS[self.rung].body
+        return [self.in_place_of(rung) for rung in RUNGS.values() if rung.body is body]
+
+    def in_place_of(self, rung):
+        scope = dict(self.function.__globals__)
+        exec(self.source, scope)
         changed = scope[self.function.__name__]
         if rung.device == "cpu":
             parallel = rung.body.targetoptions.get("parallel", False)
@@ -50,7 +54,7 @@ def every_mutant():
         if rung.device == "gpu" and rung.operation == "softmax":
             helpers = []
             specialise(body, {}, helpers.append)
-            owners |= {original(helper): name for helper in helpers}
+            owners |= {original(helper): name for helper in sorted(helpers, key=repr)}
     return [mutant for function, name in owners.items() for mutant in mutants_of(name, function)]
 
 
@@ -60,28 +64,25 @@ def original(helper):
 
 
 def mutants_of(rung, function):
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    tree.body[0].decorator_list = []
-    lines = ast.unparse(tree).splitlines()
-    for kind, old, new in changes(tree):
-        changed = ast.fix_missing_locations(copy.deepcopy(tree, {id(old): parsed(new, old)}))
-        pairs = enumerate(zip(ast.unparse(changed).splitlines(), lines, strict=True))
-        number, line = next((number, now) for number, (now, before) in pairs if now != before)
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    tree.decorator_list = []
+    lines = ast.unparse(tree).splitlines()  # with each statement on one line
+    for kind, old, new in changes(ast.parse("\n".join(lines))):
+        number = old.lineno - 1
+        line = lines[number][: old.col_offset] + new + lines[number][old.end_col_offset :]
+        source = "\n".join([*lines[:number], line, *lines[number + 1 :]])
         if kind == "barrier":
             line = f"no barrier after {lines[number - 1].strip()}"
-        yield Mutant(rung, function, kind, line.strip(), changed)
-
-
-def parsed(text, like):
-    statement = ast.parse(text).body[0]
-    return statement if isinstance(like, ast.stmt) else statement.value
+        elif line.endswith(":"):
+            line += f" {lines[number + 1].strip()}"
+        yield Mutant(rung, function, kind, line.strip(), source)
 
 
 def changes(tree):
     """The kind of each change, the node that it replaces, and the new text."""
 
     def off_by_one(kind, node, steps=("+ 1", "- 1")):
-        return [(kind, node, f"({ast.unparse(node)}) {step}") for step in steps]
+        return [(kind, node, ast.unparse(ast.parse(f"({ast.unparse(node)}) {s}"))) for s in steps]
 
     for node in ast.walk(tree):
         called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
@@ -100,7 +101,7 @@ def changes(tree):
                 yield from off_by_one("bound", bound)
         elif isinstance(node, ast.For) and ast.unparse(node.iter) == "(16, 8, 4, 2, 1)":
             for shorter in "8, 4, 2, 1", "16, 8, 4, 2", "16, 8, 4, 2, 1, 1":
-                yield "bound", node.iter, shorter
+                yield "bound", node.iter, f"({shorter})"
         elif called.startswith("shfl"):
             for mask in "0xFFFF", "0xFFFFFFFE", "1 << cuda.laneid", "0xFFFF << (cuda.laneid & 16)":
                 yield "mask", node.args[0], mask
@@ -109,7 +110,7 @@ def changes(tree):
             for place in INDEX_ARGUMENTS[called]:
                 yield from off_by_one("index", node.args[place])
         elif isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith(".shape"):
-            yield from off_by_one("bound", node, ["- 1"])
+            yield "bound", node, f"({ast.unparse(node)} - 1)"
         elif isinstance(node, ast.Subscript):
             for index in getattr(node.slice, "elts", [node.slice]):
                 if not isinstance(index, ast.Slice):

@@ -158,23 +158,14 @@ def examine(
 ) -> Report:
     """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
     name = variant.name
-    if (
-        isinstance(variant, Library)
-        and works[0].problem.built_in
-        and works[0].operation not in TRIED
-    ):
+    is_screened = works[0].problem.built_in and works[0].operation not in TRIED
+    if is_screened and isinstance(variant, Library):
         return screen(variant, works, columns)
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
         return Report(name, "was not checked.", "It needs a GPU.")
     most = MOST_SIMULATED if patient and not has_gpu() else QUICKLY_SIMULATED
-    shapes: dict[tuple[int, int], None] = {}
-    places: dict[str, None] = {}
-    unjudged: dict[str, None] = {}
-    missed: dict[str, set[int]] = {}
-    aimed: dict[bool, set[int]] = {}
-    claims, weakness = {MASKED, HIGH, LOW}, ""
+    evidence = _Evidence()
     for work in works:
-        judged: set[str] = set()
         if work.problem.built_in and not isinstance(variant, Library):
             work = replace(work, problem=work.problem.given(variant.settings))
         if reason := variant.refusal(sized(work, (1, 1))):
@@ -198,48 +189,75 @@ def examine(
                             name, "needs a GPU: the simulator cannot run it.", outcome.text
                         )
                     break
-                if outcome.status == "skipped":
-                    missed.setdefault(outcome.text, set()).add(trial.columns)
-                    continue
-                shapes[trial[:2]] = places[device.name] = None
-                unjudged |= dict.fromkeys(outcome.unjudged)
-                judged |= set(trial.kinds[: trial.rows]) - set(outcome.unjudged)
-                weakness = weakness or _whose(work, outcome.weakness)
-                if trial.peaks and not outcome.unjudged:
-                    aimed.setdefault(trial.rows >= trial.columns, set()).add(trial.columns)
+                evidence.add(work, device, trial, outcome)
                 if outcome.peaks:  # a kernel's last trials are on the GPU, if there is one
                     later = runs[-1][2] if isinstance(form, Kernel) else trials
                     later.append(Trial.aimed(trial.columns, outcome.peaks))
-                elif trial.kinds == (FLAT,) and device.kind == "simulator":  # too many places
+                elif trial.kinds == (FLAT,) and outcome.status == "right":  # too many places
                     narrower = [_flat(work, n) for n in (33, 260) if n < trial.columns][-1:]
                     trials += [each for each in narrower if each not in trials]
-        claims &= judged
-    untried = _untried(missed, {width for _, width in shapes}, unjudged)
-    if not shapes:
-        return Report(name, "was not checked.", "No shape could be tried.", untried=untried)
-    if not has_gpu() and Simulator().name in places:
-        untried += ("a real GPU, since there is none here",)
-    gradient = ", and so is its gradient," * (len({work.problem.backward for work in works}) > 1)
-    types = " and ".join(dict.fromkeys(work.dtype for work in works))
-    summary = f"{'matches its formula' if weakness else f'is right{gradient}'} on {len(shapes)} "
-    summary += f"shapes of {types}, up to {max(width for _, width in shapes):,} columns"
-    values = {"-inf": MASKED in claims, "large values": claims >= {HIGH, LOW} and not weakness}
-    if any(values.values()):
-        summary += f", with {' and '.join(name for name in values if values[name])}"
-    summary += f", on {' and '.join(places)}." + f" But {weakness}." * bool(weakness)
-    return Report(name, summary, untried=untried, shown=_shown(aimed, Simulator().name in places))
+    return evidence.report(name)
+
+
+class _Evidence:
+    """What the trials that did not fail have shown. A report claims no more."""
+
+    def __init__(self) -> None:
+        self.shapes: set[tuple[int, int]] = set()
+        self.places: dict[str, None] = {}
+        self.judged: dict[tuple[str, bool], set[str]] = {}  # kinds of row, by type and pass
+        self.unjudged: dict[str, None] = {}
+        self.skipped: dict[str, set[int]] = {}  # widths, by the reason
+        self.aimed: dict[str, set[int]] = {}  # widths, by where the peaks were
+        self.weakness = ""
+
+    def add(self, work: Case, device: Device, trial: Trial, outcome: Outcome) -> None:
+        judged = self.judged.setdefault((work.dtype, work.problem.backward), set())
+        if outcome.status == "skipped":
+            self.skipped.setdefault(outcome.text, set()).add(trial.columns)
+            return
+        judged |= set(trial.kinds[: trial.rows]) - set(outcome.unjudged)
+        self.shapes.add(trial[:2])
+        self.places[device.name] = None
+        self.unjudged |= dict.fromkeys(outcome.unjudged)
+        self.weakness = self.weakness or _whose(work, outcome.weakness)
+        if trial.peaks and not outcome.unjudged:
+            where = "column" if trial.rows >= trial.columns else "lane, warp and place of a tile"
+            self.aimed.setdefault(where, set()).add(trial.columns)
+
+    def report(self, name: str) -> Report:
+        widths, simulated = {width for _, width in self.shapes}, Simulator().name in self.places
+        untried = [
+            f"{_listed(skipped - widths)} columns: {reason}"
+            for reason, skipped in self.skipped.items()
+            if skipped - widths
+        ]
+        if kinds := "; ".join(self.unjudged):
+            untried.append(f"rows in which the reference is NaN or overflows, of {kinds}")
+        if not widths:
+            return Report(name, "was not checked.", "No shape could be tried.", None, (*untried,))
+        if simulated and not has_gpu():
+            untried.append("a real GPU, since there is none here")
+        shown = ["No race on shared memory, in any order of threads."] if simulated else []
+        for where, aimed in self.aimed.items():
+            shown.append(f"A peak was put in each {where}, at {_listed(aimed)} columns.")
+        return Report(name, self._summary(max(widths)), untried=(*untried,), shown=" ".join(shown))
+
+    def _summary(self, widest: int) -> str:
+        types, passes = (dict.fromkeys(each) for each in zip(*self.judged, strict=True))
+        verb = "is right, and so is its gradient," if len(passes) > 1 else "is right"
+        words = f"{'matches its formula' if self.weakness else verb} on {len(self.shapes)} shapes "
+        words += f"of {' and '.join(types)}, up to {widest:,} columns"
+        kinds = set.intersection(*self.judged.values())
+        held = {"-inf": MASKED in kinds, "large values": kinds >= {HIGH, LOW} and not self.weakness}
+        if any(held.values()):
+            words += f", with {' and '.join(values for values in held if held[values])}"
+        words += f", on {' and '.join(self.places)}."
+        return f"{words} But {self.weakness}." if self.weakness else words
 
 
 def _whose(work: Case, weakness: str) -> str:
     return weakness and f"{'its gradient' if work.problem.backward else 'the formula'} {weakness}"
-
-
-def _shown(aimed: dict[bool, set[int]], simulated: bool) -> str:
-    found = ["No race on shared memory, in any order of threads."] if simulated else []
-    for everywhere, widths in aimed.items():
-        where = "each column" if everywhere else "each lane, warp and place of a tile"
-        found.append(f"A peak was put in {where}, at {_listed(widths)} columns.")
-    return " ".join(found)
 
 
 def _listed(widths: Iterable[int]) -> str:
@@ -374,18 +392,6 @@ def _schedule(
 def _flat(work: Case, columns: int) -> Trial:
     """It has a row at each distance from the 16-byte grid that rows of this width come to."""
     return Trial(16 // gcd(16, columns * ITEMSIZE[work.dtype]), columns, (FLAT,))
-
-
-def _untried(
-    missed: dict[str, set[int]], tried: set[int], unjudged: Iterable[str]
-) -> tuple[str, ...]:
-    lines = []
-    for reason, widths in missed.items():
-        if widths - tried:
-            lines.append(f"{_listed(widths - tried)} columns: {reason}")
-    if unjudged:
-        lines.append(f"rows in which the reference is NaN or overflows, of {'; '.join(unjudged)}")
-    return tuple(lines)
 
 
 def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first: Outcome) -> Report:

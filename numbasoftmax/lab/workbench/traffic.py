@@ -18,12 +18,14 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from numbasoftmax.gpu.planning.plan import (
+    MAX_BLOCK,
     PORTABLE_CLUSTER,
     SECTOR,
     STRATEGIES,
     VECTOR,
     WARP,
     ceil_div,
+    power_of_two,
 )
 from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.gpu.runtime.machine import Event
@@ -105,20 +107,21 @@ def simulated(variant: Variant, case: Case, elements: int) -> Run:
         raise ValueError(f"{variant.name} cannot run on {case.shape}: {reason}")
     if case.width > MOST_SIMULATED or case.axis not in (-1, len(case.shape) - 1) or case.lengths:
         raise ValueError(f"the simulator follows a last axis of up to {MOST_SIMULATED:,} columns")
-    rows = 1 << (ceil_div(elements, case.width) - 1).bit_length()
-    if elements == COUNTED:  # rows at each distance from a sector's start
-        rows = max(rows, SECTOR // gcd(SECTOR, case.width * ITEMSIZE[case.dtype]))
     if isinstance(variant, Kernel):
         settings = variant.fitted(case).settings
-        together = settings.get("rows", 1)
+        threads, together = settings["threads"], settings.get("rows", 1)
         if together * case.width > COUNTED:  # a warp's rows will do
-            together = min(together, ceil_div(WARP, settings["threads"]))
-        rows = ceil_div(rows, together) * together
-    else:  # so few rows would get another plan
+            together = min(together, ceil_div(WARP, threads))
+    else:
         plan, *others = (each.plan for each in variant.programs(case, card()))
+        threads, together = plan.threads * plan.blocks, 1
         if not others and plan.strategy in STRATEGIES and plan.blocks <= PORTABLE_CLUSTER:
-            names = ("strategy", "threads", "vectors", "blocks")
-            variant = variant.tuned(**{name: getattr(plan, name) for name in names})
+            sizes = {"threads": plan.threads, "vectors": plan.vectors, "blocks": plan.blocks}
+            variant = variant.tuned(strategy=plan.strategy, **sizes)  # few rows get another plan
+    rows = power_of_two(min(ceil_div(elements, case.width), ceil_div(MAX_BLOCK, threads)))
+    if elements == COUNTED:  # rows at each distance from a sector's start
+        rows = max(rows, SECTOR // gcd(SECTOR, case.width * ITEMSIZE[case.dtype]))
+    rows = ceil_div(rows, together) * together
     if case.causal:
         rows = case.width  # which all differ
     if min(rows, case.rows) * case.width > 8 * MOST_SIMULATED:
@@ -134,7 +137,8 @@ def simulated(variant: Variant, case: Case, elements: int) -> Run:
 
 def _requests(log: Sequence[Event]) -> dict[tuple[int, ...], Request]:
     """By launch, instruction, how often the warp has run that before, block and warp."""
-    turns, requests = Counter[tuple[int, ...]](), defaultdict(list)
+    turns = Counter[tuple[int, ...]]()
+    requests: dict[tuple[int, ...], Request] = defaultdict(list)
     for event in log:
         if event.kind.startswith(("global", "shared")):
             turns[own := (event.launch, event.instruction, event.block, event.thread)] += 1
