@@ -17,7 +17,7 @@ from numbasoftmax.gpu.toolchain import cuda
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import run, suites
 from numbasoftmax.lab.devices import open_device
-from numbasoftmax.lab.ladder import RUNGS
+from numbasoftmax.lab.ladder import RUNGS, TOP
 from numbasoftmax.lab.results import COPY, OURS, Result
 from numbasoftmax.lab.workbench import checking, forking
 from numbasoftmax.lab.workbench.comparing import judge
@@ -182,7 +182,8 @@ def test_every_fork_is_a_cell_that_runs(shell, monkeypatch):
     for name in [*RUNGS, *library_parts(), OURS, ns.cross_entropy_with_grad]:
         shell.drop_by_id({key: value for key, value in shell.user_ns.items() if key not in start})
         variant = shell.run(forking.cell(name))
-        assert lab.source(variant).replace("def my_", "def ") == lab.source(name)
+        if name not in TOP:  # whose source is a whole file, with its launcher
+            assert lab.source(variant).replace("def my_", "def ") == lab.source(name)
 
 
 def test_a_later_cell_reaches_a_gpu_kernel_and_its_machine_code(shell):
