@@ -61,6 +61,11 @@ def test_every_rung_is_right(name):
     assert report, report
 
 
+@pytest.mark.parametrize("columns", [33, 129, 257])
+def test_settings_that_follow_the_width_take_every_width(columns):
+    assert lab.run("warp_softmax", np.zeros(columns)).sum() == pytest.approx(1)
+
+
 def test_the_ladder_suite_times_every_rung_of_its_case():
     case = replace(suites.ladder("cpu")[0], shape=(64, 256))
     rows = run.run_case(replace(suites.SUITES["ladder"], variants=()), case, open_device("cpu"))

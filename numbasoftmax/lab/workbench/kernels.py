@@ -68,7 +68,7 @@ class Kernel(Variant):
         if not self.fit or case.width > self.widest:
             return replace(self, fit=None)
         settings = {**self.settings, **self.fit(case.width, ITEMSIZE[case.dtype])}
-        return replace(self, settings=settings, fit=None)
+        return replace(self, settings=settings, fit=None, limit=None)  # they suit this width
 
     @property
     def block_size(self) -> int:
