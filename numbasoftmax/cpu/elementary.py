@@ -15,6 +15,7 @@ from .compiling.vectors import (
     absolute,
     cast,
     fma,
+    from_libm,
     full_like,
     larger,
     polynomial,
@@ -45,6 +46,10 @@ _FORMATS = {
     float64: _Format(uint64, 52, 1023, _EXP_64, 10),
 }
 _LN2 = math.log(2)
+
+# Few formulas take these of a whole row, so they have no vector code of their own.
+sin, cos, erf, log10 = map(from_libm, ("sin", "cos", "erf", "log10"))
+arcsin, arccos, arctan = map(from_libm, ("asin", "acos", "atan"))
 
 
 @by_type
@@ -88,6 +93,36 @@ def exp(x: VectorType) -> Callable[[Vector], Vector]:
         high = x > top
         result = exp_shifted(where(high, smaller(x - 2, top), x))
         return where(high, result * math.e**2, result)
+
+    return exponential
+
+
+@by_type
+def floor(x: VectorType) -> Callable[[Vector], Vector]:
+    """The largest whole number that is no larger. Not every processor has an instruction for it."""
+    rounder = 2.0 ** _FORMATS[x.element].fraction_bits  # floats from here up are whole
+
+    def whole_below(x: Vector) -> Vector:
+        nearest = where(x < 0, x - rounder + rounder, x + rounder - rounder)
+        below = where(nearest > x, nearest - 1, nearest)
+        return where((absolute(x) < rounder) & (x != 0), below, x)
+
+    return whole_below
+
+
+@by_type
+def exp2(x: VectorType) -> Callable[[Vector], Vector]:
+    """`2 ** x`, which is exact for a whole number."""
+    whole, bits, bias, _, _ = _FORMATS[x.element]
+    rounder, most = 1.5 * 2**bits + bias, 2 * bias - 2
+
+    def exponential(x: Vector) -> Vector:
+        x = smaller(larger(x, -most), most)
+        n = floor(x)
+        half = floor(n / 2)  # 2 ** n may be past the floats, but each half of it is not
+        first = view(view(half + rounder, whole) << bits, x)
+        second = view(view(n - half + rounder, whole) << bits, x)
+        return exp_shifted((x - n) * _LN2) * first * second
 
     return exponential
 
@@ -156,6 +191,14 @@ def log(x: Vector) -> Vector:
     return _any_logarithm(u, u - 1) - where(tiny, 64 * _LN2, full_like(x, 0))
 
 
+@inline
+def log2(x: Vector) -> Vector:
+    """The logarithm to base 2, which is exact for a power of two."""
+    rough = log(x) * (1 / _LN2)
+    nearest = floor(rough + 0.5)
+    return where(exp2(nearest) == x, nearest, rough)
+
+
 @by_type
 def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], Vector]:
     """`base ** exponent`, with NumPy's special values."""
@@ -165,7 +208,8 @@ def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], 
         size, count = absolute(base), absolute(exponent)
         whole = (count >= rounder) | (count + rounder - rounder == count)
         odd = whole & (count < 2 * rounder) & (count / 2 + rounder - rounder != count / 2)
-        result = where((size == 1) & (count == count), 1, exp(exponent * log(size)))
+        result = where(size == 2, exp2(exponent), exp(exponent * log(size)))
+        result = where((size == 1) & (count == count), 1, result)
         result = where(odd & ((base < 0) | (1 / base < 0)), -result, result)  # -0.0 counts
         result = where((base < 0) & (size < math.inf) & ~whole, math.nan, result)
         return where((exponent == 0) | (base == 1), 1, result)

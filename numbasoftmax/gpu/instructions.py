@@ -153,6 +153,51 @@ def quick_log2(tile: Tile) -> Tile:
     return machine.special(np.log2, tile)
 
 
+def log2(tile: Tile) -> Tile:
+    """The logarithm to base 2, which is exact for a power of two."""
+    return machine.special(np.log2, tile)
+
+
+def log10(tile: Tile) -> Tile:
+    """The logarithm to base 10."""
+    return machine.special(np.log10, tile)
+
+
+def sin(tile: Tile) -> Tile:
+    """The sine, accurate for any argument."""
+    return machine.special(np.sin, tile)
+
+
+def cos(tile: Tile) -> Tile:
+    """The cosine, accurate for any argument."""
+    return machine.special(np.cos, tile)
+
+
+def arcsin(tile: Tile) -> Tile:
+    """The inverse of the sine."""
+    return machine.special(np.arcsin, tile)
+
+
+def arccos(tile: Tile) -> Tile:
+    """The inverse of the cosine."""
+    return machine.special(np.arccos, tile)
+
+
+def arctan(tile: Tile) -> Tile:
+    """The inverse of the tangent."""
+    return machine.special(np.arctan, tile)
+
+
+def erf(tile: Tile) -> Tile:
+    """The error function."""
+    return machine.special(primitives.erf, tile)
+
+
+def floor(tile: Tile) -> Tile:
+    """The largest whole number that is no larger, as a float."""
+    return np.floor(tile)
+
+
 def tanh(tile: Tile) -> Tile:
     """The hyperbolic tangent."""
     return machine.special(np.tanh, tile)

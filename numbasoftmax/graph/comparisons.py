@@ -34,7 +34,9 @@ def compared(results: Iterable[Node]) -> set[Node]:
 
 
 def is_decision(value: Node) -> bool:
-    """Whether it is a comparison that rounding could turn."""
+    """Whether it is a comparison that rounding could turn. Rounding to a whole number is one."""
+    if value.op in ("floor", "rint"):
+        return True
     if value.op not in COMPARISONS or value.data == "loose":
         return False
     first, second = value.args

@@ -160,7 +160,7 @@ def _backwards(
     return found
 
 
-_CONSTANT = ("detach", "stationary", "iterate", "final")
+_CONSTANT = ("detach", "stationary", "iterate", "final", "floor", "rint")
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 

@@ -1,7 +1,8 @@
 """Each operation on single elements: its NumPy function, its source and its derivatives.
 
-To add one, such as `np.sin`, give it a line in `FUNCTIONS`, and give each device a function of that
-name. One that can be written in others, as `np.logaddexp` is, needs nothing on either device.
+To add one, such as `np.cbrt`, give it a line in `FUNCTIONS`, and each device a function of that
+name. One that can be written in others needs nothing on either device: it has an expansion here if
+it needs a derivative of its own, as `np.logaddexp` does, and otherwise a line in `spelling.py`.
 """
 
 import math
@@ -68,6 +69,10 @@ def _sigmoid(a: Node) -> Node:
     return node("sigmoid", a)
 
 
+def _arcsin_slope(a: Node) -> Node:
+    return 1 / node("sqrt", (1 - a) * (1 + a))  # 1 - a * a would cancel near the ends
+
+
 def capped_slope(capped: Node, cap: Node) -> Node:
     """From the result, so that a kernel need not keep the input too. It is 0 at -inf."""
     squashed = capped * (1 / cap)
@@ -98,6 +103,16 @@ def _clip(a: Node, low: Node, high: Node) -> Node:
 def _logaddexp(a: Node, b: Node) -> Node:
     below = where(equal(a, b), 0, -node("absolute", a - b))  # equal infinities differ by 0
     return _maximum(a, b) + node("log1p", node("exp_shifted", below))
+
+
+def _rint(a: Node) -> Node:
+    """Halves go to the even side, and a zero keeps the sign of `a`."""
+    size = node("absolute", a)
+    below = node("floor", size)
+    is_odd = node("floor", below * 0.5) < below * 0.5
+    rounds_up = (size - below > 0.5) | (equal(size - below, 0.5) & is_odd)
+    nearest = where(rounds_up, below + 1, below)
+    return where(a > 0, nearest, where(a < 0, -nearest, a))
 
 
 def _divide(a: Node, b: Node) -> Node | None:
@@ -134,6 +149,10 @@ def _weighted(weight: Any, value: Any) -> Any:
 
 def _capped(x: Any, cap: Any) -> Any:
     return np.where(x == -np.inf, x, cap * np.tanh(x / cap))
+
+
+def erf(a: Any) -> Any:
+    return np.vectorize(math.erf, [np.result_type(a, np.float32)])(a)
 
 
 def halfway(a: Any, b: Any) -> Any:
@@ -174,6 +193,21 @@ FUNCTIONS = {
     "log": _costly(np.log, lambda y, a: (1 / a,)),
     "log1p": _costly(np.log1p, lambda y, a: (1 / (1 + a),)),
     "tanh": _costly(np.tanh, lambda y, a: (1 - y * y,)),
+    "log2": _costly(np.log2, lambda y, a: (1 / (a * math.log(2)),)),
+    "log10": _costly(np.log10, lambda y, a: (1 / (a * math.log(10)),)),
+    "sin": _costly(np.sin, lambda y, a: (node("cos", a),)),
+    "cos": _costly(np.cos, lambda y, a: (-node("sin", a),)),
+    "arcsin": _costly(np.arcsin, lambda y, a: (_arcsin_slope(a),)),
+    "arccos": _costly(np.arccos, lambda y, a: (-_arcsin_slope(a),)),
+    "arctan": _costly(np.arctan, lambda y, a: (1 / (1 + a * a),)),
+    "erf": Primitive(
+        erf,
+        "erf({})",
+        partials=lambda y, a: (2 / math.sqrt(math.pi) * node("exp", -(a * a)),),
+        costly=True,
+    ),
+    "floor": Primitive(np.floor, "floor({})"),
+    "rint": Primitive(np.rint, expansion=_rint),
     "power": _costly(np.power, _power_partials)._replace(expansion=_power),
     "logaddexp": Primitive(
         np.logaddexp,

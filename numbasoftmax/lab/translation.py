@@ -25,6 +25,7 @@ _OPERATORS: dict[str, Function] = {
     "is_ignored": operator.eq,
     "not_negative": lambda x: x.clamp(min=0),
     "quick_log": torch.log,
+    "rint": torch.round,
     "tempered": lambda x, t: x if isinstance(t, float) and t == 1 else x / t,
 }
 

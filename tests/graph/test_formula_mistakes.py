@@ -27,7 +27,6 @@ MISTAKES = [
     (lambda x: x / np.linalg.norm(x), r"np.sqrt\(np.sum", "np.linalg.norm(x)"),
     (lambda x: x @ x, r"np.sum\(x \* y\)", "x @ x"),
     (lambda x: np.cumsum(x), "arithmetic", "np.cumsum(x)"),
-    (lambda x: np.cos(x), "arithmetic", "np.cos(x)"),
     (lambda x: x % 2, "arithmetic", "x % 2"),
     (lambda x: x / len(x), "x.size", "len(x)"),
     (lambda x: math.exp(x.sum()), "np.exp", "math.exp"),

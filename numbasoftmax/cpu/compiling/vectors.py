@@ -137,6 +137,25 @@ def _intrinsic(name: str) -> Any:
 absolute, sqrt = _intrinsic("fabs"), _intrinsic("sqrt")
 
 
+def from_libm(name: str) -> Any:
+    """Make `f(v)`, which calls a function of the C library on one lane after another."""
+
+    def emit(builder: Any, kind: VectorType, v: Any) -> Any:
+        symbol, result = name + "f" if kind.bits == 32 else name, kind.ir(None)
+        for lane in map(I32, range(kind.lanes)):
+            value = call(builder, symbol, kind.ir.element, builder.extract_element(v, lane))
+            result = builder.insert_element(result, value, lane)
+        # By way of the global offset table, since llvmlite reserves no memory for a call's stub.
+        builder.module.globals[symbol].attributes.add("nonlazybind")
+        return result
+
+    def resolve(v: VectorType) -> Resolved:
+        return _lanewise((v,), emit)
+
+    resolve.__doc__ = f"The C library's `{name}` of each lane."
+    return primitive(resolve)
+
+
 def _extreme(sign: str) -> Callable[..., Any]:
     return lambda builder, kind, u, v: builder.select(_comparison(sign)(builder, kind, v, u), v, u)
 

@@ -234,8 +234,10 @@ def _define_elementwise(name: str, in_libdevice: str, quick: str = "") -> None:
     )
 
 
-for _name in ("expm1", "log", "log1p", "tanh"):
+for _name in ("expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos", "erf", "floor"):
     _define_elementwise(_name, _name)
+for _name in ("sin", "cos", "tan"):
+    _define_elementwise(f"arc{_name}", f"a{_name}")
 _define_elementwise("absolute", "fabs")
 _define_elementwise("power", "pow")
 _define_elementwise("sqrt", "sqrt", "sqrt.approx.f32")
