@@ -170,6 +170,14 @@ def test_an_edit_is_checked_in_the_strategy_that_uses_it(shell, monkeypatch):
     assert not report
 
 
+def test_an_edit_of_the_library_gets_a_peak_in_each_place(shell, monkeypatch):
+    monkeypatch.setattr(checking, "WIDTHS", (1024,))
+    monkeypatch.setattr(checking, "_compile", lambda *_: "")
+    shell.run("from numbasoftmax.gpu.language import arange, where")
+    skips = "tile_max(where(arange(len(x)) == 13, -math.inf, x), slice)"
+    assert "peak is in column" in shell.fork('"Softmax"', "tile_max(x, slice)", skips).summary
+
+
 def test_an_edit_is_checked_in_the_function_that_uses_it(shell, monkeypatch):
     monkeypatch.setattr(checking, "WIDTHS", (33,))
     monkeypatch.setattr(checking, "STRATEGIES", ())

@@ -366,11 +366,12 @@ def _schedule(
     flat = []
     if aims:
         quick = [n for n in (*usual, *own) if n <= min(variant.widest, QUICKLY_SIMULATED)]
+        widest, odd = max(quick, default=0), max((n for n in quick if n % 2), default=0)
         # Kernels often take one path where rows are whole vectors, and another at odd widths.
-        widths = [max(quick) // 8 * 8, max(n for n in quick if n % 2)]
+        widths = [widest // 8 * 8, odd]
         if isinstance(variant, Library) and not own:  # which has one path for both
-            widths = [max(quick) - 1]
-        flat = [_flat(work, width) for width in widths if width]
+            widths = [widest - 1]
+        flat = [_flat(work, width) for width in widths if width > 0]
     yield variant, Simulator(), simulated(trials) + flat
     if isinstance(variant, Library):
         if usual and not any(variant.settings.values()):
