@@ -50,7 +50,7 @@ def bench(options: argparse.Namespace) -> int:
         QUICK_FOLDER if quick and options.out is FOLDER else options.out
     )  # `is`: no --out was given
     device = open_device(options.device)
-    if not (work := suites.select(chosen, device.kind, options.match)):
+    if not (work := suites.select(chosen, device.kind, options.match, device)):
         raise ValueError(f"no case's name matches {options.match!r}")
     store = results.Store(out / "data", device.name)
     store.add([])  # an unwritable folder should fail now, not after the compiling

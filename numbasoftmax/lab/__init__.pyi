@@ -1,3 +1,4 @@
+from .devices import half_dtype as half_dtype
 from .exporting.page import export as export
 from .workbench.checking import check as check
 from .workbench.comparing import compare as compare

@@ -51,6 +51,11 @@ def open_device(kind: str | None = None) -> Device:
     return gpus.open_gpu()
 
 
+def half_dtype() -> str:
+    """The 16-bit type to work in: "bfloat16", or "float16" on a GPU without it, such as a T4."""
+    return getattr(open_device(), "half_dtype", "bfloat16")
+
+
 class Cpu:
     """The host, with NumPy arrays and as many threads as the library may use."""
 

@@ -11,6 +11,7 @@ from weakref import finalize
 import numpy as np
 from cuda.bindings import driver
 
+from numbasoftmax.gpu.planning.plan import architecture_of
 from numbasoftmax.gpu.runtime.contexts import check
 from numbasoftmax.lab.arrays import (
     DEVIATION,
@@ -47,10 +48,16 @@ class Gpu:
 
     def __init__(self, stream: int) -> None:
         device = check(driver.cuCtxGetDevice())
-        l2 = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(check(driver.cuDeviceGetAttribute(key, device)))
+
+        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.half_dtype = "bfloat16" if architecture_of(capability).has_bfloat16 else "float16"
         self.stream = stream
         self.name = check(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
-        self.cache_bytes: int = check(driver.cuDeviceGetAttribute(l2, device))
+        self.cache_bytes = attribute("L2_CACHE_SIZE")
         self.free_bytes: int = check(driver.cuMemGetInfo()[:2])
         self.spare_bytes = 0  # that may stay cached after `active`, to save allocating them again
 

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -112,6 +113,17 @@ def test_an_unfair_sampler_is_caught(filters, draw, fault):
 )
 def test_least_bytes(case, passes, bytes_a_row):
     assert case.least_bytes == 4000 * passes + 10 * bytes_a_row
+
+
+def test_a_small_old_card_gets_float16_and_a_smaller_head_and_hopper_what_is_recorded():
+    def cases(**card):
+        chosen = suites.select(suites.SUITES.values(), "gpu", device=SimpleNamespace(**card))
+        return [case for _, case in chosen]
+
+    assert cases(half_dtype="bfloat16", free_bytes=79e9) == cases()
+    on_a_t4 = cases(half_dtype="float16", free_bytes=15e9)
+    assert not [case for case in on_a_t4 if "bfloat16" in case.name]
+    assert {case.shape for case in on_a_t4 if case.hidden} == {(8192, 50304), (2048, 128256)}
 
 
 def test_a_case_sets_batch_invariance_and_puts_it_back():

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
 from numbasoftmax.job import FLOATS
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.arrays import Shape
+from numbasoftmax.lab.arrays import Device, Shape
 from numbasoftmax.lab.bench import hunt, waiting
 from numbasoftmax.lab.bench.hunt import TAGS, TEMPERATURES, bias, mask
 from numbasoftmax.lab.cases import SHAPES, Case, File
@@ -21,6 +22,7 @@ from numbasoftmax.lab.results import BARE, PRODUCTS
 TYPES = ("float32", "bfloat16")
 ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
 READ_ELEMENTS = {"gpu": 2**28, "cpu": 2**24}  # for functions that only read, and are done sooner
+HEAD_BYTES = 22  # for each logit: the memory that a head needs beside its peers
 case = Case.of
 
 
@@ -296,8 +298,24 @@ def named(names: Iterable[str]) -> list[Suite]:
     return [suite for name, suite in SUITES.items() if name in wanted]
 
 
-def select(suites: Iterable[Suite], kind: str, pattern: str = "") -> list[tuple[Suite, Case]]:
-    """The suites' cases whose names match. A shared one belongs to the first in `SUITES`."""
+def suited(case: Case, device: Device | None) -> Case:
+    """The case in the GPU's own 16-bit type, and small enough for its memory."""
+    if case.dtype == "bfloat16" and not isinstance(case.logits, File):
+        case = replace(case, dtype=getattr(device, "half_dtype", case.dtype))
+    if case.hidden and prod(case.shape) * HEAD_BYTES > getattr(device, "free_bytes", inf):
+        case = replace(case, shape=(case.shape[0] // 4, case.shape[1]))
+    return case
+
+
+def select(
+    suites: Iterable[Suite], kind: str, pattern: str = "", device: Device | None = None
+) -> list[tuple[Suite, Case]]:
+    """The suites' cases whose names match. A shared one belongs to the first in `SUITES`.
+
+    With a `device`, they are `suited` to it.
+    """
     owners = {each: suite for suite in reversed(SUITES.values()) for each in suite.cases(kind)}
-    chosen = {each: owners.get(each, suite) for suite in suites for each in suite.cases(kind)}
+    chosen = {
+        suited(c, device): owners.get(c, suite) for suite in suites for c in suite.cases(kind)
+    }
     return [(suite, each) for each, suite in chosen.items() if re.search(pattern, each.name)]

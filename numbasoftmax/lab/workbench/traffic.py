@@ -45,6 +45,7 @@ from numbasoftmax.lab.workbench.variant import Simulator, blank, card, has_gpu
 
 BANKS = 32
 COUNTED, DRAWN = 2**13, 2**8  # elements: enough to fill any block, and to see each in a picture
+MOST_THREADS = 2048
 MOST_STEPS = 40  # in a picture
 _LANES = ScalarMappable(Normalize(-0.5, WARP - 0.5), "turbo")
 _INSTRUCTIONS = {"shuffle": "shuffles", "barrier": "barriers", "special": "special functions"}
@@ -119,6 +120,8 @@ def simulated(variant: Variant, case: Case, elements: int) -> Run:
             sizes = {"threads": plan.threads, "vectors": plan.vectors, "blocks": plan.blocks}
             variant = variant.tuned(strategy=plan.strategy, **sizes)  # few rows get another plan
     rows = power_of_two(min(ceil_div(elements, case.width), ceil_div(MAX_BLOCK, threads)))
+    if isinstance(variant, Kernel):  # a block to each short row would take long, and say no more
+        rows = min(rows, ceil_div(MOST_THREADS, variant.fitted(case).settings["threads"]))
     if elements == COUNTED:  # rows at each distance from a sector's start
         rows = max(rows, SECTOR // gcd(SECTOR, case.width * ITEMSIZE[case.dtype]))
     rows = ceil_div(rows, together) * together

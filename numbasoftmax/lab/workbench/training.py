@@ -34,6 +34,7 @@ class Size(NamedTuple):
 
 
 GPT2 = Size(layers=12, heads=12, width=768, context=1024, vocabulary=50257, batch=8)
+GPT2_BYTES = 16 * 2**30  # with eager attention, and room to spare. Less gets half the batch
 TINY = Size(layers=2, heads=2, width=32, context=32, vocabulary=1000, batch=4)
 
 
@@ -71,14 +72,17 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
     """Train from the same weights and batches with each `(attention, loss)`, and time a step.
 
     A loss takes `(logits, labels)`, or as a fused head does, `(hidden, weight, labels)`.
-    A GPU trains GPT-2's 124M weights under bfloat16 autocast, and a CPU a tiny model in float32.
+    A GPU trains GPT-2's 124M weights under autocast to `half_dtype()`, and a CPU a tiny model in
+    float32.
     """
     if not isinstance(recipes, Mapping) or not all(map(_is_recipe, recipes.values())):
         raise TypeError('train takes pairs by name, as in lab.train({"mine": (attention, loss)})')
     if not recipes or steps < 1:
         raise ValueError("give at least one recipe, and at least one step")
     on_gpu = torch.cuda.is_available()
-    device, size = open_device("gpu" if on_gpu else "cpu"), size or (GPT2 if on_gpu else TINY)
+    device = open_device("gpu" if on_gpu else "cpu")
+    size = size or _size_for(device)
+    dtype = getattr(torch, getattr(device, "half_dtype", "float32"))
     with device.active(), torch.random.fork_rng(range(on_gpu)):
         torch.manual_seed(0)
         with torch.device("cuda" if on_gpu else "cpu"):
@@ -89,7 +93,9 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
         for name, recipe in recipes.items():
             model.load_state_dict(start)
             optimiser.state.clear()
-            steppers[name] = step = partial(_step, model, optimiser, recipe)
+            # In float16 the logits' gradients would underflow, unless the loss is scaled up.
+            scaler = torch.GradScaler(batches.device.type, 2.0**12, enabled=dtype == torch.float16)
+            steppers[name] = step = partial(_step, model, optimiser, scaler, dtype, recipe)
             curves[name] = torch.stack([step(batch) for batch in batches]).cpu()
         first, rows = next(iter(recipes)), {}
         for name, cost in costs(
@@ -116,16 +122,25 @@ def _is_recipe(given: Any) -> bool:
     return isinstance(given, tuple | list) and len(given) == 2 and all(map(callable, given))
 
 
-def _step(model: Gpt, optimiser: Any, recipe: Recipe, tokens: Tensor) -> Tensor:
+def _size_for(device: Device) -> Size:
+    if device.kind == "cpu":
+        return TINY
+    return GPT2 if getattr(device, "free_bytes", 0) > GPT2_BYTES else GPT2._replace(batch=4)
+
+
+def _step(
+    model: Gpt, optimiser: Any, scaler: Any, dtype: torch.dtype, recipe: Recipe, tokens: Tensor
+) -> Tensor:
     attention, loss_of = recipe
-    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+    with torch.autocast(tokens.device.type, dtype, enabled=dtype != torch.float32):
         hidden, labels = model(tokens[:, :-1], attention), tokens[:, 1:].flatten()
         if len(arrays_of(loss_of)) == 3:
             loss = loss_of(hidden, model.words, labels)
         else:
             loss = loss_of(hidden @ model.words.T, labels)
-    loss.backward()
-    optimiser.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimiser)
+    scaler.update()
     optimiser.zero_grad()
     return loss.detach()
 
