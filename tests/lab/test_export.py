@@ -100,6 +100,12 @@ def test_the_warp_kernel_fits_its_width(dtype, columns, loads, shuffles):
     assert facts["exponentials"] <= columns // 2 ** (shuffles // 2) + 2
 
 
+@pytest.mark.parametrize("columns", [33, 131, 257])
+def test_the_warp_kernel_takes_a_tail_beyond_its_vectors(columns):
+    x = normal(4, columns)
+    assert_right(RUNGS["warp_softmax"](x), ns.reference.softmax(x))
+
+
 def test_a_tuned_launch_shape_serves_every_width():
     rung = RUNGS["warp_softmax"]
     assert rung.tuned(log=True).fit and not rung.tuned(threads=8).fit
