@@ -22,6 +22,7 @@ from numbasoftmax import lab
 from numbasoftmax.accuracy import mismatch
 from numbasoftmax.graph.primitives import FUNCTIONS
 from numbasoftmax.lab import examples
+from numbasoftmax.lab.bench import suites
 from numbasoftmax.lab.ladder import RUNGS, warp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size")
@@ -104,6 +105,12 @@ def test_the_warp_kernel_fits_its_width(dtype, columns, loads, shuffles):
 def test_the_warp_kernel_takes_a_tail_beyond_its_vectors(columns):
     x = normal(4, columns)
     assert_right(RUNGS["warp_softmax"](x), ns.reference.softmax(x))
+
+
+@pytest.mark.parametrize("name", ["warp_softmax", "warp_log_softmax"])
+def test_the_ladder_suite_has_a_case_for_the_warp_kernel(name):
+    cases = [case for case in suites.ladder("gpu") if case.operation == RUNGS[name].operation]
+    assert not all(map(RUNGS[name].refusal, cases))
 
 
 def test_a_tuned_launch_shape_serves_every_width():
@@ -199,7 +206,7 @@ print(cuda.compile_ptx(page.rms_norm_kernel.py_func, arguments, cc=(9, 0))[0])
 def test_it_compiles_without_the_package_to_wide_loads_and_registers(tmp_path):
     lab.export(examples.rms_norm, tmp_path / "page.py", dtype="bfloat16", columns=4096)
     ptx = subprocess.check_output([sys.executable, "-c", COMPILE], cwd=tmp_path, text=True)
-    assert (ptx.count("ld.global.v4"), ptx.count("st.global.v4")) == (8, 4)
+    assert (ptx.count("ld.global.v4"), ptx.count("st.global.v4")) == (16, 8)
     assert ".local" not in ptx and ".f64" not in ptx
 
 

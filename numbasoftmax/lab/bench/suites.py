@@ -216,6 +216,7 @@ def ladder(kind: str) -> list[Case]:
         case("log_softmax", shape, out=True),
         case("softmax", shape, out=True, temperature=0.5),
         case("softmax", (2**19, 128), out=True),
+        case("log_softmax", (2**19, 128), out=True),
         case("softmax", shape, "bfloat16", out=True),
         case(examples.plain_softmax.backward, shape),
         case("dropout", shape),

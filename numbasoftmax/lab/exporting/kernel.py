@@ -147,6 +147,9 @@ class KernelWriter:
         self.tiles: dict[Node, int] = {each: loop for each, loop in first.items() if each in last}
         at_once = (sum(first[v] <= k <= last[v] for v in last) for k in range(len(self.loops)))
         self.tiles_at_once: int = max(1, *at_once)
+        self.loads_late: bool = any(
+            each.op == "input" and 0 < loop == len(self.rounds) for each, loop in self.tiles.items()
+        )
 
     def longest_loop(self) -> int:
         """Roughly how many instructions it has for each element."""

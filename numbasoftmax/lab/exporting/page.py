@@ -54,18 +54,21 @@ def export(
     return path
 
 
-def launch_shape(columns: int, width: int, registers: int, cost: int) -> Shape:
-    """For vectors of `width` elements, each of which fills so many registers.
-
-    `cost` is how many instructions the longest loop has for each element.
-    """
+def launch_shape(columns: int, dtype: str, kernel: KernelWriter) -> Shape:
+    """Few threads with large tiles, as far as registers allow. The figures are an H200's."""
+    width, writes, tiles = 16 // ITEMSIZE[dtype], bool(kernel.graph.rows), kernel.tiles_at_once
     vectors = max(columns // width, 1)
-    threads = power_of_two(ceil_div(vectors * registers, TILE))
-    if width == 8 and threads > 64:  # 16-bit values take a full tile to keep memory busy
-        threads //= 2
-    threads = max(threads, power_of_two(ceil_div(vectors, max(UNROLLED // cost // width, 1))))
-    to_read_lines = min(16 if width < 8 else 8, power_of_two(ceil_div(vectors, 2)))
-    threads = min(max(threads, to_read_lines), power_of_two(vectors), MOST_THREADS)
+    if width == 8 and tiles > 1 and kernel.loads_late:
+        tiles -= 1  # a 16-bit gain stays packed until it is used: up to a fifth faster
+    registers = vectors * width * tiles * (2 if dtype == "float64" else 1)
+    threads = power_of_two(ceil_div(registers, TILE))
+    if width == 8 and (threads > 64 or not writes):
+        threads //= 2  # 16-bit values take a full tile to keep memory busy
+    to_unroll = power_of_two(ceil_div(vectors, max(UNROLLED // kernel.longest_loop() // width, 1)))
+    to_fill_lines = min(16 if width < 8 else 8, power_of_two(ceil_div(vectors, 2)))
+    if not writes:
+        to_fill_lines //= 2  # the shuffles weigh more there: a tenth at 128 columns
+    threads = min(max(threads, to_unroll, to_fill_lines), power_of_two(vectors), MOST_THREADS)
     return Shape(threads, max(128 // threads, 1), ceil_div(vectors, threads) * width)
 
 
@@ -119,8 +122,7 @@ class Page:
                 f"columns is {columns:,}, but for {self.problem.name} in {self.dtype} the "
                 f"registers of one block hold {most:,}. The library itself takes any width"
             )
-        cost = self.kernel.longest_loop()
-        self.shape = launch_shape(self.columns, self.width, self.width * registers, cost)
+        self.shape = launch_shape(self.columns, self.dtype, self.kernel)
 
     def file(self) -> str:
         rows = [name for name in (*self.seeds, *self.forward.inputs) if name in self.graph.inputs]
