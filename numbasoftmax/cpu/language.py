@@ -44,5 +44,6 @@ def operation(cls: type | None = None, /, **names: Sequence[str]) -> Any:
 
     By default it returns the row `out` if the class has an `epilogue`, or else the number `result`.
     """
-    decorate = functools.partial(hand_written, device="cpu", **names)
-    return decorate if cls is None else decorate(cls)
+    if cls is None:
+        return functools.partial(operation, **names)
+    return hand_written(cls, device="cpu", **names)

@@ -66,5 +66,6 @@ def operation(cls: type | None = None, /, **names: Sequence[str]) -> Any:
     `rows`, `values` or `results` for other names, under which the kernel finds them in `params`.
     Every result but `out` is one number a row.
     """
-    decorate = functools.partial(hand_written, device="gpu", **names)
-    return decorate if cls is None else decorate(cls)
+    if cls is None:
+        return functools.partial(operation, **names)
+    return hand_written(cls, device="gpu", **names)
