@@ -206,4 +206,14 @@ def test_a_long_verdict_is_whole_and_wraps(monkeypatch):
     display.Table.of({"mine": {"verdict": verdict}})._ipython_display_()
     assert all(verdict.strip() in text for text in shown[0].values())
     assert "pre-wrap" in shown[0]["text/html"] and "min-width" in shown[0]["text/html"]
-    assert "pre-wrap" in display.Text(verdict)._repr_html_()
+    for message in display.Text(verdict), checking.Report("mine", "is wrong.", verdict):
+        assert "pre-wrap; word-break: normal" in message._repr_html_()
+
+
+@pytest.mark.parametrize(("columns", "tables"), [(5, 1), (6, 2), (12, 3)])
+def test_a_wide_table_is_shown_in_bands_that_each_name_the_rows(monkeypatch, columns, tables):
+    shown, row = [], {f"measure_{k:02}": k for k in range(columns)}
+    monkeypatch.setattr(display, "display", lambda data, raw: shown.append(data["text/html"]))
+    display.Table.of({"my_warp_softmax": row})._ipython_display_()
+    assert shown[0].count("<table") == shown[0].count("my_warp_softmax") == tables
+    assert re.findall(r"measure_\d+", shown[0]) == list(row)

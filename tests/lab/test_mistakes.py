@@ -62,6 +62,7 @@ def test_a_fork_is_not_checked_against_a_formula_that_has_been_replaced(shell):
     ("fork", "old", "new", "advice"),
     [
         ("'warp_per_row'", "values[k] = math", "values[k / 1] = math", "Divide with //"),
+        ("'warp_softmax'", "& (width - 1)", "/ 1 & (width - 1)", "a / that should be //"),
         ("'warp_per_row'", "array(tile,", "array(columns,", "must be a constant"),
         ("'warp_per_row'", "0xFFFFFFFF, peak,", "peak,", "shfl_xor_sync(0xFFFFFFFF, value"),
         ("'warp_per_row'", "peak, distance)", "peak, distance, 32)", "but no width"),

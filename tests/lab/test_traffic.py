@@ -86,3 +86,8 @@ def test_a_pictures_bricks_lie_where_the_lanes_read():
     axes = lab.accesses(lab.kernel(strided).tuned(step=3), shape=(1, 96)).axes[0]
     starts = [path.vertices[:, 0].min() for path in axes.collections[1].get_paths()]
     assert starts == np.arange(0, 96, 3).tolist()
+
+
+def test_the_default_shape_has_rows_that_every_variant_holds():
+    assert "524288x128" in lab.traffic("warp_softmax", "warp_per_row").caption
+    assert "65536x1024" in lab.compare("warp_softmax", "numbasoftmax").caption

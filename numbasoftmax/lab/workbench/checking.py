@@ -20,6 +20,7 @@ from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import Peer
 from numbasoftmax.lab.problems import FORWARD, LIBRARY, problem_of
+from numbasoftmax.lab.workbench.display import MESSAGE
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
@@ -77,9 +78,10 @@ class Report:
 
     def _repr_html_(self) -> str:
         mark, colour = ("✓", "#009e73") if self else ("✗", "#d55e00")
-        details = f'<pre style="white-space: pre-wrap">{escape(self.details)}</pre>'
+        details = f'<pre style="{MESSAGE}">{escape(self.details)}</pre>'
         return (
-            f'<div style="border-left: 4px solid {colour}; padding: 4px 10px">{mark} '
+            f'<div class="tex2jax_ignore mathjax_ignore" '
+            f'style="border-left: 4px solid {colour}; padding: 4px 10px">{mark} '
             f"<b>{escape(self.name)}</b> {escape(self.summary)}{details * bool(self.details)}</div>"
         )
 

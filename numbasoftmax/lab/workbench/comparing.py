@@ -30,7 +30,7 @@ from numbasoftmax.lab.workbench.checking import verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.inspecting import facts
 from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all
+from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all, usual_shape
 from numbasoftmax.lab.workbench.traffic import counts
 from numbasoftmax.lab.workbench.variant import Function, card, has_gpu
 
@@ -62,7 +62,8 @@ def compare(
     chosen = [replace(variant, device=kind) if variant in bare else variant for variant in chosen]
     if kind not in SHAPES:
         raise ValueError(f"device is {kind!r}, but must be 'cpu' or 'gpu'")
-    case = buffered(case_for(chosen, shape or SHAPES[kind], dtype, backward=backward, **options))
+    shape = shape or usual_shape(chosen, kind)
+    case = buffered(case_for(chosen, shape, dtype, backward=backward, **options))
     faults = {v.name: f"skipped: {why}" for v in chosen if (why := v.refusal(case))}
     faults |= {
         v.name: fault for v in chosen if v.name not in faults and (fault := verdict(v, case))
@@ -185,9 +186,8 @@ def sweep(
         raise ValueError("give the values of one or two settings, such as threads=[128, 256]")
     chosen.tuned(**{name: chosen.settings.get(name) for name in grid})  # refuses unknown names
     kind = chosen.device or ("cpu" if isinstance(chosen, Function) else "gpu")
-    case = buffered(
-        case_for([chosen], shape or SHAPES[kind], dtype, backward=backward, shared=shared)
-    )
+    shape = shape or usual_shape([chosen], kind)
+    case = buffered(case_for([chosen], shape, dtype, backward=backward, shared=shared))
     if not chosen.refusal(case) and (fault := verdict(chosen, case)):
         raise ValueError(f"{chosen.name} {fault}")
     live = kind == "cpu" or has_gpu()

@@ -1,8 +1,11 @@
 """Results as they look in a notebook."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from io import BytesIO
+from itertools import accumulate
+from math import ceil
 from textwrap import fill
 from typing import Any
 
@@ -24,12 +27,17 @@ _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupan
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
 _FORMATS |= dict.fromkeys(("registers", "spilled bytes"), "{:,.0f}")
 _FORMATS |= dict.fromkeys(("sectors read", "sectors written", "bank conflicts"), "{:.3f}")
-_STYLES: Any = [{"selector": "caption, th.row_heading", "props": "text-align: left"}]
+_STYLES: Any = [{"selector": "th.row_heading", "props": "text-align: left"}]
+_HEADING: Any = [{"selector": "th", "props": "text-align: left"}]
+_WINDOW, _MOST_ROWS = 80, 12  # 80 characters fit beside JupyterLab's sidebar at 1,024 pixels
 
 # Words wrap, but a narrow window scrolls the table before it squeezes a sentence into a ribbon.
 _WORDS = {"text-align": "left", "white-space": "pre-wrap", "overflow-wrap": "break-word"}
-_SENTENCES, _SENTENCE = {"min-width": "22em", "overflow-wrap": "anywhere"}, 40  # characters
-_LISTING = "white-space: pre; overflow: auto; max-height: 48em; margin: 0; line-height: 1.35"
+_SENTENCE, _SENTENCE_WIDTH = 40, 22  # characters
+_SENTENCES = {"min-width": f"{_SENTENCE_WIDTH}ch", "overflow-wrap": "anywhere"}
+_LISTING = "white-space: pre; overflow: auto; margin: 0; font-size: 13px; line-height: 1.35"
+# Jupyter's own style for <pre> breaks lines in the middle of words.
+MESSAGE = "white-space: pre-wrap; word-break: normal; overflow-wrap: break-word"
 
 
 class _Ink(Style):
@@ -64,21 +72,52 @@ class Table(pd.DataFrame):
 
     def _ipython_display_(self) -> None:
         shown = self.dropna(axis="columns", how="all")
-        formats: Any = {name: form for name, form in _FORMATS.items() if name in shown}
-        words = [name for name in shown if not pd.api.types.is_numeric_dtype(self[name])]
-        style = shown.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
-        long: Any = [name for name in words if any(len(str(v)) > _SENTENCE for v in self[name])]
-        style.set_properties(words, **_WORDS).set_properties(long, **_SENTENCES)
-        style.set_table_styles(_STYLES)
-        style.format_index(escape="html").format_index(escape="html", axis="columns")
+        html = f'<p style="margin: 0 0 0.4em">{escape(self.caption, quote=False)}</p>'
+        html += "".join(_html(shown[names]) for names in _bands(shown))
         # Jupyter would typeset whatever lies between two dollar signs.
-        style.set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
-        html = style.set_caption(escape(self.caption, quote=False)).to_html()
+        html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
         display({"text/html": html, "text/plain": f"{self.caption}\n{shown.to_string()}"}, raw=True)
         if self.figure:
             picture = BytesIO()
             self.figure.savefig(picture, dpi=90)
             display(Image(picture.getvalue(), alt=self.figure.get_suptitle()))
+
+
+def _bands(table: pd.DataFrame) -> list[list[Any]]:
+    """The columns in even groups that each fit a narrow window, to be shown one under another."""
+
+    def width(name: Any, values: Any) -> int:
+        """In characters, with its padding, once its words have wrapped."""
+        if _has_sentences(values):
+            return _SENTENCE_WIDTH + 2
+        cells = (f"{v:,.2f}" if isinstance(v, float) else str(v) for v in (name, *values))
+        return max(len(word) for cell in cells for word in cell.split() or [""]) + 2
+
+    widths = [width(name, table[name]) for name in table]
+    room = max(_WINDOW - width("", table.index), 1)
+    if len(table) > _MOST_ROWS or sum(widths) <= room:  # a long table is worse in pieces
+        return [list(table)]
+    share = sum(widths) / ceil(sum(widths) / room)
+    bands = defaultdict(list)
+    for name, own, end in zip(table, widths, accumulate(widths), strict=True):
+        bands[(end - own / 2) // share].append(name)
+    return list(bands.values())
+
+
+def _has_sentences(values: Iterable[Any]) -> bool:
+    return any(len(str(value)) > _SENTENCE for value in values)
+
+
+def _html(table: pd.DataFrame) -> str:
+    formats: Any = {name: form for name, form in _FORMATS.items() if name in table}
+    words: Any = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
+    long: Any = [name for name in words if _has_sentences(table[name])]
+    style = table.style.format(formats, precision=2, thousands=",", na_rep="", escape="html")
+    style.set_properties(words, **_WORDS).set_properties(long, **_SENTENCES)
+    style.set_table_styles(_STYLES).set_table_attributes('style="margin: 0 0 0.8em"')
+    style.set_table_styles({name: _HEADING for name in words}, overwrite=False)
+    style.format_index(escape="html").format_index(escape="html", axis="columns")
+    return style.to_html()
 
 
 class Text(str):
@@ -96,7 +135,9 @@ class Text(str):
         """Code keeps its lines and scrolls sideways. A message, which has no language, wraps."""
         lexer = get_lexer_by_name(self.language or "text", stripnl=False)
         html = highlight(self, lexer, HtmlFormatter(style=_Ink, noclasses=True, nowrap=True))
-        style = _LISTING if self.language else "white-space: pre-wrap"
+        style = _LISTING if self.language else MESSAGE
+        if self.language == "text":  # assembly, which runs to thousands of lines
+            style += "; max-height: 48em"
         return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{html}</pre>'
 
     def _repr_markdown_(self) -> str:

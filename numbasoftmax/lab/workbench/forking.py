@@ -55,7 +55,8 @@ def source(*names: Any, device: str = "gpu") -> Text:
     An operation has a kernel for each `device`. The ladder's top rung is a whole file.
     """
     if len(names) == 1 and isinstance(names[0], str) and names[0] in TOP:
-        return Text.of(inspect.getsource(warp).strip(), "python")
+        page = inspect.getsource(warp)
+        return Text.of(page[page.index('"""') :].strip(), "python")  # from its docstring on
     bodies = _bodies([_piece(name, device) for name in names])
     return Text.of("\n\n".join(map(_text, bodies)).strip(), "python")
 

@@ -9,7 +9,7 @@ from inspect import getdoc
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.cases import SHAPES, Case
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import PEERS
@@ -27,10 +27,10 @@ def variants() -> Table:
     """The ladder's rungs, each with its idea."""
     rows = {
         name: {
+            "idea": getdoc(vars(rung)["body"]),
             "device": rung.device,
             "operation": rung.operation,
             "settings": ", ".join(f"{key}={value}" for key, value in rung.settings.items()),
-            "idea": getdoc(vars(rung)["body"]),
         }
         for name, rung in RUNGS.items()
     }
@@ -93,6 +93,13 @@ def _users_names() -> dict[str, Any]:
 def buffered(case: Case) -> Case:
     """Kernels write into `y`, so the others get a buffer too."""
     return replace(case, out=case.problem.family in FORWARD and not (case.causal or case.autograd))
+
+
+def usual_shape(chosen: Sequence[Variant], kind: str) -> tuple[int, int]:
+    """The default shape, or as many elements in the widest rows that all these variants hold."""
+    rows, columns = SHAPES[kind]
+    width = int(min(columns, *(variant.widest for variant in chosen)))
+    return rows * columns // width, width
 
 
 def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> Case:

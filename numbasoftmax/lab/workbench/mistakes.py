@@ -26,6 +26,8 @@ _UNKNOWN = re.compile(
 _ADVICE = {
     r"[gs]etitem\(array\([^)]*\), (\w*Tuple\([^)]*)?float|only integers, slices|'[\w.]*float\d*' "
     r"object cannot be interpreted as an int": "An index is a float. Divide with //, not with /.",
+    r">>> i?(and_?|or_?|xor|[lr]shift)\([^)]*float": "A float has no bits to mask or shift. Look "
+    "above this line for a / that should be //.",
     r"function (local|shared)\.array": "The size of a local or shared array must be a constant. "
     "Write a number, or one of the kernel's settings, such as tile, with no arithmetic on it.",
     r"shfl\w*_sync\(\) (missing|takes|got)": "A shuffle takes a mask, a value, and a lane or a "
@@ -80,7 +82,7 @@ def _compiled_line(error: Exception, text: str) -> str:
 def _python_line(error: Exception) -> str:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if not is_library(frame.f_globals.get("__name__")):
-            return f"in {frame.f_code.co_name}: {_line(frame.f_code, line)}"
+            return f"in {frame.f_code.co_name}, line {line}: {_line(frame.f_code, line)}"
     return ""
 
 

@@ -32,14 +32,14 @@ from numbasoftmax.gpu.runtime.machine import Event
 from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.arrays import Host, several
 from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.cases import SHAPES, Case, Inputs
+from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.workbench import nsight
 from numbasoftmax.lab.workbench.checking import MOST_SIMULATED, verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all
+from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all, usual_shape
 from numbasoftmax.lab.workbench.mistakes import explained
 from numbasoftmax.lab.workbench.variant import Simulator, blank, card, has_gpu
 
@@ -61,15 +61,13 @@ class Run(NamedTuple):
     arrays: dict[str, Host]
 
 
-def traffic(
-    *variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str = "float32"
-) -> Table:
+def traffic(*variants: Any, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Table:
     """Bytes, sectors, bank conflicts, shuffles, barriers and special functions, for each element.
 
     The simulator counts them. With a GPU and Nsight Compute, what reached its memory is added.
     """
     chosen = resolve_all(variants)
-    case = buffered(case_for(chosen, shape, dtype))
+    case = buffered(case_for(chosen, shape or usual_shape(chosen, "gpu"), dtype))
     rows = {variant.name: counts(variant, case) for variant in chosen}
     caption = f"{case.name.removesuffix(' out')}. For each element, counted by the simulator. "
     caption += f"One coalesced pass takes {ITEMSIZE[case.dtype] / SECTOR:g} sectors."
