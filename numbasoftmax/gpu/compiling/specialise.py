@@ -9,7 +9,6 @@ from .. import instructions
 from ..values import EachEarlierRound
 
 _LIBRARIES = ("numpy", "numba", "math", instructions.__name__)
-_PACKAGE = instructions.__name__.rpartition(".")[0]
 
 
 def specialise(
@@ -68,7 +67,7 @@ class _Copier:
 
     def bound(self, name: str, value: Any, used: set[str]) -> Any:
         """What a global name stands for. In `gl.LOWEST`, the module's member is rebound too."""
-        if isinstance(value, ModuleType) and value.__name__.startswith(_PACKAGE):
+        if isinstance(value, ModuleType) and value.__name__.startswith("numbasoftmax."):
             module, members = ModuleType(value.__name__), vars(value)
             for each in used & members.keys():
                 vars(module)[each] = self.convert(self.names.get(each, members[each]))

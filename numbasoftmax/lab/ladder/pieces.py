@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 
 from numbasoftmax.gpu.toolchain import cuda
-from numbasoftmax.lab.ladder.warp import load16, store16
+from numbasoftmax.lab.ladder import wide
 from numbasoftmax.lab.workbench.variant import Matrix
 
 LOWEST: Any = np.finfo(float32).min  # a first peak of -inf would give -inf - -inf, which is NaN
@@ -60,10 +60,7 @@ def load4(x: Matrix, row: int, column: int) -> Any:
     """
     columns = x.shape[1]
     if columns % 4 == 0:
-        four = cuda.local.array(4, x.dtype)
-        four[0], four[1], four[2], four[3] = NOTHING, NOTHING, NOTHING, NOTHING
-        load16(four, 0, x, row * columns + column, column < columns)
-        return four[0], four[1], four[2], four[3]
+        return wide.load(x, row * columns + column, column < columns)
     return (
         x[row, column] if column < columns else NOTHING,
         x[row, column + 1] if column + 1 < columns else NOTHING,
@@ -76,9 +73,7 @@ def store4(y: Matrix, row: int, column: int, four: Any) -> None:
     """The reverse of `load4`."""
     columns = y.shape[1]
     if columns % 4 == 0:
-        words = cuda.local.array(4, y.dtype)
-        words[0], words[1], words[2], words[3] = four
-        store16(words, 0, y, row * columns + column, column < columns)
+        wide.store(y, row * columns + column, column < columns, four)
         return
     for k in range(4):
         if column + k < columns:
