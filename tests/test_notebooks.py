@@ -9,7 +9,8 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from numbasoftmax import compile_thread
+from numbasoftmax import compile_thread, lab
+from numbasoftmax.lab import examples
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -23,6 +24,7 @@ def assert_clean(path, notebook):
     texts = [output.data.get("text/plain", "") for output in outputs if "data" in output]
     faults = ("is wrong", "wrong:", "failed:", "does not compile")
     found = [text for text in texts if any(fault in text for fault in faults)]
+    assert not re.search(r"(?<![\w.])/(home|tmp|Users|opt|root)/", str(outputs))
     assert len(found) == MEANT_TO_FAIL.get(path.stem, 0), found
 
 
@@ -47,6 +49,21 @@ def test_a_notebook_runs(path, client):
     notebook.cells.insert(0, new_code_cell(AFRESH))
     client.execute(cleanup_kc=False)
     assert_clean(path, notebook)
+
+
+@pytest.mark.parametrize(
+    ("notebook", "fork", "words"),
+    [
+        ("01_tour", "warp_softmax", "shifted = values[k] - row_max"),
+        ("01_tour", "warp_softmax", "lane * width"),
+        ("03_log_softmax", "LogSoftmax", "log_total(total, rest)"),
+        ("10_formula", examples.entropy, "weighted(total, fall)"),
+    ],
+)
+def test_what_a_notebook_says_to_change_is_in_the_fork(notebook, fork, words):
+    (path,) = [path for path in NOTEBOOKS if path.stem == notebook]
+    assert f"`{words}`" in "".join(cell.source for cell in nbformat.read(path, 4).cells[-2:])
+    assert words in lab.source(fork)
 
 
 @each_notebook

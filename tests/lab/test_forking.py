@@ -70,6 +70,12 @@ def test_every_fork_of_one_cell_appears(shell, unchecked, capsys):
     assert capsys.readouterr().out.count("<variant") == 3
 
 
+def test_colab_ignores_a_cells_new_text_so_a_fork_is_printed_there(shell, monkeypatch, capsys):
+    monkeypatch.setattr(type(shell), "__module__", "google.colab._shell")
+    assert shell.run_all(['lab.fork("online")']) == ['lab.fork("online")']
+    assert forking.cell("online") in capsys.readouterr().out
+
+
 def test_a_terminal_gets_every_fork_at_its_next_prompt(shell):
     del shell.get_parent, shell.set_next_input
     shell.run_cell('lab.fork("online"); lab.fork("Softmax")')

@@ -273,7 +273,7 @@ def test_recorded_times_are_labelled_and_never_lent(recorded, monkeypatch):
 
 
 def test_a_recorded_figure_states_its_finding(recorded):
-    assert "from 25% to 50% of the copy limit" in lab.figure("ladder").alt
+    assert "from 25% to 50% of the copy limit" in lab.figure("ladder").metadata["alt"]
     assert "No results are recorded" in lab.figure("headline").data
 
 

@@ -80,7 +80,7 @@ class Table(pd.DataFrame):
         if self.figure:
             picture = BytesIO()
             self.figure.savefig(picture, dpi=90)
-            display(Image(picture.getvalue(), alt=self.figure.get_suptitle()))
+            display(Image(picture.getvalue(), metadata={"alt": self.figure.get_suptitle()}))
 
 
 def _bands(table: pd.DataFrame) -> list[list[Any]]:
@@ -168,5 +168,6 @@ def figure(name: str) -> Any:
     plot = FIGURES[name]
     cases = plot.cases(comparisons(results.read_folder(results.recorded())))
     if cases and (title := save(plot.draw(cases), f"{cases[0].case.hardware} (recorded)", picture)):
-        return Image(picture.getvalue(), alt=title, width=900)
+        # The alt= of Image is newer than the IPython 7 of Colab.
+        return Image(picture.getvalue(), metadata={"alt": title}, width=900)
     return HTML("No results are recorded for this figure: run <code>numbasoftmax bench</code>.")

@@ -62,12 +62,14 @@ def source(*names: Any, device: str = "gpu") -> Text:
 
 
 def fork(*names: Any, device: str = "gpu", plain: bool = False) -> None:
-    """Put `source(*names)` in place of this call, to edit and run. Outside IPython, print it.
+    """Put `source(*names)` in place of this call, to edit and run.
 
+    Outside IPython it prints the source, and so it does on Colab, which lets no cell be rewritten.
     With `plain`, a formula becomes the kernel that `export` writes, as a `lab.kernel`.
     """
     text = cell(*names, device=device, plain=plain)
-    if not (shell := get_ipython()):
+    shell = get_ipython()
+    if not shell or type(shell).__module__.startswith("google.colab"):
         print(text)
     elif plain:
         offer(shell, f"{Page(names[0]).problem.name} as a plain kernel", text)
