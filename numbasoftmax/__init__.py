@@ -8,6 +8,7 @@ from .ops.dropout import dropout, dropout_backward, softmax_dropout, softmax_dro
 from .ops.formula import Formula as _Formula
 from .ops.formula import PublicFormula as _PublicFormula
 from .ops.formula import rowwise
+from .ops.inside import positions, stop_gradient
 from .ops.logits import (
     entmax15,
     entropy,
@@ -44,6 +45,7 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "positions",
     "rowwise",
     "sample",
     "sequence_softmax",
@@ -54,6 +56,7 @@ __all__ = [
     "softmax_dropout",
     "softmax_dropout_backward",
     "sparsemax",
+    "stop_gradient",
     "top_log_probs",
 ]
 

@@ -17,7 +17,7 @@ FORMULAS = "entmax15 entropy expectation js_divergence kl_divergence log_probs s
 def test_importing_loads_no_framework_plotting_or_cuda():
     code = "import sys, numbasoftmax; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    heavy = {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda", "ml_dtypes"}
+    heavy = {"torch", "cupy", "jax", "matplotlib", "pandas", "numba.cuda", "ml_dtypes", "scipy"}
     assert not heavy & set(loaded)
     assert not [name for name in loaded if name.startswith("cuda.bindings")]
 
@@ -28,9 +28,8 @@ def test_cpu_bfloat16_needs_no_import_of_the_callers():
 
 
 def test_the_public_names():
-    assert sorted(ns.__all__) == sorted(
-        [*EVERY_FUNCTION, *FORMULAS, "rowwise", "sample", "set_batch_invariant", "top_log_probs"]
-    )
+    others = "positions", "rowwise", "sample", "set_batch_invariant", "stop_gradient"
+    assert sorted(ns.__all__) == sorted([*EVERY_FUNCTION, *FORMULAS, *others, "top_log_probs"])
 
 
 @pytest.mark.parametrize(

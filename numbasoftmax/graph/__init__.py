@@ -3,6 +3,7 @@
 The passes, in order. None recurses on a graph's depth, and each takes time in step with its size.
 
     tracing      runs the formula once on stand-ins, and records what it computes
+    spelling     the table of NumPy's, SciPy's and PyTorch's names, in terms of the graph
     gradients    turns a graph into that of its gradient, or of its tangent
     saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
     comparisons  finds the values that must have the same bits wherever they are computed
@@ -13,5 +14,6 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
 
 They share `nodes`, the graph itself, and `primitives`, the table of functions of single elements.
 Inside a formula, `softmaxes` stands for the softmax family; `builtin` is what only the
-library's own formulas may use. `evaluate` runs a graph in NumPy, and `stored` writes it as JSON.
+library's own formulas may use. `mistakes` words what is refused. `evaluate` runs a graph in NumPy,
+and `stored` writes it as JSON.
 """

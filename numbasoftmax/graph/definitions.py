@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from . import spelling
+from .mistakes import TooLarge
 from .nodes import REDUCTIONS, Graph, argument_name, node, result_names
 from .rounds import schedule
-from .tracing import TooLarge, Trace, Value
+from .tracing import Trace, Value, returned
 
-MOST_ROWS, MOST_VALUES, MOST_RESULTS, MOST_REDUCTIONS, MOST_ROUNDS = 4, 12, 8, 40, 16
+MOST_ROWS, MOST_VALUES, MOST_RESULTS, MOST_REDUCTIONS, MOST_ROUNDS = 8, 12, 8, 40, 16
 OPTIONS = ("axis", "dim", "keepdims", "keepdim", "mask", "offsets", "dtype", "out")
 
 
@@ -39,7 +41,10 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"{formula} takes {parameter}, but must name each argument")
         if name in OPTIONS:
-            raise TypeError(f"{formula} takes {name}, which is an option of every call: rename it")
+            instead = "remove the argument, and write -1 for it inside"
+            if name not in ("axis", "dim"):
+                instead = "remove the argument and give it to the call, or else rename it"
+            raise TypeError(f"{formula} takes {name}, which is an option of every call: {instead}")
         group = values if parameter.kind == parameter.KEYWORD_ONLY else rows
         if traits is None:
             group[name] = argument_name(name, [*rows.values(), *values.values()])
@@ -62,7 +67,7 @@ def record(
     switched_on: Collection[str] = (),
 ) -> Graph:
     """Run the function on stand-ins, with None for the `absent` arguments."""
-    trace, traits = Trace(), dict(traits_of(function) or {})
+    trace, traits = Trace(spelling), dict(traits_of(function) or {})
 
     def stand_in(name: str, operand: str, is_row: bool) -> Value | None:
         op = "bias" if operand == "bias" else "input" if is_row else "value"
@@ -76,14 +81,14 @@ def record(
     rows = [stand_in(name, operand, True) for name, operand in parameters.rows.items()]
     values = {name: stand_in(name, operand, False) for name, operand in parameters.values.items()}
     switches = {name: name in switched_on for name in parameters.switches}
-    returned = trace.run(function, *rows, **values, **switches)
+    given = trace.run(function, *rows, **values, **switches)
 
-    if isinstance(returned, dict) and traits_of(function) is not None:
-        results, nodes = returned, {name: value.node for name, value in returned.items()}
+    if isinstance(given, dict) and traits_of(function) is not None:
+        results, nodes = given, {name: value.node for name, value in given.items()}
     else:
-        listed = results_of(function, trace, returned)
+        listed = results_of(function, trace, given)
         results = dict(zip(result_names([each.is_row for each in listed]), listed, strict=True))
-        nodes = {name: value.number for name, value in results.items()}
+        nodes = {name: returned(value) for name, value in results.items()}
     public = {operand: name for name, operand in (parameters.rows | parameters.values).items()}
     return Graph(
         name_of(function),
@@ -93,18 +98,24 @@ def record(
         frozenset(name for name, value in results.items() if value.is_row),
         labels=trace.labels,
         public=public | traits.pop("public", {}),
-        tupled=isinstance(returned, tuple) or len(results) > 1,
+        tupled=isinstance(given, tuple) or len(results) > 1,
+        in_float64=trace.in_float64,
         **traits,
     )
 
 
-def results_of(function: Callable[..., Any], trace: Trace, returned: Any) -> list[Value]:
+def results_of(function: Callable[..., Any], trace: Trace, given: Any) -> list[Value]:
     """What a formula returned, as a list."""
-    results = returned if isinstance(returned, tuple) and returned else [returned]
+    results = given if isinstance(given, tuple) and given else [given]
+    code = getattr(function, "__code__", None)
+    place = f'\n  File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
     for each in results:
+        if isinstance(each, Value) and each.among:
+            raise TypeError(
+                f"{name_of(function)} returns x[condition], which has no fixed width. Instead, "
+                f"return the whole row and the condition, and select after the call{place}"
+            )
         if not isinstance(each, Value | int | float):
-            code = getattr(function, "__code__", None)
-            place = f'\n  File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
             raise TypeError(
                 f"{name_of(function)} returns {each!r}. Instead, return a row, a number, or a "
                 f"tuple of those{place}"

@@ -42,6 +42,10 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
                 return operands[value.data]
             case "size":
                 return total(1)
+            case "width":
+                return np.asarray(float(len(columns)))
+            case "column":
+                return columns.astype(np.float64)
             case "sum":
                 return total(*args)
             case "max":
@@ -97,9 +101,10 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
     made: dict[Node, Any] = {}
     for each in ordered(graph.results.values()):
         made[each] = step(each, *(made[arg] for arg in each.args))
-    return {
+    results = {
         name: row(made[result], graph.masked)
         if name in graph.rows
         else np.broadcast_to(made[result], number)
         for name, result in graph.results.items()
     }
+    return results | {name: results[name].astype(dtype) for name, dtype in graph.types.items()}

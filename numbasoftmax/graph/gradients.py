@@ -256,6 +256,10 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             yield last, Part(where(args[0], 0, dy), True)
         case "sum":
             yield last, whole
+        case "max" if result.data == "first":  # PyTorch's along a dim, which shares nothing
+            places = where(equal(last, result), -node("column"), -math.inf)
+            is_first = equal(-node("column"), node("max", places))
+            yield last, Part(where(is_first, dy, 0), True)
         case "max":
             top = equal(last, result)
             yield last, Part(where(top, dy / node("sum", where(top, 1, 0)), 0), True)
@@ -395,10 +399,14 @@ def tangent(graph: Graph, moved: tuple[str, ...]) -> Graph:
     forward = gradient(smoothed(backward, seeds), seeds)
     ones = {leaf: as_node(1) for leaf in forward.find("input", "value") if leaf.data in seeds}
     made = substituted(forward.results.values(), ones)
+    in_float64 = [graph.types.get(name) == "float64" for name in graph.results]
     return replace(
         forward,
         name=f"{graph.name}_tangent",
         inputs=tuple(name for name in forward.inputs if name not in seeds),
         values=tuple(name for name in forward.values if name not in seeds),
-        results={name: made[each] for name, each in forward.results.items()},
+        results={
+            name: node("cast", made[each], data="float64") if is_float64 else made[each]
+            for (name, each), is_float64 in zip(forward.results.items(), in_float64, strict=True)
+        },
     )

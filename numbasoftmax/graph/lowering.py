@@ -17,6 +17,7 @@ from .nodes import (
     Node,
     as_node,
     equal,
+    is_computed,
     is_moderate,
     node,
     ordered,
@@ -35,6 +36,7 @@ _PURPOSES = {
     "moment": "a sum weighted by the exponentials, and rescaled as they are",
     "mass": "the sum of the weights, which says how far the weighted sum moves with the maximum",
     "size": "how many elements take part",
+    "width": "how many elements the sequence has, masked or not",
     "seen": "NaN if the row holds one and 0 if it is all -inf, which a maximum does not show",
     "place": "the first column that holds the maximum, counted from the far end",
     "unmasked": "1 if the indexed element takes part, and 0 if it is masked",
@@ -59,10 +61,14 @@ class Linear(NamedTuple):
 class Lowering:
     """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements.
 
-    With `firsts`, a device can find a maximum's place in the maximum's own round.
+    With `sequenced`, it may have any width too. With `firsts`, a device can find a maximum's place
+    in the maximum's own round.
     """
 
-    def __init__(self, graph: Graph, ragged: bool, firsts: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
+    ) -> None:
+        self.sequenced = sequenced
         self.ragged, self.firsts, self.labels = ragged, firsts, dict[Node, str]()
         self.rescaled: dict[Node, Node] = {}  # each sum under a maximum, in terms of its parts
         self.purposes: dict[Node, str] = {}
@@ -110,10 +116,25 @@ class Lowering:
     def size(self) -> Node:
         return self.count() if self.ragged else self.named("size", node("size"))
 
+    @property
+    def width(self) -> Node:
+        """The row's elements, masked or not. To a device, "size" is that."""
+        if self.sequenced:
+            return self.named("width", node("sum", where(node("exists"), 1, 0)))
+        return self.named("width" if self.ragged else "size", node("size"))
+
     def lower(self, original: Node, *args: Node) -> Node:
         match original.op:
             case "size":
                 return self.size
+            case "width":
+                return self.width
+            case "is_inside":
+                return self.is_inside(*args)
+            case "is_column" if is_computed(*args):
+                return equal(node("column"), *args)
+            case "is_ignored" if any(map(is_computed, args)):
+                return equal(*map(_as_float, args))
             case "max":
                 return self.maximum(*args)
             case "argmax":
@@ -297,8 +318,13 @@ class Lowering:
     def pick(self, values: Node, index: Node) -> Node:
         found = self.element(values, index)
         if self.ragged:
-            found = where(self.named("unmasked", node("pick", 1, index)) > 0, found, 0)
-        return where(node("is_inside", index), found, math.nan)
+            found = where(self.named("unmasked", _pick(as_node(1), index)) > 0, found, 0)
+        return where(self.is_inside(index), found, math.nan)
+
+    def is_inside(self, index: Node) -> Node:
+        if is_computed(index):
+            return (index >= 0) & (index < self.width)
+        return node("is_inside", index)
 
     def element(self, values: Node, index: Node) -> Node:
         """`values[index]`. It picks what waits for no round, and repeats the later steps on it."""
@@ -316,6 +342,8 @@ class Lowering:
                 at[each] = self.picked(each, index)
             elif each.op == "spread":
                 at[each] = at[each.args[0]]
+            elif each.op == "is_column":
+                at[each] = equal(_as_float(index), at[each.args[0]])
             elif each.op == "centred":
                 mean = self.expectation(each.args[0], Softmax(self, self.made[each.args[1]]), False)
                 at[each] = at[each.args[0]] - mean
@@ -330,15 +358,27 @@ class Lowering:
     def picked(self, values: Node, index: Node) -> Node:
         """A pick is a sum, which loses the sign of -0.0. The element's reciprocal keeps it."""
         if values.boolean:
-            return self.named("picked", node("pick", where(self.made[values], 1, 0), index)) > 0
-        found = self.named("picked", node("pick", self.made[values], index))
+            return self.named("picked", _pick(where(self.made[values], 1, 0), index)) > 0
+        found = self.named("picked", _pick(self.made[values], index))
         if values not in self.signed:
             return found
-        inverse = self.named("inverse", node("pick", 1 / self.made[values], index))
+        inverse = self.named("inverse", _pick(1 / self.made[values], index))
         return where(equal(found, 0), 1 / inverse, found)
 
     def is_ready(self, values: Node) -> bool:
         return values.per_row or (values.op != "spread" and not self.depth(self.made[values]))
+
+
+def _pick(values: Node, index: Node) -> Node:
+    if is_computed(index):
+        return node("sum", where(equal(node("column"), index), values, 0))
+    return node("pick", values, index)
+
+
+def _as_float(index: Node) -> Node:
+    if is_computed(index):
+        return index
+    return node("value", data=index.data) if index.op == "integer" else as_node(index.data)
 
 
 def untempered(logits: Node) -> tuple[Node, ...]:

@@ -18,12 +18,13 @@ import numpy as np
 REDUCTIONS = {"sum", "max", "pick", "row_max", "own_max", "logsumexp", "log_total", "expectation"}
 REDUCTIONS |= {"argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
-_ELEMENTS |= {"lookup", "column"}
+_ELEMENTS |= {"lookup", "column", "exists", "converted"}
 _ON_INTEGERS = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"}
 _ON_INTEGERS |= {"clip", "where", "spread", "sum"}
+_WHOLE = {"value", "size", "width"}  # or may be
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
-_TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within"}
+_TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within", "exists"}
 WIDEST = 2**24  # columns, up to which float32 counts exactly
 ARGUMENT = "arg_"  # starts each operand of a user's formula, and no name of the library's
 
@@ -71,6 +72,7 @@ class Graph:
     masked: float = 0.0  # what a masked element is in those
     tupled: bool = False  # the formula returns a tuple, even of one
     exact_sums: bool = False  # few terms that may cancel: the CPU adds them in float64
+    in_float64: bool = False  # its arithmetic is, whatever the types of its rows
     labels: Mapping[Node, str] = field(default_factory=dict)  # the formula's own variables
     public: Mapping[str, str] = field(default_factory=dict)  # what callers call an operand
 
@@ -97,7 +99,23 @@ class Graph:
     @functools.cached_property
     def counts(self) -> bool:
         """Whether it counts columns in floats, which limits a row to `WIDEST`."""
-        return bool(self.find("between", "argmax"))
+        return bool(self.find("between", "argmax")) or self.has_places
+
+    @functools.cached_property
+    def has_places(self) -> bool:
+        """Whether it or its gradient computes with the elements' places, in floats."""
+        has_first = any(each.data for each in self.find("max"))
+        return has_first or bool(self.find("column")) or any(map(is_computed, self._picked))
+
+    @functools.cached_property
+    def types(self) -> dict[str, str]:
+        """Those of the results that have one of their own: ids, and what was cast."""
+        return {name: each.data for name, each in self.results.items() if each.op == "cast"}
+
+    @functools.cached_property
+    def integers(self) -> frozenset[str]:
+        """The results of an integer or boolean type, which have no derivative."""
+        return frozenset(name for name, dtype in self.types.items() if dtype != "float64")
 
     @functools.cached_property
     def bounds(self) -> dict[str, tuple[Any, ...]]:
@@ -107,7 +125,7 @@ class Graph:
 
     @functools.cached_property
     def conditions(self) -> tuple[str, ...]:
-        """The row values that must be booleans, since &, | and ~ do something else to integers."""
+        """The operands that must be booleans, since &, | and ~ do something else to integers."""
         return tuple(each.args[0].data for each in self.find("not_equal") if each.data == "bits")
 
     @functools.cached_property
@@ -123,7 +141,7 @@ class Graph:
         """
         whole, met = set[Node](), list[Node]()
         for each in ordered(self.results.values()):
-            if each.op in ("value", "size") or (each.is_constant and each.data % 1 == 0):
+            if each.op in _WHOLE or (each.is_constant and each.data % 1 == 0):
                 whole.add(each)
             elif each.op in _ON_INTEGERS and all(a in whole or a.boolean for a in each.args):
                 whole.add(each)
@@ -195,6 +213,11 @@ def is_unused(gradient: Node) -> Node:
     return node("equal", gradient, 0, data="loose")
 
 
+def is_computed(index: Node) -> bool:
+    """Whether an index is a float that the formula worked out, and not a given integer."""
+    return index.op not in ("integer", "position")
+
+
 def is_moderate(value: Node) -> bool:
     """Whether it is a constant that stays finite and not 0 in float32, as its reciprocal does."""
     return value.is_constant and 1e-30 < abs(value.data) < 1e30
@@ -202,7 +225,7 @@ def is_moderate(value: Node) -> bool:
 
 def _is_small(value: Node) -> bool:
     """Rounding takes no large integer across such a one."""
-    return value.op == "size" or (value.is_constant and abs(value.data) < WIDEST)
+    return value.op in ("size", "width") or (value.is_constant and abs(value.data) < WIDEST)
 
 
 def _is(value: Node, number: float) -> bool:
@@ -296,6 +319,21 @@ def nan_if_rounded(graph: Graph, integers: tuple[str, ...]) -> Graph:
     is_exact = functools.reduce(lambda a, b: a & b, tests)
     results = {name: where(is_exact, each, np.nan) for name, each in graph.results.items()}
     return replace(graph, results=results)
+
+
+@functools.lru_cache(maxsize=256)
+def converting(graph: Graph, rows: tuple[str, ...]) -> Graph:
+    """The graph for a call in which these rows hold integers or booleans."""
+    if not any(each.data in rows for each in graph.find("input")):
+        return graph
+    made: dict[Node, Node] = {}
+    for each in ordered(graph.results.values()):
+        args = [made[arg] for arg in each.args]
+        if each.op in ("input", "as_stored") and each.data in rows:
+            made[each] = args[0] if args else node("converted", data=each.data)
+        else:
+            made[each] = node(each.op, *args, data=each.data)
+    return replace(graph, results={name: made[each] for name, each in graph.results.items()})
 
 
 # Names

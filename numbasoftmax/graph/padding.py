@@ -73,6 +73,8 @@ def _known(value: float, sure: bool = True) -> Known | None:
 def _step(result: Node, args: list[Known | None]) -> Known | None:
     op, first, last = result.op, *(args[:1] + args[-1:] or [None, None])
     known = [arg for arg in args if arg]
+    if op == "exists":  # true at masked places on purpose, so no test for padding may hide them
+        return Known(False)
     if op == "where":
         if first:
             return args[1 if first.value else 2]

@@ -242,6 +242,7 @@ PRIMITIVES = FUNCTIONS | {
     "spread": Primitive(np.positive, "({})", CALL, lambda y, a: (1,)),  # a number, as a row
     "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`
     "detach": Primitive(np.positive, expansion=lambda a: a),  # a constant to a gradient
+    "cast": _MARK,  # around a result, to name its type
     "stationary": _MARK,  # `builtin` explains these two
     "guarded": _MARK,
     "not_negative": Primitive(

@@ -62,7 +62,7 @@ class Operation:
     @functools.cached_property
     def operands(self) -> tuple[str, ...]:
         """The inputs and row values that it reads."""
-        leaves = ("input", "is_counted", "lookup", "value", "integer")
+        leaves = ("input", "converted", "is_counted", "lookup", "value", "integer")
         found = {each.data for each in self.nodes if each.op in leaves}
         found |= {each.args[0].data for each in self.nodes if each.op == "logits"}
         return tuple(name for name in (*self.graph.inputs, *self.graph.values) if name in found)
@@ -98,7 +98,7 @@ def settled(values: Iterable[Node], maxes: Iterable[Node]) -> list[Node]:
 def schedule(
     graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
 ) -> Operation:
-    lowering = Lowering(graph, ragged, firsts)
+    lowering = Lowering(graph, ragged, sequenced, firsts)
     results, rescaled = lowering.results, lowering.rescaled
     roots = list(results.values())
     needed = set(ordered(roots))

@@ -56,7 +56,8 @@ def with_statistics(
     saving would gain no round, both graphs are the plain ones.
     """
     backward = gradient(graph, wanted, given)
-    if needs_one_kernel(backward.results.values()):
+    # Statistics have the type that the rows give a number, which may be too narrow after a cast.
+    if graph.in_float64 or needs_one_kernel(backward.results.values()):
         return graph, backward
     seeds = {*backward.inputs, *backward.values} - {*graph.inputs, *graph.values}
     is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])

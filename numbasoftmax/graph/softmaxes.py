@@ -5,11 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from .mistakes import refuse
 from .nodes import node
-from .tracing import Value, check_axis, refuse, tempered
+from .tracing import Value, check_axis, tempered
+
+_INSTEAD = {
+    "lengths": "mask=ns.positions(x) < lengths",
+    "causal": "mask=condition, or causal= in the formula's own call to mask all its steps",
+    "offsets": "it in the formula's own call, whose rows are then the sequences",
+    **dict.fromkeys(("out", "dtype"), "it in the formula's own call"),
+}
 
 
-def _logits(
+def tempered_logits(
     x: Value, axis: Any, temperature: Any = 1.0, mask: Any = None, bias: Any = None, **others: Any
 ) -> tuple[Any, Any]:
     """The logits, and which of them take part if not all do."""
@@ -18,8 +26,7 @@ def _logits(
         refuse("the softmax family takes a row, and this is one number", "it on a row")
     for name, given in others.items():
         if given is not None and given is not False:
-            outside = "it in the formula's own call" if name in ("out", "dtype") else "mask="
-            refuse(f"{name}= has no meaning inside a formula", outside)
+            refuse(f"{name}= has no meaning inside a formula", _INSTEAD[name])
     logits = tempered(x, temperature)
     if bias is not None:
         added = x.trace.take(bias)
@@ -42,17 +49,26 @@ def log_softmax(x: Value, axis: Any = -1, **options: Any) -> Any:
 
 def logsumexp(x: Value, axis: Any = -1, mask: Any = None) -> Any:
     """An array with no axes, as the call on a real row gives."""
-    return x.trace.record(node("logsumexp", _logits(x, axis, mask=mask)[0].number), False, axes=0)
+    if x.among:
+        x, mask = x.unselected(), Value(x.trace, x.among, True) & (True if mask is None else mask)
+    total = node("logsumexp", tempered_logits(x, axis, mask=mask)[0].number)
+    return x.trace.record(total, False, 0, _kind(x))
 
 
 def expectation(values: Any, logits: Any, axis: Any = -1, mask: Any = None) -> Any:
     trace = (logits if isinstance(logits, Value) else values).trace
-    logits, _ = _logits(trace.take(logits), axis, mask=mask)
-    mean = trace.record(node("expectation", trace.take(values).number, logits.number), False)
+    kind = _kind(values, logits)
+    logits, _ = tempered_logits(trace.take(logits), axis, mask=mask)
+    mean = node("expectation", trace.take(values).number, logits.number)
+    mean = trace.record(mean, False, kind=kind)
     return mean if mask is None else np.where(np.sum(mask) > 0, mean, 0)
 
 
 def _normalised(op: str, masked: float, x: Value, axis: Any, **options: Any) -> Any:
-    logits, kept = _logits(x, axis, **options)
-    result = x.trace.record(node(op, logits.number), True)
+    logits, kept = tempered_logits(x, axis, **options)
+    result = x.trace.record(node(op, logits.number), True, kind=_kind(x))
     return result if kept is None else np.where(kept, result, masked)
+
+
+def _kind(*args: Any) -> str | None:
+    return "float64" if any(getattr(arg, "kind", None) == "float64" for arg in args) else None

@@ -100,7 +100,7 @@ class Writer:
             label = self.labels.get(value) or _NOUNS.get(value.op)
             if value.op == "own_max":
                 label = f"own_{self.name(value.args[0])[1:].removeprefix('row_')}"
-            elif value.op in ("input", "value", "integer"):
+            elif value.op in ("input", "converted", "value", "integer"):
                 label = value.data.removeprefix(ARGUMENT)
             label = identifier(label or ("test" if value.boolean else value.op))
             self.names[value] = unused(f"_{label}", self.taken)

@@ -25,6 +25,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import spelling
+
 _CONSTANT = {int, float, complex, bool, str, bytes, range, Fraction, type(None), type(...)}
 _PURE_BUILTINS = """abs all any bool dict divmod enumerate filter float frozenset int isinstance len
     list map max min pow print range reversed round set slice sorted str sum tuple zip
@@ -138,10 +140,23 @@ def _is_fixed(value: Any) -> bool:
         return issubclass(value, np.number | np.bool_) and value.__module__ == "numpy"
     if isinstance(value, np.ufunc):  # one of objects alone calls a Python function
         return not all("O" in loop for loop in value.types)
+    if _is_from_pytorch(value):
+        return True
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType) and value.__self__.__name__ in _PURE_MODULES
     is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
     return is_ours and "seed" not in value.__code__.co_varnames
+
+
+def _is_from_pytorch(value: Any) -> bool:
+    """Whether it is one of PyTorch's types, or one of its functions that a formula may use."""
+    if type(value).__module__ == "torch":
+        return type(value).__name__ == "dtype"
+    if isinstance(value, FunctionType):
+        home = _package(value)
+    else:
+        home = isinstance(value, BuiltinFunctionType) and str(value.__module__).partition(".")[0]
+    return home == "torch" and spelling.find("torch", value.__name__) is not None
 
 
 def _package(function: FunctionType) -> str:

@@ -27,6 +27,8 @@ def to_text(graph: Graph) -> str:
         "nodes": [[each.op, each.data, *map(places.get, each.args)] for each in places],
         "results": [[places[each], name in graph.rows] for name, each in graph.results.items()],
     }
+    if graph.in_float64:
+        stored["float64"] = True
     return json.dumps(stored, separators=(",", ":"))
 
 
@@ -98,6 +100,7 @@ def _graph(stored: dict[str, Any]) -> Graph:
         tuple(stored["values"]),
         {name: nodes[place] for name, place in zip(names, places, strict=True)},
         frozenset(name for name, is_row in zip(names, per_element, strict=True) if is_row),
+        in_float64=bool(stored.get("float64")),
         public=public,
     )
 

@@ -1,92 +1,61 @@
-"""Run a formula once on stand-ins for its arguments, and record what it computes."""
+"""Run a formula once on stand-ins for its arguments, and record what it computes.
 
-import inspect
-import linecache
+A stand-in has an array's operators and indexing. It hands every named function to `spelling.py`.
+"""
+
+import functools
 import math
 import numbers
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from .mistakes import (
+    NO_IDS,
+    OUTSIDE,
+    TooLarge,
+    as_typed,
+    explained,
+    formulas_frames,
+    refuse,
+    unknown,
+)
 from .nodes import Node, as_node, equal, node, where
-from .primitives import CALL, FUNCTIONS
 
 MOST_STEPS = 500
-_BITWISE = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor")}
-_BITWISE["invert"] = "logical_not"
-_ON_CONDITIONS = dict.fromkeys(("add", "maximum"), "logical_or")
-_ON_CONDITIONS |= dict.fromkeys(("multiply", "minimum"), "logical_and")
-_NAMED = [name for name, each in FUNCTIONS.items() if each.binding == CALL]
-_ALLOWED = (
-    "arithmetic, comparisons, x[i], x.size, ns.softmax, log_softmax, logsumexp or expectation, or "
-    f"np.{', '.join(_NAMED)}, square, isfinite, isnan, sum, max, min or mean"
-)
-_INSTEAD = {
-    "var": "np.mean((x - np.mean(x)) ** 2)",
-    "std": "np.sqrt(np.mean((x - np.mean(x)) ** 2))",
-    "norm": "np.sqrt(np.sum(x * x))",
-    "prod": "np.exp(np.sum(np.log(x)))",
-    "any": "np.sum(condition) > 0",
-    "all": "np.sum(~condition) == 0",
-    "count_nonzero": "np.sum(x != 0)",
-    "sign": "np.where(x > 0, 1, np.where(x < 0, -1, 0))",
-    "isinf": "np.abs(x) == np.inf",
-    "reciprocal": "1 / x",
-    "log2": "np.log(x) / np.log(2)",
-    "exp2": "2 ** x",
-    **dict.fromkeys(("dot", "matmul", "inner", "vdot"), "np.sum(x * y)"),
-    **dict.fromkeys(("shape", "len"), "x.size"),
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like"), "a plain number, which broadcasts"),
-    **dict.fromkeys(("astype", "dtype"), "nothing: dtype= in the call sets the result's type"),
-    **dict.fromkeys(
-        ("sort", "argsort", "partition", "median"), "a threshold, as in np.where(x > t, x, 0)"
-    ),
-    **dict.fromkeys(("argmax", "argmin"), "np.where(x == np.max(x), ...)"),
-}
+WHOLE = "whole"  # the kind of a count or a Python int: a whole number with no type of its own
 
 
-class TooLarge(ValueError, TypeError):
-    """A formula past a stated limit: too much of what is allowed."""
+class Spelling(Protocol):
+    """`spelling.py`, which is built on this file."""
 
+    def call(
+        self, library: str, name: str, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any: ...
 
-def _users_frames() -> Iterator[FrameType]:
-    """Of the formula and its helpers, innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not Trace.run.__code__:
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(("numbasoftmax.graph", "numbasoftmax.ops", "numpy")):
-            yield frame
-        frame = frame.f_back
-
-
-def refuse(problem: str, instead: str, kind: type[Exception] = TypeError) -> NoReturn:
-    place = ""
-    if frame := next(_users_frames(), None):
-        file, number = frame.f_code.co_filename, frame.f_lineno
-        line = linecache.getline(file, number, frame.f_globals).strip()
-        place = f'\n  File "{file}", line {number}, in {frame.f_code.co_name}\n    {line}'.rstrip()
-    raise kind(f"{problem}. Instead, write {instead}{place}")
-
-
-def _unknown(name: str, shown: str) -> NoReturn:
-    refuse(f"a formula cannot use {shown}", _INSTEAD.get(name) or f"it with {_ALLOWED}")
+    def attribute(self, value: "Value", name: str) -> Any: ...
 
 
 class Trace:
     """One run of a formula. It learns the names of the variables from the formula's frames."""
 
-    def __init__(self) -> None:
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
         self.labels: dict[Node, str] = {}
         self.frames: set[FrameType] = set()
         self.temperature: Node | None = None
+        self.in_float64 = False  # something was cast to it
         self.steps = 0
 
     def run(self, function: Callable[..., Any], /, *rows: Any, **values: Any) -> Any:
         try:
             return function(*rows, **values)
+        except Exception as error:
+            if better := explained(error):
+                raise better.with_traceback(error.__traceback__) from None
+            raise
         finally:
             self.learn_names()
             self.frames.clear()
@@ -94,28 +63,41 @@ class Trace:
     def learn_names(self) -> None:
         for frame in self.frames:
             for name, value in frame.f_locals.items():
-                if isinstance(value, Value) and value.node.args and name.strip("_"):
-                    self.labels.setdefault(value.node, name)
+                if isinstance(value, Value) and value._node.args and name.strip("_"):
+                    self.labels.setdefault(value._node, name)
 
-    def record(self, result: Node, is_row: bool, axes: int | None = None) -> "Value":
+    def record(
+        self, result: Node, is_row: bool, axes: int | None = None, kind: str | None = None
+    ) -> "Value":
         self.steps += 1
         if self.steps > MOST_STEPS:
             problem = f"a formula may have up to {MOST_STEPS} steps, and this one has more"
             refuse(problem, "fewer turns of a loop, or two formulas", TooLarge)
         self.learn_names()
-        self.frames = set(_users_frames())
-        return Value(self, result, is_row, axes)
+        self.frames = set(formulas_frames())
+        return Value(self, result, is_row, axes, kind)
 
     def take(self, given: Any) -> "Value":
         if isinstance(given, Value):
             if given.trace is not self:
                 refuse("this value was kept from another run of a formula", "it as an argument")
             return given
-        number = given[()] if isinstance(given, np.ndarray) and not given.ndim else given
-        if not isinstance(number, numbers.Real | np.bool_):
+        if not isinstance(number := plain(given), numbers.Real | np.bool_):
             problem = f"a formula cannot compute with this {type(given).__name__} from outside"
             refuse(problem, "it as an argument: positional for a row, keyword-only for a number")
-        return Value(self, as_node(number), False)
+        kind = WHOLE if isinstance(number, numbers.Integral) else None
+        return Value(self, as_node(number), False, kind=kind)
+
+
+def plain(given: Any) -> Any:
+    """The number in an array or a tensor of no axes, unless it is learned. Else, what is given."""
+    if isinstance(given, Value | type) or getattr(given, "requires_grad", False):
+        return given
+    return given.item() if getattr(given, "ndim", None) == 0 and hasattr(given, "item") else given
+
+
+def trace_of(*given: Any) -> Trace:
+    return next(each.trace for each in given if isinstance(each, Value))
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[["Value", Any], "Value"]:
@@ -125,19 +107,53 @@ def _in_place(ufunc: np.ufunc) -> Callable[["Value", Any], "Value"]:
 class Value(np.lib.mixins.NDArrayOperatorsMixin):
     """What a formula sees in place of a row or a number.
 
-    `axes` is the `ndim` of the array that NumPy would have here, or None for a scalar. It decides
-    what `+=` does: an array changes under all its names, and a scalar is replaced.
+    axes       the `ndim` of the array that NumPy would have here, or None for a scalar. It decides
+               what `+=` does: an array changes under all its names, and a scalar is replaced
+    kind       the type that it has from a cast or as an id; `WHOLE`; or None for the rows' own
+    is_tensor  it comes from one of PyTorch's functions, and so is never a scalar
+    among      in `x[condition]`, the condition. The node is still that of the whole row
+    views      all the values that would share its memory. After a change to one of them, the
+               others have it as `changed_by`, and may not be used
+    place      in `x[..., i]`, the index
     """
 
-    __slots__ = ("axes", "is_row", "node", "trace")
+    __slots__ = (
+        *("_node", "among", "axes", "changed_by", "is_row", "is_tensor", "kind", "place"),
+        *("trace", "views"),
+    )
 
-    def __init__(self, trace: Trace, value: Node, is_row: bool, axes: int | None = None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        value: Node,
+        is_row: bool,
+        axes: int | None = None,
+        kind: str | None = None,
+    ) -> None:
         self.trace, self.is_row, self.axes = trace, is_row, 1 if is_row else axes
+        self.kind, self.is_tensor, self.views = kind, False, list[Value]()
+        self.among: Node | None = None
+        self.place: Node | None = None
+        self.changed_by: Value | None = None
         spreads = is_row and value.per_row and not value.boolean
-        self.node = node("spread", value) if spreads else value
+        self._node = node("spread", value) if spreads else value
 
     def __repr__(self) -> str:
         return f"<a formula's {'row' if self.is_row else 'number'}>"
+
+    @property
+    def node(self) -> Node:
+        if self.among:
+            problem = "x[condition] has no fixed width, so it must end in a reduction such as a sum"
+            refuse(problem, "np.where(condition, ...) or mask=condition, on the whole row")
+        return self.unselected()._node
+
+    def unselected(self) -> "Value":
+        """The whole row that `x[condition]` was taken from. Any other value is itself."""
+        if self.changed_by is not None:
+            problem = "this value may share its memory with one that was changed in place"
+            refuse(problem, "the change to a .copy(), or with a plain =")
+        return self.copy(among=None) if self.among else self
 
     @property
     def number(self) -> Node:
@@ -152,107 +168,161 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         return self.node if self.node.boolean else node("not_equal", self.node, 0)
 
     @property
-    def index(self) -> Node:
-        """A row value or a constant, as an integer."""
-        if self.node.is_constant and self.node.data == int(self.node.data):
-            return node("position", data=int(self.node.data))
-        if self.node.op != "value":
-            refuse(
-                "an index is an integer or a keyword-only argument", "`*, i` among the arguments"
-            )
-        return node("integer", data=self.node.data)
+    def condition(self) -> Node:
+        """For what takes only booleans. A call checks that an operand is one."""
+        if self.node.op in ("value", "input"):
+            return node("not_equal", self.node, 0, data="bits")
+        if not self.node.boolean:
+            refuse("&, | and ~ combine conditions, not numbers", "(a > 0) & (b > 0), in brackets")
+        return self.node
 
-    def copy(self) -> "Value":
+    @property
+    def is_boolean(self) -> bool:
+        return self._node.boolean
+
+    @property
+    def is_integer(self) -> bool:
+        return self.is_boolean or self.kind not in (None, "float64")
+
+    @property
+    def index(self) -> Node:
+        """A number as a place in a row. A computed one stays a float, and is -1 unless whole."""
+        value = self.node
+        if self.is_row or value.boolean:
+            refuse("an index is one whole number", "x[condition] or x[i]")
+        if value.is_constant:
+            return node("position", data=int(value.data) if value.data % 1 == 0 else -1)
+        if value.op == "value":
+            return node("integer", data=value.data)
+        return value if self.is_integer else where(equal(node("floor", value), value), value, -1)
+
+    def copy(self, **changes: Any) -> "Value":
         """The same value, which a change in place to this one does not reach."""
-        return Value(self.trace, self.node, self.is_row, self.axes)
+        twin = Value(self.trace, self._node, self.is_row, self.axes, self.kind)
+        twin.is_tensor, twin.among, twin.changed_by = self.is_tensor, self.among, self.changed_by
+        for name, each in changes.items():
+            setattr(twin, name, each)
+        return twin
+
+    def viewed_as(self, view: "Value") -> "Value":
+        """The view, which on a real row would share this value's memory."""
+        self.views += [view] if self.views else [self, view]
+        view.views = self.views
+        return view
 
     def keeping_dims(self, keepdims: Any) -> "Value":
         """A reduction's result, which `keepdims` makes an array of one element."""
-        return Value(self.trace, self.node, self.is_row, 1) if keepdims else self
+        return self.copy(axes=1) if keepdims else self
+
+    # Functions, by their names
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
-        name, (target, *_) = ufunc.__name__, options.pop("out", [None])
-        if method != "__call__" or options:
-            _unknown("", f"np.{name}.{method}" if method != "__call__" else f"options of np.{name}")
-        args = [self.trace.take(each) for each in given]
-        result = _broadcast(_elementwise(name, args), args)
-        return result if target is None else _overwritten(target, result)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self.trace.spelling.call("np", name, given, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return self.trace.spelling.call("np", function.__name__, args, options)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), options: Any = None
+    ) -> Any:
+        name, given = function.__name__, [*args, *(options or {}).values()]
+        if not any(isinstance(each, Value) for each in given):  # they are in a list
+            unknown(as_typed(f"torch.{name}"))
+        is_method = function.__qualname__.startswith("Tensor")
+        library = "Tensor" if is_method else "torch"
+        return trace_of(*given).spelling.call(library, name, args, options or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.trace.spelling.attribute(self, name)
+
+    def __call__(self, dim: Any = None) -> Any:
+        """NumPy's `x.size` is a number, and PyTorch's a method. So that number can be called."""
+        if self._node.op != "size":
+            refuse("a formula's value is no function", "x.shape[-1] for the width of a row")
+        check_axis(dim, "dim")
+        width = self.trace.record(node("width"), False, kind=WHOLE)
+        return (width,) if dim is None else width
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
     __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
     __ixor__, __ipow__ = _in_place(np.bitwise_xor), _in_place(np.power)
+    __imod__, __ifloordiv__ = _in_place(np.remainder), _in_place(np.floor_divide)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
-        if name in ("sum", "max", "min", "mean") and args[:1] and args[0] is self:
-            return self._reduced(name, *args[1:], **options)
-        if name == "where" and len(args) == 3:
-            condition, yes, no = values = [self.trace.take(each) for each in args]
-            chosen = where(condition.truth, yes.number, no.number)
-            if yes.node.boolean and no.node.boolean:
-                chosen = chosen > 0
-            return _broadcast(chosen, values, otherwise=0)
-        if name == "clip":
-            return _clipped(self.trace, *args, **options)
-        if name == "size" and len(args) == 1 and not options:
-            return self.size
-        if name == "copy" and len(args) == 1:
-            return Value(self.trace, self.node, self.is_row, self.axes or 0)
-        _unknown(name, f"np.{name}{' in this way' * (name == 'where')}")
+    # Indexing
 
-    def _reduced(
-        self, name: str, axis: Any = None, *more: Any, keepdims: Any = 0, **rest: Any
-    ) -> "Value":
-        check_axis(axis)
-        if more or rest:
-            _unknown("", f"options of {name}, other than axis and keepdims")
+    def __getitem__(self, given: Any) -> "Value":
+        index, is_view = self._one_index(given)
+        if index is Ellipsis:
+            return self.viewed_as(self.copy(axes=self.axes or 0))
+        if index is None and not self.axes:
+            return self.viewed_as(self.copy(axes=1))
         if not self.is_row:
-            result = self.number if name in ("max", "min") else self.number + 0  # never -0.0
-        elif name in ("max", "min"):
-            result = node("max", self.number) if name == "max" else -node("max", -self.number)
-        else:
-            result = node("sum", self.number) / (node("size") if name == "mean" else 1)
-        if self.node.boolean and name in ("max", "min"):
-            result = result > 0
-        return self.trace.record(result, False).keeping_dims(keepdims and self.axes)
-
-    def sum(self, *args: Any, **options: Any) -> "Value":
-        return self._reduced("sum", *args, **options)
-
-    def max(self, *args: Any, **options: Any) -> "Value":
-        return self._reduced("max", *args, **options)
-
-    def min(self, *args: Any, **options: Any) -> "Value":
-        return self._reduced("min", *args, **options)
-
-    def mean(self, *args: Any, **options: Any) -> "Value":
-        return self._reduced("mean", *args, **options)
-
-    def clip(self, min: Any = None, max: Any = None, **options: Any) -> "Value":
-        return _clipped(self.trace, self, min, max, **options)
-
-    @property
-    def size(self) -> "Value":
-        return self.trace.record(node("size") if self.is_row else as_node(1), False)
-
-    def __getitem__(self, index: Any) -> "Value":
-        fixed = isinstance(index, numbers.Integral) and not isinstance(index, bool)
-        if not self.is_row or not (
-            fixed or (isinstance(index, Value) and index.node.op == "value")
-        ):
-            refuse(
-                "a formula can index only a row, and only by an integer or a keyword-only argument",
-                "x[i] with `*, i` among the arguments, or np.where to choose several elements",
-            )
-        place = node("position", data=int(index)) if fixed else self.trace.take(index).index
-        element = node("pick", self.number, place)
+            if self.axes and type(index) is int and index in (0, -1):  # after keepdims
+                return self.copy(axes=0 if self.is_tensor else None)
+            problem = "this is one number, which has no such element"
+            refuse(problem, "the number itself, or x.max(dim=-1)[0] as in PyTorch")
+        if (index := self._taken_index(index)).is_row:
+            return selected(self, _selector(index))
+        element = node("pick", self.number, index.index)
         if self.node.boolean:
             element = node("greater", element, 0, data="element")
-        return self.trace.record(element, False)
+        axes = index.axes or (0 if is_view or self.is_tensor else None)
+        found = self.trace.record(element, False, axes, self.kind)
+        found.is_tensor, found.place = self.is_tensor, index.index
+        return self.viewed_as(found) if (is_view or self.is_tensor) and not index.axes else found
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        refuse("a formula cannot assign to elements", "x = np.where(condition, new, x)")
+    def __setitem__(self, given: Any, value: Any) -> None:
+        index, _ = self._one_index(given)
+        new = self.trace.take(value)
+        if index is Ellipsis:
+            overwritten(self, cast(new, self.stored_type))
+            return
+        if not self.is_row:
+            refuse("a formula cannot assign to part of one number", "np.where(condition, new, n)")
+        index = self._taken_index(index)
+        if self.changed_by is new and not index.is_row and new.place is index.index:
+            self.changed_by = None  # x[..., i] += 1, which puts the changed element back
+        chosen = _selector(index) if index.is_row else node("is_column", index.index)
+        if new.is_row and new.among is not chosen:
+            problem = "what is assigned must be one number, or be taken with the same condition"
+            refuse(problem, "x[condition] = y[condition]")
+        new = cast(new.unselected(), self.stored_type)
+        result = np.where(Value(self.trace, chosen, True), new, self)
+        if not index.is_row and not result.is_boolean:
+            result._node = where(node("is_inside", index.index), result.number, math.nan)
+        overwritten(self, result)
+
+    @property
+    def stored_type(self) -> str | None:
+        """What a value is cast to when it is put into this one."""
+        return "bool" if self.is_boolean else "int64" if self.kind == WHOLE else self.kind
+
+    @staticmethod
+    def _one_index(given: Any) -> tuple[Any, bool]:
+        """The index of the last axis, and whether `...` came before it, which asks for a view."""
+        is_view = isinstance(given, tuple) and len(given) == 2 and given[0] is Ellipsis
+        index = given[1] if is_view else given
+        is_all = isinstance(index, slice) and index.start is index.stop is index.step is None
+        return Ellipsis if is_all else index, is_view
+
+    def _taken_index(self, index: Any) -> "Value":
+        if isinstance(index, slice):
+            problem = "a formula cannot slice a row, since it keeps each element in its place"
+            refuse(problem, f"a condition on ns.positions(x), or {OUTSIDE}")
+        if isinstance(index, tuple) or index is None:
+            refuse(
+                "a formula sees one row, which has one axis", "x[i], with no index for the batch"
+            )
+        if isinstance(index, list | bool | float):
+            refuse("an index is one whole number, or a row of conditions", "x[i] for each place")
+        return self.trace.take(index)
+
+    # What Python would need real values for
 
     def __bool__(self) -> NoReturn:
         problem = "a formula cannot branch on its values, with if, while, and, or, min or max"
@@ -260,96 +330,139 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __float__(self) -> NoReturn:
         problem = "a formula's values are not Python numbers, as math, range, int and float need"
-        refuse(problem, "NumPy's function, such as np.exp, and loops of a fixed length")
+        refuse(
+            problem, "NumPy's function, such as np.exp, or .astype(int); give loops a fixed length"
+        )
 
     __int__ = __index__ = __round__ = __float__
 
     def __iter__(self) -> NoReturn:
-        refuse("a formula cannot loop over a row", "np.sum, np.max or arithmetic on the whole row")
+        if self.is_row:
+            refuse("a formula cannot loop over a row", "np.sum, np.max or arithmetic on all of it")
+        refuse("one number cannot be unpacked", "x.max(dim=-1) for PyTorch's values and indices")
 
     def __len__(self) -> NoReturn:
-        _unknown("len", "len")
+        unknown("len")
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
-        _unknown("", "a function that needs a real array")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        _unknown(name, f".{name}")
+        unknown(as_typed("a function that needs a real array"))
 
 
-def check_axis(axis: Any) -> None:
-    if isinstance(axis, Value) or axis not in (None, 0, -1, (0,), (-1,)):
-        refuse(f"a formula sees one row, which has no axis {axis}", "axis= in the formula's call")
+def _selector(index: Value) -> Node:
+    if not index.node.boolean and index.node.op != "input":
+        refuse(*NO_IDS)
+    return index.condition
 
 
-def _broadcast(result: Node, args: Sequence[Value], otherwise: int | None = None) -> Value:
-    """A function's result on elements. With no axis among the arguments, it has `otherwise`."""
-    axes = 1 if any(arg.axes for arg in args) else otherwise
-    return args[0].trace.record(result, any(arg.is_row for arg in args), axes)
+def selected(row: Value, condition: Node) -> Value:
+    """`row[condition]`."""
+    if not row.is_row:
+        refuse("only a row has elements to choose from", "np.where(condition, number, 0)")
+    return row.copy(_node=row.node, among=condition)
 
 
-def _overwritten(target: Any, result: Value) -> Value:
+def check_axis(axis: Any, name: str = "axis") -> None:
+    if isinstance(axis, Value) or axis not in (None, 0, -1, (0,), (-1,), [0], [-1]):
+        problem = f"a formula sees one row, which has no axis {axis}"
+        refuse(problem, f"{name}=-1 here. The formula's call says where the rows lie")
+
+
+def on_elements(
+    build: Callable[..., Node],
+    *given: Any,
+    keeps_integers: bool = False,
+    otherwise: int | None = None,
+) -> Value:
+    """A function of single elements. With no axis among the arguments, it has `otherwise`."""
+    trace = trace_of(*given)
+    args = [trace.take(each) for each in given]
+    if len(selections := {arg.among for arg in args if arg.is_row}) > 1:
+        if any(each and each.data == "bits" for each in selections):  # x[y], and y is an argument
+            refuse(*NO_IDS)
+        problem = "these rows have different widths, since only some were chosen by this condition"
+        refuse(problem, "x[condition] * y[condition], with the same condition for each")
+    made, is_tensor = build(*(arg.unselected() for arg in args)), any(a.is_tensor for a in args)
+    kind = _common_kind(args, made, keeps_integers)
+    made = _wrapped(made, kind)
+    axes = 1 if any(arg.axes for arg in args) else 0 if is_tensor else otherwise
+    result = trace.record(made, bool(selections), axes, kind)
+    result.among, result.is_tensor = next(iter(selections), None), is_tensor
+    return result
+
+
+def _common_kind(args: Sequence[Value], made: Node, keeps_integers: bool) -> str | None:
+    if made.boolean:
+        return "bool" if any(arg.kind == "bool" for arg in args) else None
+    kinds = {WHOLE if arg.is_boolean else arg.kind for arg in args}
+    if "float64" in kinds:
+        return "float64"
+    if None in kinds or not keeps_integers:
+        return None
+    typed = [kind for kind in kinds if kind and kind != WHOLE]
+    return functools.reduce(lambda a, b: np.promote_types(a, b).name, typed) if typed else WHOLE
+
+
+def _wrapped(whole: Node, kind: str | None) -> Node:
+    """As an integer of 8 or 16 bits overflows. Floats hold no wider one exactly so far out."""
+    if kind not in ("int8", "uint8", "int16", "uint16"):
+        return whole
+    low, span = int(np.iinfo(kind).min), 2 ** np.iinfo(kind).bits
+    return whole - span * node("floor", (whole - low) / span)
+
+
+def truncated(value: Node) -> Node:
+    return where(value < 0, -node("floor", -value), node("floor", value))
+
+
+def cast(value: Value, kind: str | None) -> Value:
+    """A new value of a type. None is that of the rows, which the arithmetic stands in for."""
+
+    def build(each: Value) -> Node:
+        if kind in ("bool", "float64", None):
+            return each.truth if kind == "bool" else each.number
+        if each.is_boolean or each.kind == kind:
+            return each.number
+        return _wrapped(each.number if each.is_integer else truncated(each.number) + 0, kind)
+
+    value.trace.in_float64 |= kind == "float64"
+    return on_elements(build, value).copy(kind=kind, axes=value.axes)
+
+
+def returned(value: Value) -> Node:
+    """A formula's result. One with a type of its own says so, and stays within that type."""
+    result, kind = value.number, value.kind
+    if kind in (None, WHOLE):
+        return result
+    if kind not in ("bool", "float64"):
+        limits = np.iinfo(str(kind))
+        result = where((result >= limits.min) & (result < limits.max + 1), result, 0)
+    return node("cast", result, data=kind)
+
+
+def overwritten(target: Any, result: Value) -> Value:
     """`out=target`, which is also what `+=` does to an array. It fails where NumPy's would."""
     instead = "it with a plain =, as in total = total + x"
     if not isinstance(target, Value):
         refuse("a formula cannot write to an array from outside", instead)
-    if result.trace.take(target).axes is None:
+    if result.trace.take(target).unselected().axes is None:
         refuse("out= takes an array, and this is one number", instead)
     if result.is_row > target.is_row or (result.axes and not target.axes):
         refuse("a number cannot grow into a row in place", instead)
-    if target.node.boolean and not result.node.boolean:
+    if result.is_row and result.among is not target.among:
+        refuse("these rows have different widths", instead)
+    if target.is_boolean and not result.is_boolean:
         refuse("a condition cannot become a number in place", instead)
-    kept = result.node if target.node.boolean else result.number
-    target.node = Value(result.trace, kept, target.is_row).node
+    if target.is_integer and target.kind != WHOLE and not result.is_integer:
+        refuse("an integer cannot become a float in place", instead)
+    result = result.unselected()
+    kept = result.node if target.is_boolean else result.number
+    kept = kept if result.kind == target.kind else _wrapped(kept, target.kind)
+    target._node = Value(result.trace, kept, target.is_row)._node
+    if target.kind == WHOLE and not result.is_integer:
+        target.kind = None
+    for view in target.views:
+        view.changed_by = None if view is target else target
     return target
-
-
-def _elementwise(name: str, args: Sequence[Value]) -> Node:
-    first = args[0].number
-    if name == "square":
-        return first * first
-    if name == "positive":
-        return first
-    if name == "isnan":
-        return node("not_equal", first, first)
-    if name == "isfinite":
-        return node("absolute", first) < math.inf
-    if name in _BITWISE:
-        return node(_BITWISE[name], *map(_as_condition, args))
-    if all(arg.node.boolean for arg in args):
-        if name == "absolute":
-            return args[0].node
-        name = _ON_CONDITIONS.get(name, name)
-    if name == "power" and args[0].axes and args[1].node is as_node(0.5):
-        return node("sqrt", first)  # as NumPy does for an array. It differs at -inf and -0.0
-    op = "absolute" if name == "fabs" else name
-    if op not in FUNCTIONS:
-        _unknown(name, f"np.{name}")
-    return node(op, *(arg.truth if op.startswith("logical") else arg.number for arg in args))
-
-
-def _as_condition(value: Value) -> Node:
-    """An argument of &, |, ^ or ~. A call checks that such a row value is boolean."""
-    if value.node.op == "value":
-        return node("not_equal", value.node, 0, data="bits")
-    if not value.node.boolean:
-        refuse("&, | and ~ combine conditions, not numbers", "(a > 0) & (b > 0), in brackets")
-    return value.node
-
-
-def _clipped(trace: Trace, *args: Any, **options: Any) -> Value:
-    given = inspect.signature(np.clip).bind(*args, **options).arguments
-    bounds = [given.pop(f"a_{name}", given.pop(name, None)) for name in ("min", "max")]
-    if given.keys() != {"a"}:
-        _unknown("", "options of np.clip")
-    ends = (
-        end if bound is None else bound
-        for bound, end in zip(bounds, (-math.inf, math.inf), strict=True)
-    )
-    values = [trace.take(each) for each in (given["a"], *ends)]
-    return _broadcast(node("clip", *(value.number for value in values)), values)
 
 
 def tempered(x: Value, temperature: Any) -> Value:

@@ -12,7 +12,7 @@ from numbasoftmax.graph.nodes import Graph, Node, as_node, equal, node, ordered,
 from numbasoftmax.graph.primitives import PRIMITIVES
 
 STEP = 1 / 8  # one arithmetic step's share of the bound; a whole reduction gets all of it
-_EXACT = ("input", "value", "integer", "position", "constant", "size")
+_EXACT = ("input", "value", "integer", "position", "constant", "size", "width", "column")
 _LOOP = ("iterate", "loop", "final", "epsilon")  # only the root that it finds counts
 
 
@@ -47,6 +47,10 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return where(args[0], 0, given[1])
         case "pick":
             return node("pick", given[0], args[1])
+        case "floor" | "rint":  # a whole number, which is either right or wrong
+            return as_node(0)
+        case "cast":
+            return given[0]
         case "root":
             return STEP * (1 + own)
         case "max" | "row_max":

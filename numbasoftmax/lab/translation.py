@@ -21,11 +21,10 @@ _OPERATORS: dict[str, Function] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "power": operator.pow,
-    **dict.fromkeys(("temperature", "guarded", "stationary"), lambda x: x),
+    **dict.fromkeys(("temperature", "guarded", "stationary", "cast"), lambda x: x),
     "is_ignored": operator.eq,
     "not_negative": lambda x: x.clamp(min=0),
     "quick_log": torch.log,
-    "rint": torch.round,
     "tempered": lambda x, t: x if isinstance(t, float) and t == 1 else x / t,
 }
 
@@ -60,13 +59,17 @@ def _forward(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
     }
     made = substituted(graph.results.values(), given)
     nodes = ordered(made[result] for result in graph.results.values())
-    compute = getattr(torch, arithmetic(dtype))
+    compute = torch.float64 if graph.in_float64 else getattr(torch, arithmetic(dtype))
     steps = [
         (_step(each, graph, names, shape, axis, compute), [nodes.index(a) for a in each.args])
         for each in nodes
     ]
-    ends = [(nodes.index(made[r]), name in graph.rows) for name, r in graph.results.items()]
-    row_type, kept = getattr(torch, dtype), list(shape)
+    ends = []
+    for name, result in graph.results.items():
+        usual = dtype if name in graph.rows else arithmetic(dtype)
+        kind = getattr(torch, graph.types.get(name, usual))
+        ends.append((nodes.index(made[result]), name in graph.rows, kind))
+    kept = list(shape)
     kept[axis] = 1
 
     def forward(*operands: Any) -> Any:
@@ -74,10 +77,10 @@ def _forward(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
         for step, places in steps:
             values.append(step(operands, *[values[place] for place in places]))
         results = []
-        for place, is_row in ends:
-            value = _tensor(values[place], operands[0], compute)
+        for place, is_row, kind in ends:
+            value = _tensor(values[place], operands[0], compute).to(kind)
             if is_row:
-                results.append(value.to(row_type).expand(shape).contiguous())
+                results.append(value.expand(shape).contiguous())
             else:
                 results.append(value.expand(kept).squeeze(axis).contiguous())
         return tuple(results)
@@ -90,9 +93,20 @@ def _step(
 ) -> Function:
     """A function of all the operands, and then of the node's arguments."""
     op, data = value.op, value.data
-    if op in ("constant", "position", "size"):
-        number = float(shape[axis]) if op == "size" else data
+    if op in ("constant", "position", "size", "width"):
+        number = float(shape[axis]) if op in ("size", "width") else data
         return lambda _: number
+    along = [size if a == axis % len(shape) else 1 for a, size in enumerate(shape)]
+
+    def columns(operands: Any) -> Any:
+        return torch.arange(shape[axis], device=operands[0].device).view(along)
+
+    if op == "column":
+        return lambda operands: columns(operands).to(compute).expand(shape)
+    if op == "is_column":
+        return lambda operands, index: columns(operands) == index
+    if op == "is_inside":
+        return lambda _, index: (index >= 0) & (index < shape[axis])
     if op in ("input", "value", "integer"):
         place = names.index(graph.public[data])
         if op == "input":
@@ -103,8 +117,10 @@ def _step(
         plain = _OPERATORS[op]
         return lambda _, *args: plain(*args)
     if op == "pick":
-        if value.args[1].op != "integer":
+        if value.args[1].op in ("position", "constant"):
             return lambda _, x, index: x.narrow(axis, int(index), 1)
+        if value.args[1].op != "integer":
+            return lambda operands, x, index: _element(x, index, columns(operands), axis)
         return lambda _, x, index: x.expand(shape).gather(axis, index)
     masks = any(math.isinf(each.data) for each in graph.find("constant"))
     if not (function := _along(axis, shape, masks).get(op) or getattr(torch, op, None)):
@@ -128,8 +144,16 @@ def _along(axis: int, shape: Shape, masks: bool) -> dict[str, Function]:
         "expectation": expectation,
         "spread": lambda x: x.expand(shape),
         "equal": torch.eq,
+        "rint": torch.round,
         "weighted": lambda weight, x: weight * torch.where(weight == 0, 0.0, x),
     }
+
+
+def _element(x: Any, index: Any, columns: Any, axis: int) -> Any:
+    """At a computed index, which may lie outside the row."""
+    is_column = columns == index
+    found = torch.where(is_column, x, 0.0).sum(axis, keepdim=True)
+    return torch.where(is_column.any(axis, keepdim=True), found, math.nan)
 
 
 def _tensor(value: Any, like: Any, compute: Any) -> Any:

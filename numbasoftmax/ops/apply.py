@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, Array
-from ..graph.nodes import WIDEST, Graph, nan_if_rounded
+from ..graph.nodes import WIDEST, Graph, converting, nan_if_rounded
 from ..job import FLOATS, INTEGERS, ONE, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
@@ -91,6 +91,9 @@ def apply(
     if integers and not _computes_in_float64(graph, inputs, dtype):
         assert isinstance(graph, Graph)
         graph = nan_if_rounded(graph, integers)
+
+    if whole := tuple(name for name in graph.inputs if inputs[name].dtype not in FLOATS):
+        graph = converting(graph, whole) if isinstance(graph, Graph) else graph
 
     if accumulate and out is None:
         raise ValueError("out is None, but must be an array when accumulate is True")
@@ -201,8 +204,18 @@ def check_condition(name: str, dtype: str) -> None:
         )
 
 
+def check_row_conditions(graph: Operation, rows: Mapping[str, Any]) -> None:
+    """For the rows in `Graph.conditions`."""
+    for name in filter(rows.__contains__, graph.conditions):
+        if (dtype := arguments.take(public := graph.public[name], rows[name]).dtype) != "bool":
+            raise TypeError(
+                f"{public} is {dtype}, but must be boolean beside &, |, ^ and ~, as where= and in "
+                f"x[{public}]. A formula cannot index by a row of ids: gather before the call"
+            )
+
+
 def _computes_in_float64(graph: Operation, inputs: Mapping[str, Input], dtype: str | None) -> bool:
-    return "float64" in (dtype, *(inputs[name].dtype for name in graph.inputs))
+    return graph.in_float64 or "float64" in (dtype, *(inputs[name].dtype for name in graph.inputs))
 
 
 def _check_exact(name: str, value: Any) -> None:
@@ -245,7 +258,7 @@ def _checked_indices(
     starts: np.ndarray | None,
 ) -> Mapping[str, Any]:
     """The values, with those that index a row converted once. `starts` are those of sequences."""
-    if not (graph.picks or graph.positions):
+    if not (graph.picks or graph.positions or graph.has_places):
         return values
     shape, values = shape_of(graph, inputs), dict(values)
     axes = resolve_axes(axis, len(shape))

@@ -20,10 +20,11 @@ from ..arrays import HOST, Array
 from ..gpu.planning.shapes import tallied_groups
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient, seeds_of
+from ..graph.mistakes import TooLarge
 from ..graph.nodes import Graph, Node, node
 from ..graph.rounds import schedule
 from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
-from ..graph.tracing import TooLarge
+from ..job import FLOATS
 from ..layout import Shape, resolve_axes
 from . import partial
 from .apply import apply, shape_of
@@ -92,10 +93,12 @@ def gradients(
     inputs: dict[str, Input],
     values: Mapping[str, Any],
     axis: Any,
-    mask: Any,
-    offsets: Any,
+    **options: Any,
 ) -> list[Array]:
-    """The gradients of the `wanted` inputs, given that of some of the results."""
+    """The gradients of the `wanted` inputs, given that of some of the results.
+
+    That of an integer or boolean row has the type of the float rows.
+    """
     derived, shape = gradient(graph, wanted, tuple(dys)), shape_of(graph, inputs)
     inputs, values, first = dict(inputs), dict(values), next(iter(inputs.values()))
     seeds = seeds_of(derived, graph, (name in graph.rows for name in dys))
@@ -106,8 +109,10 @@ def gradients(
         inputs[seed] = taken = as_row(dy, first) if is_plain_number(dy) else floats("dy", dy)
         if (own := taken.shape) not in (shape, ()):
             raise ValueError(f"dy has shape {own}, but must have shape {shape}")
-    likes = tuple((inputs[name].dtype, inputs[name].shape) for name in wanted)
-    return summed(derived, likes, inputs, values, axis, mask=mask, offsets=offsets)
+    common = common_type([inputs[name].dtype for name in graph.inputs])
+    rows = (inputs[name] for name in wanted)
+    likes = tuple((row.dtype if row.dtype in FLOATS else common, row.shape) for row in rows)
+    return summed(derived, likes, inputs, values, axis, **options)
 
 
 def summed(
@@ -153,7 +158,8 @@ def summed(
 def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[str, Any]) -> _Work:
     shape, layouts = shape_of(graph, inputs), [each.layout for each in inputs.values()]
     axes = resolve_axes(hashable_axis(axis), len(shape))
-    compute = common_type(["float32", *(layout.dtype for layout in layouts)])
+    least = "float64" if graph.in_float64 else "float32"
+    compute = common_type([least, *(layout.dtype for layout in layouts)])
     sequenced = options.get("offsets") is not None
     is_limited = sequenced or options.get("lengths") is not None or bool(options.get("causal"))
     whole = (layout for layout in layouts if layout.shape == shape)

@@ -10,6 +10,7 @@ import numpy as np
 from ..graph.evaluate import Array, evaluate
 from ..graph.nodes import Graph
 from ..layout import resolve_axes
+from ..reference import log_softmax
 from .arguments import hashable_axis, host_values, take
 
 
@@ -31,13 +32,28 @@ def reference(
     starts = _array(offsets)
     shape = (len(starts) - 1, *keep.shape[1:])
     numbers = {name: np.broadcast_to(value, shape) for name, value in numbers.items()}
-    results = [np.empty(keep.shape if name in graph.rows else shape) for name in graph.results]
+    results = [
+        np.empty(keep.shape if name in graph.rows else shape, graph.types.get(name))
+        for name in graph.results
+    ]
     for k, (start, stop) in enumerate(pairwise(starts)):
         mine = {name: value[k] for name, value in numbers.items()}
         parts = _dense(graph, [row[start:stop] for row in rows], mine, keep[start:stop], 0, False)
         for name, result, part in zip(graph.results, results, parts, strict=True):
             result[slice(start, stop) if name in graph.rows else k] = part
     return results
+
+
+def limited(
+    rows: Sequence[Any], axis: Any, mask: Any, offsets: Any, lengths: Any, causal: Any
+) -> Array:
+    """The mask, without what `lengths` and `causal` leave out."""
+    if offsets is not None:
+        raise ValueError("lengths or causal is given, but must not be beside offsets: use mask=")
+    shape = np.broadcast_shapes(*(_array(row).shape for row in rows))
+    given = {"mask": mask, "lengths": lengths}
+    options = {name: _array(each) for name, each in given.items() if each is not None}
+    return np.isfinite(log_softmax(np.zeros(shape), axis, causal=causal, **options))
 
 
 def _array(given: Any) -> Array:

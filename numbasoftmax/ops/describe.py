@@ -32,9 +32,9 @@ class HandWritten:
     results: tuple[str, ...]  # `out` is a row, and any other is one number a row
 
     # What a graph would know from its nodes.
-    bounds = picks = public = MappingProxyType(dict[str, Any]())
+    bounds = picks = public = types = MappingProxyType(dict[str, Any]())
     biases = conditions = exact = indices = positions = ()
-    counts = selects = False
+    counts = selects = has_places = in_float64 = False
     rows = frozenset(["out"])
 
     @property
@@ -104,7 +104,8 @@ def describe(
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
-    compute = "float64" if any(arrays[name].dtype == "float64" for name in widening) else "float32"
+    is_wide = request.operation.in_float64 or any(arrays[n].dtype == "float64" for n in widening)
+    compute = "float64" if is_wide else "float32"
     dtypes = {name: array.dtype for name, array in arrays.items()}
     dtypes |= dict.fromkeys(request.number_rows, compute)
 
@@ -214,7 +215,7 @@ def _roles(request: Request, operation: Operation | None) -> dict[str, str]:
 
 def _ignores_rows(request: Request, operation: Operation, inputs: dict[str, Layout]) -> bool:
     by_row = {*operation.graph.values, "temperature", "lengths"} & inputs.keys()
-    uses_rows = operation.rounds or operation.uses("size", "is_column", "is_inside")
+    uses_rows = operation.rounds or operation.uses("size", "column", "is_column", "is_inside")
     return not (by_row or uses_rows or request.causal or request.tallies)
 
 
@@ -266,7 +267,9 @@ class _Work:
     ) -> Layout:
         """Its `own` shape differs from the usual one only in axes of size 1."""
         request, role = self.request, self.roles[name]
-        shape = self.shape
+        shape, own_type = self.shape, request.operation.types.get(name)
+        if own_type != "float64" or not request.dtype:  # the call's dtype is that of its floats
+            dtype = dtype or own_type
         order = list(range(len(shape))) if request.contiguous else self.order
         if role == RESULT:
             wide = common_type([self.dtype, "float32"]) if request.broadcasts else self.dtype

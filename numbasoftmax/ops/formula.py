@@ -9,20 +9,31 @@ from typing import Any, NamedTuple
 from ..arrays import Array
 from ..graph import definitions
 from ..graph.builtin import builtin
+from ..graph.mistakes import refuse
 from ..graph.nodes import Graph
 from ..graph.staleness import watcher
-from ..graph.tracing import Value, check_axis, refuse
-from ..job import ONE
+from ..graph.tracing import WHOLE, Value, check_axis
+from ..job import FLOATS, INTEGERS, ONE
 from ..reference import valid_bias
 from ..tracebacks import shorten
 from . import backward, checking
-from .apply import Operation, apply, check_biases, check_condition
-from .arguments import Axis, Input, as_row, floats, is_plain_number, result_type, sequence_axis
+from .apply import Operation, apply, check_biases, check_condition, check_row_conditions
+from .arguments import (
+    Axis,
+    Input,
+    as_row,
+    floats,
+    is_plain_number,
+    result_type,
+    sequence_axis,
+    take,
+)
 from .describe import HandWritten
 from .dispatch import launched
 
 MOST_GRAPHS = 16  # of earlier states of a formula, which keep their plans if it changes back
 MOST_FORMS = 64  # combinations of its arguments' types
+NO_LIMITS = None, False  # `lengths` and `causal`
 
 
 class Call(NamedTuple):
@@ -90,13 +101,15 @@ class Formula:
         if not self._is_unchanged():
             self._start_afresh()
         try:
-            given = self._in_order(*rows, **values)
+            given, limits = self._in_order(*rows, **values), NO_LIMITS
         except TypeError:
-            given = self._arguments(rows, values)  # which says why
+            limits = self.take_limits(values)
+            given = self._arguments(rows, values)  # which says what else is wrong
         by_types = self._by_types  # another thread may start afresh
         if (operation := by_types.get(types := tuple(map(type, given)))) is None:
             if Value in types:
-                return self._inline(given, axis, keepdims, mask, offsets, dtype, out)
+                options = mask, offsets, dtype, out, limits[0], limits[1] or None
+                return self._inline(given, axis, keepdims, *options)
             try:
                 operation = self._operation(given)
             except Exception as error:  # a mistake in the formula
@@ -104,7 +117,19 @@ class Formula:
                 raise
             if not self._switches and len(by_types) < MOST_FORMS:
                 by_types[types] = operation
-        return _call(operation, self._operands, given, axis, keepdims, mask, offsets, dtype, out)
+        names, (lengths, causal) = self._operands, limits
+        return _call(
+            operation, names, given, axis, keepdims, mask, offsets, dtype, out, lengths, causal
+        )
+
+    def take_limits(self, values: dict[str, Any]) -> tuple[Any, Any]:
+        """Remove the options `lengths` and `causal` from a call's keywords, and give them.
+
+        They are no options of a formula that has an argument of their name.
+        """
+        own = self.signature.parameters
+        lengths = None if "lengths" in own else values.pop("lengths", None)
+        return lengths, False if "causal" in own else values.pop("causal", False)
 
     def apply(self, /, *rows: Any, **named: Any) -> list[Array]:
         """The results, for the library's own functions: rows do not broadcast, and what is not the
@@ -131,13 +156,14 @@ class Formula:
 
         `dy` has the shape of the result, and is a tuple if that is.
         """
+        limits = self.take_limits(values)
         graph, rows_, values = self.bind(rows, values)
         dys = tuple(dy) if graph.tupled and isinstance(dy, tuple | list) else (dy,)
         if len(dys) != len(graph.results) or (isinstance(dy, tuple) and not graph.tupled):
             count = len(graph.results)
             raise ValueError(f"dy must have an array for each result, and there are {count}")
         numbers = tuple([values[name] for name in graph.values])
-        return _backward(graph, dys, tuple(rows_), numbers, axis, mask, offsets)
+        return _backward(graph, dys, tuple(rows_), numbers, axis, mask, offsets, *limits)
 
     def reference(
         self,
@@ -150,9 +176,13 @@ class Formula:
         **values: Any,
     ) -> Any:
         """The same function, computed by NumPy in float64 on arrays that are on the host."""
+        lengths, causal = self.take_limits(values)
         graph, rows_, values = self.bind(rows, values)
         check_biases(graph, dict(zip(graph.inputs, rows_, strict=True)) | values)
+        check_row_conditions(graph, dict(zip(graph.inputs, rows_, strict=True)))
         axis = sequence_axis(axis, offsets)
+        if lengths is not None or causal is not False:
+            mask = checking.limited(rows_, axis, mask, offsets, lengths, causal)
         results = checking.reference(graph, rows_, values, axis, keepdims, mask, offsets)
         return tuple(results) if graph.tupled else results[0]
 
@@ -189,11 +219,19 @@ class Formula:
 
     @staticmethod
     def inputs(graph: Operation, rows: Sequence[Any]) -> dict[str, Input]:
-        """The arrays, and then any Python numbers, which go where the first array is."""
+        """The arrays, and then any Python numbers, which go where the first array is.
+
+        Beside a float row, integers and booleans stay as they are, and a kernel converts them.
+        """
         pairs = list(zip(graph.inputs, rows, strict=True))
         check_biases(graph, dict(pairs))
         arrays = [pair for pair in pairs if not is_plain_number(pair[1])] or pairs
-        taken = {name: floats(graph.public.get(name, name), row) for name, row in arrays}
+        check_row_conditions(graph, dict(pairs))
+        taken = {name: take(graph.public.get(name, name), row) for name, row in arrays}
+        converts = isinstance(graph, Graph) and any(x.dtype in FLOATS for x in taken.values())
+        for name, each in taken.items():
+            if each.dtype not in FLOATS and not (converts and each.dtype in (*INTEGERS, "bool")):
+                taken[name] = floats(graph.public.get(name, name), each.array)
         first = next(iter(taken.values()))
         return taken | {name: as_row(row, first) for name, row in pairs if name not in taken}
 
@@ -221,7 +259,7 @@ class Formula:
             return graph
         graph = definitions.record(self.function, self._parameters, absent, switched_on)
         # The same mathematics is the same graph, and so has the same plans.
-        key = graph.inputs, graph.values, graph.tupled, *graph.results.items()
+        key = graph.inputs, graph.values, graph.tupled, graph.in_float64, *graph.results.items()
         if key not in (earlier := self._earlier):
             if not self._is_ours:
                 definitions.check_limits(graph)
@@ -251,7 +289,9 @@ class Formula:
                 valid_bias("bool")
             is_position = type(named[name]) is int and operand in graph.indices
             if name in self.rows:
-                named[name] = Value(trace, value.number, has_rows, 1)
+                is_condition = operand in graph.conditions
+                row = value.condition if is_condition else value.number
+                named[name] = Value(trace, row, has_rows, 1, _if_float64(value))
             elif value.is_row:
                 refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
             elif operand in graph.conditions:
@@ -259,16 +299,26 @@ class Formula:
                     check_condition(name, "a number")
                 named[name] = Value(trace, value.node, False)
             elif self._is_ours or not is_position:
-                named[name] = Value(trace, value.number, False)
+                named[name] = Value(trace, value.number, False, kind=_if_float64(value))
         returned = self.function(*[named.pop(name) for name in self.rows], **named)
         results = [
-            Value(trace, each.number, each.is_row, 0).keeping_dims(keepdims)
+            _as_returned(each).keeping_dims(keepdims)
             for each in definitions.results_of(self.function, trace, returned)
         ]
         return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
-@launched("operation", "names", "axis")
+def _if_float64(value: Value) -> str | None:
+    return value.kind if value.kind == "float64" else None
+
+
+def _as_returned(value: Value) -> Value:
+    """An inner formula's result: a float, unless it is an id or was cast."""
+    kept = value.node if value.kind == "bool" else value.number
+    return Value(value.trace, kept, value.is_row, 0, None if value.kind == WHOLE else value.kind)
+
+
+@launched("operation", "names", "axis", "causal")
 def _call(
     operation: Operation,
     names: tuple[str, ...],
@@ -279,6 +329,8 @@ def _call(
     offsets: Any = None,
     dtype: Any = None,
     out: Any = None,
+    lengths: Any = None,
+    causal: Any = False,
 ) -> Any:
     count, operands = len(operation.results), dict(zip(names, given, strict=True))
     if out is not None and len(out if type(out) is tuple else [out]) != count:
@@ -290,6 +342,8 @@ def _call(
         sequence_axis(axis, offsets),
         mask=mask,
         bias=operands.get("bias"),
+        lengths=lengths,
+        causal=causal,
         offsets=offsets,
         keepdims=keepdims,
         dtype=dtype,
@@ -300,14 +354,25 @@ def _call(
     return tuple(results) if operation.tupled else results[0]
 
 
-@launched("graph", "axis")
+@launched("graph", "axis", "causal")
 def _backward(
-    graph: Graph, dys: Any, rows: Any, numbers: Any, axis: Axis, mask: Any, offsets: Any
+    graph: Graph,
+    dys: Any,
+    rows: Any,
+    numbers: Any,
+    axis: Axis,
+    mask: Any,
+    offsets: Any,
+    lengths: Any,
+    causal: Any,
 ) -> Any:
-    seeds = dict(zip(graph.results, dys, strict=True))
+    pairs = zip(graph.results, dys, strict=True)
+    if not (seeds := {name: dy for name, dy in pairs if name not in graph.integers}):
+        raise TypeError(f"{graph.name} returns only integers or booleans, so it has no gradient")
     inputs, values = Formula.inputs(graph, rows), dict(zip(graph.values, numbers, strict=True))
     axis = sequence_axis(axis, offsets)
-    found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, mask, offsets)
+    options = {"mask": mask, "offsets": offsets, "lengths": lengths, "causal": causal}
+    found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, **options)
     return tuple(found) if len(found) > 1 else found[0]
 
 

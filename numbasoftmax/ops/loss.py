@@ -4,8 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..arrays import Array
 from ..formulas import loss as formulas
+from ..graph.mistakes import refuse
+from ..graph.tracing import Value, check_axis
 from ..job import FLOATS
 from ..layout import resolve_axes
 from . import arguments, partial
@@ -41,7 +45,30 @@ def cross_entropy(
     array([0.6931, 0.    ])
     """
     options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
+    if type(logits) is Value:
+        return _inside(logits, labels, *options)
     return prepare(logits, labels, *options).value()
+
+
+def _inside(x: Value, labels: Any, axis: Any, weight: Any, ignore_index: Any, *options: Any) -> Any:
+    """The loss of one row, inside a formula. Its mean is NaN if its one label is ignored."""
+    check_axis(axis)
+    numbers, is_mean = valid_options(*options), options[-1] == "mean"
+    values = {name: x.trace.take(each) for name, each in numbers.items() if each is not None}
+    labels, ignored = x.trace.take(labels), x.trace.take(ignore_index)
+    if weight is not None and not x.trace.take(weight).is_row:
+        refuse("weight has one value a class", "it as a row, among the positional arguments")
+    if labels.is_row:
+        return formulas.cross_entropy(x, labels, weight, **values)["result"]
+    share: Any = 1
+    if weight is not None:
+        share = values["label_weight"] = weight[labels]
+        if is_mean and "z_loss" in values:
+            values["z_share"] = share
+    loss = formulas.cross_entropy(x, None, weight, labels=labels, ignored=ignored, **values)[
+        "result"
+    ]
+    return np.where(labels == ignored, math.nan, loss / share) if is_mean else loss
 
 
 @launched("axis")

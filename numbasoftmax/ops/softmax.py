@@ -1,17 +1,39 @@
 """Softmax, log-softmax, their gradients and logsumexp, along an axis or over packed sequences."""
 
+import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ..arrays import Array
 from ..formulas import logits
 from ..formulas import softmax as formulas
+from ..formulas.sampling import filtered
 from ..graph import softmaxes as traced
-from ..graph.tracing import Value, refuse
+from ..graph.mistakes import refuse
+from ..graph.tracing import Value
 from ..job import ONE
 from .arguments import Axis, beside, filters, floats, is_plain_number, result_type, sequence_axis
 from .describe import common_type
 from .dispatch import launched
 from .formula import built_in
+
+
+def _inside(normalise: Callable[..., Any], x: Any, axis: Axis, bias: Any, **options: Any) -> Any:
+    """The call inside a formula. The filters turn the logits that they drop to -inf."""
+    if "top_k" not in options:
+        return normalise(x, axis, bias=bias, **options)
+    settings = [x.trace.take(options.pop(name)) for name in ("top_k", "top_p", "min_p")]
+    temperature, mask = x.trace.take(options.pop("temperature")), options.pop("mask")
+    if bias is not None:
+        x, mask = traced.tempered_logits(x, axis, temperature, mask, bias)
+        temperature = x.trace.take(1)
+    elif mask is not None:
+        x = np.where(mask, x, -math.inf)
+    kept = filtered(x, temperature, *settings)
+    result = normalise(kept, axis, temperature=temperature, mask=mask, **options)
+    return np.where(kept == -math.inf, result.detach(), result)  # a dropped token's is a constant
 
 
 @launched("axis")
@@ -43,7 +65,7 @@ def softmax(
     options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
     options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
     if type(x) is Value:
-        return traced.softmax(x, axis, bias=bias, **options)
+        return _inside(traced.softmax, x, axis, bias, **options)
     axis = sequence_axis(axis, offsets)
     return built_in(formulas.softmax).apply(x, bias, axis=axis, **options)[0]
 
@@ -75,7 +97,7 @@ def log_softmax(
     options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
     options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
     if type(x) is Value:
-        return traced.log_softmax(x, axis, bias=bias, **options)
+        return _inside(traced.log_softmax, x, axis, bias, **options)
     axis = sequence_axis(axis, offsets)
     return built_in(formulas.log_softmax).apply(x, bias, axis=axis, **options)[0]
 

@@ -275,7 +275,9 @@ class Evaluate(torch.autograd.Function):
             return change, *[None] * (ctx.results - 1)
         text = f"{_with_graph(call)}|tangent {','.join(moved)}"
         operands |= zip(program_of(text).seeds, moved.values(), strict=True)
-        return tuple(evaluate(text, operands, *call.options))
+        graph, changes = program_of(call.text).graph, evaluate(text, operands, *call.options)
+        pairs = zip(graph.results, changes, strict=True)
+        return tuple(None if name in graph.integers else change for name, change in pairs)
 
     @staticmethod
     def vmap(

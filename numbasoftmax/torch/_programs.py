@@ -253,14 +253,20 @@ def _empty_formula(call: Call, given: Operands) -> list[Tensor]:
     if likes:
         return [result_like(given[name]).to(rows[0].device) for name in likes]
     shapes = _shapes_of(graph, given, call.dim)
-    common = getattr(torch, common_type([dtype_name(result_type(row)) for row in rows]))
+    floating = [row for row in rows if row.is_floating_point()] or rows
+    common = getattr(torch, common_type([dtype_name(result_type(row)) for row in floating]))
     row = shapes.whole, common
     number = (
         shapes.kept if call.keepdim else shapes.dropped,
         torch.promote_types(common, torch.float32),
     )
-    kinds = (row if name in graph.rows else number for name in graph.results)
-    return [rows[0].new_empty(shape, dtype=call.dtype or dtype) for shape, dtype in kinds]
+    results = []
+    for name in graph.results:
+        shape, dtype = row if name in graph.rows else number
+        dtype = getattr(torch, graph.types[name]) if name in graph.types else dtype
+        dtype = dtype if name in graph.integers else call.dtype or dtype
+        results.append(rows[0].new_empty(shape, dtype=dtype))
+    return results
 
 
 def _run_dropout(call: Call, given: Operands) -> Sequence[Tensor]:

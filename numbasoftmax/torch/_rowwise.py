@@ -36,7 +36,7 @@ class TorchFormula(Formula):
 
     def __call__(self, /, *rows: Any, **options: Any) -> Any:
         """The options are the formula's row values, and `dim=-1, keepdim=False, mask=None,
-        offsets=None, dtype=None`."""
+        lengths=None, causal=False, offsets=None, dtype=None`."""
         for each in (*rows, *options.values()):
             if type(each) is Value:
                 return Formula.__call__(self, *rows, **options)
@@ -69,12 +69,16 @@ def call_formula(
 ) -> Any:
     bind = _bind_when_compiling if torch.compiler.is_dynamo_compiling() else _bind
     program, tupled, names, rows, numbers = bind(formula, rows, values)
-    kept = bool(keepdim or keepdims)
-    results = _evaluate_formula(program, names, rows, numbers, dim, kept, mask, offsets, dtype)
+    kept, causal = bool(keepdim or keepdims), False
+    if names[-1] == "causal":  # which is part of the program, and no operand
+        names, numbers, causal = names[:-1], numbers[:-1], numbers[-1]
+    results = _evaluate_formula(
+        program, names, rows, numbers, dim, kept, mask, offsets, dtype, causal
+    )
     return tuple(results) if tupled else results[0]
 
 
-@eager("program", "names", "dim", "keepdim")
+@eager("program", "names", "dim", "keepdim", "causal")
 def _evaluate_formula(
     program: str,
     names: Names,
@@ -85,13 +89,14 @@ def _evaluate_formula(
     mask: Any = None,
     offsets: Any = None,
     dtype: torch.dtype | None = None,
+    causal: bool | str = False,
 ) -> Sequence[Tensor]:
     named_rows = dict(zip(names, rows, strict=False))
     operands = formula_operands(
         named_rows, dict(zip(names[len(rows) :], values, strict=True)), dtype
     )
     operands |= {"mask": mask, "offsets": offsets}
-    return evaluate(program, operands, sequence_axis(dim, offsets), keepdim, dtype)
+    return evaluate(program, operands, sequence_axis(dim, offsets), keepdim, dtype, causal)
 
 
 def formula_operands(
@@ -139,7 +144,12 @@ def _bind(formula: Callable[..., Any], rows: Sequence[Any], values: dict[str, An
     """Match a call's arguments to the formula's, which is recorded again if it has changed."""
     if not isinstance(formula, Formula):  # the compiler broke its graph after `rowwise`
         formula = _formulas.get(id(formula)) or Formula(formula)
+    lengths, causal = formula.take_limits(values)
     graph, rows, values = formula.bind(rows, values)
+    if lengths is not None:
+        values["lengths"] = lengths
+    if causal is not False:
+        values["causal"] = causal
     names = (*graph.inputs, *values)
     return text_of(graph), graph.tupled, names, tuple(rows), tuple(values.values())
 

@@ -13,6 +13,7 @@ from random import Random
 from types import SimpleNamespace
 
 import numpy as np
+import scipy.special as sp
 import torch
 from cases import bfloat16, float16, float32, float64
 from formula_cases import as_tuple, each_row, largest
@@ -32,6 +33,13 @@ ELEMENTWISE = [
     "{a} / (1 + np.exp(-{b}))", "np.tanh({a}) ** 2 + t", "np.abs(np.tanh({a})) ** (1 + heat)",
     "np.where(flag, {a}, {b})", "np.where({n} > 0, {a}, {b} * {a})", "np.tanh(1 / (0 - x))",
     "np.where(np.isfinite({a}), {a}, 0)", "np.tanh(1 / (x + 0))", "inner({r}, {s}, t={n}) + {r}",
+    "np.sin({a}) * np.cos({b})", "np.arccos(np.tanh({a}) / 2)", "np.arctan({a}) + sp.erf({b})",
+    "np.floor(2 * {a}) / 2 + {b}", "np.rint({a}) - np.ceil({b})", "np.sign({a}) * {b}",
+    "np.exp2(np.tanh({a}))", "np.log2(1 + {a} ** 2)", "sp.expit({a}) + sp.log_expit({b})",
+    "sp.xlogy({a}, 1 + {b} ** 2)", "ns.stop_gradient({a}) * np.tanh({a})",
+    "{a} * ns.positions(x) / x.shape[-1]", "{r}.copy(); {new}[{s} > 0] = np.mean({n})",
+    "{r}.copy(); {new}[{s} < 0] *= 2", "{r}.copy(); {new}[i] = np.mean({n})",
+    "{r}.copy(); {new}[np.argmax({s})] = 0",
 ]  # fmt: skip
 SOFTMAXES = [
     "ns.softmax({r})", "ns.softmax({r} + {s}) * 3", "ns.log_softmax({r})",
@@ -44,7 +52,11 @@ REDUCTIONS = [
     "ns.expectation(ns.log_softmax({r}), {r}) / 2", "np.mean({r}, axis=-1, keepdims=True)",
     "ns.expectation(2 * ns.log_softmax({r}) - ns.log_softmax({s}) - {r}, {r}) / 4", "{r}[i]",
     "np.mean(np.tanh({s}) * ns.log_softmax({r}))", "np.max({r}, keepdims=True)", "{r}[i] * {n}",
-    "np.mean(np.tanh({r}) - {n})", "np.tanh(1 / x[i])",
+    "np.mean(np.tanh({r}) - {n})", "np.tanh(1 / x[i])", "np.var({r})", "np.std({r}, ddof=1)",
+    "np.tanh(np.linalg.norm({r}))", "np.tanh({r} @ {s})", "np.prod(1 + np.tanh({r}) / x.size)",
+    "np.sum({r}[{s} > 0]) / x.size", "1.0 * np.any({r} > 1) - np.all({s} > -1)",
+    "{r}[np.argmax({s})]", "ns.log_softmax({r})[np.argmin({s})]",
+    "ns.positions(x)[np.argmax({r})] / x.shape[-1]",
 ]  # fmt: skip
 COMPARISONS = [
     "np.where({r} == np.max({r}), {a}, {b})", "({r} > {r}[i]) * {a}", "np.maximum({r}, {r}[i])",
@@ -87,11 +99,19 @@ ON_ARRAYS = SimpleNamespace(
     log_softmax=lambda x, temperature=1.0: reference.log_softmax(x / temperature),
     logsumexp=lambda x: np.array(reference.logsumexp(x)),
     expectation=numpy_expectation,
+    stop_gradient=lambda v: v,
 )
 
 
+def on_arrays(places, width):
+    """The library for one real row. It holds only the elements at `places`, of `width`."""
+    return SimpleNamespace(**vars(ON_ARRAYS), positions=lambda x: places, width=width)
+
+
 def defined(source, library):
-    exec(INNER + source, scope := {"np": np, "ns": library})
+    if library is not ns:
+        source = source.replace("x.shape[-1]", "ns.width")  # masked elements count too
+    exec(INNER + source, scope := {"np": np, "sp": sp, "ns": library})
     return scope["formula"]
 
 
@@ -99,7 +119,8 @@ def defined(source, library):
 def random_source(draw, inputs):
     """Each statement is tried on real arrays, which says what is a row and what NumPy refuses."""
     scope = {name: np.array([0.5, -1, 2]) for name in inputs} | {"t": np.float64(0.5)}
-    shared = {"np": np, "ns": ON_ARRAYS, "i": 1, "flag": np.True_, "heat": np.float64(2)}
+    shared = {"np": np, "sp": sp, "ns": on_arrays(np.arange(3), 3)}
+    shared |= {"i": 1, "flag": np.True_, "heat": np.float64(2)}
     exec(INNER, shared)
     lines = []
 
@@ -118,6 +139,7 @@ def random_source(draw, inputs):
             "r": recent(3),
             "s": recent(3),
             "n": recent(1),
+            "new": f"v{len(lines)}",
         }
         text = draw.choice(table).format(**names)
         line = f"v{len(lines)} = {names['a'] + '; ' if table is IN_PLACE else ''}{text}"
@@ -205,16 +227,39 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
     It follows the manual where NumPy raises: for a row with nothing in it, and a masked `x[i]`.
     """
 
-    INEXACT = ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "power", "logaddexp")
-    NAMES = {"power": "pow", "equal": "eq", "invert": "logical_not", "max": "amax", "min": "amin"}  # noqa: RUF012
-    EMPTY = {"sum": 0.0, "mean": math.nan, "max": -math.inf, "min": math.inf}  # noqa: RUF012
+    INEXACT = ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "power", "logaddexp", "matmul")
+    INEXACT += (
+        "sin",
+        "cos",
+        "arccos",
+        "arctan",
+        "erf",
+        "exp2",
+        "log2",
+        "expit",
+        "log_expit",
+        "xlogy",
+    )
+    SUMS = ("sum", "mean", "var", "std", "norm", "prod")
+    FUNCTIONS = {  # noqa: RUF012
+        "power": torch.pow, "equal": torch.eq, "invert": torch.logical_not, "max": torch.amax,
+        "min": torch.amin, "rint": torch.round, "expit": torch.sigmoid,
+        "log_expit": lambda x: -torch.logaddexp(torch.zeros_like(x), -x),
+        "var": lambda x: x.var(correction=0),
+        "std": lambda x: x.std() if len(x) > 1 else x.sum() * math.nan,  # with ddof=1
+    }  # fmt: skip
+    EMPTY = {"sum": 0.0, "max": -math.inf, "min": math.inf, "norm": 0.0, "prod": 1.0}  # noqa: RUF012
+    EMPTY |= {"any": 0.0, "all": 1.0, "argmax": -1.0, "argmin": -1.0}
 
     def __init__(self, tensor, run, is_array=False):
         self.tensor, self.run, self.is_array = tensor, run, is_array or tensor.ndim > 0
 
+    def function(self, name):
+        return self.FUNCTIONS.get(name) or getattr(torch, name)
+
     def __array_ufunc__(self, ufunc, method, *given, out=None):
         name = ufunc.__name__
-        result = getattr(torch, self.NAMES.get(name, name))(*map(self.run.tensor, given))
+        result = self.function(name)(*map(self.run.tensor, given))
         result = self.run.nudged(result) if name in self.INEXACT else result
         if not (out and out[0].is_array):
             return Twin(result, self.run)
@@ -227,14 +272,25 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
             return Twin(getattr(torch, name)(*tensors), self.run, name == "where")
         row = tensors[0].to(self.run.dtype)
         if not row.numel():
-            result = self.run.tensor(self.EMPTY[name])
+            result = self.run.tensor(self.EMPTY.get(name, math.nan))
         else:
-            result = getattr(torch, self.NAMES.get(name, name))(row)
-        result = self.run.nudged(result) if name in ("sum", "mean") else result
+            result = self.function(name)(row).to(self.run.dtype)
+        result = self.run.nudged(result) if name in self.SUMS else result
         return Twin(result[None] if options.get("keepdims") else result, self.run)
 
     def __getitem__(self, index):
-        return Twin(self.run.tensor(0) if index is None else self.tensor[index], self.run)
+        if isinstance(index, Twin):
+            index = index.tensor if index.tensor.ndim else int(index.tensor)
+        if index is None or (isinstance(index, int) and index < 0):
+            return Twin(self.run.tensor(0 if index is None else math.nan), self.run)
+        return Twin(self.tensor[index], self.run)
+
+    def __setitem__(self, index, value):
+        if isinstance(index, Twin):
+            index = index.tensor if index.tensor.ndim else int(index.tensor)
+        if index is not None and len(self.tensor):
+            self.tensor = self.tensor.clone()
+            self.tensor[index] = self.run.tensor(value)
 
     def copy(self):
         return Twin(self.tensor, self.run)
@@ -249,8 +305,15 @@ class Run:
 
     rowwise = staticmethod(copying)
 
-    def __init__(self, dtype, nudge=0.0, seed=0):
+    def __init__(self, places, width, dtype, nudge=0.0, seed=0):
+        self.places, self.width = places, width
         self.dtype, self.nudge, self.draw = dtype, nudge, Random(seed)
+
+    def positions(self, x):
+        return Twin(self.tensor(self.places), self)
+
+    def stop_gradient(self, v):
+        return Twin(v.tensor.detach(), self)
 
     def tensor(self, value):
         return value.tensor if isinstance(value, Twin) else torch.tensor(value, dtype=self.dtype)
@@ -308,15 +371,16 @@ def is_close(got, right, allowed):
 
 
 @np.errstate(all="ignore")
-def of_one_row(call, rows, values, dys, directions):
+def of_one_row(call, kept, rows, values, dys, directions):
     """What `by_autograd` gives, with each array masked where it is not known."""
     given = call.source, rows, values, dys, directions
-    right = by_autograd(call.source, Run(torch.float64), *given[1:])
+    places = np.flatnonzero(kept), len(kept)
+    right = by_autograd(call.source, Run(*places, torch.float64), *given[1:])
     if values["i"] is not None and len(rows[0]):
-        results = defined(call.source, ON_ARRAYS)(*(row.copy() for row in rows), **values)
+        results = defined(call.source, on_arrays(*places))(*(row.copy() for row in rows), **values)
         right[0] = [np.asarray(each, float) for each in as_tuple(results)]
     dtype, allowed = getattr(torch, call.compute.name), tolerance(call.compute)
-    runs = [Run(dtype, allowed / 100, seed) for seed in range(4)]
+    runs = [Run(*places, dtype, allowed / 100, seed) for seed in range(4)]
     nudged = [by_autograd(call.source, run, *given[1:]) for run in runs]
     found, is_sound = [], True
     for order, arrays in enumerate(right):
@@ -357,7 +421,7 @@ def expected(call, dys, directions=()):
         rows = [part(row, True) for row in call.rows]
         weights = [list(map(part, *pair)) for pair in zip((dys, directions), is_rows, strict=False)]
         weights = [[np.asarray(each, float) for each in order] for order in weights]
-        for order, arrays in enumerate(of_one_row(call, rows, values, *weights)):
+        for order, arrays in enumerate(of_one_row(call, kept, rows, values, *weights)):
             for whole, array, is_row in zip(found[order], arrays, is_rows[order], strict=True):
                 if is_row:
                     row = np.ma.zeros(kept.shape)

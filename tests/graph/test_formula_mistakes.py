@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special as sp
+import torch
+import torch.nn.functional as F
 from cases import normal, poisoned
 
 import numbasoftmax as ns
@@ -14,37 +17,97 @@ from numbasoftmax.lab.examples import entropy, kl_divergence, rms_norm
 X, TABLE = normal((3, 5)), np.ones(5)
 
 
-def assigns(x):
-    x[0] = 1
+def changes_a_view(x):
+    y = x.detach()
+    y += 1
     return x
+
+
+def changes_under_a_view(x):
+    first = x[..., 0]
+    x[0] = 1
+    return x * first
+
+
+def unpacks(x):
+    values, _ = x.max(-1)
+    return values
 
 
 MISTAKES = [
     (lambda x: x if x.max() > 0 else -x, "np.where", "x if x.max() > 0"),
     (lambda x: max(x.sum(), 0), "np.maximum", "max(x.sum(), 0)"),
-    (lambda x: np.sort(x), "a threshold", "np.sort(x)"),
-    (lambda x: x / x.std(), r"np.sqrt\(np.mean", "x.std()"),
-    (lambda x: x / np.linalg.norm(x), r"np.sqrt\(np.sum", "np.linalg.norm(x)"),
-    (lambda x: x @ x, r"np.sum\(x \* y\)", "x @ x"),
-    (lambda x: np.cumsum(x), "arithmetic", "np.cumsum(x)"),
-    (lambda x: x % 2, "arithmetic", "x % 2"),
-    (lambda x: x / len(x), "x.size", "len(x)"),
+    (lambda x: x % 2, r"astype\(int\)", "x % 2"),
+    (lambda x: x / len(x), r"x.shape\[-1\]", "len(x)"),
     (lambda x: math.exp(x.sum()), "np.exp", "math.exp"),
     (lambda x: sum(v for v in x), "np.sum", "for v in x"),
-    (lambda x: x[1:], "np.where", "x[1:]"),
-    (lambda x: x[x > 0], "np.where", "x[x > 0]"),
+    (lambda x: x[1:], "ns.positions", "x[1:]"),
+    (lambda x: x[:, 0], "no index for the batch", "x[:, 0]"),
+    (lambda x: x[x * 2], r"x\[i\] for each", "x[x * 2]"),
+    (lambda x: x[x > 0] + x, "same condition", "x[x > 0] + x"),
+    (lambda x: ns.softmax(x[x > 0]), "mask=condition", "x[x > 0]"),
     (lambda x: x * TABLE, "as an argument", "x * TABLE"),
-    (lambda x: np.sum(x, axis=1), "axis= in", "axis=1"),
-    (lambda x: np.where(x > 0 & x, 1, 0), "brackets", "x > 0 & x"),
+    (lambda x: np.sum(x, axis=1), "axis=-1", "axis=1"),
+    (lambda x: F.softmax(x, dim=1), "dim=-1", "dim=1"),
+    (lambda x: x.max(-1).values, "dim=-1", ".values"),
+    (lambda x: x.max(-1)[0], "dim=-1", "[0]"),
+    (lambda x: np.where(x > 0 & x.sum(), 1, 0), "brackets", "x > 0 & x"),
     (lambda x: ns.softmax(x.sum()), "on a row", "ns.softmax(x.sum())"),
     (lambda x: ns.softmax(x, bias=x > 0), "mask=", "bias=x > 0"),
     (lambda x: np.sum(x > 0) & 1, "brackets", "& 1"),
     (lambda x: ns.softmax(x, causal=True), "mask=", "causal=True"),
     (lambda x: ns.softmax(x, dtype="float32"), "own call", "dtype="),
     (lambda x: entropy(x, mask=x > 0), "outer call", "mask=x > 0"),
-    (lambda x: ns.dropout(x), "arithmetic", "ns.dropout(x)"),
-    (assigns, "np.where", "x[0] = 1"),
+    (lambda x: x.astype(np.float16), "dtype= in its call", "astype"),
+    (lambda x: x * (x.dtype == np.float32), "one formula for each", "x.dtype"),
+    (lambda x: np.exp(x, where=x > 0), "np.where", "where="),
+    (changes_under_a_view, r"\.copy\(\)", "x * first"),
+    (unpacks, "dim=-1", "x.max(-1)"),
 ]
+# The name that the user typed, and the advice.
+UNKNOWN = [
+    (lambda x: np.sort(x), "np.sort", "outside the formula"),
+    (lambda x: np.exp(x).cumsum(), ".cumsum", "outside the formula"),
+    (lambda x: np.logaddexp.accumulate(x), "np.logaddexp.accumulate", "outside the formula"),
+    (lambda x: torch.topk(x, 2), "torch.topk", "outside the formula"),
+    (lambda x: torch.cat([x, x]), "torch.cat", "outside the formula"),
+    (lambda x: sp.digamma(x), "sp.digamma", "outside the formula"),
+    (lambda x: ns.dropout(x), "ns.dropout", "outside the formula"),
+    (lambda x: sp.logsumexp(x), "sp.logsumexp", "ns.logsumexp"),
+    (lambda x: sp.softmax(x, axis=-1), "sp.softmax", "ns.softmax"),
+    (lambda x: x * np.arange(x.size), "np.arange", "ns.positions"),
+    (lambda x: x * torch.arange(x.shape[-1], device=x.device), "torch.arange", "ns.positions"),
+    (lambda x: x + np.ones(x.shape), "np.ones", "ones_like"),
+    (lambda x: np.asarray(x), "np.asarray", "the value itself"),
+    (lambda x: x + np.finfo(x.dtype).eps, "np.finfo", "keyword-only argument"),
+    (lambda x: x + torch.finfo(x.dtype).eps, "torch.finfo", "keyword-only argument"),
+]
+
+
+@pytest.mark.parametrize(("function", "name", "advice"), UNKNOWN, ids=[m[1] for m in UNKNOWN])
+def test_an_unknown_function_is_named_as_it_was_typed(function, name, advice):
+    with pytest.raises(TypeError, match=f"cannot use {name}.* Instead, write .*{advice}") as caught:
+        ns.rowwise(function)(X)
+    assert f'"{__file__}", line {function.__code__.co_firstlineno},' in str(caught.value)
+
+
+def test_a_result_that_was_changed_through_a_view_is_refused():
+    with pytest.raises(TypeError, match="may share its memory"):
+        ns.rowwise(changes_a_view)(X)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "near"),
+    [
+        (lambda x: np.expp(x), AttributeError, "exp"),
+        (lambda logits: logitz + 1, NameError, "logits"),  # noqa: F821
+        (lambda x: x.sigmod(), TypeError, "sigmoid"),
+    ],
+)
+def test_a_misspelt_name_gets_a_suggestion(function, error, near):
+    with pytest.raises(error, match=rf"Did you mean {near}\?") as caught:
+        ns.rowwise(function)(X)
+    assert __file__ in str(caught.value)
 
 
 @pytest.mark.parametrize(("function", "advice", "line"), MISTAKES, ids=[m[2] for m in MISTAKES])
@@ -65,6 +128,8 @@ def test_a_mistake_shows_its_line(function, advice, line):
         (lambda x: (), "return a row, a number"),
         (lambda *rows: rows[0], "must name each argument"),
         (lambda x, mask: x, "rename it"),
+        (lambda x, axis=-1: x, "remove the argument"),
+        (lambda x: x[x > 0], "no fixed width"),
         (lambda *, t: t, "takes no row"),
         ("entropy", "is a function"),
     ],
@@ -98,7 +163,7 @@ def many_rounds(x):
         (many_rounds, "17 reductions that wait for each other, but may have up to 16"),
         (lambda x: sum(np.sum(x + k) for k in range(41)), "may have up to 40"),
         (lambda x: tuple(x + k for k in range(9)), "9 results"),
-        (lambda a, b, c, d, e: a, "5 rows, but may have up to 4"),
+        (lambda a, b, c, d, e, f, g, h, i: a, "9 rows, but may have up to 8"),
     ],
 )
 def test_a_formula_past_a_limit_is_refused(function, message):

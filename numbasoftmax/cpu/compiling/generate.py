@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...compile_thread import imported
+from ...graph.mistakes import TooLarge
 from ...graph.nodes import Node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import Operation, is_hook, is_state, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
-from ...graph.tracing import TooLarge
 from ..spec import MOST_FIELDS, MOST_SUMS
 
 MOST_ROUNDS = 62  # a kernel has a bit for each, in a 64-bit integer
@@ -17,6 +17,7 @@ MOST_ROUNDS = 62  # a kernel has a bit for each, in a 64-bit integer
 _SPELLINGS = {
     "logits": "load_logits(at, row)",
     "value": "load(at.NAME, at.inside)",
+    "converted": "load(at.NAME, at.live)",
     "integer": "load_integers(at.NAME, at.inside)",
     "position": "position(at, NAME)",
     "size": "full_like(at.job.zero, at.job.width)",
@@ -28,6 +29,7 @@ _SPELLINGS = {
     "is_kept": "is_kept(at, row.words)",
     "perturbed": "perturbed(at, row, {})",
     "column": "columns(at, row)",
+    "exists": "at.inside",
     "as_stored": "as_stored(at.NAME, {})",
     "keep_scale": "full_like(at.job.zero, at.job.scale)",
     "tempered": "tempered(at, row, {})",

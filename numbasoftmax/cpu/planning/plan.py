@@ -145,7 +145,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         per_sequence=segmented
         and (
             not formula
-            or formula.uses("pick", "is_column")
+            or formula.uses("pick", "is_column", "column")
             or any(o.per_row and o.dtype not in IMMEDIATE for o in job.operands)
         ),
         drops_terms=getattr(operation, "drops_terms", False),

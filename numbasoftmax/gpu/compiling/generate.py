@@ -14,6 +14,7 @@ from ...graph.source import Body, Writer, as_tuple, class_names, executed, liter
 _SPELLINGS = {
     "logits": "load_logits(params, slice)",
     "value": "load_value(params, params.NAME, ROW)",
+    "converted": "as_float(load(params, params.NAME, slice, 0), FLOAT)",
     "integer": "row_value(params, params.NAME, ROW.number)",
     "position": "(arange(1) + NAME)",
     "size": "constant(ROW.length, FLOAT)",
@@ -25,12 +26,13 @@ _SPELLINGS = {
     "is_kept": "is_kept(params, slice)",
     "perturbed": "perturbed(params, slice, {})",
     "column": "columns(slice)",
+    "exists": "present(slice)",
     "as_stored": "as_stored({}, params.NAME)",
     "keep_scale": "params.scale",
     "chain_rule": "chain_rule({}, ROW)",
     "zero_rows": "zero_rows({}, {})",
 }
-_FREE = ("input", "is_column", "column")  # never worth holding as something computed
+_FREE = ("input", "is_column", "column", "exists")  # never worth holding as something computed
 
 
 class Variant(NamedTuple):

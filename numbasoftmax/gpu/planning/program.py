@@ -371,6 +371,8 @@ def _option_settings(placed: Placed, plan: Plan, formats: dict[str, Format]) -> 
     # Past a row's end, a kernel that has stopped there can only fill `out`.
     written = [operand.name for operand in job.having(OUTPUT, RESULT, TALLY)]
     can_stop = written == ["out"] and plan.strategy != "pointwise"
+    if placed.formula and placed.formula.uses("size", "is_inside"):  # these need the full width
+        can_stop = False
     limit_masks = placed.limited and not can_stop
     return {
         "SCALED": job.scaled,

@@ -54,6 +54,8 @@ class KernelWriter:
         self.operation = operation = schedule(graph, False)
         if any(each.iterates for each in operation.rounds):
             raise self.refusal("repeats a round until its row is done")
+        if graph.integers or (graph.in_float64 and dtype != "float64"):
+            raise self.refusal("has ids or casts that need a second type")
         roots = {**operation.outputs, **operation.results}
         made: dict[Node, Node] = {}
         for each in ordered(roots.values()):

@@ -1,0 +1,161 @@
+"""What a formula is told when it cannot be recorded: its own line and words, and what to write.
+
+Advice must give the result that the refused line would have given.
+"""
+
+import ast
+import linecache
+import sys
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from itertools import islice
+from types import FrameType
+from typing import NoReturn
+
+OUTSIDE = "that step outside the formula, and pass its result as an argument"
+NO_IDS = "a formula cannot index by a row of ids", f"x[i] for each of a few, or {OUTSIDE}"
+_STAND_INS = ("Value", "RowType", "a formula's", "object_")  # as other libraries' errors name them
+_LIBRARIES = ("numpy", "scipy", "torch")
+_RECORDING = ("numbasoftmax.graph.", "numbasoftmax.ops.")
+
+# These never look for a stand-in among their arguments, so each fails in a way of its own.
+_NEED_REAL_VALUES = {
+    "arange": "ns.positions(x) for the row 0, 1, 2 ...",
+    "linspace": "start + (stop - start) * ns.positions(x) / (x.shape[-1] - 1)",
+    **{name: f"{name}_like(x)" for name in ("zeros", "ones", "empty")},
+    "full": "full_like(x, value)",
+    **dict.fromkeys(("array", "tensor"), "x.copy() for a formula's value, or a plain number"),
+    **dict.fromkeys(("asarray", "as_tensor"), "the value itself, which is an array already"),
+    "finfo": "the limit as a keyword-only argument, since a formula serves every float type",
+}
+_INSTEAD = _NEED_REAL_VALUES | {
+    "len": "x.shape[-1]",
+    **{name: f"ns.{name}(x)" for name in ("softmax", "log_softmax", "logsumexp")},
+    "values": "x.max(dim=-1).values: with no dim=, the method is NumPy's and gives one number",
+    "indices": "x.max(dim=-1).indices: with no dim=, the method is NumPy's and gives one number",
+    **dict.fromkeys(("item", "cpu", "cuda", "numpy", "T"), "the value itself"),
+    "data": "x.detach()",
+    **dict.fromkeys(("scatter", "scatter_", "put"), "x[i] = value, for one place"),
+    "nansum": "np.sum(x, where=~np.isnan(x))",
+    "nanmean": "np.mean(x, where=~np.isnan(x))",
+    "copysign": "np.where((y < 0) | (1 / y < 0), -np.abs(x), np.abs(x))",
+    **dict.fromkeys(("topk", "top_k"), OUTSIDE + ". For the largest alone, write x.max(dim=-1)"),
+}
+_REASONS = {
+    "does not put a row in order": "sort argsort partition argpartition topk top_k kthvalue median "
+    "quantile percentile unique",
+    "carries no total along a row": "cumsum cumprod cummax cummin logcumsumexp accumulate",
+    "keeps each element in its place": "flip roll diff reshape view concatenate cat stack append "
+    "pad split chunk",
+    "draws no random numbers": "dropout sample rand_like randn_like gumbel_softmax multinomial",
+}
+
+
+class TooLarge(ValueError, TypeError):
+    """A formula past a stated limit: too much of what is allowed."""
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_formulas(frame: FrameType) -> bool:
+    module = _module(frame)
+    return not module.startswith(_RECORDING) and module.partition(".")[0] not in _LIBRARIES
+
+
+def formulas_frames() -> Iterator[FrameType]:
+    """Those of the formula that is being recorded and of its helpers, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != "Trace.run":
+        if _is_formulas(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_ours = _module(frame).startswith(("numbasoftmax.formulas.", "numbasoftmax.torch."))
+    return _is_formulas(frame) and not is_ours
+
+
+def _place(frame: FrameType, number: int) -> str:
+    file = frame.f_code.co_filename
+    line = linecache.getline(file, number, frame.f_globals).strip()
+    return f'\n  File "{file}", line {number}, in {frame.f_code.co_name}\n    {line}'.rstrip()
+
+
+def _called(frame: FrameType, instruction: int) -> str | None:
+    """The function that an instruction calls, as its line spells it: `sp.digamma` or `.sort`."""
+    first, last, start, stop = next(islice(frame.f_code.co_positions(), instruction // 2, None))
+    lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)[(first or 1) - 1 : last]
+    if not lines or start is None or stop is None:
+        return None
+    text = "".join(lines[:-1]).encode() + lines[-1].encode()[:stop]  # columns count bytes
+    try:
+        call = ast.parse(f"({text[start:].decode()})", mode="eval").body
+    except (SyntaxError, ValueError):
+        return None
+    if not isinstance(call, ast.Call):
+        return None
+    name = ast.unparse(call.func)
+    return name if name.replace(".", "_").isidentifier() else f".{name.rpartition('.')[2]}"
+
+
+def _users_place() -> str:
+    frame = next(filter(_is_users, formulas_frames()), None)
+    return _place(frame, frame.f_lineno) if frame else ""
+
+
+def refuse(problem: str, instead: str, kind: type[Exception] = TypeError) -> NoReturn:
+    raise kind(f"{problem}. Instead, write {instead}{_users_place()}")
+
+
+def as_typed(otherwise: str) -> str:
+    """The function that the user's line is calling."""
+    frame = next(filter(_is_users, formulas_frames()), None)
+    return (frame and _called(frame, frame.f_lasti)) or otherwise
+
+
+def _advice(shown: str) -> tuple[str, str]:
+    name = shown.rpartition(".")[2]
+    reason = next((f", since it {why}" for why, its in _REASONS.items() if name in its.split()), "")
+    return f"a formula cannot use {shown}{reason}", _INSTEAD.get(name, OUTSIDE)
+
+
+def unknown(shown: str, meant: Sequence[str] = ()) -> NoReturn:
+    """A name that no library has may be a slip for one of those that were `meant`."""
+    problem, instead = _advice(shown)
+    if near := get_close_matches(shown.lstrip("."), meant, 1):
+        raise TypeError(f"no array has {shown}. Did you mean {near[0]}?{_users_place()}")
+    refuse(problem, instead)
+
+
+def explained(error: Exception) -> Exception | None:
+    """A better error, if any, for one that Python or another library raised in a formula."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    if not (users := [each for each in entries if _is_users(each.tb_frame)]):
+        return None
+    frame, place = users[-1].tb_frame, _place(users[-1].tb_frame, users[-1].tb_lineno)
+    inside = [each.tb_frame for each in entries[entries.index(users[-1]) + 1 :]]
+    in_scipy = [each.f_code.co_name for each in inside if _module(each).startswith("scipy.")]
+    shown = _called(frame, users[-1].tb_lasti) or (in_scipy[0] if in_scipy else "")
+    is_ours = "Instead, write" in str(error)
+    is_about_us = is_ours or any(name in str(error) for name in _STAND_INS)
+    if in_scipy or (is_about_us and shown.rpartition(".")[2] in _NEED_REAL_VALUES):
+        return TypeError("{}. Instead, write {}{}".format(*_advice(shown), place))
+    if isinstance(error, NameError | AttributeError) and error.name:
+        if isinstance(error, NameError):
+            known = [*frame.f_locals, *frame.f_globals, *frame.f_builtins]
+        else:
+            known = dir(error.obj)
+        near = get_close_matches(error.name, known, 1)
+        return type(error)(f"{error}{f'. Did you mean {near[0]}?' if near else ''}{place}")
+    if isinstance(error, TypeError) and shown and is_about_us and not is_ours:
+        return TypeError(
+            f"a formula cannot give its values to {shown} in this way. "
+            f"Instead, write {OUTSIDE}{place}"
+        )
+    return None

@@ -1,0 +1,864 @@
+"""One table from the names of NumPy, SciPy and PyTorch to what the graph has.
+
+`@spelt` enters a function under its names. A function is written once, in those above it, and
+serves as a method too. `np` names are NumPy's and SciPy's, and `torch` names are those of `torch`,
+`torch.nn.functional`, `torch.special` and `torch.linalg`. Only NumPy is imported.
+"""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from . import softmaxes
+from .mistakes import NO_IDS, OUTSIDE, as_typed, refuse, unknown
+from .nodes import Node, as_node, equal, node, where
+from .primitives import FUNCTIONS
+from .tracing import (
+    WHOLE,
+    Value,
+    cast,
+    check_axis,
+    on_elements,
+    overwritten,
+    plain,
+    selected,
+    trace_of,
+    truncated,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Operand = Any  # a `Value` or a Python number
+
+TABLE: dict[str, dict[str, Callable[..., Any]]] = {"np": {}, "torch": {}, "Tensor": {}}
+_ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased"}  # these make a method PyTorch's
+_TORCH_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def spelt(both: str = "", **names: str) -> Callable[[Function], Function]:
+    """Enter a function under some names for `both` libraries, for `np`, or for `torch`.
+
+    A `Tensor` name is a method that differs from PyTorch's function of that name.
+    """
+
+    def enter(function: Function) -> Function:
+        for library, table in TABLE.items():
+            shared = both if library != "Tensor" else ""
+            table.update(dict.fromkeys(f"{shared} {names.get(library, '')}".split(), function))
+        return function
+
+    return enter
+
+
+def find(library: str, name: str) -> Callable[..., Any] | None:
+    if library == "np":
+        return TABLE["np"].get(name)
+    name = name.strip("_").removeprefix("special_").removeprefix("linalg_")
+    return TABLE[library].get(name) or TABLE["torch"].get(name)
+
+
+def call(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A function of a library, on arguments of which at least one is a formula's value."""
+    if not (function := find(library, name)):
+        unknown(as_typed(f"{library}.{name}"))
+    trace, args = trace_of(*args, *options.values()), list(map(plain, args))
+    options = {key: plain(each) for key, each in options.items()}
+    target = options.pop("out", None)
+    target = target[0] if isinstance(target, tuple) else target
+    if library != "np":
+        options = {_TORCH_ALIASES.get(key, key): each for key, each in options.items()}
+        args = args or [options.pop(key) for key in ("input",) if key in options]
+        if options.pop("inplace", False) or (name.endswith("_") and not name.endswith("__")):
+            target = args[0]
+    if args and function is not _polyval:
+        args[0] = trace.take(args[0])
+    try:
+        result = function(*args, **options)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # from inside the function
+            raise
+        _refuse_options(function, as_typed(f"{library}.{name}"), options)
+    for each in result if isinstance(result, tuple) else [result]:
+        if library != "np" and isinstance(each, Value) and not any(each is arg for arg in args):
+            each.is_tensor, each.axes = True, each.axes or 0
+    return result if target is None else overwritten(target, result)
+
+
+def _refuse_options(function: Callable[..., Any], shown: str, options: Mapping[str, Any]) -> None:
+    odd = [f"{key}=" for key in options if key not in inspect.signature(function).parameters]
+    if odd == ["where="]:
+        refuse(f"a formula cannot use {shown} with where=", "np.where(condition, result, other)")
+    refuse(f"a formula cannot use {shown} with {' and '.join(odd) or 'these arguments'}", OUTSIDE)
+
+
+def attribute(value: Value, name: str) -> Any:
+    """A method that both libraries have is NumPy's, unless its keywords are PyTorch's."""
+    if name in _PROPERTIES:
+        return _PROPERTIES[name](value)
+    is_numpys = hasattr(np.ndarray, name) and name in TABLE["np"]
+    if not (is_numpys or find("Tensor", name)):
+        is_real = hasattr(np.ndarray, name) or hasattr(
+            getattr(sys.modules.get("torch"), "Tensor", 0), name
+        )
+        unknown(f".{name}", () if is_real else [*TABLE["np"], *TABLE["torch"]])
+
+    def method(*args: Any, **options: Any) -> Any:
+        library = "np" if is_numpys and _ONLY_TORCH.isdisjoint(options) else "Tensor"
+        return call(library, name, (value, *args), options)
+
+    return method
+
+
+# The graph's own functions of elements
+
+_TORCH_NAMES = {
+    "subtract": "sub subtract", "multiply": "mul multiply", "divide": "div divide true_divide",
+    "negative": "neg negative", "absolute": "abs absolute", "power": "pow", "rint": "",
+    "less": "lt less", "less_equal": "le less_equal", "greater": "gt greater",
+    "greater_equal": "ge greater_equal", "equal": "eq", "not_equal": "ne not_equal",
+    "arcsin": "asin arcsin", "arccos": "acos arccos", "arctan": "atan arctan",
+}  # fmt: skip
+_ON_CONDITIONS = dict.fromkeys(("add", "maximum"), "logical_or")
+_ON_CONDITIONS |= dict.fromkeys(("multiply", "minimum"), "logical_and")
+_KEEP_INTEGERS = "add subtract multiply negative absolute maximum minimum floor rint"
+
+
+def _primitive(op: str) -> Callable[..., Value]:
+    def build(*args: Value) -> Node:
+        name = op
+        if all(arg.is_boolean for arg in args):
+            if op == "absolute":
+                return args[0].node
+            name = _ON_CONDITIONS.get(op, op)
+        return node(
+            name, *(arg.truth if name.startswith("logical") else arg.number for arg in args)
+        )
+
+    keeps_integers = op in _KEEP_INTEGERS.split()
+    if getattr(FUNCTIONS[op].numpy, "nin", 1) == 1:
+        return lambda x: on_elements(build, x, keeps_integers=keeps_integers)
+    return lambda x, other: on_elements(build, x, other, keeps_integers=keeps_integers)
+
+
+for _op in FUNCTIONS.keys() - {"where", "clip", "power"}:
+    spelt(np=_op, torch=_TORCH_NAMES.get(_op, _op))(_primitive(_op))
+spelt(np="fabs")(_primitive("absolute"))
+
+
+def _bitwise(op: str) -> Callable[..., Value]:
+    return lambda *given: on_elements(lambda *args: node(op, *(a.condition for a in args)), *given)
+
+
+for _op in ("and", "or", "xor"):
+    spelt(f"bitwise_{_op}", torch=_op)(_bitwise(f"logical_{_op}"))
+spelt(np="invert", torch="bitwise_not")(_bitwise("logical_not"))
+
+
+@spelt(np="power", torch="pow")
+def _power(x: Value, exponent: Operand) -> Value:
+    def build(base: Value, power: Value) -> Node:
+        if base.axes and power.node is as_node(0.5):
+            return node("sqrt", base.number)  # as NumPy does for an array. It differs at -inf
+        return node("power", base.number, power.number)
+
+    return on_elements(build, x, exponent, keeps_integers=type(exponent) is int and exponent >= 0)
+
+
+@spelt("where")
+def _where(condition: Operand, input: Operand, other: Operand) -> Any:
+    def build(test: Value, yes: Value, no: Value) -> Node:
+        chosen = where(test.truth, yes.number, no.number)
+        return chosen > 0 if yes.is_boolean and no.is_boolean else chosen
+
+    if isinstance(condition, Value) and not condition.is_boolean:  # its type is not the result's
+        condition = condition.copy(kind=WHOLE)
+    return on_elements(build, condition, input, other, keeps_integers=True, otherwise=0)
+
+
+spelt(Tensor="where")(lambda x, condition, other: _where(condition, x, other))
+spelt(torch="masked_fill")(
+    lambda x, mask, value: _where(mask, cast(x.trace.take(value), x.stored_type), x)
+)
+
+
+@spelt("clip", torch="clamp")
+def _clip(
+    x: Value, min: Operand = None, max: Operand = None, a_min: Operand = None, a_max: Operand = None
+) -> Any:
+    def bound(given: Operand, otherwise: float) -> Operand:
+        return x.trace.take(otherwise).copy(kind=WHOLE) if given is None else given
+
+    low = bound(a_min if min is None else min, -math.inf)
+    high = bound(a_max if max is None else max, math.inf)
+    return on_elements(
+        lambda *args: node("clip", *(arg.number for arg in args)), x, low, high, keeps_integers=True
+    )
+
+
+def _of_number(build: Callable[[Node], Node], keeps_integers: bool = False) -> Any:
+    return lambda x: on_elements(lambda each: build(each.number), x, keeps_integers=keeps_integers)
+
+
+def _sign(a: Node, otherwise: Node | float) -> Node:
+    return where(a > 0, 1, where(a < 0, -1, otherwise))
+
+
+spelt("square")(_of_number(lambda a: a * a, True))
+spelt("positive")(_of_number(lambda a: a, True))
+spelt("isnan")(_of_number(lambda a: node("not_equal", a, a)))
+spelt("isfinite")(_of_number(lambda a: node("absolute", a) < math.inf))
+spelt("ceil")(_of_number(lambda a: -node("floor", -a), True))
+spelt("trunc fix")(_of_number(truncated, True))
+spelt(np="sign")(_of_number(lambda a: _sign(a, where(equal(a, 0), 0, math.nan)), True))
+spelt(torch="sign sgn")(_of_number(lambda a: _sign(a, 0), True))  # which is 0 for NaN
+_sigmoid = spelt("expit", torch="sigmoid")(_of_number(lambda a: node("sigmoid", a)))
+_erf = _primitive("erf")
+
+
+# Functions of elements that are written in those
+
+spelt("isinf")(lambda x: abs(x) == math.inf)
+spelt("isneginf")(lambda x: x == -math.inf)
+spelt("isposinf")(lambda x: x == math.inf)
+spelt("reciprocal")(lambda x: 1 / x)
+spelt("exp2")(lambda x: 2.0**x)
+spelt("tan")(lambda x: np.sin(x) / np.cos(x))
+spelt("sinh")(lambda x: (np.expm1(x) - np.expm1(-x)) / 2)
+spelt("cosh")(lambda x: (np.exp(x) + np.exp(-x)) / 2)
+spelt("logit")(lambda x: np.log(x / (1 - x)))
+spelt(np="log_expit", torch="log_sigmoid logsigmoid")(lambda x: -np.logaddexp(0, -x))
+spelt(torch="rsqrt")(lambda x: 1 / np.sqrt(x))
+spelt(torch="clamp_min")(lambda x, min: _clip(x, min=min))
+spelt(torch="clamp_max")(lambda x, max: _clip(x, max=max))
+spelt(torch="add")(lambda x, other, *, alpha=1: x + (other if _is_one(alpha) else alpha * other))
+spelt(torch="sub subtract")(
+    lambda x, other, *, alpha=1: x - (other if _is_one(alpha) else alpha * other)
+)
+spelt(torch="lerp")(lambda x, end, weight: x + weight * (end - x))
+spelt(torch="relu")(lambda x: np.where(x <= 0, 0, x))  # whose slope at 0 is 0, and not a half
+spelt(torch="leaky_relu")(lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x))
+spelt(torch="elu")(lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)))
+spelt(torch="silu")(lambda x: x * _sigmoid(x))
+
+
+def _is_one(number: Operand) -> bool:
+    return not isinstance(number, Value) and number == 1
+
+
+@spelt(torch="softplus")
+def _softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Any:
+    return np.where(x * beta > threshold, x, np.logaddexp(0, x * beta) / beta)
+
+
+@spelt(torch="gelu")
+def _gelu(x: Value, approximate: str = "none") -> Any:
+    if _chosen("approximate", approximate, "none", "tanh") == "tanh":
+        return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
+
+
+def _chosen(name: str, given: Any, *allowed: Any) -> Any:
+    if isinstance(given, Value) or given not in allowed:
+        listed = ", ".join(map(repr, allowed))
+        refuse(f"in a formula, {name} is one of {listed}, and not {given!r}", OUTSIDE)
+    return given
+
+
+@spelt("round", np="around")
+def _round(x: Value, decimals: int = 0) -> Any:
+    if not decimals:
+        return np.rint(x)
+    scale = 10.0 ** abs(decimals)
+    return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
+
+
+@spelt("floor_divide")
+def _floor_divide(x: Value, other: Operand) -> Value:
+    if not (x.is_integer and x.trace.take(other).is_integer):
+        problem = "in a formula, // and % take only what is known to be an integer"
+        refuse(problem, f"i.astype(int) for a value that is one, or else {OUTSIDE}")
+    return on_elements(
+        lambda a, b: where(equal(b.number, 0), 0, node("floor", a.number / b.number) + 0),
+        x,
+        other,
+        keeps_integers=True,
+    )
+
+
+spelt("remainder")(lambda x, other: np.where(other == 0, 0, x - other * _floor_divide(x, other)))
+
+
+@spelt("nan_to_num")
+def _nan_to_num(
+    x: Value, *, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+) -> Any:
+    if posinf is None or neginf is None:
+        problem = (
+            "by default nan_to_num gives the limits of one float type, and a formula serves all"
+        )
+        refuse(
+            problem, "posinf= and neginf=, or np.where(np.isnan(x), 0, x) if x is never infinite"
+        )
+    finite = np.where(x == math.inf, posinf, np.where(x == -math.inf, neginf, x))
+    return np.where(np.isnan(x), nan, finite)
+
+
+@spelt("xlogy")
+def _xlogy(x: Value, other: Operand) -> Any:
+    """Where `x` is 0, a logarithm that is not finite is never taken, so no gradient meets it."""
+    y = x.trace.take(other)
+    return x * np.log(np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y)) + 0
+
+
+@spelt("xlog1py")
+def _xlog1py(x: Value, other: Operand) -> Any:
+    y = x.trace.take(other)
+    return x * np.log1p(np.where((x == 0) & ((y <= -1) | (y == math.inf)), 0, y)) + 0
+
+
+spelt("entr")(lambda x: np.where(x < 0, -math.inf, 0 - _xlogy(x, x)))
+
+
+@spelt(np="rel_entr")
+def _relative_entropy(x: Value, other: Operand) -> Any:
+    y = x.trace.take(other)
+    edge = np.where(np.isnan(x) | np.isnan(y), math.nan, np.where((x == 0) & (y >= 0), 0, math.inf))
+    return np.where((x > 0) & (y > 0), x * np.log(x / y), edge)
+
+
+@spelt(np="polyval")
+def _polyval(p: Any, x: Operand) -> Any:
+    total: Any = np.zeros_like(x)
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
+
+
+# Types, copies and shapes
+
+
+class RowType:
+    """`x.dtype` where it is the rows' own float type, which only a call knows."""
+
+    def __repr__(self) -> str:
+        return "<a formula's float type>"
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self:
+            problem = "a formula serves every float type, so it cannot ask which it has"
+            refuse(problem, "one formula for each case, and choose before the call")
+        return True
+
+    __hash__ = object.__hash__
+
+
+_ROW_TYPE = RowType()
+_KINDS = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float64")
+
+
+def _kind_of(dtype: Any) -> str | None:
+    """None for a float that the arithmetic already holds."""
+    if isinstance(dtype, Value):  # as in x.to(y)
+        return dtype.stored_type
+    if dtype is _ROW_TYPE:
+        return None
+    is_torchs = type(dtype).__module__ == "torch"
+    name = (
+        str(dtype).removeprefix("torch.")
+        if is_torchs or dtype == "bfloat16"
+        else np.dtype(dtype).name
+    )
+    if name not in (*_KINDS, "float32"):
+        refuse(
+            f"a formula cannot round to {name}", f"dtype= in its call for a result, or {OUTSIDE}"
+        )
+    return None if name == "float32" else name
+
+
+def _cast_if_given(x: Value, dtype: Any) -> Value:
+    return x if dtype is None else cast(x, _kind_of(dtype))
+
+
+@spelt(np="astype")
+def _astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+    made = cast(x, _kind_of(dtype))
+    may_be_itself = not copy and made.stored_type == x.stored_type
+    return x.viewed_as(made) if may_be_itself else made
+
+
+@spelt(torch="to type type_as")
+def _to(x: Value, *given: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Value:
+    types = [each for each in (*given, dtype) if each is not None and each is not _DEVICE]
+    return _astype(x, types[0] if types else x, copy=copy)
+
+
+_DEVICE = "cpu"  # of the constants that a formula makes beside its rows, as `x.device` gives it
+_CASTS = {"float": "float32", "double": "float64", "long": "int64", "int": "int32"}
+for _name, _dtype in (_CASTS | {"short": "int16", "char": "int8", "byte": "uint8"}).items():
+    spelt(Tensor=_name)(functools.partial(_to, dtype=_dtype))
+spelt(Tensor="bool")(functools.partial(_to, dtype="bool"))
+spelt(np="copy")(lambda x: x.copy(axes=x.axes or 0))
+spelt(torch="clone")(lambda x: x.copy())
+spelt(torch="contiguous")(lambda x: x.viewed_as(x.copy()))
+
+
+@spelt(torch="detach")
+def stop_gradient(x: Value) -> Value:
+    def build(each: Value) -> Node:
+        return each.node if each.is_integer else node("detach", each.node)
+
+    return x.viewed_as(on_elements(build, x).copy(kind=x.kind, axes=x.axes))
+
+
+@spelt("full_like")
+def _full_like(x: Value, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Value:
+    fill = cast(x.trace.take(fill_value), x.stored_type if dtype is None else _kind_of(dtype))
+    full = on_elements(lambda _, each: each.node, x, fill, otherwise=0)
+    return full.copy(kind=fill.kind if dtype is not None else x.kind)
+
+
+spelt("zeros_like empty_like")(lambda x, dtype=None, *, device=None: _full_like(x, 0, dtype))
+spelt("ones_like")(lambda x, dtype=None, *, device=None: _full_like(x, 1, dtype))
+spelt(torch="fill")(lambda x, value: _full_like(x, value))
+spelt(torch="zero")(lambda x: _full_like(x, 0))
+spelt(torch="expand_as")(lambda x, other: x.viewed_as(_full_like(other, x, x)))
+
+
+@spelt(np="size", torch="numel")
+def _size(x: Value) -> Value:
+    """How many elements take part."""
+    if x.among:
+        return _sum(Value(x.trace, x.among, True))
+    return x.trace.record(node("size") if x.is_row else as_node(1), False, kind=WHOLE)
+
+
+@spelt(np="shape")
+def _shape(x: Value) -> tuple[Any, ...]:
+    if not x.is_row:
+        return (1,) * (x.axes or 0)
+    return (_size(x) if x.among else x.trace.record(node("width"), False, kind=WHOLE),)
+
+
+_ndim = spelt(np="ndim", torch="dim")(lambda x: x.axes or 0)
+_PROPERTIES: dict[str, Callable[[Value], Any]] = {
+    "size": _size,
+    "shape": _shape,
+    "ndim": _ndim,
+    "dtype": lambda x: np.dtype(x.stored_type) if x.stored_type else _ROW_TYPE,
+    "device": lambda x: _DEVICE,
+}
+
+
+@spelt(np="expand_dims", torch="unsqueeze")
+def _unsqueeze(x: Value, axis: Any = None, *, dim: Any = None) -> Value:
+    check_axis(axis if dim is None else dim)
+    return x[..., None]
+
+
+@spelt("squeeze")
+def _squeeze(x: Value, axis: Any = None, *, dim: Any = None) -> Value:
+    check_axis(axis if dim is None else dim)
+    return x.viewed_as(x.copy(axes=1 if x.is_row else 0))
+
+
+# Reductions. Each is a function of a row, or of `x[condition]`, and of its own options.
+
+
+def _filled(x: Value, nothing: float) -> Node:
+    """The row, with what a reduction ignores wherever it is not chosen."""
+    values = x.unselected().number
+    return Value(x.trace, where(x.among, values, nothing), True).number if x.among else values
+
+
+def _total_kind(x: Value) -> str | None:
+    if x.is_boolean:
+        return "int64" if x.kind else WHOLE
+    return "int64" if x.is_integer and x.kind != WHOLE else x.kind
+
+
+def _sum(x: Value) -> Value:
+    total = node("sum", _filled(x, 0)) if x.is_row else x.number + 0  # which is never -0.0
+    return x.trace.record(total, False, kind=_total_kind(x))
+
+
+def _mean(x: Value) -> Any:
+    if x.among or not x.is_row:
+        return _sum(x) / _size(x)
+    kind = None if x.is_integer else x.kind
+    return x.trace.record(node("sum", x.number) / node("size"), False, kind=kind)
+
+
+def _extreme(x: Value, sign: int, ties: str | None = None) -> Value:
+    """The maximum, or with a sign of -1 the minimum. With `ties`, only the first has a gradient."""
+    found = _filled(x, -sign * math.inf)
+    if x.is_row:
+        found = sign * node("max", sign * found, data=ties)
+    if x.is_boolean:
+        found = found > 0
+    return x.trace.record(found, False, kind=x.kind)
+
+
+def _max(x: Value, *, initial: Operand = None) -> Any:
+    return _extreme(x, 1) if initial is None else np.maximum(_extreme(x, 1), initial)
+
+
+def _min(x: Value, *, initial: Operand = None) -> Any:
+    return _extreme(x, -1) if initial is None else np.minimum(_extreme(x, -1), initial)
+
+
+def _count(x: Value) -> Value:
+    return _sum(x != 0)
+
+
+def _product(x: Value) -> Any:
+    """By a sum of logarithms. One or two zeros stay out of it, so that they keep their slopes."""
+    is_negative, is_zero = (x < 0) | (1 / x < 0), x == 0  # -0.0 counts
+    sizes, zeros, half = np.where(is_negative, -x, x), _sum(is_zero), _sum(is_negative) / 2
+    logs, lost = _sum(np.log(np.where(is_zero, 1, sizes))), np.where(is_zero, sizes, 0)
+    one = _sum(lost)
+    of_zeros = np.where(
+        zeros == 1, one, np.where(zeros == 2, (one * one - _sum(lost * lost)) / 2, 0)
+    )
+    rest = np.exp(logs)
+    overflowed = (rest == math.inf) & (logs < math.inf)
+    size = np.where(zeros == 0, rest, np.where(overflowed, 0, rest * of_zeros))
+    product = np.where(np.floor(half) == half, size, -size)
+    return (np.rint(product) if x.is_integer else product).copy(kind=_total_kind(x), axes=None)
+
+
+def _variance(x: Value, ddof: Operand = 0) -> Any:
+    squares = np.square(x - _mean(x))
+    if not isinstance(ddof, Value) and ddof == 0:
+        return _mean(squares)
+    return _sum(squares) / np.maximum(_size(x) - ddof, 0)
+
+
+def _root(squares: Any) -> Any:
+    """With a slope of 0 at 0, as PyTorch gives a norm and a deviation."""
+    return np.where(squares == 0, 0, np.sqrt(squares)).copy(axes=None)
+
+
+def _norm(x: Value, order: Any = None) -> Any:
+    x = cast(x, None) if x.is_integer else x
+    if isinstance(order, Value):
+        refuse("the order of a norm is a constant", "np.sum(np.abs(x) ** p) ** (1 / p)")
+    if order in (None, 2, "fro"):
+        return _root(_sum(x * x))
+    if order in (math.inf, -math.inf):
+        return _max(abs(x), initial=0) if order > 0 else _min(abs(x))
+    if order == 0:
+        return cast(_count(x), None)
+    total = _sum(abs(x) ** order)
+    return (
+        total
+        if order == 1
+        else np.where(total == 0, 0.0 if order > 0 else math.inf, total ** (1 / order))
+    )
+
+
+def _log_sum_exp(x: Value) -> Any:
+    if not x.is_row:
+        return x + 0
+    return softmaxes.logsumexp(x)
+
+
+def positions(x: Value) -> Value:
+    if not x.is_row or x.among:
+        refuse("only the elements of a whole row have places", "it on the row, with np.where")
+    return x.trace.record(node("column"), True, kind="int64")
+
+
+def _argmax(x: Value, sign: int = 1) -> Value:
+    """The first among ties, or the first NaN. A row with nothing in it gives -1."""
+    places, values = positions(x).node, sign * x.number
+    is_best = equal(values, node("max", values)) | node("not_equal", values, values)
+    first = -node("max", where(is_best, -places, -math.inf))
+    return x.trace.record(where(first < math.inf, first + 0, -1), False, kind="int64")
+
+
+def _reduced(
+    reduce: Callable[..., Any],
+    x: Value,
+    axis: Any = None,
+    keepdims: Any = False,
+    dtype: Any = None,
+    chosen: Any = True,
+    axis_name: str = "axis",
+    **own: Any,
+) -> Any:
+    check_axis(axis, axis_name)
+    if chosen is not True:
+        x = selected(x, x.trace.take(chosen).condition)
+    result = reduce(_cast_if_given(x, dtype), **own)
+    if dtype is not None:
+        result = cast(result, _kind_of(dtype))
+    axes = 1 if keepdims and x.axes else 0 if x.is_tensor else None
+    return result.copy(axes=axes, is_tensor=x.is_tensor)
+
+
+def _enter_reduction(reduce: Callable[..., Any], in_numpy: str, in_torch: str) -> None:
+    """Each library has its own words for the options that all reductions share."""
+
+    @spelt(np=in_numpy)
+    def numpys(
+        x: Value,
+        axis: Any = None,
+        *,
+        dtype: Any = None,
+        keepdims: Any = False,
+        where: Any = True,
+        initial: Operand = None,
+    ) -> Any:
+        if initial is None:
+            return _reduced(reduce, x, axis, keepdims, dtype, where)
+        if reduce not in (_max, _min):
+            refuse("only a maximum and a minimum take initial=", "it beside the result")
+        return _reduced(reduce, x, axis, keepdims, dtype, where, initial=initial)
+
+    @spelt(torch=in_torch)
+    def torchs(x: Value, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Any:
+        return _reduced(reduce, x, dim, keepdim, dtype, axis_name="dim")
+
+
+_enter_reduction(_sum, "sum add.reduce", "sum")
+_enter_reduction(_mean, "mean", "mean")
+_enter_reduction(_max, "max amax maximum.reduce", "amax")
+_enter_reduction(_min, "min amin minimum.reduce", "amin")
+_enter_reduction(_product, "prod multiply.reduce", "prod")
+_enter_reduction(_count, "count_nonzero", "count_nonzero")
+_enter_reduction(lambda x: _count(x) > 0, "any logical_or.reduce", "any")
+_enter_reduction(lambda x: _sum(x == 0) == 0, "all logical_and.reduce", "all")
+_enter_reduction(lambda x: _max(x) - _min(x), "ptp", "")
+_enter_reduction(_log_sum_exp, "logaddexp.reduce", "logsumexp")
+_enter_reduction(_argmax, "argmax", "argmax")
+_enter_reduction(lambda x: _argmax(x, -1), "argmin", "argmin")
+
+
+def _enter_spread(name: str, reduce: Callable[..., Any]) -> None:
+    """NumPy divides by `n` unless told otherwise, and PyTorch by `n - 1`."""
+
+    @spelt(np=name)
+    def numpys(
+        x: Value,
+        axis: Any = None,
+        *,
+        dtype: Any = None,
+        ddof: Operand = 0,
+        keepdims: Any = False,
+        where: Any = True,
+        correction: Operand = None,
+    ) -> Any:
+        ddof = ddof if correction is None else correction
+        return _reduced(reduce, x, axis, keepdims, dtype, where, ddof=ddof)
+
+    @spelt(torch=name)
+    def torchs(
+        x: Value,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: Any = False,
+        *,
+        correction: Operand = None,
+    ) -> Any:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        ddof = int(unbiased) if correction is None else correction
+        return _reduced(reduce, x, dim, keepdim, axis_name="dim", ddof=ddof)
+
+    @spelt(torch=f"{name}_mean")
+    def with_mean(x: Value, dim: Any = None, *, keepdim: Any = False, **options: Any) -> Any:
+        return torchs(x, dim, keepdim=keepdim, **options), _reduced(_mean, x, None, keepdim)
+
+
+_enter_spread("var", _variance)
+_enter_spread("std", lambda x, ddof: _root(_variance(x, ddof)))
+
+
+class Extreme(NamedTuple):
+    """What PyTorch's `max` and `min` give along a `dim`."""
+
+    values: Value
+    indices: Value
+
+
+def _torch_extreme(sign: int) -> Callable[..., Any]:
+    def extreme(x: Value, dim: Any = None, keepdim: Any = False, *, other: Operand = None) -> Any:
+        if (other := other if dim is None or type(dim) is int else dim) is not None:
+            return np.maximum(x, other) if sign > 0 else np.minimum(x, other)
+        if dim is None:
+            return _extreme(x, sign)
+        values = _reduced(_extreme, x, dim, keepdim, axis_name="dim", sign=sign, ties="first")
+        return Extreme(values, _reduced(_argmax, x, dim, keepdim, sign=sign))
+
+    return extreme
+
+
+spelt(torch="max")(_torch_extreme(1))
+spelt(torch="min")(_torch_extreme(-1))
+
+
+@spelt(np="norm")
+def _numpy_norm(x: Value, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    return _reduced(_norm, x, axis, keepdims, order=ord)
+
+
+@spelt(np="vector_norm")
+def _numpy_vector_norm(x: Value, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
+    return _reduced(_norm, x, axis, keepdims, order=ord)
+
+
+@spelt(torch="norm vector_norm")
+def _torch_norm(
+    x: Value,
+    p: Any = None,
+    dim: Any = None,
+    keepdim: Any = False,
+    *,
+    ord: Any = None,
+    dtype: Any = None,
+) -> Any:
+    return _reduced(_norm, x, dim, keepdim, dtype, axis_name="dim", order=ord if p is None else p)
+
+
+@spelt("dot vdot inner matmul vecdot")
+def _dot(x: Value, other: Operand, *, axis: Any = None, dim: Any = None) -> Any:
+    check_axis(axis if dim is None else dim)
+    if not (x.is_row and x.trace.take(other).is_row):
+        refuse("a dot product takes two rows", "* for a product with one number")
+    total = _sum(products := x * other)
+    return total > 0 if products.is_boolean else total
+
+
+@spelt(np="average")
+def _average(x: Value, axis: Any = None, weights: Operand = None, *, keepdims: Any = False) -> Any:
+    if weights is None:
+        return _reduced(_mean, x, axis, keepdims)
+    return _reduced(lambda row: _dot(row, weights) / _sum(weights), x, axis, keepdims)
+
+
+# One element
+
+
+@spelt(np="take_along_axis take", torch="take_along_dim")
+def _take(x: Value, indices: Operand, axis: Any = None, *, dim: Any = None) -> Value:
+    check_axis(axis if dim is None else dim)
+    if x.trace.take(indices).is_row:
+        refuse(*NO_IDS)
+    return x.copy()[indices]
+
+
+spelt(torch="gather")(lambda x, dim, index, *, sparse_grad=False: _take(x, index, dim=dim))
+
+
+@spelt(torch="one_hot")
+def _one_hot(label: Value, num_classes: Operand = -1) -> Value:
+    if not (isinstance(num_classes, Value) and num_classes.node.op == "width"):
+        refuse("in a formula, every row has one width", "num_classes=x.shape[-1]")
+    row = Value(label.trace, as_node(0), True, kind="int64")
+    row[label] = 1
+    return row
+
+
+# PyTorch's functions of whole rows
+
+
+def _torch_softmax(normalise: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+    def softmax(x: Value, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
+        check_axis(dim, "dim")
+        x = _cast_if_given(x, dtype)
+        return normalise(x if sign > 0 else -x)
+
+    return softmax
+
+
+spelt(torch="softmax")(_torch_softmax(softmaxes.softmax))
+spelt(torch="softmin")(_torch_softmax(softmaxes.softmax, -1))
+spelt(torch="log_softmax")(_torch_softmax(softmaxes.log_softmax))
+
+
+@spelt(torch="normalize")
+def _normalize(x: Value, p: Any = 2, dim: Any = 1, eps: Operand = 1e-12) -> Any:
+    check_axis(dim, "dim")
+    return x / _clip(_norm(x, p), eps)
+
+
+@spelt(torch="cosine_similarity")
+def _cosine_similarity(x: Value, x2: Value, dim: Any = 1, eps: Operand = 1e-8) -> Any:
+    check_axis(dim, "dim")
+    return _dot(x, x2) / _clip(_norm(x), eps) / _clip(_norm(x2), eps)
+
+
+@spelt(torch="layer_norm")
+def _layer_norm(
+    x: Value,
+    normalized_shape: Any,
+    weight: Operand = None,
+    bias: Operand = None,
+    eps: Operand = 1e-5,
+) -> Any:
+    normed = _rms_norm(x - _mean(x), normalized_shape, weight, eps)
+    return normed if bias is None else normed + bias
+
+
+@spelt(torch="rms_norm")
+def _rms_norm(x: Value, normalized_shape: Any, weight: Operand = None, eps: Operand = None) -> Any:
+    if len(normalized_shape) != 1:
+        refuse("a formula sees one row, which has one axis", "x.shape[-1:] as the shape")
+    if eps is None:
+        refuse("by default eps is that of one float type, and a formula serves all", "eps=")
+    normed = x / np.sqrt(_mean(x * x) + eps)
+    return normed if weight is None else normed * weight
+
+
+def _loss(terms: Value, reduction: str) -> Any:
+    if _chosen("reduction", reduction, "none", "sum", "mean") == "none":
+        return terms
+    return _sum(terms) if reduction == "sum" else _mean(terms)
+
+
+def _only_defaults(**options: Any) -> None:
+    for name, given in options.items():
+        _chosen(name, given, None)
+
+
+@spelt(torch="kl_div")
+def _kl_div(
+    x: Value, target: Value, *, reduction: str = "mean", log_target: bool = False, **rest: Any
+) -> Any:
+    _only_defaults(**rest)
+    if reduction == "batchmean":
+        refuse("a formula sees no batch", "reduction='sum', and the mean after the call")
+    terms = np.exp(target) * (target - x) if log_target else _xlogy(target, target) - target * x
+    return _loss(terms, reduction)
+
+
+@spelt(torch="mse_loss")
+def _mse_loss(x: Value, target: Operand, *, reduction: str = "mean", **rest: Any) -> Any:
+    _only_defaults(**rest)
+    return _loss(np.square(x - target), reduction)
+
+
+@spelt(torch="cross_entropy")
+def _cross_entropy(
+    x: Value,
+    target: Operand,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: Operand = 0.0,
+    **rest: Any,
+) -> Any:
+    """The mean over no label, when the row's own is ignored, is NaN."""
+    _only_defaults(**rest)
+    _chosen("reduction", reduction, "none", "sum", "mean")
+    log_p, target = softmaxes.log_softmax(x), x.trace.take(target)
+    loss = -_sum(target * log_p) if target.is_row else -log_p[target]
+    if isinstance(label_smoothing, Value) or label_smoothing:
+        loss = (1 - label_smoothing) * loss - label_smoothing * _mean(log_p)
+    if target.is_row:
+        return loss
+    ignored = node("is_ignored", target.index, x.trace.take(ignore_index).index)
+    return np.where(Value(x.trace, ignored, False), math.nan if reduction == "mean" else 0, loss)
