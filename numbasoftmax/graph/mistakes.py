@@ -15,6 +15,9 @@ from typing import NoReturn
 OUTSIDE = "that step outside the formula, and pass its result as an argument"
 NO_IDS = "a formula cannot index by a row of ids", f"x[i] for each of a few, or {OUTSIDE}"
 _STAND_INS = ("Value", "RowType", "a formula's", "object_")  # as other libraries' errors name them
+WITH_DIM = "dim=-1 in the max or min. With no dim=, the method is NumPy's and gives one number"
+_RECORDED = """softmax log_softmax logsumexp cross_entropy log_probs entropy expectation
+    kl_divergence js_divergence sparsemax entmax15"""  # as ns has them, but not SciPy or nst
 _LIBRARIES = ("numpy", "scipy", "torch")
 _RECORDING = ("numbasoftmax.graph.", "numbasoftmax.ops.")
 
@@ -30,15 +33,17 @@ _NEED_REAL_VALUES = {
 }
 _INSTEAD = _NEED_REAL_VALUES | {
     "len": "x.shape[-1]",
-    **{name: f"ns.{name}(x)" for name in ("softmax", "log_softmax", "logsumexp")},
-    "values": "x.max(dim=-1).values: with no dim=, the method is NumPy's and gives one number",
-    "indices": "x.max(dim=-1).indices: with no dim=, the method is NumPy's and gives one number",
+    **{name: f"ns.{name}" for name in _RECORDED.split()},
+    **dict.fromkeys(("values", "indices"), WITH_DIM),
+    **{name: f".astype(np.{name})" for name in ("float32", "float64", "int32", "int64")},
+    "einsum": "the product and np.sum, as in np.sum(x * y)",
     **dict.fromkeys(("item", "cpu", "cuda", "numpy", "T"), "the value itself"),
     "data": "x.detach()",
     **dict.fromkeys(("scatter", "scatter_", "put"), "x[i] = value, for one place"),
     "nansum": "np.sum(x, where=~np.isnan(x))",
     "nanmean": "np.mean(x, where=~np.isnan(x))",
     "copysign": "np.where((y < 0) | (1 / y < 0), -np.abs(x), np.abs(x))",
+    "nll_loss": "-x[label], and np.where for a label that is ignored",
     **dict.fromkeys(("topk", "top_k"), OUTSIDE + ". For the largest alone, write x.max(dim=-1)"),
 }
 _REASONS = {
@@ -75,7 +80,8 @@ def formulas_frames() -> Iterator[FrameType]:
 
 def _is_users(frame: FrameType) -> bool:
     is_ours = _module(frame).startswith(("numbasoftmax.formulas.", "numbasoftmax.torch."))
-    return _is_formulas(frame) and not is_ours
+    is_generated = frame.f_code.co_filename.startswith("<numbasoftmax")
+    return _is_formulas(frame) and not (is_ours or is_generated)
 
 
 def _place(frame: FrameType, number: int) -> str:
@@ -118,6 +124,11 @@ def as_typed(otherwise: str) -> str:
 
 def _advice(shown: str) -> tuple[str, str]:
     name = shown.rpartition(".")[2]
+    if name == "entropy" and not shown.startswith("nst."):  # SciPy's takes weights, and ours logits
+        return (
+            f"a formula cannot use {shown}",
+            "np.sum(scipy.special.entr(p / p.sum())) for one row",
+        )
     reason = next((f", since it {why}" for why, its in _REASONS.items() if name in its.split()), "")
     return f"a formula cannot use {shown}{reason}", _INSTEAD.get(name, OUTSIDE)
 
@@ -132,6 +143,8 @@ def unknown(shown: str, meant: Sequence[str] = ()) -> NoReturn:
 
 def explained(error: Exception) -> Exception | None:
     """A better error, if any, for one that Python or another library raised in a formula."""
+    if "Instead, write" in str(refusal := error.__context__) and str(refusal) in str(error):
+        return TypeError(str(refusal))  # a function that wanted a real array has wrapped it
     entries, entry = [], error.__traceback__
     while entry:
         entries.append(entry)

@@ -49,8 +49,8 @@ def log_softmax(x: Value, axis: Any = -1, **options: Any) -> Any:
 
 def logsumexp(x: Value, axis: Any = -1, mask: Any = None) -> Any:
     """An array with no axes, as the call on a real row gives."""
-    if x.among:
-        x, mask = x.unselected(), Value(x.trace, x.among, True) & (True if mask is None else mask)
+    if chosen := x.among:
+        x, mask = x.unselected(), Value(x.trace, chosen, True) & (True if mask is None else mask)
     total = node("logsumexp", tempered_logits(x, axis, mask=mask)[0].number)
     return x.trace.record(total, False, 0, _kind(x))
 
@@ -59,8 +59,8 @@ def expectation(values: Any, logits: Any, axis: Any = -1, mask: Any = None) -> A
     trace = (logits if isinstance(logits, Value) else values).trace
     kind = _kind(values, logits)
     logits, _ = tempered_logits(trace.take(logits), axis, mask=mask)
-    mean = node("expectation", trace.take(values).number, logits.number)
-    mean = trace.record(mean, False, kind=kind)
+    weighted = node("expectation", trace.take(values).number, logits.number)
+    mean: Any = trace.record(weighted, False, kind=kind)
     return mean if mask is None else np.where(np.sum(mask) > 0, mean, 0)
 
 

@@ -71,7 +71,7 @@ def call(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any
     target = target[0] if isinstance(target, tuple) else target
     if library != "np":
         options = {_TORCH_ALIASES.get(key, key): each for key, each in options.items()}
-        args = args or [options.pop(key) for key in ("input",) if key in options]
+        args = args or [options.pop(key) for key in ("condition", "input") if key in options]
         if options.pop("inplace", False) or (name.endswith("_") and not name.endswith("__")):
             target = args[0]
     if args and function is not _polyval:
@@ -92,7 +92,9 @@ def _refuse_options(function: Callable[..., Any], shown: str, options: Mapping[s
     odd = [f"{key}=" for key in options if key not in inspect.signature(function).parameters]
     if odd == ["where="]:
         refuse(f"a formula cannot use {shown} with where=", "np.where(condition, result, other)")
-    refuse(f"a formula cannot use {shown} with {' and '.join(odd) or 'these arguments'}", OUTSIDE)
+    if not odd:
+        refuse(f"a formula cannot use {shown} in this way", f"options as keywords, or {OUTSIDE}")
+    refuse(f"a formula cannot use {shown} with {' and '.join(odd)}", OUTSIDE)
 
 
 def attribute(value: Value, name: str) -> Any:
@@ -229,6 +231,7 @@ spelt("exp2")(lambda x: 2.0**x)
 spelt("tan")(lambda x: np.sin(x) / np.cos(x))
 spelt("sinh")(lambda x: (np.expm1(x) - np.expm1(-x)) / 2)
 spelt("cosh")(lambda x: (np.exp(x) + np.exp(-x)) / 2)
+spelt("arctanh", torch="atanh")(lambda x: (np.log1p(x) - np.log1p(-x)) / 2)
 spelt("logit")(lambda x: np.log(x / (1 - x)))
 spelt(np="log_expit", torch="log_sigmoid logsigmoid")(lambda x: -np.logaddexp(0, -x))
 spelt(torch="rsqrt")(lambda x: 1 / np.sqrt(x))
@@ -242,6 +245,11 @@ spelt(torch="lerp")(lambda x, end, weight: x + weight * (end - x))
 spelt(torch="relu")(lambda x: np.where(x <= 0, 0, x))  # whose slope at 0 is 0, and not a half
 spelt(torch="leaky_relu")(lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x))
 spelt(torch="elu")(lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)))
+spelt(torch="hardtanh")(
+    lambda x, min_val=-1.0, max_val=1.0: _where(
+        x <= min_val, min_val, _where(x >= max_val, max_val, x)
+    )
+)
 spelt(torch="silu")(lambda x: x * _sigmoid(x))
 
 
@@ -436,11 +444,18 @@ def _size(x: Value) -> Value:
     return x.trace.record(node("size") if x.is_row else as_node(1), False, kind=WHOLE)
 
 
+class _RowShape(tuple[Value]):
+    def __getitem__(self, axis: Any) -> Any:
+        if not isinstance(axis, slice) and axis not in (0, -1):
+            refuse(f"a formula sees one row, which has no axis {axis}", "x.shape[-1] for its width")
+        return super().__getitem__(axis)
+
+
 @spelt(np="shape")
 def _shape(x: Value) -> tuple[Any, ...]:
     if not x.is_row:
         return (1,) * (x.axes or 0)
-    return (_size(x) if x.among else x.trace.record(node("width"), False, kind=WHOLE),)
+    return _RowShape([_size(x) if x.among else x.trace.width])
 
 
 _ndim = spelt(np="ndim", torch="dim")(lambda x: x.axes or 0)
@@ -517,16 +532,15 @@ def _count(x: Value) -> Value:
 def _product(x: Value) -> Any:
     """By a sum of logarithms. One or two zeros stay out of it, so that they keep their slopes."""
     is_negative, is_zero = (x < 0) | (1 / x < 0), x == 0  # -0.0 counts
-    sizes, zeros, half = np.where(is_negative, -x, x), _sum(is_zero), _sum(is_negative) / 2
-    logs, lost = _sum(np.log(np.where(is_zero, 1, sizes))), np.where(is_zero, sizes, 0)
-    one = _sum(lost)
-    of_zeros = np.where(
-        zeros == 1, one, np.where(zeros == 2, (one * one - _sum(lost * lost)) / 2, 0)
-    )
-    rest = np.exp(logs)
+    sizes = _where(is_negative, -x, x)
+    logs, lost = _sum(np.log(_where(is_zero, 1, sizes))), _where(is_zero, sizes, 0)
+    zeros, one = _sum(is_zero), _sum(lost)
+    two = (one * one - _sum(lost * lost)) / 2
+    of_zeros, rest = _where(zeros == 1, one, _where(zeros == 2, two, 0)), np.exp(logs)
     overflowed = (rest == math.inf) & (logs < math.inf)
-    size = np.where(zeros == 0, rest, np.where(overflowed, 0, rest * of_zeros))
-    product = np.where(np.floor(half) == half, size, -size)
+    size = _where(zeros == 0, rest, _where(overflowed, 0, rest * of_zeros))
+    half = _sum(is_negative) / 2
+    product = _where(np.floor(half) == half, size, -size)
     return (np.rint(product) if x.is_integer else product).copy(kind=_total_kind(x), axes=None)
 
 
@@ -539,7 +553,7 @@ def _variance(x: Value, ddof: Operand = 0) -> Any:
 
 def _root(squares: Any) -> Any:
     """With a slope of 0 at 0, as PyTorch gives a norm and a deviation."""
-    return np.where(squares == 0, 0, np.sqrt(squares)).copy(axes=None)
+    return _where(squares == 0, 0, np.sqrt(squares)).copy(axes=None)
 
 
 def _norm(x: Value, order: Any = None) -> Any:
@@ -568,7 +582,7 @@ def _log_sum_exp(x: Value) -> Any:
 
 def positions(x: Value) -> Value:
     if not x.is_row or x.among:
-        refuse("only the elements of a whole row have places", "it on the row, with np.where")
+        refuse("only the elements of a whole row have places", OUTSIDE)
     return x.trace.record(node("column"), True, kind="int64")
 
 
@@ -839,6 +853,14 @@ def _kl_div(
 def _mse_loss(x: Value, target: Operand, *, reduction: str = "mean", **rest: Any) -> Any:
     _only_defaults(**rest)
     return _loss(np.square(x - target), reduction)
+
+
+@spelt(torch="binary_cross_entropy_with_logits")
+def _binary_cross_entropy(
+    x: Value, target: Operand, *, reduction: str = "mean", **rest: Any
+) -> Any:
+    _only_defaults(**rest)
+    return _loss((1 - target) * x + np.logaddexp(0, -x), reduction)
 
 
 @spelt(torch="cross_entropy")

@@ -152,11 +152,12 @@ def _is_from_pytorch(value: Any) -> bool:
     """Whether it is one of PyTorch's types, or one of its functions that a formula may use."""
     if type(value).__module__ == "torch":
         return type(value).__name__ == "dtype"
-    if isinstance(value, FunctionType):
-        home = _package(value)
-    else:
-        home = isinstance(value, BuiltinFunctionType) and str(value.__module__).partition(".")[0]
-    return home == "torch" and spelling.find("torch", value.__name__) is not None
+    if not isinstance(value, FunctionType | BuiltinFunctionType):
+        return False
+    module = _package(value) if isinstance(value, FunctionType) else str(value.__module__)
+    return (
+        module.partition(".")[0] == "torch" and spelling.find("torch", value.__name__) is not None
+    )
 
 
 def _package(function: FunctionType) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 from .mistakes import (
     NO_IDS,
     OUTSIDE,
+    WITH_DIM,
     TooLarge,
     as_typed,
     explained,
@@ -76,6 +77,11 @@ class Trace:
         self.learn_names()
         self.frames = set(formulas_frames())
         return Value(self, result, is_row, axes, kind)
+
+    @functools.cached_property
+    def width(self) -> "Value":
+        """`x.shape[-1]`. It is one object, so that `x.shape == y.shape` is plainly true."""
+        return self.record(node("width"), False, kind=WHOLE)
 
     def take(self, given: Any) -> "Value":
         if isinstance(given, Value):
@@ -244,8 +250,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if self._node.op != "size":
             refuse("a formula's value is no function", "x.shape[-1] for the width of a row")
         check_axis(dim, "dim")
-        width = self.trace.record(node("width"), False, kind=WHOLE)
-        return (width,) if dim is None else width
+        return (self.trace.width,) if dim is None else self.trace.width
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -265,7 +270,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             if self.axes and type(index) is int and index in (0, -1):  # after keepdims
                 return self.copy(axes=0 if self.is_tensor else None)
             problem = "this is one number, which has no such element"
-            refuse(problem, "the number itself, or x.max(dim=-1)[0] as in PyTorch")
+            refuse(problem, f"the number itself, or {WITH_DIM}")
         if (index := self._taken_index(index)).is_row:
             return selected(self, _selector(index))
         element = node("pick", self.number, index.index)
@@ -292,7 +297,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             problem = "what is assigned must be one number, or be taken with the same condition"
             refuse(problem, "x[condition] = y[condition]")
         new = cast(new.unselected(), self.stored_type)
-        result = np.where(Value(self.trace, chosen, True), new, self)
+        result: Any = np.where(Value(self.trace, chosen, True), new, self)
         if not index.is_row and not result.is_boolean:
             result._node = where(node("is_inside", index.index), result.number, math.nan)
         overwritten(self, result)
@@ -339,7 +344,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def __iter__(self) -> NoReturn:
         if self.is_row:
             refuse("a formula cannot loop over a row", "np.sum, np.max or arithmetic on all of it")
-        refuse("one number cannot be unpacked", "x.max(dim=-1) for PyTorch's values and indices")
+        refuse("one number cannot be unpacked", WITH_DIM)
 
     def __len__(self) -> NoReturn:
         unknown("len")

@@ -54,7 +54,9 @@ def _inside(x: Value, labels: Any, axis: Any, weight: Any, ignore_index: Any, *o
     """The loss of one row, inside a formula. Its mean is NaN if its one label is ignored."""
     check_axis(axis)
     numbers, is_mean = valid_options(*options), options[-1] == "mean"
-    values = {name: x.trace.take(each) for name, each in numbers.items() if each is not None}
+    values: dict[str, Any] = {
+        name: x.trace.take(each) for name, each in numbers.items() if each is not None
+    }
     labels, ignored = x.trace.take(labels), x.trace.take(ignore_index)
     if weight is not None and not x.trace.take(weight).is_row:
         refuse("weight has one value a class", "it as a row, among the positional arguments")

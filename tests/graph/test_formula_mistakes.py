@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from cases import normal, poisoned
 
 import numbasoftmax as ns
+import numbasoftmax.torch as nst
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.graph.source import class_names
 from numbasoftmax.lab.examples import entropy, kl_divergence, rms_norm
@@ -41,6 +42,7 @@ MISTAKES = [
     (lambda x: x / len(x), r"x.shape\[-1\]", "len(x)"),
     (lambda x: math.exp(x.sum()), "np.exp", "math.exp"),
     (lambda x: sum(v for v in x), "np.sum", "for v in x"),
+    (lambda x: x / x.shape[1], r"x.shape\[-1\]", "x.shape[1]"),
     (lambda x: x[1:], "ns.positions", "x[1:]"),
     (lambda x: x[:, 0], "no index for the batch", "x[:, 0]"),
     (lambda x: x[x * 2], r"x\[i\] for each", "x[x * 2]"),
@@ -73,6 +75,7 @@ UNKNOWN = [
     (lambda x: torch.cat([x, x]), "torch.cat", "outside the formula"),
     (lambda x: sp.digamma(x), "sp.digamma", "outside the formula"),
     (lambda x: ns.dropout(x), "ns.dropout", "outside the formula"),
+    (lambda x: nst.entropy(x), "nst.entropy", "ns.entropy"),
     (lambda x: sp.logsumexp(x), "sp.logsumexp", "ns.logsumexp"),
     (lambda x: sp.softmax(x, axis=-1), "sp.softmax", "ns.softmax"),
     (lambda x: x * np.arange(x.size), "np.arange", "ns.positions"),
@@ -86,7 +89,9 @@ UNKNOWN = [
 
 @pytest.mark.parametrize(("function", "name", "advice"), UNKNOWN, ids=[m[1] for m in UNKNOWN])
 def test_an_unknown_function_is_named_as_it_was_typed(function, name, advice):
-    with pytest.raises(TypeError, match=f"cannot use {name}.* Instead, write .*{advice}") as caught:
+    with pytest.raises(
+        TypeError, match=f"^a formula cannot use {name}.* Instead, write .*{advice}"
+    ) as caught:
         ns.rowwise(function)(X)
     assert f'"{__file__}", line {function.__code__.co_firstlineno},' in str(caught.value)
 

@@ -112,6 +112,8 @@ IN_PYTORCH = [
     lambda x: (x * x.detach(), ns.stop_gradient(x.sum()) * x, x.numel() * x.contiguous()),
     lambda x, y: ((x > 0).to(x.dtype), (x > 0).type_as(y), (y * 3).long(), torch.zeros_like(x)),
     lambda x, y: (torch.xlogy(x.abs(), y.abs()), torch.special.expit(x), torch.square(x)),
+    lambda x, y: (F.hardtanh(x), (x / 9).atanh(), F.binary_cross_entropy_with_logits(x, y.abs())),
+    lambda x, y: x * (x.shape == y.shape),
     lambda x: x * F.one_hot(x.argmax(-1), x.size(-1)),
     lambda x, y: (x * F.one_hot(y.argmax(-1), x.size(-1)))[x.argmax(-1)],
     fills, unpacks,

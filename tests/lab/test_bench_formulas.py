@@ -34,6 +34,14 @@ def mixed(x, y, *, k, scale=2.0):
     return row, ns.expectation(ns.log_softmax(logits), logits) + np.mean(kept), x * 0 + k
 
 
+@ns.rowwise
+def spelt(x, y):
+    z = x.sigmoid() + np.sin(y) * np.arccos(np.tanh(x)).detach() + x.erf() * np.log2(1 + y * y)
+    z[np.argmax(y)] = x.std() + x[np.argmin(y)]
+    z[1] = np.floor(x[0]) + np.rint(y[0])
+    return z * ns.positions(x) / x.shape[-1]
+
+
 pytestmark = pytest.mark.usefixtures("short_timing")
 
 
@@ -63,7 +71,9 @@ def test_cases_pickle_for_the_workers():
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
-    "problem", [*PROBLEMS, *BUILT_IN, problem_of(mixed)], ids=lambda problem: problem.name
+    "problem",
+    [*PROBLEMS, *BUILT_IN, problem_of(mixed), problem_of(spelt)],
+    ids=lambda problem: problem.name,
 )
 def test_pytorch_meets_the_strict_bound_of_each_formula_and_gradient(problem, backward):
     pytest.importorskip("torch")
