@@ -107,3 +107,13 @@ def test_a_stop_hides_the_librarys_frames_but_a_fault_of_its_own_does_not(
     with pytest.raises(error) as raised:
         lab.check(lambda x: x)
     assert (trials.__name__ in modules_in(raised)) == whole
+
+
+@pytest.mark.parametrize("rung", ["thread_per_row", "shared_memory", "online"])
+def test_a_kernel_without_its_decorator_is_told_so(shell, rung):
+    assert "Put @lab.kernel above" in shell.fork(repr(rung), "@lab.kernel\n", "").fault
+
+
+def test_a_shape_among_the_variants_is_told_its_keyword():
+    with pytest.raises(TypeError, match=r"Write shape=\(64, 20\)"):
+        lab.compare("online", (64, 20))

@@ -24,7 +24,7 @@ from numbasoftmax.lab.workbench.display import MESSAGE
 from numbasoftmax.lab.workbench.kernels import Kernel
 from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
-from numbasoftmax.lab.workbench.mistakes import describe
+from numbasoftmax.lab.workbench.mistakes import describe, is_gpu_code
 from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of, library_parts
 from numbasoftmax.lab.workbench.snapshots import helper_edits, redefined
 from numbasoftmax.lab.workbench.trials import (
@@ -163,6 +163,8 @@ def examine(
     is_screened = works[0].problem.built_in and works[0].operation not in TRIED
     if is_screened and isinstance(variant, Library):
         return screen(variant, works, columns)
+    if isinstance(variant, Function) and not variant.device and is_gpu_code(variant.body):
+        return Report(name, "was not checked.", "It is GPU code. Put @lab.kernel above its def.")
     if isinstance(variant, Function) and variant.device == "gpu" and not has_gpu():
         return Report(name, "was not checked.", "It needs a GPU.")
     most = MOST_SIMULATED if patient and not has_gpu() else QUICKLY_SIMULATED

@@ -73,7 +73,8 @@ class Table(pd.DataFrame):
     def _ipython_display_(self) -> None:
         shown = self.dropna(axis="columns", how="all")
         html = f'<p style="margin: 0 0 0.4em">{escape(self.caption, quote=False)}</p>'
-        html += "".join(_html(shown[names]) for names in _bands(shown))
+        *first, last = (shown[names] for names in _bands(shown))  # the last has every row
+        html += "".join(_html(band.dropna(how="all")) for band in first) + _html(last)
         # Jupyter would typeset whatever lies between two dollar signs.
         html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
         display({"text/html": html, "text/plain": f"{self.caption}\n{shown.to_string()}"}, raw=True)

@@ -69,7 +69,10 @@ def resolve_all(given: tuple[Any, ...], *, peers: bool = False) -> list[Variant]
 
 def pick(name: Any, known: dict[str, Any]) -> Any:
     if not isinstance(name, str):
-        hint = ". Put * before a list of them" * isinstance(name, list | tuple)
+        hint = ""
+        if isinstance(name, list | tuple):
+            is_shape = all(isinstance(each, int) for each in name)
+            hint = f". Write shape={name}" if is_shape else ". Put * before a list of them"
         raise TypeError(f"{name!r} is not a variant, the name of one, or a callable{hint}")
     if name in known:
         return known[name]

@@ -135,6 +135,12 @@ def names_used(code: CodeType) -> set[str]:
     return {name for each in _codes(code) for name in each.co_names}
 
 
+def is_gpu_code(body: Any) -> bool:
+    """Whether a function asks `cuda` which thread it is, as every kernel must."""
+    names = names_used(body.__code__) if isinstance(body, FunctionType) else set()
+    return "cuda" in names and not names.isdisjoint(("grid", "threadIdx", "blockIdx", "laneid"))
+
+
 def _unknown(name: str, load: str, owner: Any, function: FunctionType, code: CodeType) -> str:
     """What is wrong with this use of a name, or "" if it is sound."""
     if load in ("LOAD_ATTR", "LOAD_METHOD"):
