@@ -29,6 +29,7 @@ MESSAGE = "numbasoftmax is compiling a kernel..."
 silenced = contextvars.ContextVar("silenced", default=False)  # by a progress bar, which says more
 _lock = threading.RLock()
 _thread = threading.local()
+inner_locks: list[contextlib.AbstractContextManager[object]] = []  # `fork` takes these last
 
 
 def on_compile_thread(function: Callable[P, T]) -> Callable[P, T]:
@@ -144,6 +145,8 @@ def _before_fork() -> None:
     if not _is_compiling():
         held.enter_context(_lock)
     if lock := _numba_lock():  # the user's own functions may be compiling
+        held.enter_context(lock)
+    for lock in inner_locks:
         held.enter_context(lock)
 
 

@@ -98,3 +98,30 @@ def test_results_errors_and_context_variables_cross_over():
 def test_a_caller_that_holds_numbas_lock_does_the_work_itself():
     with global_compiler_lock:
         assert on_compile_thread(threading.get_ident)() == threading.get_ident()
+
+
+@posix
+def test_fork_waits_for_a_thread_that_is_inside_llvm(tmp_path):
+    """As one is while it frees a kernel, with no compiler's lock held."""
+    program = """
+        import signal, llvmlite.binding as llvm
+        import numbasoftmax.cpu.compiling.internals
+
+        inside, forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=forking.set)
+        def linger():
+            if not inside.is_set():
+                inside.set()
+                forking.wait()
+                threading.Event().wait(0.2)
+
+        llvm.ffi.register_lock_callback(linger, lambda: None)
+        threading.Thread(target=llvm.get_process_triple).start()
+        inside.wait()
+        if not os.fork():
+            signal.alarm(20)
+            llvm.get_process_triple()
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    succeed(start(program, tmp_path))

@@ -169,7 +169,7 @@ def _gradient(
     on_label = product(scale, target.on_label)
     if slope is not None and target.label_logit is not None:  # so `z` need not outlive the branch
         on_label = on_label * capped_slope(target.label_logit, softcap)
-        gradient, slope = gradient * slope, None
+        gradient, slope = slope * gradient, None  # in the other order, a GPU spills registers
     return product(np.where(is_column(target.column), gradient - on_label, gradient), slope)
 
 

@@ -29,6 +29,7 @@ from .settings import (
     EPSILON,
     FLOAT,
     HAS_BIAS,
+    HAS_LENGTHS,
     HAS_MASK,
     INTERLEAVED,
     LIMIT_MASKS,
@@ -56,8 +57,8 @@ def takes_part(params: Params, slice: Slice) -> Tile:
 def unmasked(params: Params, slice: Slice) -> Tile:
     """Which places `mask`, and a bias of -inf, leave."""
     if HAS_MASK and HAS_BIAS:
-        finite = load(params, params.bias, slice, 0.0) != -math.inf
-        return load(params, params.mask, slice, False) & finite
+        kept = load(params, params.mask, slice, False)
+        return kept & (load(params, params.bias, slice, 0.0) != -math.inf)
     if HAS_MASK:
         return load(params, params.mask, slice, False)
     return load(params, params.bias, slice, 0.0) != -math.inf
@@ -65,7 +66,9 @@ def unmasked(params: Params, slice: Slice) -> Tile:
 
 def masked_result(params: Params, row: Row) -> Tile:
     """The result of an element that takes no part."""
-    return where(has_bad_length(params, row.number), math.nan, constant(OP.masked, FLOAT))
+    if HAS_LENGTHS:
+        return where(has_bad_length(params, row.number), math.nan, constant(OP.masked, FLOAT))
+    return constant(OP.masked, FLOAT)
 
 
 def live_places(params: Params, slice: Slice) -> Tile:
@@ -162,7 +165,9 @@ def store_result(params: Params, slice: Any, values: Tile) -> None:
         # Masked entries come out right by arithmetic alone, unless their row is NaN or empty.
         # Reading the mask again in that rare case frees the registers that would remember it.
         check = fold_sum(values)
-        if scalar(check != check) | (LIMIT_MASKS and has_bad_length(params, slice.row.number)):
+        if LIMIT_MASKS:  # a bad length counts as such a row
+            check = check + masked_result(params, slice.row)
+        if scalar(check != check):
             values = where(takes_part(params, slice), values, masked_result(params, slice.row))
     if ACCUMULATE:
         values = values + load(params, params.out, slice, 0.0)

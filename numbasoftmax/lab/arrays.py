@@ -68,11 +68,13 @@ def as_numpy(array: Array) -> Host:
 
 
 def as_tensor(array: Array) -> Array:
-    """A tensor as it is, or a NumPy array as a tensor on the same memory."""
+    """A tensor as it is, or a NumPy array as a tensor on the same memory if that is writable."""
     import torch
 
     if isinstance(array, np.ndarray) and array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if isinstance(array, np.ndarray) and not array.flags.writeable:  # PyTorch would warn
+        array = array.copy()
     return torch.as_tensor(array)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 from numba.core.codegen import CodeLibrary, get_host_cpu_features
 from numba.core.compiler import Compiler, CompilerBase, DefaultPassBuilder, Flags, compile_extra
@@ -10,6 +11,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.np.ufunc import parallel
 from numpy._core._multiarray_umath import _ARRAY_API as numpy_api
+
+from ...compile_thread import inner_locks
 
 __all__ = [
     "AbstractTemplate",
@@ -28,6 +31,9 @@ __all__ = [
     "numpy_api",
     "parallel",
 ]
+
+# Any thread may be inside LLVM, freeing a kernel that nothing uses any more.
+inner_locks.append(ffi.lib._lock)
 
 
 def free_pass_manager(manager: Any) -> None:

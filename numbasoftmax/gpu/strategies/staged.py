@@ -75,7 +75,7 @@ def copy_stretch(like: Operand, target: int, source: int, size: int) -> None:
 def across_kernel(params: Params) -> None:
     """The same for rows that lie side by side at an odd pitch."""
     outer, part = divide(block_index(), params.parts)
-    first = outer * params.inner + part * params.steps * ROWS_PER_BLOCK * ACROSS
+    first = outer * params.inner + part * (params.steps * ROWS_PER_BLOCK * ACROSS)
     end = min(first + params.steps * ROWS_PER_BLOCK * ACROSS, (outer + 1) * params.inner)
     x = fetched(params, 0)
     skipped, size = row_address(params, x, first) - x.address, (end - first) * x.batch[-1]
