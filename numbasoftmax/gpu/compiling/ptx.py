@@ -234,15 +234,36 @@ def _define_elementwise(name: str, in_libdevice: str, quick: str = "") -> None:
     )
 
 
-for _name in ("expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos", "erf", "floor"):
+for _name in ("expm1", "log", "log1p", "log10", "tanh", "sin", "cos", "erf", "floor"):
     _define_elementwise(_name, _name)
 for _name in ("sin", "cos", "tan"):
     _define_elementwise(f"arc{_name}", f"a{_name}")
 _define_elementwise("absolute", "fabs")
-_define_elementwise("power", "pow")
 _define_elementwise("sqrt", "sqrt", "sqrt.approx.f32")
 _define_elementwise("quick_log2", "log2", "lg2.approx.ftz.f32")
 _define_elementwise("quotient", "", "div.full.f32")
+
+
+@twin
+def power(b: IRBuilder, base: Tile, exponent: Tile) -> Tile:
+    def one(u: Any, v: Any) -> Any:
+        raised = libdevice(b, "pow", u, v)
+        if u.type == F32:
+            return raised
+        is_two = b.fcmp_ordered("==", u, F64(2))  # in float64, `pow` misses some powers of two
+        return b.select(is_two, libdevice(b, "exp2", v), raised)
+
+    return each(one, *common(b, base, exponent))
+
+
+@twin
+def log2(b: IRBuilder, tile: Tile) -> Tile:
+    def one(v: Any) -> Any:  # libdevice's may be off by one in the last place
+        rough = libdevice(b, "log2", v)
+        nearest = libdevice(b, "rint", rough)
+        return b.select(b.fcmp_ordered("==", libdevice(b, "exp2", nearest), v), nearest, rough)
+
+    return each(one, tile)
 
 
 @twin
