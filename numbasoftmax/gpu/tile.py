@@ -79,8 +79,8 @@ def thread_in_row() -> int:
 def row_and_thread() -> tuple[int, int]:
     """A thread's row, and its place among the threads of the block or cluster that share it."""
     block, place = block_index(), thread_index()
-    group = block // CLUSTER_SIZE * ROWS_PER_BLOCK + row_in_block()
-    thread = block % CLUSTER_SIZE * THREADS_PER_ROW + thread_in_row()
+    group = block // CLUSTER_SIZE * ROWS_PER_BLOCK + place // (ACROSS * THREADS_PER_ROW)
+    thread = block % CLUSTER_SIZE * THREADS_PER_ROW + place // ACROSS % THREADS_PER_ROW
     return (group * ACROSS + place % ACROSS) * PACK, thread
 
 
