@@ -60,7 +60,7 @@ def warp_softmax(x, y, threads=32, rows=4, tile=32, log=False):
     """All the ideas on one page: a warp or less to each row, 16-byte loads, a register tile."""
     block, thread = uint32(cuda.blockIdx.x), uint32(cuda.threadIdx.x)  # unsigned is quicker
     row, lane = block * rows + thread // threads, thread % threads
-    # Threads past the last row get an empty one. They cannot leave: the shuffles wait for them.
+    # Threads past the last row get an empty one. They stay, since the shuffles' mask names them.
     columns = uint32(x.shape[1] if row < x.shape[0] else 0)
 
     # A local array lives in registers if every index is a constant once the loops are unrolled.
