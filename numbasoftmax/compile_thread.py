@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import gc
 import importlib
 import logging  # noqa: F401  (so that `fork` takes its lock after ours: the compilers log)
 import os
@@ -114,6 +115,18 @@ def progress() -> Iterator[None]:
         done.set()
         if watcher.is_alive():
             watcher.join()
+
+
+@contextlib.contextmanager
+def without_gc() -> Iterator[None]:
+    """Pause the search for garbage cycles, around work that makes very many objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _serve(work: Callable[[], Any], report: Callable[[Any], None]) -> None:

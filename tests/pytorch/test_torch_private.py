@@ -41,7 +41,7 @@ FUNCTIONS |= {"a formula": doubled, "a formula's gradient": doubled.backward}
 
 
 def arguments_of(name, x):
-    pairs = "softmax_backward", "x_dropout_backward", "expectation", "gradient", "divergence"
+    pairs = "softmax_backward", "x_dropout_backward", "expectation", "s gradient", "divergence"
     first = (x, x) if name.endswith(pairs) else (x,)
     if "cross_entropy" in name or name == "log_probs":
         return (x, labels_for(x)), {}

@@ -8,7 +8,6 @@ once, on the whole, and folds those definitions in.
 
 import contextlib
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import lower_builtin
 
-from ...compile_thread import on_compile_thread
+from ...compile_thread import on_compile_thread, without_gc
 from .float_mode import default_mode
 from .internals import (
     AbstractTemplate,
@@ -247,21 +246,9 @@ def _jit_enabled() -> Iterator[None]:
         config.DISABLE_JIT = disabled
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Looking for garbage among the compiler's objects would add a tenth to its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 @on_compile_thread
 @global_compiler_lock
-@_uncollected()
+@without_gc()  # which would add a tenth to its time
 @_jit_enabled()
 def build(
     function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0

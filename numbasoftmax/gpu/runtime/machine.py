@@ -7,7 +7,6 @@ each other, so a run is repeatable. `races.py` finds what another order would ha
 
 import collections
 import ctypes
-import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...compile_thread import without_gc
 from .races import Access, Clock, History, KernelFault, Line, Name, merged
 
 FIXED_BYTES = 48 * 1024  # of a block's shared memory; the dynamic part follows
@@ -126,20 +126,8 @@ def run(
                 everyone.append(Thread(number, block, mine, greenlet(quietly)))
                 for group, bit in mine.values():
                     group.alive |= bit
-        with _no_collection():
+        with without_gc():  # the histories of accesses are many, and have no cycles
             _run_cluster(everyone)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Python would look through the histories for cycles again and again, and they have none."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _run_cluster(threads: list[Thread]) -> None:

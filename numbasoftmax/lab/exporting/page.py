@@ -263,13 +263,19 @@ def _problem(given: Any) -> Problem:
 def _pieces() -> dict[str, str]:
     """The source of each definition, with the comments above it and no blank lines."""
     found = {}
-    for source in map(inspect.getsource, (warp, pieces)):
+    for module in warp, pieces:
+        source = re.sub(r"def (\w+)\((.+)\) -> .+:", _untyped, inspect.getsource(module))
         lines = source.splitlines(keepends=True)
         for before, each in itertools.pairwise(ast.parse(source).body):
             target = each.targets[0] if isinstance(each, ast.Assign) else each
             if name := getattr(target, "name", getattr(target, "id", None)):
                 found[name] = "".join(filter(str.strip, lines[before.end_lineno : each.end_lineno]))
     return found
+
+
+def _untyped(signature: re.Match[str]) -> str:
+    names = re.findall(r"(\w+): ", signature[2])
+    return f"def {signature[1]}({', '.join(names)}):"
 
 
 def _globals(code: str) -> set[str]:

@@ -1,13 +1,14 @@
-# mypy: allow-untyped-defs
 """What a page copies, beside the pieces of `ladder/warp.py`. Each line here is one of its 200.
 
 `page.py` sets the constants, and renames the type for float64. It keeps a line that ends in
-a mark such as "# if values" only on the pages that need it: `Page.adapted` says which.
+a mark such as "# if values" only on the pages that need it: `Page.adapted` says which. It
+leaves out the annotations, so each signature stays on one line.
 """
 
 import collections
 import math
 import sys
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -22,12 +23,12 @@ inline = cuda.jit(device=True, forceinline=True)
 LOWEST = np.finfo(float32).min  # a maximum starts here, since -inf - -inf would be NaN
 
 
-def ptx(line, registers):
+def ptx(line: str, registers: str) -> Any:
     """A line of PTX as a function of numbers. `registers` has the result's type, then theirs."""
     kinds = {"f": types.float32, "d": types.float64, "h": types.uint16}
     result, *arguments = (kinds[each[-1]] for each in registers.split(","))
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         values = [builder.extract_value(args[0], n) for n in range(len(arguments))]
         kind = ir.FunctionType(context.get_value_type(result), [value.type for value in values])
         return builder.asm(kind, line, registers, values, False)
@@ -52,7 +53,7 @@ Part = collections.namedtuple("Part", "row columns head tail lane threads tile p
 
 
 @inline
-def row_reduce(value, combine, threads):
+def row_reduce(value: float32, combine: Any, threads: int) -> float32:
     """The same for any power of two of threads. All the threads of the block must call it."""
     value, thread, warps = warp_reduce(value, combine, threads), cuda.threadIdx.x, threads // 32
     if warps > 1:  # each warp leaves its result in shared memory, and then combines its row's
@@ -66,7 +67,7 @@ def row_reduce(value, combine, threads):
 
 
 @inline
-def partition(count, width, threads, rows, tile):
+def partition(count: Any, width: int, threads: int, rows: int, tile: int) -> Part:
     """This thread's part of a row. On the 16-byte grid, a row is a head, vectors and a tail."""
     row = np.int64(uint32(cuda.blockIdx.x) * rows + uint32(cuda.threadIdx.x) // threads)
     columns = uint32(width if row < count else 0)  # spare threads must stay for the shuffles
@@ -76,7 +77,7 @@ def partition(count, width, threads, rows, tile):
 
 
 @inline
-def locate(part, k):
+def locate(part: Part, k: int) -> tuple[Any, Any]:
     """The column at place k of a tile, and whether it exists. Neighbours get adjacent vectors."""
     if k < part.tile:
         first = part.head + part.lane * WIDTH + k // WIDTH * WIDTH * part.threads
@@ -87,7 +88,7 @@ def locate(part, k):
 
 
 @inline
-def load_tile(values, array, part, fill):
+def load_tile(values: Any, array: Any, part: Part, fill: float) -> None:
     """No load waits for another, so all are in flight at once. Empty places get the fill."""
     row = array[part.row] if array.ndim == 2 else array  # one vector may serve all rows
     stored, on_grid = cuda.local.array(128, array.dtype), array.ndim == 2 or part.head == 0
@@ -105,7 +106,7 @@ def load_tile(values, array, part, fill):
 
 
 @inline
-def store_tile(values, array, part):
+def store_tile(values: Any, array: Any, part: Part) -> None:
     if array.ndim == 1:  # the gradient of a shared row is a sum over all rows  # if sums
         for k in range(part.places):  # if sums
             if locate(part, k)[1]:  # if sums
@@ -122,12 +123,12 @@ def store_tile(values, array, part):
 
 
 @cuda.jit
-def round_sums(sums, array):
+def round_sums(sums: Any, array: Any) -> None:
     for column in range(cuda.grid(1), len(sums), cuda.gridsize(1)):
         array[column] = narrow(float32(sums[column]))
 
 
-def view(name, array, dtypes, shapes):
+def view(name: str, array: Any, dtypes: str, shapes: Any) -> Any:
     """Check an array, and give it to Numba. `shapes` maps each that it may have to a flat one."""
     face, here = getattr(array, "__cuda_array_interface__", None), cuda.get_current_device().id
     if not face or (dtype := str(array.dtype).removeprefix("torch.")) not in dtypes.split():
@@ -140,7 +141,7 @@ def view(name, array, dtypes, shapes):
     return cuda.from_cuda_array_interface(face | flat, owner=array, sync=False)
 
 
-def launch(kernel, rows, values, are_rows):
+def launch(kernel: Any, rows: dict[str, Any], values: Any, are_rows: Any) -> tuple[Any, ...]:
     """Check the arguments, make results of the rows' kind, and run the kernel on their stream."""
     shape = tuple(np.shape(like := max(rows.values(), key=np.ndim)))
     if not shape or not 1 <= shape[-1] <= COLUMNS:

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """Softmax and log-softmax with a warp, or part of one, to each row. It needs only Numba.
 
 A softmax does so little arithmetic that its time is that of moving memory. So this kernel reads
@@ -8,6 +7,7 @@ each row once, 16 bytes at a time, keeps it in registers, and writes it once.
 import functools
 import math
 import operator
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -17,12 +17,12 @@ from numpy import float32, uint32
 inline = cuda.jit(device=True, forceinline=True, fastmath=True)
 
 
-def wide_access(line):
+def wide_access(line: str) -> Any:
     """f(tile, k, array, i, inside): if inside, PTX moves 16 bytes between tile[k] and array[i]."""
     text = "{ .reg .pred p; setp.ne.u32 p, $5, 0; @p " + line + "; }"  # no branch is needed
     words, i4, i8 = ir.LiteralStructType([ir.IntType(32)] * 4), types.int32, types.int64
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         arrays = [context.make_array(signature.args[n])(context, builder, args[n]) for n in (0, 2)]
         tile = builder.bitcast(builder.gep(arrays[0].data, [args[1]]), words.as_pointer())
         values = [builder.gep(arrays[1].data, [args[3]]), args[4]]
@@ -39,7 +39,7 @@ store16 = wide_access("st.global.v4.b32 [$4], {$0, $1, $2, $3}")
 
 
 @inline
-def warp_reduce(value, combine, threads):
+def warp_reduce(value: float32, combine: Any, threads: int) -> float32:
     """Combine a value over `threads` lanes, which swap registers. Each of them gets the result."""
     for distance in (16, 8, 4, 2, 1):
         if distance < threads:
@@ -47,7 +47,7 @@ def warp_reduce(value, combine, threads):
     return value
 
 
-def launch_shape(columns, itemsize):
+def launch_shape(columns: int, itemsize: int) -> dict[str, int]:
     """Threads a row, rows a block, and a thread's columns. Short rows share a warp."""
     vectors = max(columns * itemsize // 16, 1)
     threads = 8 if vectors <= 16 else 16 if vectors <= 32 else 32  # two loads each keep memory busy
@@ -56,7 +56,9 @@ def launch_shape(columns, itemsize):
 
 
 @inline
-def warp_softmax(x, y, threads=32, rows=4, tile=32, log=False):
+def warp_softmax(
+    x: Any, y: Any, threads: int = 32, rows: int = 4, tile: int = 32, log: bool = False
+) -> None:
     """All the ideas on one page: a warp or less to each row, 16-byte loads, a register tile."""
     block, thread = uint32(cuda.blockIdx.x), uint32(cuda.threadIdx.x)  # unsigned is quicker
     row, lane = block * rows + thread // threads, thread % threads
@@ -114,13 +116,13 @@ def warp_softmax(x, y, threads=32, rows=4, tile=32, log=False):
 
 
 @functools.cache
-def compiled(threads, rows, tile, log):
+def compiled(threads: int, rows: int, tile: int, log: bool) -> Any:
     """The kernel, with its settings as constants."""
     vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it; NumPy 2.5 has none
     return cuda.jit(fastmath=True)(lambda x, y: warp_softmax(x, y, threads, rows, tile, log))
 
 
-def softmax(x, y, log=False):
+def softmax(x: Any, y: Any, log: bool = False) -> None:
     """Launch it on two of Numba's device arrays."""
     if (x.shape, x.dtype) != (y.shape, y.dtype) or x.dtype.char not in "fe" or x.shape[1] > 1024:
         raise ValueError("x and y must be alike: float32 or float16, with up to 1,024 columns")

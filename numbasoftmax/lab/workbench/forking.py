@@ -55,8 +55,7 @@ def source(*names: Any, device: str = "gpu") -> Text:
     An operation has a kernel for each `device`. The ladder's top rung is a whole file.
     """
     if len(names) == 1 and isinstance(names[0], str) and names[0] in TOP:
-        page = inspect.getsource(warp)
-        return Text.of(page[page.index('"""') :].strip(), "python")  # from its docstring on
+        return Text.of(inspect.getsource(warp).strip(), "python")
     bodies = _bodies([_piece(name, device) for name in names])
     return Text.of("\n\n".join(map(_text, bodies)).strip(), "python")
 
@@ -138,7 +137,7 @@ def _top(rung: Variant) -> str:
 )
 def my_{rung.name}("""
     text = text.replace("@inline\ndef warp_softmax(", head)
-    return text.replace("log=False", f"log={rung.settings['log']}") + f"lab.check(my_{rung.name})"
+    return text.replace("= False", f"= {rung.settings['log']}") + f"lab.check(my_{rung.name})"
 
 
 def _bodies(found: list[_Piece]) -> list[Any]:

@@ -32,7 +32,7 @@ from numbasoftmax.gpu.runtime.machine import Event
 from numbasoftmax.job import ITEMSIZE
 from numbasoftmax.lab.arrays import Host, several
 from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.cases import Case, Inputs
+from numbasoftmax.lab.cases import SHAPES, Case, Inputs
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.workbench import nsight
 from numbasoftmax.lab.workbench.checking import MOST_SIMULATED, verdict
@@ -61,13 +61,17 @@ class Run(NamedTuple):
     arrays: dict[str, Host]
 
 
-def traffic(*variants: Any, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Table:
+def traffic(
+    *variants: Any, shape: tuple[int, ...] = SHAPES["gpu"], dtype: str = "float32"
+) -> Table:
     """Bytes, sectors, bank conflicts, shuffles, barriers and special functions, for each element.
 
     The simulator counts them. With a GPU and Nsight Compute, what reached its memory is added.
     """
     chosen = resolve_all(variants)
-    case = buffered(case_for(chosen, shape or usual_shape(chosen, "gpu"), dtype))
+    if shape is SHAPES["gpu"]:  # the default narrows to what these kernels hold
+        shape = usual_shape(chosen, "gpu")
+    case = buffered(case_for(chosen, shape, dtype))
     rows = {variant.name: counts(variant, case) for variant in chosen}
     caption = f"{case.name.removesuffix(' out')}. For each element, counted by the simulator. "
     caption += f"One coalesced pass takes {ITEMSIZE[case.dtype] / SECTOR:g} sectors."
