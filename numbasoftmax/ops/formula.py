@@ -15,7 +15,7 @@ from ..graph.staleness import watcher
 from ..graph.tracing import WHOLE, Value, check_axis
 from ..job import FLOATS, INTEGERS, ONE
 from ..reference import valid_bias
-from ..tracebacks import shorten
+from ..tracebacks import shorten, shortened
 from . import backward, checking
 from .apply import Operation, apply, check_biases, check_condition, check_row_conditions
 from .arguments import (
@@ -157,7 +157,11 @@ class Formula:
         `dy` has the shape of the result, and is a tuple if that is.
         """
         limits = self.take_limits(values)
-        graph, rows_, values = self.bind(rows, values)
+        try:
+            graph, rows_, values = self.bind(rows, values)
+        except Exception as error:
+            shorten(error)
+            raise
         dys = tuple(dy) if graph.tupled and isinstance(dy, tuple | list) else (dy,)
         if len(dys) != len(graph.results) or (isinstance(dy, tuple) and not graph.tupled):
             count = len(graph.results)
@@ -165,6 +169,7 @@ class Formula:
         numbers = tuple([values[name] for name in graph.values])
         return _backward(graph, dys, tuple(rows_), numbers, axis, mask, offsets, *limits)
 
+    @shortened
     def reference(
         self,
         /,
@@ -192,11 +197,7 @@ class Formula:
         """The graph for a call's arguments, its rows, and its row values by operand."""
         if not self._is_unchanged():
             self._start_afresh()
-        try:
-            graph = self._operation(given := self._arguments(rows, values))
-        except Exception as error:
-            shorten(error)
-            raise
+        graph = self._operation(given := self._arguments(rows, values))
         if not isinstance(graph, Graph):
             raise self._no_graph()
         operands = dict(zip(self._operands, given, strict=True))

@@ -14,6 +14,7 @@ from ..graph.tracing import Value
 from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
 from ..ops.formula import Formula
+from ..tracebacks import shorten
 from ._autograd import as_operand, evaluate
 from ._operators import eager, needs_real
 from ._programs import Names, text_of
@@ -40,7 +41,13 @@ class TorchFormula(Formula):
         for each in (*rows, *options.values()):
             if type(each) is Value:
                 return Formula.__call__(self, *rows, **options)
-        return call_formula(self, *rows, **options)
+        if torch.compiler.is_dynamo_compiling():
+            return call_formula(self, *rows, **options)
+        try:
+            return call_formula(self, *rows, **options)
+        except Exception as error:  # which may be a mistake in the formula
+            shorten(error)
+            raise
 
 
 def rowwise(function: Callable[..., Any]) -> Any:

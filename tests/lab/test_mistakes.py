@@ -89,7 +89,17 @@ def modules_in(raised):
 @pytest.mark.parametrize(
     "mistake", ["np.sort(x, kind=1)", "x if x.sum() else -x", "np.expp(x)", "y"]
 )
-@pytest.mark.parametrize("use", ["lab.check(f)", "lab.compare(f)", "f(np.ones(3))"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "lab.check(f)",
+        "lab.compare(f)",
+        "f(np.ones(3))",
+        "f.backward(np.ones(3), np.ones(3))",
+        "f.reference(np.ones(3))",
+        "import torch, numbasoftmax.torch as nst; nst.rowwise(f)(torch.ones(3))",
+    ],
+)
 def test_a_mistake_in_a_formula_shows_only_the_users_frames(shell, mistake, use):
     with pytest.raises((TypeError, AttributeError, NameError)) as raised:
         shell.run(f"@ns.rowwise\ndef f(x):\n    return {mistake}\n{use}")
