@@ -32,7 +32,7 @@ HARMLESS = {
         "the extra step is past the row, where its own test lets nothing be loaded or stored"
     ),
     r"\(places \+ 1\): (stored|values\[k\] = float32)": "that place holds -inf, and is not stored",
-    r"range\(0, (tile|len\(values\)) - 1, |16\(.*column < columns - 1"
+    r"range\(0, (tile|len\(values\)) - 1, |wide\.(load|store)\(.*column < columns - 1"
     r"|load4: return (\(x\[row, column\] if column < columns \+ 1|.*column \+ 3 < columns - 1)": (
         "a multiple of 4 cannot tell that bound from the right one"
     ),
