@@ -37,7 +37,7 @@ def _is_refusal(entry: TracebackType) -> bool:
     return ours and dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
-def shortened(function: Callable[P, T]) -> Callable[P, T]:
+def with_short_tracebacks(function: Callable[P, T]) -> Callable[P, T]:
     """The same function, whose errors go through `shorten`."""
 
     @functools.wraps(function)

@@ -7,7 +7,7 @@ from typing import Any
 
 import lazy_loader
 
-from numbasoftmax.tracebacks import shortened
+from numbasoftmax.tracebacks import with_short_tracebacks
 
 _EXTRAS = {
     "IPython": "lab",
@@ -21,7 +21,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> Any:
     try:
-        globals()[name] = shortened(_load(name))
+        globals()[name] = with_short_tracebacks(_load(name))
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
             raise

@@ -15,7 +15,7 @@ from ..graph.staleness import watcher
 from ..graph.tracing import WHOLE, Value, check_axis
 from ..job import FLOATS, INTEGERS, ONE
 from ..reference import valid_bias
-from ..tracebacks import shorten, shortened
+from ..tracebacks import shorten, with_short_tracebacks
 from . import backward, checking
 from .apply import Operation, apply, check_biases, check_condition, check_row_conditions
 from .arguments import (
@@ -169,7 +169,7 @@ class Formula:
         numbers = tuple([values[name] for name in graph.values])
         return _backward(graph, dys, tuple(rows_), numbers, axis, mask, offsets, *limits)
 
-    @shortened
+    @with_short_tracebacks
     def reference(
         self,
         /,

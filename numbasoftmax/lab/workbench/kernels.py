@@ -34,7 +34,7 @@ from numbasoftmax.lab.workbench.variant import (
     type_names,
     wrong_count,
 )
-from numbasoftmax.tracebacks import shortened
+from numbasoftmax.tracebacks import with_short_tracebacks
 
 Layout = tuple[Shape, str]
 Fit = Callable[[int, int], dict[str, Any]]  # from the columns and an element's bytes to settings
@@ -164,7 +164,12 @@ def kernel(
     if body is None:
         options = {"reference": reference, "shared": shared, "dtype": dtype, "widest": widest}
         return partial(
-            shortened(kernel), operation=operation, then=then, fastmath=fastmath, fit=fit, **options
+            with_short_tracebacks(kernel),
+            operation=operation,
+            then=then,
+            fastmath=fastmath,
+            fit=fit,
+            **options,
         )
     fastmath = fastmath or bool(getattr(body, "targetoptions", {}).get("fastmath"))
     body = getattr(body, "py_func", body)
