@@ -135,7 +135,7 @@ def _serve(work: Callable[[], Any], report: Callable[[Any], None]) -> None:
         # A thread inherits its rounding mode, and the constants that it computes would too.
         if sys.platform == "linux" and hasattr(ctypes.pythonapi, "fesetenv"):
             ctypes.pythonapi.fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV
-        with _lock:
+        with _lock, without_gc():  # which would add up to a quarter to a compile
             result = work()
     except BaseException as error:
         report((None, error))
