@@ -261,15 +261,16 @@ def _segments(placed: Placed, plan: Plan) -> _Schedule:
         width=width,
         vectors=shapes.SEGMENT_RUN // width,
     )
+    border_grid = checkers + ceil_div(parts + 1, shapes.SMALL_BLOCK)
     link_grid = checkers + (parts - 1) // settings.LINK_EVERY * job.rows
     mend_grid = ceil_div((parts - 1) * sets, for_mending.rows_per_block)
     steps = [
-        _Step("segments.border_kernel", one_block, ceil_div(parts + 1, shapes.SMALL_BLOCK), fields),
+        _Step("segments.border_kernel", one_block, border_grid, fields),
         _Step("segments.segment_kernel", plan, parts * sets, fields),
         _Step("segments.link_kernel", one_block, link_grid, fields),
         _Step("segments.mend_kernel", for_mending, mend_grid, fields),
     ]
-    borders = (parts + 1) * 3 * ITEMSIZE["int64"]  # each has a sequence, its start and its end
+    borders = (parts + 1 + checkers) * 3 * ITEMSIZE["int64"]  # each has three numbers
     heads_and_tails = parts * job.rows * 2 * shapes.state_bytes(placed, plan)
     return _Schedule(steps, borders + heads_and_tails)
 

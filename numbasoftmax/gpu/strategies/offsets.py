@@ -80,22 +80,23 @@ def block_range(low: int, high: int) -> tuple[int, int]:
     return low, high
 
 
-def spoil_doubtful(params: Params) -> tuple[int, int]:
-    """Check this block's share of the steps, and write NaN over what any bad one puts in doubt.
-
-    The first `params.checkers` blocks share the steps. Returns the range of elements that this
-    one overwrote, which is empty unless it found a bad step.
-    """
-    steps, stride = params.sequences + 2, params.checkers * BLOCK_SIZE
-    own, bad = block_index() * BLOCK_SIZE + thread_index(), 0
-    for first in range(own, steps, stride * PROBES):
+def finds_bad_step(params: Params) -> int:
+    """Whether this block's share of the steps has one. The first `params.checkers` share them."""
+    steps, stride, bad = params.sequences + 2, params.checkers * BLOCK_SIZE, 0
+    for first in range(block_index() * BLOCK_SIZE + thread_index(), steps, stride * PROBES):
         bad += scalar(fold_sum(walk_steps(params, arange(PROBES) * stride + first)[2]))
-    if not cuda.syncthreads_or(int(bad > 0)):
-        return 0, 0
+    return cuda.syncthreads_or(int(bad > 0))
 
-    # Only a faulty call comes here, so the rest is simple and slow.
-    low, high = params.columns, 0
-    for step in range(own, steps, stride):
+
+def spoil_doubtful(params: Params) -> tuple[int, int]:
+    """Write NaN over what this block's bad steps put in doubt, and return that range of elements.
+
+    Only a faulty call comes here, so it is simple and slow.
+    """
+    steps, low, high = params.sequences + 2, params.columns, 0
+    for step in range(
+        block_index() * BLOCK_SIZE + thread_index(), steps, params.checkers * BLOCK_SIZE
+    ):
         start, end, is_bad = covered(params, step)
         if is_bad:
             low, high = min(low, start), max(high, end)
@@ -120,4 +121,5 @@ def spoil(params: Params, results: tuple[Operand, ...], place: int) -> None:
 
 def offsets_kernel(params: Params) -> None:
     """The check, as a launch of its own after those that wrote the results."""
-    spoil_doubtful(params)
+    if finds_bad_step(params):
+        spoil_doubtful(params)

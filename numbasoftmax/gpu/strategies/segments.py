@@ -2,11 +2,12 @@
 
 Up to four launches, whatever the offsets:
 
-1. `border_kernel` finds the sequence that lies over each border between stretches.
+1. `border_kernel` finds the sequence that lies over each border between stretches. It also checks
+   the offsets, which takes less time than that search.
 2. `segment_kernel` writes every sequence that lies inside a stretch, and reduces the pieces of
    those that do not: the stretch's head and its tail.
 3. `link_kernel` merges the pieces of each long sequence into the tail where it starts. It also
-   checks the offsets, which saves a launch.
+   writes NaN over what any bad offsets put in doubt.
 4. `mend_kernel` reads the pieces on both sides of each border again, and writes them.
 
 Whatever the offsets hold, everything that becomes an address is clamped first: see `offsets.py`.
@@ -66,9 +67,10 @@ from ..tile import (
 )
 from ..toolchain import cuda
 from ..values import Operand, Params, Row, Run, State, Tile
-from .offsets import first_from, offsets_at, spoil_doubtful
+from .offsets import finds_bad_step, first_from, offsets_at, spoil_doubtful
 
 SEQUENCE, START, END = 0, 1, 2  # a border's first sequence at or after it, and the one across it
+IS_BAD = 0  # after the last border, each block that checks the offsets has a note of the same size
 
 
 def border(params: Params, number: int, field: int) -> int:
@@ -86,13 +88,19 @@ def open_ends(params: Params, stretch: int) -> tuple[int, int, int, int]:
 
 def piece_slot(params: Params, stretch: int, head: int, is_tail: int) -> int:
     """The address of the state of a stretch's head or tail, in scratch memory."""
-    borders = (params.parts + 1) * 24
+    borders = (params.parts + 1 + params.checkers) * 24
     return params.scratch + borders + ((stretch * params.rows + head) * 2 + is_tail) * STATE_BYTES
 
 
 def border_kernel(params: Params) -> None:
-    """A thread to each border: search the offsets for the sequence that lies over it."""
-    number = block_index() * BLOCK_SIZE + thread_index()
+    """The first blocks check the offsets. The others have a thread to each border, which searches
+    the offsets for the sequence that lies over it."""
+    if block_index() < params.checkers:
+        is_bad = int(finds_bad_step(params) != 0)
+        if thread_index() == 0:
+            note_border(params, params.parts + 1 + block_index(), is_bad, 0, 0)
+        return
+    number = (block_index() - params.checkers) * BLOCK_SIZE + thread_index()
     if number > params.parts:
         return
     target = min(number * params.stretch.size, params.columns)
@@ -246,10 +254,11 @@ def merge_pieces(params: Params, row: Row, first: int, more: int, thread: int) -
 
 
 def link_kernel(params: Params) -> None:
-    """The first blocks check the offsets. Each of the others takes one head at every LINK_EVERY-th
+    """The first blocks act on the check. Each of the others takes one head at every LINK_EVERY-th
     border, and merges the pieces of a long sequence if this is the first such border in it."""
     if block_index() < params.checkers:
-        check_offsets(params)
+        if border(params, params.parts + 1 + block_index(), IS_BAD):
+            give_up_doubtful(params)
         return
     place, head = divide(block_index() - params.checkers, params.heads)
     row, number = locate_row(params, head), (place + 1) * LINK_EVERY
@@ -260,11 +269,11 @@ def link_kernel(params: Params) -> None:
             put(piece_slot(params, first, row.number, 1), state, STATE)
 
 
-def check_offsets(params: Params) -> None:
+def give_up_doubtful(params: Params) -> None:
     """Spoil what bad offsets put in doubt. `mend_kernel` must not write over that NaN, so the
     borders there are noted as having no sequence over them."""
     low, high = spoil_doubtful(params)
-    for number in range(thread_index(), params.parts if low < high else 0, BLOCK_SIZE):
+    for number in range(thread_index(), params.parts, BLOCK_SIZE):
         target = number * params.stretch.size
         if low < target < high:
             note_border(params, number, 0, target, target)
