@@ -20,6 +20,14 @@ The first output is `out`, and may be an input itself. The options have fixed na
                       element's place among the random words
 
 A row value that is one Python number is no memory either: its bits stand where an address would.
+
+A job with a `top` *selects*. Its operation's one row, `out`, is the key, and is never stored: the
+job has no such operand. In its place are two of `top` entries a row, which step along `row[-1]`:
+
+    top_values        floats: the largest keys that take part, largest first, and then -inf
+    top_ids           int64: their columns, and then -1
+
+-inf is a key like any other, and -0.0 ties with 0.0. Results that are one a row come as usual.
 """
 
 import functools
@@ -47,6 +55,7 @@ ONE = float("1")
 # over the rows, into `Job.teams` partial totals.
 INPUT, OUTPUT, VALUE, RESULT, TALLY = "input", "output", "value", "result", "tally"
 OPTION, UNUSED = "option", "unused"
+TOP = "top"  # the two outputs of a job that selects
 
 
 class Operand(NamedTuple):
@@ -96,6 +105,9 @@ class Job:
     entries: int = 0  # in the table
     numbers: int = 0  # the last operands, which are Python numbers
     invariant: bool = False  # a row's bits may not depend on the other rows, or on its address
+    top: int = 0  # how many keys to select: up to 1,024, which may be more than a row has
+    last_first: bool = False  # among equal keys the higher column comes first, and not the lower
+    nan_least: bool = False  # NaN ranks below -inf, and not above +inf
 
     @property
     def by_hand(self) -> bool:

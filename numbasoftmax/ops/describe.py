@@ -10,7 +10,20 @@ from .. import layout as geometry
 from ..arrays import HOST, Layout
 from ..graph.nodes import WIDEST, Graph, Node, node
 from ..graph.rounds import Operation, schedule
-from ..job import BITS, INPUT, OPTION, OUTPUT, POSITION, RESULT, TALLY, UNUSED, VALUE, Job, Operand
+from ..job import (
+    BITS,
+    INPUT,
+    OPTION,
+    OUTPUT,
+    POSITION,
+    RESULT,
+    TALLY,
+    TOP,
+    UNUSED,
+    VALUE,
+    Job,
+    Operand,
+)
 from ..layout import Shape
 from .arguments import ArgumentTypeError
 from .dispatch import is_batch_invariant
@@ -18,6 +31,7 @@ from .dispatch import is_batch_invariant
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
 _OPTIONS = dict.fromkeys(("mask", "bias", "offsets", "seed", "counter", "table"), OPTION)
 _OPTIONS |= dict.fromkeys(("lengths", "temperature"), VALUE)
+_SELECTED = dict.fromkeys(("top_values", "top_ids"), TOP)
 FIRST_WORD, STREAM_WORDS = 2**33, 2**34  # a sampler's words start where few dropout masks reach
 
 
@@ -71,6 +85,7 @@ class Request(NamedTuple):
     along: tuple[str, ...] = ()  # the inputs of one axis, which every row shares
     tallies: tuple[str, ...] = ()  # the outputs that are added up over the rows
     teams: int = 0  # into so many partial totals
+    top: tuple[int, bool, bool] = (0, False, False)  # `Job.top`, `last_first` and `nan_least`
 
 
 class Description(NamedTuple):
@@ -94,12 +109,15 @@ def describe(
     work = _Work(request, inputs, roles)
     by_hand = None if graph else _class_for(request.operation, work.first.device)
     written = list(request.operation.results)
+    if request.top[0]:
+        written = [*_SELECTED, *(name for name in written if name != "out")]
     padded = [*outs, *[None] * (len(written) - len(outs))]
     outputs = {
         name: work.output(name, padded[place], *request.like[place] if request.like else ())
         for place, name in enumerate(written)
     }
-    if graph and graph.counts and (tokens := prod(work.shape[a] for a in work.axes)) > WIDEST:
+    counts = request.top[0] or (graph and graph.counts)
+    if counts and (tokens := prod(work.shape[a] for a in work.axes)) > WIDEST:
         raise ValueError(f"a row has {tokens} tokens, but may have up to {WIDEST} to choose from")
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
@@ -160,6 +178,9 @@ def describe(
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
         numbers=len(request.numbers),
         invariant=on_last_axis and (is_batch_invariant() or bool(graph and graph.selects)),
+        top=request.top[0],
+        last_first=request.top[1],
+        nan_least=request.top[2],
     )
     return Description(job, outputs, tuple(starts), shape)
 
@@ -210,13 +231,14 @@ def _roles(request: Request, operation: Operation | None) -> dict[str, str]:
         | dict.fromkeys(request.tallies, TALLY)
         | dict.fromkeys(graph.values, VALUE)
         | _OPTIONS
+        | _SELECTED
     )
 
 
 def _ignores_rows(request: Request, operation: Operation, inputs: dict[str, Layout]) -> bool:
     by_row = {*operation.graph.values, "temperature", "lengths"} & inputs.keys()
     uses_rows = operation.rounds or operation.uses("size", "column", "is_column", "is_inside")
-    return not (by_row or uses_rows or request.causal or request.tallies)
+    return not (by_row or uses_rows or request.causal or request.tallies or request.top[0])
 
 
 def _check_devices(arrays: list[tuple[str, Layout]]) -> None:
@@ -278,6 +300,9 @@ class _Work:
             order = list(range(len(shape)))
         elif role == TALLY:
             shape, order = (request.teams, self.shape[self.axes[0]]), [0, 1]
+        elif role == TOP:
+            shape = tuple(request.top[0] if a in self.axes else n for a, n in enumerate(shape))
+            dtype = "int64" if name == "top_ids" else dtype
         elif isinstance(request.operation, Graph) and request.operation.results[name].boolean:
             shape, dtype = self.varying, "bool"
         if own is not None and own != shape:
@@ -305,6 +330,8 @@ class _Work:
             return (array.strides * (name == "offsets") + (0,) * rank)[:rank]
         if role == TALLY:
             return tuple(int(a in self.axes) for a in range(rank))
+        if role == TOP:
+            return array.strides
         if role == RESULT and request.like:
             moving = (step for size, step in zip(*array[2:4], strict=True) if size != 1)
             return tuple(0 if size == 1 else next(moving) for size in self.kept)
