@@ -11,10 +11,9 @@ from pathlib import Path
 
 from numbasoftmax import __version__
 from numbasoftmax.lab import results
-from numbasoftmax.lab.bench import pages, run, suites, tables
+from numbasoftmax.lab.bench import pages, run, suites
 from numbasoftmax.lab.devices import NoDevice, open_device
-from numbasoftmax.lab.files import locked
-from numbasoftmax.lab.names import one_line
+from numbasoftmax.lab.results import locked, one_line
 
 NO_PLOTS = "Plots need matplotlib: pip install matplotlib"
 FOLDER = Path("figures")
@@ -59,7 +58,7 @@ def bench(options: argparse.Namespace) -> int:
         print("The GPU cannot be used: --device gpu says why.", flush=True)
     commit = options.commit or run.checkout_commit()
     rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
-    print(tables.summary(rows) if quick else f"\n{tables.report(rows)}", end="\n\n")
+    print(pages.summary(rows) if quick else f"\n{pages.report(rows)}", end="\n\n")
     plots = bool(find_spec("matplotlib"))
     with locked(out):  # so the last run to write has read every other's results
         outcome = pages.write_machine(results.read(store.path), out, plots)

@@ -12,10 +12,10 @@ from zlib import crc32
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.lab.arrays import Array, Device, Host, Shape, noise
+from numbasoftmax.lab.devices import Array, Device, Host, Shape, noise
 from numbasoftmax.lab.logits import read_logits
-from numbasoftmax.lab.names import one_line
 from numbasoftmax.lab.problems import Operand, Problem, library_problem, problem_of
+from numbasoftmax.lab.results import one_line
 
 SHAPES = {"gpu": (16384, 4096), "cpu": (8192, 2048)}  # the workbench's default, and the ladder's
 LONGEST = 1_000_000  # sequence, under the power law

@@ -15,9 +15,8 @@ import ml_dtypes
 import numpy as np
 
 from numbasoftmax import accuracy, reference
-from numbasoftmax.lab.arrays import Array, Host, as_tensor, several
 from numbasoftmax.lab.cases import DISTINCT, PERIOD, Case, File, Inputs, offsets
-from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.devices import Array, Host, as_tensor, open_device, several
 from numbasoftmax.lab.problems import DROPPING, Operand
 from numbasoftmax.lab.references import Expected, Rows, expected_of, in_units
 

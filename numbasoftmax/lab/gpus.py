@@ -13,7 +13,7 @@ from cuda.bindings import driver
 
 from numbasoftmax.gpu.planning.plan import architecture_of
 from numbasoftmax.gpu.runtime.contexts import check
-from numbasoftmax.lab.arrays import (
+from numbasoftmax.lab.devices import (
     DEVIATION,
     Array,
     Call,

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.planning.plan import Card
-from numbasoftmax.lab.arrays import Call, Device
 from numbasoftmax.lab.cases import Case, Inputs, Skip
 from numbasoftmax.lab.checks import Promise
+from numbasoftmax.lab.devices import Call, Device
 from numbasoftmax.lab.problems import LOSS, Problem
 from numbasoftmax.lab.results import IN_PLACE, OURS
 

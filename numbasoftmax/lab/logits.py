@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.arrays import as_numpy
+from numbasoftmax.lab.devices import as_numpy
 
 Arrays = dict[str, Callable[[], Any]]  # a function that loads each array, by its name
 

@@ -3,10 +3,11 @@
 Each is imported only when it is called, so a missing one costs nothing.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import inf, prod
 from typing import Any
 
@@ -15,8 +16,8 @@ import numpy as np
 from numbasoftmax import torch_private
 from numbasoftmax.cpu.runtime.threads import most_threads
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.arrays import Array, Call, Host, as_tensor
 from numbasoftmax.lab.cases import Case, Inputs, Skip, offsets
+from numbasoftmax.lab.devices import Array, Call, Host, as_tensor
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.problems import (
     BACKWARD,
@@ -32,6 +33,10 @@ from numbasoftmax.lab.results import BARE, PRODUCTS
 
 MOST_LOOPED = 4096  # sequences; a loop over millions would take most of a minute
 MOST_PADDED = 4  # times the elements
+ACCURATE, LOG = 1, 2  # cudnnSoftmaxAlgorithm_t
+INSTANCE, CHANNEL = 0, 1  # cudnnSoftmaxMode_t
+NCHW, CUDNN_TYPES = 0, {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
+_CUDNN_HANDLES: dict[int, ctypes.c_void_p] = {}  # by stream
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,13 +71,43 @@ def _compiled(inputs: Inputs) -> Call:
 
 
 def _cudnn(inputs: Inputs) -> Call:
-    from numbasoftmax.lab import cudnn
+    """In the library that PyTorch has loaded. PyTorch itself never calls cuDNN's softmax."""
+    import torch
 
     case, arrays = inputs.case, inputs.arrays[::-1]  # a backward pass takes y, and then dy
     if case.problem.options or case.sliced:
         raise Skip("it takes no mask or temperature")
-    out, log = arrays[0].new_empty(case.shape), case.problem.name.startswith("log")
-    return partial(cudnn.softmax, *arrays, out=out, axis=case.axis, log=log)
+    library = ctypes.CDLL(f"libcudnn.so.{(torch.backends.cudnn.version() or 0) // 10000}")
+    library.cudnnGetErrorString.restype = ctypes.c_char_p
+
+    def cudnn(name: str, *arguments: Any) -> None:
+        if status := getattr(library, f"cudnn{name}")(*arguments):
+            raise RuntimeError(library.cudnnGetErrorString(status).decode())
+
+    stream = torch.cuda.current_stream().cuda_stream
+    if (handle := _CUDNN_HANDLES.get(stream)) is None:
+        cudnn("Create", ctypes.byref(handle := ctypes.c_void_p()))
+        cudnn("SetStream", handle, ctypes.c_void_p(stream))
+        _CUDNN_HANDLES[stream] = handle
+    outer, inner = prod(case.shape[: case.axis]), prod(case.shape[case.axis :][1:])
+    cudnn("CreateTensorDescriptor", ctypes.byref(layout := ctypes.c_void_p()))
+    cudnn(
+        "SetTensor4dDescriptor", layout, NCHW, CUDNN_TYPES[case.dtype], outer, case.width, inner, 1
+    )
+
+    out = arrays[0].new_empty(case.shape)
+    scalar = ctypes.c_double if case.dtype == "float64" else ctypes.c_float
+    one, zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
+    *read, written = ((layout, ctypes.c_void_p(each.data_ptr())) for each in (*arrays, out))
+    algorithm = LOG if case.problem.name.startswith("log") else ACCURATE
+    options = algorithm, INSTANCE if inner == 1 else CHANNEL
+
+    def call() -> Array:
+        name = "SoftmaxForward" if len(arrays) == 1 else "SoftmaxBackward"
+        cudnn(name, handle, *options, one, *chain(*read), zero, *written)
+        return out
+
+    return call
 
 
 def _liger(inputs: Inputs) -> Call:

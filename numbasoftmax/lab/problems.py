@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasoftmax.graph.nodes import Graph
-from numbasoftmax.lab.arrays import Host, Shape, arithmetic, several
+from numbasoftmax.lab.devices import Host, Shape, arithmetic, several
 from numbasoftmax.ops.formula import Formula, PublicFormula
 
 Options = tuple[tuple[str, Any], ...]  # pairs, since a problem is hashed

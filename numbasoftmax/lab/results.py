@@ -5,16 +5,19 @@ People edit these files. A run rewrites only the cells that it measured, and kee
 
 import csv
 import io
+import os
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import category
+
+from filelock import BaseFileLock, FileLock
 
 from numbasoftmax.lab.colours import COLOURS
-from numbasoftmax.lab.files import locked, write_whole
-from numbasoftmax.lab.names import from_cell, to_cell
 
 FORMAT = 1
 OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
@@ -264,3 +267,120 @@ def _whole(name: str, text: str) -> int | None:
     if re.fullmatch(r"\d+([,.]\d+)?([eE]\+?\d{1,2})?", text):
         return round(float(text.replace(",", ".")))
     raise ValueError(f"{name} is {text!r}, but must be a whole number")
+
+
+# A case's results, read as ratios
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All the rows of one case on one machine. A ratio is NaN where a time is missing."""
+
+    rows: tuple[Result, ...]
+
+    @property
+    def case(self) -> Result:
+        """Any row, for the columns that they share."""
+        return self.rows[0]
+
+    @property
+    def timed(self) -> list[str]:
+        """The contenders that have a time, without the copy."""
+        return [row.contender for row in self.rows if row.nanoseconds and row.contender != COPY]
+
+    @property
+    def best_peer(self) -> str:
+        peers = [name for name in self.timed if name not in (OURS, IN_PLACE, PRODUCTS, BARE)]
+        return min(peers, key=self.seconds, default="")
+
+    def row(self, contender: str) -> Result | None:
+        return next((row for row in self.rows if row.contender == contender), None)
+
+    def seconds(self, contender: str = OURS) -> float:
+        row = self.row(contender)
+        return row.nanoseconds / 1e9 if row and row.nanoseconds else float("nan")
+
+    def share(self, contender: str = OURS) -> float:
+        """Of the copy limit: the time of a copy of the least bytes, over the contender's time."""
+        return self.seconds(COPY) / self.seconds(contender)
+
+    def speedup(self, over: str | None = None) -> float:
+        """Of the library over a peer, by default the best."""
+        return self.seconds(over or self.best_peer) / self.seconds()
+
+
+def comparisons(results: Iterable[Result]) -> list[Comparison]:
+    return [Comparison(tuple(rows)) for rows in by_case(results).values()]
+
+
+def contenders(cases: Sequence[Comparison]) -> list[str]:
+    """Those with a time, in one order everywhere."""
+    names = dict.fromkeys(name for case in cases for name in case.timed)
+    return [name for name in dict.fromkeys([*COLOURS, *names]) if name in names]
+
+
+# Writing where other runs write too
+
+LOCK = ".numbasoftmax.lock"
+
+
+def locked(folder: Path) -> BaseFileLock:
+    """Hold this from reading what a file is made from until that file is written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / LOCK)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader, or a run after an interrupt, finds the old file or the new one, never a part."""
+    path = path.resolve()  # a link stays a link
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+# A user's name stays text, where Markdown or a spreadsheet would read it as something else
+
+# An underscore inside a word, as in log_softmax, is no emphasis.
+_MARKUP = re.compile(r"[\\`*<>&\[\]$~|]|(?<!\w)_|_(?!\w)")
+# Where a spreadsheet may start a cell, whichever of the delimiters its locale uses.
+_CELL_START = r"((?:^|[;\t\r\n])\s*)"
+_FORMULA = r"(?='*[-=+@])"
+
+
+def spelled_out(character: str) -> str:
+    r"""As in a Python string: `\n`, `\u4e2d`."""
+    return character.encode("unicode_escape").decode()
+
+
+def one_line(text: str) -> str:
+    """With line breaks, control codes and a file name's undecodable bytes spelled out."""
+    return "".join(spelled_out(c) if category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+
+
+def markdown(text: str) -> str:
+    """Words that look like markup become code, which reads better in a terminal than escapes."""
+    return " ".join(_code(w) if _MARKUP.search(w) else w for w in one_line(text).split(" "))
+
+
+def fence(text: str, least: int = 1) -> str:
+    """A run of backticks that is longer than any in the text."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def to_cell(text: str) -> str:
+    """An apostrophe goes before whatever a spreadsheet would run as a formula."""
+    return re.sub(_CELL_START + _FORMULA, r"\1'", text)
+
+
+def from_cell(text: str) -> str:
+    return re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", text)
+
+
+def _code(word: str) -> str:
+    space = " " * ("`" in word)
+    return f"{fence(word)}{space}{word}{space}{fence(word)}"

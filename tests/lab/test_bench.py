@@ -16,11 +16,11 @@ from numbasoftmax.lab import timing
 from numbasoftmax.lab.bench import suites
 from numbasoftmax.lab.cases import LONGEST, Case, Inputs, offsets
 from numbasoftmax.lab.checks import Check, Promise
-from numbasoftmax.lab.contest import contest
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.problems import DROPOUT
 from numbasoftmax.lab.results import COPY, OURS, read_folder
+from numbasoftmax.lab.timing import contest
 
 CPU = open_device("cpu")
 SMALL = Case.of("softmax", (64, 100))

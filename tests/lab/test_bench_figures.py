@@ -7,10 +7,9 @@ import pytest
 
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
-from numbasoftmax.lab.bench import figures, pages, suites, tables
-from numbasoftmax.lab.bench.comparison import comparisons
-from numbasoftmax.lab.contest import blank
-from numbasoftmax.lab.results import COPY, OURS, Store
+from numbasoftmax.lab.bench import figures, pages, suites
+from numbasoftmax.lab.results import COPY, OURS, Store, comparisons
+from numbasoftmax.lab.timing import blank
 
 SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
 WEIGHED = ("fused", "training", "logits", "torch")
@@ -103,7 +102,7 @@ def test_the_report_shows_scaling_memory_and_who_has_no_time():
     absent = {"nanoseconds": None, "note": "a reason"}
     rows[0] = replace(rows[0], status="wrong", **absent)
     rows[1] = replace(rows[1], status="skipped", **absent)
-    report = tables.report(rows)
+    report = pages.report(rows)
     assert f"- {OURS} was wrong on {rows[0].case}: a reason" in report
     assert "- PyG was skipped in 1 case: a reason" in report
     assert "Peak memory" in report
@@ -116,7 +115,7 @@ def test_the_report_shows_what_batch_invariance_costs():
         replace(row, nanoseconds=round(row.nanoseconds * 1.1)) if "invariant" in row.case else row
         for row in made_up("gpu", "A card", "logits")
     ]
-    lines = tables.report(rows).split("| Batch-invariant mode")[1].splitlines()[2:]
+    lines = pages.report(rows).split("| Batch-invariant mode")[1].splitlines()[2:]
     assert {line.split("|")[2].strip() for line in lines} == {"1.10"}
     assert {row.contender for row in rows if "invariant" in row.case} == {OURS, COPY}
 

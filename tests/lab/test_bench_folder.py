@@ -11,8 +11,7 @@ from PIL import Image
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import pages, run
-from numbasoftmax.lab.files import locked
-from numbasoftmax.lab.results import Store, read
+from numbasoftmax.lab.results import Store, locked, read
 
 ROWS = [
     replace(r, hardware="Chip") for r in read(Path(__file__).parents[1] / "stored/results_v1.csv")

@@ -11,13 +11,13 @@ from numbasoftmax.lab import examples
 from numbasoftmax.lab.bench import suites
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.checks import Check, Promise
-from numbasoftmax.lab.contest import contest
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.implementations import LIBRARY
 from numbasoftmax.lab.peers import PEERS
 from numbasoftmax.lab.problems import problem_of
 from numbasoftmax.lab.references import Rows, expected_of
 from numbasoftmax.lab.results import COPY, OURS
+from numbasoftmax.lab.timing import contest
 
 CPU = open_device("cpu")
 PROBLEMS = list(dict.fromkeys(case.problem for case in suites.formulas("gpu")))

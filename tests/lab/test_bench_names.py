@@ -12,9 +12,8 @@ import pytest
 from matplotlib.font_manager import fontManager
 
 from numbasoftmax.lab.bench import charts, figures, pages
-from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.cases import Case, File
-from numbasoftmax.lab.results import COPY, OURS, Result, Store, read
+from numbasoftmax.lab.results import COPY, OURS, Result, Store, comparisons, read
 from numbasoftmax.lab.workbench import display
 
 MARKUP = ["a$_$b", "a|b", "<b>a", "*a*", "_a_", "[a](b)", "`a", "&lt;", "~~a~~", "a\\", "中文"]

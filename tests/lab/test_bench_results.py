@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from numbasoftmax.lab import results
-from numbasoftmax.lab.files import LOCK
-from numbasoftmax.lab.results import Store, Unreadable, read, read_folder
+from numbasoftmax.lab.results import LOCK, Store, Unreadable, read, read_folder
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "results_v1.csv"
 TEXT = VERSION_1.read_text()

@@ -11,22 +11,25 @@ from stand_ins import short_timing as short_timing
 
 import numbasoftmax as ns
 from numbasoftmax.lab import results
-from numbasoftmax.lab.arrays import several
-from numbasoftmax.lab.bench import hunt, suites, waiting
+from numbasoftmax.lab.bench import suites, waiting
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.checks import Check, Promise
-from numbasoftmax.lab.contest import contest
-from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.devices import open_device, several
 from numbasoftmax.lab.implementations import LIBRARY
 from numbasoftmax.lab.results import OURS
+from numbasoftmax.lab.timing import contest
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("short_timing")
 CPU = open_device("cpu")
-OPTIONS = {"mask": hunt.mask(3, 1, 9), "bias": hunt.bias(4, 9), "temperature": hunt.TEMPERATURES}
+OPTIONS = {
+    "mask": suites.mask(3, 1, 9),
+    "bias": suites.bias(4, 9),
+    "temperature": suites.TEMPERATURES,
+}
 OPTIONED = [
     Case.of("softmax", (3, 4, 9), sliced=True, **OPTIONS),
-    Case.of("cross_entropy_with_grad", (3, 5, 7), axis=1, **dict(hunt.LOSS_OPTIONS)),
+    Case.of("cross_entropy_with_grad", (3, 5, 7), axis=1, **dict(suites.LOSS_OPTIONS)),
 ]
 
 

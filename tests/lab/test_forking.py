@@ -15,14 +15,14 @@ from numbasoftmax.lab import examples
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.ladder import RUNGS, pieces
 from numbasoftmax.lab.workbench import checking, display, forking
-from numbasoftmax.lab.workbench.lookup import case_for
-from numbasoftmax.lab.workbench.parts import (
+from numbasoftmax.lab.workbench.library import (
     GRAPHS,
     OPERATIONS,
     defined_in,
     library_parts,
     named_graphs,
 )
+from numbasoftmax.lab.workbench.lookup import case_for
 from numbasoftmax.lab.workbench.snapshots import snapshot
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])

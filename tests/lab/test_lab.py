@@ -22,9 +22,9 @@ from numbasoftmax.lab.results import COPY, OURS, Result
 from numbasoftmax.lab.workbench import checking, forking
 from numbasoftmax.lab.workbench.comparing import judge
 from numbasoftmax.lab.workbench.inspecting import occupancy
+from numbasoftmax.lab.workbench.library import library_parts
 from numbasoftmax.lab.workbench.lookup import case_for
-from numbasoftmax.lab.workbench.nsight import read_counters
-from numbasoftmax.lab.workbench.parts import library_parts
+from numbasoftmax.lab.workbench.traffic import read_counters
 
 libdevice = cuda.libdevice
 SMALL = {"shape": (64, 256)}

@@ -17,9 +17,9 @@ from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.lab import examples, results
 from numbasoftmax.lab.cases import Case
-from numbasoftmax.lab.contest import blank
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, rms_norm
+from numbasoftmax.lab.timing import blank
 from numbasoftmax.lab.workbench import checking
 
 X, Y = np.random.default_rng(0).normal(size=(2, 2, 3, 9)).astype(float32)

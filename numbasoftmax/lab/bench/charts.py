@@ -14,11 +14,9 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
-from numbasoftmax.lab.bench.comparison import Comparison, contenders
-from numbasoftmax.lab.bench.tables import duration
+from numbasoftmax.lab.bench.pages import duration
 from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.names import spelled_out
-from numbasoftmax.lab.results import COPY, OURS
+from numbasoftmax.lab.results import COPY, OURS, Comparison, contenders, spelled_out
 
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
 

@@ -12,11 +12,10 @@ from typing import Any, BinaryIO
 from matplotlib.figure import Figure
 
 from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.bench.comparison import Comparison
-from numbasoftmax.lab.bench.hunt import OF_LOGITS
+from numbasoftmax.lab.bench.suites import OF_LOGITS
 from numbasoftmax.lab.colours import COLOURS, colour
 from numbasoftmax.lab.problems import HEADS, LOSS
-from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Result
+from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Comparison, Result
 
 Cases = Sequence[Comparison]
 Drawing = tuple[Figure, str] | None  # with its finding; None when there is nothing to show

@@ -19,14 +19,13 @@ from tqdm import tqdm
 
 import numbasoftmax
 from numbasoftmax import compile_thread
-from numbasoftmax.lab.arrays import Device, as_tensor
 from numbasoftmax.lab.bench import waiting
 from numbasoftmax.lab.bench.suites import Suite
 from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.contest import blank, contest, failure
-from numbasoftmax.lab.devices import cores, open_device
+from numbasoftmax.lab.devices import Device, as_tensor, cores, open_device
 from numbasoftmax.lab.implementations import Ours, Variant
 from numbasoftmax.lab.results import OURS, Result, Store
+from numbasoftmax.lab.timing import blank, contest, failure
 
 ROOM = 16 * 2**30  # of GPU memory, for the largest case and its graphs
 PACKAGES = {

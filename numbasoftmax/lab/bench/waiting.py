@@ -10,15 +10,13 @@ from math import prod
 from tempfile import TemporaryDirectory
 
 from numbasoftmax.lab import examples
-from numbasoftmax.lab.arrays import Device
 from numbasoftmax.lab.cases import Case, Inputs, Skip
 from numbasoftmax.lab.checks import Check
-from numbasoftmax.lab.contest import blank, failure, timed
-from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.implementations import LIBRARY, Ours, Variant
 from numbasoftmax.lab.problems import LOSS
 from numbasoftmax.lab.results import OURS, Result
-from numbasoftmax.lab.timing import LEAST_ROUNDS, Timing
+from numbasoftmax.lab.timing import LEAST_ROUNDS, Timing, blank, failure, timed
 from numbasoftmax.ops.dispatch import forget_plans
 
 SHAPE = (256, 1024)

@@ -12,20 +12,25 @@ import numpy as np
 
 from numbasoftmax.gpu.planning.plan import STRATEGIES
 from numbasoftmax.job import FLOATS, ITEMSIZE
-from numbasoftmax.lab.arrays import Device
 from numbasoftmax.lab.cases import SHAPES, Case, Inputs
 from numbasoftmax.lab.checks import Check
-from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.devices import Device, open_device
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.peers import Peer
 from numbasoftmax.lab.problems import FORWARD, LIBRARY, problem_of
 from numbasoftmax.lab.workbench.display import MESSAGE
 from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.library import Library, is_refusal, unreached
+from numbasoftmax.lab.workbench.library import (
+    OPERATIONS,
+    Library,
+    graphs_of,
+    is_refusal,
+    library_parts,
+    unreached,
+)
 from numbasoftmax.lab.workbench.lookup import case_for, resolve
 from numbasoftmax.lab.workbench.mistakes import describe, is_gpu_code
-from numbasoftmax.lab.workbench.parts import OPERATIONS, graphs_of, library_parts
 from numbasoftmax.lab.workbench.snapshots import helper_edits, redefined
 from numbasoftmax.lab.workbench.trials import (
     FLAT,

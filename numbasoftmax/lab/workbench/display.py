@@ -19,9 +19,8 @@ from pygments.style import Style
 
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench.charts import make_legible
-from numbasoftmax.lab.bench.comparison import comparisons
 from numbasoftmax.lab.bench.figures import FIGURES, save
-from numbasoftmax.lab.names import fence
+from numbasoftmax.lab.results import comparisons, fence
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}

@@ -20,11 +20,10 @@ from numbasoftmax.lab.ladder import RUNGS, TOP, pieces, warp
 from numbasoftmax.lab.problems import formula_of, problem_of
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.workbench.display import Text
-from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
-from numbasoftmax.lab.workbench.parts import (
+from numbasoftmax.lab.workbench.library import (
     GRAPHS,
     OPERATIONS,
+    Library,
     defined_in,
     function_running,
     graphs_of,
@@ -32,6 +31,7 @@ from numbasoftmax.lab.workbench.parts import (
     named_graphs,
     operation_class,
 )
+from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
 from numbasoftmax.lab.workbench.snapshots import replaces_helper
 
 LANGUAGE = "numbasoftmax.gpu.language"  # which has all that the library's GPU code uses

@@ -18,8 +18,8 @@ from numbasoftmax.gpu.compiling.specialise import specialise
 from numbasoftmax.gpu.planning.plan import Card, ceil_div
 from numbasoftmax.gpu.runtime.simulator import simulate
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.arrays import Call, Shape
 from numbasoftmax.lab.cases import Case, Inputs
+from numbasoftmax.lab.devices import Call, Shape
 from numbasoftmax.lab.implementations import Code, Variant
 from numbasoftmax.lab.problems import FORWARD, problem_of
 from numbasoftmax.lab.workbench.snapshots import helper_edits, state_of

@@ -1,28 +1,45 @@
 """The library as a variant: as it is, with edits of its code, or with the planner overridden."""
 
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from types import CodeType, FrameType
+from functools import cache, partial
+from importlib import import_module
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Self
 
+from numbasoftmax.compile_thread import imported
 from numbasoftmax.cpu.edits import edited
+from numbasoftmax.formulas import dropout, loss, sampling, softmax
+from numbasoftmax.gpu import instructions, strategies
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.gpu.planning.program import Program
 from numbasoftmax.gpu.runtime import phantom
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.lab.arrays import Call, several
+from numbasoftmax.graph.gradients import gradient
+from numbasoftmax.graph.nodes import Graph
+from numbasoftmax.graph.rounds import schedule
+from numbasoftmax.graph.source import class_names
 from numbasoftmax.lab.cases import Case, Inputs, Skip
+from numbasoftmax.lab.devices import Call, several
 from numbasoftmax.lab.implementations import Code, Ours
-from numbasoftmax.lab.problems import problem_of
+from numbasoftmax.lab.problems import (
+    BACKWARD,
+    DROPPING,
+    FORWARD,
+    LOSS,
+    SEQUENCES,
+    Problem,
+    problem_of,
+)
 from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench import parts
 from numbasoftmax.lab.workbench.snapshots import snapshot, state_of
 from numbasoftmax.lab.workbench.variant import Simulator, among
+from numbasoftmax.ops.formula import built_in
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,8 +56,8 @@ class Library(Ours):
     def context(self) -> Callable[[], AbstractContextManager[None]]:
         """Makes contexts in which functions and formulas run this variant, as it is defined now."""
         if self.device == "cpu":
-            graphs = parts.named_graphs() | (parts.graphs_of(self.problem) if self.problem else {})
-            originals = [parts.operation_class(graphs[e.__name__], "cpu") for e in self.edits]
+            graphs = named_graphs() | (graphs_of(self.problem) if self.problem else {})
+            originals = [operation_class(graphs[e.__name__], "cpu") for e in self.edits]
             return partial(edited, *zip(originals, map(snapshot, self.edits), strict=True))
         edits = tuple((edit.__name__, edit) for edit in self.edits)
         if edits:  # compiled kernels are looked up by their edits, so this keeps them fresh
@@ -120,21 +137,21 @@ def library(
     if operation is not None and not isinstance(operation, str):
         if not (problem := problem_of(operation)).is_formula:
             raise TypeError(f"the library runs formulas, so write ns.rowwise({problem.name})")
-        own = list(parts.graphs_of(problem))
+        own = list(graphs_of(problem))
         if own[1] in names and own[0] not in names:  # so that what is timed is what was edited
             problem = problem.in_pass(backward=True)
     for edit, known in zip(edits, names, strict=True):
-        if known not in own and known not in parts.library_parts():
+        if known not in own and known not in library_parts():
             advice = f"This formula's are {' and '.join(own)}" if own else "Give operation=formula"
             advice = f". {advice}" * inspect.isclass(edit)
             raise ValueError(
                 f"{edit!r} replaces nothing: an edit keeps the name of its original{advice}"
             )
-    device = parts.device_of(edits[0]) if edits else None
-    if any(parts.device_of(edit) != device for edit in edits):
+    device = device_of(edits[0]) if edits else None
+    if any(device_of(edit) != device for edit in edits):
         raise ValueError("some of these edits are for the CPU and some for the GPU: part them")
     if device == "cpu" and operation is None:
-        operation = parts.function_running(parts.named_graphs().get(str(names[0]))) or "softmax"
+        operation = function_running(named_graphs().get(str(names[0]))) or "softmax"
     operation = problem.name if problem else operation and timed(operation)
     free = [field for field in plan.Overrides._fields if field != "edits" and device != "cpu"]
     label = (problem.name if problem else OURS) + " edited" * bool(edits)
@@ -149,7 +166,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def timed(operation: str) -> str:
-    return among(operation, parts.OPERATIONS)
+    return among(operation, OPERATIONS)
 
 
 @contextmanager
@@ -160,11 +177,7 @@ def unreached(variant: Library) -> Iterator[set[str]]:
     """
     waiting = {edit.__name__ for edit in variant.edits}
     if variant.device == "cpu":  # compiled code cannot be watched, but the name tells
-        yield (
-            set()
-            if variant.problem
-            else waiting - {parts.class_name(parts.GRAPHS[str(variant.operation)])}
-        )
+        yield (set() if variant.problem else waiting - {class_name(GRAPHS[str(variant.operation)])})
         return
     names = {_place(code): edit.__name__ for edit in variant.edits for code in _codes(edit)}
     before = sys.getprofile()
@@ -193,3 +206,85 @@ def _codes(edit: Any) -> list[CodeType]:
 def _place(code: CodeType) -> tuple[str, int]:
     """What runs is a copy, with its settings bound."""
     return code.co_filename, code.co_firstlineno
+
+
+# The parts that an edit may replace
+
+_HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
+_LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
+# The functions that the workbench checks and times by name. The others are formulas.
+OPERATIONS = (*FORWARD, *BACKWARD, *DROPPING, *SEQUENCES, LOSS, "logsumexp", "sample")
+# What each public function runs when it is given no options; the sampler, with its filters.
+GRAPHS = {
+    "softmax": built_in(softmax.softmax).graph(),
+    "log_softmax": built_in(softmax.log_softmax).graph(),
+    "logsumexp": built_in(softmax.logsumexp).graph(),
+    "softmax_backward": built_in(softmax.softmax_backward).graph(),
+    "log_softmax_backward": built_in(softmax.log_softmax_backward).graph(),
+    "sequence_softmax": built_in(softmax.softmax).graph(),
+    "sequence_softmax_backward": built_in(softmax.softmax_backward).graph(),
+    "softmax_dropout": built_in(dropout.softmax_dropout).graph(),
+    "softmax_dropout_backward": built_in(dropout.softmax_dropout_backward).graph(),
+    "dropout": built_in(dropout.dropout).graph("draws"),
+    "dropout_backward": built_in(dropout.dropout).graph("draws"),
+    "cross_entropy_with_grad": built_in(loss.cross_entropy).graph(*_LABELS, *_GRADIENT),
+    "cross_entropy": built_in(loss.cross_entropy).graph(*_LABELS),
+    "sample": built_in(sampling.sample).graph("top_k", "top_p", "min_p"),
+    "top_log_probs": built_in(sampling.next_best).graph(),
+}
+_PIECES = loss.total, loss.label_weight
+
+
+def operation_class(graph: Graph, device: str = "gpu") -> Any:
+    """What a graph compiles to, for rows with no mask."""
+    generate = imported(f"numbasoftmax.{device}.compiling.generate")
+    return generate.generated(schedule(graph, False))
+
+
+def class_name(graph: Graph) -> str:
+    return class_names(schedule(graph, False))[-1]
+
+
+def graphs_of(problem: Problem) -> dict[str, Graph]:
+    """A formula's forward and backward pass, by the names of their classes."""
+    graphs = problem.graph, gradient(problem.graph, problem.graph.inputs)
+    return {class_name(graph): graph for graph in graphs}
+
+
+def function_running(graph: Graph | None) -> str | None:
+    """The function, among those that the lab times, that runs this graph."""
+    return next((each for each in OPERATIONS if GRAPHS[each] is graph), None)
+
+
+def device_of(edit: Any) -> str:
+    """A function is a GPU helper, and a GPU operation has one of these methods."""
+    on_gpu = not inspect.isclass(edit) or hasattr(edit, "reduce") or hasattr(edit, "compute")
+    return "gpu" if on_gpu else "cpu"
+
+
+@cache
+def named_graphs() -> dict[str, Graph]:
+    """The built-in operations, by the names of their classes."""
+    graphs: dict[str, Graph] = {}
+    for graph in (*GRAPHS.values(), *(built_in(piece).graph() for piece in _PIECES)):
+        graphs.setdefault(class_name(graph), graph)
+    return graphs
+
+
+@cache
+def library_parts() -> dict[str, Any]:
+    """By name."""
+    modules = [f"strategies.{found.name}" for found in pkgutil.iter_modules(strategies.__path__)]
+    parts: dict[str, Any] = {}
+    for name in (*_HELPERS, *modules):
+        parts |= defined_in(import_module(f"numbasoftmax.gpu.{name}"))
+    parts |= {n: operation_class(g) for n, g in named_graphs().items()}
+    # An edit replaces every use of its name, so one that an instruction shares is left out.
+    return {name: part for name, part in parts.items() if name not in defined_in(instructions)}
+
+
+def defined_in(module: ModuleType) -> dict[str, Any]:
+    members = inspect.getmembers(module, lambda m: inspect.isfunction(m) or inspect.isclass(m))
+    return {
+        member.__name__: member for _, member in members if member.__module__ == module.__name__
+    }

@@ -4,11 +4,17 @@ A *request* is one load or store instruction of one warp. Global memory serves i
 of 32 bytes. Shared memory serves one word from each of its 32 banks at a time.
 """
 
+import csv
+import shutil
+import subprocess
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from io import BytesIO
 from math import gcd, prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +22,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from numba import cloudpickle
 
 from numbasoftmax.gpu.planning.plan import (
     MAX_BLOCK,
@@ -30,11 +37,10 @@ from numbasoftmax.gpu.planning.plan import (
 from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.gpu.runtime.machine import Event
 from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.arrays import Host, several
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.cases import SHAPES, Case, Inputs
+from numbasoftmax.lab.devices import Host, open_device, several
 from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.workbench import nsight
 from numbasoftmax.lab.workbench.checking import MOST_SIMULATED, verdict
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.kernels import Kernel
@@ -42,6 +48,7 @@ from numbasoftmax.lab.workbench.library import Library
 from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all, usual_shape
 from numbasoftmax.lab.workbench.mistakes import explained
 from numbasoftmax.lab.workbench.variant import Simulator, blank, card, has_gpu
+from numbasoftmax.ops.formula import Formula
 
 BANKS = 32
 COUNTED, DRAWN = 2**13, 2**8  # elements: enough to fill any block, and to see each in a picture
@@ -77,7 +84,7 @@ def traffic(
     caption += f"One coalesced pass takes {ITEMSIZE[case.dtype] / SECTOR:g} sectors."
     if has_gpu():
         faults = [f"{v.name} {fault}" for v in chosen if (fault := verdict(v, case, brief=True))]
-        found = faults[0] if faults else nsight.bytes_moved(chosen, case)
+        found = faults[0] if faults else bytes_moved(chosen, case)
         if isinstance(found, str):
             return Table.of(rows, f"{caption} Nothing was measured on the GPU: {found}")
         rows = {name: row | found[name] for name, row in rows.items()}
@@ -252,3 +259,83 @@ def _steps(run: Run) -> list[tuple[str, list[Request]]]:
         raise ValueError("there is nothing to draw: the kernel touches none of its rows")
     order = sorted(steps, key=lambda key: max(times[id(each[0])] for each in steps[key]))
     return [(key[0], steps[key]) for key in order]
+
+
+# The GPU's own counters. Nsight Compute runs this module on the variants
+
+METRICS = {
+    "dram__bytes_read.sum": "read from memory",
+    "dram__bytes_write.sum": "written to memory",
+    "lts__t_bytes.sum": "through L2",
+}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Another process cannot find a notebook's formula by its name."""
+        if type(value) is Formula:
+            return Formula, (value.function,)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def bytes_moved(variants: Sequence[Variant], case: Case) -> dict[str, dict[str, float]] | str:
+    """What reached each level of memory, in sizes of the input; or why that cannot be known."""
+    if isinstance(found := measure([(each, case) for each in variants], list(METRICS)), str):
+        return found
+    size = prod(case.shape) * ITEMSIZE[case.dtype]
+    rows = (
+        {name: counters[metric] / size for metric, name in METRICS.items()} for counters in found
+    )
+    return {variant.name: row for variant, row in zip(variants, rows, strict=True)}
+
+
+def measure(
+    work: Sequence[tuple[Variant, Case]], metrics: Sequence[str]
+) -> list[Counter[str]] | str:
+    """The counters of each variant on its case, summed over its launches; or why there are none."""
+    if not shutil.which("ncu"):
+        return "Nsight Compute's ncu is not on the PATH."
+    owners = [k for k, (variant, case) in enumerate(work) for _ in variant.code(case, card())]
+    with TemporaryDirectory() as folder:
+        with (path := Path(folder, "work")).open("wb") as file:
+            _Pickler(file).dump(work)
+        command = "ncu --csv --print-units base --clock-control none --profile-from-start off"
+        replay = ["--metrics", ",".join(metrics), sys.executable, "-m", __name__, str(path)]
+        run = subprocess.run(command.split() + replay, capture_output=True, text=True)
+    if run.returncode or not (launches := read_counters(run.stdout)):
+        return f"Nsight Compute could not read the counters:\n{run.stdout}{run.stderr}"
+    totals = [Counter[str]() for _ in work]
+    for owner, counters in zip(owners, launches, strict=True):
+        totals[owner].update(counters)
+    return totals
+
+
+def read_counters(report: str) -> list[dict[str, float]]:
+    """Each launch's metrics, from what `ncu --csv` prints."""
+    launches: dict[str, dict[str, float]] = {}
+    for row in csv.DictReader(line for line in report.splitlines() if line.startswith('"')):
+        count = float(row["Metric Value"].replace(",", ""))
+        launches.setdefault(row["ID"], {})[row["Metric Name"]] = count
+    return list(launches.values())
+
+
+def _replay(work: Path) -> None:
+    from cuda.bindings import driver
+
+    from numbasoftmax.gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
+
+    pairs = cloudpickle.loads(work.read_bytes())
+    device = open_device("gpu")
+    with device.active():
+        inputs = {case: Inputs.random(case, device) for case in {case for _, case in pairs}}
+        calls = [variant.bind(inputs[case]) for variant, case in pairs]
+        device.synchronize()
+        driver.cuProfilerStart()
+        for call in calls:
+            call()
+        device.synchronize()
+        driver.cuProfilerStop()
+
+
+if __name__ == "__main__":
+    _replay(Path(sys.argv[1]))

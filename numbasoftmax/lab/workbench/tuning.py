@@ -1,9 +1,12 @@
 """Searches for the launch shape that serves a call best on this card, and stores it."""
 
+import json
 import sys
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from math import nan, prod
@@ -14,21 +17,20 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from numbasoftmax import accuracy, arrays, compile_thread
-from numbasoftmax.gpu.planning.access import Placed
-from numbasoftmax.gpu.planning.plan import H100, Plan
+from numbasoftmax.gpu.planning.access import FULL_TILE, Placed, demand_of
+from numbasoftmax.gpu.planning.plan import H100, HELD, NO_OVERRIDES, Card, Plan, power_of_two
 from numbasoftmax.gpu.planning.planner import plan
+from numbasoftmax.gpu.runtime import tunings
 from numbasoftmax.gpu.runtime import tunings as store
 from numbasoftmax.gpu.runtime.phantom import programs
-from numbasoftmax.gpu.runtime.tunings import Settings, Trial, Tuning
-from numbasoftmax.lab.arrays import Call
+from numbasoftmax.gpu.runtime.tunings import Kind, Settings, Trial, Tuning, with_settings
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.devices import open_device
-from numbasoftmax.lab.launch_shapes import around, bare
-from numbasoftmax.lab.results import OURS
+from numbasoftmax.lab.devices import Call, open_device
+from numbasoftmax.lab.results import OURS, locked, write_whole
 from numbasoftmax.lab.timing import Timing, measure
-from numbasoftmax.lab.tunings import changing, replace_tuning
 from numbasoftmax.lab.workbench.display import Table, titled
+from numbasoftmax.ops.dispatch import forget_plans
 
 MOST_SHAPES = 14  # beside the planner's. Each compiles for a second or two
 STRETCHES, STRETCH = 16, 2**16  # of each result, and their elements, that the check compares
@@ -292,3 +294,110 @@ def _name(shape: Plan) -> str:
 
 def _words(settings: Settings) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+# The launch shapes that are worth a compile
+
+# The numbers that each strategy heeds. A held row's vectors follow from its threads and blocks.
+KNOBS = {
+    "warp": ("threads", "blocks", "block_size"),
+    "block": ("threads", "blocks"),
+    "cluster": ("threads", "blocks"),
+    "parked": ("threads", "blocks", "vectors"),
+    "streamed": ("threads", "blocks", "vectors"),
+    "split": ("threads", "vectors"),
+    "staged": ("block_size",),
+    "pointwise": ("vectors", "block_size"),
+    "segments": ("vectors", "block_size"),
+    "ragged": ("vectors",),
+}
+REDUCING = (*HELD, "parked", "streamed", "split", "staged")
+WIDE = 2048  # columns: a narrower row gains nothing by being parked, split or shared by a cluster
+MOST_VECTORS = 16  # in a chunk of a row that is not held
+
+
+def around(placed: Placed, card: Card, plan: Plan) -> dict[Plan, Settings]:
+    """The settings for each plan near this one, the likeliest first. Plans come `bare`."""
+    found: dict[Plan, Settings] = {}
+    for settings in (*_steps(plan), *_strategies(placed, card, plan)):
+        if program := with_settings(placed, card, settings):
+            near = bare(program.plan)
+            if near != bare(plan) and _is_sensible(placed, card, near):
+                named = {"strategy": near.strategy} if near.strategy in REDUCING else {}
+                found.setdefault(near, {**named, **settings})
+    return found
+
+
+def bare(plan: Plan) -> Plan:
+    """Without its reason, so that equal launches are equal."""
+    return replace(plan, reason="")
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """A held row's strategy is left out, since it follows from the numbers."""
+    named = plan.strategy in REDUCING and plan.strategy not in HELD
+    numbers = {name: getattr(plan, name) for name in KNOBS.get(plan.strategy, ())}
+    return {"strategy": plan.strategy} | numbers if named else numbers
+
+
+def _steps(plan: Plan) -> Iterator[Settings]:
+    """Each number halved and doubled, and threads traded for blocks."""
+    now = _settings(plan)
+    moves = [{name: factor} for name in KNOBS.get(plan.strategy, ()) for factor in (0.5, 2)]
+    if plan.blocks > 1 or plan.threads >= 256:
+        moves += [{"threads": 2, "blocks": 0.5}, {"threads": 0.5, "blocks": 2}]
+    for move in moves:
+        if move.keys() <= now.keys():
+            moved = {name: int(now[name] * factor) for name, factor in move.items()}
+            if min(moved.values()) >= 1:
+                yield now | moved
+
+
+def _strategies(placed: Placed, card: Card, plan: Plan) -> Iterator[Settings]:
+    for strategy in REDUCING if plan.strategy in REDUCING else ():
+        program = with_settings(placed, card, {"strategy": strategy})
+        if program and strategy != plan.strategy:
+            yield _settings(program.plan)
+
+
+def _is_sensible(placed: Placed, card: Card, plan: Plan) -> bool:
+    """Not if it would spill registers, or leave most of its threads idle."""
+    if plan.strategy not in REDUCING or plan.strategy == "staged":
+        return plan.vectors <= MOST_VECTORS or plan.strategy == "staged"
+    row = demand_of(placed, card, NO_OVERRIDES)
+    shared = plan.blocks > 1 or plan.strategy in ("parked", "split")
+    if shared and placed.job.columns * plan.across < WIDE:
+        return False
+    fits = plan.vectors * row.vector_registers <= FULL_TILE * (1 if plan.block_size <= 512 else 0.5)
+    return fits and plan.threads * plan.blocks <= power_of_two(row.vectors)
+
+
+# The file of tunings, which other processes may be reading and changing too
+
+
+@contextmanager
+def changing() -> Iterator[dict[Kind, Tuning]]:
+    """All the tunings, to change in place. A damaged file is set aside, and a newer one refused."""
+    file = tunings.path()
+    with locked(file.parent):
+        try:
+            before = tunings.read(file)
+        except tunings.Damaged as error:
+            kept = file.rename(file.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}.json"))
+            warnings.warn(f"{error}. It is kept as {kept.name}.", stacklevel=1)
+            before = {}
+        yield (after := dict(before))
+        if after != before:
+            entries = [kind._asdict() | tuning._asdict() for kind, tuning in after.items()]
+            text = json.dumps({"format": tunings.FORMAT, "tunings": entries}, indent=1)
+            write_whole(file, f"{text}\n".encode())
+    forget_plans()
+
+
+def replace_tuning(call: Kind, tuning: Tuning | None) -> None:
+    """Store a search's result, in place of every entry that served such a call until now."""
+    with changing() as stored:
+        for kind in [kind for kind in stored if kind.serves(call)]:
+            del stored[kind]
+        if tuning:
+            stored[call] = tuning

@@ -15,9 +15,18 @@ import numpy as np
 from numbasoftmax.gpu.planning import plan
 from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.arrays import Array, Call, Device, Host, as_numpy, as_tensor, several
 from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.devices import Cpu, open_device
+from numbasoftmax.lab.devices import (
+    Array,
+    Call,
+    Cpu,
+    Device,
+    Host,
+    as_numpy,
+    as_tensor,
+    open_device,
+    several,
+)
 from numbasoftmax.lab.implementations import Variant
 from numbasoftmax.lab.problems import FORWARD, LIBRARY, Operand, problem_of
 from numbasoftmax.lab.workbench.mistakes import explained
