@@ -28,6 +28,7 @@ GPU_CASES = 3  # of each test, without --thorough
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="every combination on every device")
+    parser.addoption("--as-card", help="a real GPU runs the plans of an older one, such as T4")
     parser.addoption("--logits", help="-m model reads this .npz, and first writes it if missing")
 
 
@@ -38,6 +39,13 @@ def pytest_configure(config):
     data = tempfile.TemporaryDirectory()  # so that no test meets the user's own tunings
     os.environ["NUMBASOFTMAX_DATA_DIR"] = data.name
     config.add_cleanup(data.cleanup)
+    if config.option.as_card:
+        os.environ["NUMBASOFTMAX_AS_CARD"] = config.option.as_card
+
+
+def pytest_report_header():
+    if card := os.environ.get("NUMBASOFTMAX_AS_CARD"):
+        return f"the GPU runs {card} plans: that checks their kernels, and not that card's speed"
 
 
 def why_left_out(item, options):

@@ -44,6 +44,7 @@ THREADS_PER_ROW = 32  # threads of one block that share a row
 ROWS_PER_BLOCK = 4  # where rows lie side by side, each of these stands for ACROSS x PACK rows
 ACROSS = 1  # neighbouring threads that hold neighbouring rows, when rows lie side by side in memory
 CLUSTER_SIZE = 1  # blocks that share a row
+COOPERATIVE = False  # they are no cluster, and meet in global memory: see `cooperative.py`
 LANES = 32  # lanes of one warp that share a row
 WARPS = 1  # warps of one block that share a row
 
@@ -72,6 +73,8 @@ BLOCK_READS = 1  # states that a thread reads when the blocks of a cluster meet
 BLOCK_LANES = 1  # lanes of a warp that read the states of different blocks
 MAILBOX_BYTES = 24  # of a barrier, and a state from each block
 MAILBOX_ROOM = 24  # bytes for all of a round's mailboxes
+POSTS_AT = 0  # cooperative: where those lie in the row's scratch memory, at twice the size
+COUNTER_BYTES = 16  # cooperative: at the start of that memory, in every kernel
 SCRATCH_READS = 8  # states that a thread has in flight from scratch memory
 
 # For one strategy or two

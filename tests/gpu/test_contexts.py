@@ -20,6 +20,15 @@ from numbasoftmax.ops.dispatch import forget_plans
 
 PRIMARY, GREEN, STREAM = 100, 200, 50
 WIDE = (64, 400_000)  # takes clusters of 16 on a whole H100
+FACTS = {
+    "COMPUTE_CAPABILITY_MAJOR": 9,
+    "COMPUTE_CAPABILITY_MINOR": 0,
+    "MULTIPROCESSOR_COUNT": 132,
+    "L2_CACHE_SIZE": 60 << 20,
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
+    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+    "MAX_BLOCKS_PER_MULTIPROCESSOR": 32,
+}
 
 
 class Driver:
@@ -52,7 +61,7 @@ class Driver:
             "cuInit": lambda _: 0,
             "cuDeviceGet": lambda ordinal: ordinal,
             "cuDriverGetVersion": lambda: 13000,
-            "cuDeviceGetAttribute": lambda a, _: {"MAJOR": 9, "MINOR": 0}.get(a.name[-5:], 132),
+            "cuDeviceGetAttribute": lambda a, _: FACTS[a.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],
             "cuGetProcAddress": lambda name, *_: (
                 ctypes.cast(self.callbacks[name], ctypes.c_void_p).value
             ),
@@ -71,6 +80,8 @@ class Driver:
             "cuFuncGetAttribute": lambda *_: 0,
             "cuFuncSetAttribute": lambda *_: 0,
             "cuMemsetD32Async": lambda *_: 0,
+            "cuDeviceGetName": lambda *_: b"NVIDIA H100",
+            "cuOccupancyMaxActiveBlocksPerMultiprocessor": lambda *_: 3,
             "cuStreamIsCapturing": lambda _: 0,
             "cuOccupancyMaxPotentialClusterSize": lambda *_: 9 if self.stack[-1] == GREEN else 18,
         }
@@ -80,9 +91,10 @@ class Driver:
 @pytest.fixture
 def model(monkeypatch):
     model = Driver()
+    monkeypatch.delenv(contexts.AS_CARD, raising=False)
     for module in (driver, contexts):
         monkeypatch.setattr(module, "cu", model)
-    monkeypatch.setattr(driver, "to_cubin", lambda kernel: b".nv.constant0.kernel")
+    monkeypatch.setattr(driver, "to_cubin", lambda *_: b".nv.constant0.kernel")
     monkeypatch.setattr(driver, "_launch_attributes", driver._launch_attributes.__wrapped__)
     monkeypatch.setitem(memory.DEVICES, "cuda:99", driver.Gpu(0))
 
@@ -108,9 +120,21 @@ def test_work_is_planned_for_the_context_of_its_stream(model):
     model.stack.clear()
     assert model.softmax(0) == PRIMARY
     family = memory.DEVICES["cuda:99"].family.values()
-    assert [gpu.card for gpu in family] == [Card((9, 0), 132, 16), Card((9, 0), 16, 8)]
+    assert [gpu.card[:3] for gpu in family] == [((9, 0), 132, 16), ((9, 0), 16, 8)]
+    assert {gpu.card.l2 for gpu in family} == {60 << 20}
     clusters = [max(dict(k.settings)["CLUSTER_SIZE"] for k in gpu.functions) for gpu in family]
     assert clusters[0] == 16 and clusters[1] <= 8
+
+
+def test_a_gpu_plays_an_older_card_and_says_so(model, monkeypatch):
+    monkeypatch.setenv(contexts.AS_CARD, "T4")
+    gpu = driver.Gpu(0)
+    assert (gpu.name, gpu.capability) == ("NVIDIA H100 with T4 plans", (9, 0))
+    assert (gpu.card.capability, gpu.card.cluster, gpu.card.shared) == ((7, 5), 1, 64 << 10)
+    for name in ("B200", "t4"):
+        monkeypatch.setenv(contexts.AS_CARD, name)
+        with pytest.raises(ValueError, match="can play only T4, A100"):
+            driver.Gpu(0)
 
 
 def test_a_streams_handle_may_pass_to_another_context(model):
@@ -130,7 +154,7 @@ def test_no_plan_needs_a_larger_cluster_than_the_driver_allows(largest):
     for width in (1000, 20_000, 50_257, 400_000, 2**20, 2**22):
         for shape, axis in [((1, width), 1), ((512, width), 1), ((width, 64), 0)]:
             [program] = programs(ns.softmax, Phantom(shape), axis, card=Card((9, 0), 16, largest))
-            assert program.plan.blocks <= largest
+            assert program.plan.blocks <= (16 if program.plan.cooperative else largest)
 
 
 @on(*GPU)

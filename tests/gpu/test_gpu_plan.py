@@ -53,7 +53,7 @@ def test_the_strategy_for_a_shape(shape, axis, dtype, strategy):
 @pytest.mark.parametrize(
     ("card", "kilobytes", "cluster"),
     [
-        (Card((7, 5), 40), 0, 1),
+        (Card((7, 5), 40), 64, 1),
         (Card((8, 0), 108), 163, 1),
         (Card((8, 9), 128), 99, 1),
         (H100, 227, 16),
@@ -115,7 +115,7 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
         fixed = sizes["WARP_SLOTS"] * (sizes["WARPS"] > 1) + sizes["MAILBOX_ROOM"]
         fixed += sizes["TABLE_BYTES"]
         assert plan.block_size in (32, 64, 128, 256, 512, 1024), (shape, plan)
-        assert plan.blocks <= card.cluster
+        assert plan.blocks <= (card.sms if plan.cooperative else card.cluster)
         assert fixed <= 48 * 1024
         assert not launch.shared or launch.shared + fixed <= card.shared
         if not plan.slack and plan.strategy not in ("parked", "streamed"):  # those go by chunks
@@ -160,7 +160,7 @@ def test_sequences_need_little_scratch(heads, dtype):
         ({"threads": 48}, "power of two"),
         ({"vectors": 0}, "must lie in"),
         ({"threads": 32, "vectors": 1, "blocks": 1}, "cannot hold"),
-        ({"threads": 32, "blocks": 32}, "cannot be launched"),
+        ({"threads": 32, "blocks": 256}, "cannot be launched"),
     ],
 )
 def test_overrides_that_cannot_be_met(overrides, message):

@@ -9,6 +9,7 @@ from typing import Any
 from ... import cache
 from ...compile_thread import imported, on_compile_thread
 from ..instructions import wait_for_earlier_kernels
+from ..planning.plan import architecture_of
 from ..planning.program import Kernel, filled
 from ..values import Params
 from . import toolkit
@@ -20,7 +21,10 @@ def source(kernel: Kernel, wrap: Callable[[FunctionType], Any] = lambda f: f, **
     module, name = kernel.name.split(".")
     function = getattr(imported(f"numbasoftmax.gpu.strategies.{module}"), name)
     settings, edits = dict(kernel.settings), dict(kernel.edits)
-    return specialise(edits.get(name, function), edits | settings | names, wrap)
+    function = edits.get(name, function)
+    if kernel.cooperative:
+        function = imported("numbasoftmax.gpu.cooperative").taking_turns(function)
+    return specialise(function, edits | settings | names, wrap)
 
 
 def load_instructions() -> None:
@@ -47,7 +51,8 @@ def to_lto(kernel: Kernel) -> bytes:
     if kernel.starts_early:
         function = _waiting_first(compiled(function))
     if kernel.registers:  # as the number of blocks that must fit on an SM
-        threads = min(65536 // kernel.registers, 2048, 32 * kernel.block_size)
+        most = architecture_of(kernel.capability)
+        threads = min(65536 // kernel.registers, most.threads, most.blocks * kernel.block_size)
         bounds.append(max(threads // kernel.block_size, 1))
     # A profiler shows this name. An older numba-cuda takes no `abi_name`, and mangles the other.
     operation = re.sub(r"\W", "_", dict(kernel.settings)["OP"].__name__, flags=re.ASCII)
@@ -104,19 +109,21 @@ def _read(nvjitlink: Any, linker: int, name: str) -> bytes:
     return bytes(text)
 
 
-def _built(kernel: Kernel, output: str) -> bytes:
+def _built(kernel: Kernel, output: str, runs_on: tuple[int, int]) -> bytes:
     fuses = getattr(dict(kernel.settings)["OP"], "allows_fma", True)
-    return link(to_lto(kernel), kernel.capability, output, fuses)
+    return link(to_lto(kernel), runs_on, output, fuses)
 
 
 def to_ptx(kernel: Kernel) -> str:
-    return _built(kernel, "ptx").rstrip(b"\0").decode()
+    return _built(kernel, "ptx", kernel.capability).rstrip(b"\0").decode()
 
 
-def to_cubin(kernel: Kernel) -> bytes:
+def to_cubin(kernel: Kernel, runs_on: tuple[int, int] | None = None) -> bytes:
+    """Machine code for the kernel's own compute capability, or for a later one that it runs on."""
+    target = runs_on or kernel.capability
     code = None if kernel.edits else cache.operation_key(dict(kernel.settings)["OP"], "gpu")
-    key = toolkit.versions(), str(kernel), code
-    return cache.fetch("gpu", key, lambda: _built(kernel, "cubin"))
+    key = toolkit.versions(), str(kernel), target, code
+    return cache.fetch("gpu", key, lambda: _built(kernel, "cubin", target))
 
 
 def entry_point(cubin: bytes) -> bytes:

@@ -10,7 +10,7 @@ HELD = ("warp", "block", "cluster")  # the strategies that keep a row in registe
 STRATEGIES = (*HELD, "parked", "split", "staged", "streamed")  # that take rows along the last axis
 
 # What every card has
-KB = 1024
+KB, MB = 1 << 10, 1 << 20
 WARP = 32  # threads
 MAX_BLOCK = 1024  # threads
 VECTOR = 16  # bytes in the widest load
@@ -20,21 +20,34 @@ LARGE_CHIP = 100  # SMs. Only a larger chip has room for its architecture's larg
 
 
 class Architecture(NamedTuple):
-    """The facts that follow from a compute capability."""
+    """The facts that follow from a compute capability. `sms` and `l2` are those of one card."""
 
-    shared: int  # bytes of shared memory that a block can fill with asynchronous copies
-    cluster: int  # the most blocks in a cluster
-    has_bfloat16: bool  # instructions
-    overlaps_launches: bool  # a kernel can start while the one before it ends
+    name: str  # of that card
+    sms: int
+    l2: int  # bytes
+    shared: int  # bytes of shared memory that a block can have. An SM has at most 1 KB more
+    threads: int  # that an SM holds
+    blocks: int  # that an SM holds
+    cluster: int = 1  # the most blocks in a cluster
+    has_bfloat16: bool = True  # instructions
+    has_async_copies: bool = True  # from global to shared memory
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it ends. That came with clusters."""
+        return self.cluster > 1
 
 
 # Each line holds from its compute capability up to the next line's.
 ARCHITECTURES = {
-    (7, 5): Architecture(0, 1, False, False),  # T4, RTX 20
-    (8, 0): Architecture(163 * KB, 1, True, False),  # A100
-    (8, 6): Architecture(99 * KB, 1, True, False),  # RTX 30 and 40, L4
-    (9, 0): Architecture(227 * KB, 16, True, True),  # H100, H200, B200
-    (11, 0): Architecture(99 * KB, PORTABLE_CLUSTER, True, True),  # RTX 50
+    (7, 5): Architecture("T4", 40, 4 * MB, 64 * KB, 1024, 16, 1, False, False),
+    (8, 0): Architecture("A100", 108, 40 * MB, 163 * KB, 2048, 32),
+    (8, 6): Architecture("RTX3090", 82, 6 * MB, 99 * KB, 1536, 16),
+    (8, 9): Architecture("RTX4090", 128, 72 * MB, 99 * KB, 1536, 24),
+    (9, 0): Architecture("H100", 132, 50 * MB, 227 * KB, 2048, 32, 16),
+    (10, 0): Architecture("B200", 148, 126 * MB, 227 * KB, 2048, 32, 16),
+    (11, 0): Architecture("Thor", 20, 32 * MB, 227 * KB, 1536, 24, PORTABLE_CLUSTER),
+    (12, 0): Architecture("RTX5090", 170, 96 * MB, 99 * KB, 1536, 24, PORTABLE_CLUSTER),
 }
 
 
@@ -44,15 +57,16 @@ def architecture_of(capability: tuple[int, int]) -> Architecture:
 
 
 class Card(NamedTuple):
-    """A GPU, or the part of one that a context has."""
+    """A GPU, or the part of one that a context has. Where no driver was asked, the table serves."""
 
     capability: tuple[int, int]
     sms: int
-    largest_cluster: int | None = None  # as the driver reports it, when there is one to ask
+    largest_cluster: int | None = None
+    reported: Architecture | None = None
 
     @property
     def architecture(self) -> Architecture:
-        return architecture_of(self.capability)
+        return self.reported or architecture_of(self.capability)
 
     @property
     def cluster(self) -> int:
@@ -63,12 +77,21 @@ class Card(NamedTuple):
         return most if self.sms > LARGE_CHIP else min(most, PORTABLE_CLUSTER)
 
     @property
+    def most_blocks(self) -> int:
+        """That can share a row. They must all run at once, and any SM holds at least one."""
+        return max(self.sms, self.cluster)
+
+    @property
     def shared(self) -> int:
-        """Bytes of shared memory that a block can fill with asynchronous copies."""
         return self.architecture.shared
 
+    @property
+    def l2(self) -> int:
+        return self.architecture.l2
 
-H100 = Card((9, 0), 132)
+
+CARDS = {facts.name: Card(capability, facts.sms) for capability, facts in ARCHITECTURES.items()}
+H100 = CARDS["H100"]
 
 
 @dataclass(frozen=True)
@@ -81,9 +104,9 @@ class Plan:
     vectors: int  # that each thread loads at once
     width: int = 1  # elements of a row in a vector
     blocks: int = 1  # per row: the cluster size
-    across: int = (
-        1  # neighbouring threads that take neighbouring rows, where those lie side by side
-    )
+    cooperative: bool = False  # they meet in global memory instead: see `cooperative.py`
+    row_scratch: int = 0  # zeroed bytes of global memory that such blocks share
+    across: int = 1  # neighbouring threads that take neighbouring rows, which lie side by side
     pack: int = 1  # neighbouring rows in a vector
     rows_per_block: int = 1  # side by side, each of these stands for `across * pack` rows
     registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
@@ -134,6 +157,7 @@ class Overrides(NamedTuple):
     slack: int | None = None
     registers: int | None = None
     steps: int | None = None
+    cooperative: bool | None = None
     edits: tuple[tuple[str, Any], ...] = ()
 
     @property

@@ -34,11 +34,14 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
         chosen = shapes.pointwise(placed, overrides)
     else:
         chosen = _plan_for_rows(placed, card, overrides)
-    if chosen.block_size > MAX_BLOCK or chosen.block_size % WARP or chosen.blocks > card.cluster:
+    is_block = chosen.block_size <= MAX_BLOCK and chosen.block_size % WARP == 0
+    if not is_block or chosen.blocks > card.most_blocks:
         raise ValueError(
             f"{chosen.blocks} block(s) of {chosen.block_size} threads cannot be launched: a block "
-            f"has 32 to 1024, and this card's clusters have up to {card.cluster} block(s)"
+            f"has 32 to 1024, and on this card up to {card.most_blocks} block(s) can share a row"
         )
+    if chosen.blocks > (1 if overrides.cooperative else card.cluster):
+        chosen = replace(chosen, cooperative=True)
     return replace(chosen, registers=overrides.registers) if overrides.registers else chosen
 
 

@@ -22,6 +22,7 @@ from .access import Placed, as_one_stretch, reordered_for_reuse
 from .plan import (
     HELD,
     NO_OVERRIDES,
+    SECTOR,
     VECTOR,
     WARP,
     Card,
@@ -69,9 +70,14 @@ class Kernel:
         return hash((self.name, self.settings, self.argument, self.block_size, self.registers))
 
     @property
+    def cooperative(self) -> bool:
+        """Whether its blocks must all run at once: see `cooperative.py`."""
+        return bool(dict(self.settings)["COOPERATIVE"])
+
+    @property
     def starts_early(self) -> bool:
         """Whether its launch overlaps the end of the kernel before, which it then waits for."""
-        return architecture_of(self.capability).overlaps_launches
+        return architecture_of(self.capability).overlaps_launches and not self.cooperative
 
 
 class Launch(NamedTuple):
@@ -79,9 +85,13 @@ class Launch(NamedTuple):
 
     kernel: Kernel
     grid: int
-    cluster: int
+    cluster: int  # blocks that share a row
     shared: int  # bytes, beyond the kernel's fixed arrays
     sizes: tuple[int, ...]  # the integers of its argument, in order
+
+    def within(self, resident: int) -> "Launch":
+        """A cooperative launch on a card that holds so many of its blocks at once."""
+        return self._replace(grid=min(self.grid, resident // self.cluster * self.cluster))
 
     @property
     def params(self) -> Params:
@@ -113,6 +123,8 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         placed = as_one_stretch(placed)
     blanks, numbers = _numbers(placed)
     schedule = _SCHEDULES[plan.strategy](placed, plan)
+    if plan.cooperative:
+        schedule = _cooperative(placed, plan, schedule)
     launches = tuple(_launch(step, placed, card, blanks) for step in schedule.steps if step.grid)
     return Program(given, plan, launches, numbers, schedule.scratch, schedule.zeroed)
 
@@ -165,6 +177,22 @@ def _vector_bytes(placed: Placed, plan: Plan) -> int:
 
 def _one_launch(kernel: str, placed: Placed, plan: Plan) -> _Schedule:
     return _Schedule([_Step(kernel, plan, _grid(placed, plan), {})])
+
+
+def _cooperative(placed: Placed, plan: Plan, schedule: _Schedule) -> _Schedule:
+    """The same launch, with scratch memory in which each row's blocks meet."""
+    [step] = schedule.steps
+    row_bytes = round_up(settings.COUNTER_BYTES + _posts_at(placed, plan, placed.rounds), SECTOR)
+    fields = {"scratch": Blank(SCRATCH), "row_bytes": row_bytes, "planned_blocks": step.grid}
+    size = step.grid // plan.blocks * row_bytes
+    return _Schedule([step._replace(fields=step.fields | fields)], size, size)
+
+
+def _posts_at(placed: Placed, plan: Plan, number: int) -> int:
+    """Where the mailboxes of a round start in a row's scratch memory."""
+    earlier = rounds_of(placed.operation)[:number]
+    rooms = sum(shapes.mailbox_room(placed, plan, each) for each in earlier)
+    return round_up(plan.row_scratch, VECTOR) + 2 * rooms
 
 
 def _parked(placed: Placed, plan: Plan) -> _Schedule:
@@ -361,6 +389,7 @@ def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, An
         "WARP_BOX": settings.WARP_BOX + number + 1,
         "MAILBOX_BYTES": shapes.mailbox_bytes(placed, plan, this_round),
         "MAILBOX_ROOM": shapes.mailbox_room(placed, plan, this_round),
+        "POSTS_AT": _posts_at(placed, plan, number) if plan.cooperative else 0,
     }
 
 
@@ -393,6 +422,7 @@ def _launch_settings(plan: Plan) -> dict[str, Any]:
         "ROWS_PER_BLOCK": plan.rows_per_block,
         "ACROSS": plan.across,
         "CLUSTER_SIZE": plan.blocks,
+        "COOPERATIVE": plan.cooperative,
         "LANES": plan.lanes,
         "WARPS": warps,
         "WARP_READS": ceil_div(warps, plan.lanes),

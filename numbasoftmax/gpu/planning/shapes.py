@@ -301,6 +301,8 @@ def parked(demand: Demand) -> Plan | None:
     chunks = ceil_div(demand.vectors, threads * vectors * cluster)
     fitting = room // (plan.block_size * vectors * demand.vector_bytes)
     kept = min(overrides.steps or chunks, chunks, fitting)
+    if not card.architecture.has_async_copies:
+        return None
     if kept < 1 or (chunks > MAX_OVERFLOW * kept and overrides.strategy != "parked"):
         return None
     if can_park(placed, demand.width, demand.pack):

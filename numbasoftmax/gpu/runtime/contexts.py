@@ -7,10 +7,11 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ..compiling import toolkit
-from ..planning.plan import Card
+from ..planning.plan import CARDS, PORTABLE_CLUSTER, Card, architecture_of
 
+AS_CARD = "NUMBASOFTMAX_AS_CARD"  # an environment variable: a name for `as_another_card`
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread: each is the current context's own
-_LARGEST_CLUSTER, _PORTABLE_CLUSTER = 16, 8
+_LARGEST_CLUSTER = 16
 _EMPTY_KERNEL = b""".version 7.8
 .target sm_90
 .address_size 64
@@ -90,23 +91,43 @@ class Contexts:
 
 
 def card_of(context: Any, device: Any) -> Card:
-    major, minor, sms = (
-        check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), device))
-        for name in (
-            "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
-            "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
-            "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
-        )
-    )
+    """What the driver says of a card, and of the part of it that a context has."""
+
+    def ask(name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, device)))
+
+    major, minor = ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")
     if (major, minor) < (7, 5):
         raise RuntimeError(f"the GPU has compute capability {major}.{minor}, but needs 7.5")
+    facts = architecture_of((major, minor))._replace(
+        sms=ask("MULTIPROCESSOR_COUNT"),
+        l2=ask("L2_CACHE_SIZE"),
+        shared=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        threads=ask("MAX_THREADS_PER_MULTIPROCESSOR"),
+        blocks=ask("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+    )
+    card = Card((major, minor), facts.sms, reported=facts)
     with entered(context):
         if check(cu.cuDriverGetVersion()) >= 12040:  # the first with green contexts
             kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
             failed, resource = cu.cuCtxGetDevResource(context, kind)
-            sms = sms if failed else resource.sm.smCount
-        card = Card((major, minor), sms)
+            card = card if failed else card._replace(sms=resource.sm.smCount)
         return card._replace(largest_cluster=_largest_cluster(card)) if major >= 9 else card
+
+
+def as_another_card(card: Card, name: str) -> Card:
+    """A card that plans and compiles as an older one does, but keeps its own SMs and L2.
+
+    That checks the other card's kernels, and shows what its plans cost. It cannot show its speed.
+    """
+    older = {each: other for each, other in CARDS.items() if other.capability <= card.capability}
+    if name not in older:
+        raise ValueError(f"{AS_CARD} is {name!r}, but this GPU can play only {', '.join(older)}")
+    facts = older[name].architecture
+    if facts.shared > card.shared:
+        raise ValueError(f"{AS_CARD} is {name!r}, which has more shared memory than this GPU")
+    return card._replace(capability=older[name].capability, reported=facts._replace(l2=card.l2))
 
 
 def _largest_cluster(card: Card) -> int | None:
@@ -127,7 +148,7 @@ def _largest_cluster(card: Card) -> int | None:
 def allow(function: Any, cluster: int, shared: int) -> None:
     """Lift a kernel's default limits, to these blocks in a cluster and bytes of shared memory."""
     which = cu.CUfunction_attribute
-    if cluster > _PORTABLE_CLUSTER:
+    if cluster > PORTABLE_CLUSTER:
         large = which.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         check(cu.cuFuncSetAttribute(function, large, 1))
     if shared:

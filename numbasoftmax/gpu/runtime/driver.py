@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import operator
+import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from cuda.bindings import driver as cu
 from ..._shortcuts import forget_shortcuts
 from ..compiling.compiler import entry_point, to_cubin
 from ..planning.program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
-from .contexts import Contexts, allow, card_of, check, entered
+from .contexts import AS_CARD, Contexts, allow, as_another_card, card_of, check, entered
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}
 _CONFIG = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
@@ -58,7 +59,9 @@ class Gpu:
         self.contexts: Contexts = first.contexts if first else Contexts(ordinal)
         self.context = self.contexts.primary() if context is None else context
         self.ordinal, self.identity = ordinal, int(check(cu.cuCtxGetId(self.context)))
-        self.card = card_of(self.context, self.contexts.device)
+        real, self.plays = card_of(self.context, self.contexts.device), os.environ.get(AS_CARD)
+        self.card = as_another_card(real, self.plays) if self.plays else real
+        self.capability = real.capability
         self.functions: dict[Kernel, _Loaded] = {}
         self.handles: dict[bytes, Any] = {}  # of all the functions, by a digest of their code
         self.streams: set[int] = set()
@@ -69,8 +72,8 @@ class Gpu:
 
     @functools.cached_property
     def name(self) -> str:
-        name = check(cu.cuDeviceGetName(256, self.contexts.device))
-        return str(name.split(b"\0")[0].decode().strip())
+        name = check(cu.cuDeviceGetName(256, self.contexts.device)).split(b"\0")[0].decode().strip()
+        return f"{name} with {self.plays} plans" if self.plays else str(name)
 
     def owner(self, stream: int) -> "Gpu":
         """Where work on a stream runs. A handle may be used again, but an identity never is."""
@@ -88,18 +91,26 @@ class Gpu:
         """Code is never unloaded, since a CUDA graph may replay it at any time."""
         if loaded := self.functions.get(launch.kernel):
             return loaded
-        cubin = to_cubin(launch.kernel)
+        cubin = to_cubin(launch.kernel, self.capability)
         digest = hashlib.sha256(cubin).digest()
         with entered(self.context):
             if digest not in self.handles:
                 module = check(cu.cuModuleLoadData(cubin))
                 self.handles[digest] = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
-            allow(self.handles[digest], launch.cluster, self.card.shared if launch.shared else 0)
+            cluster = 1 if launch.kernel.cooperative else launch.cluster
+            allow(self.handles[digest], cluster, self.card.shared if launch.shared else 0)
         if len(self.functions) >= _MOST_KERNELS:
             self.functions.clear()
             forget_shortcuts()  # which would load their kernels again, perhaps in a dead context
         self.functions[launch.kernel] = loaded = _loaded(int(self.handles[digest]), launch)
         return loaded
+
+    def resident_blocks(self, function: int, launch: Launch) -> int:
+        """How many blocks of a launch this context's SMs hold at once."""
+        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        with entered(self.context):
+            per_sm: int = check(occupancy(function, launch.kernel.block_size, launch.shared))
+        return per_sm * self.card.sms
 
     def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
         """A function that queues the program, given the values for its blanks.
@@ -109,6 +120,8 @@ class Gpu:
         steps, blanks = list[Any](), list[tuple[int, ...]]()
         for launch in program.launches:
             loaded = self.load(launch)
+            if launch.kernel.cooperative:
+                launch = launch.within(self.resident_blocks(loaded.handle, launch))
             steps += loaded.function, loaded.pack_into, *loaded.between(launch)
             blanks.append(loaded.blanks)
         calls = self.get_identity, self.identity, self.streams, self.launch_kernel, self.detour
@@ -193,7 +206,8 @@ class _Loaded(NamedTuple):
     What lies between two blanks is packed once for a shape, and copied as one string at a launch.
     """
 
-    function: Any
+    handle: int
+    function: Any  # the handle, as a ready-made argument
     pack_into: Callable[..., None]
     blanks: tuple[int, ...]  # the index of each among a call's values
     between: Callable[[Launch], list[bytes]]
@@ -202,7 +216,7 @@ class _Loaded(NamedTuple):
 def _loaded(function: int, launch: Launch) -> _Loaded:
     kernel, parameters = launch.kernel, list(leaves(launch.params))
     codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
-    array, count = _launch_attributes(launch.cluster, kernel.starts_early)
+    array, count = _launch_attributes(launch.cluster, kernel.cooperative, kernel.starts_early)
     block, rest = kernel.block_size, (ctypes.addressof(array), count, struct.calcsize(codes))
     fields, codes = [*[0] * 7, Blank(STREAM), *rest, *parameters], f"{_CONFIG}Q{codes}"
     blanks = {i: field for i, field in enumerate(fields) if isinstance(field, Blank)}
@@ -223,15 +237,17 @@ def _loaded(function: int, launch: Launch) -> _Loaded:
 
     pack_into = struct.Struct(f"{layout}{struct.calcsize(codes) - done}s").pack_into
     indices = tuple(blank.index for blank in blanks.values())
-    return _Loaded(ctypes.c_void_p.from_param(function), pack_into, indices, between)
+    return _Loaded(function, ctypes.c_void_p.from_param(function), pack_into, indices, between)
 
 
 @functools.cache
-def _launch_attributes(cluster: int, early: bool) -> tuple[Any, int]:
+def _launch_attributes(cluster: int, cooperative: bool, early: bool) -> tuple[Any, int]:
     """An array of CUlaunchAttribute, each an id, padding, and 64 bytes of value."""
     ids = cu.CUlaunchAttributeID
     wanted: list[Any] = []
-    if cluster > 1:
+    if cooperative:
+        wanted.append((ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 0, 1))
+    elif cluster > 1:
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, cluster, 1, 1))
     if early and check(cu.cuDriverGetVersion()) >= 12030:  # graphs refuse it before CUDA 12.3
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1))

@@ -95,6 +95,8 @@ class Simulator:
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         steps = []
         for launch in program.launches:
+            if launch.kernel.cooperative:  # as if two rows' blocks fitted the card at once
+                launch = launch.within(2 * launch.cluster)
             fake = Cuda(launch.grid, launch.kernel.block_size)
             steps.append((launch, launch.params, source(launch.kernel, cuda=fake)))
 

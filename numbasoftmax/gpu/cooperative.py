@@ -1,0 +1,96 @@
+"""A cluster in software: any number of blocks share a row, and meet in global memory.
+
+Blocks that wait for each other must all be running. A cooperative launch guarantees that, whatever
+other streams do, but its grid can be no larger than the card holds at once. So the blocks are
+persistent, and each plays several blocks of the plan's grid, one after another.
+
+Each row has zeroed scratch memory: a counter, the plan's `row_scratch` bytes, and its mailboxes.
+"""
+
+from collections.abc import Callable
+
+from .instructions import count_up, load_elements, mailbox, read_count, scalar, store_elements
+from .settings import BLOCK_SIZE, CLUSTER_SIZE, COUNTER_BYTES, MAILBOX_BYTES, MAILBOX_ROOM, POSTS_AT
+from .toolchain import cuda
+from .values import Format, Operand, Params
+
+TURN_BOX = 1100  # the number of a mailbox that is no round's
+NOTE = Operand(0, (), (), Format("int64", space="generic"))  # these say how to load and store
+WORD = Operand(0, (), (), Format("uint32", space="generic"))
+POST = Operand(0, (), (), Format("int64", space="fresh"))
+
+
+def taking_turns(kernel: Callable[[Params], None]) -> Callable[[Params], None]:
+    """A kernel that runs `kernel` as each block of the plan's grid that falls to this one."""
+
+    def persistent(params: Params) -> None:
+        block = int(cuda.blockIdx.x)
+        while block < params.planned_blocks:
+            start_turn(block, params.scratch + block // CLUSTER_SIZE * params.row_bytes)
+            kernel(params)
+            block = planned_block() + cuda.gridDim.x  # so that no register holds it meanwhile
+
+    return persistent
+
+
+def start_turn(block: int, scratch: int) -> None:
+    """Note which block this now is, and where its row's scratch memory lies."""
+    cuda.syncthreads()  # the turn before has finished with shared memory
+    if cuda.threadIdx.x == 0:
+        store_elements(NOTE, mailbox(16, TURN_BOX), True, block, 0)
+        store_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, scratch, 0)
+    cuda.syncthreads()
+
+
+def planned_block() -> int:
+    """The number of the block that this one now plays."""
+    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX), True, 0)) & 0x7FFFFFFF
+
+
+def row_scratch() -> int:
+    """The address of the `Plan.row_scratch` bytes that the row's blocks share. They start as 0."""
+    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, 0)) + COUNTER_BYTES
+
+
+def sync_row() -> None:
+    """Wait for all the row's blocks. Afterwards, each sees what the others wrote before."""
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        counter = row_scratch() - COUNTER_BYTES
+        everyone = (count_up(counter) // CLUSTER_SIZE + 1) * CLUSTER_SIZE
+        while read_count(counter) < everyone:
+            cuda.nanosleep(0)
+    cuda.syncthreads()
+
+
+def exchange_states(slots: int, iteration: int) -> None:
+    """Fill a mailbox in shared memory, of which the first warp has filled this block's slot.
+
+    Each 32-bit word travels in one 8-byte store with the number of its iteration. So a reader sees
+    when it has arrived, with no fence and no second trip to memory.
+    """
+    words = (MAILBOX_BYTES - 16) // 4 // CLUSTER_SIZE  # in a slot
+    posts = row_scratch() + POSTS_AT + (iteration & 1) * MAILBOX_ROOM
+    thread, ours = cuda.threadIdx.x & (BLOCK_SIZE - 1), planned_block() % CLUSTER_SIZE * words
+    cuda.syncwarp()
+    for step in range((words + 31) // 32):
+        if thread < min(words - step * 32, 32):
+            place = ours + step * 32 + thread
+            value = load_elements(WORD, slots + 4 * place, True, 0)
+            store_elements(POST, posts + 8 * place, True, value + ((iteration + 1) << 32), 0)
+    for step in range((words * CLUSTER_SIZE + BLOCK_SIZE - 1) // BLOCK_SIZE):
+        place = step * BLOCK_SIZE + thread
+        if place < words * CLUSTER_SIZE and not ours <= place < ours + words:
+            store_elements(
+                WORD, slots + 4 * place, True, await_post(posts + 8 * place, iteration), 0
+            )
+    cuda.syncthreads()
+
+
+def await_post(address: int, iteration: int) -> int:
+    """Wait for another block's word of this iteration."""
+    while True:
+        post = scalar(load_elements(POST, address, True, 0))
+        if post >> 32 == iteration + 1:
+            return post
+        cuda.nanosleep(0)
