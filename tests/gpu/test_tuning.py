@@ -21,10 +21,9 @@ from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.gpu.runtime.simulator import SimulatedArray
 from numbasoftmax.gpu.runtime.tunings import REASON, Trial, Tuning
 from numbasoftmax.lab.examples import entropy, layer_norm, rms_norm
-from numbasoftmax.lab.launch_shapes import around, bare
 from numbasoftmax.lab.timing import Timing
-from numbasoftmax.lab.tunings import changing
-from numbasoftmax.lab.workbench import explaining, tuning
+from numbasoftmax.lab.workbench import inspecting, tuning
+from numbasoftmax.lab.workbench.tuning import around, bare, changing
 from numbasoftmax.ops.dispatch import forget_plans
 
 PINNED = Path(__file__).with_name("one_tuning.json")
@@ -116,8 +115,8 @@ def test_a_warm_call_does_not_look_for_tunings(monkeypatch):
 
 
 def test_explain_says_so(monkeypatch):
-    monkeypatch.setattr(explaining, "has_gpu", lambda: True)
-    monkeypatch.setattr(explaining, "card", lambda architecture: H100)
+    monkeypatch.setattr(inspecting, "has_gpu", lambda: True)
+    monkeypatch.setattr(inspecting, "card", lambda architecture: H100)
     monkeypatch.setitem(memory.DEVICES, "cuda:0", CARD)
     store()
     assert lab.explain(X.shape).why.item() == REASON
@@ -183,7 +182,7 @@ def test_a_newer_format_is_left_alone(file):
 def test_two_writers_lose_nothing(tmp_path):
     program = """
         import os
-        from numbasoftmax.lab.tunings import Kind, Tuning, changing
+        from numbasoftmax.lab.workbench.tuning import Kind, Tuning, changing
         for rows in range(40):
             with changing() as stored:
                 stored[Kind(str(os.getpid()), "", "", "", "", rows, 1)] = Tuning({}, 1.1, "")

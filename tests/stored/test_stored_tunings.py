@@ -17,7 +17,7 @@ from numbasoftmax import lab
 from numbasoftmax.gpu.planning.plan import H100
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.gpu.runtime.tunings import REASON, Tuning, kind_of
-from numbasoftmax.lab.tunings import replace_tuning
+from numbasoftmax.lab.workbench.tuning import replace_tuning
 from numbasoftmax.ops.dispatch import forget_plans
 
 PINNED = Path(__file__).with_name("tunings.json")

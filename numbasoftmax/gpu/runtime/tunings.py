@@ -1,7 +1,7 @@
 """The launch shapes that `lab.tune` stored, which overrule the planner.
 
 They are the user's data, so they lie apart from the cache, in a format that later releases read.
-`lab/tunings.py` writes them.
+`lab/workbench/tuning.py` writes them.
 
 A tuning is keyed by what its formula computes, never by generated source. Another release may
 record the same formula as another graph, and so its entries are matched on their other fields.
