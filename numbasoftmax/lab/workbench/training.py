@@ -11,13 +11,12 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from numbasoftmax.lab.arrays import Device
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import COLOURS
-from numbasoftmax.lab.devices import open_device
+from numbasoftmax.lab.devices import Device, open_device
+from numbasoftmax.lab.workbench.comparing import costs, draw_costs
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.language import corpus
-from numbasoftmax.lab.workbench.racing import costs, draw_costs
 from numbasoftmax.lab.workbench.variant import arrays_of
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # each is (batch, heads, time, channels)
