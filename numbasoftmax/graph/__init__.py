@@ -4,6 +4,8 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
 
     tracing      runs the formula once on stand-ins, and records what it computes
     spelling     the table of NumPy's, SciPy's and PyTorch's names, in terms of the graph
+    ordering     scans, selection and the ends of a sort, for that table
+    widths       works out which rows must be equally wide
     gradients    turns a graph into that of its gradient, or of its tangent
     saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
     comparisons  finds the values that must have the same bits wherever they are computed

@@ -7,30 +7,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import reference
-from .nodes import Graph, Node, ordered
+from .nodes import SIZED, Graph, Node, Scan, Top, Width, ordered
 from .primitives import PRIMITIVES
 
 Array = NDArray[Any]
 _LIMITS = np.finfo(np.float64)
+_STEPS: dict[str, tuple[np.ufunc, float]] = {
+    "sum": (np.add, 0.0),
+    "prod": (np.multiply, 1.0),
+    "max": (np.maximum, -np.inf),
+    "logsumexp": (np.logaddexp, -np.inf),
+}
 
 
 @np.errstate(all="ignore")
-def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[str, Array]:
-    """Rows lie along the last axis, where numbers have size 1. `keep` says what takes part."""
-    columns, number = np.arange(keep.shape[-1]), (*keep.shape[:-1], 1)
+def evaluate(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[str, Array]:
+    """Rows lie along the last axis, where numbers have size 1. `mask` says what takes part.
 
-    def row(values: Any, fill: float) -> Array:
-        return np.where(keep, values, fill)
-
-    def total(values: Any) -> Array:
-        return np.asarray(row(values, 0).sum(-1, np.longdouble, keepdims=True), np.float64)
-
-    def logits(of: Node) -> dict[str, Any]:
-        tempered = of.op == "tempered"
-        x, temperature = (made[arg] for arg in of.args) if tempered else (made[of], 1.0)
-        return {"x": row(x, 0), "temperature": temperature, "mask": keep}
+    With short rows, each operand has its own width, and the mask may have a width of 1.
+    """
+    number, masks = (*mask.shape[:-1], 1), _masks(graph, operands, mask)
 
     def step(value: Node, *args: Any) -> Any:
+        width = next((arg.width for arg in value.args if arg.width), None)
+        keep = masks.get(value.data if value.op in SIZED else width, mask)
+        columns = np.arange(keep.shape[-1])
+
+        def row(values: Any, fill: float) -> Array:
+            return np.where(keep, values, fill)
+
+        def total(values: Any) -> Array:
+            return np.asarray(row(values, 0).sum(-1, np.longdouble, keepdims=True), np.float64)
+
+        def logits(of: Node) -> dict[str, Any]:
+            tempered = of.op == "tempered"
+            x, temperature = (made[arg] for arg in of.args) if tempered else (made[of], 1.0)
+            return {"x": row(x, 0), "temperature": temperature, "mask": keep}
+
         match value.op:
             case "constant":
                 return np.asarray(value.data)
@@ -58,6 +71,19 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
                 terms = np.where(columns == args[1], row(args[0], 0), -0.0)  # which changes no sum
                 picked = terms.sum(-1, keepdims=True, initial=-0.0)
                 return np.where((args[1] >= 0) & (args[1] < len(columns)), picked, np.nan)
+            case "gather":
+                is_inside = (args[1] >= 0) & (args[1] < len(columns))
+                padded = np.concatenate([row(args[0], 0), np.full(number, np.nan)], -1)
+                ids = np.where(is_inside, args[1], -1).astype(np.int64) + np.zeros(number, np.int64)
+                return np.take_along_axis(padded, ids, -1)
+            case "scatter":
+                terms, ids = row(args[0], 0), row(args[1], -1)
+                places = np.arange(masks[value.data].shape[-1])
+                return np.where(ids[..., None] == places, terms[..., None], 0).sum(-2)
+            case "top_ids":
+                return _top_ids(value.data, row(args[0], 0), keep)
+            case "scan":
+                return _scan(value.data, keep, *(row(arg, 0) for arg in args))
             case "row_max":
                 return np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)
             case "epsilon":
@@ -102,9 +128,45 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], keep: Array) -> dict[s
     for each in ordered(graph.results.values()):
         made[each] = step(each, *(made[arg] for arg in each.args))
     results = {
-        name: row(made[result], graph.masked)
+        name: np.where(masks.get(name, mask), made[result], graph.masked)
         if name in graph.rows
         else np.broadcast_to(made[result], number)
         for name, result in graph.results.items()
     }
     return results | {name: results[name].astype(dtype) for name, dtype in graph.types.items()}
+
+
+def _masks(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[Width | None, Array]:
+    """What takes part in the rows of each width, if there are several."""
+    masks: dict[Width | None, Array] = {}
+    for name, width in graph.widths.items():
+        keep = mask if width in graph.masked_widths else np.ones((*mask.shape[:-1], 1), bool)
+        shapes = [operands[each].shape for each in graph.inputs if graph.widths[each] == width]
+        shapes += [(width,)] if isinstance(width, int) else []
+        masks[name] = np.broadcast_to(keep, np.broadcast_shapes(keep.shape, *shapes))
+    return masks
+
+
+def _top_ids(top: Top, x: Array, keep: Array) -> Array:
+    if top.k > x.shape[-1]:
+        raise ValueError(f"k is {top.k}, but the row has {x.shape[-1]} elements")
+    places = np.broadcast_to(np.arange(x.shape[-1]), x.shape)
+    nan_rank = np.isnan(x) if top.nan_least else ~np.isnan(x)
+    keys = -places if top.last_first else places, -x, nan_rank, ~keep  # the last counts most
+    ids = np.lexsort(keys, -1)[..., : top.k]
+    return np.where(np.take_along_axis(keep, ids, -1), ids, -1).astype(np.float64)
+
+
+def _scan(scan: Scan, keep: Array, *rows: Array) -> Array:
+    if scan.reverse:
+        flipped = (each[..., ::-1] for each in (keep, *rows))
+        return _scan(scan._replace(reverse=False), *flipped)[..., ::-1]
+    if scan.kind == "linear":
+        states = np.zeros((*keep.shape[:-1], keep.shape[-1] + 1))
+        for i in range(keep.shape[-1]):
+            state, (a, b) = states[..., i], (row[..., i] for row in rows)
+            states[..., i + 1] = np.where(keep[..., i], np.where(a == 0, 0, a * state) + b, state)
+    else:
+        combine, start = _STEPS[scan.kind]
+        states = combine.accumulate(np.insert(np.where(keep, *rows, start), 0, start, -1), -1)
+    return states[..., :-1] if scan.exclusive else states[..., 1:]

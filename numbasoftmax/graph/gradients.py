@@ -8,20 +8,22 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .nodes import (
     REDUCTIONS,
     Graph,
     Node,
+    Width,
     as_node,
     equal,
     is_unused,
     node,
     ordered,
     result_names,
+    scan,
     substituted,
     unused,
     weighted,
@@ -29,11 +31,12 @@ from .nodes import (
 )
 from .primitives import PRIMITIVES
 
-SIZE, ONE, ALWAYS = node("size"), as_node(1), as_node(True)
+ONE, ALWAYS = as_node(1), as_node(True)
 IS_EMPTY = equal(node("size", data="anew"), 0)  # counted beside a gradient's sums, and never saved
 MOST_APART = 3  # parts that stay apart can each be summed as soon as known, but each takes a sum
 MOST_FACTORS = 8  # how deep to look for factors, which keeps a long chain's time in step with it
 Seed = tuple[Node, Node, bool]  # a result, its gradient from above, and whether it is a row
+Widths = Mapping[Any, Width]  # `Graph.widths`, which gives None for all in a graph of one width
 
 
 class Part(NamedTuple):
@@ -68,14 +71,18 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
     """The graph that takes a `dy` for each of the `given` results, by default for all, after its
     own operands. Its results are the gradients of the `wanted` operands, at the full shape."""
     inputs, values, public = list(graph.inputs), list(graph.values), dict(graph.public)
-    seeds = []
+    seeds, widths = [], dict(graph.widths)
     for name in given or graph.results:
         dy, is_row = unused("dy", [*inputs, *values]), name in graph.rows
         (inputs if is_row else values).append(dy)
         public[dy] = "dy"
+        widths |= {dy: widths[name]} if name in widths else {}
         seeds.append((graph.results[name], node("input" if is_row else "value", data=dy), is_row))
     leaves = {leaf.data: leaf for leaf in graph.find("input", "value", "bias")}
-    found = _gradients(seeds, {leaves[name] for name in wanted if name in leaves})
+    is_empty = IS_EMPTY
+    if graph.has_short_rows:
+        is_empty = equal(node("size", data=min(graph.masked_widths, key=str)), 0)
+    found = _gradients(seeds, {leaves[name] for name in wanted if name in leaves}, widths, is_empty)
     per_element = [name not in graph.values for name in wanted]
     names = result_names(per_element)
     gradients = [found.get(leaves.get(name), as_node(0)) for name in wanted]  # type: ignore[arg-type]
@@ -83,6 +90,8 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
     if all(result.op == "guarded" for result, _, _ in seeds):
         unused_row = functools.reduce(operator.and_, (is_unused(dy) for _, dy, _ in seeds))
         gradients = [_silenced(unused_row, each) for each in gradients]
+    widths = {name: width for name, width in widths.items() if name not in graph.results}
+    widths |= {name: widths[of] for name, of in zip(names, wanted, strict=True) if of in widths}
     return replace(
         graph,
         name=f"{graph.name}_backward",
@@ -93,6 +102,7 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
         masked=0.0,
         tupled=len(wanted) > 1,
         public=public,
+        widths=widths,
     )
 
 
@@ -108,24 +118,29 @@ def _silenced(unused_row: Node, value: Node) -> Node:
     return where(unused_row, 0, value) if value.per_row else node("zero_rows", unused_row, value)
 
 
-def _gradients(seeds: Sequence[Seed], leaves: set[Node]) -> dict[Node, Node]:
+def _gradients(
+    seeds: Sequence[Seed], leaves: set[Node], widths: Widths, is_empty: Node
+) -> dict[Node, Node]:
     """In a row with nothing in it, every reduction is a constant, and many are NaN. A row value
     then gets only what reaches it through none of them."""
     everything = ordered(result for result, _, _ in seeds)
     parts = [(result, Part(dy), is_row) for result, dy, is_row in seeds]
-    found = _backwards(everything, parts, leaves)
+    found = _backwards(everything, parts, leaves, widths)
 
     numbers = [each for each in everything if each.per_row and each.op not in REDUCTIONS]
     parts = [(result, Part(dy, True), False) for result, dy, is_row in seeds if not is_row]
-    if_empty = _backwards(numbers, parts, {leaf for leaf in leaves if leaf.per_row})
+    if_empty = _backwards(numbers, parts, {leaf for leaf in leaves if leaf.per_row}, widths)
     return {
-        leaf: where(IS_EMPTY, if_empty.get(leaf, 0), full) if leaf.per_row else full
+        leaf: where(is_empty, if_empty.get(leaf, 0), full) if leaf.per_row else full
         for leaf, full in found.items()
     }
 
 
 def _backwards(
-    steps: Sequence[Node], seeds: Sequence[tuple[Node, Part, bool]], leaves: set[Node]
+    steps: Sequence[Node],
+    seeds: Sequence[tuple[Node, Part, bool]],
+    leaves: set[Node],
+    widths: Widths,
 ) -> dict[Node, Node]:
     """The gradient of each leaf, by way of the `steps` alone."""
     varying = set(leaves)
@@ -133,34 +148,37 @@ def _backwards(
         if not each.boolean and each.op not in _CONSTANT and varying.intersection(each.args):
             varying.add(each)
     reaching: dict[Node, list[Part]] = defaultdict(list)
-    to_sum: dict[Node, list[Part]] = defaultdict(list)  # what a number gets from each element
+    # What a number gets from each element, of the rows of each width.
+    to_sum: dict[Node, dict[Width | None, list[Part]]] = defaultdict(lambda: defaultdict(list))
 
-    def send(to: Node, part: Part, from_elements: bool) -> None:
+    def send(to: Node, part: Part, from_elements: bool, width: Width | None) -> None:
         if to in varying:
             needs_sum = from_elements and to.per_row and not part.summed
-            (to_sum if needs_sum else reaching)[to].append(part._replace(summed=False))
+            (to_sum[to][width] if needs_sum else reaching[to]).append(part._replace(summed=False))
 
-    for seed in seeds:
-        send(*seed)
+    for result, dy, is_row in seeds:
+        send(result, dy, is_row, widths.get(dy.value.width))
     found = {}
     for each in reversed(steps):
-        terms = to_sum.pop(each, [])
-        if len(terms) > MOST_APART:
-            terms = _few([part.ungated() for part in terms])
-        parts = reaching.pop(each, []) + [part._replace(value=_sum(part.value)) for part in terms]
+        parts = reaching.pop(each, [])
+        for width, terms in to_sum.pop(each, {}).items():
+            if len(terms) > MOST_APART:
+                terms = _few([part.ungated() for part in terms])
+            parts += [part._replace(value=_sum(part.value, width)) for part in terms]
         if not parts:
             continue
         gate, parts = _under_one_gate(parts)
         if each in leaves:
             found[each] = where(gate, _total(parts).value, 0)
             continue
-        for arg, part in _rule(each, parts):
+        width = widths.get(next((row.width for row in (*each.args, each) if row.width), None))
+        for arg, part in _rule(each, parts, width):
             from_elements = not each.per_row or each.op in _OF_ELEMENTS
-            send(arg, part._replace(gate=gate & part.gate), from_elements)
+            send(arg, part._replace(gate=gate & part.gate), from_elements, width)
     return found
 
 
-_CONSTANT = ("detach", "stationary", "iterate", "final", "floor", "rint")
+_CONSTANT = ("detach", "stationary", "iterate", "final", "floor", "rint", "top_ids")
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 
@@ -218,18 +236,21 @@ def _scaled(value: Node, weights: bool = False) -> tuple[Node, Node]:
     return value, factor
 
 
-def _sum(value: Node) -> Node:
+def _sum(value: Node, width: Width | None) -> Node:
     """A row's sum. What is weighted by a softmax shares its round, and probabilities add to 1."""
     if value.per_row:
-        return weighted(SIZE, value)
+        return weighted(node("size", data=width), value)
     core, factor = _scaled(value, weights=True)
     if core.op == "softmax":
         return factor
     times = operator.mul if core is _scaled(value)[0] else weighted
     if core.op == "where" and core.args[2].data == "spoilt" and core.args[1].per_row:
         column, picked, spoilt = core.args
-        present = node("pick", node("spread", 1), *column.args)  # 0 if masked, NaN if outside
+        present = _presence("pick", *column.args, width)
         return times(factor, where(equal(present, 0), 0, picked) + spoilt)
+    if core.op == "scatter":
+        terms, ids = core.args
+        return times(factor, node("sum", where(_presence("gather", ids, width) > 0, terms, 0)))
     orders = {"weighted": [core.args], "multiply": [core.args, core.args[::-1]]}.get(core.op, [])
     for weights, values in orders:
         probabilities, scale = _scaled(weights, weights=True)
@@ -240,8 +261,20 @@ def _sum(value: Node) -> Node:
     return times(factor, node("sum", core))
 
 
-def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
-    """What each argument of `result` gets of the gradient that reaches it."""
+def _presence(op: str, index: Node, width: Width | None) -> Node:
+    """1 where a pick or a gather finds an element, 0 if that is masked, and NaN outside the row."""
+    return node(op, node("spread", 1, data=width), index)
+
+
+def _as_row(value: Node, width: Width | None) -> Node:
+    return node("spread", value, data=width) if value.per_row else value
+
+
+def _rule(result: Node, parts: list[Part], width: Width | None) -> Iterator[tuple[Node, Part]]:
+    """What each argument of `result` gets of the gradient that reaches it.
+
+    `width` is that of its first row.
+    """
     args, whole = result.args, _total(parts)
     dy, last = whole.value, args[-1]
     match result.op:
@@ -257,16 +290,29 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
         case "sum":
             yield last, whole
         case "max" if result.data == "first":  # PyTorch's along a dim, which shares nothing
-            places = where(equal(last, result), -node("column"), -math.inf)
-            is_first = equal(-node("column"), node("max", places))
+            earliness = -node("column", data=width)
+            places = where(equal(last, result), earliness, -math.inf)
+            is_first = equal(earliness, node("max", places))
             yield last, Part(where(is_first, dy, 0), True)
         case "max":
             top = equal(last, result)
             yield last, Part(where(top, dy / node("sum", where(top, 1, 0)), 0), True)
         case "pick":
-            harmless = node("is_inside", last) | (is_unused(dy) if whole.sparse else False)
+            is_inside = node("is_inside", last, data=width)
+            harmless = is_inside | (is_unused(dy) if whole.sparse else False)
             spoilt = node("where", harmless, 0, math.nan, data="spoilt")
-            yield args[0], Part(where(node("is_column", last), dy, spoilt), True)
+            yield args[0], Part(where(node("is_column", last, data=width), dy, spoilt), True)
+        case "gather":  # "scatter" gives each element the sum of the terms that have its id
+            yield args[0], Part(node("scatter", _as_row(dy, last.width), last, data=width), True)
+            if last.op != "top_ids":
+                is_inside = _presence("gather", last, width) >= 0
+                harmless = is_inside | (is_unused(dy) if whole.sparse else False)
+                yield args[0], Part(node("sum", where(harmless, 0, math.nan)), True)
+        case "scatter":
+            found = node("gather", _as_row(dy, result.data), last)
+            yield args[0], Part(where(_presence("gather", last, result.data) > 0, found, 0), True)
+        case "scan":
+            yield from _scan_rule(result, whole._replace(value=_as_row(dy, width)))
         case "root":  # it moves as far as keeps its function at 0
             yield args[1], whole.times(-1 / last)
         case "logsumexp":
@@ -282,7 +328,7 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
                 part for part in parts if _scaled(part.value, True)[0] is not probabilities
             ]:
                 whole = _total(parts)
-                total = functools.reduce(operator.add, (_sum(part.value) for part in parts))
+                total = functools.reduce(operator.add, (_sum(part.value, width) for part in parts))
                 share = whole._replace(value=total).times(probabilities)
                 yield last, whole._replace(value=whole.value - share.value)
         case "expectation":
@@ -291,7 +337,7 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             change = weighted(probabilities, node("centred", *args, data=result.data))
             yield last, whole.times(change)._replace(sparse=True)
         case "centred":
-            probabilities, total = node("softmax", last), _sum(dy)
+            probabilities, total = node("softmax", last), _sum(dy, width)
             yield args[0], Part(dy - probabilities * total, whole.sparse)
             yield last, Part(-weighted(probabilities, result) * total, True)
         case "tempered" | "chain_rule":
@@ -312,7 +358,7 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
             yield exponent, whole.times(-result * node("sigmoid", exponent))
         case "divide" if last.per_row and not (result.per_row or whole.sparse):
             yield from ((args[0], part.times(1 / last)) for part in _few(parts))
-            yield last, Part(-_sum(whole.times(args[0]).value) / last / last, summed=True)
+            yield last, Part(-_sum(whole.times(args[0]).value, width) / last / last, summed=True)
         case "divide":
             yield args[0], whole.over(last)
             yield last, whole.over(last).times(-result)
@@ -322,6 +368,44 @@ def _rule(result: Node, parts: list[Part]) -> Iterator[tuple[Node, Part]]:
                 apart = _few(parts) if slope.per_row else [whole]
                 through = Part.times if op == "multiply" else _through
                 yield from ((arg, through(part, slope)) for part in apart)
+
+
+def _scan_rule(result: Node, reaching: Part) -> Iterator[tuple[Node, Part]]:
+    """Each element is one step, from the state before it to the state after it.
+
+    The gradient of those states is a linear scan from the other end, whose factors are the slopes
+    of the steps. Nothing is divided, so zeros and infinities need no special case.
+    """
+    (kind, reverse, exclusive), dy, x = result.data, reaching.value, result.args[0]
+    if kind == "sum":
+        yield x, Part(scan(kind, dy, reverse=not reverse, exclusive=exclusive), reaching.sparse)
+        return
+    before = scan(kind, *result.args, reverse=reverse, exclusive=True)
+    carried, *slopes = _step_slopes(kind, before, x)
+
+    def times(slope: Node, gradient: Node) -> Node:
+        """An element with no share in a maximum gets nothing, even of NaN."""
+        is_share = kind in ("max", "logsumexp")
+        return weighted(slope, gradient) if is_share else weighted(gradient, slope)
+
+    own = dy if exclusive else times(carried, dy)
+    later = scan("linear", carried, own, reverse=not reverse, exclusive=True)
+    after = later if exclusive else later + dy
+    for arg, slope in zip(result.args, slopes, strict=True):
+        yield arg, Part(times(slope, after), True)
+
+
+def _step_slopes(kind: str, before: Node, x: Node) -> tuple[Node, ...]:
+    """Those of one step of a scan: in the state before it, and then in each of its rows."""
+    if kind == "linear":
+        return x, before, ONE
+    if kind == "prod":
+        return x, before
+    if kind == "max":  # the last among ties takes all, as in PyTorch
+        takes_over = (x >= before) | node("not_equal", x, x)
+        return where(takes_over, 0, 1), where(takes_over, 1, 0)
+    lead = where(equal(x, -math.inf), -math.inf, x - before)  # -inf has no weight, even when first
+    return node("sigmoid", -lead), node("sigmoid", lead)
 
 
 def _through(part: Part, slope: Node) -> Part:
@@ -397,7 +481,9 @@ def tangent(graph: Graph, moved: tuple[str, ...]) -> Graph:
     backward = gradient(graph, moved)
     seeds = seeds_of(backward, graph, (name in graph.rows for name in graph.results))
     forward = gradient(smoothed(backward, seeds), seeds)
-    ones = {leaf: as_node(1) for leaf in forward.find("input", "value") if leaf.data in seeds}
+    ones = {leaf: ONE for leaf in forward.find("input", "value") if leaf.data in seeds}
+    if graph.has_short_rows or graph.find("scan"):  # which take nothing but rows
+        ones |= {x: _as_row(ONE, forward.widths.get(x.width)) for x in ones if x.width}
     made = substituted(forward.results.values(), ones)
     in_float64 = [graph.types.get(name) == "float64" for name in graph.results]
     return replace(

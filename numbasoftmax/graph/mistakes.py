@@ -13,7 +13,22 @@ from types import FrameType
 from typing import NoReturn
 
 OUTSIDE = "that step outside the formula, and pass its result as an argument"
-NO_IDS = "a formula cannot index by a row of ids", f"x[i] for each of a few, or {OUTSIDE}"
+NO_IDS = (
+    "a row of ids must hold integers, and can only read: a formula cannot scatter",
+    "x[ids.astype(int)] to read, or np.where(x >= np.sort(x)[-k], ...) to change the largest",
+)
+NO_SLICES = (
+    "a formula cannot slice a whole row, since it keeps each element in its place",
+    f"a condition on ns.positions(x), or {OUTSIDE}",
+)
+NO_FLIPS = (
+    "a formula keeps each element in its place, so a flipped row must be flipped back",
+    "[::-1] both before and after a scan, as in np.cumsum(x[::-1])[::-1]",
+)
+NO_SORTS = (
+    "a formula cannot sort a whole row, but only take a constant number from one end of the sort",
+    f"np.sort(x)[-k:] or np.argsort(-x)[:k], or {OUTSIDE}",
+)
 _STAND_INS = ("Value", "RowType", "a formula's", "object_")  # as other libraries' errors name them
 WITH_DIM = "dim=-1 in the max or min. With no dim=, the method is NumPy's and gives one number"
 _RECORDED = """softmax log_softmax logsumexp cross_entropy log_probs entropy expectation
@@ -44,13 +59,10 @@ _INSTEAD = _NEED_REAL_VALUES | {
     "nanmean": "np.mean(x, where=~np.isnan(x))",
     "copysign": "np.where((y < 0) | (1 / y < 0), -np.abs(x), np.abs(x))",
     "nll_loss": "-x[label], and np.where for a label that is ignored",
-    **dict.fromkeys(("topk", "top_k"), OUTSIDE + ". For the largest alone, write x.max(dim=-1)"),
 }
 _REASONS = {
-    "does not put a row in order": "sort argsort partition argpartition topk top_k kthvalue median "
-    "quantile percentile unique",
-    "carries no total along a row": "cumsum cumprod cummax cummin logcumsumexp accumulate",
-    "keeps each element in its place": "flip roll diff reshape view concatenate cat stack append "
+    "does not put a whole row in order": "median quantile percentile unique",
+    "keeps each element in its place": "roll diff reshape view concatenate cat stack append "
     "pad split chunk",
     "draws no random numbers": "dropout sample rand_like randn_like gumbel_softmax multinomial",
 }
@@ -107,13 +119,15 @@ def _called(frame: FrameType, instruction: int) -> str | None:
     return name if name.replace(".", "_").isidentifier() else f".{name.rpartition('.')[2]}"
 
 
-def _users_place() -> str:
+def users_place() -> str:
     frame = next(filter(_is_users, formulas_frames()), None)
     return _place(frame, frame.f_lineno) if frame else ""
 
 
-def refuse(problem: str, instead: str, kind: type[Exception] = TypeError) -> NoReturn:
-    raise kind(f"{problem}. Instead, write {instead}{_users_place()}")
+def refuse(
+    problem: str, instead: str, kind: type[Exception] = TypeError, place: str = ""
+) -> NoReturn:
+    raise kind(f"{problem}. Instead, write {instead}{place or users_place()}")
 
 
 def as_typed(otherwise: str) -> str:
@@ -137,7 +151,7 @@ def unknown(shown: str, meant: Sequence[str] = ()) -> NoReturn:
     """A name that no library has may be a slip for one of those that were `meant`."""
     problem, instead = _advice(shown)
     if near := get_close_matches(shown.lstrip("."), meant, 1):
-        raise TypeError(f"no array has {shown}. Did you mean {near[0]}?{_users_place()}")
+        raise TypeError(f"no array has {shown}. Did you mean {near[0]}?{users_place()}")
     refuse(problem, instead)
 
 

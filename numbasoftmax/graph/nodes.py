@@ -10,7 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,9 @@ import numpy as np
 REDUCTIONS = {"sum", "max", "pick", "row_max", "own_max", "logsumexp", "log_total", "expectation"}
 REDUCTIONS |= {"argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
-_ELEMENTS |= {"lookup", "column", "exists", "converted"}
+_ELEMENTS |= {"lookup", "column", "exists", "converted", "scan", "top_ids", "gather", "scatter"}
+# These depend on a row's width and take no row. In a graph of several widths, `data` says which.
+SIZED = {"size", "width", "column", "spread", "is_column", "is_inside"}
 _ON_INTEGERS = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"}
 _ON_INTEGERS |= {"clip", "where", "spread", "sum"}
 _WHOLE = {"value", "size", "width"}  # or may be
@@ -27,6 +29,28 @@ _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_within", "exists"}
 WIDEST = 2**24  # columns, up to which float32 counts exactly
 ARGUMENT = "arg_"  # starts each operand of a user's formula, and no name of the library's
+MOST_SELECTED = 1024
+Width = str | int  # that of the operand with this name, or the `k` of a selection
+
+
+class Scan(NamedTuple):
+    """The `data` of "scan", which carries a state along the elements that take part.
+
+    Its kind is "sum", "prod", "max" or "logsumexp" of one row. Or it is "linear", which gradients
+    use: of two rows `a` and `b`, each element turns the state `h` into `weighted(a, h) + b`.
+    """
+
+    kind: str
+    reverse: bool = False  # from the last element to the first
+    exclusive: bool = False  # each element gets the state before it, and not the one after
+
+
+class Top(NamedTuple):
+    """The `data` of "top_ids": the ids of the `k` largest elements, largest first, and then -1s."""
+
+    k: int
+    last_first: bool = False  # among ties the higher id comes first, and not the lower
+    nan_least: bool = False  # NaN ranks below -inf, and not above +inf
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Node"]:
@@ -42,6 +66,7 @@ class Node:
     data: Any
     per_row: bool  # one number a row, and not one an element
     boolean: bool
+    width: Width | None  # None for a number, and for a row that fits any
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -75,9 +100,17 @@ class Graph:
     in_float64: bool = False  # its arithmetic is, whatever the types of its rows
     labels: Mapping[Node, str] = field(default_factory=dict)  # the formula's own variables
     public: Mapping[str, str] = field(default_factory=dict)  # what callers call an operand
+    # With short rows: for each row operand, row result and `Node.width`, the one name of its width.
+    widths: Mapping[Width, Width] = field(default_factory=dict)
+    masked_widths: frozenset[Width] = frozenset()  # those that a call's mask applies to: no ids'
 
     def find(self, *ops: str) -> list[Node]:
         return [each for each in ordered(self.results.values()) if each.op in ops]
+
+    @property
+    def has_short_rows(self) -> bool:
+        """Whether its rows may differ in width, so that no one kernel can run it."""
+        return bool(self.widths)
 
     @functools.cached_property
     def temperature(self) -> Node | None:
@@ -184,7 +217,21 @@ def node(op: str, *given: Node | float, data: Any = None) -> Node:
     per_row = op in REDUCTIONS or (op not in _ELEMENTS and all(arg.per_row for arg in args))
     boolean = op in COMPARISONS | _LOGIC | _TESTS or isinstance(data, bool)
     key = op, args, repr(data)  # tells 0.0 from -0.0, and finds NaN
-    return _known.setdefault(key, Node(op, args, data, per_row, boolean))
+    width = None if per_row else _width(op, args, data)
+    return _known.setdefault(key, Node(op, args, data, per_row, boolean, width))
+
+
+def _width(op: str, args: Sequence[Node], data: Any) -> Width | None:
+    if op in ("input", "bias", "converted", "scatter") or op in SIZED:
+        return data  # type: ignore[no-any-return]
+    if op == "top_ids":
+        return int(data.k)
+    return common_width(arg.width for arg in (args[1:] if op == "gather" else args))
+
+
+def common_width(widths: Iterable[Width | None]) -> Width | None:
+    """That of rows which meet: a number says more than a name."""
+    return max(filter(None, widths), key=lambda width: isinstance(width, int), default=None)
 
 
 def as_node(value: Any) -> Node:
@@ -206,6 +253,10 @@ def equal(first: Node | float, second: Node | float) -> Node:
 def weighted(weight: Node | float, value: Node | float) -> Node:
     """`weight * value`, but 0 where the weight is 0, whatever the value."""
     return node("weighted", weight, value)
+
+
+def scan(kind: str, *rows: Node, reverse: bool = False, exclusive: bool = False) -> Node:
+    return node("scan", *rows, data=Scan(kind, reverse, exclusive))
 
 
 def is_unused(gradient: Node) -> Node:

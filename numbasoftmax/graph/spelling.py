@@ -10,13 +10,14 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from . import softmaxes
+from . import ordering, softmaxes
 from .mistakes import NO_IDS, OUTSIDE, as_typed, refuse, unknown
 from .nodes import Node, as_node, equal, node, where
+from .ordering import Chosen
 from .primitives import FUNCTIONS
 from .tracing import (
     WHOLE,
@@ -35,7 +36,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Operand = Any  # a `Value` or a Python number
 
 TABLE: dict[str, dict[str, Callable[..., Any]]] = {"np": {}, "torch": {}, "Tensor": {}}
-_ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased"}  # these make a method PyTorch's
+# These make a method PyTorch's.
+_ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased", "descending"}
 _TORCH_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -110,6 +112,9 @@ def attribute(value: Value, name: str) -> Any:
 
     def method(*args: Any, **options: Any) -> Any:
         library = "np" if is_numpys and _ONLY_TORCH.isdisjoint(options) else "Tensor"
+        if library == "np" and name in ("sort", "partition"):
+            problem = f"NumPy's .{name}() puts a whole row in order in place"
+            refuse(problem, f"np.{name}(x, ...) and one end of it, or PyTorch's x.sort(dim=-1)")
         return call(library, name, (value, *args), options)
 
     return method
@@ -441,7 +446,8 @@ def _size(x: Value) -> Value:
     """How many elements take part."""
     if x.among:
         return _sum(Value(x.trace, x.among, True))
-    return x.trace.record(node("size") if x.is_row else as_node(1), False, kind=WHOLE)
+    size = node("size", data=x.width) if x.is_row else as_node(1)
+    return x.trace.record(size, False, kind=WHOLE)
 
 
 class _RowShape(tuple[Value]):
@@ -450,12 +456,25 @@ class _RowShape(tuple[Value]):
             refuse(f"a formula sees one row, which has no axis {axis}", "x.shape[-1] for its width")
         return super().__getitem__(axis)
 
+    def __eq__(self, other: object) -> bool:
+        """The arguments of a call broadcast, or it fails. So `assert x.shape == y.shape` holds."""
+        if isinstance(other, _RowShape) and all(map(_is_width, (*self, *other))):
+            return True
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _is_width(count: Operand) -> bool:
+    return isinstance(count, Value) and count.node.op == "width"
+
 
 @spelt(np="shape")
 def _shape(x: Value) -> tuple[Any, ...]:
     if not x.is_row:
         return (1,) * (x.axes or 0)
-    return _RowShape([_size(x) if x.among else x.trace.width])
+    return _RowShape([_size(x) if x.among else x.trace.columns(x.width)])
 
 
 _ndim = spelt(np="ndim", torch="dim")(lambda x: x.axes or 0)
@@ -485,7 +504,7 @@ def _squeeze(x: Value, axis: Any = None, *, dim: Any = None) -> Value:
 
 def _filled(x: Value, nothing: float) -> Node:
     """The row, with what a reduction ignores wherever it is not chosen."""
-    values = x.unselected().number
+    values = x.unselected().unflipped().number
     return Value(x.trace, where(x.among, values, nothing), True).number if x.among else values
 
 
@@ -501,10 +520,7 @@ def _sum(x: Value) -> Value:
 
 
 def _mean(x: Value) -> Any:
-    if x.among or not x.is_row:
-        return _sum(x) / _size(x)
-    kind = None if x.is_integer else x.kind
-    return x.trace.record(node("sum", x.number) / node("size"), False, kind=kind)
+    return _sum(x) / _size(x)
 
 
 def _extreme(x: Value, sign: int, ties: str | None = None) -> Value:
@@ -577,18 +593,22 @@ def _norm(x: Value, order: Any = None) -> Any:
 def _log_sum_exp(x: Value) -> Any:
     if not x.is_row:
         return x + 0
-    return softmaxes.logsumexp(x)
+    return softmaxes.logsumexp(x.unflipped())
 
 
 def positions(x: Value) -> Value:
     if not x.is_row or x.among:
         refuse("only the elements of a whole row have places", OUTSIDE)
-    return x.trace.record(node("column"), True, kind="int64")
+    places = x.trace.record(node("column", data=x.width), True, kind="int64")
+    if x.flipped and not isinstance(x.width, int):
+        return (x.trace.columns(x.width) - 1 - places).copy(flipped=True)  # type: ignore[no-any-return]
+    return places
 
 
 def _argmax(x: Value, sign: int = 1) -> Value:
     """The first among ties, or the first NaN. A row with nothing in it gives -1."""
-    places, values = positions(x).node, sign * x.number
+    places = positions(x)
+    places, values = places.unflipped().node, sign * (x.unflipped() if places.flipped else x).number
     is_best = equal(values, node("max", values)) | node("not_equal", values, values)
     first = -node("max", where(is_best, -places, -math.inf))
     return x.trace.record(where(first < math.inf, first + 0, -1), False, kind="int64")
@@ -691,13 +711,6 @@ _enter_spread("var", _variance)
 _enter_spread("std", lambda x, ddof: _root(_variance(x, ddof)))
 
 
-class Extreme(NamedTuple):
-    """What PyTorch's `max` and `min` give along a `dim`."""
-
-    values: Value
-    indices: Value
-
-
 def _torch_extreme(sign: int) -> Callable[..., Any]:
     def extreme(x: Value, dim: Any = None, keepdim: Any = False, *, other: Operand = None) -> Any:
         if (other := other if dim is None or type(dim) is int else dim) is not None:
@@ -705,7 +718,7 @@ def _torch_extreme(sign: int) -> Callable[..., Any]:
         if dim is None:
             return _extreme(x, sign)
         values = _reduced(_extreme, x, dim, keepdim, axis_name="dim", sign=sign, ties="first")
-        return Extreme(values, _reduced(_argmax, x, dim, keepdim, sign=sign))
+        return Chosen(values, _reduced(_argmax, x, dim, keepdim, sign=sign))
 
     return extreme
 
@@ -753,13 +766,104 @@ def _average(x: Value, axis: Any = None, weights: Operand = None, *, keepdims: A
     return _reduced(lambda row: _dot(row, weights) / _sum(weights), x, axis, keepdims)
 
 
-# One element
+# Scans and selection
+
+
+def _scan(kind: str, x: Value, axis: Any = None, dtype: Any = None, *, dim: Any = None) -> Value:
+    check_axis(axis if dim is None else dim)
+    x = _cast_if_given(x, dtype)
+    if kind == "max":
+        found = ordering.scanned(x, kind)
+        return (found > 0 if x.is_boolean else found).copy(kind=x.kind)
+    is_whole = x.is_integer and kind != "logsumexp"
+    found = ordering.scanned(x, kind).copy(kind=_total_kind(x) if is_whole else _float_kind(x))
+    return _cast_if_given(found, dtype)
+
+
+def _float_kind(x: Value) -> str | None:
+    return None if x.is_integer else x.kind
+
+
+spelt("cumsum", np="add.accumulate cumulative_sum")(functools.partial(_scan, "sum"))
+spelt("cumprod", np="multiply.accumulate cumulative_prod")(functools.partial(_scan, "prod"))
+spelt(np="logaddexp.accumulate", torch="logcumsumexp")(functools.partial(_scan, "logsumexp"))
+_running_max = spelt(np="maximum.accumulate")(functools.partial(_scan, "max"))
+spelt(np="logical_or.accumulate")(lambda x, axis=0: _running_max(x != 0, axis))
+spelt(np="logical_and.accumulate")(lambda x, axis=0: ~_running_max(x == 0, axis))
+
+
+@spelt(np="minimum.accumulate")
+def _running_min(x: Value, axis: Any = None, dtype: Any = None) -> Any:
+    x = _cast_if_given(x, dtype)
+    if x.is_boolean:
+        return ~_running_max(~x, axis)
+    return (-_running_max(-x.copy(kind=None), axis)).copy(kind=x.kind)
+
+
+def _with_places(running: Callable[..., Any]) -> Callable[..., Chosen]:
+    """PyTorch's `cummax` and `cummin` also say where each extreme was last seen."""
+
+    def extremes(x: Value, dim: Any) -> Chosen:
+        values = running(x, dim)
+        places = np.where((x == values) | np.isnan(x), positions(x), -1)
+        return Chosen(values, _running_max(places))
+
+    return extremes
+
+
+spelt(torch="cummax")(_with_places(_running_max))
+spelt(torch="cummin")(_with_places(_running_min))
+
+
+@spelt("flip")
+def _flip(x: Value, axis: Any = None, *, dims: Any = None) -> Value:
+    check_axis(axis if dims is None else dims)
+    return x[::-1] if x.is_row else x
+
+
+spelt(torch="flip")(lambda x, dims: _flip(x.copy(), dims))  # which is no view
+
+
+@spelt(torch="topk")
+def _topk(x: Value, k: int, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Chosen:
+    check_axis(dim, "dim")
+    return ordering.best(x, k, largest)
+
+
+@spelt(torch="sort")
+def _sort(x: Value, dim: Any = -1, descending: bool = False, *, stable: Any = None) -> Chosen:
+    check_axis(dim, "dim")
+    return ordering.sort(x, descending)
+
+
+@spelt(np="sort")
+def _numpy_sort(x: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    return _sort(x, axis).values
+
+
+@spelt(np="argsort")
+def _numpy_argsort(x: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    return _sort(x, axis).indices
+
+
+spelt(torch="argsort")(lambda *args, **options: _sort(*args, **options).indices)
+# A sort is a partition at every place.
+spelt(np="partition")(lambda x, kth, axis=-1: _sort(x, axis).values)
+spelt(np="argpartition")(lambda x, kth, axis=-1: _sort(x, axis).indices)
+
+
+@spelt(torch="kthvalue")
+def _kthvalue(x: Value, k: int, dim: Any = -1, keepdim: Any = False) -> Chosen:
+    return Chosen(*(each[-1].keeping_dims(keepdim) for each in _topk(x, k, dim, largest=False)))
+
+
+# Elements by their ids
 
 
 @spelt(np="take_along_axis take", torch="take_along_dim")
 def _take(x: Value, indices: Operand, axis: Any = None, *, dim: Any = None) -> Value:
     check_axis(axis if dim is None else dim)
-    if x.trace.take(indices).is_row:
+    if (ids := x.trace.take(indices)).is_row and (ids.is_boolean or not ids.is_integer):
         refuse(*NO_IDS)
     return x.copy()[indices]
 
@@ -769,9 +873,9 @@ spelt(torch="gather")(lambda x, dim, index, *, sparse_grad=False: _take(x, index
 
 @spelt(torch="one_hot")
 def _one_hot(label: Value, num_classes: Operand = -1) -> Value:
-    if not (isinstance(num_classes, Value) and num_classes.node.op == "width"):
-        refuse("in a formula, every row has one width", "num_classes=x.shape[-1]")
-    row = Value(label.trace, as_node(0), True, kind="int64")
+    if not _is_width(num_classes):
+        refuse("a formula's call says how wide its rows are", "num_classes=x.shape[-1]")
+    row = Value(label.trace, as_node(0), True, kind="int64", width=num_classes.node.data)
     row[label] = 1
     return row
 

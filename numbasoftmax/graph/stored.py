@@ -9,11 +9,13 @@ import json
 import re
 from typing import Any
 
-from .nodes import ARGUMENT, Graph, Node, identifier, node, ordered, result_names, unused
+from .nodes import ARGUMENT, Graph, Node, Scan, Top, identifier, node, ordered, result_names, unused
+from .widths import with_widths
 
 VERSION = 1
 # The first release's names of some operations.
 _RENAMED = {"peak": "row_max", "guess": "iterate", "exp_gap": "exp_shifted"}
+_RECORDS = {"scan": Scan, "top_ids": Top}  # the data that JSON holds as lists
 MOST_SEEDS = 32  # more operands than a kernel takes
 
 
@@ -87,14 +89,16 @@ def _graph(stored: dict[str, Any]) -> Graph:
             raise ValueError(f"{name!r} cannot name an operand")
     nodes: list[Node] = []
     for op, data, *args in stored["nodes"]:
-        if not isinstance(data, int | float | None):
-            _word(data)
+        for each in data if op in _RECORDS else [data]:
+            if not isinstance(each, int | float | None):
+                _word(each)
+        data = _RECORDS[op](*data) if op in _RECORDS else data
         nodes.append(
             node(_RENAMED.get(_word(op), op), *(nodes[place] for place in args), data=data)
         )
     places, per_element = zip(*stored["results"], strict=True)
     names = result_names(per_element)
-    return Graph(
+    graph = Graph(
         identifier(stored["name"]),
         tuple(stored["inputs"]),
         tuple(stored["values"]),
@@ -103,6 +107,7 @@ def _graph(stored: dict[str, Any]) -> Graph:
         in_float64=bool(stored.get("float64")),
         public=public,
     )
+    return with_widths(graph)
 
 
 def _word(text: Any) -> str:

@@ -13,8 +13,10 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from .mistakes import (
+    NO_FLIPS,
     NO_IDS,
-    OUTSIDE,
+    NO_SLICES,
+    NO_SORTS,
     WITH_DIM,
     TooLarge,
     as_typed,
@@ -22,10 +24,12 @@ from .mistakes import (
     formulas_frames,
     refuse,
     unknown,
+    users_place,
 )
-from .nodes import Node, as_node, equal, node, where
+from .nodes import Node, Width, as_node, common_width, equal, node, where
 
 MOST_STEPS = 500
+_FAR = 2**40  # stands for the width of a row that is being sliced
 WHOLE = "whole"  # the kind of a count or a Python int: a whole number with no type of its own
 
 
@@ -49,6 +53,7 @@ class Trace:
         self.temperature: Node | None = None
         self.in_float64 = False  # something was cast to it
         self.steps = 0
+        self.reordered_at = ""  # the user's last sort or flip, which only a later use can fault
 
     def run(self, function: Callable[..., Any], /, *rows: Any, **values: Any) -> Any:
         try:
@@ -68,7 +73,12 @@ class Trace:
                     self.labels.setdefault(value._node, name)
 
     def record(
-        self, result: Node, is_row: bool, axes: int | None = None, kind: str | None = None
+        self,
+        result: Node,
+        is_row: bool,
+        axes: int | None = None,
+        kind: str | None = None,
+        width: Width | None = None,
     ) -> "Value":
         self.steps += 1
         if self.steps > MOST_STEPS:
@@ -76,12 +86,13 @@ class Trace:
             refuse(problem, "fewer turns of a loop, or two formulas", TooLarge)
         self.learn_names()
         self.frames = set(formulas_frames())
-        return Value(self, result, is_row, axes, kind)
+        return Value(self, result, is_row, axes, kind, width)
 
-    @functools.cached_property
-    def width(self) -> "Value":
-        """`x.shape[-1]`. It is one object, so that `x.shape == y.shape` is plainly true."""
-        return self.record(node("width"), False, kind=WHOLE)
+    def columns(self, width: Width | None) -> Any:
+        """`x.shape[-1]`, which for a selection is a plain number."""
+        if isinstance(width, int):
+            return width
+        return self.record(node("width", data=width), False, kind=WHOLE)
 
     def take(self, given: Any) -> "Value":
         if isinstance(given, Value):
@@ -121,11 +132,14 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     views      all the values that would share its memory. After a change to one of them, the
                others have it as `changed_by`, and may not be used
     place      in `x[..., i]`, the index
+    width      that of a row, by one of its names
+    flipped    it is `x[::-1]`. The node is still that of `x`
+    ends       in a sort, of which only the ends exist: `ends(k, from_the_end)` gives one
     """
 
     __slots__ = (
         *("_node", "among", "axes", "changed_by", "is_row", "is_tensor", "kind", "place"),
-        *("trace", "views"),
+        *("ends", "flipped", "trace", "views", "width"),
     )
 
     def __init__(
@@ -135,14 +149,17 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         is_row: bool,
         axes: int | None = None,
         kind: str | None = None,
+        width: Width | None = None,
     ) -> None:
         self.trace, self.is_row, self.axes = trace, is_row, 1 if is_row else axes
         self.kind, self.is_tensor, self.views = kind, False, list[Value]()
         self.among: Node | None = None
         self.place: Node | None = None
         self.changed_by: Value | None = None
+        self.ends: Callable[[int, bool], Value] | None = None
+        self.flipped, self.width = False, common_width([value.width, width]) if is_row else None
         spreads = is_row and value.per_row and not value.boolean
-        self._node = node("spread", value) if spreads else value
+        self._node = node("spread", value, data=width) if spreads else value
 
     def __repr__(self) -> str:
         return f"<a formula's {'row' if self.is_row else 'number'}>"
@@ -152,13 +169,23 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if self.among:
             problem = "x[condition] has no fixed width, so it must end in a reduction such as a sum"
             refuse(problem, "np.where(condition, ...) or mask=condition, on the whole row")
-        return self.unselected()._node
+        if not self.flipped or self.ends:
+            return self.unselected()._node
+        if not isinstance(self.width, int):
+            refuse(*NO_FLIPS, place=self.trace.reordered_at)
+        return _gathered(self.unflipped(), self.width - 1 - node("column", data=self.width))
+
+    def unflipped(self) -> "Value":
+        """The row that `x[::-1]` was taken from. Any other value is itself."""
+        return self.copy(flipped=False) if self.flipped else self
 
     def unselected(self) -> "Value":
         """The whole row that `x[condition]` was taken from. Any other value is itself."""
         if self.changed_by is not None:
             problem = "this value may share its memory with one that was changed in place"
             refuse(problem, "the change to a .copy(), or with a plain =")
+        if self.ends:
+            refuse(*NO_SORTS, place=self.trace.reordered_at)
         return self.copy(among=None) if self.among else self
 
     @property
@@ -167,7 +194,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         value = self.node
         if value.boolean:  # an element of a row of conditions is NaN for an index outside it
             value = value.args[0] if value.op == "greater" and value.data else where(value, 1, 0)
-        return node("spread", value) if self.is_row and value.per_row else value
+        return node("spread", value, data=self.width) if self.is_row and value.per_row else value
 
     @property
     def truth(self) -> Node:
@@ -204,8 +231,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def copy(self, **changes: Any) -> "Value":
         """The same value, which a change in place to this one does not reach."""
-        twin = Value(self.trace, self._node, self.is_row, self.axes, self.kind)
+        twin = Value(self.trace, self._node, self.is_row, self.axes, self.kind, self.width)
         twin.is_tensor, twin.among, twin.changed_by = self.is_tensor, self.among, self.changed_by
+        twin.flipped, twin.ends = self.flipped, self.ends
         for name, each in changes.items():
             setattr(twin, name, each)
         return twin
@@ -250,7 +278,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if self._node.op != "size":
             refuse("a formula's value is no function", "x.shape[-1] for the width of a row")
         check_axis(dim, "dim")
-        return (self.trace.width,) if dim is None else self.trace.width
+        columns = self.trace.columns(self._node.data)
+        return (columns,) if dim is None else columns
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -261,6 +290,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     # Indexing
 
     def __getitem__(self, given: Any) -> "Value":
+        if isinstance(given, tuple) and len(given) > 1 and given[-1] is None and self.is_row:
+            return self[given[:-1] if len(given) > 2 else given[0]][..., None]  # x[..., -1, None]
         index, is_view = self._one_index(given)
         if index is Ellipsis:
             return self.viewed_as(self.copy(axes=self.axes or 0))
@@ -271,8 +302,18 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
                 return self.copy(axes=0 if self.is_tensor else None)
             problem = "this is one number, which has no such element"
             refuse(problem, f"the number itself, or {WITH_DIM}")
+        if isinstance(index, slice):
+            return self.viewed_as(self._sliced(index).copy(is_tensor=self.is_tensor))
+        if self.ends:
+            if not isinstance(place := plain(index), int):
+                refuse(*NO_SORTS)
+            return self[place : place + 1 or None][0]
         if (index := self._taken_index(index)).is_row:
+            if index.is_integer and not index.is_boolean:
+                return self._at_ids(index).copy(is_tensor=self.is_tensor or index.is_tensor)
             return selected(self, _selector(index))
+        if self.flipped:
+            return self.unflipped()[self.trace.columns(self.width) - 1 - index]
         element = node("pick", self.number, index.index)
         if self.node.boolean:
             element = node("greater", element, 0, data="element")
@@ -280,6 +321,51 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         found = self.trace.record(element, False, axes, self.kind)
         found.is_tensor, found.place = self.is_tensor, index.index
         return self.viewed_as(found) if (is_view or self.is_tensor) and not index.axes else found
+
+    def _at_ids(self, ids: "Value") -> "Value":
+        """`x[ids]`. It is flipped if they are, and likewise has only ends."""
+        for row in (self, ids):  # an argument that is seen to hold ids
+            row.kind = "int64" if row.kind == WHOLE and row._node.op == "input" else row.kind
+        if ends := ids.ends:
+            row = self.copy()
+            return ids.copy(ends=lambda *end: row._at_ids(ends(*end)), kind=self.kind)
+        found = _gathered(self, ids.unflipped().number)
+        return self.trace.record(found, True, kind=self.kind).copy(flipped=ids.flipped)
+
+    def _sliced(self, part: slice) -> "Value":
+        """A slice of one element is a number, as after `keepdims`, so that it fits any row."""
+        start, stop, step = (plain(each) for each in (part.start, part.stop, part.step))
+        if any(isinstance(each, Value) for each in (start, stop, step)):
+            refuse(*(NO_SORTS if self.ends else NO_SLICES))
+        if (start, stop, step) == (None, None, -1) and not self.among:
+            self.trace.reordered_at = users_place()
+            return self.copy(flipped=not self.flipped)
+        if isinstance(self.width, int):
+            places = range(self.width)[start:stop:step]
+        else:  # the same for every row that is wide enough, if it lies at one end
+            places, wider = (range(n)[start:stop:step] for n in (_FAR, 2 * _FAR))
+            from_the_end = places != wider
+            if len(places) != len(wider) or not (self.ends or len(places) == 1):
+                refuse(*(NO_SORTS if self.ends else NO_SLICES))
+            if self.ends and places:
+                k = _FAR - min(places) if from_the_end else max(places) + 1
+                end = self.ends(k, from_the_end != self.flipped)
+                shift = _FAR - k if from_the_end else 0
+                places = range(places.start - shift, places.stop - shift, places.step)
+                return (end[::-1] if from_the_end else end)._at_places(places)
+            if from_the_end:
+                places = range(places.start - _FAR, places.stop - _FAR, places.step)
+        return self._at_places(places)
+
+    def _at_places(self, places: range) -> "Value":
+        if not places:
+            refuse("this slice has no elements", "one that has")
+        if len(places) == 1:
+            return self[places[0]].copy(axes=1)
+        if len(places) == self.width:
+            return self.copy(flipped=self.flipped != (places.step < 0))
+        ids = places.start + places.step * node("column", data=len(places))
+        return self._at_ids(Value(self.trace, ids, True))
 
     def __setitem__(self, given: Any, value: Any) -> None:
         index, _ = self._one_index(given)
@@ -292,14 +378,18 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         index = self._taken_index(index)
         if self.changed_by is new and not index.is_row and new.place is index.index:
             self.changed_by = None  # x[..., i] += 1, which puts the changed element back
-        chosen = _selector(index) if index.is_row else node("is_column", index.index)
+        if index.is_row:
+            chosen = _selector(index)
+        else:
+            chosen = node("is_column", index.index, data=self.width)
         if new.is_row and new.among is not chosen:
             problem = "what is assigned must be one number, or be taken with the same condition"
             refuse(problem, "x[condition] = y[condition]")
         new = cast(new.unselected(), self.stored_type)
         result: Any = np.where(Value(self.trace, chosen, True), new, self)
         if not index.is_row and not result.is_boolean:
-            result._node = where(node("is_inside", index.index), result.number, math.nan)
+            is_inside = node("is_inside", index.index, data=self.width)
+            result._node = where(is_inside, result.number, math.nan)
         overwritten(self, result)
 
     @property
@@ -317,14 +407,17 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _taken_index(self, index: Any) -> "Value":
         if isinstance(index, slice):
-            problem = "a formula cannot slice a row, since it keeps each element in its place"
-            refuse(problem, f"a condition on ns.positions(x), or {OUTSIDE}")
+            refuse(*NO_SLICES)
         if isinstance(index, tuple) or index is None:
             refuse(
                 "a formula sees one row, which has one axis", "x[i], with no index for the batch"
             )
         if isinstance(index, list | bool | float):
             refuse("an index is one whole number, or a row of conditions", "x[i] for each place")
+        if isinstance(place := plain(index), int):
+            if isinstance(self.width, int) and not -self.width <= place < self.width:
+                refuse(f"this row has {self.width} elements, and no [{place}]", "one that it has")
+            index = self.trace.columns(self.width) + place if place < 0 else place
         return self.trace.take(index)
 
     # What Python would need real values for
@@ -359,11 +452,18 @@ def _selector(index: Value) -> Node:
     return index.condition
 
 
+def _gathered(row: Value, ids: Node) -> Node:
+    if row.flipped:
+        ids = row.trace.take(row.trace.columns(row.width)).number - 1 - ids
+    found = node("gather", row.unflipped().number, ids)
+    return node("greater", found, 0, data="element") if row.is_boolean else found
+
+
 def selected(row: Value, condition: Node) -> Value:
     """`row[condition]`."""
     if not row.is_row:
         refuse("only a row has elements to choose from", "np.where(condition, number, 0)")
-    return row.copy(_node=row.node, among=condition)
+    return row.copy(_node=row.node, among=condition, flipped=False)
 
 
 def check_axis(axis: Any, name: str = "axis") -> None:
@@ -380,7 +480,9 @@ def on_elements(
 ) -> Value:
     """A function of single elements. With no axis among the arguments, it has `otherwise`."""
     trace = trace_of(*given)
-    args = [trace.take(each) for each in given]
+    args = _fitted([trace.take(each) for each in given])
+    if flipped := all(arg.flipped for arg in args if arg.is_row):
+        args = [arg.unflipped() for arg in args]
     if len(selections := {arg.among for arg in args if arg.is_row}) > 1:
         if any(each and each.data == "bits" for each in selections):  # x[y], and y is an argument
             refuse(*NO_IDS)
@@ -390,9 +492,19 @@ def on_elements(
     kind = _common_kind(args, made, keeps_integers)
     made = _wrapped(made, kind)
     axes = 1 if any(arg.axes for arg in args) else 0 if is_tensor else otherwise
-    result = trace.record(made, bool(selections), axes, kind)
+    result = trace.record(made, bool(selections), axes, kind, common_width(a.width for a in args))
     result.among, result.is_tensor = next(iter(selections), None), is_tensor
+    result.flipped = flipped and result.is_row
     return result
+
+
+def _fitted(args: list[Value]) -> list[Value]:
+    """A selection of one element broadcasts. Any others must be equally wide."""
+    if len({arg.width for arg in args if arg.is_row}) > 1:
+        args = [arg[:1] if arg.width == 1 else arg for arg in args]
+    if len(counts := sorted({arg.width for arg in args if isinstance(arg.width, int)})) > 1:
+        refuse(f"these rows have {counts[0]} and {counts[1]} elements", "the same k for both")
+    return args
 
 
 def _common_kind(args: Sequence[Value], made: Node, keeps_integers: bool) -> str | None:
@@ -460,9 +572,10 @@ def overwritten(target: Any, result: Value) -> Value:
     if target.is_integer and target.kind != WHOLE and not result.is_integer:
         refuse("an integer cannot become a float in place", instead)
     result = result.unselected()
+    target.flipped, result = result.flipped, result.unflipped()
     kept = result.node if target.is_boolean else result.number
     kept = kept if result.kind == target.kind else _wrapped(kept, target.kind)
-    target._node = Value(result.trace, kept, target.is_row)._node
+    target._node = Value(result.trace, kept, target.is_row, width=target.width)._node
     if target.kind == WHOLE and not result.is_integer:
         target.kind = None
     for view in target.views:

@@ -137,9 +137,11 @@ def test_the_gradient_of_an_integer_row_is_a_float(device):
 
 def test_a_row_of_ids_is_not_taken_for_a_condition():
     formula = ns.rowwise(lambda x, ids: x[ids].sum())
+    np.testing.assert_allclose(formula.reference(X, np.ones(40, int)), 40 * np.float64(X[:, 1]))
+    np.testing.assert_allclose(formula.reference(X, np.ones(40, bool)), X.sum(-1, np.float64))
     for call in (formula, formula.reference):
-        with pytest.raises(TypeError, match="cannot index by a row of ids"):
-            call(X, np.ones(40, int))
+        with pytest.raises(TypeError, match="ids must hold integers"):
+            call(X, np.ones(40))
 
 
 @on(GPU_CODE)
