@@ -16,7 +16,7 @@ from numbasoftmax.gpu import language as gl
 from numbasoftmax.gpu import settings
 from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.lab.workbench import forking
-from numbasoftmax.lab.workbench.parts import library_parts
+from numbasoftmax.lab.workbench.library import library_parts
 
 DEVICES = pytest.mark.parametrize("where", ["gpu", "cpu"])
 
