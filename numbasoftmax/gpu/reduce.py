@@ -6,6 +6,7 @@ every thread of a row ends with the same bits, on every run.
 
 from typing import Any
 
+from .cooperative import exchange_states
 from .instructions import (
     add,
     any_lane,
@@ -34,6 +35,7 @@ from .settings import (
     BLOCK_LANES,
     BLOCK_READS,
     CLUSTER_SIZE,
+    COOPERATIVE,
     ITERATES,
     LANES,
     MAILBOX_BYTES,
@@ -94,7 +96,7 @@ def warp_reduce(row: Row, states: State, lanes: int) -> State:
 
 def join_cluster() -> None:
     """Comes first in a kernel, so that the blocks have met by the time that their rows arrive."""
-    if CLUSTER_SIZE > 1:
+    if CLUSTER_SIZE > 1 and not COOPERATIVE:
         if thread_index() == 0:
             open_mailbox(0, 0)
             if ROUND:
@@ -154,14 +156,19 @@ def row_reduce(row: Row, state: State) -> State:
         barrier = mailbox_of(iteration)
         slots = barrier + 16 + thread_index() % ACROSS * STATE_BYTES
         ours = slots + block_index() % CLUSTER_SIZE * ACROSS * STATE_BYTES
-        if ROUND == 0 and iteration == 0:
-            cluster_wait()
-        for step in range(BLOCK_READS):  # tell each block, in its own shared memory
-            if thread < min(LANES, CLUSTER_SIZE - step * LANES):
-                send(ours, barrier, step * LANES + thread, state, STATE)
-        receive(barrier, iteration >> 1)
-        if ITERATES and thread_index() == 0:
-            expect_again(barrier, MAILBOX_BYTES - 16)
+        if COOPERATIVE:
+            if thread == 0:
+                put(ours, state, STATE)
+            exchange_states(barrier + 16, iteration)
+        else:
+            if ROUND == 0 and iteration == 0:
+                cluster_wait()
+            for step in range(BLOCK_READS):  # tell each block, in its own shared memory
+                if thread < min(LANES, CLUSTER_SIZE - step * LANES):
+                    send(ours, barrier, step * LANES + thread, state, STATE)
+            receive(barrier, iteration >> 1)
+            if ITERATES and thread_index() == 0:
+                expect_again(barrier, MAILBOX_BYTES - 16)
         ranks = arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
         posted = get(slots + ranks * (ACROSS * STATE_BYTES), ranks < CLUSTER_SIZE, STATE)
         state = warp_reduce(row, posted, BLOCK_LANES)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from .cooperative import planned_block
 from .instructions import (
     arange,
     as_float,
@@ -28,6 +29,7 @@ from .settings import (
     ACROSS,
     BLOCK_SIZE,
     CLUSTER_SIZE,
+    COOPERATIVE,
     EDGES,
     EDGES_FROM,
     FILLED,
@@ -62,7 +64,9 @@ def thread_index() -> int:
 
 
 def block_index() -> int:
-    """`cuda.blockIdx.x`."""
+    """`cuda.blockIdx.x`, or the block that a persistent one now plays."""
+    if COOPERATIVE:
+        return planned_block()
     return cuda.blockIdx.x & 0x7FFFFFFF
 
 

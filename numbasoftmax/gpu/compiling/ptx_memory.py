@@ -18,7 +18,12 @@ from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, s
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _LOADS = {"global": "ld.global", "streaming": "ld.global", "generic": "ld", "fresh": "ld.volatile"}
-_STORES = {"global": "st.global", "streaming": "st.global.cs", "generic": "st"}
+_STORES = {
+    "global": "st.global",
+    "streaming": "st.global.cs",
+    "generic": "st",
+    "fresh": "st.volatile",
+}
 
 
 def _registers(first: int, count: int) -> str:
