@@ -1,14 +1,15 @@
 """A Python function as a formula: its parameters, and its graph for the arguments that it gets."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from . import spelling
 from .mistakes import TooLarge
 from .nodes import REDUCTIONS, Graph, argument_name, node, result_names
 from .rounds import schedule
-from .tracing import Trace, Value, returned
+from .tracing import WHOLE, Trace, Value, returned
+from .widths import with_widths
 
 MOST_ROWS, MOST_VALUES, MOST_RESULTS, MOST_REDUCTIONS, MOST_ROUNDS = 8, 12, 8, 40, 16
 OPTIONS = ("axis", "dim", "keepdims", "keepdim", "mask", "offsets", "dtype", "out")
@@ -65,13 +66,18 @@ def record(
     parameters: Parameters,
     absent: Collection[str] = (),
     switched_on: Collection[str] = (),
+    types: Mapping[str, str] | None = None,
 ) -> Graph:
-    """Run the function on stand-ins, with None for the `absent` arguments."""
+    """Run the function on stand-ins, with None for the `absent` arguments.
+
+    `types` names the type of each row, where it is known: `x[y]` depends on that of `y`.
+    """
     trace, traits = Trace(spelling), dict(traits_of(function) or {})
 
     def stand_in(name: str, operand: str, is_row: bool) -> Value | None:
         op = "bias" if operand == "bias" else "input" if is_row else "value"
-        return None if name in absent else Value(trace, node(op, data=operand), is_row)
+        kind = WHOLE if "int" in (types or {}).get(name, "") else None
+        return None if name in absent else Value(trace, node(op, data=operand), is_row, kind=kind)
 
     def present(group: dict[str, str]) -> tuple[str, ...]:
         return tuple(each for name, each in group.items() if name not in absent and each != "bias")
@@ -90,7 +96,7 @@ def record(
         results = dict(zip(result_names([each.is_row for each in listed]), listed, strict=True))
         nodes = {name: returned(value) for name, value in results.items()}
     public = {operand: name for name, operand in (parameters.rows | parameters.values).items()}
-    return Graph(
+    graph = Graph(
         name_of(function),
         inputs,
         present(parameters.values),
@@ -102,6 +108,7 @@ def record(
         in_float64=trace.in_float64,
         **traits,
     )
+    return with_widths(graph)
 
 
 def results_of(function: Callable[..., Any], trace: Trace, given: Any) -> list[Value]:

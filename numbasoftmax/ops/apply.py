@@ -210,7 +210,7 @@ def check_row_conditions(graph: Operation, rows: Mapping[str, Any]) -> None:
         if (dtype := arguments.take(public := graph.public[name], rows[name]).dtype) != "bool":
             raise TypeError(
                 f"{public} is {dtype}, but must be boolean beside &, |, ^ and ~, as where= and in "
-                f"x[{public}]. A formula cannot index by a row of ids: gather before the call"
+                f"x[{public}]. A row of ids must hold integers"
             )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ..arrays import Array
+from ..arrays import Array, dtype_name
 from ..graph import definitions
 from ..graph.builtin import builtin
 from ..graph.mistakes import refuse
@@ -73,8 +73,10 @@ class Formula:
         self._optional = [n for n in parameters if parameters[n].default is None]
         self._optional = self._optional if self._is_ours else list(parameters)
         self._in_order = _binder(self.name, self.signature)
-        self._graphs: dict[Hashable, Graph] = {}  # by the arguments that are None, and the switches
-        self._by_types: dict[tuple[type, ...], Operation] = {}  # the same, found sooner
+        self._graphs: dict[
+            Hashable, Graph
+        ] = {}  # by the arguments that are None, switches and types
+        self._by_types: dict[tuple[Any, ...], Operation] = {}  # the same, found sooner
         self._is_unchanged = is_unchanged
 
     def __repr__(self) -> str:
@@ -106,8 +108,9 @@ class Formula:
             limits = self.take_limits(values)
             given = self._arguments(rows, values)  # which says what else is wrong
         by_types = self._by_types  # another thread may start afresh
-        if (operation := by_types.get(types := tuple(map(type, given)))) is None:
-            if Value in types:
+        types = tuple([Value if type(x) is Value else getattr(x, "dtype", type(x)) for x in given])
+        if (operation := by_types.get(types)) is None:
+            if any(each is Value for each in types):
                 options = mask, offsets, dtype, out, limits[0], limits[1] or None
                 return self._inline(given, axis, keepdims, *options)
             try:
@@ -115,7 +118,8 @@ class Formula:
             except Exception as error:  # a mistake in the formula
                 shorten(error)
                 raise
-            if not self._switches and len(by_types) < MOST_FORMS:
+            has_lists = any(isinstance(each, list | tuple) for each in given)  # of any type
+            if not (self._switches or has_lists) and len(by_types) < MOST_FORMS:
                 by_types[types] = operation
         names, (lengths, causal) = self._operands, limits
         return _call(
@@ -252,20 +256,25 @@ class Formula:
             return self.by_hand
         named = dict(zip(self.signature.parameters, given, strict=True))
         absent = frozenset([name for name in self._optional if named[name] is None])
-        return self._recorded(absent, frozenset([name for name in self._switches if named[name]]))
+        switched_on = frozenset([name for name in self._switches if named[name]])
+        types = () if self._is_ours else tuple([_type_of(named[name]) for name in self.rows])
+        return self._recorded(absent, switched_on, types)
 
-    def _recorded(self, absent: frozenset[str], switched_on: frozenset[str]) -> Graph:
+    def _recorded(
+        self, absent: frozenset[str], switched_on: frozenset[str], types: tuple[str, ...] = ()
+    ) -> Graph:
         graphs = self._graphs  # another thread may start afresh
-        if graph := graphs.get((absent, switched_on)):
+        if graph := graphs.get((absent, switched_on, types)):
             return graph
-        graph = definitions.record(self.function, self._parameters, absent, switched_on)
+        typed = dict(zip(self.rows, types, strict=False))
+        graph = definitions.record(self.function, self._parameters, absent, switched_on, typed)
         # The same mathematics is the same graph, and so has the same plans.
         key = graph.inputs, graph.values, graph.tupled, graph.in_float64, *graph.results.items()
         if key not in (earlier := self._earlier):
             if not self._is_ours:
                 definitions.check_limits(graph)
             self._earlier = earlier = dict([*earlier.items(), (key, graph)][-MOST_GRAPHS:])
-        graphs[absent, switched_on] = earlier[key]
+        graphs[absent, switched_on, types] = earlier[key]
         return earlier[key]
 
     def _no_graph(self) -> TypeError:
@@ -283,7 +292,7 @@ class Formula:
         trace = next(each.trace for each in given if type(each) is Value)
         named = dict(zip(self.signature.parameters, given, strict=True))
         taken = {n: trace.take(named[n]) for n in self.rows | self.values if named[n] is not None}
-        has_rows = any(taken[name].is_row for name in self.rows if name in taken)
+        rows = [taken[name] for name in self.rows if name in taken and taken[name].is_row]
         for name, value in taken.items():
             operand = (self.rows | self.values)[name]
             if operand in graph.biases and value.node.boolean:
@@ -292,7 +301,9 @@ class Formula:
             if name in self.rows:
                 is_condition = operand in graph.conditions
                 row = value.condition if is_condition else value.number
-                named[name] = Value(trace, row, has_rows, 1, _if_float64(value))
+                kind = WHOLE if _type_of(value) == "int64" else _if_float64(value)
+                width = value.width or (rows[0].width if rows else None)
+                named[name] = Value(trace, row, bool(rows), 1, kind, width)
             elif value.is_row:
                 refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
             elif operand in graph.conditions:
@@ -307,6 +318,18 @@ class Formula:
             for each in definitions.results_of(self.function, trace, returned)
         ]
         return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _type_of(row: Any) -> str:
+    """The name of a row's type, or "" if it has none of its own."""
+    if type(row) is Value:
+        return "int64" if row.is_row and row.is_integer and not row.is_boolean else ""
+    if isinstance(row, list | tuple):
+        return take("a row", row).dtype
+    return _type_name(row.dtype) if hasattr(row, "dtype") else ""
+
+
+_type_name = functools.lru_cache(maxsize=64)(dtype_name)
 
 
 def _if_float64(value: Value) -> str | None:
