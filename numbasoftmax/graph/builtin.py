@@ -16,8 +16,6 @@ Number: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-ONES = node("spread", 1)
-
 
 def builtin(**traits: Any) -> Callable[[Function], Function]:
     """Mark one of the library's own formulas, whose arguments keep their names in a kernel.
@@ -126,7 +124,8 @@ def reciprocal(values: Row) -> Row:
 
 def element_or(values: Row, index: Number, masked: float) -> Number:
     """`values[index]`, or `masked` if that element is."""
-    found, present = (primitive("pick", values, each, index.index) for each in (values, ONES))
+    ones = node("spread", 1, data=values.width)
+    found, present = (primitive("pick", values, each, index.index) for each in (values, ones))
     return np.where(present == 0, masked, found)
 
 
@@ -152,7 +151,7 @@ def between(low: Number, high: Number, x: Row) -> Number:
 
 def columns(like: Row) -> Row:
     """Each element's place in its row."""
-    return primitive("column", like)
+    return primitive("column", like, data=like.width)
 
 
 def is_column(index: Number) -> Row:
