@@ -342,11 +342,14 @@ def divide(number: Any, by: Divisor | ShortDivisor) -> tuple[Any, Any]:
 
 
 def offset(index: Any, sizes: tuple[Divisor, ...], strides: tuple[int, ...]) -> Any:
-    """Where the element at a flat index lies, given the sizes of all axes but the first."""
+    """Where the element at a flat index lies, given the sizes of all axes but the first.
+
+    A single stride stands for axes that merge.
+    """
     total = 0
     if not strides:  # a number, in place of an array
         return total
-    for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
+    for size, stride in zip(sizes[::-1], strides[:0:-1], strict=False):
         index, place = divide(index, size)
         total = total + place * stride
     return total + index * strides[0]

@@ -197,7 +197,7 @@ def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[
         index, total = cast(b, index, I64), I64(0)
         if not strides:
             return total
-        for size, stride in zip(sizes[::-1], strides[:0:-1], strict=True):
+        for size, stride in zip(sizes[::-1], strides[:0:-1], strict=False):
             index, place = divide(b, index, size)
             total = b.add(total, b.mul(place, stride))
         return b.add(total, b.mul(index, strides[0]))
