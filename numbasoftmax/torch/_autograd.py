@@ -64,19 +64,25 @@ class Slot(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A gradient that is written by hand, of a program's first result."""
+    """A gradient that is written by hand. By default it is that of a program's first result."""
 
     # From the operands, the results and the names that need a gradient: the slots and constants
     # that `backward` gets. With None, this call takes the gradient of the graph after all.
     saves: Callable[[dict[str, Any], Sequence[Slot], Names], dict[str, Any] | None]
-    backward: Callable[[Call, dict[str, Any], Tensor, Names], Gradients]
-    has_statistics: bool = False  # the program has a `saving` step
+    backward: Callable[[Call, dict[str, Any], Any, Names], Gradients]
+    # The text that adds statistics to the results, for the gradients of these names.
+    saving: Callable[[Call, Names], str] = lambda call, _: call.text
+    # How many results come before those. With it, `backward` gets them too, and every `dy`.
+    count: Callable[[Call], int] | None = None
     is_linear: bool = False  # and its own transpose, so `backward` serves forward mode too
-    # The same result from formulas, for `torch.func` and forward mode, if there is no graph.
-    from_formulas: Callable[[Call, Operands], Tensor] | None = None
+    # The same results from formulas, for `torch.func` and forward mode, if there is no graph.
+    from_formulas: Callable[[Call, Operands], Tensor | Sequence[Tensor]] | None = None
 
 
 WRITTEN: dict[str, Written] = {}  # `_gradients.py` fills it
+
+# For each kind of tensor that has no memory of its own: its test, and what replaces `evaluate`.
+ROUTES: list[tuple[Callable[[Any], bool], Callable[..., Sequence[Tensor]]]] = []
 
 
 def evaluate(
@@ -90,6 +96,9 @@ def evaluate(
     """A program's results. An operand that is None is left out."""
     given = {n: as_operand(n, x) for n, x in operands.items() if x is not None}
     if torch.compiler.is_dynamo_compiling() or not is_direct(_tensors_of(given.values())):
+        for takes, route in ROUTES:
+            if any(takes(x) for x in given.values()):
+                return route(program, given, dim, keepdim, dtype, causal)
         return _evaluate(*_packed(program, given, dim, keepdim, dtype, causal))
     given = {name: x for name, x in given.items() if x is not ONE}
     call = call_of(program, tuple(given), _axis(dim), keepdim, dtype, causal)
@@ -180,15 +189,23 @@ def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
     """The call that saves statistics for these gradients, and how many results come before them."""
     if "|" in call.text:
         return call, None
-    text = f"{call.text}|saving {','.join(wanted)}"
-    if call.name in WRITTEN:
-        has_statistics = WRITTEN[call.name].has_statistics
-        return (call_of(text, call.names, *call.options), 1) if has_statistics else (call, None)
+    if written := WRITTEN.get(call.name):
+        saving = call_of(written.saving(call, wanted), call.names, *call.options)
+        return saving, None if saving is call else _count(call, written)
+    text = with_saving(call, wanted)
     # `dtype` would round the statistics.
     if call.name in WHOLE or call.dtype is not None or not (count := program_of(text).saved):
         return call, None
     saving = call_of(f"{text} {count},{__version__}", call.names, *call.options)
     return saving, len(program_of(call.text).graph.results)
+
+
+def with_saving(call: Call, wanted: Names) -> str:
+    return f"{call.text}|saving {','.join(wanted)}"
+
+
+def _count(call: Call, written: Written | None) -> int:
+    return written.count(call) if written and written.count else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,11 +229,14 @@ class Plan:
 def _plan(call: Call, wanted: Names, types: tuple[torch.dtype | None, ...]) -> Plan:
     slots = [Slot(*each) for each in enumerate(types)]
     operands, results = dict(zip(call.names, slots, strict=False)), slots[len(call.names) :]
-    written, count = WRITTEN.get(call.name), 1
+    written = WRITTEN.get(call.name)
+    count = _count(call, written)
     if not written or (saved := written.saves(dict(operands), results, wanted)) is None:
         written = None
         count = len(results) - (0 if call.name in WHOLE else program_of(call.text).saved)
-        saved = operands | {f"statistic {k}": each for k, each in enumerate(results[count:])}
+        saved = operands
+    if not written or written.count:
+        saved |= {f"statistic {k}": each for k, each in enumerate(results[count:])}
     kept = {name: each for name, each in saved.items() if isinstance(each, Slot)}
     tensors = {name: slot.place for name, slot in kept.items() if slot.dtype}
     numbers = {name: slot.place for name, slot in kept.items() if not slot.dtype}
@@ -310,10 +330,11 @@ def _backward(
     saved |= plan.constants
     if not plan.written:
         found = gradients(plan.call, saved, dys, plan.wanted)
+    elif all(dy is None for dy in dys[: plan.differentiable]):
+        found = {}
     else:
-        found = (
-            {} if dys[0] is None else plan.written.backward(plan.call, saved, dys[0], plan.wanted)
-        )
+        above = dys[: plan.differentiable] if plan.written.count else dys[0]
+        found = plan.written.backward(plan.call, saved, above, plan.wanted)
     return None, None, *map(found.get, plan.call.names)
 
 
@@ -321,9 +342,17 @@ def gradients(
     call: Call, saved: Operands, dys: Sequence[Tensor | None], wanted: Names
 ) -> Gradients:
     """The gradients of a call, from its graph. `saved` has its operands, and any statistics."""
-    text = _with_graph(call)
-    if not (seeds := [dy for dy in dys if dy is not None]):
+    if all(dy is None for dy in dys):
         return {}
+    text, operands = gradient_program(call, saved, dys, wanted)
+    return dict(zip(wanted, evaluate(text, operands, *call.options), strict=True))
+
+
+def gradient_program(
+    call: Call, saved: Operands, dys: Sequence[Tensor | None], wanted: Names
+) -> tuple[str, Operands]:
+    """The program that gives them, and its operands."""
+    text, seeds = _with_graph(call), [dy for dy in dys if dy is not None]
     if call.saves and is_differentiated():  # the statistics would be constants
         text = unsaved(text)
     given = (
@@ -335,8 +364,7 @@ def gradients(
     program = program_of(text)
     seeds += [saved[f"statistic {place}"] for place in program.reads]
     operands = {name: saved[name] for name in call.names}
-    operands |= zip(program.seeds, seeds, strict=True)
-    return dict(zip(wanted, evaluate(text, operands, *call.options), strict=True))
+    return text, operands | dict(zip(program.seeds, seeds, strict=True))
 
 
 def _with_graph(call: Call) -> str:
@@ -487,7 +515,8 @@ def _differentiated(*arguments: Any) -> list[Tensor]:
     call, operands = unpacked(*arguments)
     if is_transformed():
         if call.name in WRITTEN and (from_formulas := WRITTEN[call.name].from_formulas):
-            return [from_formulas(call, dict(zip(call.names, operands, strict=True)))]
+            made = from_formulas(call, dict(zip(call.names, operands, strict=True)))
+            return [made] if isinstance(made, Tensor) else list(made)
         return list(Evaluate.apply(call, None, *operands))
     if not (wanted := _wanted(call, operands)):
         return list(_dispatched(call, operands))
@@ -505,8 +534,9 @@ def _looped(program: str, names: str, tensors: Sequence[Tensor], *options: Any) 
 
     They use an older vmap, which loops over an operator only if it has no lists of tensors.
     """
-    call = unpacked(program, names, tensors, *options)[0]
-    count = 1 if call.name in WHOLE else len(program_of(call.text).graph.results)
+    call, operands = unpacked(program, names, tensors, *options)
+    is_whole = call.name in WHOLE
+    count = len(empty_results(call, operands) if is_whole else program_of(call.text).graph.results)
     one = torch.ops.numbasoftmax.evaluate_one
     return [one(place, program, names, *options, *tensors) for place in range(count)]
 

@@ -13,7 +13,7 @@ from .. import torch_private
 from ..launcher import example
 from ..layout import overlaps_itself, resolve_axes
 from ..ops.loss import valid_options
-from ._autograd import WRITTEN, Gradients, Slot, Written, evaluate, gradients
+from ._autograd import WRITTEN, Gradients, Slot, Written, evaluate, gradients, with_saving
 from ._loss import reduced
 from ._operators import is_differentiated, is_direct, needs_real, result_type, row_type
 from ._programs import RANDOM, Call, Names, Operands, call_of
@@ -184,7 +184,7 @@ WRITTEN |= {
     "logsumexp": Written(_operands, _logsumexp),
     "dropout": Written(_all_but_x, _dropout, is_linear=True),
     "softmax_dropout": Written(_operands, _softmax_dropout, from_formulas=_softmax_then_dropout),
-    "loss": Written(_statistics, _loss, has_statistics=True, from_formulas=_loss_from_formulas),
+    "loss": Written(_statistics, _loss, with_saving, from_formulas=_loss_from_formulas),
     "slice_loss": Written(_slice_statistics, _slice_loss),
     "slice_log_softmax": Written(_result, _slice_log_softmax),
 }
