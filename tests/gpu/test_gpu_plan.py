@@ -256,3 +256,17 @@ def test_rows_side_by_side_off_the_grid_of_sectors(
         new = device.get_all(getattr(ns, name)(**device.put_all(arguments)))
         assert_right(name, arguments, new)
         device.check(name, **arguments, out=arguments[WRITES_OUT[name]])
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize(
+    ("inner", "start", "dtype", "width"),
+    [(24, 0, "float32", 4), (24, 0, "bfloat16", 8), (24, 2, "float16", 2), (23, 0, "float32", 1)],
+)
+def test_a_row_over_several_axes_has_vectors_that_fit_the_last(device, inner, start, dtype, width):
+    x, bias = normal((5, 3, 32), dtype)[..., start : start + inner], normal((inner + 1,), dtype)[1:]
+    [program] = programs(ns.logsumexp, x, (0, 2))
+    assert program.plan.width == width
+    device.check("logsumexp", x=x, axis=(0, 2))
+    device.check("softmax", x=x, axis=(0, 2), mask=normal((5, 1, inner)) > -1)
+    device.check("softmax", x=np.ascontiguousarray(x), axis=None, bias=bias)

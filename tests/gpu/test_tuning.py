@@ -90,7 +90,7 @@ def test_a_formula_with_new_names_for_its_variables_is_still_tuned():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"threads": 1, "blocks": 1}, {"threads": 32, "blocks": 64}, {"strategy": "staged"}],
+    [{"threads": 1, "blocks": 1}, {"threads": 32, "blocks": 256}, {"strategy": "staged"}],
     ids=str,
 )
 def test_settings_that_cannot_hold_the_row_leave_it_to_the_planner(settings):

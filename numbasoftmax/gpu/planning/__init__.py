@@ -1,6 +1,6 @@
 """Pure functions from a job and a card to the launches that run it. Each file uses those above it.
 
-plan.py      the table of cards, a `Plan`, and `forced`
+plan.py      the facts of a card, a `Plan`, and `forced`
 access.py    how a job's operands can be loaded, and what its rows demand of a card
 shapes.py    for each strategy: threads per row, cluster size, rows per block and so on
 planner.py   the rules that choose a strategy

@@ -92,7 +92,7 @@ class Placed:
 
     @property
     def has_one_round(self) -> bool:
-        """Only such an operation can be split."""
+        """Only such an operation can use the "split" strategy, whose blocks keep nothing."""
         return self.rounds == 1
 
     @property
@@ -169,6 +169,11 @@ class Placed:
         """Bytes from one column of a row to the next."""
         return self.streamed[0].row[-1] * self.itemsize
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether a row runs over several axes."""
+        return len(self.job.row) > 1
+
     def lies_across(self) -> bool:
         """Whether neighbouring rows lie closer together than neighbouring columns."""
         x = self.streamed[0]
@@ -180,7 +185,7 @@ class Placed:
     def anchor(self) -> Operand:
         """The operand whose alignment the vectors follow: `out`, since only loads can shift."""
         out = self.job.get("out")
-        return out if out and out.row == (1,) else self.streamed[0]
+        return out if out and out.row[-1] == 1 else self.streamed[0]
 
     def phase(self, operand: Operand) -> int:
         """Elements from a 16-byte boundary to the operand's start."""
@@ -194,9 +199,15 @@ class Placed:
 
     def widest(self) -> int:
         """How many elements of a row a vector can hold."""
-        most = VECTOR // self.itemsize
-        if self.job.invariant:  # vectors start at column 0, and only loads can shift
-            return gcd(most, self.job.columns % most) if self.job.having(OUTPUT) else most
+        job, most = self.job, VECTOR // self.itemsize
+        if self.is_folded:  # a vector must lie within the last axis, and no ends can be peeled
+            if self.anchor.row[-1] != 1 or self.limited or self.draws:
+                return 1
+            return gcd(
+                most, *(n % most for n in (job.row[-1], *self.anchor.row[:-1], *self.phases))
+            )
+        if job.invariant:  # vectors start at column 0, and only loads can shift
+            return gcd(most, job.columns % most) if job.having(OUTPUT) else most
         return most if self.anchor.row == (1,) else 1
 
     def peeled(self, width: int) -> bool:
@@ -218,14 +229,17 @@ class Placed:
         """Whether an operand's vectors are "aligned", "shifted" or "strided": see `Format`."""
         if pack > 1:
             return "strided" if self.is_shared(operand) else "aligned"
-        if operand.row != (1,) or operand.per_row or operand.role == TALLY:
+        if operand.per_row or operand.role == TALLY or operand.row[-1:] != (1,):
             return "strided"
         counts = operand.dtype == POSITION  # random words, which Philox makes four at a time
         step = 4 if counts else min(width, VECTOR // ITEMSIZE[operand.dtype])
         pairs = zip((self.phase(operand), *operand.batch), self.phases, strict=True)
-        if width % step == 0 and not any((own - anchor) % step for own, anchor in pairs):
+        shifts = [own - anchor for own, anchor in pairs] + [*operand.row[:-1]]
+        if self.is_folded and (counts or width == 1):
+            return "strided"
+        if width % step == 0 and not any(shift % step for shift in shifts):
             return "aligned"
-        return "strided" if counts else "shifted"
+        return "strided" if counts or self.is_folded else "shifted"
 
     def by_words(self, operand: Operand, width: int) -> bool:
         """Whether shifted 16-bit vectors are cut out of aligned words: the loss on `x[:, :-1]`
@@ -334,7 +348,7 @@ def as_one_stretch(placed: Placed) -> Placed:
     return replace(placed, job=replace(placed.job, operands=tuple(operands)))
 
 
-def reordered_for_reuse(placed: Placed) -> Placed:
+def reordered_for_reuse(placed: Placed, card: Card) -> Placed:
     """Where a large bias or mask is broadcast over an axis of the batch, make that axis the
     innermost. The rows that share a row of it then run together, while L2 still has it: they take
     1.10 times as long without."""
@@ -346,7 +360,7 @@ def reordered_for_reuse(placed: Placed) -> Placed:
         return placed
     for axis in range(len(job.batch) - 1):
         distance = prod(job.batch[axis + 1 :]) * row_bytes
-        if distance >= REUSE_DISTANCE:
+        if distance >= min(REUSE_DISTANCE, card.l2 // 8):
             reread = sum(_bytes_read_again(job, operand, axis) for operand in job.operands)
             if 8 * reread >= distance:  # an eighth of the input's own traffic
                 return replace(placed, job=_with_axis_last(job, axis))
@@ -412,6 +426,12 @@ class Demand(NamedTuple):
         """The threads that a whole warp gives to each of its rows."""
         return max(WARP // self.across, 1)
 
+    @property
+    def most_blocks(self) -> int:
+        """That can share a row. A warp reads all their states, up to eight in each lane."""
+        fitting = min(power_of_two(self.card.sms + 1) // 2, 8 * self.lanes)
+        return max(fitting, self.card.usual_blocks)
+
     def threads_for(self, tile: int) -> int:
         """The threads per row, over all blocks, that leave each a tile of so many registers."""
         return power_of_two(ceil_div(self.vectors * self.vector_registers, tile))
@@ -455,7 +475,7 @@ def _is_brief(placed: Placed, overrides: Overrides) -> bool:
     job = placed.job
     if job.rows > BRIEF_ROWS or job.columns > min(BRIEF_COLUMNS, BRIEF_ELEMENTS // job.rows):
         return False
-    has_vectors = placed.widest() > 1 and not placed.lies_across()
+    has_vectors = placed.widest() > 1 and not (placed.lies_across() or placed.is_folded)
     return has_vectors and overrides.leaves_plan_free and not job.invariant
 
 
@@ -470,7 +490,7 @@ def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     if job.columns > FULL_TILE:  # several threads share a row. Half a warp still reads two sectors
         demand = taking(WARP if demand.pack * itemsize <= 2 else WARP // 2, demand.pack)
 
-    cluster_registers = BLOCK_REGISTERS * min(card.cluster, PORTABLE_CLUSTER)
+    cluster_registers = BLOCK_REGISTERS * min(card.usual_blocks, PORTABLE_CLUSTER)
     off_grid = itemsize == 4 and placed.neighbours > 2 * WARP and placed.pitch % SECTOR != 0
     could_widen = demand.pack == 1 and job.fresh and off_grid
     if (
@@ -484,12 +504,12 @@ def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         column_bytes = demand.across * demand.pack * itemsize
         if column_bytes <= SECTOR:
             break
-        fits_full_tiles = demand.set_registers <= 2 * BLOCK_REGISTERS * card.cluster
+        fits_full_tiles = demand.set_registers <= 2 * BLOCK_REGISTERS * card.usual_blocks
         if off_grid and column_bytes == 2 * SECTOR and fits_full_tiles:
             return demand  # off the grid of sectors, a set half as wide would still touch two
         demand = taking(demand.across // 2, demand.pack)
 
-    if demand.set_registers > BLOCK_REGISTERS * max(card.cluster, 2) and demand.across > 2:
+    if demand.set_registers > BLOCK_REGISTERS * max(card.usual_blocks, 2) and demand.across > 2:
         # It will be split, so a set may read whole cache lines. But with few sets, wider ones would
         # leave one block to merge them all.
         wider = itemsize == 2 and placed.neighbours >= 1024 and placed.can_pack(4)

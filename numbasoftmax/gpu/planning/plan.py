@@ -16,6 +16,7 @@ MAX_BLOCK = 1024  # threads
 VECTOR = 16  # bytes in the widest load
 SECTOR = 32  # bytes that memory moves at the least
 PORTABLE_CLUSTER = 8  # blocks, on any card that has clusters
+COOPERATING_BLOCKS = 16  # that stand in for a cluster, on a card that has none
 LARGE_CHIP = 100  # SMs. Only a larger chip has room for its architecture's largest cluster
 
 
@@ -75,6 +76,11 @@ class Card(NamedTuple):
         if self.largest_cluster and most > 1:
             return self.largest_cluster
         return most if self.sms > LARGE_CHIP else min(most, PORTABLE_CLUSTER)
+
+    @property
+    def usual_blocks(self) -> int:
+        """The most that hold a row between them in a usual plan: a cluster, where there is one."""
+        return self.cluster if self.cluster > 1 else min(COOPERATING_BLOCKS, self.most_blocks)
 
     @property
     def most_blocks(self) -> int:

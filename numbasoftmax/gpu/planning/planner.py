@@ -129,7 +129,7 @@ def has_few_long_neighbours(demand: Demand) -> bool:
     1.5 to 3.2 times as long when they are not interleaved."""
     placed, job = demand.placed, demand.placed.job
     if demand.pack > 1 and placed.neighbours == demand.pack * demand.across:  # no lane is idle
-        capacity = BLOCK_REGISTERS * demand.card.cluster
+        capacity = BLOCK_REGISTERS * demand.card.usual_blocks
         if placed.writes and demand.across <= 2:
             capacity *= 4  # it can be parked
         if demand.set_registers <= capacity:

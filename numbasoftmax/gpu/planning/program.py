@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, RESULT, TALLY, VALUE, Job, Scalars, rounds_of
+from ...layout import dense_strides
 from .. import settings
 from ..temperature import host_temperature
 from ..values import Format, Operand, Params, Temperature, divisor, short_divisor
@@ -117,7 +118,7 @@ class Program(NamedTuple):
 def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Program:
     """Plan a job, and work out its launches."""
     given = replace(placed, edits=overrides.edits) if overrides.edits else placed
-    placed = reordered_for_reuse(given)
+    placed = reordered_for_reuse(given, card)
     plan = plan_for(placed, card, overrides)
     if plan.interleaved_rows:
         placed = as_one_stretch(placed)
@@ -460,7 +461,7 @@ def _tile_settings(
         "EDGES_FROM": -edges,
         "MARGIN": margin,
         "SEAMS": plan.seams,
-        "FOLDED": len(job.row) > 1,
+        "FOLDED": placed.is_folded,
         "ALIGNED_INDEX": aligned_index,
         "SHARED_INDEX": bool(index and index.row == (0,)),
     }
@@ -565,6 +566,8 @@ def _params(job: Job, formats: dict[str, Format], own_fields: dict[str, Any]) ->
             batch = row = ()
         if name == "table":  # it has an axis of its own
             row = (ITEMSIZE[dtype],)
+        elif len(row) > 1 and row == tuple(row[-1] * n for n in dense_strides(job.row)):
+            row = row[-1:]  # its own axes merge, so its addresses need no division
         address: Any = Blank(ADDRESSES + place)
         attribute = "mask_index" if name == "index" else name  # a tuple has a method of that name
         operands[attribute] = Operand(address, batch, row, formats[name])
@@ -576,7 +579,7 @@ def _params(job: Job, formats: dict[str, Format], own_fields: dict[str, Any]) ->
     fields = {
         **operands,
         "sizes": tuple(map(short_divisor if few else divisor, job.batch[1:])),
-        "row_sizes": tuple(map(divisor, job.row[1:])),
+        "row_sizes": tuple(map(short_divisor if job.columns <= 2**31 else divisor, job.row[1:])),
         "rows": job.rows,
         "columns": job.columns,
         **own_fields,

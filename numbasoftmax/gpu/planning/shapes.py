@@ -25,6 +25,7 @@ from .access import (
 from .plan import (
     HELD,
     KB,
+    MB,
     VECTOR,
     WARP,
     Card,
@@ -174,13 +175,15 @@ def _threads_and_cluster(demand: Demand) -> tuple[int, int]:
         return min(total, lanes), 1
     if strategy == "block":
         return max(min(total, in_large_block), 2 * lanes), 1
-    if card.cluster == 1 or (demand.set_registers <= BLOCK_REGISTERS and strategy != "cluster"):
+    # Meeting in global memory costs more than in a cluster, and more than a crowded block does.
+    in_one_block = BLOCK_REGISTERS if card.cluster > 1 else 2 * BLOCK_REGISTERS
+    if demand.set_registers <= in_one_block and strategy != "cluster":
         return min(total, in_large_block), 1
     # A 16-bit row that the largest cluster of usual blocks cannot hold does better parked.
-    capacity = card.cluster * BLOCK * _largest_tile_in_cluster(demand)
+    capacity = card.usual_blocks * BLOCK * _largest_tile_in_cluster(demand)
     needs_large_blocks = demand.placed.itemsize > 2 and demand.set_registers > capacity
     threads = max(min(total // 2, in_large_block if needs_large_blocks else in_block), lanes)
-    return threads, max(min(total // threads, card.cluster), 2)
+    return threads, max(min(total // threads, card.usual_blocks), 2)
 
 
 def _as_overridden(demand: Demand, threads: int, cluster: int) -> tuple[int, int]:
@@ -189,7 +192,7 @@ def _as_overridden(demand: Demand, threads: int, cluster: int) -> tuple[int, int
     if overrides.vectors:
         total = power_of_two(ceil_div(demand.vectors, overrides.vectors))
         most = overrides.threads or max(threads, BLOCK // WARP * demand.lanes)
-        cluster = overrides.blocks or max(min(total // most, demand.card.cluster), 1)
+        cluster = overrides.blocks or max(min(total // most, demand.card.usual_blocks), 1)
         threads = power_of_two(ceil_div(total, power_of_two(cluster)))
     elif overrides.threads:
         cluster = demand.threads_for(FULL_TILE * overrides.threads)
@@ -265,12 +268,24 @@ def with_seams(placed: Placed, plan: Plan) -> Plan:
 
 # Parked: the row waits in shared memory
 
-PARKED_BYTES = 96 * KB  # in a block, so that two blocks take turns on an SM
-PARKED_WHOLE_BYTES = 64 * KB  # of a row that each of three blocks on an SM can park by itself
+MAX_PARKED_BYTES = 96 * KB  # in each of two blocks on an SM. More would leave little to L1
 MIN_STATE_ROOM = 48  # bytes left for each partial state beside a parked row
 MAX_OVERFLOW = 1.5  # a row's size over what is parked of it. The rest is read again from L2
-# The more bytes a block parks, the fewer blocks share an SM, so the more warps each needs.
-PARKED_WARPS = {128 * KB: 32, 64 * KB: 16, 8 * KB: 8}
+MIN_BYTES_FOR_A_BLOCK = 8 * KB  # that are parked. One warp takes fewer
+
+
+def _parked_bytes(card: Card, blocks: int) -> int:
+    """What each block can park, if so many are to take turns on an SM."""
+    return 2 * min(MAX_PARKED_BYTES, card.shared // 2 - KB) // blocks
+
+
+def _parked_warps(card: Card, share: int) -> int:
+    """The more bytes a block parks, the fewer blocks share an SM, so the more warps each needs."""
+    if share > 2 * _parked_bytes(card, 3):
+        return 32
+    if share > _parked_bytes(card, 3):
+        return 16
+    return 8 if share > MIN_BYTES_FOR_A_BLOCK else 1
 
 
 def parks_in_one_block(demand: Demand) -> bool:
@@ -279,30 +294,31 @@ def parks_in_one_block(demand: Demand) -> bool:
     placed = demand.placed
     if placed.has_one_round or not placed.writes or hasattr(placed.operation, "next_iterate"):
         return False
-    return demand.set_registers > BLOCK_REGISTERS and demand.set_bytes <= PARKED_WHOLE_BYTES
+    fits = demand.set_bytes <= _parked_bytes(demand.card, 3)
+    return fits and demand.set_registers > BLOCK_REGISTERS
 
 
 def parked(demand: Demand) -> Plan | None:
     placed, card, overrides = demand.placed, demand.card, demand.overrides
-    cluster = power_of_two(ceil_div(demand.set_bytes, PARKED_BYTES // 2))
-    cluster = 1 if parks_in_one_block(demand) else min(max(cluster, 2), card.cluster)
+    if not card.architecture.has_async_copies:
+        return None
+    cluster = power_of_two(ceil_div(demand.set_bytes, _parked_bytes(card, 4)))
+    cluster = 1 if parks_in_one_block(demand) else min(max(cluster, 2), card.usual_blocks)
     cluster = overrides.blocks or cluster
-    share = demand.set_bytes // cluster
-    warps = next((warps for size, warps in PARKED_WARPS.items() if share > size), 1)
+    warps = _parked_warps(card, demand.set_bytes // cluster)
     used_warps = min(warps, BLOCK // WARP) if demand.across > 2 else warps
     threads = overrides.threads or used_warps * demand.lanes
-    vectors = _chunk_vectors(demand, TILE)
+    # A block of 32 warps has its SM to itself, and so twice the room.
+    allowance = card.shared if overrides.steps else _parked_bytes(card, 1 if warps == 32 else 2)
+    in_a_third = max(allowance // (3 * threads * demand.across * demand.vector_bytes), 1)
+    vectors = overrides.vectors or min(_chunk_vectors(demand, TILE), in_a_third)
     reason = "shared memory holds more of the row than registers do"
     plan = replace(_plan(demand, "parked", reason, threads, vectors), blocks=cluster)
 
-    # A block of 32 warps has its SM to itself, and so twice the room.
-    allowance = PARKED_BYTES * (3 if overrides.steps else max(warps // 16, 1))
     room = min(card.shared - _room_for_states(demand, plan), allowance)
     chunks = ceil_div(demand.vectors, threads * vectors * cluster)
     fitting = room // (plan.block_size * vectors * demand.vector_bytes)
     kept = min(overrides.steps or chunks, chunks, fitting)
-    if not card.architecture.has_async_copies:
-        return None
     if kept < 1 or (chunks > MAX_OVERFLOW * kept and overrides.strategy != "parked"):
         return None
     if can_park(placed, demand.width, demand.pack):
@@ -321,8 +337,14 @@ def _room_for_states(demand: Demand, plan: Plan) -> int:
 
 # Streamed: the threads run along the row, and keep none of it
 
+MAX_L2_SHARE = 96 * KB  # of a row, in a block. With more, other rows wait long for their turn
 CHUNK_MAX_ROOM = 32 * KB  # of a block's shared memory, for its threads' chunk maxima
 MAX_CHUNK_MAXES = 32  # for each thread
+
+
+def _l2_share(card: Card) -> int:
+    """The bytes that a block can count on finding in L2 again, beside all the other blocks'."""
+    return min(MAX_L2_SHARE, card.l2 // max(BUSY_BLOCKS * card.sms, 1))
 
 
 def streamed(demand: Demand) -> Plan:
@@ -335,10 +357,11 @@ def streamed(demand: Demand) -> Plan:
 
     reads_again = placed.writes or not placed.has_one_round
     to_fill_card = power_of_two(ceil_div(BUSY_BLOCKS * card.sms, demand.sets))
-    to_stay_in_l2 = power_of_two(ceil_div(demand.set_bytes, PARKED_BYTES)) if reads_again else 1
+    to_stay_in_l2 = power_of_two(ceil_div(demand.set_bytes, _l2_share(card))) if reads_again else 1
     wanted = max(to_fill_card, to_stay_in_l2)
-    cluster = overrides.blocks or max(min(wanted, one_chunk_each // threads, card.cluster), 1)
-    is_short_of_blocks = cluster == card.cluster and to_fill_card > 2 * cluster
+    most = demand.most_blocks if leaves_card_idle(demand) else card.usual_blocks
+    cluster = overrides.blocks or max(min(wanted, one_chunk_each // threads, most), 1)
+    is_short_of_blocks = cluster == most and to_fill_card > 2 * cluster
     if is_short_of_blocks and one_chunk_each >= 8 * threads * cluster:
         threads = overrides.threads or 2 * threads  # so each block needs more loads in flight
 
@@ -353,7 +376,7 @@ def _with_chunk_maxes(demand: Demand, plan: Plan) -> Plan:
     """Let each thread remember the maximum of each of its chunks, if there is room."""
     job, overrides = demand.placed.job, demand.overrides
     is_free = not (overrides.threads or overrides.blocks)
-    if is_free and plan.threads == BLOCK and 1 < plan.blocks <= demand.card.cluster // 2:
+    if is_free and plan.threads == BLOCK and 1 < plan.blocks <= demand.card.usual_blocks // 2:
         plan = replace(plan, threads=BLOCK // 2, blocks=2 * plan.blocks)  # reaches twice the SMs
     chunk = plan.width * plan.vectors * plan.threads * plan.blocks
     chunks = power_of_two(ceil_div(job.columns, chunk))
@@ -367,19 +390,25 @@ def _with_chunk_maxes(demand: Demand, plan: Plan) -> Plan:
 
 # Split: blocks reduce parts of the row, and meet in global memory
 
-SLACK = 2 << 20  # bytes: enough that a row's state is ready when its second read starts
+MUCH_WORK = 96 * KB  # for one block: it takes longer than meeting in global memory does
+MAX_SLACK = 2 * MB  # bytes: enough that a row's state is ready when its second read starts
 ALL_FIRST_READS = 1 << 40  # a slack with which no second read starts before the first ones end
 SHORT_SET = 4096  # vectors, which make enough parts only if blocks and tiles are small
 MAX_LONG_PART = 16  # chunks
 MERGED_BY_A_THREAD = 16  # parts' states, that the last block still merges soon
 
 
+def _slack(card: Card) -> int:
+    """L2 must keep it, beside a row and all that is being read and written."""
+    return min(MAX_SLACK, card.l2 // 16)
+
+
 def leaves_card_idle(demand: Demand) -> bool:
     """Whether a cluster for each row would give much work to under half of the SMs. One row of two
     million columns takes twice as long that way."""
     card = demand.card
-    is_few = demand.sets * card.cluster < card.sms // 2
-    return is_few and demand.set_bytes > card.cluster * PARKED_BYTES
+    is_few = demand.sets * card.usual_blocks < card.sms // 2
+    return is_few and demand.set_bytes > card.usual_blocks * MUCH_WORK
 
 
 def split(demand: Demand) -> Plan | None:
@@ -398,7 +427,7 @@ def split(demand: Demand) -> Plan | None:
     chunks = ceil_div(demand.vectors, threads * vectors)
     to_fill_card = (BUSY_BLOCKS // 2 if side_by_side else BUSY_BLOCKS) * card.sms
     parts = max(to_fill_card // demand.sets, MERGED_BY_A_THREAD * threads)
-    part_chunks, slack = ceil_div(chunks, parts), SLACK
+    part_chunks, slack = ceil_div(chunks, parts), _slack(card)
     if side_by_side or not placed.writes:  # L2 cannot help, so long parts share the cost of meeting
         in_one_wave = chunks * demand.sets // (to_fill_card + 1) + (1 if side_by_side else 0)
         part_chunks = max(part_chunks, min(in_one_wave, chunks, MAX_LONG_PART))
@@ -416,7 +445,6 @@ def split(demand: Demand) -> Plan | None:
 STAGED_VECTORS = 4  # that a thread copies, of rows that lie end to end
 MIN_STAGED_ROWS = 8  # in a block, so that each block's stretch starts at a whole vector
 STAGED_BLOCKS = 16  # on each SM, before a block takes more rows than it has threads for
-STAGE_BYTES = 48 * KB  # of rows side by side in a block, so that four blocks share an SM
 MIN_LINE_BYTES = 256  # of each column of those rows
 
 
@@ -453,7 +481,8 @@ def _staged_across(demand: Demand) -> Plan | None:
     if threads > WARP:
         return None
 
-    fitting = power_of_two(STAGE_BYTES // (columns * inputs * itemsize) + 1) // 2  # rounded down
+    room = _parked_bytes(demand.card, 4)
+    fitting = power_of_two(room // (columns * inputs * itemsize) + 1) // 2  # rounded down
     rows = power_of_two(overrides.steps or fitting)
     rows = min(max(rows, block_size // threads, MIN_LINE_BYTES // itemsize), block_size)
     plan = Plan(
@@ -465,7 +494,7 @@ def _staged_across(demand: Demand) -> Plan | None:
         rows_per_block=block_size // WARP,
         passes=rows * threads // block_size,
     )
-    fits = inputs * stage_bytes(placed, plan) <= min(demand.card.shared, 2 * STAGE_BYTES)
+    fits = inputs * stage_bytes(placed, plan) <= 2 * room
     return plan if fits and rows * itemsize >= MIN_LINE_BYTES else None
 
 
@@ -513,11 +542,13 @@ def interleaved(demand: Demand) -> Plan | None:
 
     # It is split. Short parts let L2 serve the second read; where it cannot, long ones meet less.
     vectors = overrides.vectors or max(TILE // vector_registers, 1)
-    outgrows_l2 = set_vectors * VECTOR > 4 * SLACK
+    outgrows_l2 = set_vectors * VECTOR > 4 * _slack(card)
     part_chunks = 8 if outgrows_l2 else max(4 // placed.itemsize, 1)
     to_fill_card = ceil_div(share(threads, vectors) * sets, max(2 * BUSY_BLOCKS * card.sms, 1))
     part_chunks = overrides.steps or min(part_chunks, to_fill_card)
-    return replace(plan, vectors=vectors, part_chunks=part_chunks, slack=overrides.slack or SLACK)
+    return replace(
+        plan, vectors=vectors, part_chunks=part_chunks, slack=overrides.slack or _slack(card)
+    )
 
 
 # Pointwise: nothing is reduced
