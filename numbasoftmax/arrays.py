@@ -260,7 +260,7 @@ def kind_of(array: Any) -> Kind | None:
     if cls not in KINDS:
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
         if torch and isinstance(array, torch.Tensor):
-            if cls.__torch_dispatch__ != torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            if array.__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
                 raise TypeError(
                     f"a {cls.__name__} has no memory of its own: use numbasoftmax.torch"
                 )
