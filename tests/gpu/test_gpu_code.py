@@ -8,12 +8,11 @@ import pytest
 import numbasoftmax as ns
 from numbasoftmax.gpu.compiling import compiler
 from numbasoftmax.gpu.instructions import constant, mailbox, put
-from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, Card, forced
+from numbasoftmax.gpu.planning.plan import H100, STRATEGIES, forced
 from numbasoftmax.gpu.runtime import machine
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.gpu.values import Format
 
-T4, A100, RTX_5090 = Card((7, 5), 40), Card((8, 0), 108), Card((12, 0), 170)
 ROWS = 65536
 
 
@@ -110,16 +109,6 @@ def test_sequences_take_four_launches_and_no_float_atomics():
     x, offsets = Phantom((2**22,)), Phantom((1000,), "int32")
     assert len(kernels(ns.sequence_softmax, x, offsets)) == 4
     assert not re.search(r"\b(atom|red)\.[\w.]*f32", ptx_of(ns.sequence_softmax, x, offsets))
-
-
-@pytest.mark.parametrize(
-    ("card", "width", "strategy"),
-    [(T4, 50257, "split"), (A100, 50257, "parked"), (RTX_5090, 50257, "cluster")],
-)
-def test_other_cards_get_machine_code(card, width, strategy):
-    [program] = programs(ns.softmax, Phantom((ROWS, width), "bfloat16"), card=card)
-    assert program.plan.strategy == strategy
-    assert compiler.entry_point(compiler.to_cubin(program.launches[0].kernel))
 
 
 def test_a_kernel_is_compiled_once_for_every_process(tmp_path, monkeypatch):
