@@ -191,7 +191,7 @@ def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
         return call, None
     if written := WRITTEN.get(call.name):
         saving = call_of(written.saving(call, wanted), call.names, *call.options)
-        return saving, None if saving is call else _count(call, written)
+        return saving, None if saving.text == call.text else _count(call, written)
     text = with_saving(call, wanted)
     # `dtype` would round the statistics.
     if call.name in WHOLE or call.dtype is not None or not (count := program_of(text).saved):

@@ -67,6 +67,9 @@ BUILT_IN = {
     "slice_statistics": slices.statistics,
     "slice_loss": slices.loss,
     "slice_loss_backward": loss.loss_gradient,
+    "slice_log_probs": slices.log_probs,
+    "slice_log_probs_backward": slices.log_probs_gradient,
+    "slice_share": loss.copy,
     "slice_log_softmax": slices.log_softmax,
     "slice_log_softmax_backward": slices.log_softmax_gradient,
 }
