@@ -133,7 +133,7 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[s
         else np.broadcast_to(made[result], number)
         for name, result in graph.results.items()
     }
-    return results | {name: results[name].astype(dtype) for name, dtype in graph.types.items()}
+    return results | {name: results[name].astype(graph.types[name]) for name in graph.integers}
 
 
 def _masks(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[Width | None, Array]:
@@ -168,5 +168,5 @@ def _scan(scan: Scan, keep: Array, *rows: Array) -> Array:
             states[..., i + 1] = np.where(keep[..., i], np.where(a == 0, 0, a * state) + b, state)
     else:
         combine, start = _STEPS[scan.kind]
-        states = combine.accumulate(np.insert(np.where(keep, *rows, start), 0, start, -1), -1)
+        states = combine.accumulate(np.insert(np.where(keep, rows[0], start), 0, start, -1), -1)
     return states[..., :-1] if scan.exclusive else states[..., 1:]

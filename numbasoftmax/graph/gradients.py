@@ -246,7 +246,7 @@ def _sum(value: Node, width: Width | None) -> Node:
     times = operator.mul if core is _scaled(value)[0] else weighted
     if core.op == "where" and core.args[2].data == "spoilt" and core.args[1].per_row:
         column, picked, spoilt = core.args
-        present = _presence("pick", *column.args, width)
+        present = _presence("pick", column.args[0], width)
         return times(factor, where(equal(present, 0), 0, picked) + spoilt)
     if core.op == "scatter":
         terms, ids = core.args
@@ -485,14 +485,14 @@ def tangent(graph: Graph, moved: tuple[str, ...]) -> Graph:
     if graph.has_short_rows or graph.find("scan"):  # which take nothing but rows
         ones |= {x: _as_row(ONE, forward.widths.get(x.width)) for x in ones if x.width}
     made = substituted(forward.results.values(), ones)
-    in_float64 = [graph.types.get(name) == "float64" for name in graph.results]
+    types = [None if name in graph.integers else graph.types.get(name) for name in graph.results]
     return replace(
         forward,
         name=f"{graph.name}_tangent",
         inputs=tuple(name for name in forward.inputs if name not in seeds),
         values=tuple(name for name in forward.values if name not in seeds),
         results={
-            name: node("cast", made[each], data="float64") if is_float64 else made[each]
-            for (name, each), is_float64 in zip(forward.results.items(), in_float64, strict=True)
+            name: node("cast", made[each], data=dtype) if dtype else made[each]
+            for (name, each), dtype in zip(forward.results.items(), types, strict=True)
         },
     )

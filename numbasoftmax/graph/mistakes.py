@@ -9,14 +9,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NoReturn
 
+import numpy as np
+
 OUTSIDE = "that step outside the formula, and pass its result as an argument"
-NO_IDS = (
-    "a row of ids must hold integers, and can only read: a formula cannot scatter",
-    "x[ids.astype(int)] to read, or np.where(x >= np.sort(x)[-k], ...) to change the largest",
+NO_IDS = "a row of ids must hold integers", "x[ids.astype(int)]"
+NO_SCATTERS = (
+    "a formula cannot scatter to a row of ids",
+    "x[i] = value for each of a few, or return the values and the ids, and scatter after the call",
 )
+_SEPARATE = f"each part by itself, as in np.logaddexp(ns.logsumexp(x), sink), or {OUTSIDE}"
 NO_SLICES = (
     "a formula cannot slice a whole row, since it keeps each element in its place",
     f"a condition on ns.positions(x), or {OUTSIDE}",
@@ -31,40 +35,47 @@ NO_SORTS = (
 )
 _STAND_INS = ("Value", "RowType", "a formula's", "object_")  # as other libraries' errors name them
 WITH_DIM = "dim=-1 in the max or min. With no dim=, the method is NumPy's and gives one number"
-_RECORDED = """softmax log_softmax logsumexp cross_entropy log_probs entropy expectation
-    kl_divergence js_divergence sparsemax entmax15"""  # as ns has them, but not SciPy or nst
 _LIBRARIES = ("numpy", "scipy", "torch")
+_CLOSED = ("scipy.", "torch.distributions.")  # whose Python code takes nothing but real arrays
 _RECORDING = ("numbasoftmax.graph.", "numbasoftmax.ops.")
 
 # These never look for a stand-in among their arguments, so each fails in a way of its own.
 _NEED_REAL_VALUES = {
     "arange": "ns.positions(x) for the row 0, 1, 2 ...",
     "linspace": "start + (stop - start) * ns.positions(x) / (x.shape[-1] - 1)",
+    "eye": "ns.positions(x) == label for a row of it",
     **{name: f"{name}_like(x)" for name in ("zeros", "ones", "empty")},
     "full": "full_like(x, value)",
     **dict.fromkeys(("array", "tensor"), "x.copy() for a formula's value, or a plain number"),
     **dict.fromkeys(("asarray", "as_tensor"), "the value itself, which is an array already"),
-    "finfo": "the limit as a keyword-only argument, since a formula serves every float type",
+    "finfo": "np.finfo(x.dtype), or the limit as a keyword-only argument",
 }
 _INSTEAD = _NEED_REAL_VALUES | {
     "len": "x.shape[-1]",
-    **{name: f"ns.{name}" for name in _RECORDED.split()},
+    "entropy": "np.sum(scipy.special.entr(p / p.sum())), or with q, rel_entr of the two",  # SciPy's
+    "Categorical": "ns.log_probs(logits, action) and ns.entropy(logits)",
+    **{name: f"ns.{name}" for name in ("softmax", "log_softmax", "logsumexp")},  # SciPy's
     **dict.fromkeys(("values", "indices"), WITH_DIM),
     **{name: f".astype(np.{name})" for name in ("float32", "float64", "int32", "int64")},
-    "einsum": "the product and np.sum, as in np.sum(x * y)",
     **dict.fromkeys(("item", "cpu", "cuda", "numpy", "T"), "the value itself"),
-    "data": "x.detach()",
-    **dict.fromkeys(("scatter", "scatter_", "put"), "x[i] = value, for one place"),
-    "nansum": "np.sum(x, where=~np.isnan(x))",
-    "nanmean": "np.mean(x, where=~np.isnan(x))",
-    "copysign": "np.where((y < 0) | (1 / y < 0), -np.abs(x), np.abs(x))",
-    "nll_loss": "-x[label], and np.where for a label that is ignored",
+    **dict.fromkeys(("put", "put_along_axis", "scatter_add", "scatter_add_"), NO_SCATTERS[1]),
+    **dict.fromkeys(("sum", "mean"), "the items of the list with +, as in (a + b + c) / 3"),
+    **dict.fromkeys(("max", "min"), "np.maximum(a, b) or np.minimum(a, b) for the items of a list"),
+    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), "the condition itself, as in x[x > 0]"),
+    **dict.fromkeys(("cat", "concatenate", "append", "stack"), _SEPARATE),
+    **dict.fromkeys(("rand_like", "randn_like", "gumbel_softmax"), "the noise as an argument"),
+    "multinomial": "ns.sample(logits, seed=seed), where seed is a keyword-only argument",
+}
+_WITHOUT_NUMBERS = {
+    "float": "the value itself",
+    "int": ".astype(int)",
+    "range": "a loop of a fixed length, or ns.positions(x)",
 }
 _REASONS = {
     "does not put a whole row in order": "median quantile percentile unique",
     "keeps each element in its place": "roll diff reshape view concatenate cat stack append "
     "pad split chunk",
-    "draws no random numbers": "dropout sample rand_like randn_like gumbel_softmax multinomial",
+    "draws only tokens": "dropout rand_like randn_like gumbel_softmax multinomial",
 }
 
 
@@ -136,13 +147,17 @@ def as_typed(otherwise: str) -> str:
     return (frame and _called(frame, frame.f_lasti)) or otherwise
 
 
+def is_written_in_torch() -> bool:
+    """Whether the user's function that is running names PyTorch, and not NumPy."""
+    if not (frame := next(filter(_is_users, formulas_frames()), None)):
+        return False
+    named = [*map(frame.f_globals.get, frame.f_code.co_names), *frame.f_locals.values()]
+    modules = {each.__name__.partition(".")[0] for each in named if isinstance(each, ModuleType)}
+    return "torch" in modules and "numpy" not in modules
+
+
 def _advice(shown: str) -> tuple[str, str]:
     name = shown.rpartition(".")[2]
-    if name == "entropy" and not shown.startswith("nst."):  # SciPy's takes weights, and ours logits
-        return (
-            f"a formula cannot use {shown}",
-            "np.sum(scipy.special.entr(p / p.sum())) for one row",
-        )
     reason = next((f", since it {why}" for why, its in _REASONS.items() if name in its.split()), "")
     return f"a formula cannot use {shown}{reason}", _INSTEAD.get(name, OUTSIDE)
 
@@ -153,6 +168,17 @@ def unknown(shown: str, meant: Sequence[str] = ()) -> NoReturn:
     if near := get_close_matches(shown.lstrip("."), meant, 1):
         raise TypeError(f"no array has {shown}. Did you mean {near[0]}?{users_place()}")
     refuse(problem, instead)
+
+
+def needs_a_number(shown: str) -> NoReturn:
+    """For Python's own functions, and those that take a size."""
+    library, _, name = shown.rpartition(".")
+    if name in _NEED_REAL_VALUES:
+        unknown(shown)
+    instead = _WITHOUT_NUMBERS.get(name, "a constant there, or NumPy's function, such as np.exp")
+    if library == "math" and hasattr(np, name):
+        instead = f"np.{name}"
+    refuse(f"{shown} needs a Python number, and a formula's values are known only later", instead)
 
 
 def explained(error: Exception) -> Exception | None:
@@ -167,11 +193,11 @@ def explained(error: Exception) -> Exception | None:
         return None
     frame, place = users[-1].tb_frame, _place(users[-1].tb_frame, users[-1].tb_lineno)
     inside = [each.tb_frame for each in entries[entries.index(users[-1]) + 1 :]]
-    in_scipy = [each.f_code.co_name for each in inside if _module(each).startswith("scipy.")]
-    shown = _called(frame, users[-1].tb_lasti) or (in_scipy[0] if in_scipy else "")
+    closed = [each.f_code.co_name for each in inside if _module(each).startswith(_CLOSED)]
+    shown = _called(frame, users[-1].tb_lasti) or (closed[0] if closed else "")
     is_ours = "Instead, write" in str(error)
     is_about_us = is_ours or any(name in str(error) for name in _STAND_INS)
-    if in_scipy or (is_about_us and shown.rpartition(".")[2] in _NEED_REAL_VALUES):
+    if closed or (is_about_us and shown.rpartition(".")[2] in _NEED_REAL_VALUES):
         return TypeError("{}. Instead, write {}{}".format(*_advice(shown), place))
     if isinstance(error, NameError | AttributeError) and error.name:
         if isinstance(error, NameError):

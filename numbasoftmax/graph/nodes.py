@@ -30,6 +30,7 @@ _TESTS = {"is_column", "is_kept", "is_counted", "is_ignored", "is_inside", "is_w
 WIDEST = 2**24  # columns, up to which float32 counts exactly
 ARGUMENT = "arg_"  # starts each operand of a user's formula, and no name of the library's
 MOST_SELECTED = 1024
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 Width = str | int  # that of the operand with this name, or the `k` of a selection
 
 
@@ -148,7 +149,7 @@ class Graph:
     @functools.cached_property
     def integers(self) -> frozenset[str]:
         """The results of an integer or boolean type, which have no derivative."""
-        return frozenset(name for name, dtype in self.types.items() if dtype != "float64")
+        return frozenset(name for name, dtype in self.types.items() if dtype not in FLOATS)
 
     @functools.cached_property
     def bounds(self) -> dict[str, tuple[Any, ...]]:

@@ -8,8 +8,6 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .mistakes import OUTSIDE, TooLarge, refuse, users_place
 from .nodes import MOST_SELECTED, Top, node, scan, where
 from .tracing import Value, check_axis
@@ -48,14 +46,15 @@ def top_k(x: Value, k: Any, axis: Any = -1, mask: Any = None) -> tuple[Value, Va
         return best(x, k)
     # What is masked must come after every -inf that is not, which is where the least NaN goes.
     # So the row's own NaNs are selected apart, and put in front.
-    is_nan, places = np.isnan(x), node("column", data=_count(k, x))
-    kept = x.trace.take(mask).condition
-    nans = node("top_ids", Value(x.trace, kept & is_nan.node, True).number, data=Top(k))
-    rest = node("top_ids", where(kept, x.number, math.nan), data=Top(k, nan_least=True))
-    count = node("sum", where(kept & is_nan.node, 1, 0))
-    ids = where(places < count, nans, node("gather", rest, places - count))
-    ids = where(places < np.sum(np.where(mask, np.ones_like(x), 0)).number, ids, -1)
-    values = where(ids < 0, -math.inf, node("gather", x.number, ids))
+    k, row, kept = _count(k, x), x.number, x.trace.take(mask).condition
+    places, ones = node("column", data=k), node("spread", 1, data=x.width)
+    is_nan = where(kept & node("not_equal", row, row), ones, 0)
+    nans = node("top_ids", is_nan, data=Top(k))
+    others = node("top_ids", where(kept, row, math.nan), data=Top(k, nan_least=True))
+    after_nans = places - node("sum", is_nan)
+    ids = where(after_nans < 0, nans, node("gather", others, after_nans))
+    ids = where(places < node("sum", where(kept, ones, 0)), ids, -1)
+    values = where(ids < 0, -math.inf, node("gather", row, ids))
     return x.trace.record(values, True, kind=x.kind), x.trace.record(ids, True, kind="int64")
 
 

@@ -151,6 +151,17 @@ def _capped(x: Any, cap: Any) -> Any:
     return np.where(x == -np.inf, x, cap * np.tanh(x / cap))
 
 
+def _rounding(name: str, digits: int, lowest: int, highest: int) -> Primitive:
+    """To the nearest float with so many binary digits, and an exponent within these bounds."""
+
+    def rounded(a: Any) -> Any:
+        unit = np.ldexp(np.ones_like(a), np.maximum(np.frexp(a)[1] - 1, lowest) - (digits - 1))
+        nearest = np.rint(a / unit) * unit
+        return np.where(np.abs(nearest) / 2 >= 2.0**highest, np.copysign(np.inf, a), nearest)
+
+    return Primitive(rounded, f"as_{name}({{}})", CALL, lambda y, a: (1,))
+
+
 def erf(a: Any) -> Any:
     return np.vectorize(math.erf, [np.result_type(a, np.float32)])(a)
 
@@ -243,6 +254,9 @@ PRIMITIVES = FUNCTIONS | {
     "temperature": Primitive(np.positive, partials=lambda y, a: (1,)),  # `Graph.temperature`
     "detach": Primitive(np.positive, expansion=lambda a: a),  # a constant to a gradient
     "cast": _MARK,  # around a result, to name its type
+    "as_float16": _rounding("float16", 11, -14, 15),
+    "as_bfloat16": _rounding("bfloat16", 8, -126, 127),
+    "as_float32": _rounding("float32", 24, -126, 127),
     "stationary": _MARK,  # `builtin` explains these two
     "guarded": _MARK,
     "not_negative": Primitive(

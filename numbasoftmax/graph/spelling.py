@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import ordering, softmaxes
-from .mistakes import NO_IDS, OUTSIDE, as_typed, refuse, unknown
-from .nodes import Node, as_node, equal, node, where
+from .mistakes import NO_IDS, NO_SCATTERS, OUTSIDE, as_typed, is_written_in_torch, refuse, unknown
+from .nodes import FLOATS, Node, as_node, equal, node, where
 from .ordering import Chosen
 from .primitives import FUNCTIONS
 from .tracing import (
@@ -76,7 +76,7 @@ def call(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any
         args = args or [options.pop(key) for key in ("condition", "input") if key in options]
         if options.pop("inplace", False) or (name.endswith("_") and not name.endswith("__")):
             target = args[0]
-    if args and function is not _polyval:
+    if args and function not in (_polyval, _einsum, _select):
         args[0] = trace.take(args[0])
     try:
         result = function(*args, **options)
@@ -123,7 +123,7 @@ def attribute(value: Value, name: str) -> Any:
 # The graph's own functions of elements
 
 _TORCH_NAMES = {
-    "subtract": "sub subtract", "multiply": "mul multiply", "divide": "div divide true_divide",
+    "subtract": "sub subtract", "multiply": "mul multiply", "divide": "true_divide",
     "negative": "neg negative", "absolute": "abs absolute", "power": "pow", "rint": "",
     "less": "lt less", "less_equal": "le less_equal", "greater": "gt greater",
     "greater_equal": "ge greater_equal", "equal": "eq", "not_equal": "ne not_equal",
@@ -256,6 +256,54 @@ spelt(torch="hardtanh")(
     )
 )
 spelt(torch="silu")(lambda x: x * _sigmoid(x))
+spelt(torch="celu")(lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x / alpha)))
+spelt(torch="selu")(
+    lambda x: np.where(x > 0, 1.0507009873554805 * x, 1.7580993408473766 * np.expm1(x))
+)
+spelt(torch="softsign")(lambda x: x / (1 + abs(x)))
+spelt(torch="relu6")(lambda x: _where(x <= 0, 0, _where(x >= 6, 6, x)))
+_hardsigmoid = spelt(torch="hardsigmoid")(
+    lambda x: _where(x <= -3, 0, _where(x >= 3, 1, x / 6 + 0.5))
+)
+spelt(torch="hardswish")(lambda x: x * _hardsigmoid(x))
+spelt(torch="softshrink")(lambda x, lambd=0.5: _where(abs(x) <= lambd, 0, x - np.sign(x) * lambd))
+spelt(torch="frac")(lambda x: x - np.trunc(x))
+spelt(torch="addcmul")(lambda x, a, b, *, value=1: x + value * a * b)
+spelt(torch="addcdiv")(lambda x, a, b, *, value=1: x + value * a / b)
+spelt("fmax")(lambda x, other: _where((x >= other) | (other != other), x, other))
+spelt("fmin")(lambda x, other: _where((x <= other) | (other != other), x, other))
+spelt("heaviside")(lambda x, values: _where(x == 0, values, np.maximum(np.sign(x), 0)))
+_signbit = spelt("signbit")(lambda x: (x < 0) | (1 / x < 0))
+spelt("copysign")(lambda x, other: _where(_signbit(x.trace.take(other)), -abs(x), abs(x)))
+spelt("float_power")(lambda x, exponent: cast(x, "float64") ** exponent)
+spelt(np="softplus")(lambda x: np.logaddexp(0, x))
+
+
+@spelt("arcsinh", torch="asinh")
+def _arcsinh(x: Value) -> Any:
+    size = _where(x < 0, -x, x)  # unlike `abs`, it has a slope at 0
+    near = np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
+    found = _where(size > 2**28, np.log(size) + math.log(2), near)
+    return _where(x < 0, -found, found)
+
+
+@spelt("isclose")
+def _isclose(x: Value, other: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8) -> Any:
+    return (x == other) | ((abs(x - other) <= atol + rtol * abs(other)) & np.isfinite(other))
+
+
+@spelt(np="select")
+def _select(conditions: Sequence[Operand], choices: Sequence[Operand], default: Operand = 0) -> Any:
+    for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
+        default = _where(condition, choice, default)
+    return default
+
+
+@spelt(torch="div divide")
+def _divide(x: Value, other: Operand, *, rounding_mode: str | None = None) -> Any:
+    if _chosen("rounding_mode", rounding_mode, None, "floor", "trunc") == "trunc":
+        return np.trunc(x / other).copy(kind=(x * other).kind)
+    return x // other if rounding_mode else x / other
 
 
 def _is_one(number: Operand) -> bool:
@@ -265,6 +313,9 @@ def _is_one(number: Operand) -> bool:
 @spelt(torch="softplus")
 def _softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Any:
     return np.where(x * beta > threshold, x, np.logaddexp(0, x * beta) / beta)
+
+
+spelt(torch="mish")(lambda x: x * np.tanh(_softplus(x)))
 
 
 @spelt(torch="gelu")
@@ -309,13 +360,8 @@ spelt("remainder")(lambda x, other: np.where(other == 0, 0, x - other * _floor_d
 def _nan_to_num(
     x: Value, *, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
 ) -> Any:
-    if posinf is None or neginf is None:
-        problem = (
-            "by default nan_to_num gives the limits of one float type, and a formula serves all"
-        )
-        refuse(
-            problem, "posinf= and neginf=, or np.where(np.isnan(x), 0, x) if x is never infinite"
-        )
+    posinf = _LARGEST[_float_type(x)] if posinf is None else posinf
+    neginf = -_LARGEST[_float_type(x)] if neginf is None else neginf
     finite = np.where(x == math.inf, posinf, np.where(x == -math.inf, neginf, x))
     return np.where(np.isnan(x), nan, finite)
 
@@ -343,6 +389,11 @@ def _relative_entropy(x: Value, other: Operand) -> Any:
     return np.where((x > 0) & (y > 0), x * np.log(x / y), edge)
 
 
+@spelt(np="kl_div")
+def _scipy_kl_div(x: Value, y: Operand) -> Any:
+    return _relative_entropy(x, y) - x + y
+
+
 @spelt(np="polyval")
 def _polyval(p: Any, x: Operand) -> Any:
     total: Any = np.zeros_like(x)
@@ -355,41 +406,56 @@ def _polyval(p: Any, x: Operand) -> Any:
 
 
 class RowType:
-    """`x.dtype` where it is the rows' own float type, which only a call knows."""
+    """`x.dtype`, which equals NumPy's type of that name and PyTorch's too."""
+
+    def __init__(self, of: Value) -> None:
+        self.of = of.copy()
 
     def __repr__(self) -> str:
-        return "<a formula's float type>"
+        return f"<a formula's {_kind_of(self) or 'float type'}>"
 
     def __eq__(self, other: object) -> bool:
-        if other is not self:
-            problem = "a formula serves every float type, so it cannot ask which it has"
-            refuse(problem, "one formula for each case, and choose before the call")
-        return True
+        return self.name == _kind_of(other)
 
     __hash__ = object.__hash__
 
+    @property
+    def name(self) -> str:
+        return _kind_of(self) or _float_type(self.of)
 
-_ROW_TYPE = RowType()
-_KINDS = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float64")
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """What NumPy asks of anything that it is given as a type."""
+        return np.dtype(self.name)
+
+
+_KINDS = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", *FLOATS)
+_LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32", "float64")}
+_LARGEST["bfloat16"] = 255 * 2.0**120
+
+
+def _dtype(x: Value) -> Any:
+    """`torch.finfo` and `torch.tensor` take nothing but PyTorch's own types."""
+    name = _kind_of(x)
+    return getattr(sys.modules["torch"], name) if name and is_written_in_torch() else RowType(x)
+
+
+def _float_type(x: Value) -> str:
+    if not (name := x.float_type or x.trace.float_type):
+        problem = "this depends on the float type of the rows, which is not known here"
+        refuse(problem, "the number or the choice itself, or give it as a keyword-only argument")
+    return name
 
 
 def _kind_of(dtype: Any) -> str | None:
-    """None for a float that the arithmetic already holds."""
-    if isinstance(dtype, Value):  # as in x.to(y)
-        return dtype.stored_type
-    if dtype is _ROW_TYPE:
-        return None
-    is_torchs = type(dtype).__module__ == "torch"
-    name = (
-        str(dtype).removeprefix("torch.")
-        if is_torchs or dtype == "bfloat16"
-        else np.dtype(dtype).name
-    )
-    if name not in (*_KINDS, "float32"):
-        refuse(
-            f"a formula cannot round to {name}", f"dtype= in its call for a result, or {OUTSIDE}"
-        )
-    return None if name == "float32" else name
+    """The name of a type, or of a value's. It is None for floats whose type is not known."""
+    if isinstance(of := dtype.of if isinstance(dtype, RowType) else dtype, Value):
+        return of.stored_type or of.float_type or of.trace.float_type
+    is_named = type(dtype).__module__ == "torch" or dtype == "bfloat16"
+    name = str(dtype).removeprefix("torch.") if is_named else np.dtype(dtype).name
+    if name not in _KINDS:
+        refuse(f"a formula cannot round to {name}", OUTSIDE)
+    return name
 
 
 def _cast_if_given(x: Value, dtype: Any) -> Value:
@@ -399,7 +465,7 @@ def _cast_if_given(x: Value, dtype: Any) -> Value:
 @spelt(np="astype")
 def _astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     made = cast(x, _kind_of(dtype))
-    may_be_itself = not copy and made.stored_type == x.stored_type
+    may_be_itself = not copy and _kind_of(made) == _kind_of(x)
     return x.viewed_as(made) if may_be_itself else made
 
 
@@ -410,10 +476,14 @@ def _to(x: Value, *given: Any, dtype: Any = None, device: Any = None, copy: bool
 
 
 _DEVICE = "cpu"  # of the constants that a formula makes beside its rows, as `x.device` gives it
-_CASTS = {"float": "float32", "double": "float64", "long": "int64", "int": "int32"}
-for _name, _dtype in (_CASTS | {"short": "int16", "char": "int8", "byte": "uint8"}).items():
-    spelt(Tensor=_name)(functools.partial(_to, dtype=_dtype))
-spelt(Tensor="bool")(functools.partial(_to, dtype="bool"))
+_CASTS = {
+    "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64",
+    "long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8",
+    "bool": "bool",
+}  # fmt: skip
+for _name, _kind in _CASTS.items():
+    spelt(Tensor=_name)(functools.partial(_to, dtype=_kind))
+spelt(torch="is_floating_point")(lambda x: not x.is_integer)
 spelt(np="copy")(lambda x: x.copy(axes=x.axes or 0))
 spelt(torch="clone")(lambda x: x.copy())
 spelt(torch="contiguous")(lambda x: x.viewed_as(x.copy()))
@@ -425,20 +495,6 @@ def stop_gradient(x: Value) -> Value:
         return each.node if each.is_integer else node("detach", each.node)
 
     return x.viewed_as(on_elements(build, x).copy(kind=x.kind, axes=x.axes))
-
-
-@spelt("full_like")
-def _full_like(x: Value, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Value:
-    fill = cast(x.trace.take(fill_value), x.stored_type if dtype is None else _kind_of(dtype))
-    full = on_elements(lambda _, each: each.node, x, fill, otherwise=0)
-    return full.copy(kind=fill.kind if dtype is not None else x.kind)
-
-
-spelt("zeros_like empty_like")(lambda x, dtype=None, *, device=None: _full_like(x, 0, dtype))
-spelt("ones_like")(lambda x, dtype=None, *, device=None: _full_like(x, 1, dtype))
-spelt(torch="fill")(lambda x, value: _full_like(x, value))
-spelt(torch="zero")(lambda x: _full_like(x, 0))
-spelt(torch="expand_as")(lambda x, other: x.viewed_as(_full_like(other, x, x)))
 
 
 @spelt(np="size", torch="numel")
@@ -477,12 +533,74 @@ def _shape(x: Value) -> tuple[Any, ...]:
     return _RowShape([_size(x) if x.among else x.trace.columns(x.width)])
 
 
-_ndim = spelt(np="ndim", torch="dim")(lambda x: x.axes or 0)
+@spelt("full_like")
+def _full_like(x: Value, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Value:
+    fill = cast(x.trace.take(fill_value), x.stored_type if dtype is None else _kind_of(dtype))
+    full = on_elements(lambda _, each: each.node, x, fill, otherwise=0)
+    return full.copy(kind=fill.kind if dtype is not None else x.kind)
+
+
+spelt("zeros_like empty_like")(lambda x, dtype=None, *, device=None: _full_like(x, 0, dtype))
+spelt("ones_like")(lambda x, dtype=None, *, device=None: _full_like(x, 1, dtype))
+spelt(torch="fill")(lambda x, value: _full_like(x, value))
+spelt(torch="zero")(lambda x: _full_like(x, 0))
+spelt(torch="new_tensor")(lambda x, data: cast(x.trace.take(data), x.stored_type))
+
+
+@spelt(torch="new_full")
+def _new_full(x: Value, size: Any, fill_value: Operand, dtype: Any = None) -> Value:
+    fill = cast(x.trace.take(fill_value), x.stored_type if dtype is None else _kind_of(dtype))
+    return _broadcast_to(fill, size).copy()
+
+
+def _one_size(*shape: Any) -> Any:
+    """The size of a shape's one axis, or None if it has no axis."""
+    while len(shape) == 1 and isinstance(shape[0], tuple | list):
+        shape = tuple(shape[0])
+    if len(shape) > 1:
+        refuse("a formula sees one row, which has one axis", OUTSIDE)
+    return shape[0] if shape else None
+
+
+@spelt("broadcast_to", torch="expand")
+def _broadcast_to(x: Value, *shape: Any) -> Value:
+    size = _one_size(*shape)
+    if not isinstance(size, Value) and size in (None, 1, -1):
+        return x.viewed_as(x.copy(axes=x.axes or int(size is not None)))
+    if not (_is_width(size) or (isinstance(size, int) and size in x.trace.short_widths)):
+        refuse("a formula's call says how wide its rows are", "x.shape as the shape")
+    row = Value(x.trace, as_node(0), True, width=size if isinstance(size, int) else size.node.data)
+    return x.viewed_as(on_elements(lambda _, each: each.node, row, x).copy(kind=x.kind))
+
+
+spelt(torch="expand_as")(lambda x, other: _broadcast_to(x, _shape(other)))
+spelt(torch="new_zeros new_empty")(lambda x, *size, **options: _new_full(x, size, 0, **options))
+spelt(torch="new_ones")(lambda x, *size, **options: _new_full(x, size, 1, **options))
+
+
+@spelt("reshape", torch="view")
+def _reshape(x: Value, *shape: Any) -> Value:
+    """Only to the shape that it has, or between a number and an array of one."""
+    size = _one_size(*shape)
+    if not x.is_row and not isinstance(size, Value) and size in (None, 1, -1):
+        return x.viewed_as(x.copy(axes=int(size is not None)))
+    if not (x.is_row and (_is_width(size) or (isinstance(size, int) and size in (-1, x.width)))):
+        refuse("a formula cannot reshape a row, since it keeps each element in its place", OUTSIDE)
+    return x.viewed_as(x.copy())
+
+
+spelt("ravel", torch="flatten")(lambda x: _reshape(x, -1))
+spelt(np="flatten")(lambda x: _reshape(x.copy(), -1))
+spelt(torch="view_as reshape_as")(lambda x, other: _reshape(x, _shape(other)))
+
+
+_ndim = spelt(np="ndim", torch="dim ndimension")(lambda x: x.axes or 0)
 _PROPERTIES: dict[str, Callable[[Value], Any]] = {
     "size": _size,
     "shape": _shape,
     "ndim": _ndim,
-    "dtype": lambda x: np.dtype(x.stored_type) if x.stored_type else _ROW_TYPE,
+    "dtype": _dtype,
+    "data": stop_gradient,
     "device": lambda x: _DEVICE,
 }
 
@@ -547,7 +665,7 @@ def _count(x: Value) -> Value:
 
 def _product(x: Value) -> Any:
     """By a sum of logarithms. One or two zeros stay out of it, so that they keep their slopes."""
-    is_negative, is_zero = (x < 0) | (1 / x < 0), x == 0  # -0.0 counts
+    is_negative, is_zero = _signbit(x), x == 0  # -0.0 counts
     sizes = _where(is_negative, -x, x)
     logs, lost = _sum(np.log(_where(is_zero, 1, sizes))), _where(is_zero, sizes, 0)
     zeros, one = _sum(is_zero), _sum(lost)
@@ -607,11 +725,21 @@ def positions(x: Value) -> Value:
 
 def _argmax(x: Value, sign: int = 1) -> Value:
     """The first among ties, or the first NaN. A row with nothing in it gives -1."""
-    places = positions(x)
-    places, values = places.unflipped().node, sign * (x.unflipped() if places.flipped else x).number
+    ids = positions(x)
+    places, values = ids.unflipped().node, sign * (x.unflipped() if ids.flipped else x).number
     is_best = equal(values, node("max", values)) | node("not_equal", values, values)
     first = -node("max", where(is_best, -places, -math.inf))
     return x.trace.record(where(first < math.inf, first + 0, -1), False, kind="int64")
+
+
+def _without_nan(x: Value) -> Value:
+    whole = x.unselected().unflipped()
+    is_number = equal(whole.number, whole.number)
+    return selected(whole, is_number & x.among if x.among else is_number)
+
+
+def _extreme_without_nan(x: Value, sign: int) -> Any:
+    return _where(_size(x := _without_nan(x)) > 0, _extreme(x, sign), math.nan)
 
 
 def _reduced(
@@ -667,6 +795,10 @@ _enter_reduction(_count, "count_nonzero", "count_nonzero")
 _enter_reduction(lambda x: _count(x) > 0, "any logical_or.reduce", "any")
 _enter_reduction(lambda x: _sum(x == 0) == 0, "all logical_and.reduce", "all")
 _enter_reduction(lambda x: _max(x) - _min(x), "ptp", "")
+_enter_reduction(lambda x: _sum(_without_nan(x)), "nansum", "nansum")
+_enter_reduction(lambda x: _mean(_without_nan(x)), "nanmean", "nanmean")
+_enter_reduction(lambda x: _extreme_without_nan(x, 1), "nanmax fmax.reduce", "")
+_enter_reduction(lambda x: _extreme_without_nan(x, -1), "nanmin fmin.reduce", "")
 _enter_reduction(_log_sum_exp, "logaddexp.reduce", "logsumexp")
 _enter_reduction(_argmax, "argmax", "argmax")
 _enter_reduction(lambda x: _argmax(x, -1), "argmin", "argmin")
@@ -725,6 +857,9 @@ def _torch_extreme(sign: int) -> Callable[..., Any]:
 
 spelt(torch="max")(_torch_extreme(1))
 spelt(torch="min")(_torch_extreme(-1))
+spelt(torch="aminmax")(
+    lambda x, *, dim=None, keepdim=False: tuple(_reduced(f, x, dim, keepdim) for f in (_min, _max))
+)
 
 
 @spelt(np="norm")
@@ -757,6 +892,25 @@ def _dot(x: Value, other: Operand, *, axis: Any = None, dim: Any = None) -> Any:
         refuse("a dot product takes two rows", "* for a product with one number")
     total = _sum(products := x * other)
     return total > 0 if products.is_boolean else total
+
+
+@spelt("einsum")
+def _einsum(subscripts: str, *operands: Operand) -> Any:
+    """A product of rows and numbers, and perhaps its sum."""
+    terms, _, kept = subscripts.replace("...", "").replace(" ", "").partition("->")
+    letters = terms.replace(",", "")
+    if len(set(letters)) > 1 or max(map(len, terms.split(","))) > 1:
+        refuse("a formula sees one row, which has one axis", "one letter, as in '...i,...i->...'")
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
+    product: Any = math.prod(operands[1:], start=operands[0])
+    is_summed = not kept and ("->" in subscripts or len(letters) > 1)
+    return _sum(product) if letters and is_summed else product
+
+
+spelt(torch="dist")(lambda x, other, p=2: _norm(x - other, p))
+spelt(torch="pairwise_distance")(
+    lambda x, x2, p=2, eps=1e-6, keepdim=False: _norm(x - x2 + eps, p).keeping_dims(keepdim)
+)
 
 
 @spelt(np="average")
@@ -805,7 +959,7 @@ def _with_places(running: Callable[..., Any]) -> Callable[..., Chosen]:
 
     def extremes(x: Value, dim: Any) -> Chosen:
         values = running(x, dim)
-        places = np.where((x == values) | np.isnan(x), positions(x), -1)
+        places = _where((x == values) | np.isnan(x), positions(x), -1)
         return Chosen(values, _running_max(places))
 
     return extremes
@@ -857,6 +1011,51 @@ def _kthvalue(x: Value, k: int, dim: Any = -1, keepdim: Any = False) -> Chosen:
     return Chosen(*(each[-1].keeping_dims(keepdim) for each in _topk(x, k, dim, largest=False)))
 
 
+def _short(x: Value, name: str) -> int:
+    """The width of a selection, for what a formula can do to nothing else."""
+    if not isinstance(x.width, int) or x.among:
+        unknown(as_typed(name))
+    return x.width
+
+
+@spelt("diff")
+def _diff(x: Value, *, axis: Any = -1, dim: Any = -1) -> Any:
+    check_axis(axis if dim == -1 else dim)
+    _short(x, "diff")
+    return x[1:] - x[:-1]
+
+
+@spelt(np="median")
+def _median(x: Value, axis: Any = None, *, keepdims: Any = False) -> Any:
+    k, ranked = _short(x, "median"), _sort(x, axis).values
+    middle = (ranked[k // 2] + ranked[(k - 1) // 2]) / 2
+    return _where(np.isnan(ranked[-1]), math.nan, middle).keeping_dims(keepdims)
+
+
+spelt(torch="unbind")(lambda x, dim=0: tuple(x[i] for i in range(_short(x, ".unbind"))))
+
+
+@spelt("searchsorted")
+def _searchsorted(x: Value, value: Operand, side: str = "left", *, right: bool = False) -> Any:
+    """In a sorted row, the place is the count of what comes before it. NaN comes last."""
+    if (value := x.trace.take(value)).is_row:
+        refuse("a formula can search a row for one number only", OUTSIDE)
+    if right or _chosen("side", side, "left", "right") == "right":
+        before = (x <= value) | np.isnan(value)
+    else:
+        before = (x < value) | (np.isnan(value) & ~np.isnan(x))
+    return _sum(before).copy(kind="int64", axes=value.axes)
+
+
+@spelt("isin")
+def _isin(x: Value, test_elements: Operand) -> Any:
+    if isinstance(test_elements, list | tuple):
+        return functools.reduce(np.logical_or, (x == each for each in test_elements))
+    if x.is_row and x.trace.take(test_elements).is_row:
+        refuse("a formula cannot compare each element of a row with each of another", OUTSIDE)
+    return x == test_elements if x.is_row else np.any(x == test_elements)
+
+
 # Elements by their ids
 
 
@@ -869,6 +1068,23 @@ def _take(x: Value, indices: Operand, axis: Any = None, *, dim: Any = None) -> V
 
 
 spelt(torch="gather")(lambda x, dim, index, *, sparse_grad=False: _take(x, index, dim=dim))
+spelt(torch="index_select")(lambda x, dim, index: _take(x, index, dim=dim))
+
+
+@spelt(torch="scatter index_fill")
+def _scatter(x: Value, dim: Any, index: Any, src: Operand = None, *, value: Operand = None) -> Any:
+    """To one place, as for a label."""
+    check_axis(dim, "dim")
+    changed, new = x.copy(), x.trace.take(src if value is None else value)
+    if isinstance(index, Value) and index.is_row:
+        if index.width != 1:
+            refuse(*NO_SCATTERS)
+        index = index[0]
+    changed[index] = new[0] if new.is_row else new
+    return changed
+
+
+spelt(np="delete")(lambda x, obj, axis=None: x[_scatter(_full_like(x, 1, bool), axis, obj, False)])
 
 
 @spelt(torch="one_hot")
@@ -926,7 +1142,7 @@ def _rms_norm(x: Value, normalized_shape: Any, weight: Operand = None, eps: Oper
     if len(normalized_shape) != 1:
         refuse("a formula sees one row, which has one axis", "x.shape[-1:] as the shape")
     if eps is None:
-        refuse("by default eps is that of one float type, and a formula serves all", "eps=")
+        eps = 2.0**-52 if _float_type(x) == "float64" else 2.0**-23
     normed = x / np.sqrt(_mean(x * x) + eps)
     return normed if weight is None else normed * weight
 
@@ -953,24 +1169,52 @@ def _kl_div(
     return _loss(terms, reduction)
 
 
-@spelt(torch="mse_loss")
-def _mse_loss(x: Value, target: Operand, *, reduction: str = "mean", **rest: Any) -> Any:
-    _only_defaults(**rest)
-    return _loss(np.square(x - target), reduction)
+def _enter_loss(name: str, terms: Callable[..., Any]) -> None:
+    """A loss on single elements. Its own options are the other parameters of `terms`."""
+    own = inspect.signature(terms).parameters
+
+    @spelt(torch=name)
+    def loss(
+        x: Value, target: Operand, weight: Operand = None, *, reduction: str = "mean", **rest: Any
+    ) -> Any:
+        _only_defaults(**{key: given for key, given in rest.items() if key not in own})
+        if not name.startswith("binary"):  # the others' mean would be a weighted one
+            _only_defaults(weight=weight)
+        found = terms(x, target, **{key: given for key, given in rest.items() if key in own})
+        return _loss(found if weight is None else weight * found, reduction)
 
 
-@spelt(torch="binary_cross_entropy_with_logits")
-def _binary_cross_entropy(
-    x: Value, target: Operand, *, reduction: str = "mean", **rest: Any
-) -> Any:
-    _only_defaults(**rest)
-    return _loss((1 - target) * x + np.logaddexp(0, -x), reduction)
+def _huber(x: Value, target: Operand, delta: Operand = 1.0) -> Any:
+    miss = abs(x - target)
+    return _where(miss < delta, 0.5 * miss * miss, delta * (miss - 0.5 * delta))
 
 
-@spelt(torch="cross_entropy")
-def _cross_entropy(
-    x: Value,
+def _smooth_l1(x: Value, target: Operand, beta: Operand = 1.0) -> Any:
+    miss = abs(x - target)
+    return _where(miss < beta, 0.5 * miss * miss / beta, miss - 0.5 * beta)
+
+
+def _with_logits(x: Value, target: Operand, pos_weight: Operand = None) -> Any:
+    scale = 1 if pos_weight is None else 1 + (pos_weight - 1) * target
+    return (1 - target) * x + scale * np.logaddexp(0, -x)
+
+
+_enter_loss("mse_loss", lambda x, target: np.square(x - target))
+_enter_loss("l1_loss", lambda x, target: abs(x - target))
+_enter_loss("huber_loss", _huber)
+_enter_loss("smooth_l1_loss", _smooth_l1)
+_enter_loss("binary_cross_entropy_with_logits", _with_logits)
+_enter_loss(
+    "binary_cross_entropy",
+    lambda p, target: (target - 1) * _clip(np.log1p(-p), -100) - target * _clip(np.log(p), -100),
+)
+
+
+@spelt(torch="nll_loss")
+def _nll_loss(
+    log_p: Value,
     target: Operand,
+    weight: Operand = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -980,11 +1224,21 @@ def _cross_entropy(
     """The mean over no label, when the row's own is ignored, is NaN."""
     _only_defaults(**rest)
     _chosen("reduction", reduction, "none", "sum", "mean")
-    log_p, target = softmaxes.log_softmax(x), x.trace.take(target)
+    trace, target = log_p.trace, log_p.trace.take(target)
+    if weight is not None:
+        weight = trace.take(weight)
+        log_p = weight * log_p
     loss = -_sum(target * log_p) if target.is_row else -log_p[target]
     if isinstance(label_smoothing, Value) or label_smoothing:
         loss = (1 - label_smoothing) * loss - label_smoothing * _mean(log_p)
     if target.is_row:
         return loss
-    ignored = node("is_ignored", target.index, x.trace.take(ignore_index).index)
-    return np.where(Value(x.trace, ignored, False), math.nan if reduction == "mean" else 0, loss)
+    if weight is not None and reduction == "mean":
+        loss = loss / weight[target]
+    ignored = node("is_ignored", target.index, trace.take(ignore_index).index)
+    return np.where(Value(trace, ignored, False), math.nan if reduction == "mean" else 0, loss)
+
+
+spelt(torch="cross_entropy")(
+    lambda x, *args, **options: _nll_loss(softmaxes.log_softmax(x), *args, **options)
+)

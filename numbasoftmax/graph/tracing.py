@@ -3,10 +3,12 @@
 A stand-in has an array's operators and indexing. It hands every named function to `spelling.py`.
 """
 
+import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -15,6 +17,7 @@ import numpy as np
 from .mistakes import (
     NO_FLIPS,
     NO_IDS,
+    NO_SCATTERS,
     NO_SLICES,
     NO_SORTS,
     WITH_DIM,
@@ -22,13 +25,15 @@ from .mistakes import (
     as_typed,
     explained,
     formulas_frames,
+    needs_a_number,
     refuse,
     unknown,
     users_place,
 )
-from .nodes import Node, Width, as_node, common_width, equal, node, where
+from .nodes import FLOATS, Node, Width, as_node, common_width, equal, node, ordered, where
 
 MOST_STEPS = 500
+MOST_CONSTANTS = 64  # in a list or an array beside a short row
 _FAR = 2**40  # stands for the width of a row that is being sliced
 WHOLE = "whole"  # the kind of a count or a Python int: a whole number with no type of its own
 
@@ -44,25 +49,54 @@ class Spelling(Protocol):
 
 
 class Trace:
-    """One run of a formula. It learns the names of the variables from the formula's frames."""
+    """One run of a formula. It learns the names of the variables from the formula's frames.
 
-    def __init__(self, spelling: Spelling) -> None:
-        self.spelling = spelling
+    `types` names the type of each operand, as far as they are known.
+    """
+
+    def __init__(self, spelling: Spelling, types: Mapping[str, str] | None = None) -> None:
+        self.spelling, self.types = spelling, types or {}
+        self.row_types: dict[str, str] = {}
+        self.short_widths = {1}
         self.labels: dict[Node, str] = {}
         self.frames: set[FrameType] = set()
         self.temperature: Node | None = None
         self.in_float64 = False  # something was cast to it
         self.steps = 0
+        self.is_running = False
         self.reordered_at = ""  # the user's last sort or flip, which only a later use can fault
+
+    def stand_in(self, op: str, operand: str) -> "Value":
+        """An argument. Integers have no type of their own, so what comes of them is a float."""
+        leaf, dtype, is_row = node(op, data=operand), self.types.get(operand, ""), op != "value"
+        if is_row and dtype == "int":  # a Python number, which stands for a row of floats
+            dtype = ""
+        if is_row and dtype:
+            self.row_types[operand] = dtype
+        if is_row and dtype == "bool":
+            leaf = node("not_equal", leaf, 0, data="bits")
+        return Value(self, leaf, is_row, kind=WHOLE if "int" in dtype else None)
+
+    @property
+    def float_type(self) -> str | None:
+        """That of the rows together, if it is known."""
+        return promoted(self.row_types.values()) or ("float64" if self.row_types else None)
+
+    @property
+    def in_no_grad(self) -> bool:
+        return self.is_running and _is_in_no_grad()
 
     def run(self, function: Callable[..., Any], /, *rows: Any, **values: Any) -> Any:
         try:
-            return function(*rows, **values)
+            with _gradients_enabled():
+                self.is_running = True
+                return function(*rows, **values)
         except Exception as error:
             if better := explained(error):
                 raise better.with_traceback(error.__traceback__) from None
             raise
         finally:
+            self.is_running = False
             self.learn_names()
             self.frames.clear()
 
@@ -86,6 +120,8 @@ class Trace:
             refuse(problem, "fewer turns of a loop, or two formulas", TooLarge)
         self.learn_names()
         self.frames = set(formulas_frames())
+        if isinstance(result.width, int):
+            self.short_widths.add(result.width)
         return Value(self, result, is_row, axes, kind, width)
 
     def columns(self, width: Width | None) -> Any:
@@ -99,11 +135,54 @@ class Trace:
             if given.trace is not self:
                 refuse("this value was kept from another run of a formula", "it as an argument")
             return given
+        if _length(given) in self.short_widths:
+            return self.constants(given)
         if not isinstance(number := plain(given), numbers.Real | np.bool_):
             problem = f"a formula cannot compute with this {type(given).__name__} from outside"
             refuse(problem, "it as an argument: positional for a row, keyword-only for a number")
         kind = WHOLE if isinstance(number, numbers.Integral) else None
         return Value(self, as_node(number), False, kind=kind)
+
+    def constants(self, given: Any) -> "Value":
+        """A list or an array from outside as a short row, such as the discounts of a ranking."""
+        *others, last = items = [self.take(each) for each in given]
+        kind = WHOLE if all(each.kind == WHOLE for each in items) else None
+        if not others:
+            return last.copy(axes=1)
+        row, places = last.number, node("column", data=len(items))
+        for place, each in enumerate(others):
+            row = where(equal(places, place), each.number, row)
+        row = row > 0 if all(each.is_boolean for each in items) else row
+        return self.record(row, True, kind=kind, width=len(items))
+
+
+def _length(given: Any) -> int | None:
+    """That of a few plain numbers in a list, an array or a tensor."""
+    if not isinstance(given, list | range) and getattr(given, "ndim", None) != 1:
+        return None
+    if isinstance(given, Value) or not 0 < len(given) <= MOST_CONSTANTS:
+        return None
+    are_numbers = all(isinstance(plain(each), numbers.Real) for each in given)
+    return len(given) if are_numbers else None
+
+
+def _is_in_no_grad() -> bool:
+    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return is_enabled is not None and not is_enabled()
+
+
+@contextlib.contextmanager
+def _gradients_enabled() -> Iterator[None]:
+    """So that a `torch.no_grad()` in a formula can be told from one around its first call."""
+    with sys.modules["torch"].enable_grad() if _is_in_no_grad() else contextlib.nullcontext():
+        yield
+
+
+def promoted(types: Iterable[str | None]) -> str | None:
+    """The narrowest float type that holds each float type among these."""
+    if len(floats := set(FLOATS).intersection(types)) > 1:
+        return "float64" if "float64" in floats else "float32"
+    return next(iter(floats), None)
 
 
 def plain(given: Any) -> Any:
@@ -114,7 +193,9 @@ def plain(given: Any) -> Any:
 
 
 def trace_of(*given: Any) -> Trace:
-    return next(each.trace for each in given if isinstance(each, Value))
+    """That of the first of these, or of their items, that is a formula's value."""
+    items = (item for each in given for item in (each if type(each) in (list, tuple) else [each]))
+    return next(each.trace for each in items if isinstance(each, Value))
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[["Value", Any], "Value"]:
@@ -132,6 +213,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     views      all the values that would share its memory. After a change to one of them, the
                others have it as `changed_by`, and may not be used
     place      in `x[..., i]`, the index
+    no_grad    it was made under `torch.no_grad()`, and is detached when it is used outside
     width      that of a row, by one of its names
     flipped    it is `x[::-1]`. The node is still that of `x`
     ends       in a sort, of which only the ends exist: `ends(k, from_the_end)` gives one
@@ -139,7 +221,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     __slots__ = (
         *("_node", "among", "axes", "changed_by", "is_row", "is_tensor", "kind", "place"),
-        *("ends", "flipped", "trace", "views", "width"),
+        *("ends", "flipped", "no_grad", "trace", "views", "width"),
     )
 
     def __init__(
@@ -156,6 +238,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         self.among: Node | None = None
         self.place: Node | None = None
         self.changed_by: Value | None = None
+        self.no_grad = trace.in_no_grad
         self.ends: Callable[[int, bool], Value] | None = None
         self.flipped, self.width = False, common_width([value.width, width]) if is_row else None
         spreads = is_row and value.per_row and not value.boolean
@@ -184,6 +267,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if self.changed_by is not None:
             problem = "this value may share its memory with one that was changed in place"
             refuse(problem, "the change to a .copy(), or with a plain =")
+        if self.no_grad and not self.trace.in_no_grad:
+            self._node = self._node if self.is_integer else node("detach", self._node)
+            self.no_grad = False
         if self.ends:
             refuse(*NO_SORTS, place=self.trace.reordered_at)
         return self.copy(among=None) if self.among else self
@@ -193,7 +279,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         """As a float: True is 1."""
         value = self.node
         if value.boolean:  # an element of a row of conditions is NaN for an index outside it
-            value = value.args[0] if value.op == "greater" and value.data else where(value, 1, 0)
+            value = value.args[0] if value.data in ("element", "bits") else where(value, 1, 0)
         return node("spread", value, data=self.width) if self.is_row and value.per_row else value
 
     @property
@@ -215,7 +301,15 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def is_integer(self) -> bool:
-        return self.is_boolean or self.kind not in (None, "float64")
+        return self.is_boolean or self.kind not in (None, *FLOATS)
+
+    @property
+    def float_type(self) -> str | None:
+        """The type of a float: from a cast, or from the rows that it comes from. Else None."""
+        if self.kind or self.is_boolean:
+            return promoted([self.kind])
+        rows = (each.data for each in ordered([self._node]) if each.op == "input")
+        return promoted(map(self.trace.row_types.get, rows))
 
     @property
     def index(self) -> Node:
@@ -234,6 +328,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         twin = Value(self.trace, self._node, self.is_row, self.axes, self.kind, self.width)
         twin.is_tensor, twin.among, twin.changed_by = self.is_tensor, self.among, self.changed_by
         twin.flipped, twin.ends = self.flipped, self.ends
+        twin.no_grad |= self.no_grad
         for name, each in changes.items():
             setattr(twin, name, each)
         return twin
@@ -262,8 +357,6 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Any:
         name, given = function.__name__, [*args, *(options or {}).values()]
-        if not any(isinstance(each, Value) for each in given):  # they are in a list
-            unknown(as_typed(f"torch.{name}"))
         is_method = function.__qualname__.startswith("Tensor")
         library = "Tensor" if is_method else "torch"
         return trace_of(*given).spelling.call(library, name, args, options or {})
@@ -304,6 +397,12 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             refuse(problem, f"the number itself, or {WITH_DIM}")
         if isinstance(index, slice):
             return self.viewed_as(self._sliced(index).copy(is_tensor=self.is_tensor))
+        if count := _length(index):
+            if count == 1:
+                return self[index[0]].copy(axes=1)
+            index = self.trace.constants(index)
+            if index.kind == WHOLE:
+                index = np.where(index < 0, index + self.trace.columns(self.width), index)
         if self.ends:
             if not isinstance(place := plain(index), int):
                 refuse(*NO_SORTS)
@@ -375,9 +474,18 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             return
         if not self.is_row:
             refuse("a formula cannot assign to part of one number", "np.where(condition, new, n)")
+        if isinstance(index, slice) and isinstance(self.width, int):
+            self._set_slice(range(self.width)[index], new)
+            return
+        if _length(index) and not new.is_row:
+            for place in index:
+                self[place] = new
+            return
         index = self._taken_index(index)
         if self.changed_by is new and not index.is_row and new.place is index.index:
             self.changed_by = None  # x[..., i] += 1, which puts the changed element back
+        if index.is_row and index.is_integer and not index.is_boolean:
+            refuse(*NO_SCATTERS)
         if index.is_row:
             chosen = _selector(index)
         else:
@@ -391,6 +499,18 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             is_inside = node("is_inside", index.index, data=self.width)
             result._node = where(is_inside, result.number, math.nan)
         overwritten(self, result)
+
+    def _set_slice(self, places: range, new: "Value") -> None:
+        if new.is_row and new.width != len(places):
+            refuse(f"this slice has {len(places)} elements, and the row has not", "the same slice")
+        if self.changed_by is new:  # x[1:] += 1, which puts the changed slice back
+            self.changed_by = None
+        new = cast(new, self.stored_type)
+        at = (node("column", data=self.width) - places.start) / places.step
+        is_set = (at >= 0) & (at < len(places)) & equal(at, node("floor", at))
+        if new.is_row:
+            new = new._at_ids(Value(self.trace, where(is_set, at, 0), True))
+        overwritten(self, np.where(Value(self.trace, is_set, True), new, self))  # type: ignore[arg-type]
 
     @property
     def stored_type(self) -> str | None:
@@ -427,20 +547,27 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         refuse(problem, "np.where(condition, a, b), & and |, np.minimum or np.maximum")
 
     def __float__(self) -> NoReturn:
-        problem = "a formula's values are not Python numbers, as math, range, int and float need"
-        refuse(
-            problem, "NumPy's function, such as np.exp, or .astype(int); give loops a fixed length"
-        )
+        needs_a_number(as_typed("this"))
 
-    __int__ = __index__ = __round__ = __float__
+    __int__ = __index__ = __float__
 
-    def __iter__(self) -> NoReturn:
+    def __round__(self, decimals: int | None = None) -> Any:
+        return np.round(self, decimals or 0)
+
+    def __contains__(self, value: Any) -> NoReturn:
+        refuse("`in` needs a real array", "np.any(ids == label)")
+
+    def __iter__(self) -> Iterator["Value"]:
+        if isinstance(self.width, int):
+            return (self[place] for place in range(self.width))
         if self.is_row:
             refuse("a formula cannot loop over a row", "np.sum, np.max or arithmetic on all of it")
         refuse("one number cannot be unpacked", WITH_DIM)
 
-    def __len__(self) -> NoReturn:
-        unknown("len")
+    def __len__(self) -> int:
+        if not isinstance(self.width, int) or self.among:
+            unknown("len")
+        return self.width
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         unknown(as_typed("a function that needs a real array"))
@@ -511,8 +638,8 @@ def _common_kind(args: Sequence[Value], made: Node, keeps_integers: bool) -> str
     if made.boolean:
         return "bool" if any(arg.kind == "bool" for arg in args) else None
     kinds = {WHOLE if arg.is_boolean else arg.kind for arg in args}
-    if "float64" in kinds:
-        return "float64"
+    if promoted(kinds):
+        return promoted(arg.float_type for arg in args)
     if None in kinds or not keeps_integers:
         return None
     typed = [kind for kind in kinds if kind and kind != WHOLE]
@@ -535,8 +662,10 @@ def cast(value: Value, kind: str | None) -> Value:
     """A new value of a type. None is that of the rows, which the arithmetic stands in for."""
 
     def build(each: Value) -> Node:
-        if kind in ("bool", "float64", None):
+        if kind in ("bool", None):
             return each.truth if kind == "bool" else each.number
+        if kind in FLOATS:
+            return each.number if _holds(kind, each) else node(f"as_{kind}", each.number)
         if each.is_boolean or each.kind == kind:
             return each.number
         return _wrapped(each.number if each.is_integer else truncated(each.number) + 0, kind)
@@ -545,12 +674,27 @@ def cast(value: Value, kind: str | None) -> Value:
     return on_elements(build, value).copy(kind=kind, axes=value.axes)
 
 
+def _holds(kind: str, value: Value) -> bool:
+    """Whether a cast to a float type has nothing to round."""
+    if value.is_boolean or (value.is_integer and kind == "float32"):
+        return True
+    if value.node.is_constant and value.node.data in (0, 1, math.inf, -math.inf):
+        return True
+    arithmetic = promoted([value.trace.float_type or "float64", "float32"])
+    return promoted([kind, value.float_type or arithmetic]) == kind
+
+
 def returned(value: Value) -> Node:
     """A formula's result. One with a type of its own says so, and stays within that type."""
-    result, kind = value.number, value.kind
+    result, kind, usual = value.number, value.kind, value.trace.float_type
+    if kind in FLOATS:
+        if not value.is_row:  # numbers are never narrower than float32
+            kind, usual = promoted([kind, "float32"]), usual and promoted([usual, "float32"])
+        result = result.args[0] if result.op == f"as_{kind}" else result  # the store rounds it
+        return result if kind == usual != "float64" else node("cast", result, data=kind)
     if kind in (None, WHOLE):
         return result
-    if kind not in ("bool", "float64"):
+    if kind != "bool":
         limits = np.iinfo(str(kind))
         result = where((result >= limits.min) & (result < limits.max + 1), result, 0)
     return node("cast", result, data=kind)
@@ -563,6 +707,8 @@ def overwritten(target: Any, result: Value) -> Value:
         refuse("a formula cannot write to an array from outside", instead)
     if result.trace.take(target).unselected().axes is None:
         refuse("out= takes an array, and this is one number", instead)
+    if result.trace.in_no_grad and not (target.no_grad or target.is_integer):
+        refuse("a change in place under torch.no_grad() keeps the old gradient", "x - y.detach()")
     if result.is_row > target.is_row or (result.axes and not target.axes):
         refuse("a number cannot grow into a row in place", instead)
     if result.is_row and result.among is not target.among:
@@ -581,6 +727,14 @@ def overwritten(target: Any, result: Value) -> Value:
     for view in target.views:
         view.changed_by = None if view is target else target
     return target
+
+
+def limited(x: Value, mask: Any, lengths: Any) -> Any:
+    """The mask, without what `lengths` leaves out."""
+    if lengths is None:
+        return mask
+    leading = x.trace.record(node("column", data=x.width), True) < lengths
+    return leading if mask is None else leading & mask
 
 
 def tempered(x: Value, temperature: Any) -> Value:

@@ -11,9 +11,9 @@ from .nodes import SIZED, Graph, Node, Width, node, ordered
 
 def with_widths(graph: Graph) -> Graph:
     """A graph as it was recorded, with its `widths` and `masked_widths` if it has short rows."""
-    if not (short_rows := graph.find("gather", "top_ids")):
+    short_rows, widths = graph.find("gather", "top_ids"), _groups(graph)
+    if not short_rows and not any(isinstance(width, int) for width in widths):
         return one_width(graph)
-    widths = _groups(graph)
     widths |= {name: widths[graph.results[name].width or graph.inputs[0]] for name in graph.rows}
     whole = {widths[name] for name in graph.inputs} - {widths[x.width or ""] for x in short_rows}
     masked = frozenset(whole or [widths[graph.inputs[0]]])

@@ -8,6 +8,7 @@ import scipy.special as sp
 import torch
 import torch.nn.functional as F
 from cases import normal, poisoned
+from torch.distributions import Categorical
 
 import numbasoftmax as ns
 import numbasoftmax.torch as nst
@@ -67,9 +68,13 @@ MISTAKES = [
     (lambda x: np.sum(x > 0) & 1, "brackets", "& 1"),
     (lambda x: ns.softmax(x, causal=True), "mask=", "causal=True"),
     (lambda x: ns.softmax(x, dtype="float32"), "own call", "dtype="),
-    (lambda x: entropy(x, mask=x > 0), "outer call", "mask=x > 0"),
-    (lambda x: x.astype(np.float16), "dtype= in its call", "astype"),
-    (lambda x: x * (x.dtype == np.float32), "one formula for each", "x.dtype"),
+    (lambda x: entropy(x, causal=True), "outer call", "entropy(x, causal"),
+    (lambda x: x.to(torch.float8_e5m2), "outside the formula", "float8"),
+    (lambda x: x / math.sqrt(x.size(-1)), "np.sqrt", "math.sqrt"),
+    (lambda x: x.scatter(-1, x.topk(2).indices, 0), "after the call", "scatter"),
+    (lambda x: x.reshape(2, -1), "outside the formula", "reshape"),
+    (lambda x: x.view(5), "outside the formula", "view"),
+    (lambda x: 1 in x.topk(2).indices, "np.any", "1 in"),
     (lambda x: np.exp(x, where=x > 0), "np.where", "where="),
     (changes_under_a_view, r"\.copy\(\)", "x * first"),
     (unpacks, "dim=-1", "x.max(-1)"),
@@ -83,15 +88,16 @@ UNKNOWN = [
     (lambda x: torch.cat([x, x]), "torch.cat", "outside the formula"),
     (lambda x: sp.digamma(x), "sp.digamma", "outside the formula"),
     (lambda x: ns.dropout(x), "ns.dropout", "outside the formula"),
-    (lambda x: nst.entropy(x), "nst.entropy", "ns.entropy"),
+    (lambda x: nst.dropout(x, seed=0), "nst.dropout", "outside the formula"),
+    (lambda x: Categorical(logits=x).entropy(), "Categorical", "ns.entropy"),
+    (lambda x: np.mean([x, 2 * x], axis=0), "np.mean", r"\(a \+ b"),
     (lambda x: sp.logsumexp(x), "sp.logsumexp", "ns.logsumexp"),
     (lambda x: sp.softmax(x, axis=-1), "sp.softmax", "ns.softmax"),
     (lambda x: x * np.arange(x.size), "np.arange", "ns.positions"),
     (lambda x: x * torch.arange(x.shape[-1], device=x.device), "torch.arange", "ns.positions"),
     (lambda x: x + np.ones(x.shape), "np.ones", "ones_like"),
     (lambda x: np.asarray(x), "np.asarray", "the value itself"),
-    (lambda x: x + np.finfo(x.dtype).eps, "np.finfo", "keyword-only argument"),
-    (lambda x: x + torch.finfo(x.dtype).eps, "torch.finfo", "keyword-only argument"),
+    (lambda x: np.diff(x), "np.diff", "outside the formula"),
 ]
 
 

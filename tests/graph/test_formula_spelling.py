@@ -88,6 +88,11 @@ IN_NUMPY = [
         ns.cross_entropy(x, i, weight=y * y + 1, z_loss=0.1), ns.log_probs(x, np.argmax(y)),
         ns.cross_entropy(x, i, weight=y * y + 1, reduction="sum", ignore_index=3),
     ),
+    lambda x, y: (np.nansum(x), np.nanmean(x), np.nanmax(x), np.fmax(x, y), np.fmin(y, x)),
+    lambda x, y: (np.arcsinh(x), np.copysign(y, x), np.heaviside(x, 0.5), np.isclose(x, y, 0.5)),
+    lambda x, y: (np.select([x < -1, x > 1], [0, y], x), np.einsum("i,i", x, y), np.nan_to_num(x)),
+    lambda x, y, *, i: (np.delete(x, i).max(), np.searchsorted(ns.positions(y) / 2, i), x[[2]] * y),
+    lambda x, *, i: (np.isin(i, [0, 2]), np.broadcast_to(i, x.shape) * x.ravel(), x[-1]),
     zeroes_small, scales_some, adds_margin, two_hot,
 ]
 IN_PYTORCH = [
@@ -116,6 +121,13 @@ IN_PYTORCH = [
     lambda x, y: x * (x.shape == y.shape),
     lambda x: x * F.one_hot(x.argmax(-1), x.size(-1)),
     lambda x, y: (x * F.one_hot(y.argmax(-1), x.size(-1)))[x.argmax(-1)],
+    lambda x: (F.mish(x), F.selu(x), F.celu(x), F.relu6(x), F.softsign(x), F.hardswish(x)),
+    lambda x, y: (F.smooth_l1_loss(x, y), F.huber_loss(x, y, delta=0.5), F.l1_loss(x, y), x.frac()),
+    lambda x, y: F.binary_cross_entropy_with_logits(x, y.abs(), y.data**2, pos_weight=y.data),
+    lambda x, y: (F.binary_cross_entropy(y.sigmoid(), y.cos() ** 2), x.dist(y), x.addcmul(x, y)),
+    lambda x, y, *, i: (F.nll_loss(x, i), F.cross_entropy(x, i, y.data.exp(), label_smoothing=0.1)),
+    lambda x, *, i: x.new_zeros(x.shape).scatter_(-1, i.view(-1), 0.9) * x.view(-1),
+    lambda x, y, *, i: (torch.einsum("...i,...i->...", x, y), x[i.div(2, rounding_mode="floor")]),
     fills, unpacks,
 ]
 # fmt: on
