@@ -20,6 +20,7 @@ class Known(NamedTuple):
     state: int  # and of what the rounds so far have remembered
     pitch: int  # the bytes from one of those fields to the next
     round_index: int  # the present round
+    scratch: int  # the address of this thread's memory
 
 
 class Row(NamedTuple):
@@ -32,6 +33,7 @@ class Row(NamedTuple):
     words: int  # the address of the random word for column 0, where they are drawn ahead
     start: int  # the column where a sequence does
     known: Known
+    slot: int  # the address of the present vector in the buffer
 
 
 @inline
@@ -44,7 +46,7 @@ def describe(at: Cursor, known: Known, words: int, start: int) -> Row:
     if job.has_causal:
         limit = smaller(limit, load(at.causal, at.inside))
     if not job.scaled:
-        return Row(limit, one, one, one == 0, words, start, known)
+        return Row(limit, one, one, one == 0, words, start, known, 0)
 
     temperature = full_like(cast(one, float64), job.temperature)
     if job.has_temperature:
@@ -52,7 +54,7 @@ def describe(at: Cursor, known: Known, words: int, start: int) -> Row:
     temperature = temperature + 0  # -0.0 is 0
     sharpen = smaller(larger(1 / temperature, 2.0**-120), 2.0**120)
     factor, other = cast((sharpen, larger(1 / (temperature * sharpen), 2.0**-120)), one)
-    return Row(limit, factor, other, temperature == 0, words, start, known)
+    return Row(limit, factor, other, temperature == 0, words, start, known, 0)
 
 
 # Statistics

@@ -20,6 +20,10 @@ All but `terms` and `sums`, or `epilogue` where nothing is reduced, may be left 
     first_iterate(at, row)               for a round that repeats: `remember` the first iterate,
     next_iterate(at, row) -> again       and the next; it says which lanes need another iteration
     threshold(at, row) -> value          logits that are no higher add nothing, and may be skipped
+    notes                                whether thresholds apply to this round's first maximum
+    scan, reverse, exclusive, plane      a round whose `terms` call `to_scan`, for `scanned` to read
+    selects                              a round whose `terms` `offer` the keys of a selection
+    settings(at, row) -> values          top-k and top-p, where it finds a cut as its maximum
 
 The last round's class also says how many values are remembered (`state`), whether it `keeps`, what
 a `masked` element is, and whether `epilogue` only `scales` what was kept by the one remembered.
@@ -36,6 +40,7 @@ from .compiling.vectors import absolute, sqrt
 from .elementary import *
 from .formats import as_stored, load, load_integers, lookup, store
 from .hooks import *
+from .keys import offer, scanned, to_scan
 from .philox import is_kept, perturbed
 
 

@@ -4,6 +4,7 @@ In a kernel both are attributes of `job`. Sizes are in the frame, so few kernels
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -22,20 +23,32 @@ WHOLE, SUMMARISE, MERGE, WRITE = range(STAGES)
 # The passes over a tile. The last is for the part of a result that goes past the caches.
 MAXES, TERMS, RESULT, STREAMED = range(4)
 
+# The kinds of scan, from 1 on.
+SCANS = ("sum", "prod", "max", "logsumexp", "linear")
+SUM, PROD, MAX, LOGSUMEXP, LINEAR = range(1, 6)
+
 SLOTS = 32  # the most operands
+MOST_ROUNDS = 64
 MOST_SUMS, MOST_FIELDS = 64, 2048  # in a round; and of a row's statistics, with those remembered
 STRIPS = 64  # the most strips in a tile
 BLOCK = 64  # the most additions in a running sum: float32 drifts by 4e-8 with each
-CHUNK = 4  # the vectors that a filter visits or skips together
+CHUNK = 4  # the vectors that a selection visits or skips together
+RUN = 1024  # the most columns that it gathers candidates from, before it looks for room
+CANDIDATES = (1 << 18) + 2 * RUN  # that it has room for, which is any vocabulary
 LINE = 64  # the bytes of a line of memory, and of the widest vector
 
 # A thread's scratch memory, as offsets in bytes. It starts with a tile's running sums.
 CARRIES = STRIPS * MOST_SUMS * LINE  # a tile's running sums in float64
 WORDS = CARRIES + 2 * CARRIES  # the random words for one block
-ROOMS = WORDS + 3 * BLOCK * LINE  # two tiles each have one, for their statistics and their buffer
-STATISTICS, BUFFER = STRIPS * MOST_FIELDS * LINE, 1 << 20
-ROOM = STATISTICS + BUFFER + STRIPS * LINE
-SCRATCH = ROOMS + 2 * ROOM
+STATISTICS, ROOM = WORDS + 3 * BLOCK * LINE, STRIPS * MOST_FIELDS * LINE  # a tile's, and their size
+SHARED = STATISTICS + ROOM  # those of a second tile, or of all the pieces of a job
+# A selection's number of candidates, its bracket, and the lowest key that adds to its total.
+COUNT, LOW, HIGH, FLOOR = range(SHARED + ROOM, SHARED + ROOM + 32, 8)
+LIST = 8 * CANDIDATES + 5 * LINE  # so that its lists fall in different sets of the cache
+KEYS, SPARE, IDS = range(COUNT + LINE, COUNT + 5 * LIST, 2 * LIST)  # payloads follow the first two
+BUFFER = -(-(IDS + LIST) // 4096) * 4096  # what a tile keeps between passes
+PLANE = 1 << 20  # the bytes of each such row, past which it is cut into pieces
+SCRATCH = BUFFER + 8 * PLANE
 
 
 class Layout(NamedTuple):
@@ -80,9 +93,11 @@ class Spec:
     overlapped: bool  # a tile is written while the next is summed
     split: bool  # rows are cut into pieces
     parks: bool  # the exponentials of a piece wait in `out` until the sums are known
-    skips_chunks: bool  # a round with a threshold skips the chunks of a row that lie below it
+    skips_chunks: bool  # a round that selects or has a threshold skips chunks of a row below it
     staged: bool  # the first pass copies the logits to the buffer
     streams: bool  # `out` is written past the caches
+    last_first: bool  # these two are the job's
+    nan_least: bool
     scaled: bool
     accumulate: bool
 
@@ -106,11 +121,24 @@ class Spec:
         """Of a row's statistics: a round's maxima and sums, and then what is remembered."""
         return self.most("maxes") + self.most("sums") + getattr(self.operation, "state", 0)
 
+    @property
+    def planes(self) -> int:
+        """The rows that the buffer holds at once."""
+        return getattr(self.operation, "planes", 1)
+
+    @property
+    def carried(self) -> int:
+        """The bytes in which a piece keeps its scans' states, for each strip."""
+        return 4 * self.vector_bytes * self.planes * self.any_round("scan")
+
+    def any_round(self, member: str) -> bool:
+        return any(hasattr(each, member) for each in self.rounds)
+
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
-        """The value of each of `FLAGS`, `NUMBERS` and `LANES`. LLVM drops what they rule out."""
+        """The value of each of `FLAGS`, `NUMBERS`, `TRAITS` and `LANES`, which LLVM folds in."""
         layout, keeps = self.layout, getattr(self.operation, "keeps", False)
-        with_maxes = [bool(getattr(each, "maxes", 0)) for each in self.rounds]
+        rounds = [*self.rounds, *[None] * (MOST_ROUNDS - len(self.rounds))]
         unused = self.lanes - len(layout.lanes)
         lane_of = {place: lane for lane, place in enumerate(layout.lanes)}
 
@@ -120,23 +148,19 @@ class Spec:
         return (
             vars(self)
             | {f"has_{name}": self.has(name) for name in OPTIONS}
+            | {name: [int(trait(each)) for each in rounds] for name, trait in TRAITS.items()}
             | {
                 "along": layout.span == 1,
                 "folded": layout.span > 1 and layout.depth > 1,
                 "packed": layout.name == "packed",
                 "side_by_side": layout.name == "columns" and not self.segmented,
                 "buffered": not self.split and (self.staged or keeps),
-                "with_maxes": sum(
-                    flag << round_index for round_index, flag in enumerate(with_maxes)
-                ),
-                "iterates": sum(
-                    hasattr(r, "next_iterate") << round_index
-                    for round_index, r in enumerate(self.rounds)
-                ),
-                "with_threshold": sum(
-                    hasattr(r, "threshold") << round_index
-                    for round_index, r in enumerate(self.rounds)
-                ),
+                "iterates": self.any_round("next_iterate"),
+                "cuts": self.any_round("settings"),
+                "scans": self.any_round("scan"),
+                "planes": self.planes,
+                "carried": self.carried,
+                "apart": layout.lanes.index((0, 1)) if layout.depth > 1 else 0,
                 "rounds": len(self.rounds),
                 "maxes": self.most("maxes"),
                 "sums": self.most("sums"),
@@ -161,20 +185,32 @@ class Spec:
 
 # The type in which a kernel loads each option. None, as for any other operand, is the arithmetic's.
 OPTIONS = (
-    dict.fromkeys(("bias", "out", "table"))
+    dict.fromkeys(("bias", "out", "table", "top_ids"))
     | dict.fromkeys(("lengths", "offsets", "seed", "counter", "causal", "index"), "int64")
     | {"mask": "boolean", "temperature": "float64"}
 )
 FLAGS = {field.name for field in fields(Spec) if field.type is bool}
 FLAGS |= {"along", "folded"}  # the lanes lie along one row; over a few columns of a few rows
 FLAGS |= {"packed", "side_by_side", "buffered"}
-FLAGS |= {"reduces", "keeps", "draws", "limited"}
+FLAGS |= {"reduces", "keeps", "draws", "limited", "iterates", "cuts", "scans"}
 FLAGS |= {f"has_{name}" for name in OPTIONS}
 NUMBERS = dict.fromkeys(("span", "depth", "rounds", "maxes", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(
-    ("with_maxes", "iterates", "with_threshold"), "int64"
-)  # a bit for each round
+NUMBERS |= dict.fromkeys(("planes", "carried"), "int64")
+NUMBERS |= {"apart": "int64"}  # the lanes from one column to the next
 NUMBERS |= {"blank": "float64"}
+# For each round, from its class: a kernel indexes these by the round's number.
+TRAITS: dict[str, Callable[[Any], int]] = {
+    "has_maxes": lambda now: getattr(now, "maxes", 0) > 0,
+    "has_threshold": lambda now: hasattr(now, "threshold"),
+    "iterating": lambda now: hasattr(now, "next_iterate"),
+    "notes": lambda now: getattr(now, "notes", False),
+    "selecting": lambda now: hasattr(now, "selects"),
+    "takes_top": lambda now: getattr(now, "selects", "") == "top",
+    "scan_kind": lambda now: hasattr(now, "scan") and 1 + SCANS.index(now.scan),
+    "scan_reverse": lambda now: getattr(now, "reverse", False),
+    "scan_exclusive": lambda now: getattr(now, "exclusive", False),
+    "scan_plane": lambda now: getattr(now, "plane", 0),
+}
 # For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
 LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}
 
@@ -208,6 +244,11 @@ SHAPE = [
     ("piece", "i8"),  # the columns in a piece
     ("pieces", "i8"),  # in a row
     ("pitch", "i8"),  # the bytes of one field of a tile's statistics
+    ("record", "i8"),  # the bytes of a piece's statistics, with its scans' states
+    ("shared", "i8"),  # and of those of all a tile's pieces, with its notes
+    ("strip", "i8"),  # the bytes of a strip in the buffer
+    ("plane", "i8"),  # and of all the strips
+    ("top", "i8"),
     ("rows_ahead", "i8"),  # from a unit of work to the next
     ("columns_ahead", "i8"),
 ]

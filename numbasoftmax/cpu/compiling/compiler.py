@@ -18,7 +18,7 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import lower_builtin
 
-from ...compile_thread import on_compile_thread, without_gc
+from ...compile_thread import on_compile_thread
 from .float_mode import default_mode
 from .internals import (
     AbstractTemplate,
@@ -78,12 +78,16 @@ def primitive(resolve: Callable[..., Resolved]) -> Any:
     return resolve
 
 
-def replacing(field: str) -> Any:
-    """Make `f(record, value)`, which is a named tuple with another value in one field."""
+def replacing(*fields: str) -> Any:
+    """Make `f(record, *values)`, which is a named tuple with other values in these fields."""
 
-    def resolve(record: Any, _: Any) -> Resolved:
-        place = record.fields.index(field)
-        return record, lambda _, builder, old, value: builder.insert_value(old, value, place)
+    def resolve(record: Any, *_: Any) -> Resolved:
+        def emit(_: Any, builder: Any, result: Any, *values: Any) -> Any:
+            for field, value in zip(fields, values, strict=True):
+                result = builder.insert_value(result, value, record.fields.index(field))
+            return result
+
+        return record, emit
 
     return primitive(resolve)
 
@@ -248,7 +252,6 @@ def _jit_enabled() -> Iterator[None]:
 
 @on_compile_thread
 @global_compiler_lock
-@without_gc()  # which would add a tenth to its time
 @_jit_enabled()
 def build(
     function: Any, arguments: tuple[Any, ...], machine: Machine, spec: Any = None, readable: int = 0

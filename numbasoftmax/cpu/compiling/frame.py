@@ -15,10 +15,12 @@ from ..spec import (
     FLAGS,
     FRAME,
     LANES,
+    MOST_ROUNDS,
     NUMBERS,
     OPTIONS,
     SCATTERED,
     SLOTS,
+    TRAITS,
     UNIFORM,
     Spec,
 )
@@ -56,6 +58,8 @@ class FrameType(types.Type):
             "size": (types.int64, lanes * ITEMSIZE[compute]),  # of a vector, in bytes
             "zero": (self.vector, None),
             "zeros": (self.bundle, None),
+            "integers": (self.vector.of(getattr(types, f"int{self.vector.bits}")), None),  # zeros
+            "most": (types.int64, 2 ** (self.vector.bits - 1) - 1),  # that such a lane holds
         }
         super().__init__(f"job of {self.bundle}")
 
@@ -65,6 +69,7 @@ class FrameType(types.Type):
         kind = types.boolean if name in FLAGS else getattr(types, NUMBERS.get(name, "none"))
         kind = self.vector.of(types.int32) if name in LANES else kind
         kind = self.vector.of(types.boolean) if name == "everywhere" else kind
+        kind = VectorType(types.int64, MOST_ROUNDS) if name in TRAITS else kind
         if kind != types.none:
             return late(name, kind, lambda spec: _constant(kind, spec.constants[name]))
         kind = from_dtype(FRAME[name].base)

@@ -1,18 +1,22 @@
 """An operation as the source of the classes that `language.py` describes."""
 
 import functools
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ...compile_thread import imported
 from ...graph.mistakes import TooLarge
-from ...graph.nodes import Node, ordered
+from ...graph.nodes import Node, node, ordered
 from ...graph.primitives import PRIMITIVES
-from ...graph.rounds import Operation, is_hook, is_state, settled, threshold_of
+from ...graph.rounds import Operation, Round, is_hook, is_state, ranked, settled, threshold_of
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
-from ..spec import MOST_FIELDS, MOST_SUMS
+from ..spec import MOST_FIELDS, MOST_ROUNDS, MOST_SUMS
 
-MOST_ROUNDS = 62  # a kernel has a bit for each, in a 64-bit integer
+# What a scan passes over, in the places that take no part.
+_SKIPPED = {"sum": -0.0, "prod": 1.0, "max": -math.inf, "logsumexp": -math.inf, "linear": -0.0}
+
 # How the CPU writes the nodes that depend on the device. NAME is the node's operand.
 _SPELLINGS = {
     "logits": "load_logits(at, row)",
@@ -39,24 +43,47 @@ _SPELLINGS = {
 
 
 @functools.lru_cache(maxsize=1024)
-def generated(operation: Operation) -> Any:
-    return executed(_Generator(operation).source(), class_names(operation)[-1])
+def generated(operation: Operation, takes_top: bool = False) -> Any:
+    """With `takes_top`, the row `out` is not written: one more round selects by it."""
+    top = None
+    if takes_top:
+        top = node("row_max", operation.outputs["out"], data="top")
+        rounds = *operation.rounds, Round((top,), (), ())
+        purposes = {**operation.purposes, top: "the keys, of which the largest are selected"}
+        operation = replace(operation, rounds=rounds, outputs={}, purposes=purposes)
+    return executed(_Generator(operation, top).source(), class_names(operation)[-1])
 
 
 def _is_leaf(value: Node) -> bool:
     return is_state(value) or is_hook(value)
 
 
+def _is_known(value: Node) -> bool:
+    """Whether a pass reads it, and computes nothing behind it."""
+    return value.per_row or is_state(value)
+
+
 class _Generator:
     """A row's passes follow each other, so a maximum is the whole row's before any sum is taken."""
 
-    def __init__(self, operation: Operation) -> None:
-        self.operation, rounds = operation, operation.rounds
+    def __init__(self, operation: Operation, top: Node | None) -> None:
+        self.operation, self.top, rounds = operation, top, operation.rounds
         language = imported("numbasoftmax.cpu.language")
         self.writer = Writer(operation, language, self.spell, "full_like(at.job.zero, {})")
         maxes = [row_max for now in rounds for row_max in now.maxes]
         self.bases = [settled((row_max.args[0] for row_max in now.maxes), maxes) for now in rounds]
         self.terms = [settled((total.args[0] for total in now.sums), maxes) for now in rounds]
+        self.scans = {
+            phase: scan for phase, now in enumerate(rounds) if (scan := getattr(now, "scan", None))
+        }
+        self.scanned = {phase: settled(scan.args, maxes) for phase, scan in self.scans.items()}
+        # The first plane is for what is kept. A linear scan has a second, for its factors.
+        self.planes, self.plane_count = dict[Node, int](), 1
+        for scan in self.scans.values():
+            self.planes[scan], self.plane_count = (
+                self.plane_count,
+                self.plane_count + len(scan.args),
+            )
         self.outputs = dict(
             zip(operation.outputs, settled(operation.outputs.values(), maxes), strict=True)
         )
@@ -65,16 +92,17 @@ class _Generator:
             for phase, now in enumerate(rounds)
             for each in (*now.maxes, *now.iterates, *now.sums)
         }
+        self.phases |= {scan: phase for phase, scan in self.scans.items()}
         self.iterates = [each for now in rounds for each in now.iterates]
         self.state = {iterate: place for place, iterate in enumerate(self.iterates)}
         self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `row_epilogue`
-        self.logits = self.bases[0][0] if len(rounds) == 1 and maxes else None
+        self.logits = self.bases[0][0] if len(rounds) == 1 and maxes and not top else None
         self.kept = None if self.iterates else self.worth_keeping()
 
     def worth_keeping(self) -> Node | None:
         """The last costly value that both the last terms and the result need."""
-        summed = set(ordered(self.terms[-1] if self.terms else (), lambda each: each.per_row))
-        both = ordered(self.outputs.values(), lambda each: each.per_row)
+        summed = set(ordered(self.terms[-1] if self.terms else (), _is_known))
+        both = ordered(self.outputs.values(), _is_known)
         costly = (each for each in both if each.op in PRIMITIVES and PRIMITIVES[each.op].costly)
         return next((v for v in reversed(list(costly)) if v in summed and not v.per_row), None)
 
@@ -118,7 +146,10 @@ class _Generator:
                 self.remembered[self.phase(each)].append(each)
             body.lines.append(f"{self.writer.name(each)} = recall(at, row, {self.state[each]})")
         for each in found:
-            if is_state(each) and not is_past(each):
+            if each in self.planes:
+                plane = self.planes[each]
+                body.lines.append(f"{self.writer.name(each)} = scanned(at, row, {plane})")
+            elif is_state(each) and not is_past(each):
                 now = self.operation.rounds[phase]
                 reader, among = (
                     ("max_of", now.maxes) if each.op == "row_max" else ("sum_of", now.sums)
@@ -147,6 +178,14 @@ class _Generator:
             now = operation.rounds[phase]
             lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
             lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
+            is_top = self.top in now.maxes
+            lines += ["notes = True"] * (
+                is_top or (phase == 0 and not self.top and bool(ranked(operation)))
+            )
+            lines += ['selects = "top"'] * is_top
+        if scan := self.scans.get(phase):
+            values = *scan.data, self.planes[scan]
+            lines.append(f"scan, reverse, exclusive, plane = {', '.join(map(repr, values))}")
         if phase == len(names) - 1:
             summed = ordered(each for terms in self.terms for each in terms)
             out = self.outputs.get("out")
@@ -163,6 +202,7 @@ class _Generator:
                 "drops_terms": any(each.op == "is_kept" for each in summed),
             }
             lines.append(f"state, masked = {len(self.state)}, {literal(operation.graph.masked)}")
+            lines += [f"planes = {self.plane_count}"] * bool(self.scans)
             lines += [f"{name} = True" for name, value in flags.items() if value]
         return lines
 
@@ -189,7 +229,16 @@ class _Generator:
             methods.append(body.function("maxima(at, row, logits)"))
         kept = [self.kept] if self.kept and phase == len(self.terms) - 1 else []
         indices = [total.args[1] for total in now.sums if total.op == "pick"]
-        body = self.body(phase, [*self.terms[phase], *kept, *indices], given)
+        offered = self.bases[phase] * 2 if self.top in now.maxes else []
+        handed = [*offered, *self.scanned.get(phase, ())]
+        body = self.body(phase, [*self.terms[phase], *kept, *indices, *handed], given)
+        if offered:
+            body.lines.append(f"offer(at, row, {', '.join(map(body.text, offered))})")
+        if scan := self.scans.get(phase):
+            skipped = _SKIPPED[scan.data.kind], 1.0
+            for place, value in enumerate(reversed(self.scanned[phase])):
+                text = f"where(at.live, {body.text(value)}, {literal(skipped[place])})"
+                body.lines.append(f"to_scan(at, row, {self.planes[scan] + place}, {text})")
         texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[phase], strict=True)]
         first = body.text(kept[0]) if kept else "logits"
         body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")
@@ -197,7 +246,7 @@ class _Generator:
 
     def rescale(self, phase: int) -> list[str]:
         now = self.operation.rounds[phase]
-        if not now.maxes:
+        if not (now.maxes and now.sums):
             return []
         body = Body(self.writer, now.rescaled)
         for each in filter(is_state, body.needs):
@@ -226,7 +275,7 @@ class _Generator:
         return [first.function("first_iterate(at, row)"), later.function("next_iterate(at, row)")]
 
     def threshold(self, phase: int) -> list[str]:
-        if not (threshold := threshold_of(self.operation, phase)):
+        if self.top or not (threshold := threshold_of(self.operation, phase)):
             return []
         body = self.body(phase, [threshold])
         body.lines.append(f"return {body.text(threshold)}")

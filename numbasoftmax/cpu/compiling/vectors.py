@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from .compiler import I32, I64, Resolved, call, define, primitive
+from .compiler import I8, I32, I64, Resolved, call, define, primitive
 
 Vector: TypeAlias = Any  # annotations for what compiled code holds
 Mask: TypeAlias = Any
@@ -253,8 +253,18 @@ def view(v: VectorType, to: Any) -> Resolved:
 
 @primitive
 def first(v: VectorType) -> Resolved:
-    """The first lane, as a number."""
-    return v.element, lambda _, builder, value: builder.extract_element(value, I32(0))
+    """The first lane, as a number. An integer is an int64."""
+    kind = v.element if v.real else types.int64
+    return kind, lambda c, b, value: c.cast(b, b.extract_element(value, I32(0)), v.element, kind)
+
+
+def _lane(v: Any, place: Any) -> Resolved:
+    if not isinstance(v, VectorType):
+        return None
+    return v.element, lambda _, builder, value, number: builder.extract_element(value, number)
+
+
+define(operator.getitem, _lane, (VectorType, types.Integer))
 
 
 @primitive
@@ -267,6 +277,13 @@ def every(mask: VectorType) -> Resolved:
 def lane_bits(mask: VectorType) -> Resolved:
     """A bit for each lane, from the lowest up."""
     return types.int64, lambda _, b, value: b.zext(b.bitcast(value, ir.IntType(mask.lanes)), I64)
+
+
+@primitive
+def count_set(mask: VectorType) -> Resolved:
+    """How many lanes are in a mask."""
+    bits = ir.IntType(mask.lanes)
+    return types.int64, lambda _, b, value: b.ctpop(b.zext(b.bitcast(value, bits), I64))
 
 
 @primitive
@@ -290,21 +307,60 @@ def shuffle(pattern: Callable[[int], Any]) -> Any:
     return primitive(resolve)
 
 
+def _permuted(builder: Any, value: Any, numbers: Any) -> Any:
+    result = value.type(None)  # LLVM makes one shuffle of this
+    for lane in map(I32, range(value.type.count)):
+        picked = builder.extract_element(value, builder.extract_element(numbers, lane))
+        result = builder.insert_element(result, picked, lane)
+    return result
+
+
 @primitive
 def permute(v: Any, picks: VectorType) -> Resolved:
     """Lane `i` of the result is lane `picks[i]` of `v`, or of each vector of a tuple."""
 
     def emit(context: Any, builder: Any, values: Any, numbers: Any) -> Any:
+        resolved = _lanewise((v,), lambda b, _, value: _permuted(b, value, numbers))
+        assert resolved
+        return resolved[1](context, builder, values)
+
+    return v, emit
+
+
+@primitive
+def across(v: Any, combine: Any) -> Resolved:
+    """All the lanes of a vector combined, in every lane; or likewise each vector of a tuple."""
+
+    def emit(context: Any, builder: Any, values: Any, _: Any) -> Any:
         def one(builder: Any, kind: VectorType, value: Any) -> Any:
-            result = kind.ir(None)  # with constant picks, LLVM makes one shuffle of this
-            for lane in map(I32, range(kind.lanes)):
-                picked = builder.extract_element(value, builder.extract_element(numbers, lane))
-                result = builder.insert_element(result, picked, lane)
-            return result
+            for bit in range(kind.lanes.bit_length() - 1):
+                partners = indices(lane ^ 1 << bit for lane in range(kind.lanes))
+                other = builder.shuffle_vector(value, value, partners)
+                value = combine.typing_key(kind, kind)[1](context, builder, value, other)
+            return value
 
         resolved = _lanewise((v,), one)
         assert resolved
         return resolved[1](context, builder, values)
+
+    return v, emit
+
+
+@primitive
+def compressed(v: VectorType, mask: VectorType) -> Resolved:
+    """The lanes of a mask, moved down in order to the first places. The others hold anything."""
+
+    def emit(_: Any, builder: Any, value: Any, lanes: Any) -> Any:
+        if v.lanes * v.bits == 512:  # only AVX-512 has such vectors, and an instruction for this
+            name = f"llvm.experimental.vector.compress.{v.suffix}"
+            return call(builder, name, v.ir, value, lanes, v.ir(ir.Undefined))
+        kind, places = ir.VectorType(I8, v.lanes), range(v.lanes)
+        orders = [sorted(places, key=lambda k: not bits >> k & 1) for bits in range(1 << v.lanes)]
+        listed = ir.ArrayType(kind, len(orders))(list(map(kind, orders)))
+        table = cgutils.global_constant(builder, "orders", listed)
+        row = builder.zext(builder.bitcast(lanes, ir.IntType(v.lanes)), I32)
+        order = builder.load(builder.gep(table, [I32(0), row]))
+        return _permuted(builder, value, builder.zext(order, ir.VectorType(I32, v.lanes)))
 
     return v, emit
 

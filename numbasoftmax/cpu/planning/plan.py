@@ -11,7 +11,7 @@ from ...job import IMMEDIATE, ITEMSIZE, OUTPUT, UNUSED, Job, rounds_of
 from ..compiling.generate import generated
 from ..compiling.machine import Machine, host
 from ..edits import in_place_of
-from ..spec import BLOCK, BUFFER, CHUNK, DENSE, LINE, SCATTERED, STRIPS, Layout, Spec
+from ..spec import BLOCK, DENSE, LINE, PLANE, SCATTERED, STRIPS, Layout, Spec
 
 # Sizes in elements.
 TINY, SMALL = 1 << 8, 1 << 12  # jobs not worth a kernel for their layout, and for their sizes
@@ -93,22 +93,28 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     job = replace(job, operands=tuple(operands))
     size, segmented = machine.vector_bytes, job.get("offsets") is not None
     lanes = size // ITEMSIZE[compute]
-    passed, layout = _arrange(job, lanes, segmented)
+    iterates, selects, scans, thresholds = (
+        any(hasattr(each, member) for each in rounds_of(operation))
+        for member in ("next_iterate", "selects", "scan", "threshold")
+    )
+    passed, layout = _arrange(job, lanes, segmented, selects)
     job = _moved(job, passed)
     if layout.name == "columns" and not segmented and job.batch[-1] >= WIDE_FROM:
         size, lanes = LINE, LINE // ITEMSIZE[compute]
         layout = _layouts(job, lanes, segmented)[1]
-    iterates = any(hasattr(each, "next_iterate") for each in rounds_of(operation))
-    crossed = not (segmented or iterates or job.invariant) and _is_crossed(job, layout)
+    crossed = not (segmented or iterates or selects or scans or job.invariant)
+    crossed = crossed and _is_crossed(job, layout)
     if segmented:
         strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
     elif crossed:
         strips, block = min(STRIPS, job.batch[-1]), CROSS_BLOCK
-        piece = min(job.columns, BUFFER // (STRIPS * ITEMSIZE[compute]))
+        piece = min(job.columns, PLANE // (STRIPS * ITEMSIZE[compute]))
     else:
         strips, block, piece = _tile(job, layout, reduces, size)
-    if iterates:  # one thread takes a row through all its turns, and keeps none of it in a buffer
-        piece = job.columns
+    if iterates or (selects and (scans or segmented or len(job.row) > 1)):
+        piece = job.columns  # one thread takes a row through all its turns
+    if selects and scans:
+        strips = 1
 
     access = {o.name: SCATTERED if o.name == "offsets" else layout.access(o) for o in job.operands}
     along, nested = layout.span == 1 and not segmented, len(job.row) > 1
@@ -124,15 +130,12 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         and access[job.sources[0].name] == DENSE
         and not {"mask", "bias"} & set(access)
     )
-    overlaps = reduces and once and len(job.having(OUTPUT)) == 1 and not (split or nested)
+    overlaps = reduces and once and len(job.having(OUTPUT)) == 1 and not (split or nested or scans)
     streams = run >= STREAM_RUN and cold
     draws = job.get("index") is not None  # its random words are drawn for one row at a time
     if overlapped := overlaps and not draws and (run >= OVERLAP_FROM or streams):
         strips = 1
-    thresholds = iterates and any(hasattr(each, "threshold") for each in rounds_of(operation))
-    skips_chunks = (
-        thresholds and not nested and TILE <= run <= BUFFER // size * lanes * CHUNK * lanes
-    )
+    skips_chunks = (selects or (iterates and thresholds)) and not nested and run >= TILE
     spec = Spec(
         operation,
         compute,
@@ -150,7 +153,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         ),
         drops_terms=getattr(operation, "drops_terms", False),
         nested=nested,
-        long=along and job.row[-1] >= LONG * lanes and _may_stop_early(job),
+        long=along and job.row[-1] >= LONG * lanes and _may_stop_early(job, scans),
         crossed=crossed,
         blocked=segmented or nested or overlapped or job.columns > block,
         overlapped=overlapped,
@@ -159,6 +162,8 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         skips_chunks=skips_chunks,
         staged=hasattr(operation, "logits") and not (plain or segmented),
         streams=streams,
+        last_first=job.last_first,
+        nan_least=job.nan_least,
         scaled=job.scaled,
         accumulate=job.accumulate,
     )
@@ -167,7 +172,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
 
 
 def _operation(job: Job) -> Any:
-    return job.operation if job.by_hand else in_place_of(generated(job.operation))
+    return job.operation if job.by_hand else in_place_of(generated(job.operation, job.top > 0))
 
 
 def _moved(job: Job, passed: int) -> Job:
@@ -181,9 +186,9 @@ def _moved(job: Job, passed: int) -> Job:
     return replace(job, batch=move(job.batch), operands=operands)
 
 
-def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
+def _arrange(job: Job, lanes: int, segmented: bool, selects: bool) -> tuple[int, Layout]:
     """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
-    if job.invariant:
+    if job.invariant or selects:
         return 0, _layouts(job, lanes, segmented)[0]
     if (size := job.rows * job.columns) <= SMALL:
         general = [way for way in _layouts(job, lanes, segmented) if way.name != "packed"]
@@ -259,7 +264,7 @@ def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
     vectors = _vectors(job, layout)
     kept = vectors * size  # the bytes of a strip in the buffer
     too_long = (
-        kept > (BUFFER // 16 if layout.depth == 1 else BUFFER)  # columns need a wide tile
+        kept > (PLANE // 16 if layout.depth == 1 else PLANE)  # columns need a wide tile
         or job.columns // job.row[-1] * ceil_div(job.row[-1], block) > MOST_BLOCKS
     )
     if too_long or job.invariant:
@@ -276,9 +281,10 @@ def _can_park(job: Job, layout: Layout) -> bool:
     return out.dtype == job.compute and layout.access(out) == DENSE
 
 
-def _may_stop_early(job: Job) -> bool:
+def _may_stop_early(job: Job, scans: bool) -> bool:
     """A long row's walk ends at `lengths` or `causal`, and then only `out` is filled."""
-    return len(job.having(OUTPUT)) < 2 or not (job.get("lengths") or job.get("causal"))
+    fills_more = scans or len(job.having(OUTPUT)) > 1
+    return not (fills_more and (job.get("lengths") or job.get("causal")))
 
 
 def _aliases(job: Job) -> bool:

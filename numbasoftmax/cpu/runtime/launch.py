@@ -22,7 +22,22 @@ from ..compiling import machine
 from ..compiling.compiler import build
 from ..compiling.frame import FrameType
 from ..planning.plan import Plan, ceil_div, plan
-from ..spec import FRAME, MERGE, ROOM, ROOMS, SHAPE, SLOTS, STAGES, SUMMARISE, WHOLE, WRITE, Spec
+from ..spec import (
+    BUFFER,
+    CHUNK,
+    FRAME,
+    MERGE,
+    ROOM,
+    SCRATCH,
+    SHAPE,
+    SHARED,
+    SLOTS,
+    STAGES,
+    SUMMARISE,
+    WHOLE,
+    WRITE,
+    Spec,
+)
 from ..strategies import overlapped, rows, segments
 from . import pool
 
@@ -62,6 +77,7 @@ class _Planned(NamedTuple):
     tiles: int
     most_threads: int
     shared_bytes: int
+    own_bytes: int  # of scratch memory, where a thread's own is too small, and else 0
     fresh: tuple[int, int] | None  # see `_untouched`
 
 
@@ -71,7 +87,8 @@ def _planned(job: Job) -> _Planned:
     by_tile, by_piece = map(tuple, _stages(chosen, sizes))
     worth = chosen.cost // PER_THREAD if chosen.cost >= SHARED_FROM else 1
     most_threads = min(worth, by_piece[0][1], pool.MOST_THREADS)
-    counts = sizes["tiles"], most_threads, statistics_bytes(chosen)
+    own_bytes = scratch_bytes(chosen) if scratch_bytes(chosen) > SCRATCH else 0
+    counts = sizes["tiles"], 1 if own_bytes else most_threads, statistics_bytes(chosen), own_bytes
     stages = by_tile, by_piece
     return _Planned(chosen.spec, numbers_of(chosen), *stages, *counts, _untouched(chosen.job))
 
@@ -90,13 +107,12 @@ class _Launch:
             self.by_piece = pool.schedule(self.code.address, planned.by_piece)
 
     def in_threads(self, *values: Any) -> None:
-        *_, stages, _, tiles, most_threads, shared_bytes, fresh = self.planned
+        *_, stages, _, tiles, most_threads, shared_bytes, own_bytes, fresh = self.planned
         if fresh:
             _ask_for_huge_pages(values[fresh[0]], fresh[1])
-        own, _memory = pool.scratch.held
+        own, _memory = pool.aligned(own_bytes) if own_bytes else pool.scratch.held
         statistics = np.empty(shared_bytes, np.uint8) if shared_bytes > ROOM else None
-        # Pieces need only one of the thread's two rooms.
-        shared = own + ROOMS + ROOM if statistics is None else statistics.ctypes.data
+        shared = own + SHARED if statistics is None else statistics.ctypes.data
         frame = self.pack(*values, shared, self.shape)
         if (threads := min(pool.thread_count(), most_threads)) > 1:
             schedule = self.by_tile if tiles >= 4 * threads else self.by_piece
@@ -118,7 +134,7 @@ def add_launch(
     planned = shortened((_planned, job.operation, edits.current.get()), _planned, job)
     launch = launcher.later("launch", _Launch, planned)
     values = ", ".join([*[a.address for a in arrays], *map(launcher.text, (*others, *scalars))])
-    if planned.most_threads > 1 or planned.shared_bytes:
+    if planned.most_threads > 1 or planned.shared_bytes or planned.own_bytes:
         launcher.add(f"{launch}.in_threads({values})")
         return
     stage, units, _ = planned.by_tile[0]
@@ -134,6 +150,13 @@ def _sizes(chosen: Plan) -> dict[str, int]:
     step = spec.layout.span * (1 if spec.segmented else strips)
     across, pieces = ceil_div(job.batch[-1], step), ceil_div(job.columns, chosen.piece)
     groups = ceil_div(strips, spec.lanes) if spec.layout.span == 1 else strips
+    pitch = groups * spec.vector_bytes
+    record = spec.fields * pitch + strips * spec.carried
+    if spec.segmented:  # a piece is of one sequence
+        record = spec.fields * spec.vector_bytes + spec.carried
+    # Each run of a nested row, and each sequence, ends in a vector that is only partly used.
+    ends = strips if spec.segmented else chosen.piece // job.row[-1] + 2 if spec.nested else 0
+    strip = (ceil_div(chosen.piece, spec.layout.depth) + ends | 1) * spec.vector_bytes
     return {
         "rows": job.batch[-1],
         "run": job.row[-1],
@@ -146,7 +169,12 @@ def _sizes(chosen: Plan) -> dict[str, int]:
         "block": chosen.block,
         "piece": chosen.piece,
         "pieces": pieces,
-        "pitch": groups * spec.vector_bytes,
+        "pitch": pitch,
+        "record": record,
+        "shared": (1 + pieces) * record + _notes_bytes(chosen),
+        "strip": strip,
+        "plane": (strip if spec.segmented else strips * strip) if spec.any_round("scan") else 0,
+        "top": job.top,
         "rows_ahead": chosen.ahead[0],
         "columns_ahead": chosen.ahead[1],
     }
@@ -215,8 +243,19 @@ def statistics_bytes(chosen: Plan) -> int:
     spec, sizes = chosen.spec, _sizes(chosen)
     if sizes["pieces"] == 1 or not spec.rounds:
         return 0
-    pitch = 2 * spec.vector_bytes if spec.segmented else sizes["pitch"]
-    return sizes["tiles"] * (1 + sizes["pieces"]) * spec.fields * pitch
+    return sizes["tiles"] * sizes["shared"] * (2 if spec.segmented else 1)
+
+
+def scratch_bytes(chosen: Plan) -> int:
+    """The memory that each thread needs."""
+    return BUFFER + chosen.spec.planes * _sizes(chosen)["plane"] + _notes_bytes(chosen)
+
+
+def _notes_bytes(chosen: Plan) -> int:
+    """Of the maximum of each chunk of a row, and of a vector that may be read past them."""
+    spec = chosen.spec
+    vectors = chosen.job.columns // (CHUNK * spec.lanes**2) + 2
+    return vectors * spec.vector_bytes if spec.skips_chunks else 0
 
 
 def _untouched(job: Job) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from numba import literal_unroll
 from ...job import ITEMSIZE, Job
 from ..compiling.machine import pinned
 from ..planning.plan import plan
-from ..spec import FRAME, LINE, ROOMS, STATISTICS, WHOLE
+from ..spec import BUFFER, FRAME, LINE, WHOLE
 from .launch import Kernel, compiled, numbers_of, shape_of
 
 ORIGIN, STRIDE, TEMPERATURE, RUN, WIDTH, PIECE = (
@@ -35,7 +35,7 @@ def runner(job: Job) -> Callable[..., None]:
     @numba.njit
     def run(size: int, temperature: float, arrays: Any) -> None:
         frame, width = template.copy(), max(size, 1)
-        scratch = np.empty(ROOMS + STATISTICS + width * itemsize + 4 * LINE, np.uint8)
+        scratch = np.empty(BUFFER + width * itemsize + 4 * LINE, np.uint8)
         start, slot = np.int64(scratch.ctypes.data), 0
         for array in literal_unroll(arrays):
             frame[ORIGIN + slot] = np.int64(array.ctypes.data) if array.size else start

@@ -124,8 +124,10 @@ def _compiled() -> Any:
     return ctypes.CFUNCTYPE(None, word, word, word, data, data, word)(machine.pinned(code))
 
 
-def _aligned(memory: np.ndarray) -> int:
-    return -(-memory.ctypes.data // APART) * APART
+def aligned(size: int) -> tuple[int, np.ndarray]:
+    """The address of so many new bytes, and the array that owns them."""
+    memory = np.empty(size + APART, np.uint8)
+    return -(-memory.ctypes.data // APART) * APART, memory
 
 
 class _Scratch(threading.local):
@@ -136,8 +138,7 @@ class _Scratch(threading.local):
     """
 
     def __init__(self) -> None:
-        memory = np.empty(SCRATCH + APART, np.uint8)
-        self.held = _aligned(memory), memory
+        self.held = aligned(SCRATCH)
 
 
 scratch = _Scratch()
@@ -145,8 +146,8 @@ scratch = _Scratch()
 
 class _Pool:
     def __init__(self) -> None:
-        self.memory = np.zeros(_TICKETS + (MOST_THREADS + 1) * APART, np.uint8)
-        self.board = _aligned(self.memory)
+        self.board, self.memory = aligned(_TICKETS + MOST_THREADS * APART)
+        self.memory.fill(0)
         self.busy = threading.Lock()
         self.bells: list[threading.Lock] = []  # a helper sleeps on its bell while that is locked
 

@@ -4,18 +4,20 @@ The sums keep the arithmetic units busy and the writing the ports to memory, so 
 little longer than the sums alone. A tile is one row.
 """
 
-from ..compiling.compiler import inline
+from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Frame
 from ..compiling.memory import fence
 from ..compiling.vectors import first, larger, smaller
 from ..formats import prefetch, to_line
 from ..hooks import describe
-from ..spec import RESULT, ROOM, ROOMS, STREAMED, TERMS
+from ..spec import PLANE, RESULT, SHARED, STATISTICS, STREAMED, TERMS
 from .passes import can_stream, find_maxes, write_out
 from .rows import locate
 from .statistics import add_partial, collect, finish
-from .tiles import Tile, cursor_at, cut, known, whole_row
+from .tiles import Tile, cursor_at, cut, known, whole_row, with_statistics
 from .walk import two_steps, walk
+
+_with_buffer = replacing("buffer")
 
 
 @inline
@@ -54,12 +56,13 @@ def _overlap(tile: Tile, behind: Tile, sums: bool, writes: bool) -> None:
 @inline
 def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
     """There is one turn more than there are rows."""
-    rooms = scratch + ROOMS
-    behind = locate(job, scratch, first, 0, 0, rooms, rooms, rooms)
+    behind = locate(job, scratch, first, 0)
     for unit in range(first, last + 1):
-        room, sums = rooms + (unit & 1) * ROOM, unit < last
-        index = smaller(unit, last - 1)
-        tile = locate(job, scratch, index, 0, 0, room, room, room if job.staged else rooms)
+        tile, sums = locate(job, scratch, smaller(unit, last - 1), 0), unit < last
+        statistics = scratch + (SHARED if unit & 1 else STATISTICS)
+        tile = with_statistics(tile, statistics, statistics, 0, job.pitch)
+        if job.staged and unit & 1:
+            tile = _with_buffer(tile, tile.buffer + 2 * PLANE)
         if sums:
             find_maxes(tile)
         _overlap(tile, behind, sums, unit > first)

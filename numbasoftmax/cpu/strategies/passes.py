@@ -4,25 +4,35 @@ Each is the same code, with the pass as the argument `now`. So Numba compiles th
 LLVM makes a copy for each constant.
 """
 
+import math
+
 from numba import float64
 
 from ..compiling.compiler import inline
-from ..compiling.frame import Frame, each_round, only_if
+from ..compiling.frame import Frame, only_if
 from ..compiling.memory import peek, poke, reduce_each
-from ..compiling.vectors import cast, full_like, lane_bits, larger, smaller, trailing_zeros
-from ..elementary import greatest
+from ..compiling.vectors import (
+    Vector,
+    cast,
+    full_like,
+    lane_bits,
+    larger,
+    smaller,
+    trailing_zeros,
+    where,
+)
 from ..formats import address_of, load, past_line, to_line
 from ..hooks import describe
+from ..keys import ordered
 from ..operations import threshold
-from ..spec import CHUNK, LINE, MAXES, RESULT, STREAMED, SUMMARISE, TERMS, WHOLE, WRITE
-from .statistics import add_partial, collect, finish, iterate_again, start_iterating
+from ..spec import CHUNK, LINE, MAXES, RESULT, STREAMED, TERMS
+from .statistics import add_partial, collect
 from .tiles import (
     Stretch,
     Tile,
     at_sequence,
     cursor_at,
     cut,
-    in_round,
     known,
     offset,
     unravel,
@@ -81,13 +91,16 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
 
 
 @inline
-def _sweep(tile: Tile, now: int) -> None:
-    """Take a pass over each stretch. They lie in the buffer in the order of their visits."""
+def sweep(tile: Tile, now: int) -> int:
+    """Take a pass over each stretch, and return the number of vectors in a strip.
+
+    Stretches lie in the buffer in the order of their visits, but a scan needs each strip whole.
+    """
     job = tile.job
     by_block = now == TERMS or (now == RESULT and job.draws)  # for the sums, or dropout's words
     in_one_go = not job.blocked or (job.along and tile.strips == 1 and not by_block)
     block = tile.stop if in_one_go else tile.block
-    slot, begin, number = tile.buffer, tile.start, 0
+    slot, begin, number, done = tile.buffer, tile.start, 0, 0
     while begin < tile.stop or (job.per_sequence and number == 0):  # an empty one has results
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
         if job.nested:
@@ -100,6 +113,8 @@ def _sweep(tile: Tile, now: int) -> None:
                 row = tile.row
                 start = larger(start, offset(job, tile.sequence + strip))
                 stop = smaller(stop, offset(job, tile.sequence + strip + 1))
+            elif job.scans:
+                slot = tile.buffer + strip * job.strip + done * job.size
             here = at_sequence(tile, origin, strip)
             stretch = Stretch(here, strip, row, start, stop, slot, number, end == tile.stop)
             if now == RESULT:
@@ -107,93 +122,76 @@ def _sweep(tile: Tile, now: int) -> None:
             else:
                 reduce_stretch(tile, stretch, now)
             slot += vectors(job, stop - start) * job.size
+        done += vectors(job, end - begin)
         if not job.blocked:
             break
         begin, number = end, number + 1
+    return done
 
 
 @inline
-def _reduce(tile: Tile, now: int) -> None:
+def reduce(tile: Tile, now: int) -> None:
     job = tile.job
-    if job.skips_chunks and job.with_threshold >> tile.round_index & 1:
-        skipping_pass(tile, now)
-    elif job.skips_chunks and now == MAXES and tile.round_index == 0:
+    if job.skips_chunks and job.has_threshold[tile.round_index]:
+        _skipping_pass(tile, now)
+    elif job.skips_chunks and now == MAXES and job.notes[tile.round_index]:
         note_maxima(tile)
     else:
-        _sweep(tile, now)
+        sweep(tile, now)
     collect(tile, now)
 
 
 @inline
 def find_maxes(tile: Tile) -> None:
-    if tile.job.with_maxes >> tile.round_index & 1:
-        _reduce(tile, MAXES)
+    if tile.job.has_maxes[tile.round_index]:
+        reduce(tile, MAXES)
 
 
-@inline
-def _round(whole: Tile, stage: int, round_index: int) -> None:
-    """To `WRITE` a piece of a sequence, its buffer is filled again."""
-    job, tile = whole.job, in_round(whole, round_index)
-    iterates, again = (
-        job.iterates >> round_index & 1,
-        stage == WHOLE or round_index == whole.round_index,
-    )
-    if iterates:  # such a row is never cut into pieces
-        start_iterating(tile)
-    while again:
-        if stage != WRITE:
-            find_maxes(tile)
-            _reduce(tile, TERMS)
-        elif job.keeps and job.segmented:
-            _sweep(tile, TERMS)
-        again = iterate_again(tile) if iterates else False
-        if stage == WHOLE and not again:
-            finish(tile)
-
-
-@inline
-def process(tile: Tile, stage: int) -> None:
-    """Take a tile through a stage of its round, or through the `WHOLE` of every round."""
-    each_round(_round, tile, stage)
-    if tile.job.has_out and stage != SUMMARISE:
-        _sweep(tile, RESULT)
-
-
-# A filter keeps only a row's largest elements. So its first pass notes the maximum of each chunk in
-# the buffer, and a later round visits only the chunks above its threshold. A tile is then one row.
+# Only a row's largest elements matter to a selection, and to the rounds that use its cut. So one
+# pass notes the maximum of each chunk, and later ones visit only the chunks that reach high enough.
+# A tile is then one row.
 
 
 @only_if("skips_chunks")
 def note_maxima(tile: Tile) -> None:
     job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
-    maxes, start, note = neutral(job, MAXES), 0, tile.buffer
+    maxes, start = neutral(job, MAXES), row.start
     while start < row.stop:
+        note = tile.notes + start // chunk * job.itemsize
         for lane in range(job.lanes):
             stop = smaller(start + chunk, row.stop)
             own, _ = walk(tile, cut(job, row, start, stop, 0), MAXES, neutral(job, MAXES))
             poke(tile.scratch + lane * job.size, own, 0, 1)
             maxes, start = larger(maxes, own), stop
-        poke(note, reduce_each(tile.scratch, job.zeros, larger, 1), 0, 1)
-        note += job.size
+        poke(note, ordered(job, reduce_each(tile.scratch, job.zeros, larger, 1)[0]))
     add_partial(tile, row, MAXES, maxes)
 
 
+@inline
+def next_run(tile: Tile, start: int, least: Vector) -> tuple[int, int]:
+    """The first columns from `start` on whose chunks all reach a key. NaN was noted as infinite."""
+    job, chunk = tile.job, CHUNK * tile.job.depth
+    least = smaller(least, ordered(job, full_like(job.zero, math.inf)))
+    while start < tile.stop:
+        reach = lane_bits(peek(tile.notes + start // chunk * job.itemsize, least) >= least)
+        if reach:
+            beyond = reach + (reach & -reach)  # the carry runs through the lowest run of ones
+            stop = smaller(start + trailing_zeros(beyond) * chunk, tile.stop)
+            return smaller(start + trailing_zeros(reach) * chunk, stop), stop
+        start += job.lanes * chunk
+    return tile.stop, tile.stop
+
+
 @only_if("skips_chunks")
-def skipping_pass(tile: Tile, now: int) -> None:
-    """Visit each run of chunks above the threshold. One with a NaN was noted as infinite."""
-    job, row, chunk = tile.job, whole_row(tile), CHUNK * tile.job.depth
+def _skipping_pass(tile: Tile, now: int) -> None:
+    """Visit the chunks that are above the round's threshold, or all if that is NaN."""
+    job, row = tile.job, whole_row(tile)
     at = cursor_at(job, row, 0, job.everywhere)
-    least = smaller(
-        threshold(tile.round_index, at, describe(at, known(tile, 0), 0, 0)), greatest(job.zero)
-    )
-    total, begin, note = cast(neutral(job, now), float64), 0, tile.buffer
-    while begin < row.stop:
-        above = lane_bits(~(peek(note, least) <= least))
-        while above:
-            beyond = above + (above & -above)  # the carry runs through the lowest run of ones
-            start = smaller(begin + trailing_zeros(above) * chunk, row.stop)
-            stop = smaller(begin + trailing_zeros(beyond) * chunk, row.stop)
-            part, _ = walk(tile, cut(job, row, start, stop, 0), now, neutral(job, now))
-            total, above = combine(now, total, cast(part, float64)), above & beyond
-        begin, note = begin + job.lanes * chunk, note + job.size
+    bar = threshold(tile.round_index, at, describe(at, known(tile, 0), 0, 0))
+    least = where(bar == bar, ordered(job, bar) + 1, -job.most)
+    total, stop = cast(neutral(job, now), float64), row.start
+    while stop < row.stop:
+        start, stop = next_run(tile, stop, least)
+        part, _ = walk(tile, cut(job, row, start, stop, 0), now, neutral(job, now))
+        total = combine(now, total, cast(part, float64))
     add_partial(tile, row, now, cast(total, job.zero))

@@ -1,60 +1,37 @@
 """The kernels for rows of one length. A unit of work is a tile, or a piece of one."""
 
-from ..compiling.compiler import inline
+from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Frame
 from ..compiling.memory import fence
 from ..compiling.vectors import smaller
-from ..spec import MERGE, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE, WRITE
-from .passes import process
-from .statistics import finish, merge, share_out
-from .tiles import Tile, place
+from ..spec import MERGE, STAGES, SUMMARISE, WHOLE, WRITE
+from .rounds import merge, process
+from .statistics import share_out
+from .tiles import Tile, in_round, narrowed, new_tile, place, with_statistics
 
 
 @inline
-def locate(
-    job: Frame,
-    scratch: int,
-    index: int,
-    piece: int,
-    round_index: int,
-    statistics: int,
-    whole: int,
-    room: int,
-) -> Tile:
-    """`statistics` are the piece's own, and `whole` those that hold the state of its rows."""
+def locate(job: Frame, scratch: int, index: int, piece: int) -> Tile:
+    """A piece of a tile, in its first round, with its statistics in the thread's own memory."""
     origin, row = place(job, index, job.strips * job.span)
     strips = smaller(job.strips, (job.rows - row + job.span - 1) // job.span)
-    start, state = piece * job.piece, whole + (job.maxes + job.sums) * job.pitch
+    start = piece * job.piece
     stop = job.depth if job.packed else smaller(start + job.piece, job.width)
-    return Tile(
-        job,
-        origin,
-        row,
-        strips,
-        start,
-        stop,
-        job.block,
-        0,
-        statistics,
-        state,
-        job.pitch,
-        round_index,
-        scratch,
-        room + STATISTICS,
-    )
+    return new_tile(job, scratch, origin, row, strips, start, stop)
 
 
 @inline
 def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    room = scratch + ROOMS
     for unit in range(first, last):
         index, piece = (unit, 0) if job.reduces else (unit // job.pieces, unit % job.pieces)
-        process(locate(job, scratch, index, piece, 0, room, room, room), WHOLE)
+        process(locate(job, scratch, index, piece), WHOLE)
     if job.streams:
         fence()
 
 
 # Rows that are cut into pieces
+
+_with_notes = replacing("notes")
 
 
 @inline
@@ -83,29 +60,19 @@ def _step(job: Frame, stage: int, number: int) -> tuple[int, int, int, int]:
 
 @inline
 def split_kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
-    """A tile's shared statistics are those of its whole rows, and then those of each piece."""
-    size, steps = job.fields * job.pitch, _steps(job) if stage == WHOLE else 1
+    """A tile's shared statistics are those of its whole rows and of each piece, then its notes."""
+    size, steps = job.record, _steps(job) if stage == WHOLE else 1
     for number in range(first * steps, last * steps):
         index, piece, todo, round_index = _step(job, stage, number)
-        merged = job.statistics + index * (1 + job.pieces) * size
+        merged = job.statistics + index * job.shared
         own, parked = merged + (1 + piece) * size, todo == WRITE and job.parks
-        statistics, whole = (
-            own if todo == SUMMARISE or parked else merged,
-            own if parked else merged,
-        )
-        tile = locate(
-            job,
-            scratch,
-            index,
-            piece,
-            round_index if job.rounds > 1 else 0,
-            statistics,
-            whole,
-            scratch + ROOMS,
-        )
+        statistics = own if todo == SUMMARISE or parked else merged
+        tile = locate(job, scratch, index, piece)
+        tile = with_statistics(tile, statistics, own if parked else merged, own, job.pitch)
+        tile = _with_notes(tile, merged + (1 + job.pieces) * size)
+        tile = in_round(tile, round_index if job.rounds > 1 else 0)
         if todo == MERGE:
-            merge(tile, own, own + size, size, job.pieces - 1)
-            finish(tile)
+            merge(narrowed(tile, 0, job.width), own, own + size, size, job.pieces - 1)
             continue
         if parked:
             share_out(tile, merged)

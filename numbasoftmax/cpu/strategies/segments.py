@@ -4,13 +4,14 @@ The sequences that lie inside a share are done at once. One that crosses its edg
 pieces there, so a share has statistics for two: the end of a sequence, and the start of another.
 """
 
-from ..compiling.compiler import inline
+from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Frame
 from ..compiling.vectors import larger, smaller
-from ..spec import MERGE, ROOMS, STAGES, STATISTICS, SUMMARISE, WHOLE
-from .passes import process
-from .statistics import finish, merge
-from .tiles import Tile, offset, place
+from ..spec import MERGE, STAGES, STATISTICS, SUMMARISE, WHOLE
+from .rounds import merge, process
+from .tiles import new_tile, offset, place, with_statistics
+
+_in_sequence = replacing("sequence", "block", "round_index")
 
 
 @inline
@@ -44,50 +45,32 @@ def _goes_on(job: Frame, sequence: int, end: int) -> bool:
 @inline
 def _share(job: Frame, scratch: int, stage: int, round_index: int, share: int, heads: int) -> None:
     origin, row = place(job, heads, job.span)
-    size = job.fields * job.size
+    size = job.record
     ends = job.statistics + 2 * heads * job.pieces * size
     starts = ends + job.pieces * size
-    room, begin = scratch + ROOMS, share * job.piece
+    room, begin = scratch + STATISTICS, share * job.piece
     end = smaller(begin + job.piece, job.width)
     sequence = 0 if job.per_sequence and not share else _containing(job, begin)
     while _goes_on(job, sequence, end):
         start, stop = offset(job, sequence), offset(job, sequence + 1)
-        strips, block, statistics, whole, todo = 1, job.block, room, room, WHOLE
+        strips, block, own, whole, todo = 1, job.block, room, room, WHOLE
         if start < begin or stop > end:
             whole, todo = starts + start // job.piece * size, stage
-            statistics = ends + share * size if start < begin and stage == SUMMARISE else whole
+            own = ends + share * size if start < begin else whole
         elif stage != SUMMARISE or round_index > 0:
             sequence = larger(sequence + 1, _containing(job, end - 1))
             continue
         elif stop - start <= block:
             strips, block = _short_ones(job, sequence, end), job.piece
             stop = offset(job, sequence + strips)
-        first, last = larger(start, begin), smaller(stop, end)
+        tile = new_tile(job, scratch, origin, row, strips, larger(start, begin), smaller(stop, end))
+        tile = _in_sequence(tile, sequence, block, round_index)
         pitch = job.pitch if todo == WHOLE else job.size
-        state = whole + (job.maxes + job.sums) * pitch
-        tile = Tile(
-            job,
-            origin,
-            row,
-            strips,
-            first,
-            last,
-            block,
-            sequence,
-            statistics,
-            state,
-            pitch,
-            round_index,
-            scratch,
-            room + STATISTICS,
-        )
+        tile = with_statistics(tile, own if stage == SUMMARISE else whole, whole, own, pitch)
         if todo != MERGE:
             process(tile, todo)
         elif start >= begin:
-            merge(
-                tile, statistics, ends + (share + 1) * size, size, (stop - 1) // job.piece - share
-            )
-            finish(tile)
+            merge(tile, own, ends + (share + 1) * size, size, (stop - 1) // job.piece - share)
         sequence += strips
 
 

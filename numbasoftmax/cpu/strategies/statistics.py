@@ -12,6 +12,7 @@ from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import (
     Vector,
     Vectors,
+    across,
     cast,
     every,
     full_like,
@@ -83,6 +84,9 @@ def collect(tile: Tile, now: int) -> None:
         start = tile.scratch + group * job.size * count * (job.lanes if job.along else 1)
         if not job.along:
             values = peek(start, job.zeros, job.size)
+        elif tile.strips == 1:
+            values = peek(start, job.zeros, job.size)
+            values = across(values, larger) if now == MAXES else across(values, plus)
         elif now == MAXES:
             values = reduce_each(start, job.zeros, larger, count)
         else:
@@ -120,7 +124,7 @@ def iterate_again(tile: Tile) -> bool:
 
 
 @inline
-def merge(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
+def merge_sums(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
     """Merge the statistics of a row's first piece and `count` more: in order, and in float64."""
     job, pitch = tile.job, tile.pitch
     for group in range(_groups(tile)):
@@ -132,7 +136,7 @@ def merge(tile: Tile, own: int, others: int, stride: int, count: int) -> None:
         for piece in range(-1, count):
             source = skip + (own if piece < 0 else others + piece * stride)
             sums = peek(source + job.maxes * pitch, job.zeros, pitch)
-            if job.with_maxes >> tile.round_index & 1:
+            if job.has_maxes[tile.round_index]:
                 sums = rescale(tile.round_index, at, row, peek(source, maxes, pitch), sums, maxes)
             total = plus(total, cast(sums, float64))
         poke(tile.statistics + skip, maxes, pitch, job.maxes)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Cursor, Frame, cursor
 from ..compiling.memory import peek
-from ..compiling.vectors import Mask, Vector, smaller
+from ..compiling.vectors import Mask, Vector, larger, smaller
 from ..formats import load_one
 from ..hooks import Known
-from ..spec import SLOTS
+from ..spec import BUFFER, SLOTS, STATISTICS
 
 AXIS_BYTES = 8 + 8 * SLOTS
 
@@ -31,6 +31,8 @@ class Tile(NamedTuple):
     round_index: int  # the present round
     scratch: int  # the address of this thread's running sums
     buffer: int  # the address of what is kept between passes
+    carries: int  # of the states of a piece's scans
+    notes: int  # and of the maximum of each chunk of the row
 
 
 class Stretch(NamedTuple):
@@ -77,10 +79,54 @@ def rows_inside(job: Frame, row: int) -> Mask:
 @inline
 def known(tile: Tile, skip: int) -> Known:
     """The statistics of the rows whose own lie `skip` bytes into each field."""
-    return Known(tile.statistics + skip, tile.state + skip, tile.pitch, tile.round_index)
+    return Known(
+        tile.statistics + skip, tile.state + skip, tile.pitch, tile.round_index, tile.scratch
+    )
 
 
+@inline
+def new_tile(
+    job: Frame, scratch: int, origin: Vector, row: int, strips: int, start: int, stop: int
+) -> Tile:
+    """A tile in its first round, which keeps everything in the thread's own memory."""
+    buffer, notes = scratch + BUFFER, scratch + BUFFER + job.planes * job.plane
+    tile = Tile(
+        job, origin, row, strips, start, stop, job.block, 0, 0, 0, 0, 0, scratch, buffer, 0, notes
+    )
+    return with_statistics(tile, scratch + STATISTICS, scratch + STATISTICS, 0, job.pitch)
+
+
+@inline
+def with_statistics(tile: Tile, present: int, whole: int, piece: int, pitch: int) -> Tile:
+    """The tile with three records: where its `present` round's maxima and sums go, what its
+    `whole` rows remember, and the one of its `piece`, which keeps the states of scans."""
+    job = tile.job
+    state, carries = whole + (job.maxes + job.sums) * pitch, piece + job.fields * pitch
+    return _with_records(tile, present, state, carries, pitch)
+
+
+_with_records = replacing("statistics", "state", "carries", "pitch")
 in_round = replacing("round_index")
+_with_columns = replacing("start", "stop", "buffer")
+_with_row = replacing("strips", "row", "sequence", "statistics", "state")
+
+
+@inline
+def narrowed(tile: Tile, start: int, stop: int) -> Tile:
+    """Some columns of a tile that is one row."""
+    return _with_columns(tile, start, stop, tile.buffer + (start - tile.start) * tile.job.itemsize)
+
+
+@inline
+def one_row(tile: Tile, strip: int) -> Tile:
+    """A strip that lies along a row, as a tile of its own."""
+    job, sequence, skip = tile.job, tile.sequence + strip, strip * tile.job.itemsize
+    row, start, stop = tile.row + strip, tile.start, tile.stop
+    if job.segmented:
+        start, stop = larger(start, offset(job, sequence)), smaller(stop, offset(job, sequence + 1))
+        row = tile.row
+    tile = _with_row(tile, 1, row, sequence, tile.statistics + skip, tile.state + skip)
+    return _with_columns(tile, start, stop, tile.buffer + strip * job.strip)
 
 
 @inline
@@ -99,7 +145,7 @@ def vectors(job: Frame, count: int) -> int:
 @inline
 def whole_row(tile: Tile) -> Stretch:
     """Of a tile that is one row."""
-    return Stretch(tile.origin, 0, tile.row, 0, tile.stop, tile.buffer, 0, True)
+    return Stretch(tile.origin, 0, tile.row, tile.start, tile.stop, tile.buffer, 0, True)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 import math
 
-from ..compiling.compiler import inline
+from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Cursor, Frame, cursor, restrict
 from ..compiling.memory import peek, poke
 from ..compiling.vectors import Vector, Vectors, first, full_like, larger, plus, smaller, where
@@ -16,6 +16,8 @@ from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors
 
 # One vector. Its `slot` is its place in the buffer. A step first computes and then stores, so that
 # two can be computed together: LLVM would not move the second's loads past the first's store.
+
+_at_slot = replacing("slot")
 
 
 @inline
@@ -36,15 +38,16 @@ def _result(at: Cursor, row: Row, slot: int) -> Vector:
 @inline
 def compute(now: int, at: Cursor, row: Row, slot: int) -> tuple[Vector, Vectors]:
     """What to `put`, and what to `combine` with the rest of the row."""
-    job, round_index = at.job, row.known.round_index
+    job, round_index, row = at.job, row.known.round_index, _at_slot(row, slot)
     if now >= RESULT:
         return _result(at, row, slot), job.zeros
     x = peek(slot, job.zero) if job.staged and now == TERMS else logits(round_index, at, row)
     if now == TERMS:
         return terms(round_index, at, row, x)
     values = maxima(round_index, at, row, x)
-    if job.skips_chunks and round_index == 0:  # a NaN counts as infinite
-        values = smaller(full_like(values, math.inf), values)
+    if job.skips_chunks and job.notes[round_index]:  # a NaN counts as infinite
+        ends = full_like(values, -math.inf if job.nan_least else math.inf)
+        values = larger(ends, values) if job.nan_least else smaller(ends, values)
     return x, values
 
 
@@ -91,12 +94,12 @@ def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
     job, round_index = at.job, tile.round_index
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
     if job.side_by_side:
-        reads = now == (MAXES if job.with_maxes & 1 else TERMS) and round_index == 0
+        reads = now == (MAXES if job.has_maxes[0] else TERMS) and round_index == 0
         reads |= now >= RESULT and not (job.buffered or job.parks)
         writes = now >= RESULT or (now == TERMS and job.parks)
     else:
         last = now == TERMS and round_index == job.rounds - 1
-        reads = last and (job.with_maxes != 0 or job.streams or round_index > 0)
+        reads = last and (job.has_maxes[0] != 0 or job.streams or round_index > 0)
         writes = last and not (job.streams or job.overlapped) and (job.parks or not job.split)
     if reads:
         prefetch(ahead.first_source)
