@@ -155,11 +155,11 @@ def columns(like: Row) -> Row:
 
 
 def is_column(index: Number) -> Row:
-    return primitive("is_column", index, index.index)
+    return primitive("is_column", index, index.index, data=index.width)
 
 
 def is_inside(index: Number) -> Number:
-    return primitive("is_inside", index, index.index)
+    return primitive("is_inside", index, index.index, data=index.width)
 
 
 def is_within(value: Number, low: float, high: float, whole: bool = False) -> Number:
