@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from . import spelling
 from .mistakes import TooLarge
-from .nodes import REDUCTIONS, Graph, argument_name, node, result_names
+from .nodes import REDUCTIONS, Graph, argument_name, result_names
 from .rounds import schedule
-from .tracing import WHOLE, Trace, Value, returned
+from .tracing import Trace, Value, returned
 from .widths import with_widths
 
 MOST_ROWS, MOST_VALUES, MOST_RESULTS, MOST_REDUCTIONS, MOST_ROUNDS = 8, 12, 8, 40, 16
@@ -70,14 +70,15 @@ def record(
 ) -> Graph:
     """Run the function on stand-ins, with None for the `absent` arguments.
 
-    `types` names the type of each row, where it is known: `x[y]` depends on that of `y`.
+    `types` names the type of each argument, where it is known: `x[y]` depends on that of `y`.
     """
-    trace, traits = Trace(spelling), dict(traits_of(function) or {})
+    operands = parameters.rows | parameters.values
+    trace = Trace(spelling, {operands[name]: dtype for name, dtype in (types or {}).items()})
+    traits = dict(traits_of(function) or {})
 
     def stand_in(name: str, operand: str, is_row: bool) -> Value | None:
         op = "bias" if operand == "bias" else "input" if is_row else "value"
-        kind = WHOLE if "int" in (types or {}).get(name, "") else None
-        return None if name in absent else Value(trace, node(op, data=operand), is_row, kind=kind)
+        return None if name in absent else trace.stand_in(op, operand)
 
     def present(group: dict[str, str]) -> tuple[str, ...]:
         return tuple(each for name, each in group.items() if name not in absent and each != "bias")
@@ -95,7 +96,7 @@ def record(
         listed = results_of(function, trace, given)
         results = dict(zip(result_names([each.is_row for each in listed]), listed, strict=True))
         nodes = {name: returned(value) for name, value in results.items()}
-    public = {operand: name for name, operand in (parameters.rows | parameters.values).items()}
+    public = {operand: name for name, operand in operands.items()}
     graph = Graph(
         name_of(function),
         inputs,

@@ -12,6 +12,7 @@ from ..graph.nodes import WIDEST, Graph, Node, node
 from ..graph.rounds import Operation, schedule
 from ..job import (
     BITS,
+    FLOATS,
     INPUT,
     OPTION,
     OUTPUT,
@@ -290,7 +291,7 @@ class _Work:
         """Its `own` shape differs from the usual one only in axes of size 1."""
         request, role = self.request, self.roles[name]
         shape, own_type = self.shape, request.operation.types.get(name)
-        if own_type != "float64" or not request.dtype:  # the call's dtype is that of its floats
+        if own_type not in FLOATS or not request.dtype:  # the call's dtype is that of its floats
             dtype = dtype or own_type
         order = list(range(len(shape))) if request.contiguous else self.order
         if role == RESULT:

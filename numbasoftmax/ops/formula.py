@@ -7,17 +7,16 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ..arrays import Array, dtype_name
-from ..graph import definitions
+from ..graph import definitions, inlining
 from ..graph.builtin import builtin
 from ..graph.mistakes import refuse
 from ..graph.nodes import Graph
 from ..graph.staleness import watcher
-from ..graph.tracing import WHOLE, Value, check_axis
+from ..graph.tracing import Value, check_axis, limited
 from ..job import FLOATS, INTEGERS, ONE
-from ..reference import valid_bias
 from ..tracebacks import shorten, with_short_tracebacks
 from . import backward, checking
-from .apply import Operation, apply, check_biases, check_condition, check_row_conditions
+from .apply import Operation, apply, check_biases, check_row_conditions
 from .arguments import (
     Axis,
     Input,
@@ -111,15 +110,15 @@ class Formula:
         types = tuple([Value if type(x) is Value else getattr(x, "dtype", type(x)) for x in given])
         if (operation := by_types.get(types)) is None:
             if any(each is Value for each in types):
-                options = mask, offsets, dtype, out, limits[0], limits[1] or None
-                return self._inline(given, axis, keepdims, *options)
+                others = {"offsets": offsets, "dtype": dtype, "out": out, "causal": limits[1]}
+                return self._inline(given, axis, keepdims, mask, limits[0], **others)
             try:
                 operation = self._operation(given)
             except Exception as error:  # a mistake in the formula
                 shorten(error)
                 raise
-            has_lists = any(isinstance(each, list | tuple) for each in given)  # of any type
-            if not (self._switches or has_lists) and len(by_types) < MOST_FORMS:
+            is_typed = self._is_ours or all(map(_shows_its_type, given))
+            if is_typed and not self._switches and len(by_types) < MOST_FORMS:
                 by_types[types] = operation
         names, (lengths, causal) = self._operands, limits
         return _call(
@@ -140,6 +139,8 @@ class Formula:
         formula's own argument is an option of `apply.apply`."""
         values = {name: named.pop(name) for name in self.signature.parameters if name in named}
         given = self._arguments(rows, values)
+        if any(type(each) is Value for each in given):
+            return [self._inline(given, **named)]
         operation, operands = self._operation(given), dict(zip(self._operands, given, strict=True))
         inputs = {name: floats(operation.public[name], operands[name]) for name in operation.inputs}
         inputs |= named.pop("more_inputs", {})
@@ -257,7 +258,7 @@ class Formula:
         named = dict(zip(self.signature.parameters, given, strict=True))
         absent = frozenset([name for name in self._optional if named[name] is None])
         switched_on = frozenset([name for name in self._switches if named[name]])
-        types = () if self._is_ours else tuple([_type_of(named[name]) for name in self.rows])
+        types = () if self._is_ours else tuple(map(_type_of, named, given))
         return self._recorded(absent, switched_on, types)
 
     def _recorded(
@@ -266,7 +267,7 @@ class Formula:
         graphs = self._graphs  # another thread may start afresh
         if graph := graphs.get((absent, switched_on, types)):
             return graph
-        typed = dict(zip(self.rows, types, strict=False))
+        typed = dict(zip(self.signature.parameters, types, strict=False))
         graph = definitions.record(self.function, self._parameters, absent, switched_on, typed)
         # The same mathematics is the same graph, and so has the same plans.
         key = graph.inputs, graph.values, graph.tupled, graph.in_float64, *graph.results.items()
@@ -280,66 +281,47 @@ class Formula:
     def _no_graph(self) -> TypeError:
         return TypeError(f"{self.name} is written by hand, so it has no gradient and no reference")
 
-    def _inline(self, given: Sequence[Any], axis: Axis, keepdims: bool, *options: Any) -> Any:
-        """A call inside another formula. As on real arrays, arguments and results are new values:
-        conditions become numbers, and numbers among the rows become rows."""
+    def _inline(
+        self,
+        given: Sequence[Any],
+        axis: Axis = -1,
+        keepdims: bool = False,
+        mask: Any = None,
+        lengths: Any = None,
+        **others: Any,
+    ) -> Any:
+        """A call inside another formula."""
         check_axis(axis)
         if self.by_hand:
             refuse(f"{self.name} is written by hand, so no formula can call it", "it in NumPy")
-        if any(option is not None for option in options):
-            refuse("a formula inside another takes no options", "them in the outer call")
+        for name, option in others.items():
+            if option is not None and option is not False:
+                refuse(f"{name}= has no meaning inside a formula", "it in the outer call")
         graph: Any = self._operation(given)
-        trace = next(each.trace for each in given if type(each) is Value)
         named = dict(zip(self.signature.parameters, given, strict=True))
-        taken = {n: trace.take(named[n]) for n in self.rows | self.values if named[n] is not None}
-        rows = [taken[name] for name in self.rows if name in taken and taken[name].is_row]
-        for name, value in taken.items():
-            operand = (self.rows | self.values)[name]
-            if operand in graph.biases and value.node.boolean:
-                valid_bias("bool")
-            is_position = type(named[name]) is int and operand in graph.indices
-            if name in self.rows:
-                is_condition = operand in graph.conditions
-                row = value.condition if is_condition else value.number
-                kind = WHOLE if _type_of(value) == "int64" else _if_float64(value)
-                width = value.width or (rows[0].width if rows else None)
-                named[name] = Value(trace, row, bool(rows), 1, kind, width)
-            elif value.is_row:
-                refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
-            elif operand in graph.conditions:
-                if value.node.op != "value" and not value.node.boolean:
-                    check_condition(name, "a number")
-                named[name] = Value(trace, value.node, False)
-            elif self._is_ours or not is_position:
-                named[name] = Value(trace, value.number, False, kind=_if_float64(value))
-        returned = self.function(*[named.pop(name) for name in self.rows], **named)
-        results = [
-            _as_returned(each).keeping_dims(keepdims)
-            for each in definitions.results_of(self.function, trace, returned)
-        ]
-        return tuple(results) if isinstance(returned, tuple) else results[0]
+        mask = limited(next(each for each in given if type(each) is Value), mask, lengths)
+        results = inlining.inlined(self.function, self._parameters, graph, named, mask)
+        results = [each.keeping_dims(keepdims) for each in results]
+        return tuple(results) if graph.tupled else results[0]
 
 
-def _type_of(row: Any) -> str:
-    """The name of a row's type, or "" if it has none of its own."""
-    if type(row) is Value:
-        return "int64" if row.is_row and row.is_integer and not row.is_boolean else ""
-    if isinstance(row, list | tuple):
-        return take("a row", row).dtype
-    return _type_name(row.dtype) if hasattr(row, "dtype") else ""
+def _shows_its_type(argument: Any) -> bool:
+    """A list does not."""
+    return argument is None or hasattr(argument, "dtype") or is_plain_number(argument)
+
+
+def _type_of(name: str, argument: Any) -> str:
+    """The name of an argument's type, or "" if it has none of its own."""
+    if type(argument) is Value:
+        return inlining.type_of(argument)
+    if not _shows_its_type(argument) and not isinstance(argument, str):
+        return take(name, argument).dtype
+    if hasattr(argument, "dtype"):
+        return _type_name(argument.dtype)
+    return "int" if type(argument) is int else ""
 
 
 _type_name = functools.lru_cache(maxsize=64)(dtype_name)
-
-
-def _if_float64(value: Value) -> str | None:
-    return value.kind if value.kind == "float64" else None
-
-
-def _as_returned(value: Value) -> Value:
-    """An inner formula's result: a float, unless it is an id or was cast."""
-    kept = value.node if value.kind == "bool" else value.number
-    return Value(value.trace, kept, value.is_row, 0, None if value.kind == WHOLE else value.kind)
 
 
 @launched("operation", "names", "axis", "causal")

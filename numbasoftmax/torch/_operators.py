@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..graph.tracing import Value
 from ..launcher import STAND_INS, example, launcher_of
 from ..layout import dense_strides, slowest_first
 from ..ops.dispatch import Unplanned, launched
+from ..ops.inside import called_by_torch_name
 
 Context = Any  # autograd's `ctx`, on which a forward pass leaves what its backward pass needs
 Function = Callable[..., Any]
@@ -108,8 +110,11 @@ def eager(*static: str, setting: Callable[[], Hashable] = eager_mode) -> Callabl
     def decorate(body: Any) -> Any:
         @functools.wraps(body)
         def checked(*given: Any, **named: Any) -> Any:
-            if not _is_dynamo_compiling() and not all(map(_is_plain, (*given, *named.values()))):
-                raise Unplanned
+            if not _is_dynamo_compiling():
+                if any(type(each) is Value for each in (*given, *named.values())):
+                    return called_by_torch_name(body, given, named)
+                if not all(map(_is_plain, (*given, *named.values()))):
+                    raise Unplanned
             return body(*given, **named)
 
         return launched(*static, setting=setting)(checked)
