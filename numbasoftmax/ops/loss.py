@@ -63,6 +63,7 @@ def _inside(x: Value, labels: Any, axis: Any, weight: Any, ignore_index: Any, *o
     if labels.is_row:
         return formulas.cross_entropy(x, labels, weight, **values)["result"]
     share: Any = 1
+    labels = labels.copy(width=x.width)  # of the row that it must lie in, which may be a short one
     if weight is not None:
         share = values["label_weight"] = weight[labels]
         if is_mean and "z_loss" in values:
