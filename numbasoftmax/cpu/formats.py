@@ -19,6 +19,7 @@ from .compiling.memory import (
     read_one,
     stream,
     write,
+    write_at,
 )
 from .compiling.vectors import Vector, cast, view, where
 from .spec import LINE
@@ -81,13 +82,30 @@ def _load(place: PlaceType, mask: Any) -> Callable[..., Vector]:
 @by_type
 def _lookup(place: PlaceType, indices: Any, size: Any) -> Callable[..., Vector]:
     """`(table, indices, size)`: some entries of a table, and NaN for an index outside it."""
-    (decode, _), element = _coding(place), place.loaded.element
+    itemsize = place.stored.bits // 8
 
     def look_up(place: Place, indices: Vector, size: Vector) -> Vector:
         inside = (indices >= 0) & (indices < size)
-        return where(inside, cast(decode(read_at(place, indices, inside)), element), math.nan)
+        return where(inside, _load_beyond(place, indices * itemsize, inside), math.nan)
 
     return look_up
+
+
+@by_type
+def _load_beyond(place: PlaceType, offsets: Any, mask: Any) -> Callable[..., Vector]:
+    """`(operand, offsets, mask)`: what lies so many bytes beyond each lane's place, or else 0."""
+    (decode, _), element = _coding(place), place.loaded.element
+    return lambda place, offsets, mask: cast(decode(read_at(place, offsets, mask)), element)
+
+
+@by_type
+def _store_beyond(place: PlaceType, offsets: Any, mask: Any, value: Any) -> Callable[..., None]:
+    """`(operand, offsets, mask, value)`: store the lanes of the mask so many bytes further on."""
+    _, encode = _coding(place)
+    element = place.stored.element if encode is _same else float32
+    return lambda place, offsets, mask, value: write_at(
+        place, offsets, mask, encode(cast(value, element))
+    )
 
 
 def _storing(move: Any) -> Any:
@@ -127,6 +145,8 @@ _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _:
 load = on_operand(_load, _lanes)
 load_integers = on_operand(_load, _lanes, "int64")
 lookup = on_operand(_lookup, _lanes)
+load_beyond = on_operand(_load_beyond, _lanes)
+store_beyond = on_operand(_store_beyond, _nothing)
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
 as_stored = on_operand(_as_stored, _lanes)
 store = on_operand(_storing(write), _nothing)

@@ -40,6 +40,7 @@ from .compiling.vectors import absolute, sqrt
 from .elementary import *
 from .formats import as_stored, load, load_integers, lookup, store
 from .hooks import *
+from .indexing import gather, matching_sum, put_at
 from .keys import offer, scanned, to_scan
 from .philox import is_kept, perturbed
 

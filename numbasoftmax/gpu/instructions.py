@@ -249,6 +249,11 @@ def as_float(tile: Tile, kind: Format) -> Tile:
     return tile.astype(kind.compute)
 
 
+def as_integer(tile: Tile) -> Tile:
+    """Whole floats as int64."""
+    return tile.astype(np.int64)
+
+
 def reciprocal(tile: Tile) -> Tile:
     """In float32, one hardware instruction, where `1 / tile` takes about ten."""
     return 1 / tile

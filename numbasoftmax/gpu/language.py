@@ -39,6 +39,7 @@ from typing import Any
 
 from ..ops.formula import hand_written
 from .hooks import *
+from .indexing import *
 from .instructions import *
 from .philox import *
 from .reduce import *

@@ -162,16 +162,28 @@ def read(place: PlaceType, mask: VectorType) -> Resolved:
 
 
 @primitive
-def read_at(place: PlaceType, places: VectorType, mask: VectorType) -> Resolved:
-    """Some elements of a dense table that starts at the place, and 0 outside the mask."""
+def read_at(place: PlaceType, offsets: VectorType, mask: VectorType) -> Resolved:
+    """What lies so many bytes beyond each lane's place, and 0 outside the mask."""
     kind = place.stored
 
-    def emit(_: Any, builder: Any, at: Any, numbers: Any, lanes: Any) -> Any:
-        start = broadcast(builder, builder.extract_value(at, 0), kind.lanes)
-        steps = builder.mul(numbers, broadcast(builder, I64(kind.bits // 8), kind.lanes))
-        return _gather(builder, builder.add(start, steps), kind, lanes)
+    def emit(_: Any, builder: Any, at: Any, steps: Any, lanes: Any) -> Any:
+        addresses = builder.add(_addresses(builder, at, kind.lanes), steps)
+        return _gather(builder, addresses, kind, lanes)
 
     return kind, emit
+
+
+@primitive
+def write_at(
+    place: PlaceType, offsets: VectorType, mask: VectorType, values: VectorType
+) -> Resolved:
+    """Write the lanes of the mask so many bytes beyond their places."""
+
+    def emit(_: Any, builder: Any, at: Any, steps: Any, lanes: Any, vector: Any) -> None:
+        addresses = builder.add(_addresses(builder, at, values.lanes), steps)
+        _scatter(builder, addresses, values, lanes, vector)
+
+    return types.none, emit
 
 
 @primitive

@@ -335,6 +335,11 @@ def as_float(b: IRBuilder, tile: Tile, kind: Format) -> Tile:
 
 
 @twin
+def as_integer(b: IRBuilder, tile: Tile) -> Tile:
+    return each(lambda v: cast(b, v, I64), tile)
+
+
+@twin
 def reciprocal(b: IRBuilder, tile: Tile) -> Tile:
     if tile.flat[0].type == F64:
         return each(lambda v: b.fdiv(F64(1), v), tile)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ... import arrays
-from ...job import IMMEDIATE, ITEMSIZE, TALLY
+from ...job import IMMEDIATE, ITEMSIZE, POSITION, TALLY
 from ...layout import extent
 from ..compiling.compiler import source
 from ..compiling.specialise import specialise
@@ -125,12 +125,17 @@ DEVICES["simulator"] = Simulator()
 
 def _regions(program: Program, values: list[Any]) -> list[machine.Region]:
     job, regions = program.placed.job, [(values[SCRATCH], values[SCRATCH] + program.scratch)]
-    for operand, address in zip(job.operands, values[ADDRESSES:], strict=False):
+    given = list(zip(job.operands, values[ADDRESSES:], strict=False))
+    integers = {operand.name: value for operand, value in given if operand.dtype == POSITION}
+    widest = max((n for name, n in integers.items() if name.startswith("width")), default=1)
+    for operand, address in given:
         row = (job.sequences,) if job.get("offsets") and operand.per_row else job.row
         if operand.name == "offsets" or operand.role == TALLY:
             row = (job.teams * job.columns if operand.role == TALLY else job.sequences + 1,)
         low, high = extent(job.batch + row, operand.batch + operand.row, ITEMSIZE[operand.dtype])
         if operand.name == "table":
             high = job.entries * ITEMSIZE[operand.dtype]
+        reach = integers.get(f"step_{operand.name}", 0) * (widest - 1)  # see `gpu/indexing.py`
+        low, high = low + min(reach, 0), high + max(reach, 0)
         regions += [(address + low, address + high)] * (operand.dtype not in IMMEDIATE)
     return regions
