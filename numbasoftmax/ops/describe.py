@@ -102,8 +102,8 @@ def describe(
     """The first input sets the device and the kind of the outputs. `outs` are the caller's own."""
     graph = request.operation if isinstance(request.operation, Graph) else None
     ragged = bool(request.causal or _LIMITS & inputs.keys())
-    firsts = bool(graph and graph.counts) and next(iter(inputs.values())).device != HOST
-    operation = schedule(graph, ragged, "offsets" in inputs, firsts) if graph else None
+    online = next(iter(inputs.values())).device != HOST
+    operation = schedule(graph, ragged, "offsets" in inputs, online) if graph else None
     roles = _roles(request, operation)
     given = [("out", out) for out in outs if out]
     _check_devices([(public(name, request), array) for name, array in inputs.items()] + given)
