@@ -459,10 +459,10 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def _at_places(self, places: range) -> "Value":
         if not places:
             refuse("this slice has no elements", "one that has")
+        if len(places) == self.width:
+            return self.copy(flipped=len(places) > 1 and self.flipped != (places.step < 0))
         if len(places) == 1:
             return self[places[0]].copy(axes=1)
-        if len(places) == self.width:
-            return self.copy(flipped=self.flipped != (places.step < 0))
         ids = places.start + places.step * node("column", data=len(places))
         return self._at_ids(Value(self.trace, ids, True))
 
@@ -628,7 +628,7 @@ def on_elements(
 def _fitted(args: list[Value]) -> list[Value]:
     """A selection of one element broadcasts. Any others must be equally wide."""
     if len({arg.width for arg in args if arg.is_row}) > 1:
-        args = [arg[:1] if arg.width == 1 else arg for arg in args]
+        args = [arg[0].copy(axes=1) if arg.width == 1 else arg for arg in args]
     if len(counts := sorted({arg.width for arg in args if isinstance(arg.width, int)})) > 1:
         refuse(f"these rows have {counts[0]} and {counts[1]} elements", "the same k for both")
     return args

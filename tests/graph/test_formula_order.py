@@ -90,6 +90,21 @@ def test_a_mask_inside_leaves_nan_and_minus_infinity_in_their_places():
     np.testing.assert_array_equal(evaluated(graph, [X, keep]), list(right))
 
 
+@pytest.mark.parametrize(
+    ("scan", "x", "dx"),
+    [
+        (np.cumprod, [2, 0, 3, 0, 5], [1, 8, 0, 0, 0]),
+        (np.maximum.accumulate, [1, 1, 0, 2, -np.inf], [1, 2, 0, 2, 0]),
+        (np.logaddexp.accumulate, [-np.inf, -np.inf, 0, -np.inf, 0], [0, 0, 2.5, 0, 0.5]),
+        (np.logaddexp.accumulate, [-9e4, 0, -9e4, 9e4, 0], [1, 2, 0, 2, 0]),
+    ],
+)
+def test_a_scans_gradient_is_finite_at_zeros_ties_and_infinities(scan, x, dx):
+    derived = gradient(ns.rowwise(lambda x: scan(x)).graph(), ("arg_x",))
+    found = evaluate(derived, {"arg_x": np.array(x), "dy": np.ones(5)}, np.ones(5, bool))
+    np.testing.assert_allclose(found["out"], dx)
+
+
 def cases(table, put):
     return [pytest.param(each, put, id=f"line {each.__code__.co_firstlineno}") for each in table]
 
