@@ -99,6 +99,7 @@ class Graph:
     tupled: bool = False  # the formula returns a tuple, even of one
     exact_sums: bool = False  # few terms that may cancel: the CPU adds them in float64
     in_float64: bool = False  # its arithmetic is, whatever the types of its rows
+    lists_numbers: bool = False  # its short rows have the type of numbers, and pad a narrower row
     labels: Mapping[Node, str] = field(default_factory=dict)  # the formula's own variables
     public: Mapping[str, str] = field(default_factory=dict)  # what callers call an operand
     # With short rows: for each row operand, row result and `Node.width`, the one name of its width.
