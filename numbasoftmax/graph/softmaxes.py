@@ -7,10 +7,9 @@ import numpy as np
 
 from .mistakes import refuse
 from .nodes import node
-from .tracing import Value, check_axis, tempered
+from .tracing import Value, check_axis, limited, promoted, tempered
 
 _INSTEAD = {
-    "lengths": "mask=ns.positions(x) < lengths",
     "causal": "mask=condition, or causal= in the formula's own call to mask all its steps",
     "offsets": "it in the formula's own call, whose rows are then the sequences",
     **dict.fromkeys(("out", "dtype"), "it in the formula's own call"),
@@ -24,6 +23,7 @@ def tempered_logits(
     check_axis(axis)
     if not x.is_row:
         refuse("the softmax family takes a row, and this is one number", "it on a row")
+    mask = limited(x, mask, others.pop("lengths", None))
     for name, given in others.items():
         if given is not None and given is not False:
             refuse(f"{name}= has no meaning inside a formula", _INSTEAD[name])
@@ -71,4 +71,4 @@ def _normalised(op: str, masked: float, x: Value, axis: Any, **options: Any) -> 
 
 
 def _kind(*args: Any) -> str | None:
-    return "float64" if any(getattr(arg, "kind", None) == "float64" for arg in args) else None
+    return promoted(getattr(arg, "kind", None) for arg in args)
