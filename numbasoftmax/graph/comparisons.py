@@ -24,7 +24,8 @@ def compared(results: Iterable[Node]) -> set[Node]:
     """All that a comparison or a maximum is computed from, and each row read twice by `x[i]`."""
     results = list(results)
     nodes = ordered(results, lambda each: each.op in _SEARCHES)
-    sides = [arg for each in nodes if each.op == "max" or is_decision(each) for arg in each.args]
+    decisions = (each for each in nodes if each.op in ("max", "ranked") or is_decision(each))
+    sides = [arg for each in decisions for arg in each.args]
     as_rows = set(ordered(results, arguments=_whole_arguments))
     for row in (each.args[0] for each in nodes if each.op == "pick"):
         steps = ordered([row], lambda each: each.per_row or each.op in _SOFTMAXES)

@@ -57,7 +57,7 @@ def with_statistics(
     """
     backward = gradient(graph, wanted, given)
     # Statistics have the type that the rows give a number, which may be too narrow after a cast.
-    if graph.in_float64 or needs_one_kernel(backward.results.values()):
+    if graph.in_float64 or graph.has_short_rows or needs_one_kernel(backward.results.values()):
         return graph, backward
     seeds = {*backward.inputs, *backward.values} - {*graph.inputs, *graph.values}
     is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])
@@ -71,14 +71,14 @@ def with_statistics(
             return False
         return not is_reduced(value) or lowering.depth(lowering.lowered(value)) <= last
 
-    results = _opened(list(backward.results.values()), is_known)
+    results = spelt_out(list(backward.results.values()), is_known)
     statistics = [v for v in ordered(results.values(), is_known) if is_known(v) and is_reduced(v)]
     if len(statistics) > MOST_STATISTICS:
         return graph, backward
     more, values, swaps = dict(graph.results), list(backward.values), dict[Node, Node]()
     for each in statistics:
         values.append(unused("statistic", [*backward.inputs, *values]))
-        more[unused("result", more)], swaps[each] = _saved(each, node("value", data=values[-1]))
+        more[unused("result", more)], swaps[each] = saved(each, node("value", data=values[-1]))
     made = substituted(results.values(), swaps)
     saving = replace(graph, results=more, tupled=True)
     using = replace(
@@ -99,13 +99,13 @@ def across_rows(graph: Graph, names: tuple[str, ...]) -> tuple[list[Node], Graph
     roots = [graph.results[name] for name in names]
     if needs_one_kernel(roots):
         return None
-    opened = _opened(roots, lambda each: each.per_row)
+    opened = spelt_out(roots, lambda each: each.per_row)
     inputs, statistics, made = list(graph.inputs), list[Node](), dict[Node, Node]()
 
     def read(number: Node) -> Node:
         if number not in made and not number.is_constant:
             inputs.append(unused("statistic", inputs))
-            statistic, made[number] = _saved(number, node("input", data=inputs[-1]))
+            statistic, made[number] = saved(number, node("input", data=inputs[-1]))
             statistics.append(statistic)
         return made.get(number, number)
 
@@ -129,7 +129,7 @@ def across_rows(graph: Graph, names: tuple[str, ...]) -> tuple[list[Node], Graph
     return statistics, with_results(second, [], [node("sum", each) for each in terms])
 
 
-def _saved(statistic: Node, operand: Node) -> tuple[Node, Node]:
+def saved(statistic: Node, operand: Node) -> tuple[Node, Node]:
     """What the first kernel stores for a statistic, and what the second has in its place."""
     return (where(statistic, 1, 0), operand > 0) if statistic.boolean else (statistic, operand)
 
@@ -151,7 +151,7 @@ def _reaches(test: Callable[[Node], bool]) -> Callable[[Node], bool]:
     return reaches
 
 
-def _opened(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, Node]:
+def spelt_out(roots: list[Node], stop: Callable[[Node], bool]) -> Mapping[Node, Node]:
     """Each root, with the softmax family spelt in arithmetic on numbers that are one a row."""
     made: dict[Node, Node] = {}
     for each in ordered(roots, stop):
