@@ -86,6 +86,7 @@ class Request(NamedTuple):
     along: tuple[str, ...] = ()  # the inputs of one axis, which every row shares
     tallies: tuple[str, ...] = ()  # the outputs that are added up over the rows
     teams: int = 0  # into so many partial totals
+    first_row: int = 0  # a sampler's, among all the rows that share its seed
     top: tuple[int, bool, bool] = (0, False, False)  # `Job.top`, `last_first` and `nan_least`
 
 
@@ -133,7 +134,7 @@ def describe(
         starts.append(first_causal_length(request.causal, shape, axes))
         strides["causal"] = (0,) * (len(shape) - 2) + (1, 0)
     if operation and operation.uses("perturbed"):
-        starts.append(FIRST_WORD)
+        starts.append(FIRST_WORD + request.first_row * STREAM_WORDS)
         strides["index"] = work.streams(inputs.get("seed"))
     elif request.random:
         starts.append(0)
