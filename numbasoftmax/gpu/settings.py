@@ -15,6 +15,7 @@ ROUND = 0  # how many rounds come before this one
 ITERATES = False  # the round repeats until its row is done
 SKIPS_CHUNKS = False  # the round visits only the chunks whose maximum is above its threshold
 RESCALES = True  # the state has a maximum, to which its sums are relative
+TOTALS = 0  # how many of the first maxima are sums, as those that give a variance its centre are
 ARGMAXES = 0  # how many of the first sums merge by maximum, as the place of a row's maximum does
 ROW_EPILOGUE = False  # the operation stores results that are one number a row
 STATE = Format("float32")  # how a state is stored in shared or scratch memory

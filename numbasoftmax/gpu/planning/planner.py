@@ -183,7 +183,7 @@ def _is_like_softmax(placed: Placed) -> bool:
         return False
     if len(job.having(OUTPUT)) != 1 or formula.uses("pick", "is_column"):
         return False
-    if formula.uses("column", "exists", "converted") or formula.graph.integers:
+    if formula.uses("column", "exists", "converted", "scan") or formula.graph.integers:
         return False
     # The kernel pads with one value, which must add nothing to any reduction.
     padding = -math.inf if first.maxes else 0.0

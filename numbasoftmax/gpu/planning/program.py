@@ -376,6 +376,7 @@ def _settings(
 def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, Any]:
     compute, number = placed.job.compute, len(rounds_of(this_round)) - 1
     sums, maxes = getattr(this_round, "sums", 0), getattr(this_round, "maxes", 0)
+    totals = getattr(this_round, "totals", 0)
     state = Format(compute, compute, pack=plan.pack, space="generic", sums=sums, maxes=maxes or 1)
     return {
         "OP": this_round,
@@ -384,7 +385,8 @@ def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, An
         "SKIPS_CHUNKS": bool(plan.chunk_maxes) and hasattr(this_round, "threshold"),
         "RESCALES": maxes > 0,
         "ARGMAXES": getattr(this_round, "argmaxes", 0),
-        "STATE": state,
+        "TOTALS": totals,
+        "STATE": replace(state, totals=totals) if totals else state,
         "STATE_BYTES": shapes.state_bytes(placed, plan, this_round),
         "WARP_SLOTS": shapes.warp_states_bytes(placed, plan, this_round),
         "WARP_BOX": settings.WARP_BOX + number + 1,
