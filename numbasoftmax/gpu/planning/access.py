@@ -93,7 +93,12 @@ class Placed:
     @property
     def has_one_round(self) -> bool:
         """Only such an operation can use the "split" strategy, whose blocks keep nothing."""
-        return self.rounds == 1
+        return self.rounds == 1 and not self.scans
+
+    @property
+    def scans(self) -> list[Any]:
+        """The rounds that are scans."""
+        return [each for each in rounds_of(self.operation) if hasattr(each, "reverse")]
 
     @property
     def skips_chunks(self) -> bool:

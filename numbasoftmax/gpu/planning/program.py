@@ -126,6 +126,8 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
     schedule = _SCHEDULES[plan.strategy](placed, plan)
     if plan.cooperative:
         schedule = _cooperative(placed, plan, schedule)
+    if _carry_bytes(placed, plan):
+        schedule = _with_carries(placed, plan, schedule)
     launches = tuple(_launch(step, placed, card, blanks) for step in schedule.steps if step.grid)
     return Program(given, plan, launches, numbers, schedule.scratch, schedule.zeroed)
 
@@ -187,6 +189,24 @@ def _cooperative(placed: Placed, plan: Plan, schedule: _Schedule) -> _Schedule:
     fields = {"scratch": Blank(SCRATCH), "row_bytes": row_bytes, "planned_blocks": step.grid}
     size = step.grid // plan.blocks * row_bytes
     return _Schedule([step._replace(fields=step.fields | fields)], size, size)
+
+
+def _with_carries(placed: Placed, plan: Plan, schedule: _Schedule) -> _Schedule:
+    """The same launches, with scratch memory for the state of each scan before each stretch."""
+    job, stretch = placed.job, plan.lanes * plan.vectors * plan.width
+    slots = (2 if job.sequences else 1) * job.columns // stretch + 1
+    fields = {"scratch": Blank(SCRATCH), "carries": schedule.scratch}
+    fields |= {"start": 0, "stretch": divisor(stretch)}
+    steps = [step._replace(fields=step.fields | fields) for step in schedule.steps]
+    size = slots * job.rows * _carry_bytes(placed, plan)
+    return _Schedule(steps, schedule.scratch + size, schedule.zeroed)
+
+
+def _carry_bytes(placed: Placed, plan: Plan, before: Any = None) -> int:
+    """That one row saves for a stretch: for all scans, or for those before one of them."""
+    scans = placed.scans if plan.strategy in ("streamed", "parked", "ragged") else []
+    scans = scans[: scans.index(before)] if before in scans else scans
+    return sum(shapes.state_bytes(placed, plan, each) for each in scans) // plan.pack
 
 
 def _posts_at(placed: Placed, plan: Plan, number: int) -> int:
@@ -387,6 +407,10 @@ def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, An
         "ARGMAXES": getattr(this_round, "argmaxes", 0),
         "TOTALS": totals,
         "STATE": replace(state, totals=totals) if totals else state,
+        "SCANS": this_round in placed.scans,
+        "REVERSE": getattr(this_round, "reverse", False),
+        "EXCLUSIVE": getattr(this_round, "exclusive", False),
+        "CARRY_AT": _carry_bytes(placed, plan, this_round) * plan.pack,
         "STATE_BYTES": shapes.state_bytes(placed, plan, this_round),
         "WARP_SLOTS": shapes.warp_states_bytes(placed, plan, this_round),
         "WARP_BOX": settings.WARP_BOX + number + 1,
@@ -447,6 +471,8 @@ def _tile_settings(
     has_ends = has_margins or plan.any_width or placed.peeled(plan.width) or job.get("offsets")
     if plan.interleaved_rows:
         edges = 1
+    elif has_ends and placed.scans:  # one warp takes the head, and one the tail
+        edges = 2 * ceil_div(plan.width - 1 + margin, plan.lanes)
     elif has_ends and kernel != "segments.segment_kernel":
         edges = ceil_div(2 * (plan.width - 1 + margin), plan.threads * plan.blocks)
     aligned_index = bool(index and formats["index"].access == "aligned")
@@ -457,6 +483,7 @@ def _tile_settings(
         "VECTOR_BYTES": _vector_bytes(placed, plan),
         "RUN": plan.vectors * plan.width,
         "CHUNK": plan.vectors * plan.width * plan.threads * plan.blocks,
+        "STRETCH": plan.lanes * plan.vectors * plan.width if placed.scans else 0,
         "FILLED": _untested_vectors(placed, plan),
         "HALVES": aligned_index and _has_path_for_short_rows(placed, plan),
         "EDGES": edges,
@@ -501,6 +528,7 @@ def _strategy_settings(kernel: str, placed: Placed, plan: Plan) -> dict[str, Any
         "PARKED_BYTES": _chunk_bytes(placed, plan),
         "CHUNK_MAXES": plan.chunk_maxes,
         "CHUNK_MAX_BYTES": plan.chunk_maxes * plan.block_size * itemsize,
+        "CARRY_BYTES": _carry_bytes(placed, plan),
         "COPIES": shapes.STAGED_VECTORS,
         "STAGE_BYTES": shapes.STAGED_VECTORS * VECTOR * plan.block_size,
         "LINE": line,
