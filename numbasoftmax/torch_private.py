@@ -27,6 +27,12 @@ NAMES = {
     # Whether a backward pass may overwrite a saved tensor.
     "keeps_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "view_base": "torch:Tensor._base",
+    # A tensor with no memory, which must notice writes to its sources, and autograd functions.
+    "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "without_subclasses": "torch._C:DisableTorchFunctionSubclass",
+    "compile_context": "torch._guards:CompileContext.try_get",
+    "version": "torch:Tensor._version",
+    "forward_mode_enabled": "torch._C:_is_fwd_grad_enabled",
     # The only collectives that the compiler keeps in order, and a group by its name.
     "all_reduce": "torch:ops._c10d_functional.all_reduce.default",
     "wait": "torch:ops._c10d_functional.wait_tensor.default",

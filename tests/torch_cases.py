@@ -11,6 +11,7 @@ from devices import GPU, TORCH_CPU, on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import numbasoftmax.torch as nst
+from numbasoftmax.torch._products import Product
 
 everywhere = on(TORCH_CPU, *GPU)
 SHAPE = (2, 3, 7)
@@ -192,3 +193,17 @@ def fresh_compiler():
     """Runs after each test of a module that imports it."""
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def logits_made(monkeypatch):
+    """The shape of each `Logits` that is made whole."""
+    shapes, whole = [], Product.whole
+
+    def noted(product):
+        if not torch.compiler.is_compiling():
+            shapes.append(product.shape)
+        return whole(product)
+
+    monkeypatch.setattr(Product, "whole", noted)
+    return shapes

@@ -1,6 +1,6 @@
 """The loss and log-probabilities of a row that comes in slices.
 
-A slice is what the fused head holds at once, or one rank's part of a split vocabulary.
+A slice is one rank's part of a split vocabulary.
 Each slice has a `summary`. A row's summaries are then a short row of their own, which merges into
 the result and the row's statistics. From those, each slice gets its gradient with no reduction:
 that of the loss is `loss.loss_gradient`.
@@ -90,7 +90,8 @@ def log_probs(
     results = {"result": np.where(is_ignored(labels, ignored), 0, log_p)}
     if entropies is not None:
         nats = not_negative(ns.expectation(entropies - ns.log_softmax(shares), shares))
-        results["entropy"] = np.where(is_ignored(labels, ignored), 0, nats)
+        nats = np.where(is_ignored(labels, ignored), 0, nats)
+        results |= {"entropy": nats, "saved_entropy": nats}  # the caller may overwrite the first
     return results | statistics
 
 

@@ -24,18 +24,21 @@ from ._functions import (
     softmax_dropout,
     sparsemax,
 )
-from ._head import linear_cross_entropy, linear_log_probs
+from ._head import fuse_head, linear_cross_entropy, linear_log_probs
+from ._logits import Logits
 from ._loss import CrossEntropyLoss, causal_lm_loss, cross_entropy
 from ._rowwise import rowwise
 from ._sharding import sharded_cross_entropy, sharded_log_softmax
 
 __all__ = [
     "CrossEntropyLoss",
+    "Logits",
     "causal_lm_loss",
     "cross_entropy",
     "dropout",
     "entmax15",
     "entropy",
+    "fuse_head",
     "js_divergence",
     "kl_divergence",
     "linear_cross_entropy",

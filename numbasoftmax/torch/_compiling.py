@@ -19,5 +19,5 @@ def has_memory_budget() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def call_while_tracing(function: Callable[[Any], None], argument: Any) -> None:
-    function(argument)
+def call_while_tracing(function: Callable[[Any], Any], argument: Any) -> Any:
+    return function(argument)

@@ -1,8 +1,12 @@
-"""The fused head's work on plain tensors: matrix products in pieces, with our kernels between.
+"""Any program on logits that are a matrix product, which is made a chunk of tokens at a time.
 
-There are two ways. `with_gradients` walks over chunks of tokens. It takes three products, but makes
-the gradients before their scale is known. The other way walks over slices of the vocabulary, once
-for their `summaries` and again for the `gradients`: four products, and any gradient from above.
+    forward    product -> the program
+    backward   product -> the program's gradient, over the logits -> two products
+
+A mean or a sum of the loss does all of the second line in the forward pass, and so takes three
+products and not four. Each of these is one more program of `evaluate`, whose text is `head` and
+then the text of the program inside. The parts of a product `x` are its operands `x.hidden`,
+`x.weight` and `x.bias`, and then one number for each step, such as `x.0.div`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,143 +16,205 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formulas import slices
-from ..formulas.loss import loss_gradient
-from ..job import ONE
-from ..ops import arguments, partial
+from .. import torch_private
 from ..ops.arguments import floats
-from ..ops.loss import Loss, prepare, run_step
-from ._operators import row_type
-from ._sharding import checked_labels
+from ._autograd import (
+    WRITTEN,
+    Gradients,
+    Written,
+    _saving,
+    as_operand,
+    evaluate,
+    gradient_program,
+    with_saving,
+)
+from ._operators import is_differentiated, is_direct, needs_real, row_type
+from ._programs import (
+    WHOLE,
+    Call,
+    Names,
+    Operands,
+    Steps,
+    _prepared,
+    call_of,
+    empty_results,
+    program_of,
+)
 
-SLICES = 4  # of the vocabulary, on each rank. Eight took 6 to 24% longer on an H100
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits
 LONG_CHUNK = 2048  # tokens, at which a product takes far longer than reading its weight
+SHORT_CHUNK = 256  # tokens, below which reading the weight takes longer than the product
+PARTS = "hidden", "weight", "bias"
+CASTS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+CURVES = "tanh", "pow"  # the steps whose gradient needs their input
+
+Step = tuple[str, float]  # "add", "mul", "div", a curve or a cast; and its number, or 0
 
 
-class Head(NamedTuple):
-    """A call. The tensors that may be learned come first."""
+class Product(NamedTuple):
+    """`F.linear` of the first three, and then some steps on each element."""
 
     hidden: Tensor
-    linear_weight: Tensor
-    linear_bias: Tensor | None
-    temperatures: Tensor | None
-    weight: Tensor | None
-    labels: Tensor
-    place: Tensor | None  # of a rank's rows: their first class, and the number of all classes
-    temperature: float
-    ignore_index: int
-    smoothing: float
-    softcap: float | None
-    z_loss: float
-    reduction: str
-    gives: str  # "loss", "log_probs" or "log_probs and entropy"
+    weight: Tensor
+    bias: Tensor | None = None
+    steps: tuple[Step, ...] = ()
 
     @property
-    def tokens(self) -> int:
-        return prod(self.hidden.shape[:-1])
+    def shape(self) -> tuple[int, ...]:
+        return (*self.hidden.shape[:-1], self.weight.shape[0])
 
     @property
-    def statistics(self) -> list[str]:
-        """The names of the numbers in a slice's summary."""
-        spread, entropy = self.smoothing > 0, self.gives.endswith("entropy")
-        return [*slices.EMPTY, *["spreads", "masses"] * spread, *["entropies"] * entropy]
+    def dtype(self) -> torch.dtype:
+        casts = [CASTS[name] for name, _ in self.steps if name in CASTS]
+        return casts[-1] if casts else self.hidden.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(x is not None and x.requires_grad for x in self[:3])
+
+    def detach(self) -> "Product":
+        bias = None if self.bias is None else self.bias.detach()
+        return Product(self.hidden.detach(), self.weight.detach(), bias, self.steps)
+
+    def with_steps(self, steps: Sequence[Step]) -> "Product":
+        return Product(self.hidden, self.weight, self.bias, tuple(steps))
+
+    def whole(self) -> Tensor:
+        """All the logits, with all of autograd."""
+        with torch.autocast("cuda" if self.hidden.is_cuda else "cpu", enabled=False):
+            x = torch.nn.functional.linear(self.hidden, self.weight, self.bias)
+            for name, number in self.steps:
+                x = _after_step(x, name, number)
+        return x
 
 
-def check(head: Head) -> None:
-    """Shapes, types and devices, which a rank can tell alone. `_Work` checks the values too."""
-    hidden, weight, bias, temperatures = head[:4]
-    name = "labels" if head.gives == "loss" else "ids"
-    if not hidden.is_floating_point():
-        raise TypeError(f"hidden is {hidden.dtype}, but must be floats")
-    if weight.ndim != 2 or hidden.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"hidden has shape {tuple(hidden.shape)} and linear_weight {tuple(weight.shape)}, "
-            "but they must have (..., features) and (classes, features)"
-        )
-    for word, x in ("linear_weight", weight), ("linear_bias", bias):
-        if x is not None and x.dtype != hidden.dtype:
-            raise TypeError(f"{word} is {x.dtype}, but must be {hidden.dtype} as hidden is")
-        if x is not None and x.device != hidden.device:
-            raise ValueError(f"{word} is on {x.device}, but must be on {hidden.device} with hidden")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(
-            f"linear_bias has shape {tuple(bias.shape)}, but must have {tuple(weight.shape[:1])}"
-        )
-    checked_labels(name, head.labels, hidden)
-    for word, x in ("weight", head.weight), ("temperature", temperatures):
-        if x is not None and not x.is_cpu and x.device != hidden.device:
-            raise ValueError(f"{word} is on {x.device}, but must be on {hidden.device} with hidden")
+def _after_step(x: Tensor, name: str, number: float) -> Tensor:
+    if name in CASTS:
+        return x.to(CASTS[name])
+    return x.tanh() if name == "tanh" else getattr(x, name)(number)
 
 
-def _check_temperature(head: Head) -> None:
-    arguments.valid_temperature(head.temperature)
-    if head.temperatures is not None and head.temperatures.is_cpu and head.tokens:
-        for extreme in _per_token(head.temperatures, head).aminmax():
-            arguments.valid_temperature(float(extreme))
+def spread(operands: Operands) -> dict[str, Any]:
+    """With the parts of each product in its place."""
+    parts: dict[str, Any] = {}
+    for name, x in operands.items():
+        if isinstance(x, Product):
+            parts |= {f"{name}.{part}": x[k] for k, part in enumerate(PARTS)}
+            parts |= {f"{name}.{k}.{step[0]}": step[1] for k, step in enumerate(x.steps)}
+    return parts | {name: x for name, x in operands.items() if not isinstance(x, Product)}
 
 
-def _per_token(value: Tensor, head: Head) -> Tensor:
-    shape = tuple(head.labels.shape)
-    try:
-        return (value if value.shape == shape else value.expand(*shape, 1)).reshape(-1).detach()
-    except RuntimeError:
-        raise ValueError(
-            f"temperature has shape {tuple(value.shape)}, but must have shape {shape} or "
-            f"broadcast to {(*shape, 1)}"
-        ) from None
+def gathered(parts: Operands) -> dict[str, Any]:
+    """The reverse of `spread`."""
+    operands = {}
+    for name in _owners(parts):
+        own = {key.partition(".")[2]: x for key, x in parts.items() if key.startswith(name + ".")}
+        keys = sorted((key.split(".") for key in own if key not in PARTS), key=lambda k: int(k[0]))
+        steps = tuple((step, own[f"{place}.{step}"]) for place, step in keys)
+        layer = [own.get(part) for part in PARTS]
+        operands[name] = Product._make([*layer, steps]) if own else parts[name]
+    return operands
 
 
-class _Work:
-    """A checked call, with its tokens on one axis."""
-
-    def __init__(self, head: Head) -> None:
-        check(head)
-        _check_temperature(head)
-        self.head, self.wide = head, row_type(head.hidden)
-        self.hidden = head.hidden.reshape(head.tokens, head.hidden.shape[-1])
-        self.width = len(head.linear_weight)
-        place: list[int] = [0, self.width] if head.place is None else head.place.tolist()
-        self.start, classes = place
-        labels, ignored = head.labels.reshape(-1), head.ignore_index
-        if head.gives != "loss":
-            arguments.within_classes("ids", arguments.integers("ids", labels)[1], classes, ignored)
-        like = self.hidden.new_empty(()).expand(head.tokens, classes)
-        options = head.smoothing, head.softcap, head.z_loss, head.reduction
-        self.loss: Loss = prepare(like, labels, -1, head.weight, ignored, *options)
-        self.values = self.loss.values | {"classes": classes}
-        if head.gives != "loss":
-            given = head.temperatures
-            number = ONE if head.temperature == 1 else head.temperature
-            self.values["temperature"] = number if given is None else _per_token(given, head)
-
-    def logits(self, rows: slice, columns: slice) -> Tensor:
-        """Each row starts on a multiple of 16 bytes, which the quick products need."""
-        hidden, weight = self.hidden[rows], self.head.linear_weight[columns]
-        out = hidden.new_empty(len(hidden), _rounded_up(len(weight), 8))[:, : len(weight)]
-        if self.head.linear_bias is None:
-            return torch.mm(hidden, weight.T, out=out)
-        return torch.addmm(self.head.linear_bias[columns], hidden, weight.T, out=out)
-
-    def slices(self) -> Iterator[slice]:
-        step = -(-self.width // SLICES)
-        return _pieces(self.width, _rounded_up(step, 128 if step > 1024 else 8))
-
-    def operands(self, columns: slice) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The rows of a slice, its logits first, and the labels as its columns."""
-        inputs = {"x": floats("logits", self.logits(slice(None), columns))}
-        if table := self.loss.inputs.get("class_weight"):
-            inputs["class_weight"] = floats("weight", table.array[self.start :][columns])
-        labels = torch.as_tensor(self.values["labels"]).long()
-        return inputs, {"label_column": labels - (self.start + columns.start)}
+def _owners(names: Any) -> Names:
+    """The operands of the program inside, of which these names are parts."""
+    return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
 
 
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def in_chunks(program: str, operands: Operands, *options: Any) -> Sequence[Tensor]:
+    """`evaluate` on the last axis, where some rows are products with the same tokens."""
+    if not program.startswith("loss "):
+        return evaluate("head " + program, spread(operands), -1, *options)
+    logits, cap = operands["logits"], operands.get("softcap")
+    size = logits.steps[-1][1] if logits.steps else 0
+    is_capped = size > 0 and logits.steps[-3:] == (("div", size), ("tanh", 0), ("mul", size))
+    # The loss's own cap takes no pass over the logits. But it would leave a bias of -inf as it is.
+    if is_capped and cap is None and logits.bias is None:
+        logits, cap = logits.with_steps(logits.steps[:-3]), size
+    # In float16, a gradient that is made before its loss scale is known would underflow.
+    types = logits.hidden.dtype, *(CASTS.get(name) for name, _ in logits.steps)
+    early = " early" if program != "loss none" and torch.float16 not in types else ""
+    return evaluate(
+        f"head_{program}{early}", spread({**operands, "logits": logits, "softcap": cap})
+    )
 
 
-def _pieces(size: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, size)) for start in range(0, size, max(step, 1)))
+def gradients_in_chunks(
+    program: str, operands: Operands, wanted: Names, *options: Any
+) -> Gradients:
+    """Those of the `wanted` parts, from a program that gives the gradient of each one's owner."""
+    text = f"head_backward {','.join(wanted)} {_nested(program)}"
+    return dict(zip(wanted, evaluate(text, spread(operands), -1, *options), strict=True))
+
+
+def _nested(text: str) -> str:
+    """A text as part of another, whose own bars come after it."""
+    return text.replace("|", "\t")
+
+
+def _inner(call: Call, skipped: int = 0) -> Call:
+    text = " ".join(call.words[skipped:]).replace("\t", "|")
+    return call_of(text, _owners(call.names), *call.options)
+
+
+# The products of one call, and its other operands, chunk by chunk.
+
+
+class _Layer:
+    """Makes a product's logits for some tokens, and adds up what their gradient gives its parts."""
+
+    def __init__(self, product: Product, learned: Sequence[str], chunks: int) -> None:
+        hidden, weight = product.hidden, product.weight
+        self.product, self.wide = product, row_type(hidden)
+        self.hidden = hidden.reshape(prod(hidden.shape[:-1]), hidden.shape[-1])
+        self.step_inputs: list[Any] = []
+        # The quick products need sizes that are multiples of 8, so the last few classes go apart.
+        classes, most = len(weight), len(weight) // 8 * 8
+        self.columns = [slice(most, classes), slice(most)] if 0 < most < classes else [slice(None)]
+        shapes = {"hidden": self.hidden.shape, "weight": weight.shape, "bias": (classes,)}
+        types = {"weight": self.wide if chunks > CHUNKS else None, "bias": self.wide}
+        self.totals = {n: hidden.new_empty(shapes[n], dtype=types.get(n)) for n in learned}
+
+    def logits(self, rows: slice) -> Tensor:
+        hidden, (_, weight, bias, steps) = self.hidden[rows], self.product
+        x = hidden.new_empty(len(hidden), _rounded_up(len(weight), 64))[:, : len(weight)]
+        for columns in self.columns:
+            if bias is None:
+                torch.mm(hidden, weight[columns].T, out=x[:, columns])
+            else:
+                torch.addmm(bias[columns], hidden, weight[columns].T, out=x[:, columns])
+        for name, number in steps:
+            if self.totals:
+                self.step_inputs.append(x if name in CURVES else x.dtype)
+            is_new = name in CASTS or name in CURVES
+            x = _after_step(x, name if is_new else name + "_", number)
+        return x
+
+    def take_gradient(self, rows: slice, dx: Tensor) -> None:
+        """That of the last `logits`. It may be overwritten."""
+        for name, number in reversed(self.product.steps):
+            before = self.step_inputs.pop()
+            if name == "tanh":
+                torch.ops.aten.tanh_backward(dx, before.tanh_(), grad_input=dx)
+            elif name == "pow":
+                dx.mul_(before.pow_(number - 1).mul_(number))
+            elif name != "add":
+                dx = dx.to(before) if name in CASTS else _after_step(dx, name + "_", number)
+        totals, weight = self.totals, self.product.weight
+        for columns in self.columns:
+            part = dx[:, columns]
+            if "hidden" in totals:
+                is_first = columns is self.columns[0]
+                _add_product(totals["hidden"][rows], part, weight[columns], is_first)
+            if "weight" in totals:
+                _add_product(totals["weight"][columns], part.T, self.hidden[rows], not rows.start)
+        if "bias" in totals:
+            (sums,) = evaluate("total", {"x": dx}, 0)
+            totals["bias"] = totals["bias"] + sums if rows.start else sums
+
+    def gradient(self, part: str) -> Tensor:
+        like = getattr(self.product, part)
+        return self.totals.pop(part).to(like.dtype).view(like.shape)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
@@ -159,112 +225,275 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
         torch.addmm(total, left, right, torch.float32, beta=int(not first), out=total)
     else:  # the CPU has no such product, so the factors are widened, a little at a time
         for part in _pieces(len(right), 256):
-            _add_product(
-                total, left[:, part].float(), right[part].float(), first and not part.start
+            is_first = first and not part.start
+            _add_product(total, left[:, part].float(), right[part].float(), is_first)
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _pieces(size: int, step: int) -> list[slice]:
+    """There is one even of nothing, so that results get their shapes."""
+    return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
+
+
+def _chunk_length(product: Product) -> int:
+    """The same in both passes, since a product of another shape may round differently."""
+    hidden, tokens = product.hidden, prod(product.shape[:-1])
+    features, size = hidden.shape[-1], hidden.element_size()
+    copies = 1 + sum(name in CURVES for name, _ in product.steps)
+    copies *= 1 + sum(-(-CASTS[n].itemsize // size) for n, _ in product.steps if n in CASTS)
+    long = -(-tokens // CHUNKS)
+    short = min(-(-long // copies), LONG_CHUNK)
+    # Short chunks need a float32 total, which is as large as twice `features` tokens' logits.
+    total = 0 if hidden.dtype == row_type(hidden) else 2 * features
+    length = short if copies * short + total < copies * long else long
+    length = max(length, min(SHORT_CHUNK, features // CHUNKS), 1)
+    return _rounded_up(length, 8) if length > SHORT_CHUNK else length
+
+
+class _Work:
+    """A call's operands, with their tokens on one axis."""
+
+    def __init__(self, parts: Operands, wanted: Names = ()) -> None:
+        needs_real(*parts.values())
+        self.operands, self.wanted = gathered(parts), wanted
+        products = {n: x for n, x in self.operands.items() if isinstance(x, Product)}
+        self.lead = next(iter(products.values())).shape[:-1]
+        self.tokens = prod(self.lead)
+        self.chunks = _pieces(self.tokens, min(map(_chunk_length, products.values())))
+        self.layers = {
+            name: _Layer(
+                x, [part for part in PARTS if f"{name}.{part}" in wanted], len(self.chunks)
             )
+            for name, x in products.items()
+        }
+        self.joined: dict[Any, Tensor] = {}
+
+    def aligned(self, x: Tensor, is_row: bool) -> Tensor:
+        """With an axis for each of the tokens' axes, and one along the row."""
+        if not is_row and x.shape == self.lead:
+            return x[..., None]
+        return x[(None,) * (len(self.lead) + 1 - x.ndim)]
+
+    def cutter(self, x: Any, is_row: bool) -> Callable[[slice], Any]:
+        """A function that gives the operand for some of the tokens."""
+        if not isinstance(x, Tensor) or (self.lead and not x.ndim):
+            return lambda _: x
+        x = self.aligned(x, is_row)
+        if prod(x.shape[:-1]) == 1 != self.tokens:
+            return lambda _: x.reshape((1, -1) if is_row else ())
+        x = x.expand(*self.lead, -1)
+        if not is_row:
+            return x.reshape(self.tokens).__getitem__
+        try:
+            return x.view(self.tokens, x.shape[-1]).__getitem__
+        except RuntimeError:  # a copy of it all could be as large as the logits
+            places = torch.unravel_index(torch.arange(self.tokens, device=x.device), self.lead)
+            return lambda rows: x[tuple(each[rows] for each in places)]
+
+    def each(self, inner: Call) -> Iterator[tuple[slice, dict[str, Any]]]:
+        """Each chunk's tokens and operands. Its logits are freed before the next are made."""
+        cutters = {}
+        for name, x in self.operands.items():
+            if name == "lengths" and isinstance(x, Tensor):  # it has no axis along the row
+                cutters[name] = self.cutter(x.expand(self.lead), False)
+            elif name in self.layers:
+                cutters[name] = self.layers[name].logits
+            else:
+                cutters[name] = self.cutter(x, _is_row(inner, name))
+        for rows in self.chunks:
+            operands = {name: cut(rows) for name, cut in cutters.items()}
+            yield rows, operands
+            operands.clear()
+
+    def join(self, key: Any, rows: slice, piece: Tensor) -> None:
+        """Keep a result for these tokens."""
+        if not rows.start:
+            self.joined[key] = piece.new_empty((*self.lead, *piece.shape[1:]))
+        self.joined[key].view(self.tokens, *piece.shape[1:])[rows] = piece
+
+    def gradients(self) -> list[Tensor]:
+        pairs = (name.partition(".") for name in self.wanted)
+        return [self.layers[n].gradient(part) if part else self.joined[n] for n, _, part in pairs]
 
 
-def empty_gradients(head: Head, needs: Sequence[bool], hidden_type: torch.dtype) -> list[Tensor]:
-    """Of the hidden states, the weight, the bias and each token's temperature, or else empty."""
-    hidden, weight, wide = head.hidden, head.linear_weight, row_type(head.hidden)
-    shapes = hidden.shape, weight.shape, weight.shape[:1], hidden.shape[:-1]
-    types = hidden_type, weight.dtype, wide, wide
-    return [
-        hidden.new_empty(shape if need else (0,), dtype=dtype)
-        for shape, dtype, need in zip(shapes, types, needs, strict=True)
-    ]
+def _is_row(inner: Call, name: str) -> bool:
+    return name == "mask" or (
+        inner.name != "sample" and name in program_of(inner.text).graph.inputs
+    )
 
 
-def with_gradients(head: Head, needs: Sequence[bool]) -> list[Tensor]:
-    """The mean or the sum of the loss, and its gradients."""
-    work = _Work(head)
-    loss, tokens, step = work.loss.counted(), head.tokens, _rounded_up(-(-head.tokens // CHUNKS), 8)
-    d_hidden, d_weight, d_bias, _ = empty_gradients(head, needs, head.hidden.dtype)
-    # Shorter chunks need a float32 total, which is as large as twice `features` tokens' logits.
-    if d_weight.dtype == work.wide or step > LONG_CHUNK + 2 * work.hidden.shape[1]:
-        shape, step = d_weight.shape, min(step, LONG_CHUNK)
-        del d_weight
-        d_weight = work.hidden.new_empty(shape, dtype=work.wide)
-    losses = work.hidden.new_empty(tokens, dtype=work.wide)
-    d_bias.zero_()
-    for rows in _pieces(tokens, step):
-        logits = work.logits(rows, slice(None))
-        values = {k: v[rows] if getattr(v, "ndim", 0) else v for k, v in loss.values.items()}
+def _with_placeholders(parts: Operands) -> dict[str, Any]:
+    """In place of each product, a tensor of its shape and type that takes no memory."""
+    return {
+        name: x.hidden.new_empty((), dtype=x.dtype).expand(x.shape) if isinstance(x, Product) else x
+        for name, x in gathered(parts).items()
+    }
+
+
+# Any program.
+
+
+def _run(call: Call, given: Operands) -> list[Tensor]:
+    work, inner = _Work(given), _inner(call)
+    for rows, operands in work.each(inner):
+        if inner.name == "sample" and not getattr(operands["seed"], "ndim", 0):  # all rows share it
+            operands["first_row"] = rows.start
+        for place, result in enumerate(evaluate(inner.text, operands, *call.options)):
+            work.join(place, rows, result)
+    return list(work.joined.values())
+
+
+def _empty(call: Call, given: Operands) -> list[Tensor]:
+    return empty_results(_inner(call), list(_with_placeholders(given).values()))
+
+
+def _run_backward(call: Call, given: Operands) -> list[Tensor]:
+    work, inner = _Work(given, _wanted(call)), _inner(call, 1)
+    owners = _owners(work.wanted)
+    likes = {n: work.aligned(given[n], _is_row(inner, n)) for n in owners if n not in work.layers}
+    sums: dict[str, Tensor] = {}
+    for rows, operands in work.each(inner):
+        if owners[0] in work.layers:
+            operands["out"] = operands[owners[0]]
+        found = dict(zip(owners, evaluate(inner.text, operands, *call.options), strict=True))
+        for name in owners:
+            if name in work.layers:
+                work.layers[name].take_gradient(rows, found.pop(name))
+            elif prod(likes[name].shape[:-1]) == 1:  # all tokens share it
+                sums[name] = found.pop(name).to(row_type(given[name])) + sums.get(name, 0)
+            else:
+                work.join(name, rows, found.pop(name))
+    for name, like in likes.items():
+        total = sums.get(name)
+        if total is None:
+            total = work.joined[name].view(*work.lead, like.shape[-1]).sum_to_size(like.shape)
+        work.joined[name] = total.to(like.dtype).reshape(given[name].shape)
+    return work.gradients()
+
+
+def _wanted(call: Call) -> Names:
+    return tuple(call.words[0].split(","))
+
+
+def _empty_gradients(given: Operands, wanted: Names) -> list[Tensor]:
+    return [given[name].new_empty(given[name].shape) for name in wanted]
+
+
+def _count(call: Call) -> int:
+    inner = _inner(call)
+    program = program_of(inner.text)
+    return len(program.graph.results) - program.saved
+
+
+def _saving_inner(call: Call, wanted: Names) -> str:
+    return "head " + _nested(_saving(_inner(call), _owners(wanted))[0].text)
+
+
+def _backward(call: Call, saved: dict[str, Any], dys: Sequence[Any], wanted: Names) -> Gradients:
+    if is_differentiated():
+        return _unfused_gradients(call, saved, dys, wanted)
+    program, operands = gradient_program(_inner(call), gathered(saved), dys, _owners(wanted))
+    return gradients_in_chunks(program, operands, wanted, *call.options[1:])
+
+
+def _unfused(call: Call, given: Operands) -> Sequence[Tensor]:
+    """The same results with all of autograd, from the whole logits."""
+    program = "loss " + call.words[0] if call.name == "head_loss" else _inner(call).text
+    operands = gathered({name: given[name] for name in call.names})
+    operands = {n: x.whole() if isinstance(x, Product) else x for n, x in operands.items()}
+    return evaluate(program.partition("|")[0], operands, *call.options)
+
+
+def _unfused_gradients(call: Call, saved: Operands, dys: Sequence[Any], wanted: Names) -> Gradients:
+    used = [place for place, dy in enumerate(dys) if dy is not None]
+
+    def results(learned: Operands) -> list[Tensor]:
+        made = _unfused(call, {**saved, **learned})
+        return [made[place] for place in used]
+
+    needs_real(*dys)
+    backward = torch.func.vjp(results, {name: saved[name] for name in wanted})[1]
+    return backward([dys[place] for place in used])[0]
+
+
+# The loss, whose mean and class weights look at the labels of all the chunks.
+
+
+def _losses(call: Call, given: Operands, reduction: str, wanted: Names) -> list[Tensor]:
+    """The loss, and the gradients of the `wanted` parts for a `dy` that is 1 by default."""
+    work, whole = _Work(given, wanted), _with_placeholders(given)
+    layer, like = work.layers["logits"], whole["logits"]
+    loss = _prepared(call_of("loss " + reduction, (), *call.options), whole).counted()
+    values = {name: work.cutter(as_operand(name, x), False) for name, x in loss.values.items()}
+    scale = work.cutter(given.get("dy"), False)
+    targets = work.cutter(given["labels"], True) if "targets" in loss.inputs else None
+    losses = like.new_empty(work.lead, dtype=row_type(like))
+    for rows in work.chunks:
+        logits, own = layer.logits(rows), losses.view(-1)[rows]
         inputs = loss.inputs | {"x": floats("logits", logits)}
-        chunk = loss._replace(inputs=inputs, values=values, reduction="none")
-        chunk.with_gradient(None, (logits, losses[rows]))
-        if needs[0]:
-            torch.mm(logits, head.linear_weight, out=d_hidden.view(work.hidden.shape)[rows])
-        if needs[1]:
-            _add_product(d_weight, logits.T, work.hidden[rows], not rows.start)
-        if needs[2]:
-            d_bias += partial.total(logits, 0)
+        if targets:
+            inputs["targets"] = floats("labels", targets(rows))
+        cut = {name: each(rows) for name, each in values.items()}
+        chunk = loss._replace(inputs=inputs, values=cut, axis=-1, reduction="none")
+        if wanted:
+            chunk.with_gradient(scale(rows), (logits, own))
+            layer.take_gradient(rows, logits)
+        else:
+            own.copy_(chunk.value())
         del logits, inputs, chunk  # before the next are made
-    return [loss.reduced(losses)[0], d_hidden, d_weight.to(head.hidden.dtype), d_bias]
+    return [loss.reduced(losses)[0], *work.gradients()]
 
 
-def summaries(head: Head) -> Tensor:
-    """With shape (statistics, slices, tokens)."""
-    work, names = _Work(head._replace(reduction="none")), head.statistics
-    made = work.hidden.new_empty(len(names), SLICES, head.tokens, dtype=work.wide)
-    switches = ["with_spread"] * ("spreads" in names) + ["with_entropy"] * ("entropies" in names)
-    pieces = list(work.slices())
-    for place, columns in enumerate(pieces):
-        inputs, values = work.operands(columns)
-        run_step(
-            slices.summary, inputs, work.values | values, -1, switches, out=tuple(made[:, place])
-        )
-        del inputs
-    if len(pieces) < SLICES:
-        for name, numbers in zip(names, made, strict=True):
-            numbers[len(pieces) :] = slices.EMPTY.get(name, 0)
-    return made
+def _early_parts(call: Call) -> Names:
+    return tuple(call.text.rpartition(" ")[2].split(",")) if call.saves else ()
 
 
-def merged(head: Head, summaries: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and the statistics of each token: its entropy if asked, peak and `log_total`."""
-    work, shape = _Work(head), head.labels.shape
-    inputs = {name: floats(name, x) for name, x in zip(head.statistics, summaries, strict=True)}
-    formula = slices.loss if head.gives == "loss" else slices.log_probs
-    result, *statistics = run_step(formula, inputs, work.values, 0)
-    if head.reduction != "none":
-        result = work.loss.reduced(result)[0]
-    elif len(statistics) > 2:
-        result = torch.stack([result.view(shape), statistics[0].view(shape)])
-    else:
-        result = result.view(shape).clone()  # autograd refuses a write to a view that it returns
-    return result, torch.stack(statistics)
+def _empty_loss(call: Call, given: Operands) -> list[Tensor]:
+    x = _with_placeholders(given)["logits"]
+    loss = x.new_empty(x.shape[:-1] if call.words[0] == "none" else (), dtype=row_type(x))
+    return [loss, *_empty_gradients(given, _early_parts(call))]
 
 
-def gradients(head: Head, dy: Tensor, statistics: Tensor, needs: Sequence[bool]) -> list[Tensor]:
-    """Those of `merged`. That of the hidden states is not rounded yet, since ranks add theirs."""
-    work = _Work(head)
-    made = d_hidden, d_weight, d_bias, d_temperature = empty_gradients(head, needs, work.wide)
-    *entropy, peak, log_total = statistics
-    values = work.values | {"peak": peak, "log_total": log_total}
-    if entropy:
-        dy, values["entropy_dy"], values["entropy"] = dy[0], dy[1].reshape(-1), entropy[0]
-    values["dy"] = dy.reshape(-1) if head.reduction == "none" else dy
-    formula: Callable[..., Any] = slices.log_probs_gradient
-    switches = ["with_temperature"] if needs[3] else []
-    if head.gives == "loss":
-        formula, values = loss_gradient, values | work.loss.gradient_values()
-    d_temperature.zero_()
-    for columns in work.slices():
-        inputs, own = work.operands(columns)
-        logits, *parts = run_step(
-            formula, inputs, values | own, -1, switches, out=inputs["x"].array
-        )
-        if needs[0]:
-            total = d_hidden.view(work.hidden.shape)
-            _add_product(total, logits, head.linear_weight[columns], not columns.start)
-        if needs[1]:
-            torch.mm(logits.T, work.hidden, out=d_weight[columns])
-        if needs[2]:
-            partial.total(logits, 0, out=d_bias[columns])
-        if needs[3]:
-            d_temperature += parts[0].view(d_temperature.shape)
-        del logits, inputs
-    if not work.width:
-        d_hidden.zero_()
-    return made
+def _saving_gradients(call: Call, wanted: Names) -> str:
+    is_early = "early" in call.words and _owners(wanted) == ("logits",)
+    return with_saving(call, wanted) if is_early else call.text
+
+
+def _loss_backward(call: Call, saved: dict[str, Any], dys: Sequence[Any], wanted: Names) -> Any:
+    if _owners(wanted) != ("logits",) or is_differentiated():
+        return _unfused_gradients(call, saved, dys, wanted)
+    if call.saves:
+        made = (saved[f"statistic {place}"] for place in range(len(wanted)))
+        return {name: _scaled(x, dys[0]) for name, x in zip(wanted, made, strict=True)}
+    text = f"head_loss_backward {','.join(wanted)} {call.words[0]}"
+    return dict(zip(wanted, evaluate(text, saved | {"dy": dys[0]}), strict=True))
+
+
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """In place, where nothing reads it again. The factor is not rounded to 16 bits."""
+    needs_real(gradient)
+    in_place = is_direct((gradient, factor)) and not torch_private.keeps_graph()
+    operands = {"x": gradient, "factor": factor, "out": gradient if in_place else None}
+    return evaluate("scaled", operands, None)[0]
+
+
+WHOLE |= {
+    "head": Steps(_run, _empty),
+    "head_backward": Steps(_run_backward, lambda c, given: _empty_gradients(given, _wanted(c))),
+    "head_loss": Steps(
+        lambda c, given: _losses(c, given, c.words[0], _early_parts(c)), _empty_loss
+    ),
+    "head_loss_backward": Steps(
+        lambda c, given: _losses(c, given, c.words[1], _wanted(c))[1:],
+        lambda c, given: _empty_gradients(given, _wanted(c)),
+    ),
+}
+WRITTEN |= {
+    "head": Written(lambda x, *_: x, _backward, _saving_inner, _count, from_formulas=_unfused),
+    "head_loss": Written(
+        lambda x, *_: x, _loss_backward, _saving_gradients, lambda _: 1, from_formulas=_unfused
+    ),
+}

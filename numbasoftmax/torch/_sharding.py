@@ -21,20 +21,23 @@ from ..formulas.slices import EMPTY
 from ..ops import arguments
 from ..ops.describe import ArgumentTypeError
 from ..ops.loss import valid_options
-from ._autograd import as_tensor, evaluate
+from ._autograd import as_operand, as_tensor, evaluate
+from ._logits import checked_product, product_of, real
 from ._loss import may_overwrite, reduced
-from ._operators import composite, is_transformed, operator, row_type
+from ._operators import composite, flattened, is_transformed, operator, row_type
+from ._products import Product, in_chunks, spread
 
 WITHDRAWN = -1  # in place of a rank's width
 WAITS = -1  # in place of the size of a rank's next exchange
 SUMMARY = "peaks", "log_totals", "picks", "spreads", "masses"  # the last two for smoothing
+_SWITCHES = {"masses": " with_spread", "entropies": " with_entropy"}
 
 
 def sharded_log_softmax(x: Tensor, *, group: Any = None) -> Tensor:
     """This rank's slice of the log-softmax over every rank's slice of the last axis."""
     name = name_of(group)
     try:
-        _check_slice("x", x)
+        _check_slice("x", x := real(x))
     except Exception:
         withdraw(x, name)
         raise
@@ -55,17 +58,96 @@ def sharded_cross_entropy(
 
     `labels` count over the whole axis and are the same on every rank, and so is the loss.
     """
-    name = name_of(group)
-    try:
-        _check_slice("logits", logits)
-        labels = checked_labels("labels", labels, logits)
-        ignore_index = arguments.whole("ignore_index", ignore_index, *arguments.INT64)
-        smoothing = valid_options(label_smoothing, None, 0.0, reduction)["label_smoothing"] or 0.0
-    except Exception:
-        withdraw(logits, name)
-        raise
+    x, group = product_of(logits), dist.group.WORLD if group is None else group
+    layer = x[:3] if isinstance(x, Product) and not x.steps else real(logits)
+    options: Any = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     overwrite = bool(inplace_backward and may_overwrite())
-    return _split_cross_entropy(logits, labels, name, ignore_index, smoothing, reduction, overwrite)
+    options |= {"reduction": reduction, "is_whole": False, "overwrite": overwrite}
+    return split_call("loss", layer, labels, group, **options)[0]
+
+
+class Split(NamedTuple):
+    """A checked call of the loss or of log-probabilities. Exported models hold these fields."""
+
+    hidden: Tensor  # or else this rank's logits, with no layer
+    linear_weight: Tensor | None
+    linear_bias: Tensor | None
+    temperatures: Tensor | None
+    weight: Tensor | None
+    labels: Tensor
+    place: Tensor | None  # what `agree` gives
+    temperature: float
+    ignore_index: int
+    smoothing: float
+    softcap: float | None
+    z_loss: float
+    reduction: str
+    gives: str  # "loss", "log_probs" or "log_probs and entropy"
+
+    @property
+    def logits(self) -> Tensor | Product:
+        if self.linear_weight is None:
+            return self.hidden
+        return Product(self.hidden, self.linear_weight, self.linear_bias)
+
+    @property
+    def summary_names(self) -> tuple[str, ...]:
+        if self.gives.endswith("entropy"):
+            return (*SUMMARY[:3], "entropies")
+        return SUMMARY[: 5 if self.smoothing else 3]
+
+
+def split_call(
+    gives: str,
+    layer: Any,
+    labels: Any,
+    group: Any,
+    *,
+    weight: Any = None,
+    temperature: Any = 1.0,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    reduction: str = "none",
+    is_whole: bool = True,
+    overwrite: bool = False,
+) -> Sequence[Tensor]:
+    """`layer` is this rank's logits, or the three tensors of their product.
+
+    A call that `is_whole` gives each rank the whole gradient of `hidden`, and waits for the GPU.
+    """
+    name, is_product = name_of(group), isinstance(layer, tuple)
+    try:
+        x, *rest = checked_product(*layer)[:3] if is_product else (layer, None, None)
+        _check_slice("logits", x)
+        labels = checked_labels("labels" if gives == "loss" else "ids", labels, x)
+        valid_options(label_smoothing, softcap, z_loss, reduction)
+        weight, temperature = as_operand("weight", weight), as_operand("temperature", temperature)
+        if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("a split vocabulary has no learned class weights")
+        each = (
+            per_row(temperature, labels).to(x.device) if isinstance(temperature, Tensor) else None
+        )
+        number = arguments.real("temperature", temperature) if each is None else 1.0
+        ignore_index = arguments.whole("ignore_index", ignore_index, *arguments.INT64)
+        numbers = number, ignore_index, label_smoothing, softcap, z_loss, reduction, gives
+    except Exception:
+        withdraw(layer[0] if is_product else layer, name)
+        raise
+    return _split_rows(x, *rest, each, weight, labels, None, *numbers, name, is_whole, overwrite)
+
+
+def per_row(temperature: Tensor, labels: Tensor) -> Tensor:
+    if temperature.shape == labels.shape:
+        return temperature
+    try:
+        return temperature.expand(*labels.shape, 1)[..., 0]
+    except RuntimeError:
+        raise ValueError(
+            f"temperature has shape {tuple(temperature.shape)}, but must have shape "
+            f"{tuple(labels.shape)} or broadcast to {(*labels.shape, 1)}"
+        ) from None
 
 
 def _check_slice(name: str, x: Tensor) -> None:
@@ -100,17 +182,18 @@ def split_log_softmax(x: Tensor, group: str) -> Tensor:
     learns = x.requires_grad and torch.is_grad_enabled()  # the backward pass communicates too
     facts, size = f"log_softmax {x.dtype} {learns}", 2 * math.prod(x.shape[:-1])
     place = agree(x, x.shape[-1], facts, x.shape[:-1], [], WAITS if _may_wait(x) else size, group)
-    summaries = _gather_summaries(summary_of(x.detach(), {}), 2, place, group)
+    summaries = _gather_summaries(summary_of(x.detach(), {}, SUMMARY[:2]), 2, place, group)
     return slice_log_softmax(x, summaries, group)
 
 
-def summary_of(x: Tensor, values: dict[str, Any], smoothed: bool = False) -> Sequence[Tensor]:
-    """The first numbers of `SUMMARY` for each row: two, or three with a label, or all."""
-    if x.shape[-1]:
-        program = "slice_summary with_spread" if smoothed else "slice_summary"
-        return evaluate(program, {"x": x, **values}, dtype=row_type(x))
-    names = SUMMARY[: 5 if smoothed else 3 if values else 2]
-    return [x.new_full(x.shape[:-1], EMPTY.get(name, 0), dtype=row_type(x)) for name in names]
+def summary_of(x: Any, values: dict[str, Any], names: Sequence[str]) -> Sequence[Tensor]:
+    """Some numbers for each row of this rank's logits, which may be a product."""
+    like, switch = x.hidden if isinstance(x, Product) else x, _SWITCHES.get(names[-1], "")
+    if not x.shape[-1]:
+        return [like.new_full(x.shape[:-1], EMPTY.get(n, 0), dtype=row_type(like)) for n in names]
+    if isinstance(x, Product):
+        return in_chunks("slice_summary" + switch, {"x": x, **values})
+    return evaluate("slice_summary" + switch, {"x": x, **values}, dtype=row_type(x))
 
 
 def slice_log_softmax(x: Tensor, summaries: Sequence[Tensor], group: str) -> Tensor:
@@ -127,74 +210,123 @@ def slice_log_softmax_backward(dy: Tensor, y: Tensor, group: str) -> Tensor:
     return evaluate("slice_log_softmax_backward", operands)[0]
 
 
-class SplitLoss(NamedTuple):
-    loss: Tensor
-    peak: Tensor
-    log_total: Tensor
-
-
 @composite
-def _split_cross_entropy(
-    logits: Tensor,
-    labels: Tensor,
-    group: str,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    overwrite: bool,
-) -> Tensor:
-    return split_loss(logits, labels, group, ignore_index, smoothing, reduction, overwrite)[0].loss
+@flattened
+def _split_rows(call: Split, group: str, is_whole: bool, overwrite: bool) -> list[Tensor]:
+    results = split_rows(call, group, is_whole, overwrite)[0]
+    return list(results[: 2 if call.gives.endswith("entropy") else 1])
 
 
-def split_loss(
-    logits: Tensor,
-    labels: Tensor,
-    group: str,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    overwrite: bool = False,
-) -> tuple[SplitLoss, Tensor]:
-    """The loss, and each label as a column of this rank's slice."""
-    facts = f"cross_entropy {logits.dtype} {smoothing} {reduction}"
-    size = WAITS if _may_wait(labels) else len(SUMMARY) * labels.numel()
-    place = agree(
-        logits, logits.shape[-1], facts, [ignore_index, *labels.shape], [labels], size, group
+def split_rows(
+    call: Split, group: str, is_whole: bool, overwrite: bool = False
+) -> tuple[Sequence[Tensor], Tensor]:
+    """What `merged` gives, and each label as a column of this rank's slice."""
+    size = WAITS if is_whole or _may_wait(call.labels) else len(SUMMARY) * call.labels.numel()
+    place = agree(*shared_by_ranks(call, is_whole), size, group)
+    call = call._replace(place=place)
+    values = slice_values(call)
+    summaries = _gather_summaries(own_summary(call, values), len(SUMMARY), place, group)
+    result, *rest = merged(
+        call, values | {"overwrite": overwrite or None}, summaries, group, is_whole
     )
-    columns = label_columns(labels, place, ignore_index)
-    mine = summary_of(logits.detach(), {"label_column": columns}, smoothing > 0)
-    summaries = _gather_summaries(mine, len(SUMMARY), place, group)
-    values = {"labels": labels, "ignored": ignore_index, "classes": place[1]}
-    values |= {"label_column": columns, "overwrite": overwrite or None}
-    merged = slice_loss(logits, summaries, values, smoothing, reduction)
     # An ignored label gives 0 even from NaN, and may be another rank's real one.
-    return merged._replace(loss=_nan_unless_agreed(merged.loss, place)), columns
+    return [_nan_unless_agreed(result, place), *rest], values["label_column"]
 
 
-def slice_loss(
-    logits: Tensor,
-    summaries: Sequence[Tensor],
-    values: dict[str, Any],
-    smoothing: float,
-    reduction: str,
-) -> SplitLoss:
-    """From the summaries of every rank, which lie along their first axis."""
-    rows = dict(zip(SUMMARY[: 5 if smoothing else 3], summaries, strict=False))
-    operands = {**rows, **values, "x": logits, "label_smoothing": smoothing or None}
-    losses, peak, log_total = evaluate("slice_loss", operands, 0, False, row_type(logits))
-    counts = None
-    if reduction == "mean":
-        labels = {"x": peak, "labels": values["labels"], "ignored": values["ignored"]}
+def shared_by_ranks(
+    call: Split, is_whole: bool
+) -> tuple[Tensor, int, str, list[int], list[Tensor]]:
+    """The first arguments of `agree`. Gradients matter where they take a collective."""
+    shared = [x for x in (call.labels, call.temperatures, call.weight) if x is not None]
+    types = [None if x is None else x.dtype for x in (call.hidden, call.temperatures, call.weight)]
+    learns = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in call[:4]]
+    options = call.temperature, call.smoothing, call.softcap, call.z_loss
+    numbers = [None if each is None else float(each) for each in options]
+    needs = is_whole and (learns[0], learns[3], any(learns))
+    facts = repr((types, numbers, call.reduction, call.gives, needs))
+    sizes = [call.ignore_index, *(n for x in shared for n in (x.ndim, *x.shape))]
+    sizes += [] if call.linear_weight is None else [call.hidden.shape[-1]]
+    return call.hidden, call.logits.shape[-1], facts, sizes, shared
+
+
+def slice_values(call: Split) -> dict[str, Any]:
+    """The operands of the formulas in `slices.py`, but for the logits and their summaries."""
+    assert call.place is not None
+    first, classes = call.place[:2].to(call.hidden.device)
+    temperature = call.temperature if call.temperatures is None else call.temperatures
+    checked = call.temperature, *(x if x is None else x.detach() for x in call[3:5])
+    columns = label_columns(call.labels, call.place, call.ignore_index, *checked).to(first.device)
+    labels = {"labels": call.labels, "ignored": call.ignore_index}
+    values = labels | {"label_column": columns, "softcap": call.softcap}
+    if call.gives != "loss":
+        return values | {"temperature": temperature}
+    values |= {"classes": classes, "label_smoothing": call.smoothing or None}
+    values["z_loss"] = call.z_loss or None
+    if call.weight is None:
+        return values
+    table = call.weight.detach().to(call.hidden.device, row_type(call.hidden))
+    every = {"x": table.expand(*columns.shape, -1), "class_weight": table}
+    values["label_weight"], counted = evaluate("label_weights", every | labels)
+    if call.z_loss and call.reduction == "mean":
+        weights = {"x": values["label_weight"], "counts": counted}
+        (values["z_share"],) = evaluate("average", weights, None)
+    if call.smoothing:
+        own = first + torch.arange(call.logits.shape[-1], device=table.device)
+        values |= {"class_weight": table[own], "total_weight": evaluate("total", {"x": table})[0]}
+    return values
+
+
+def own_summary(call: Split, values: dict[str, Any]) -> Sequence[Tensor]:
+    """It has no gradient: that of `merged` goes straight to the logits."""
+    read = {n: values.get(n) for n in ("label_column", "softcap", "temperature", "class_weight")}
+    fixed = {name: x.detach() if isinstance(x, Tensor) else x for name, x in read.items()}
+    return summary_of(call.logits.detach(), fixed, call.summary_names)
+
+
+def merged(
+    call: Split, values: dict[str, Any], summaries: Sequence[Tensor], group: Any, is_whole: bool
+) -> Sequence[Tensor]:
+    """The results, from the summaries of every rank, which lie along their first axis.
+
+    A loss comes with each row's `peak` and `log_total`.
+    """
+    operands = spread({"x": call.logits, **values})
+    for name in ("x.hidden", "temperature") if is_whole else ():
+        if isinstance(x := operands.get(name), Tensor) and x.requires_grad:
+            (operands[name],) = evaluate(f"slice_share group={group}", {"x": x})
+    operands = dict(zip(call.summary_names, summaries, strict=False)) | operands
+    program = "slice_loss" if call.gives == "loss" else "slice_log_probs"
+    result, *rest = evaluate(program, operands, 0, False, row_type(call.hidden))
+    counts = values.get("label_weight")
+    if call.reduction == "mean" and counts is None:
+        labels = {"x": rest[0], "labels": values["labels"], "ignored": values["ignored"]}
         counts = evaluate("label_weights", labels, ())[0]
-    return SplitLoss(reduced(losses, counts, reduction), peak, log_total)
+    return reduced(result, counts, call.reduction), *rest
 
 
-@operator(lambda labels, place, _: place.new_empty(labels.shape))
-def label_columns(labels: Tensor, place: Tensor, ignore_index: int) -> Tensor:
-    """Each label as a column of this rank's slice, which it may lie outside."""
+@operator(lambda labels, place, *_: place.new_empty(labels.shape))
+def label_columns(
+    labels: Tensor,
+    place: Tensor,
+    ignore_index: int,
+    temperature: float = 1.0,
+    temperatures: Tensor | None = None,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Each label as a column of this rank's slice, which it may lie outside.
+
+    Here every rank refuses the same bad values, even one that has no classes to work on.
+    """
     if labels.is_cpu:
         known = arguments.integers("labels", labels)[1]
         arguments.within_classes("labels", known, int(place[1]), ignore_index)
+    if weight is not None and weight.shape != (classes := int(place[1]),):
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, but must have one value a class: ({classes},)"
+        )
+    on_host = temperatures is not None and temperatures.is_cpu and temperatures.numel()
+    for each in temperatures.aminmax() if on_host else [temperature]:  # type: ignore[union-attr]
+        arguments.valid_temperature(float(each))
     return (labels.to(place) - place[0]).contiguous()
 
 

@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
+from ..formulas.slices import EMPTY
 from ..graph import stored
 from . import _sharding
 from ._autograd import ONE_RESULT, evaluate
-from ._head import shared_by_ranks
+from ._head import linear_cross_entropy, linear_log_probs
 from ._operators import LIBRARY, result_like, result_type, row_type
-from ._products import Head
+from ._sharding import SUMMARY, Split
 
 MOST_STATISTICS = 8  # that the release saved for a formula
 ELSEWHERE, IGNORED = -1, -2  # what a label was that is no column of a rank's slice
@@ -180,12 +183,17 @@ def _slice_width(x: Tensor) -> Tensor:
     return x.new_full((), x.shape[-1], dtype=torch.int64)
 
 
+def _split_loss(x: Tensor, labels: Tensor, ignored: int, smoothing: float, reduction: str) -> Split:
+    numbers = 1.0, ignored, smoothing, None, 0.0
+    return Split(x, None, None, None, None, labels, None, *numbers, reduction, "loss")
+
+
 def _sharded_cross_entropy(
     logits: Tensor, labels: Tensor, group: str, *rest: Any
 ) -> tuple[Tensor, ...]:
     ignore_index, _, reduction = rest
-    merged, columns = _sharding.split_loss(logits, labels, group, *rest)
-    share = _share(merged.loss, labels, ignore_index, reduction)
+    merged, columns = _sharding.split_rows(_split_loss(logits, labels, *rest), group, False)
+    share = _share(merged[0], labels, ignore_index, reduction)
     columns = _marked(columns, logits.shape[-1], labels, ignore_index)
     return *merged, share, columns, _sharding.gather(_slice_width(logits), group)
 
@@ -197,7 +205,7 @@ def _slice_loss_summary(
     rank, ignore_index, smoothing = rest
     place = torch.stack([widths[:rank].sum(), widths.sum()])
     columns = _sharding.label_columns(labels, place, ignore_index)
-    mine = _sharding.summary_of(logits, {"label_column": columns}, smoothing > 0)
+    mine = _sharding.summary_of(logits, {"label_column": columns}, SUMMARY[: 5 if smoothing else 3])
     return torch.stack(list(mine[:4])), _marked(columns, logits.shape[-1], labels, ignore_index)
 
 
@@ -207,11 +215,10 @@ def _slice_loss(
     columns, widths, ignore_index, smoothing, reduction = rest
     masses = widths.to(summaries).view(-1, *[1] * labels.ndim)
     values = {"labels": labels, "ignored": ignore_index, "label_column": columns}
-    values["classes"] = widths.sum()
-    merged = _sharding.slice_loss(
-        logits, [*summaries.unbind(1), masses], values, smoothing, reduction
-    )
-    return *merged, _share(merged.loss, labels, ignore_index, reduction)
+    values |= {"classes": widths.sum(), "label_smoothing": smoothing or None}
+    call = _split_loss(logits, labels, ignore_index, smoothing, reduction)
+    merged = _sharding.merged(call, values, [*summaries.unbind(1), masses], None, False)
+    return *merged, _share(merged[0], labels, ignore_index, reduction)
 
 
 def _slice_log_softmax_backward(dy: Tensor, y: Tensor, total: Tensor) -> Tensor:
@@ -219,12 +226,73 @@ def _slice_log_softmax_backward(dy: Tensor, y: Tensor, total: Tensor) -> Tensor:
     return _laid_out_as(y, evaluate("slice_log_softmax_backward", operands)[0])
 
 
+def _linear_head(*given: Any) -> Tensor:
+    call, group = Split(*given[:-1]), given[-1] and torch_private.group_named(given[-1])
+    layer: Any = call.hidden, call.linear_weight, call.labels
+    options: Any = {"linear_bias": call.linear_bias, "ignore_index": call.ignore_index}
+    options |= {"softcap": call.softcap, "group": group}
+    if call.gives == "loss":
+        options |= {"weight": call.weight, "label_smoothing": call.smoothing, "z_loss": call.z_loss}
+        return linear_cross_entropy(*layer, reduction=call.reduction, **options)
+    options["temperature"] = call.temperature if call.temperatures is None else call.temperatures
+    found = linear_log_probs(*layer, return_entropy=call.gives != "log_probs", **options)
+    return found if call.gives == "log_probs" else torch.stack(found)
+
+
+def _placed(given: Sequence[Any]) -> Split:
+    call = Split(*given[: len(Split._fields)])
+    whole = torch.tensor([0, call.logits.shape[-1]])
+    return call._replace(place=whole if call.place is None else call.place)
+
+
+def _head_summaries(*given: Any) -> Tensor:
+    """The release cut a rank's classes into four slices. Here three of those are empty."""
+    mine = _sharding.own_summary(call := _placed(given), _sharding.slice_values(call))
+    pairs = zip(call.summary_names, (x.reshape(1, -1) for x in mine), strict=True)
+    return torch.stack([F.pad(x, (0, 0, 0, 3), value=EMPTY.get(name, 0)) for name, x in pairs])
+
+
+def _head_merged(*given: Any) -> tuple[Tensor, Tensor]:
+    """The statistics, which only `head_gradients` reads, are now the summaries themselves."""
+    call, (summaries, group) = _placed(given), given[-2:]
+    rows = summaries.reshape(*summaries.shape[:2], *call.labels.shape).unbind()
+    found = _sharding.merged(call, _sharding.slice_values(call), rows, group, group is not None)
+    return torch.stack(list(found[:2])) if call.gives.endswith("entropy") else found[0], summaries
+
+
+def _with_gradients(
+    function: Callable[..., Tensor], head: Sequence[Any], dy: Any, needs: Sequence[bool]
+) -> list[Tensor]:
+    """The result, and the gradient of each of the first four arguments, or else an empty tensor."""
+    first = [
+        x if x is None else x.detach().requires_grad_(n) for x, n in zip(head, needs, strict=False)
+    ]
+    with torch.enable_grad():
+        result = function(*first, *head[4:])
+    learned = [x for x, need in zip(first, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(result, learned, dy))
+    return [result.detach(), *(next(found) if need else result.new_empty(0) for need in needs)]
+
+
+def _head_gradients(*given: Any) -> Sequence[Tensor]:
+    call, (dy, summaries, needs) = _placed(given), given[-3:]
+    if call.temperatures is not None:
+        call = call._replace(temperatures=_sharding.per_row(call.temperatures, call.labels))
+    found = _with_gradients(lambda *head: _head_merged(*head, summaries, None)[0], call, dy, needs)
+    return found[1].to(row_type(call.hidden)), *found[2:]
+
+
+def _head_with_gradients(*given: Any) -> Sequence[Tensor]:
+    return _with_gradients(lambda *head: _linear_head(*head, None), given[:-1], None, given[-1])[:4]
+
+
 def _head_description(*given: Any) -> Tensor:
-    return _sharding.describe_rank(*shared_by_ranks(Head(*given[:-1]), given[-1]))[:3]
+    shared = _sharding.shared_by_ranks(Split(*given[:-1]), False)
+    return _sharding.describe_rank(*shared, _sharding.WAITS)[:3]
 
 
 def _head_place(*given: Any) -> Tensor:
-    everyone = torch.nn.functional.pad(given[-2], (0, 1), value=_sharding.WAITS)
+    everyone = F.pad(given[-2], (0, 1), value=_sharding.WAITS)
     return _sharding.compare_ranks(everyone, given[-1], True, True)[:2].cpu()
 
 
@@ -299,13 +367,22 @@ STORED: dict[str, Callable[..., Any]] = {
     "sharded_log_softmax_backward(Tensor dy, Tensor y, str group) -> Tensor": (
         lambda dy, y, group: _laid_out_as(y, _sharding.slice_log_softmax_backward(dy, y, group))
     ),
-    "slice_summary(Tensor x) -> Tensor": lambda x: torch.stack(list(_sharding.summary_of(x, {}))),
+    "slice_summary(Tensor x) -> Tensor": lambda x: torch.stack(
+        list(_sharding.summary_of(x, {}, SUMMARY[:2]))
+    ),
     "slice_log_softmax(Tensor x, Tensor summaries, str group) -> Tensor": (
         lambda x, summaries, group: _sharding.slice_log_softmax(x, summaries.unbind(1), group)
     ),
     "slice_total(Tensor x) -> Tensor": lambda x: evaluate("total", {"x": x})[0],
     "slice_log_softmax_backward(Tensor dy, Tensor y, Tensor total) "
     "-> Tensor": _slice_log_softmax_backward,
+    # The head.
+    f"linear_head({_HEAD}, str? group) -> Tensor": _linear_head,
+    f"head_summaries({_HEAD}) -> Tensor": _head_summaries,
+    f"head_merged({_HEAD}, Tensor summaries, str? group) -> (Tensor, Tensor)": _head_merged,
+    f"head_gradients({_HEAD}, Tensor dy, Tensor statistics, bool[] needs) "
+    f"-> ({_FOUR})": _head_gradients,
+    f"head_with_gradients({_HEAD}, bool[] needs) -> ({_FOUR})": _head_with_gradients,
     f"head_description({_HEAD}, bool[] needs) -> Tensor": _head_description,
     f"head_place({_HEAD}, Tensor everyone, SymInt rank) -> Tensor": _head_place,
 }

@@ -60,7 +60,7 @@ def test_cpu_every_function_exports_with_any_sizes(strict, one_rank):
     program = torch.export.export(
         Model(), inputs_on(TORCH_CPU), dynamic_shapes=sizes, strict=strict
     )
-    names = "evaluate", "linear_head", "split_cross_entropy", "split_log_softmax"
+    names = "evaluate", "split_rows", "split_log_softmax"
     assert operators_of(program) == {f"{name}.default" for name in names}
     decomposed = program.run_decompositions({})
     inputs = inputs_on(TORCH_CPU, (3, 4, 6))

@@ -25,15 +25,10 @@ from torch_cases import (
 from torch_cases import fresh_compiler as fresh_compiler
 
 import numbasoftmax.torch as nst
-from numbasoftmax.torch import _head, _products
+from numbasoftmax.torch import _products
 
 thorough = pytest.mark.thorough
-CLASSES = 100  # in four slices, of which the last is narrow
-
-
-@pytest.fixture(params=["three products", "four products"])
-def way(request, monkeypatch):
-    monkeypatch.setattr(_head, "FEWEST_TOKENS", 1 if "three" in request.param else inf)
+CLASSES = 100  # no multiple of 8, so the last four go apart
 
 
 def fused_loss(hidden, weight, bias=None, labels=None, /, **options):
@@ -68,7 +63,7 @@ def class_weights(device):
 @everywhere
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("every_option", [False, True])
-def test_the_loss(device, way, reduction, every_option):
+def test_the_loss(device, reduction, every_option):
     options = EVERY_LOSS_OPTION | {"weight": class_weights(device)} if every_option else {}
     assert_equal_losses(head_inputs(device, CLASSES), reduction=reduction, **options)
 
@@ -76,7 +71,7 @@ def test_the_loss(device, way, reduction, every_option):
 @thorough
 @everywhere
 @pytest.mark.parametrize("option", [*EVERY_LOSS_OPTION, "weight"])
-def test_each_option_of_the_loss_alone(device, way, option):
+def test_each_option_of_the_loss_alone(device, option):
     value = (EVERY_LOSS_OPTION | {"weight": class_weights(device)})[option]
     assert_equal_losses(head_inputs(device, CLASSES), **{option: value})
 
@@ -93,7 +88,7 @@ def test_log_probs_with_every_option_and_a_learned_temperature(device, shape):
 
 
 @everywhere
-def test_whole_slices_may_be_ruled_out_and_logits_may_lie_far_from_0(device, way):
+def test_whole_slices_may_be_ruled_out_and_logits_may_lie_far_from_0(device):
     hidden, weight, bias = head_inputs(device, CLASSES)
     bias = (bias.detach() + 1e4).index_fill(0, torch.arange(60, 100, device=bias.device), -inf)
     ids, inputs = token_labels(hidden, 60), (hidden, weight, bias.requires_grad_())
@@ -112,14 +107,14 @@ def test_whole_slices_may_be_ruled_out_and_logits_may_lie_far_from_0(device, way
 
 @everywhere
 @pytest.mark.parametrize("frozen", [(0,), (1,), (1, 2), (0, 1)], ids=str)
-def test_any_part_may_be_frozen(device, way, frozen):
+def test_any_part_may_be_frozen(device, frozen):
     inputs = head_inputs(device, CLASSES)
     assert_equal_losses([x.detach() if k in frozen else x for k, x in enumerate(inputs)])
 
 
 @everywhere
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_the_weight_may_be_tied_to_the_embedding(device, way, create_graph):
+def test_the_weight_may_be_tied_to_the_embedding(device, create_graph):
     _, weight, _ = head_inputs(device, CLASSES)
     losses = (f(weight[:27].sin(), weight) for f in (fused_loss, unfused_loss))
     assert_near(*(torch.autograd.grad(y, weight, create_graph=create_graph) for y in losses))
@@ -133,13 +128,12 @@ def test_one_token_or_none(device, shape):
 
 @everywhere
 def test_many_tokens_take_more_chunks(device, monkeypatch):
-    monkeypatch.setattr(_head, "FEWEST_TOKENS", 1)
     monkeypatch.setattr(_products, "LONG_CHUNK", 4)
     assert_equal_losses(head_inputs(device, CLASSES))
 
 
 @everywhere
-def test_a_retained_graph_and_a_checkpoint_give_the_same_gradients(device, way):
+def test_a_retained_graph_and_a_checkpoint_give_the_same_gradients(device):
     inputs = head_inputs(device, CLASSES)
     loss = 3 * fused_loss(*inputs)
     first = torch.autograd.grad(loss, inputs, retain_graph=True)
@@ -150,7 +144,7 @@ def test_a_retained_graph_and_a_checkpoint_give_the_same_gradients(device, way):
 
 @everywhere
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=thorough)])
-def test_the_head_compiles_whole(device, way, backend):
+def test_the_head_compiles_whole(device, backend):
     def both(functions):
         return lambda *inputs: functions[0](*inputs) + functions[1](*inputs)
 
@@ -165,7 +159,7 @@ def test_the_head_compiles_whole(device, way, backend):
 
 @thorough
 @everywhere
-def test_second_derivatives_and_torch_func(device, way):
+def test_second_derivatives_and_torch_func(device):
     inputs = head_inputs(device, CLASSES)
     for pair in (fused_loss, unfused_loss), (fused_log_probs, unfused_log_probs):
         totals = [lambda *inputs, f=f: f(*inputs).sum() for f in pair]
@@ -212,7 +206,7 @@ def test_each_token_has_its_own_gradient_from_above(device):
 
 
 @everywhere
-def test_with_every_label_ignored_the_gradients_exist_and_are_0(device, way):
+def test_with_every_label_ignored_the_gradients_exist_and_are_0(device):
     inputs = head_inputs(device, CLASSES)
     loss = fused_loss(*inputs, torch.full((3, 9), -100, device=device.place))
     loss.backward()
@@ -253,7 +247,7 @@ def test_in_float16_the_loss_scale_comes_before_any_rounding(device, size):
 
 @everywhere
 @pytest.mark.parametrize("compiled", [False, True])
-def test_autocast_does_what_it_does_to_the_layer(device, way, compiled):
+def test_autocast_does_what_it_does_to_the_layer(device, compiled):
     inputs = head_inputs(device, 64, (512,), torch.float32)
     loss = compiled_or_not(fused_loss, compiled)
     with torch.autocast(device.place, torch.bfloat16):
@@ -264,7 +258,7 @@ def test_autocast_does_what_it_does_to_the_layer(device, way, compiled):
 
 
 @on(*GPU)
-def test_a_cuda_graph_replays_the_head(device, way):
+def test_a_cuda_graph_replays_the_head(device):
     inputs = head_inputs(device, CLASSES)
     graph, results = capture(lambda: result_and_gradients(fused_loss, *inputs))
     inputs[0].detach().mul_(2)
@@ -295,6 +289,6 @@ def test_a_bad_label_on_a_gpu_spoils_its_own_token(device):
         (lambda h, w, b: nst.linear_log_probs(h, w, [[-1] * 9] * 3), ValueError, "ids holds"),
     ],
 )
-def test_bad_arguments_are_named(device, way, call, error, message):
+def test_bad_arguments_are_named(device, call, error, message):
     with pytest.raises(error, match=message):
         call(*head_inputs(device, CLASSES))

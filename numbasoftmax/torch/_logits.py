@@ -1,0 +1,610 @@
+"""`Logits`: a tensor that stands for a matrix product, and is made only if something must read it.
+
+PyTorch shows every use of a tensor subclass to its `__torch_function__`. There a use is a fact, a
+lazy step or view, or the loss; anything else runs on the real logits, which are then kept. The
+library's own functions come through `evaluate`, and run in chunks: see `_products.py`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .. import torch_private
+from ..ops.arguments import valid_causal
+from ..ops.describe import first_causal_length
+from ._autograd import ROUTES, evaluate
+from ._loss import cross_entropy, may_overwrite
+from ._operators import PLAIN, is_transformed
+from ._products import CASTS, PARTS, Product, Step, in_chunks
+from ._programs import WHOLE, Operands, program_of
+
+_is_tracing = torch.compiler.is_dynamo_compiling
+
+
+class Logits(Tensor):
+    """Stands for `F.linear(hidden, linear_weight, linear_bias)`, and computes nothing yet.
+
+    A function or formula of `numbasoftmax.torch` that gives numbers or short rows never holds all
+    of it. Casts, arithmetic with a number, `tanh`, and slices and reshapes of the leading axes
+    stay lazy. Anything else makes the real logits.
+    """
+
+    _memory: "_Memory"
+    _place: int  # among the views of that memory
+
+    def __new__(
+        cls, hidden: Tensor, linear_weight: Tensor, linear_bias: Tensor | None = None
+    ) -> Any:
+        return logits_of(hidden, linear_weight, linear_bias)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return _use(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """What PyTorch's C++ does without asking, as `torch.tensor(logits)` does."""
+        args, kwargs = _each(lambda x: real(x).detach(), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+class _OnInstances:
+    """An attribute that a class hides, and its instances show."""
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        return (Tensor if instance is None else Logits).__torch_dispatch__
+
+
+class LazyLogits(Logits):
+    """The type of every `Logits`.
+
+    `torch.compile` traces a subclass only if its class has no `__torch_dispatch__`, and PyTorch's
+    C++ asks the instance. Compiled code never needs it, since it holds no such tensor.
+    """
+
+    __torch_dispatch__ = _OnInstances()  # type: ignore[assignment]
+
+
+class _Memory:
+    """Logits that are not made yet, and the views of them. All are made at once, so that a write
+    to one shows in the others just as it would have."""
+
+    def __init__(self, product: Product, sources: Sequence[Any], is_copy: bool) -> None:
+        self.products = [product]  # the first is the whole
+        self.views: list[
+            tuple[int, str, tuple[Any, ...]]
+        ] = []  # each is a method of an earlier one
+        self.reals: list[Tensor] = []
+        self.sources = sources  # the user's tensors, each with its version
+        self.is_copy = is_copy  # the weight is this memory's own
+        self.is_compiled = _is_tracing()  # so its tensors have no place in autograd's graph
+        self.is_cut_off = False  # an `autograd.Function` has cloned one of those
+        self.is_bypassed = False  # a gradient will reach the layer, and not pass through these
+
+
+def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
+    """A layer's tensors, cast as autocast does for `F.linear`."""
+    given = {"hidden": hidden, "linear_weight": weight, "linear_bias": bias}
+    for name, x in given.items():
+        if not isinstance(x, Tensor) and (x is not None or name != "linear_bias"):
+            raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+    hidden, weight, bias = [_autocast(x) for x in _each(real, (hidden, weight, bias))]
+    if not hidden.is_floating_point():
+        raise TypeError(f"hidden is {hidden.dtype}, but must be floats")
+    if weight.ndim != 2 or hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"hidden has shape {tuple(hidden.shape)} and linear_weight {tuple(weight.shape)}, "
+            "but they must have (..., features) and (classes, features)"
+        )
+    for name, x in ("linear_weight", weight), ("linear_bias", bias):
+        if x is not None and x.dtype != hidden.dtype:
+            raise TypeError(f"{name} is {x.dtype}, but must be {hidden.dtype} as hidden is")
+        if x is not None and x.device != hidden.device:
+            raise ValueError(f"{name} is on {x.device}, but must be on {hidden.device} with hidden")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear_bias has shape {tuple(bias.shape)}, but must have {tuple(weight.shape[:1])}"
+        )
+    return Product(hidden, weight, bias)
+
+
+def _autocast(x: Any) -> Any:
+    if x is None or x.dtype == torch.float64 or not x.is_floating_point() or not _is_autocast(x):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, copy: bool = False) -> Tensor:
+    """With `copy`, the logits outlive the layer's tensors."""
+    product = checked_product(hidden, weight, bias)
+    if is_transformed() or any(hasattr(x, "placements") for x in product[:3]):
+        return product.whole()
+    # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
+    copy = copy or (_is_tracing() and not torch.compiler.is_exporting())
+    if copy:
+        pairs = zip(product[:3], (hidden, weight, bias), strict=True)
+        hidden, weight, bias = [x if x is None or x is not old else x.clone() for x, old in pairs]
+        product = Product(hidden, weight, bias)
+    sources = [] if copy else [_watched(x) for x in (hidden, weight, bias) if _has_version(x)]
+    return _lazy(_Memory(_as_recorded(product), sources, copy))
+
+
+def _as_recorded(product: Product) -> Product:
+    return product if torch.is_grad_enabled() else product.detach()
+
+
+def _lazy(memory: _Memory) -> Any:
+    """The tensor for the newest view of a memory."""
+    product = memory.products[-1]
+    if _is_tracing():
+        x = product.hidden.new_empty((), dtype=product.dtype).expand(product.shape)
+        x = x.as_subclass(LazyLogits)
+    elif product.requires_grad and not memory.is_compiled:
+        x = _Linear.apply(memory, *product[:3])
+    else:
+        x = _empty_tensor(product)
+    x._memory, x._place = memory, len(memory.products) - 1
+    return x
+
+
+def _empty_tensor(product: Product) -> Tensor:
+    options = {"dtype": product.dtype, "device": product.hidden.device}
+    x = torch_private.wrapper_subclass(Logits, product.shape, **options)
+    x.__class__ = LazyLogits
+    return x
+
+
+# Noticing that the layer has changed.
+
+_sources = WeakTensorKeyDictionary()
+
+
+def _has_version(x: Any) -> bool:
+    return not _is_tracing() and type(x) in PLAIN and not x.is_inference()
+
+
+def _watched(x: Tensor) -> tuple[Tensor, int, int]:
+    _watch_optimizers()
+    base = torch_private.view_base.__get__(x)
+    _sources[x if base is None else base] = True
+    return x, *_state_of(x)
+
+
+def _state_of(x: Tensor) -> tuple[int, int]:
+    """A sharded model frees a weight by emptying its storage."""
+    return torch_private.version.__get__(x), x.untyped_storage().nbytes()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer, such as `Trainer`'s, writes its weights and leaves their versions."""
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not _is_tracing():
+            weights = (x for group in optimizer.param_groups for x in group["params"])
+            stepped = [x for x in weights if x.grad is not None and x in _sources]
+            torch.autograd.graph.increment_version(stepped)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _check_unchanged(memory: _Memory) -> None:
+    if not _is_tracing() and any(_state_of(x) != tuple(then) for x, *then in memory.sources):
+        raise RuntimeError(
+            "these logits were never made, and the hidden states or the weight have since been "
+            "changed in place or freed: read the logits before the optimizer's step"
+        )
+
+
+# The real logits.
+
+
+def real(x: Any) -> Any:
+    """The tensor that a `Logits` stands for. Anything else comes back as it is."""
+    if not isinstance(x, Logits):
+        return x
+    memory = x._memory
+    if _is_tracing():
+        if _is_adopted(x):
+            raise RuntimeError("compiled code cannot take logits from an autograd.Function")
+        with torch.enable_grad():
+            _make(memory)
+        return memory.reals[x._place]
+    if _would_be_cut_off(x):
+        raise RuntimeError(_CUT_OFF)
+    if not memory.reals:
+        _check_unchanged(memory)
+        with torch.inference_mode(False), torch.enable_grad(), _outside_checkpoints():
+            _make(memory)
+    if _is_adopted(x) and not memory.reals[x._place].requires_grad:
+        with torch.inference_mode(False), torch.enable_grad():
+            memory.reals[x._place] = _Adopted.apply(
+                x, memory.reals[x._place].detach().requires_grad_()
+            )
+    elif _fact(torch_private.version.__get__, x):
+        raise RuntimeError("an autograd.Function has written to these logits: give it a clone")
+    return memory.reals[x._place]
+
+
+def _make(memory: _Memory) -> None:
+    if not memory.reals:
+        memory.reals.append(memory.products[0].whole())
+        for product, (place, method, args) in zip(memory.products[1:], memory.views, strict=True):
+            view = getattr(memory.reals[place], method)(*args)
+            memory.reals.append(view if product.requires_grad else view.detach())
+
+
+def _outside_checkpoints() -> Any:
+    """The logits are made once, so a checkpoint that runs again must not count what they save."""
+
+    def unpack(packed: tuple[Tensor, tuple[int, int]]) -> Tensor:
+        if _state_of(packed[0]) != packed[1]:
+            raise RuntimeError("a tensor that the logits saved has been changed in place")
+        return packed[0]
+
+    if may_overwrite():  # there are no hooks
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), _state_of(x)), unpack)
+
+
+# An `autograd.Function` takes a `Logits` without asking, so that needs a place in autograd's graph.
+
+_CUT_OFF = (
+    "logits that compiled code left lazy cannot take a gradient from an autograd.Function: "
+    "give it logits.clone()"
+)
+
+
+def _would_be_cut_off(x: Logits) -> bool:
+    """Whether such a function is reading logits that have no place there.
+
+    Only in its forward pass, and in inference mode, is forward mode switched off.
+    """
+    if _is_tracing() or not (x._memory.is_compiled and x._memory.products[x._place].requires_grad):
+        return False
+    return not (torch_private.forward_mode_enabled() or torch.is_inference_mode_enabled())
+
+
+def _is_adopted(x: Logits) -> bool:
+    """Whether such a function returned `x`, so that its gradient must go back through that."""
+    if x._memory.products[x._place].requires_grad:
+        return False
+    return x._memory.is_cut_off or _fact(Tensor.requires_grad.__get__, x)
+
+
+class _Linear(torch.autograd.Function):
+    """Makes the empty tensor. Only an `autograd.Function` that took it ever sends a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, memory: _Memory, *_: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.memory, ctx.place = memory, len(memory.products) - 1
+        return _empty_tensor(memory.products[-1])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None, None
+        memory, product = ctx.memory, ctx.memory.products[ctx.place]
+        _check_unchanged(memory)
+        if memory.reals and torch_private.version.__get__(memory.reals[ctx.place]):
+            raise RuntimeError("logits that an autograd.Function took were written to: clone them")
+        wanted = tuple(p for p, need in zip(PARTS, ctx.needs_input_grad[1:], strict=True) if need)
+        learned = {part: getattr(product, part) for part in wanted}
+        (found,) = torch.func.vjp(lambda x: product._replace(**x).whole(), learned)[1](dy)
+        return None, *map(found.get, PARTS)
+
+
+class _Adopted(torch.autograd.Function):
+    """The real logits, whose gradient goes to the empty tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, empty: Logits, made: Tensor) -> Tensor:
+        ctx.is_cut_off = empty._memory.is_cut_off
+        return made.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        if ctx.is_cut_off:
+            raise RuntimeError(_CUT_OFF)
+        return dy, None
+
+
+# What a use does.
+
+
+_FACTS = {"shape", "dtype", "device", "ndim", "layout", "size", "dim", "numel", "len", "base"}
+_FACTS |= {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_leaf", "grad_fn"}
+_FACTS |= {"is_floating_point", "is_complex", "element_size", "get_device"}
+_TYPES = {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
+_RESHAPES = "view", "reshape", "flatten", "squeeze", "unsqueeze"
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div"}
+
+
+def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    x, name = args[0] if args else None, _constant(_name_of, function)
+    if isinstance(x, Logits) and _is_inspected(x):
+        return _fact(function, *args, **kwargs)
+    if isinstance(x, Logits) and not x._memory.reals:
+        if name.strip("_") in _FACTS:
+            return _fact(function, *args, **kwargs)
+        if name == "requires_grad":
+            return x._memory.products[x._place].requires_grad or _is_adopted(x)
+        if name == "clone" and _would_be_cut_off(x):  # as DDP does to outputs, used or not
+            x = _copy_of(x, x._memory.products[x._place].detach())
+            x._memory.is_cut_off = True
+            return x
+        if _is_lazy(x) and (result := _lazily(name, x, args[1:], kwargs)) is not None:
+            return result
+    if name in ("register_hook", "retain_grad"):
+        _check_has_gradient(x)
+    elif name in ("grad", "backward"):
+        _each(_check_has_gradient, kwargs.get("inputs", args[1:2]))
+    real_args, real_kwargs = _each(real, (args, kwargs))
+    result = function(*real_args, **real_kwargs)
+    return x if isinstance(x, Logits) and result is real_args[0] else result
+
+
+def _name_of(function: Any) -> str:
+    """That of a function or a method, or of a property that is read."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def _constant(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)`, which the compiler runs and does not trace."""
+    if not _is_tracing():
+        return function(argument)
+    from ._compiling import call_while_tracing
+
+    return call_while_tracing(function, argument)
+
+
+def _is_inspected(x: Logits) -> bool:
+    """Whether the compiler is looking at an argument, and so means the empty tensor itself."""
+    if _is_tracing() or torch_private.compile_context() is None:
+        return False
+    return type(x._memory.products[0].hidden) in PLAIN
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Arguments, with the function applied to each `Logits` among them."""
+    if type(value) in (tuple, list):
+        return type(value)([_each(function, each) for each in value])
+    if type(value) is dict:
+        return {name: _each(function, each) for name, each in value.items()}
+    return function(value) if isinstance(value, Logits) else value
+
+
+def _fact(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch_private.without_subclasses():
+        return function(*args, **kwargs)
+
+
+def _is_lazy(x: Logits) -> bool:
+    return not (x._memory.reals or _is_adopted(x) or is_transformed() or _would_be_cut_off(x))
+
+
+def _check_has_gradient(x: Logits) -> None:
+    if x._memory.is_bypassed:
+        raise RuntimeError(
+            "these logits were used without being made, so no gradient of them will be: call "
+            "retain_grad() or register_hook() before their first use, or do without fuse_head"
+        )
+
+
+def product_of(x: Any) -> Any:
+    """The `Product` of a `Logits` that is still lazy, or else the real tensor."""
+    if not isinstance(x, Logits) or not _is_lazy(x):
+        return real(x)
+    _check_unchanged(x._memory)
+    product = _as_recorded(x._memory.products[x._place])
+    if product.requires_grad:
+        x._memory.is_bypassed = True
+    return product
+
+
+def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a use that needs no real logits, or None."""
+    memory, product = x._memory, x._memory.products[x._place]
+    if name == "cross_entropy":
+        return _loss(x, *args, **kwargs)
+    if name == "register_hook" and memory.is_copy and _is_fsdps(args[0]):
+        # It only asks when the backward pass begins, which the copies of the layer can tell it.
+        return [each.register_hook(*args) for each in product[:3] if _is_made_here(each)][-1]
+    if name == "to" or name in _TYPES:
+        cast = _TYPES.get(name) or _cast_name(x, [*args, *kwargs.values()])
+        if cast is None or CASTS[cast] == product.dtype:
+            return None if cast is None else x
+        return _stepped(x, [(cast, 0)])
+    if kwargs or any(isinstance(each, torch.dtype | torch.memory_format) for each in args):
+        return None
+    if name == "contiguous":
+        return _view(x, product, name, args) if x._place else x
+    if name == "detach":
+        return _view(x, product.detach(), name, args)
+    if name == "__getitem__":
+        return _indexed(x, product, args[0])
+    if name in _RESHAPES:
+        shape = getattr(torch.empty(product.shape, device="meta"), name)(*args).shape
+        if shape[-1:] != product.shape[-1:]:
+            return None
+        hidden = product.hidden.reshape(*shape[:-1], product.hidden.shape[-1])
+        return _view(x, Product(hidden, *product[1:]), name.replace("view", "reshape"), args)
+    bare = name.strip("_")
+    if (steps := _steps(_IN_PLACE.get(bare, bare), x, args)) is None:
+        return None
+    if bare not in _IN_PLACE and name != bare + "_":
+        return _stepped(x, steps)
+    if memory.views or (product.requires_grad and not torch.is_grad_enabled()):
+        return None
+    memory.products[0] = product.with_steps([*product.steps, *steps])
+    return x
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return "torch.distributed.fsdp" in (getattr(hook, "func", hook).__module__ or "")
+
+
+def _is_made_here(x: Tensor | None) -> bool:
+    return x is not None and x.grad_fn is not None
+
+
+def _cast_name(x: Logits, given: Sequence[Any]) -> str | None:
+    """For the arguments of `to`, unless they ask for more than a floating type."""
+    dtype = x.dtype
+    for each in given:
+        if isinstance(each, torch.dtype):
+            dtype = each
+        elif not isinstance(each, str | torch.device) or torch.device(each) != x.device:
+            return None
+    return next((name for name, each in CASTS.items() if each == dtype), None)
+
+
+def _steps(name: str, x: Logits, args: Sequence[Any]) -> Any:
+    """Arithmetic as steps of a `Product`, which round just as PyTorch does; or else None."""
+    if not args:
+        return {"neg": [("mul", -1)], "tanh": [("tanh", 0)], "clone": []}.get(name)
+    if len(args) > 1 or type(n := args[0]) not in (int, float):
+        return None
+    add, mul, div = ("add", n), ("mul", n), ("div", n)
+    steps = {"add": [add], "radd": [add], "sub": [("add", -n)], "rsub": [("mul", -1), add]}
+    steps |= {"mul": [mul], "rmul": [mul], "div": [div], "truediv": [div]}
+    if name in ("pow", "rdiv") and n != 0 and not _is_autocast(x):  # which may widen these
+        return [("pow", n)] if name == "pow" else [("pow", -1), mul]
+    return steps.get(name)
+
+
+def _stepped(x: Logits, steps: Sequence[Step]) -> Tensor:
+    product = product_of(x)
+    return _copy_of(x, product.with_steps([*product.steps, *steps]))
+
+
+def _copy_of(x: Logits, product: Product) -> Tensor:
+    return _lazy(_Memory(product, x._memory.sources, x._memory.is_copy))
+
+
+def _view(x: Logits, product: Product, method: str, args: Sequence[Any]) -> Tensor:
+    x._memory.products.append(_as_recorded(product))
+    x._memory.views.append((x._place, method, tuple(args)))
+    return _lazy(x._memory)
+
+
+def _indexed(x: Logits, product: Product, index: Any) -> Tensor | None:
+    """An index of the leading axes is one of the hidden states."""
+    items = index if type(index) is tuple else (index,)
+    tensors = [each for each in items if isinstance(each, Tensor)]
+    if any(type(each) in (list, bool) or isinstance(each, Logits) for each in items):
+        return None
+    taken = sum(each is not None for each in items)
+    taken += sum(each.ndim - 1 for each in tensors if each.dtype in (torch.bool, torch.uint8))
+    reaches_classes = taken >= x.ndim or any(each is Ellipsis for each in items)
+    if reaches_classes and not (type(items[-1]) is slice and items[-1] == slice(None)):
+        return None
+    if any(each.ndim for each in tensors):  # which makes a copy
+        return _copy_of(x, Product(product_of(x).hidden[index], *_as_recorded(product)[1:]))
+    if all(each is None or each is Ellipsis or type(each) in (int, slice) for each in items):
+        return _view(x, Product(product.hidden[index], *product[1:]), "__getitem__", (index,))
+    return None
+
+
+def _loss(x: Logits, target: Tensor, **options: Any) -> Tensor | None:
+    """`F.cross_entropy`, which is how a model's own code usually ends."""
+    legacy = [options.pop(name, None) for name in ("size_average", "reduce")]
+    if x.ndim != 2 or legacy != [None, None] or target.dtype != torch.int64:
+        return None
+    loss = cross_entropy(x, target, **options)
+    return loss if _is_autocast(x) else loss.to(x.dtype)
+
+
+# The library's own functions.
+
+
+def rows_of(program: str) -> tuple[tuple[str, ...], bool]:
+    """The rows of a program that can run in chunks, and whether it gives only numbers."""
+    name = program.partition(" ")[0]
+    if name in ("loss", "sample"):
+        return ("logits",), True
+    if name in WHOLE or "|" in program:
+        return (), False
+    graph = program_of(program).graph
+    is_short = [
+        graph.has_short_rows and graph.widths[n] not in graph.masked_widths for n in graph.rows
+    ]
+    return graph.inputs if all(is_short) else (), not is_short
+
+
+def _evaluate(
+    program: str, given: Operands, dim: Any, keepdim: bool, dtype: Any, causal: Any
+) -> Sequence[Tensor]:
+    rows, only_numbers = _constant(rows_of, program)
+    lazy = [name for name in rows if isinstance(given.get(name), Logits) and _is_lazy(given[name])]
+    if not lazy or not _has_chunks(
+        given, rows, given[lazy[0]].shape, dim, program.startswith("loss ")
+    ):
+        return evaluate(program, _each(real, dict(given)), dim, keepdim, dtype, causal)
+    operands, first = {}, given[lazy[0]]
+    for name, x in given.items():
+        is_chunked = name in lazy and x.shape[:-1] == first.shape[:-1]
+        x = product_of(x) if is_chunked else real(x)
+        # The arithmetic is float32 anyway, and so are the numbers that it gives.
+        if is_chunked and only_numbers and x.steps[-1:] == (("float32", 0),):
+            narrow = x.with_steps(x.steps[:-1])
+            x = x if narrow.dtype == torch.float64 else narrow
+        operands[name] = x
+    if causal is not False:  # a chunk no longer knows the places of its tokens
+        start = first_causal_length(valid_causal(causal), first.shape, (first.ndim - 1,))
+        lengths = (torch.arange(first.shape[-2], device=first.device) + start).clamp(
+            0, first.shape[-1]
+        )
+        limit = torch.as_tensor(operands.get("lengths", first.shape[-1]), device=first.device)
+        operands["lengths"] = lengths.minimum(limit).expand(first.shape[:-1])
+    return in_chunks(program, operands, keepdim, dtype)
+
+
+def _has_chunks(
+    given: Operands, rows: Sequence[str], shape: Sequence[int], dim: Any, is_loss: bool
+) -> bool:
+    """Whether a call is on the last axis, and has just the tokens of logits of this shape.
+
+    Any other runs on the real logits, which is also how a wrong shape gets its error.
+    """
+    lead, axes = tuple(shape[:-1]), list(dim) if isinstance(dim, tuple | list) else [dim]
+    for name, x in given.items():
+        own = tuple(x.shape) if isinstance(x, Tensor) else ()
+        if is_loss and name in ("labels", "weight"):  # which do not broadcast
+            if name == "labels" and own != (tuple(shape) if x.is_floating_point() else lead):
+                return False
+            continue
+        if name == "seed" and prod(own) != 1 and own not in (lead, (*lead, 1)):
+            return False  # the rows that share each seed would be counted anew in each chunk
+        is_row = name in (*rows, "mask")
+        if name == "lengths" or (not is_row and len(own) == len(lead) and own == lead):
+            own = (*own, 1)
+        sizes = zip(own[:-1][::-1], lead[::-1], strict=False)
+        if len(own) > len(shape) or any(mine != size and mine != 1 for mine, size in sizes):
+            return False
+        if own and not is_row and own[-1] != 1:
+            return False
+    return axes in ([-1], [len(lead)]) and "offsets" not in given
+
+
+ROUTES.append((lambda x: isinstance(x, Logits), _evaluate))
