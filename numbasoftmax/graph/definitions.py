@@ -8,6 +8,7 @@ from . import spelling
 from .mistakes import TooLarge
 from .nodes import REDUCTIONS, Graph, argument_name, result_names
 from .rounds import schedule
+from .stages import graphs_of
 from .tracing import Trace, Value, returned
 from .widths import with_widths
 
@@ -135,7 +136,7 @@ def results_of(function: Callable[..., Any], trace: Trace, given: Any) -> list[V
 def check_limits(graph: Graph) -> None:
     """Those of a user's formula that only its graph can tell."""
     _limit(graph.name, "reductions", len(graph.find(*REDUCTIONS)), MOST_REDUCTIONS)
-    rounds = len(schedule(graph, False).rounds)
+    rounds = max(len(schedule(each, False).rounds) for each in graphs_of(graph))
     _limit(graph.name, "reductions that wait for each other", rounds, MOST_ROUNDS)
 
 

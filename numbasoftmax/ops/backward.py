@@ -99,7 +99,7 @@ def gradients(
 
     That of an integer or boolean row has the type of the float rows.
     """
-    derived, shape = gradient(graph, wanted, tuple(dys)), shape_of(graph, inputs)
+    derived, axis = gradient(graph, wanted, tuple(dys)), hashable_axis(axis)
     inputs, values, first = dict(inputs), dict(values), next(iter(inputs.values()))
     seeds = seeds_of(derived, graph, (name in graph.rows for name in dys))
     for seed, (name, dy) in zip(seeds, dys.items(), strict=True):
@@ -107,7 +107,7 @@ def gradients(
             values[seed] = dy
             continue
         inputs[seed] = taken = as_row(dy, first) if is_plain_number(dy) else floats("dy", dy)
-        if (own := taken.shape) not in (shape, ()):
+        if (own := taken.shape) not in (shape := shape_of(graph, inputs, axis, name), ()):
             raise ValueError(f"dy has shape {own}, but must have shape {shape}")
     common = common_type([inputs[name].dtype for name in graph.inputs])
     rows = (inputs[name] for name in wanted)
@@ -127,6 +127,8 @@ def summed(
 
     Its numbers come as they are: one a row, with size 1 on the axes, in the type of the arithmetic.
     """
+    if graph.has_short_rows:
+        return _summed_in_stages(graph, likes, inputs, values, hashable_axis(axis), options)
     # Under batch invariance, what several gradients share would follow the shapes.
     if len(likes) > 1 and (is_batch_invariant() or not fits(graph)):
         half = len(likes) // 2
@@ -155,8 +157,32 @@ def summed(
     ]
 
 
+def _summed_in_stages(
+    graph: Graph,
+    likes: tuple[Like, ...],
+    inputs: dict[str, Input],
+    values: Mapping[str, Any],
+    axis: Any,
+    options: dict[str, Any],
+) -> list[Array]:
+    """With short rows, each gradient is direct or else of full size."""
+    least = "float64" if graph.in_float64 else "float32"
+    wide = common_type([least, *(each.dtype for each in inputs.values())]), None
+    sums = [
+        _summed_axes(own, shape_of(graph, inputs, axis, name)) if name in graph.rows else None
+        for name, (_, own) in zip(graph.results, likes, strict=True)
+    ]
+    written = tuple(like if axes == () else wide for like, axes in zip(likes, sums, strict=True))
+    fields: dict[str, Any] = {"like": written, "keepdims": True, "broadcasts": True}
+    made = apply(graph, inputs, values, axis, **fields, **options)
+    return [
+        partial.total(each, axes, like=(like,)) if axes else each
+        for each, axes, like in zip(made, sums, likes, strict=True)
+    ]
+
+
 def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[str, Any]) -> _Work:
-    shape, layouts = shape_of(graph, inputs), [each.layout for each in inputs.values()]
+    shape, layouts = shape_of(graph, inputs, axis), [each.layout for each in inputs.values()]
     axes = resolve_axes(hashable_axis(axis), len(shape))
     least = "float64" if graph.in_float64 else "float32"
     compute = common_type([least, *(layout.dtype for layout in layouts)])

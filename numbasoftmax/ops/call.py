@@ -14,8 +14,8 @@ from ..arrays import HOST, NUMPY, Layout, kind_of, numpy_dtype
 from ..compile_thread import imported
 from ..gpu.runtime import launch as gpu_launch
 from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, Job, Scalars
-from ..launcher import Array, example, in_turn, launcher_of, on_host
-from ..layout import Shape, dense_strides, extent
+from ..launcher import Array, Launcher, example, in_turn, launcher_of, on_host
+from ..layout import Shape, dense_strides
 from .arguments import Input, as_row, beside, is_plain_number, take
 from .describe import Request, describe, public
 from .dispatch import forget_plans, launched
@@ -27,24 +27,54 @@ MOST_OPERATIONS = 512  # that have plans. With one more, all plans are forgotten
 _planned: set[int] = set()  # the id of each
 
 
+def launching(body: Callable[..., list[arrays.Array]]) -> Callable[..., list[arrays.Array]]:
+    """Make `run(request, inputs, scalars, out, numbers)` from a body that adds to a launcher.
+
+    With stand-ins among the operands, its launches join the launcher that is being written. With
+    none, they are a whole call, and get a launcher of their own.
+    """
+
+    @launched("request", "names")
+    def alone(
+        request: Request, names: tuple[str, ...], given: Any, outs: Any, scalars: Any, numbers: Any
+    ) -> list[arrays.Array]:
+        first = take(names[0], given[0])
+        inputs = {
+            name: as_row(each, first) if is_plain_number(each) else take(name, each)
+            for name, each in zip(names, given, strict=True)
+        }
+        return run(request, inputs, Scalars(*scalars), outs, numbers)
+
+    def run(
+        request: Request,
+        inputs: dict[str, Input],
+        scalars: Scalars = DEFAULTS,
+        out: Any = None,
+        numbers: Sequence[float] = (),
+    ) -> list[arrays.Array]:
+        outs = () if out is None else out if type(out) is tuple else (out,)
+        given = tuple([each.array for each in inputs.values()])
+        operands = given, outs, tuple(scalars), tuple(numbers)
+        if launcher := launcher_of(operands):
+            return body(launcher, request, inputs, scalars, outs, numbers)
+        return alone(request, tuple(inputs), *operands)
+
+    return run
+
+
+@launching
 def run(
+    launcher: Launcher,
     request: Request,
     inputs: dict[str, Input],
-    scalars: Scalars = DEFAULTS,
-    out: Any = None,
-    numbers: Sequence[float] = (),
+    scalars: Scalars,
+    outs: Sequence[Any],
+    numbers: Sequence[float],
 ) -> list[arrays.Array]:
-    """The operation's outputs. `out` stands for the first, or is a tuple with None for any to make.
+    """The operation's outputs. `outs` are the first few, with None for any to make.
 
-    `numbers` are the values of `request.numbers`. With stand-ins among the operands, the launch
-    joins the launcher that is being written.
+    `numbers` are the values of `request.numbers`.
     """
-    outs = () if out is None else out if type(out) is tuple else (out,)
-    given = tuple([each.array for each in inputs.values()])
-    operands = given, outs, tuple(scalars), tuple(numbers)
-    if not (launcher := launcher_of(operands)):
-        return _run_alone(request, tuple(inputs), *operands)
-
     if number_rows := tuple([name for name in inputs if is_plain_number(inputs[name].array)]):
         request = request._replace(number_rows=number_rows)
     targets = [None if each is None else _target(each) for each in outs]
@@ -62,7 +92,7 @@ def run(
 
     if job:
         _count(request.operation)
-        inputs = inputs | {n: _number_row(inputs[n].array, job.compute, first) for n in number_rows}
+        inputs = inputs | {n: number_row(inputs[n].array, job.compute, first) for n in number_rows}
         read = [launcher.array(each.array) for each in inputs.values()]
         if own:
             require_apart(launcher, extents, read + own)
@@ -77,19 +107,6 @@ def run(
     return written
 
 
-@launched("request", "names")
-def _run_alone(
-    request: Request, names: tuple[str, ...], given: Any, outs: Any, scalars: Any, numbers: Any
-) -> list[arrays.Array]:
-    """A launch that is a whole call."""
-    first = take(names[0], given[0])
-    inputs = {
-        name: as_row(each, first) if is_plain_number(each) else take(name, each)
-        for name, each in zip(names, given, strict=True)
-    }
-    return run(request, inputs, Scalars(*scalars), outs, numbers)
-
-
 def _describe(
     request: Request, named: tuple[tuple[str, Layout], ...], outs: tuple[Layout | None, ...]
 ) -> tuple[Job | None, tuple[Layout | None, ...], Shape, tuple[Extent, ...], Shape]:
@@ -102,13 +119,7 @@ def _describe(
     layouts |= {name: outputs[name] for name in own}
     elements = {operand.name for operand in job.having(INPUT, OUTPUT)} if job else set()
     extents = tuple(
-        Extent(
-            public(name, request),
-            layout,
-            *extent(layout.shape, layout.strides, ITEMSIZE[layout.dtype]),
-            name in own,
-            name in elements,
-        )
+        Extent.of(public(name, request), layout, name in own, name in elements)
         for name, layout in layouts.items()
         if own
     )
@@ -148,7 +159,7 @@ def _allocator(new: Layout, like: Layout) -> Callable[[arrays.Array], arrays.Arr
     return cpu.recycled(make, math.prod(new.shape) * ITEMSIZE[new.dtype])
 
 
-def _number_row(number: Any, dtype: str, first: Input) -> Input:
+def number_row(number: Any, dtype: str, first: Input) -> Input:
     return beside(first, take("a number", on_host(_rounded, number, dtype)))
 
 

@@ -12,6 +12,7 @@ from ..graph.nodes import Graph
 from ..layout import resolve_axes
 from ..reference import log_softmax
 from .arguments import hashable_axis, host_values, take
+from .describe import Widths
 
 
 def reference(
@@ -25,15 +26,25 @@ def reference(
 ) -> list[Array]:
     """It checks nothing: an index outside the row gives NaN, as on a GPU."""
     arrays = [_array(row) for row in (*rows, True if mask is None else mask)]
-    *rows, keep = np.broadcast_arrays(*arrays)
     numbers = {name: _array(values[name]) for name in graph.values}
+    if graph.has_short_rows:
+        if offsets is not None:
+            raise ValueError(f"offsets is given, but {graph.name} needs rows of one length")
+        widths = _widths(graph, rows, axis)
+        groups = [*(graph.widths[name] for name in graph.inputs), widths.masked]
+        shapes = [widths.shapes[each] for each in groups]
+        shapes[-1] = widths.kept if mask is None else shapes[-1]
+        *rows, keep = map(np.broadcast_to, arrays, shapes)
+    else:
+        *rows, keep = np.broadcast_arrays(*arrays)
     if offsets is None:
         return _dense(graph, rows, numbers, keep, hashable_axis(axis), keepdims)
     starts = _array(offsets)
     shape = (len(starts) - 1, *keep.shape[1:])
     numbers = {name: np.broadcast_to(value, shape) for name, value in numbers.items()}
+    own = {name: graph.types[name] for name in graph.integers}
     results = [
-        np.empty(keep.shape if name in graph.rows else shape, graph.types.get(name))
+        np.empty(keep.shape if name in graph.rows else shape, own.get(name))
         for name in graph.results
     ]
     for k, (start, stop) in enumerate(pairwise(starts)):
@@ -45,15 +56,23 @@ def reference(
 
 
 def limited(
-    rows: Sequence[Any], axis: Any, mask: Any, offsets: Any, lengths: Any, causal: Any
+    graph: Graph, rows: Sequence[Any], axis: Any, mask: Any, offsets: Any, lengths: Any, causal: Any
 ) -> Array:
     """The mask, without what `lengths` and `causal` leave out."""
     if offsets is not None:
         raise ValueError("lengths or causal is given, but must not be beside offsets: use mask=")
-    shape = np.broadcast_shapes(*(_array(row).shape for row in rows))
+    if graph.has_short_rows:
+        shape = (widths := _widths(graph, rows, axis)).shapes[widths.masked]
+    else:
+        shape = np.broadcast_shapes(*(_array(row).shape for row in rows))
     given = {"mask": mask, "lengths": lengths}
     options = {name: _array(each) for name, each in given.items() if each is not None}
     return np.isfinite(log_softmax(np.zeros(shape), axis, causal=causal, **options))
+
+
+def _widths(graph: Graph, rows: Sequence[Any], axis: Any) -> Widths:
+    shapes = {name: _array(row).shape for name, row in zip(graph.inputs, rows, strict=True)}
+    return Widths(graph, shapes, hashable_axis(axis))
 
 
 def _array(given: Any) -> Array:
@@ -75,14 +94,14 @@ def _dense(
     inner = tuple(keep.shape[a] for a in axes)
 
     def flat(array: Array) -> Array:
-        return np.moveaxis(array, axes, last).reshape(*dropped, prod(inner))
+        return np.moveaxis(array, axes, last).reshape(*dropped, prod(array.shape[a] for a in axes))
 
     operands = {name: flat(row) for name, row in zip(graph.inputs, rows, strict=True)}
     for name, value in values.items():
         whole = value if value.shape == dropped else np.broadcast_to(value, kept)
         operands[name] = whole.reshape(*dropped, 1)
     return [
-        np.moveaxis(result.reshape(dropped + inner), last, axes)
+        np.moveaxis(result.reshape(dropped + inner) if len(axes) != 1 else result, last, axes)
         if name in graph.rows
         else result.reshape(kept if keepdims else dropped).copy()
         for name, result in evaluate(graph, operands, flat(keep)).items()

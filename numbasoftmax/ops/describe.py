@@ -1,6 +1,6 @@
 """From the layouts of a call's arrays to its job. Whatever depends on shapes is checked here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from types import MappingProxyType
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import layout as geometry
 from ..arrays import HOST, Layout
-from ..graph.nodes import WIDEST, Graph, Node, node
+from ..graph.nodes import WIDEST, Graph, Node, Width, node
 from ..graph.rounds import Operation, schedule
 from ..job import (
     BITS,
@@ -49,7 +49,7 @@ class HandWritten:
     # What a graph would know from its nodes.
     bounds = picks = public = types = MappingProxyType(dict[str, Any]())
     biases = conditions = exact = indices = positions = ()
-    counts = selects = has_places = in_float64 = False
+    counts = selects = has_places = has_short_rows = in_float64 = False
     rows = frozenset(["out"])
 
     @property
@@ -204,6 +204,39 @@ def common_shape(shapes: Sequence[tuple[str, Shape]]) -> Shape:
                 raise ValueError(f"{listed}, but they must broadcast against each other")
             common = (*common[:lead], *(b if a == 1 else a for a, b in pairs))
     return common
+
+
+class Widths:
+    """The `shapes` of the rows of each width, for a graph that has several. Sizes may be symbolic.
+
+    `kept` and `dropped` are those of what is one a row, with size 1 on the `axis` and without it.
+    """
+
+    def __init__(self, graph: Graph, rows: Mapping[str, Shape], axis: Any) -> None:
+        rank = max(map(len, rows.values()))
+        if len(axes := geometry.resolve_axes(axis, rank)) != 1:
+            raise ValueError(f"axis is {axis}, but {graph.name} needs one axis to index its rows")
+        [self.axis], named = axes, [(graph.public.get(n, n), tuple(s)) for n, s in rows.items()]
+        padded = [(1,) * (rank - len(shape)) + shape for _, shape in named]
+        try:
+            self.kept = common_shape([("", self.resized(shape, 1)) for shape in padded])
+        except ValueError:
+            listed = " and ".join(f"{name} has shape {shape}" for name, shape in named)
+            raise ValueError(f"{listed}, but their other axes must broadcast") from None
+        self.dropped = self.kept[: self.axis] + self.kept[self.axis + 1 :]
+        self.shapes: dict[Width, Shape] = {}
+        for width in dict.fromkeys(graph.widths.values()):
+            alike = [
+                pair for name, pair in zip(rows, named, strict=True) if graph.widths[name] == width
+            ]
+            if isinstance(width, int):
+                alike.append(("a selection", self.resized(self.kept, width)))
+            size = ((1,) * rank + common_shape(alike))[self.axis - rank]
+            self.shapes[width] = self.resized(self.kept, size)
+        self.masked = next(width for width in self.shapes if width in graph.masked_widths)
+
+    def resized(self, shape: Shape, size: int) -> Shape:
+        return (*shape[: self.axis], size, *shape[self.axis + 1 :])
 
 
 def common_type(dtypes: Sequence[str]) -> str:

@@ -192,7 +192,7 @@ class Formula:
         check_row_conditions(graph, dict(zip(graph.inputs, rows_, strict=True)))
         axis = sequence_axis(axis, offsets)
         if lengths is not None or causal is not False:
-            mask = checking.limited(rows_, axis, mask, offsets, lengths, causal)
+            mask = checking.limited(graph, rows_, axis, mask, offsets, lengths, causal)
         results = checking.reference(graph, rows_, values, axis, keepdims, mask, offsets)
         return tuple(results) if graph.tupled else results[0]
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays import Layout
 from ..job import ITEMSIZE
 from ..launcher import Array, Launcher
-from ..layout import broadcast
+from ..layout import broadcast, extent
 
 
 class Extent(NamedTuple):
@@ -22,6 +22,11 @@ class Extent(NamedTuple):
     high: int
     written: bool
     per_element: bool  # an input or an output, which a kernel reads before it writes
+
+    @classmethod
+    def of(cls, name: str, layout: Layout, written: bool, per_element: bool) -> "Extent":
+        low, high = extent(layout.shape, layout.strides, ITEMSIZE[layout.dtype])
+        return cls(name, layout, low, high, written, per_element)
 
 
 def require_apart(launcher: Launcher, extents: Sequence[Extent], arrays: Sequence[Array]) -> None:

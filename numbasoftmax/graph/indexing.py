@@ -1,0 +1,329 @@
+"""Rewrite a graph of several widths as tasks of one width each, which fill named arrays.
+
+Rows of different widths meet in three nodes. Each becomes a trip through memory:
+
+    top_ids   a task that selects. Its values and ids are inputs to later ones
+    gather    `f(x)[ids]` becomes `f(x[ids])`: the short row loads the few elements that it needs
+              ("indexed"), and repeats the steps on them. What cannot be repeated on one element,
+              such as a scan, is written out first
+    scatter   a gather's gradient, which is 0 nearly everywhere. A row that holds one is written as
+              if it were 0, and then the short row computes the elements at its ids again and
+              stores them ("put"). So `p - 1` is rounded once, and needs no float32 copy of the row
+
+The terms of equal ids are added in the order of their row ("matching"), so no atomics are needed.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .comparisons import SUMS, is_decision, needs_one_kernel
+from .nodes import (
+    COMPARISONS,
+    Graph,
+    Node,
+    Top,
+    Width,
+    as_node,
+    equal,
+    is_computed,
+    node,
+    ordered,
+    substituted,
+    weighted,
+    where,
+)
+from .primitives import PRIMITIVES
+from .saving import spelt_out
+
+_ARRAYS = ("input", "converted")
+_SOFTMAXES = ("softmax", "log_softmax", "centred")
+_ON_ELEMENTS = {*PRIMITIVES, "tempered", "chain_rule", "zero_rows", "indexed", "matching"}
+# What may come out with other last bits in another kernel, since a sum's order is the kernel's own.
+_FROM_SUMS = (*SUMS, *_SOFTMAXES, "scan", "root")
+
+
+class Task(NamedTuple):
+    """A value that a stage must compute."""
+
+    makes: tuple[str, ...]  # the array that it fills. A selection has two: the values and the ids
+    value: Node
+    width: Width | None  # None for one number a row
+    top: Top | None = None  # it selects from the value
+    amends: bool = False  # it is a "put", and stores into an array that another task has filled
+
+
+class Indexed(NamedTuple):
+    """An operand that stands for a whole row, of which a stage reads or writes a few elements."""
+
+    array: str
+    width: Width
+
+
+class Tasks:
+    """A graph's `results` by the names of their arrays, and the `tasks` that may make those.
+
+    `limits` are those of the call's options "mask", "lengths" and "causal" that it has.
+    """
+
+    def __init__(self, graph: Graph, limits: tuple[str, ...]) -> None:
+        self.graph, self.limits, self.widths = graph, limits, dict(graph.widths)
+        self.tasks: list[Task] = []
+        self.indexed: dict[str, Indexed] = {}  # by operand. Each has another, its "step"
+        self.sizes: dict[Width, str] = {}  # the operand that says how wide each is
+        self.written: dict[Node, Node] = {}  # the input that stands for each row
+        self.selected: dict[Node, dict[Node, Node]] = {}  # for a selection's ids, rows known there
+        self.made: dict[Node, Node] = {}
+        self.compared, self.kept = _compared_gathers(graph)
+        for each in ordered(graph.results.values()):
+            self.made[each] = self.rewritten(each, *(self.made[arg] for arg in each.args))
+            if each in self.kept:
+                self.made[each] = self.write(node("ranked", self.made[each]), self.width_of(each))
+        self.results: dict[str, str] = {}
+        for name, each in graph.results.items():
+            self.results[name] = self.result(self.made[each], graph.widths.get(name))
+
+    def width_of(self, row: Node) -> Width:
+        return self.widths[row.width or self.graph.inputs[0]]
+
+    def new_array(self, hint: str, width: Width | None) -> str:
+        name = f"{hint}{len(self.widths)}"
+        self.widths[name] = width or self.graph.inputs[0]
+        return name
+
+    def rewritten(self, original: Node, *args: Node) -> Node:
+        match original.op:
+            case "top_ids":
+                return self.selection(original, *args)
+            case "gather":
+                return where(*self.gathered(original), math.nan)
+            case "where" if _is_padded_selection(original):
+                (_, found), known = self.gathered(original.args[2]), self.selected[args[0].args[0]]
+                is_key = found is next(iter(known.values())) and args[1] is as_node(-math.inf)
+                return found if is_key else where(args[0], args[1], found)
+            case "scatter":
+                width = self.width_of(original.args[1])
+                terms, ids = (self.write(arg, width) for arg in args)
+                return node("scatter", terms, ids, data=self.widths[original.data])
+            case "centred" if _scatters_in(args[0]):
+                return args[0] - self.sparse_sum("expectation", *args, data=original.data)
+            case "sum" | "expectation" if _scatters_in(args[0]):
+                return self.sparse_sum(original.op, *args, data=original.data)
+            case op if op not in _ON_ELEMENTS:
+                args = tuple(map(self.dense, args))
+        return node(original.op, *args, data=original.data)
+
+    # Selection
+
+    def selection(self, original: Node, key: Node) -> Node:
+        width = self.width_of(original)
+        names = self.new_array("values", width), self.new_array("ids", width)
+        ranked = self.dense(key)
+        ranked = ranked if ranked.op in _ARRAYS else node("ranked", ranked)
+        self.tasks.append(Task(names, ranked, self.width_of(original.args[0]), original.data))
+        values, ids = node("input", data=names[0]), node("converted", data=names[1])
+        self.selected[ids] = {key: values} | ({-key: -values} if key.op == "negative" else {})
+        return ids
+
+    # Gathers
+
+    def gathered(self, gather: Node) -> tuple[Node, Node]:
+        """Whether each id lies in the row, and the element there, which is 0 if it is masked."""
+        row, ids = self.made[gather.args[0]], self.dense(self.made[gather.args[1]])
+        width = self.width_of(gather.args[0])
+        if needs_one_kernel([row]) and row not in self.selected.get(ids, ()):
+            row = self.write(row, width)
+        found = self.at(row, ids, width)
+        found = node("ranked", found) if gather in self.compared and found.args else found
+        is_inside, takes_part = self.presence(ids, width)
+        return is_inside, where(takes_part, found, 0)
+
+    def presence(self, ids: Node, width: Width) -> tuple[Node, Node]:
+        """Whether each id lies in a row, and whether the call's options leave its element."""
+        if any(task.makes[-1] == ids.data and task.width == width for task in self.selections):
+            return ids >= 0, as_node(True)
+        size = node("value", data=self.size(width).data)
+        is_inside, takes_part = (ids >= 0) & (ids < size), as_node(True)
+        for name in self.limits if width in self.graph.masked_widths else ():
+            if name == "mask":
+                takes_part &= self.load(name, ids, width) > 0
+            else:
+                takes_part &= ids < (limit := node("value", data=f"row_{name}"))
+            if name == "lengths":  # on a GPU, a bad one makes its row NaN
+                is_inside &= (limit >= 0) & (limit <= size)
+        return is_inside, takes_part
+
+    @property
+    def selections(self) -> list[Task]:
+        return [task for task in self.tasks if task.top]
+
+    def at(self, row: Node, ids: Node, width: Width, early: bool = False) -> Node:
+        """`row[ids]`, wherever the id is that of an element which takes part.
+
+        With `early`, an earlier stage loads the graph's inputs, so that they may be overwritten.
+        """
+        found = dict(self.selected.get(ids, {}))
+
+        def is_leaf(each: Node) -> bool:
+            return each.per_row or each in found or each.op not in {*_ON_ELEMENTS, *_SOFTMAXES}
+
+        row = spelt_out([row], is_leaf)[row]
+        for each in ordered([row], is_leaf):
+            if each in found or each.per_row:
+                found.setdefault(each, each)
+            elif each.op == "spread":
+                found[each] = each.args[0]
+            elif each.op == "column":
+                found[each] = ids
+            elif each.op == "is_column":
+                found[each] = equal(ids, _as_float(*each.args))
+            elif each.op == "scatter":
+                found[each] = self.matching(*each.args, ids)
+            elif is_leaf(each):
+                array = each if each.op in _ARRAYS else self.write(each, width)
+                found[each] = self.load(array.data, ids, width)
+                if early and array.data in self.graph.inputs:
+                    found[each] = self.write(found[each], self.width_of(ids))
+            else:
+                found[each] = node(each.op, *(found[arg] for arg in each.args), data=each.data)
+        return found[row]
+
+    def load(self, array: str, ids: Node, width: Width) -> Node:
+        step = self.operand(name := f"whole_{array}", array, width)
+        return node("indexed", ids, step, self.size(width), data=name)
+
+    def operand(self, name: str, array: str, width: Width) -> Node:
+        """Declare an `Indexed` operand, and give its step."""
+        self.indexed[name] = Indexed(array, width)
+        return node("integer", data=f"step_{name}")
+
+    def size(self, width: Width) -> Node:
+        """It is an operand even if it is a selection's `k`, so that a new `k` needs no kernel."""
+        return node("integer", data=self.sizes.setdefault(width, f"width{len(self.sizes)}"))
+
+    # Scatters
+
+    def matching(self, terms: Node, their_ids: Node, ids: Node) -> Node:
+        """For each of `ids`, the sum of the terms that have it."""
+        if ids is their_ids and ids in self.selected:  # none repeats
+            return terms
+        name, width = f"{terms.data}_by_{their_ids.data}", self.width_of(their_ids)
+        step = self.operand(name, terms.data, width)
+        ids_step = self.operand(f"{name}_ids", their_ids.data, width)
+        return node("matching", ids, step, ids_step, self.size(width), data=name)
+
+    def sparse_sum(self, op: str, row: Node, *logits: Node, data: str | None) -> Node:
+        """A sum or an expectation of a row with scatters: that without them, and what they add."""
+        total, scatters = as_node(-0.0), _scatters_in(row)
+        width, logits = scatters[0].data, tuple(map(self.dense, logits))
+        if needs_one_kernel([row]):
+            return node(op, self.dense(row), *logits, data=data)
+        for ids in dict.fromkeys(each.args[1] for each in scatters):
+            rest = _without(row, (each for each in scatters if each.args[1] is ids))
+            gain = self.at(row, ids, width) - self.at(rest, ids, width)
+            if logits:
+                gain = weighted(self.at(node("softmax", *logits), ids, width), gain)
+            if ids in self.selected:  # so the stage that writes the terms can add them up too
+                terms = {array: value for value, array in self.written.items()}
+                terms = {x.args[0]: terms.get(x.args[0], x.args[0]) for x in scatters}
+                gain = substituted([gain], terms, lambda each: each.per_row)[gain]
+            else:
+                ones = self.write(node("spread", 1, data=ids.width), self.width_of(ids))
+                gain = gain / self.matching(ones, ids, ids)
+            is_inside, takes_part = self.presence(ids, width)
+            total, row = total + node("sum", where(is_inside & takes_part, gain, 0)), rest
+        if row.per_row:
+            return total + (row if logits else weighted(node("size", data=width), row))
+        return total + node(op, row, *logits, data=data)
+
+    def dense(self, row: Node) -> Node:
+        """The row with its scatters written out, for a step that needs all its elements at once."""
+        swaps = {each: self.write(each, each.data) for each in _scatters_in(row)}
+        return substituted([row], swaps, lambda each: each.per_row)[row] if swaps else row
+
+    # Arrays
+
+    def write(self, row: Node, width: Width) -> Node:
+        """An input that holds the row, with 0 where it is masked."""
+        is_masked = self.limits and width in self.graph.masked_widths
+        if row.op in _ARRAYS and not (is_masked and row.data in self.graph.inputs):
+            return row
+        row = node("spread", row, data=width) if row.per_row else row
+        if row not in self.written:
+            array = node("input", data=self.fill(where(row, 1, 0) if row.boolean else row, width))
+            self.written[row] = array > 0 if row.boolean else array
+        return self.written[row]
+
+    def fill(self, row: Node, width: Width) -> str:
+        """The name of a new array, after adding the tasks that fill it with the row."""
+        if row.op != "scatter" and _scatters_in(row) and needs_one_kernel([row]):
+            row = self.dense(row)
+        name, scatters = self.new_array("row", width), _scatters_in(row)
+        self.tasks.append(Task((name,), _without(row, scatters), width))
+        for ids in dict.fromkeys(each.args[1] for each in scatters):
+            step = self.operand(target := f"whole_{name}", name, width)
+            places = where(self.presence(ids, width)[1], ids, -1)
+            values = self.at(row, ids, width, early=True)
+            values = node("spread", values, data=ids.width) if values.per_row else values
+            put = node("put", places, values, step, self.size(width), data=target)
+            self.tasks.append(Task((name,), put, self.width_of(ids), amends=True))
+        return name
+
+    def result(self, value: Node, width: Width | None) -> str:
+        """The name of a result's array. A selection's own arrays serve where they can."""
+        if width is None:
+            self.tasks.append(Task((name := self.new_array("number", None),), value, None))
+            return name
+        if value.op == "cast" and value.data == "int64" and value.args[0].op == "where":
+            test, ids, _ = value.args[0].args  # which says whether it fits the type
+            is_plain = ids in self.selected and test.args[0] is (ids >= -(2**63))
+            if is_plain and ids.data not in self.results.values():
+                return str(ids.data)
+        return self.fill(value, width)
+
+
+def _is_padded_selection(choice: Node) -> bool:
+    """Whether it is `where(ids < 0, padding, row[ids])`, for a selection's ids."""
+    test, _, gather = choice.args
+    return gather.op == "gather" and gather.args[1].op == "top_ids" and test is (gather.args[1] < 0)
+
+
+def _scatters_in(row: Node) -> list[Node]:
+    steps = ordered([row], lambda each: each.per_row or each.op not in _ON_ELEMENTS)
+    return [each for each in steps if each.op == "scatter"]
+
+
+def _without(row: Node, scatters: Iterable[Node]) -> Node:
+    swaps = dict.fromkeys(scatters, as_node(0))
+    return substituted([row], swaps, lambda each: each.per_row)[row]
+
+
+def _as_float(index: Node) -> Node:
+    if is_computed(index):
+        return index
+    return node("value", data=index.data) if index.op == "integer" else as_node(index.data)
+
+
+def _compared_gathers(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The gathers whose last bits decide something, and the rows that must be computed only once.
+
+    In `p >= top_k(p, 8)[0][-1]`, two kernels need `p`. If each worked out a softmax's total, they
+    might disagree about the eighth element. So such a row is written out, and both read it.
+    """
+    tests = (each for each in graph.find(*COMPARISONS) if is_decision(each))
+    sides = [
+        arg for each in tests if not any(a.is_constant for a in each.args) for arg in each.args
+    ]
+
+    def is_settled(each: Node) -> bool:
+        return each.boolean or each.op in (*SUMS, "top_ids")
+
+    gathers = [each for each in ordered(sides, is_settled) if each.op == "gather"]
+    whole = set(ordered(sides, lambda each: is_settled(each) or each.op == "gather"))
+    rows = [each.args[0] for each in gathers]
+    kept = set()
+    for row in rows:
+        sums = [each for each in ordered([row], is_settled) if each.op in _FROM_SUMS]
+        if sums and (rows.count(row) > 1 or whole.intersection(sums)):
+            kept.add(row)
+    return set(gathers), kept
