@@ -16,8 +16,9 @@ from ..ops.loss import valid_options
 from ._autograd import WRITTEN, Gradients, Slot, Written, evaluate, gradients, with_saving
 from ._loss import reduced
 from ._operators import is_differentiated, is_direct, needs_real, result_type, row_type
+from ._products import gathered, gradients_in_chunks
 from ._programs import RANDOM, Call, Names, Operands, call_of
-from ._sharding import slice_log_softmax_backward
+from ._sharding import SUMMARY, slice_log_softmax_backward, sum_over_ranks
 
 Saved = dict[str, Any]
 _DROPOUT = "dropout upscale_in_train training"
@@ -158,14 +159,40 @@ def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
 
 
 def _slice_statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
-    names = "x", "label_column", "labels", "ignored", "classes", "label_smoothing", "overwrite"
-    return _statistics({name: operands.get(name) for name in names}, results, wanted)
+    """The forward pass merged the ranks' summaries. It took this rank's logits only for this."""
+    unsummarised = {n: x for n, x in operands.items() if n not in (*SUMMARY, "entropies")}
+    return unsummarised | {"peak": results[-2], "log_total": results[-1]}
+
+
+def _slice_gradients(program: str, saved: Saved, wanted: Names) -> Gradients:
+    """The program gives the gradient of the logits, and then any of the temperature."""
+    if "x" in saved:
+        saved["out"] = _place_for_gradient(saved, saved["x"], saved["dy"])
+        return dict(zip(("x", "temperature"), evaluate(program, saved), strict=False))
+    if is_differentiated():
+        raise RuntimeError("a split vocabulary has no second derivatives")
+    with_logits = ("x.hidden", *wanted) if wanted == ("temperature",) else wanted
+    return gradients_in_chunks(program, gathered(saved), with_logits)
 
 
 def _slice_loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
-    """The forward pass merged the ranks' summaries. It took this rank's logits only for this."""
-    saved["dy"], saved["out"] = dy, _place_for_gradient(saved, saved["x"], dy)
-    return {"x": evaluate("slice_loss_backward", saved)[0]}
+    return _slice_gradients("slice_loss_backward", saved | {"dy": dy}, wanted)
+
+
+def _slice_log_probs(call: Call, saved: Saved, dys: Sequence[Any], wanted: Names) -> Gradients:
+    if len(dys) > 1 and dys[1] is not None:
+        saved |= {"entropy": saved["statistic 0"], "entropy_dy": dys[1]}
+    saved = {name: x for name, x in saved.items() if not name.startswith("statistic")}
+    saved["dy"] = 0.0 if dys[0] is None else dys[0]
+    switch = " with_temperature" if "temperature" in wanted else ""
+    return _slice_gradients("slice_log_probs_backward" + switch, saved, wanted)
+
+
+def _slice_share(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
+    """Every rank has this tensor, and its own classes' share of the gradient."""
+    needs_real(dy)
+    group = call.words[0].removeprefix("group=")
+    return {"x": sum_over_ranks(dy.to(row_type(dy)), group).to(dy.dtype)}
 
 
 def _result(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
@@ -186,5 +213,9 @@ WRITTEN |= {
     "softmax_dropout": Written(_operands, _softmax_dropout, from_formulas=_softmax_then_dropout),
     "loss": Written(_statistics, _loss, with_saving, from_formulas=_loss_from_formulas),
     "slice_loss": Written(_slice_statistics, _slice_loss),
+    "slice_log_probs": Written(
+        _slice_statistics, _slice_log_probs, count=lambda call: 1 + ("entropies" in call.names)
+    ),
+    "slice_share": Written(_all_but_x, _slice_share),
     "slice_log_softmax": Written(_result, _slice_log_softmax),
 }
