@@ -42,6 +42,24 @@ def sample(
     >>> sample([[0.0, 9.0, 1.0], [2.0, 2.0, 0.0]], temperature=[1, 0], top_k=1, seed=0)
     array([1, 0])
     """
+    settings = temperature, top_k, top_p, min_p, mask, seed, offset
+    return draw(logits, *settings, return_log_prob)
+
+
+@launched("first_row")
+def draw(
+    logits: Array,
+    temperature: float | Array = ONE,
+    top_k: int | Array = 0,
+    top_p: float | Array = 1.0,
+    min_p: float | Array = 0.0,
+    mask: Array | None = None,
+    seed: int | Array | None = None,
+    offset: int | Array = 0,
+    return_log_prob: bool = False,
+    first_row: int = 0,
+) -> Any:
+    """`sample`, on the part of a batch that starts at `first_row`. The head draws in such parts."""
     x, inputs = _vocabulary(logits), dict[str, Input]()
     key = _word(x, inputs, "seed", "seed", arguments.fresh_seed(x) if seed is None else seed)
     results = built_in(formulas.sample).apply(
@@ -52,6 +70,7 @@ def sample(
         mask=mask,
         scalars=Scalars(seed=key, offset=_word(x, inputs, "counter", "offset", offset)),
         more_inputs=inputs,
+        first_row=first_row,
         like=(("int64", None), (common_type([x.dtype, "float32"]), None)),
     )
     return tuple(results) if return_log_prob else results[0]
