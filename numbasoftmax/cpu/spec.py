@@ -49,6 +49,7 @@ KEYS, SPARE, IDS = range(COUNT + LINE, COUNT + 5 * LIST, 2 * LIST)  # payloads f
 BUFFER = -(-(IDS + LIST) // 4096) * 4096  # what a tile keeps between passes
 PLANE = 1 << 20  # the bytes of each such row, past which it is cut into pieces
 SCRATCH = BUFFER + 8 * PLANE
+OFFSETS = ("carries_at", "words_at", "statistics_at", "buffer_at")
 
 
 class Layout(NamedTuple):
@@ -100,6 +101,7 @@ class Spec:
     nan_least: bool
     scaled: bool
     accumulate: bool
+    alone: bool = False  # the job is one row, with a frame and scratch memory cut down to match
 
     def has(self, name: str) -> bool:
         return any(operand[0] == name for operand in self.operands)
@@ -131,6 +133,16 @@ class Spec:
         """The bytes in which a piece keeps its scans' states, for each strip."""
         return 4 * self.vector_bytes * self.planes * self.any_round("scan")
 
+    @property
+    def offsets(self) -> dict[str, int]:
+        """Of the parts of the scratch memory. A row alone needs little, unless it selects."""
+        if not self.alone or self.any_round("selects"):
+            parts = CARRIES, WORDS, STATISTICS, BUFFER
+        else:
+            sums = max(self.most("maxes"), self.most("sums")) * LINE
+            parts = sums, 3 * sums, 3 * sums, 3 * sums + self.fields * LINE
+        return dict(zip(OFFSETS, parts, strict=True))
+
     def any_round(self, member: str) -> bool:
         return any(hasattr(each, member) for each in self.rounds)
 
@@ -147,6 +159,7 @@ class Spec:
 
         return (
             vars(self)
+            | self.offsets
             | {f"has_{name}": self.has(name) for name in OPTIONS}
             | {name: [int(trait(each)) for each in rounds] for name, trait in TRAITS.items()}
             | {
@@ -195,7 +208,7 @@ FLAGS |= {"packed", "side_by_side", "buffered"}
 FLAGS |= {"reduces", "keeps", "draws", "limited", "iterates", "cuts", "scans"}
 FLAGS |= {f"has_{name}" for name in OPTIONS}
 NUMBERS = dict.fromkeys(("span", "depth", "rounds", "maxes", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(("planes", "carried"), "int64")
+NUMBERS |= dict.fromkeys(("planes", "carried", *OFFSETS), "int64")
 NUMBERS |= {"apart": "int64"}  # the lanes from one column to the next
 NUMBERS |= {"blank": "float64"}
 # For each round, from its class: a kernel indexes these by the round's number.

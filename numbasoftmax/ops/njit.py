@@ -17,10 +17,12 @@ import numpy as np
 from numba import types
 from numba.extending import overload, typeof_impl
 
+from ..arrays import Layout
 from ..compile_thread import imported
 from ..graph.definitions import parameters_of, record
-from ..graph.nodes import WIDEST, Graph
+from ..graph.nodes import WIDEST, Graph, converting
 from ..graph.staleness import watcher
+from ..job import RESULT, Job
 from ..reference import valid_bias
 from . import softmax
 from .apply import check_condition
@@ -41,7 +43,7 @@ def _teach(key: Any, target: Callable[[], Any], signature: inspect.Signature) ->
         names = dict(bound.arguments)
         return _implementation(target(), names | names.pop("options", {}), variables)
 
-    overload(key, strict=False, prefer_literal=True)(choose)
+    overload(key, {"forceinline": True}, strict=False, prefer_literal=True)(choose)
 
 
 def _formula_type(formula: Formula, _: Any) -> Any:
@@ -79,7 +81,6 @@ def _implementation(target: Any, names: dict[str, str], kinds: dict[str, Any]) -
     variables = {name: names[graph.public[name]] for name in (*graph.inputs, *graph.values)}
     _check_types(graph, {name: kinds[each] for name, each in variables.items()})
     rows = {name: variables[name] for name in graph.inputs} | ({"mask": mask} if mask else {})
-    numbers = {"lengths": "_ns_size"} | {name: variables[name] for name in graph.reads}
     if mask and _sample(kinds[mask]).dtype != bool:
         raise TypeError(f"mask is {kinds[mask].dtype}, but must be boolean")
     if out and list(graph.results) != ["out"]:
@@ -87,40 +88,57 @@ def _implementation(target: Any, names: dict[str, str], kinds: dict[str, Any]) -
     if out and isinstance(kinds[out], types.Array) and not kinds[out].mutable:
         raise TypeError("out is read-only, but must be writable")
 
-    lines, samples = [f"_ns_size = {rows[graph.inputs[0]]}.size"], {}
-    for name, variable in rows.items():
-        samples[name] = _sample(kinds[variable])
-        if name != "mask" and samples[name].dtype.kind != "f":
-            samples[name], variable = np.empty(_SAMPLE), f"{variable}.astype(_ns_np.float64)"
-        elif out:
-            variable = f"_ns.apart({variable}, {out})"
-        lines.append(f"_ns_{name} = {variable}")
-    for name, variable in numbers.items():
-        dtype = "int64" if name in ("lengths", *graph.indices) else "float64"
-        samples[name] = np.empty((), dtype)
-        lines.append(f"_ns_{name} = _ns_np.full(1, {variable}, _ns_np.{dtype})")
+    samples = {name: _sample(kinds[variable]) for name, variable in rows.items()}
+    lines = [f"_ns_{name} = _ns.borrowed({variable})" for name, variable in rows.items()]
+    rows = {name: f"_ns_{name}" for name in rows}
+    operands = dict(rows)
+    lines.append(f"_ns_size = {rows[graph.inputs[0]]}.size")
+    whole = tuple(name for name in graph.inputs if samples[name].dtype.kind != "f")
+    if whole == graph.inputs:  # with no floats beside them, integers count as float64
+        samples |= dict.fromkeys(whole, np.empty(_SAMPLE))
+        operands |= {name: f"{rows[name]}.astype(_ns_np.float64)" for name in whole}
+    else:
+        graph = converting(graph, whole)
+    for name in graph.reads:
+        dtype = "int64" if name in graph.indices else "float64"
+        samples[name], operands[name] = np.empty((), dtype), f"_ns_np.{dtype}({variables[name]})"
+    job, outputs = _job(graph, samples, _sample(kinds[out]) if out else None)
 
-    layouts = {name: take(name, sample).layout for name, sample in samples.items()}
-    given = [take("out", _sample(kinds[out])).layout] if out else []
-    request = Request(graph, scaled=bool(graph.temperature), broadcasts=True)
-    job, outputs, *_ = describe(request, layouts, given)
-    assert job
+    spoiled = []  # the lines that give every result its value for a bad call
     for name, layout in outputs.items():
-        size = "_ns_size" if name in graph.rows else 1
-        lines.append(f"_ns_{name} = {out or f'_ns_np.empty({size}, _ns_np.{layout.dtype})'}")
+        dtype, operands[name] = f"_ns_np.{layout.dtype}", f"_ns_{name}"
+        bad = "_ns_np.nan" if "float" in layout.dtype else 0 if layout.dtype == "bool" else -1
+        if name not in graph.rows:
+            lines.append(f"_ns_{name} = {dtype}({bad})")
+            continue
+        new = f"_ns_np.empty(_ns_size, {dtype})"
+        lines += [f"_ns_own_{name} = {out or new}", f"_ns_{name} = _ns.borrowed(_ns_own_{name})"]
+        spoiled.append(f"_ns_{name}[:] = {bad}")
 
+    out = out and "_ns_out"
     fits = [f"{variable}.size == _ns_size" for variable in (*rows.values(), out) if variable]
     fits += [f"({axis} == 0 or {axis} == -1)"] if axis else []
     fits += [f"({out}.strides[0] != 0 or _ns_size < 2)"] if out else []
     temperature, allowed = _allowed(graph, variables, kinds, job.compute)
-    operands = ", ".join(f"_ns_{operand.name}" for operand in job.operands)
-    lines += [f"if not ({' and '.join(fits)}):", "    _ns.refuse_shapes()"]
-    lines += [f"    _ns_{name}[:] = _ns_np.nan" for name in outputs]
-    lines += [f"elif {allowed}:", f"    _ns_run(_ns_size, {temperature}, ({operands},))", "else:"]
-    for name in outputs:
-        spoiled = "_ns_np.where(_ns_mask, _ns_np.nan, _ns_masked)" if mask else "_ns_np.nan"
-        lines.append(f"    _ns_{name}[:] = {spoiled if name in graph.rows else '_ns_np.nan'}")
-    results = [f"_ns_{name}" + "[0]" * (name not in graph.rows) for name in graph.results]
+    numbers = "".join(f"_ns_{each.name}, " for each in job.having(RESULT))
+
+    def run(names: dict[str, str]) -> str:
+        listed = "".join(f"{names[each.name]}, " for each in job.operands)
+        return f"({numbers}) = _ns_run(_ns_size, {temperature}, ({listed}))"
+
+    branches = {f"if not ({' and '.join(fits)})": ["_ns.refuse_shapes()", *spoiled]}
+    if mask:
+        masked = (name for name in graph.results if name in graph.rows)
+        spoiled = ["_ns_kept = _ns_mask.copy()", *spoiled]
+        spoiled += [f"_ns_{name}[~_ns_kept] = _ns_masked" for name in masked]
+    branches[f"elif not ({allowed})"] = spoiled or ["pass"]
+    if out:  # the row is computed apart, and then copied
+        overlaps = " or ".join(f"_ns.overlaps({each}, {out})" for each in rows.values())
+        steps = [f"_ns_apart = _ns_np.empty_like({out})", run(operands | {"out": "_ns_apart"})]
+        branches[f"elif {overlaps}"] = [*steps, "_ns.copy(_ns_apart, _ns_out)"]
+    for test, body in (branches | {"else": [run(operands)]}).items():
+        lines += [f"{test}:", *(f"    {line}" for line in body)]
+    results = [f"_ns_own_{n}" if n in graph.rows else f"_ns_{n}" for n in graph.results]
     lines.append(f"return {', '.join(results)}{',' * graph.tupled}")
 
     one_row = imported("numbasoftmax.cpu.runtime.one_row")
@@ -128,6 +146,19 @@ def _implementation(target: Any, names: dict[str, str], kinds: dict[str, Any]) -
     scope["_ns_masked"] = graph.masked
     exec(f"def implementation({', '.join(kinds)}):\n    " + "\n    ".join(lines), scope)
     return scope["implementation"]
+
+
+def _job(
+    graph: Graph, samples: dict[str, np.ndarray], out: np.ndarray | None
+) -> tuple[Job, dict[str, Layout]]:
+    """With its outputs. It is described with `lengths`, so that it allows for an empty row."""
+    samples = samples | {"lengths": np.empty((), "int64")}
+    layouts = {name: take(name, sample).layout for name, sample in samples.items()}
+    given = [] if out is None else [take("out", out).layout]
+    request = Request(graph, scaled=bool(graph.temperature), broadcasts=True)
+    job, outputs, *_ = describe(request, layouts, given)
+    assert job
+    return replace(job, operands=tuple(o for o in job.operands if o.name != "lengths")), outputs
 
 
 def _recorded(target: Any, kinds: dict[str, Any], absent: list[str]) -> Graph:
@@ -147,7 +178,13 @@ def _recorded(target: Any, kinds: dict[str, Any], absent: list[str]) -> Graph:
     parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in values]
     vars(function)["__signature__"] = inspect.Signature(parameters)
     function.__name__ = getattr(target, "__name__", "formula")
-    graph, again = (record(function, parameters_of(function)) for _ in range(2))
+    dtypes = {name: _dtype(kinds[name]) for name in (*rows, *values)}
+    graph, again = (record(function, parameters_of(function), types=dtypes) for _ in range(2))
+    if graph.has_short_rows:
+        raise TypeError(
+            f"{graph.name} selects or gathers a short row, which compiled code cannot do. Call it "
+            "from Python, on all the rows at once"
+        )
     if graph.results != again.results:
         raise TypeError(
             f"{graph.name} computes something else at each call, and compiled code would keep one "
@@ -156,9 +193,13 @@ def _recorded(target: Any, kinds: dict[str, Any], absent: list[str]) -> Graph:
     return replace(graph, masked=-math.inf) if target is softmax.log_softmax else graph
 
 
+def _dtype(kind: Any) -> str:
+    return str(types.unliteral(getattr(kind, "dtype", kind)))
+
+
 def _check_types(graph: Graph, kinds: dict[str, Any]) -> None:
     for name, kind in kinds.items():
-        dtype = str(types.unliteral(getattr(kind, "dtype", kind)))
+        dtype = _dtype(kind)
         if name in graph.indices and not isinstance(kind, types.Integer):
             raise TypeError(f"{graph.public[name]} is {dtype}, but must be an integer")
         if name in graph.conditions:

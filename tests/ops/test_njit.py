@@ -34,7 +34,9 @@ def with_a_formula(row, gain, token):
     return scored(row, gain, token=token)
 
 
-@pytest.mark.parametrize("shape", [(2000, 3), (70, 1000), (3, 300_001), (2, 0)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2000, 3), (70, 1000), (5, 16_350), (3, 300_001), (2, 0)], ids=str
+)
 def test_cpu_rows_of_any_width_in_a_parallel_loop(shape):
     x = normal(shape)
     got = softmaxes(x, 0.7)
@@ -54,7 +56,7 @@ def test_cpu_a_formula_with_several_rows_and_results():
     for token in (5, -100):
         right = scored.reference(row, gain, token=token)
         for got, each in zip(with_a_formula(row, gain, token), right, strict=True):
-            assert_close(got, each, 40)
+            assert_close(np.asarray(got, float32), each, 40)  # Numba returns a Python float
     assert np.isnan(with_a_formula(row, gain, 37)[1])
 
 
@@ -117,6 +119,39 @@ def test_cpu_out_may_overlap_a_row_in_any_way(read, written):
     assert_close(into(buffer[read], buffer[written]), right)
 
 
+def test_cpu_a_short_row_allocates_nothing():
+    program = """
+        import os
+        os.environ["NUMBA_NRT_STATS"] = "1"
+        import numba, numpy as np, numbasoftmax as ns
+        from numba.core.runtime import rtsys
+
+        @numba.njit
+        def repeated(row, out, times):
+            for _ in range(times):
+                out[0] = ns.log_probs(ns.softmax(row, out=out), 1, temperature=0.5)
+
+        counts = []
+        for times in (0, 1, 100):
+            repeated(np.ones(1000), np.ones(1000), times)
+            counts.append(rtsys.get_allocation_stats().alloc)
+        assert counts[2] - counts[1] == counts[1] - counts[0] > 0
+    """
+    succeed(start(program, "", prologue=""))
+
+
+@ns.rowwise
+def best(x, counts):
+    return np.argmax(x * counts), np.any(x > 1).astype(bool), x * counts
+
+
+def test_cpu_integer_rows_and_results_keep_their_types():
+    row, counts = normal(37), np.arange(37)
+    place, large, scaled = numba.njit(lambda x, counts: best(x, counts))(row, counts)
+    assert (place, large, scaled.dtype) == (np.argmax(row * counts), True, float32)
+    assert isinstance(place, int) and isinstance(large, bool)
+
+
 def test_cpu_a_formulas_arguments_may_have_any_name():
     formula = ns.rowwise(lambda x, *, np, float: x * np + float)
     call = numba.njit(lambda row: formula(row, np=2.0, float=1.0))
@@ -125,6 +160,7 @@ def test_cpu_a_formulas_arguments_may_have_any_name():
 
 noisy = ns.rowwise(lambda x: x + np.random.rand())
 flagged = ns.rowwise(lambda x, *, flags: np.where(flags & (x > 0), x, 0))
+gathering = ns.rowwise(lambda x, ids: x[ids])
 
 
 @pytest.mark.parametrize(
@@ -135,6 +171,7 @@ flagged = ns.rowwise(lambda x, *, flags: np.where(flags & (x > 0), x, 0))
         (lambda x: ns.log_probs(x[0], 1.5), "must be an integer"),
         (lambda x: noisy(x[0]), "something else at each call"),
         (lambda x: flagged(x[0], flags=len(x)), "must be boolean"),
+        (lambda x: gathering(x[0], np.arange(2)), "short row"),
     ],
 )
 def test_what_compiled_code_cannot_do(function, message):

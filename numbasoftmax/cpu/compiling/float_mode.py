@@ -12,6 +12,7 @@ from llvmlite import ir
 
 _MXCSR, _FPCR = ir.IntType(32), ir.IntType(64)
 _MXCSR_DEFAULT = 0x1F80  # every exception masked, to nearest, nothing flushed
+_MXCSR_FLAGS = 0x3F  # the exceptions that have happened
 
 
 @contextlib.contextmanager
@@ -24,15 +25,22 @@ def default_mode(builder: Any, triple: str) -> Iterator[None]:
 
     if triple.startswith("x86_64"):
         own, default = builder.alloca(_MXCSR), builder.alloca(_MXCSR)
-        builder.store(_MXCSR(_MXCSR_DEFAULT), default)
         call("llvm.x86.sse.stmxcsr", ir.VoidType(), own)
-        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), default)
+        settings = builder.and_(builder.load(own), _MXCSR(~_MXCSR_FLAGS))
+        differs = builder.icmp_unsigned("!=", settings, _MXCSR(_MXCSR_DEFAULT))
+        with builder.if_then(differs, likely=False):  # setting it takes longer than a short row
+            builder.store(_MXCSR(_MXCSR_DEFAULT), default)
+            call("llvm.x86.sse.ldmxcsr", ir.VoidType(), default)
         yield
-        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), own)
+        with builder.if_then(differs, likely=False):
+            call("llvm.x86.sse.ldmxcsr", ir.VoidType(), own)
     elif triple.startswith(("aarch64", "arm64")):
         own = call("llvm.aarch64.get.fpcr", _FPCR)
-        call("llvm.aarch64.set.fpcr", ir.VoidType(), _FPCR(0))
+        differs = builder.icmp_unsigned("!=", own, _FPCR(0))
+        with builder.if_then(differs, likely=False):
+            call("llvm.aarch64.set.fpcr", ir.VoidType(), _FPCR(0))
         yield
-        call("llvm.aarch64.set.fpcr", ir.VoidType(), own)
+        with builder.if_then(differs, likely=False):
+            call("llvm.aarch64.set.fpcr", ir.VoidType(), own)
     else:
         yield

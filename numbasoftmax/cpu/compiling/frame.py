@@ -113,7 +113,7 @@ class OperandType(types.Type):
         sources = dict(zip(("first_source", "second_source"), spec.sources, strict=False))
         for slot, (operand, dtype, access) in enumerate(spec.operands):
             if operand == sources.get(self.operand, self.operand):
-                access = SCATTERED if self.at.across else access
+                access = SCATTERED if self.at.across and not spec.alone else access
                 return PlaceType(dtype, access, self.loaded, spec), slot
         return PlaceType(self.loaded.element.name, ABSENT, self.loaded, spec), 0
 

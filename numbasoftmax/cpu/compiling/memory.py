@@ -207,6 +207,8 @@ def write(place: PlaceType, values: VectorType) -> Resolved:
             call(builder, name, ir.VoidType(), vector, target, I32(1), exist)
         elif place.access == DENSE:
             _write_in_parts(builder, at, values, vector)
+        elif place.access == UNIFORM:  # so they hold one value, and the first exists
+            _write(builder, builder.extract_value(at, 0), builder.extract_element(vector, I32(0)))
         elif place.access != ABSENT:
             _scatter(builder, _addresses(builder, at, values.lanes), values, exist, vector)
 

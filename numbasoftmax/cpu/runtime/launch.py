@@ -51,7 +51,6 @@ Stage = tuple[int, int, int]  # its number, its units of work, and how many a th
 Stages = list[Stage]
 _SHAPE = struct.Struct(f"{np.dtype(SHAPE).itemsize // 8}q")
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
-Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # with the frame's address
 
 
 def module(spec: Spec) -> Any:
@@ -59,6 +58,8 @@ def module(spec: Spec) -> Any:
     kernel = overlapped.kernel if spec.overlapped else rows.kernel
     kernel = segments.kernel if spec.segmented else rows.split_kernel if spec.split else kernel
     job = FrameType(spec.compute, spec.lanes, max(spec.most("maxes"), spec.most("sums")))
+    if spec.alone:
+        return build(rows.lone_kernel, (job, numba.int64), spec.machine, spec, FRAME.itemsize)
     return build(kernel, (job, *[numba.int64] * 4), spec.machine, spec, FRAME.itemsize)
 
 

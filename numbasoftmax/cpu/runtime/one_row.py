@@ -1,4 +1,7 @@
-"""A kernel as a Numba function, for one row of any width. It fills in the frame by itself."""
+"""A kernel as a Numba function, for one row of any width.
+
+A short row allocates nothing: the kernel's frame and its scratch memory lie on the caller's stack.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,77 +9,144 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import literal_unroll
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 
-from ...job import ITEMSIZE, Job
+from ...job import RESULT, Job
+from ..compiling.compiler import I8, I64, primitive
 from ..compiling.machine import pinned
 from ..planning.plan import plan
-from ..spec import BUFFER, FRAME, LINE, WHOLE
-from .launch import Kernel, compiled, numbers_of, shape_of
+from ..spec import FRAME, LINE
+from .launch import compiled
 
-ORIGIN, STRIDE, TEMPERATURE, RUN, WIDTH, PIECE = (
-    FRAME.fields[name][1] // 8  # type: ignore[index]
-    for name in ("origin", "row_stride", "temperature", "run", "width", "piece")
-)
+MOST_STACK = 1 << 16  # bytes of scratch memory
 
 
-def runner(job: Job) -> Callable[..., None]:
-    """`run(size, temperature, arrays)`, with an array of one axis for each operand.
+def runner(job: Job) -> Callable[..., Any]:
+    """`run(size, temperature, operands)`, with an array of one axis or a number for each operand.
 
-    The job has `lengths`, so that a row of nothing can pass for one element that is masked.
+    It returns those numbers that are results, in place of which it was given any of their type.
     """
-    chosen = plan(replace(job, invariant=True))
-    chosen = replace(chosen, spec=replace(chosen.spec, blocked=True, overlapped=False))
-    kernel, shape = Kernel(pinned(compiled(chosen.spec))), shape_of(*numbers_of(chosen))[0]
-    template = np.frombuffer(bytes(FRAME.itemsize - len(shape)) + shape, np.int64).copy()
-    along = np.array([not operand.per_row for operand in job.operands])
-    itemsize = ITEMSIZE[chosen.spec.compute]
+    spec = plan(replace(job, invariant=True)).spec
+    spec = replace(spec, alone=True, blocked=True, overlapped=False)
+    call = _caller(pinned(compiled(spec)), [operand.role == RESULT for operand in job.operands])
+    fixed, planes, lanes = spec.offsets["buffer_at"], spec.planes, spec.lanes
+    vector_bytes = spec.vector_bytes
 
     @numba.njit
-    def run(size: int, temperature: float, arrays: Any) -> None:
-        frame, width = template.copy(), max(size, 1)
-        scratch = np.empty(BUFFER + width * itemsize + 4 * LINE, np.uint8)
-        start, slot = np.int64(scratch.ctypes.data), 0
-        for array in literal_unroll(arrays):
-            frame[ORIGIN + slot] = np.int64(array.ctypes.data) if array.size else start
-            frame[STRIDE + slot] = array.strides[0] * along[slot]
-            slot += 1  # noqa: SIM113  (`literal_unroll` cannot be enumerated)
-        frame[RUN] = frame[WIDTH] = frame[PIECE] = width
-        frame.view(np.float64)[TEMPERATURE] = temperature
-        kernel(frame.ctypes.data, start + LINE + -start % LINE, WHOLE, 0, 1)
-        _keep(frame, scratch, arrays)
+    def on_heap(size: int, plane: int, temperature: float, operands: Any) -> Any:
+        scratch = np.empty(fixed + planes * plane + LINE, np.uint8)
+        start = np.int64(scratch.ctypes.data)
+        return call(size, plane, temperature, operands, start + -start % LINE, scratch)
+
+    @numba.njit(forceinline=True)
+    def run(size: int, temperature: float, operands: Any) -> Any:
+        plane = (size // lanes + 1) * vector_bytes
+        if fixed + planes * plane > MOST_STACK:
+            return on_heap(size, plane, temperature, operands)
+        return call(size, plane, temperature, operands, _stack(), None)
 
     return run
 
 
-@numba.extending.intrinsic
-def _keep(_: Any, frame: Any, scratch: Any, arrays: Any) -> Any:
-    """Numba frees an array after its last use, and cannot see the kernel's."""
-    return numba.none(frame, scratch, arrays), lambda context, *_: context.get_dummy_value()
+@primitive
+def _stack() -> Any:
+    """The address of `MOST_STACK` bytes, which last until the calling function returns."""
+
+    def emit(_: Any, builder: Any) -> Any:
+        memory = cgutils.alloca_once(builder, I8, size=MOST_STACK)
+        memory.align = LINE
+        return builder.ptrtoint(memory, I64)
+
+    return types.int64, emit
 
 
-@numba.extending.register_jitable
-def apart(row: Any, out: Any) -> Any:
-    """The row, or a copy if writing `out` would change it before it is read."""
+@primitive
+def borrowed(kind: Any) -> Any:
+    """An argument's array with no owner. Counting references would cost more than a short row."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        array = context.make_array(kind)(context, builder, value)
+        array.meminfo = array.meminfo.type(None)
+        return array._getvalue()
+
+    return kind, emit
+
+
+def _caller(address: int, are_results: list[bool]) -> Any:
+    """An intrinsic that fills in what the kernel reads of a frame, and calls it.
+
+    Its last argument owns the scratch memory: Numba frees an array after the last use that it sees.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size, plane, temperature, operands, scratch, _ = values
+        frame, results = cgutils.alloca_once(builder, I64, size=FRAME.itemsize // 8), []
+
+        def fill(name: str, value: Any, slot: int = 0) -> None:
+            field = builder.gep(frame, [I64(FRAME.fields[name][1] // 8 + slot)])  # type: ignore[index]
+            builder.store(value, builder.bitcast(field, value.type.as_pointer()))
+
+        for slot, kind in enumerate(signature.args[3]):
+            value = builder.extract_value(operands, slot)
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, value)
+                pointer = array.data
+                fill("row_stride", builder.extract_value(array.strides, 0), slot)
+            else:
+                pointer = cgutils.alloca_once(builder, context.get_data_type(kind))
+                context.pack_value(builder, kind, value, pointer)
+                results += [(kind, pointer)] * are_results[slot]
+            fill("origin", builder.ptrtoint(pointer, I64), slot)
+        for name, value in {"width": size, "plane": plane, "temperature": temperature}.items():
+            fill(name, value)
+        kernel = context.add_dynamic_addr(builder, address, "a kernel")  # so it is never cached
+        function = ir.FunctionType(ir.VoidType(), [frame.type, I64]).as_pointer()
+        builder.call(builder.bitcast(kernel, function), [frame, scratch])
+        found = [context.unpack_value(builder, *each) for each in results]
+        return context.make_tuple(builder, signature.return_type, found)
+
+    @intrinsic
+    def call(
+        _: Any, size: Any, plane: Any, temperature: Any, operands: Any, scratch: Any, owner: Any
+    ) -> Any:
+        results = types.Tuple(
+            [k for k, wanted in zip(operands, are_results, strict=True) if wanted]
+        )
+        return results(types.int64, types.int64, types.float64, operands, types.int64, owner), emit
+
+    return call
+
+
+@register_jitable(forceinline=True)
+def overlaps(row: Any, out: Any) -> bool:
+    """Whether writing `out` would change the row before it is read."""
     start, end = _bounds(row)
     out_start, out_end = _bounds(out)
     is_out = row.ctypes.data == out.ctypes.data and row.strides == out.strides
-    if end <= out_start or out_end <= start or (is_out and row.itemsize == out.itemsize):
-        return row
-    return row.copy()
+    return start < out_end and out_start < end and not (is_out and row.itemsize == out.itemsize)
 
 
-@numba.extending.register_jitable
+@register_jitable(forceinline=True)
 def _bounds(row: Any) -> tuple[Any, Any]:
     first = np.int64(row.ctypes.data)
     last = first + (row.size - 1) * row.strides[0]
     return min(first, last), max(first, last) + row.itemsize
 
 
-_python_thread = numba.types.ExternalFunction("PyGILState_GetThisThreadState", numba.intp())
+@register_jitable
+def copy(row: Any, out: Any) -> None:
+    """Numba takes a second to compile `out[:] = row`."""
+    for place in range(row.size):
+        out[place] = row[place]
 
 
-@numba.extending.register_jitable
+_python_thread = types.ExternalFunction("PyGILState_GetThisThreadState", numba.intp())
+
+
+@register_jitable
 def refuse_shapes() -> None:
     """Raise, unless this is one of Numba's own threads, where the exception would be lost."""
     if _python_thread():

@@ -101,7 +101,8 @@ def sweep(tile: Tile, now: int) -> int:
     in_one_go = not job.blocked or (job.along and tile.strips == 1 and not by_block)
     block = tile.stop if in_one_go else tile.block
     slot, begin, number, done = tile.buffer, tile.start, 0, 0
-    while begin < tile.stop or (job.per_sequence and number == 0):  # an empty one has results
+    # An empty sequence, or an empty row alone, has results too.
+    while begin < tile.stop or ((job.per_sequence or job.alone) and number == 0):
         origin, skipped, end = tile.origin, 0, smaller(begin + block, tile.stop)
         if job.nested:
             origin = unravel(origin, job.row_axes, begin // job.run)

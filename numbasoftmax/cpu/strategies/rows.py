@@ -29,6 +29,12 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
         fence()
 
 
+@inline
+def lone_kernel(job: Frame, scratch: int) -> None:
+    """For one row. All that the other kernels work out about tiles is known, and folds away."""
+    process(new_tile(job, scratch, job.origin, 0, 1, 0, job.width), WHOLE)
+
+
 # Rows that are cut into pieces
 
 _with_notes = replacing("notes")

@@ -23,7 +23,7 @@ from ..compiling.vectors import (
 )
 from ..hooks import describe, exp_tempered
 from ..operations import first_iterate, next_iterate, rescale, row_epilogue
-from ..spec import CARRIES, MAXES
+from ..spec import MAXES
 from .tiles import Stretch, Tile, at_sequence, known, rows_inside
 from .walk import combine
 
@@ -67,7 +67,7 @@ def add_partial(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> None
     if number % _CARRY_EVERY:
         result = combine(now, peek(tile.scratch + place, result, size), result)
     if number % _CARRY_EVERY == _CARRY_EVERY - 1 or (number >= _CARRY_EVERY and stretch.last):
-        carry, total = tile.scratch + CARRIES + 2 * place, cast(result, float64)
+        carry, total = tile.scratch + job.carries_at + 2 * place, cast(result, float64)
         if number >= _CARRY_EVERY:
             total = combine(now, peek(carry, total, 2 * size), total)
         poke(carry, total, 2 * size, count)

@@ -11,7 +11,7 @@ from ..compiling.memory import peek
 from ..compiling.vectors import Mask, Vector, larger, smaller
 from ..formats import load_one
 from ..hooks import Known
-from ..spec import BUFFER, SLOTS, STATISTICS
+from ..spec import BLOCK, SLOTS
 
 AXIS_BYTES = 8 + 8 * SLOTS
 
@@ -89,11 +89,13 @@ def new_tile(
     job: Frame, scratch: int, origin: Vector, row: int, strips: int, start: int, stop: int
 ) -> Tile:
     """A tile in its first round, which keeps everything in the thread's own memory."""
-    buffer, notes = scratch + BUFFER, scratch + BUFFER + job.planes * job.plane
+    buffer, records = scratch + job.buffer_at, scratch + job.statistics_at
+    block, pitch = (BLOCK * job.lanes, job.size) if job.alone else (job.block, job.pitch)
+    notes = buffer + job.planes * job.plane
     tile = Tile(
-        job, origin, row, strips, start, stop, job.block, 0, 0, 0, 0, 0, scratch, buffer, 0, notes
+        job, origin, row, strips, start, stop, block, 0, 0, 0, 0, 0, scratch, buffer, 0, notes
     )
-    return with_statistics(tile, scratch + STATISTICS, scratch + STATISTICS, 0, job.pitch)
+    return with_statistics(tile, records, records, 0, pitch)
 
 
 @inline

@@ -11,7 +11,7 @@ from ..formats import load, prefetch, store, store_streaming
 from ..hooks import Row, describe, is_before, unmasked
 from ..operations import epilogue, logits, maxima, terms
 from ..philox import draw, first_word, forget
-from ..spec import LINE, MAXES, RESULT, STREAMED, TERMS, WORDS
+from ..spec import LINE, MAXES, RESULT, STREAMED, TERMS
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
 
 # One vector. Its `slot` is its place in the buffer. A step first computes and then stores, so that
@@ -93,6 +93,8 @@ def _prefetch(tile: Tile, at: Cursor, now: int) -> None:
     a part of `out` that another thread is writing would take it from that thread."""
     job, round_index = at.job, tile.round_index
     ahead = _moved(at, job.rows_ahead, job.columns_ahead)
+    if job.alone:
+        return
     if job.side_by_side:
         reads = now == (MAXES if job.has_maxes[0] else TERMS) and round_index == 0
         reads |= now >= RESULT and not (job.buffered or job.parks)
@@ -141,7 +143,12 @@ def two_steps(tile: Tile, now: int, at: Cursor, row: Row, slot: int, result: Vec
 def walk(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> tuple[Vectors, int]:
     """Take the pass `now` down a stretch: pairs of vectors, single ones, and a ragged end. Returns
     `result` with its maxima or sums, and the column it came to: a long row ends at its limit."""
-    job, start, stop, words = tile.job, stretch.start, stretch.stop, tile.scratch + WORDS
+    job, start, stop, words = (
+        tile.job,
+        stretch.start,
+        stretch.stop,
+        tile.scratch + tile.job.words_at,
+    )
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
     statistics = known(tile, stretch.strip * (job.itemsize if job.along else job.size))
