@@ -17,6 +17,7 @@ from .ops.logits import (
     kl_divergence,
     log_probs,
     sparsemax,
+    top_k,
 )
 from .ops.loss import cross_entropy, cross_entropy_with_grad
 from .ops.sampling import sample, top_log_probs
@@ -57,6 +58,7 @@ __all__ = [
     "softmax_dropout_backward",
     "sparsemax",
     "stop_gradient",
+    "top_k",
     "top_log_probs",
 ]
 

@@ -29,7 +29,8 @@ def test_cpu_bfloat16_needs_no_import_of_the_callers():
 
 def test_the_public_names():
     others = "positions", "rowwise", "sample", "set_batch_invariant", "stop_gradient"
-    assert sorted(ns.__all__) == sorted([*EVERY_FUNCTION, *FORMULAS, *others, "top_log_probs"])
+    selections = "top_k", "top_log_probs"
+    assert sorted(ns.__all__) == sorted([*EVERY_FUNCTION, *FORMULAS, *others, *selections])
 
 
 @pytest.mark.parametrize(

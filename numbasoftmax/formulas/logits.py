@@ -1,9 +1,12 @@
 """What people compute from logits: log-probabilities, entropy, divergences and sparse maps."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from ..graph import ordering
 from ..graph import softmaxes as ns
 from ..graph.builtin import (
     Number,
@@ -14,8 +17,10 @@ from ..graph.builtin import (
     gaps,
     guarded,
     is_ignored,
+    log_total,
     not_negative,
     plain_expectation,
+    primitive,
     quick_log,
     reciprocal,
     root,
@@ -74,6 +79,61 @@ def log_probs_and_entropy(
     log_p = _log_prob(kept, top_k is not None, ids, temperature)
     nats, ignored = entropy(kept, temperature=temperature), is_ignored(ids, ignore_index)
     return guarded(np.where(ignored, 0, log_p)), guarded(np.where(ignored, 0, nats))
+
+
+def _at(row: Row, ids: Row) -> Row:
+    """`row[ids]`. The library's formulas are recorded with no types, so they cannot write that."""
+    return primitive("gather", row, row.number, ids.number)
+
+
+@builtin(lists_numbers=True)
+def log_probs_of_ids(
+    logits: Row,
+    ids: Row,
+    *,
+    temperature: Number = ONE,
+    softcap: Number = None,
+    ignore_index: Number = -100,
+    top_k: Number = None,
+    top_p: Number = None,
+    min_p: Number = None,
+    with_entropy: bool = False,
+) -> Row | tuple[Row, Number]:
+    kept = filtered(capped(logits, softcap), temperature, top_k, top_p, min_p)
+    log_p = _at(ns.log_softmax(tempered(kept, temperature)), ids)
+    # An id that is masked, or that a filter drops, sends no gradient.
+    is_left_out = _at(np.ones_like(logits), ids) == 0
+    if top_k is not None:
+        is_left_out |= log_p == -math.inf
+    ignored = primitive("is_ignored", ids, ids.number, ignore_index.number)
+    log_p = np.where(ignored, 0, np.where(is_left_out, -math.inf, log_p))
+    if not with_entropy:
+        return log_p
+    return log_p, np.where(np.all(ignored), 0, entropy(kept, temperature=temperature))
+
+
+@functools.cache
+def top_k_of(k: int) -> Callable[..., tuple[Row, Row]]:
+    """The formula for one `k`. All of them share their kernels."""
+
+    @builtin()
+    def top_k(x: Row) -> tuple[Row, Row]:
+        return tuple(ordering.best(x, k))
+
+    return top_k
+
+
+@functools.cache
+def top_log_probs_of(k: int) -> Callable[..., tuple[Row, Row]]:
+    @builtin(lists_numbers=True)
+    def top_log_probs(logits: Row, *, temperature: Number = ONE) -> tuple[Row, Row]:
+        """The logits give the order, since rounding could make their log-probabilities tie."""
+        z, (best, ids) = tempered(logits, temperature), ordering.best(logits, k)
+        log_p = np.where(best == -math.inf, -math.inf, _at(ns.log_softmax(z), ids))
+        log_p = np.where(np.isnan(log_total(z)), math.nan, log_p)
+        return log_p, np.where(log_p > -math.inf, ids, -1)
+
+    return top_log_probs
 
 
 @builtin()

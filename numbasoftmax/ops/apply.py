@@ -314,6 +314,12 @@ def _given_indices(graph: Graph) -> list[tuple[Node, Width | None]]:
     return list(dict.fromkeys(given))
 
 
+def ids_of(graph: Graph) -> set[str]:
+    """The inputs that index a row as they are."""
+    gathers = graph.find("gather") if graph.has_short_rows else ()
+    return {each.args[1].data for each in gathers if each.args[1].op == "input"}
+
+
 def _checked_short_rows(
     graph: Graph, inputs: Mapping[str, Input], values: Mapping[str, Any], axis: Any, offsets: Any
 ) -> dict[str, Input]:

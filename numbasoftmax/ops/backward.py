@@ -121,14 +121,16 @@ def summed(
     inputs: dict[str, Input],
     values: Mapping[str, Any],
     axis: Any,
+    out: Array | None = None,
     **options: Any,
 ) -> list[Array]:
     """The graph's rows, each summed down to a type and a shape that broadcasts to the work's.
 
     Its numbers come as they are: one a row, with size 1 on the axes, in the type of the arithmetic.
+    `out` is room for the first row, and may be an input. It is used only where that saves memory.
     """
     if graph.has_short_rows:
-        return _summed_in_stages(graph, likes, inputs, values, hashable_axis(axis), options)
+        return _summed_in_stages(graph, likes, inputs, values, hashable_axis(axis), out, options)
     # Under batch invariance, what several gradients share would follow the shapes.
     if len(likes) > 1 and (is_batch_invariant() or not fits(graph)):
         half = len(likes) // 2
@@ -140,7 +142,8 @@ def summed(
     if not fits(graph):
         raise TooLarge(f"{graph.name} has more operands than a kernel takes: use two formulas")
     plan = _plan(graph, likes, _work(graph, inputs, axis, options))
-    made = [apply(plan.first, dict(inputs), values, axis, **plan.fields, **options)]
+    out = out if plan.sources[0] == _Source(0, True, 0) and not plan.seconds else None
+    made = [apply(plan.first, dict(inputs), values, axis, out=out, **plan.fields, **options)]
 
     def find(source: _Source) -> Array:
         rows_before = 0 if source.kernel or source.is_row else len(plan.first.rows)
@@ -163,6 +166,7 @@ def _summed_in_stages(
     inputs: dict[str, Input],
     values: Mapping[str, Any],
     axis: Any,
+    out: Array | None,
     options: dict[str, Any],
 ) -> list[Array]:
     """With short rows, each gradient is direct or else of full size."""
@@ -174,7 +178,9 @@ def _summed_in_stages(
     ]
     written = tuple(like if axes == () else wide for like, axes in zip(likes, sums, strict=True))
     fields: dict[str, Any] = {"like": written, "keepdims": True, "broadcasts": True}
-    made = apply(graph, inputs, values, axis, **fields, **options)
+    made = apply(
+        graph, inputs, values, axis, out=out if sums[0] == () else None, **fields, **options
+    )
     return [
         partial.total(each, axes, like=(like,)) if axes else each
         for each, axes, like in zip(made, sums, likes, strict=True)

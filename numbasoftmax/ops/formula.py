@@ -16,7 +16,7 @@ from ..graph.tracing import Value, check_axis, limited
 from ..job import FLOATS, INTEGERS, ONE
 from ..tracebacks import shorten, with_short_tracebacks
 from . import backward, checking
-from .apply import Operation, apply, check_biases, check_row_conditions
+from .apply import Operation, apply, check_biases, check_row_conditions, ids_of
 from .arguments import (
     Axis,
     Input,
@@ -41,6 +41,13 @@ class Call(NamedTuple):
     formula: "Formula"
     rows: tuple[Any, ...]
     options: dict[str, Any]
+
+
+class Placeholder(NamedTuple):
+    """Stands for an argument in `Formula.bind`, where only the name of its type is known."""
+
+    key: str
+    type_name: str
 
 
 class Formula:
@@ -235,8 +242,10 @@ class Formula:
         check_row_conditions(graph, dict(pairs))
         taken = {name: take(graph.public.get(name, name), row) for name, row in arrays}
         converts = isinstance(graph, Graph) and any(x.dtype in FLOATS for x in taken.values())
+        ids = ids_of(graph) if isinstance(graph, Graph) else ()
         for name, each in taken.items():
-            if each.dtype not in FLOATS and not (converts and each.dtype in (*INTEGERS, "bool")):
+            stays = name in ids or (converts and each.dtype in (*INTEGERS, "bool"))
+            if each.dtype not in FLOATS and not stays:
                 taken[name] = floats(graph.public.get(name, name), each.array)
         first = next(iter(taken.values()))
         return taken | {name: as_row(row, first) for name, row in pairs if name not in taken}
@@ -314,7 +323,9 @@ def _type_of(name: str, argument: Any) -> str:
     """The name of an argument's type, or "" if it has none of its own."""
     if type(argument) is Value:
         return inlining.type_of(argument)
-    if not _shows_its_type(argument) and not isinstance(argument, str):
+    if type(argument) is Placeholder:
+        return argument.type_name
+    if not _shows_its_type(argument):
         return take(name, argument).dtype
     if hasattr(argument, "dtype"):
         return _type_name(argument.dtype)
@@ -378,7 +389,8 @@ def _backward(
     inputs, values = Formula.inputs(graph, rows), dict(zip(graph.values, numbers, strict=True))
     axis = sequence_axis(axis, offsets)
     options = {"mask": mask, "offsets": offsets, "lengths": lengths, "causal": causal}
-    found = backward.gradients(graph, graph.inputs, seeds, inputs, values, axis, **options)
+    wanted = tuple(name for name in graph.inputs if name != "ids")  # those of `log_probs`
+    found = backward.gradients(graph, wanted, seeds, inputs, values, axis, **options)
     return tuple(found) if len(found) > 1 else found[0]
 
 

@@ -4,6 +4,7 @@ Each also takes the other `options` of a formula's call, such as `offsets`, `dty
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +13,26 @@ import numpy as np
 from ..arrays import Array
 from ..formulas import logits as formulas
 from ..formulas import softmax as family
+from ..graph import ordering
+from ..graph.nodes import MOST_SELECTED
 from ..graph.tracing import Value
 from ..job import ONE
+from ..layout import resolve_axes
 from . import arguments
 from .arguments import INT64, Axis
+from .call import empty
+from .describe import common_type
+from .dispatch import launched
 from .formula import Call, Formula, PublicFormula, built_in
 
 # By the names that exported models hold. Each function below adds its own.
 FORMULAS: dict[str, Formula] = {
     "masked_expectation": built_in(family.masked_expectation),
     "log_probs_and_entropy": built_in(formulas.log_probs_and_entropy),
+    "log_probs_of_ids": built_in(formulas.log_probs_of_ids),
 }
+# Likewise those that have a formula for each k.
+SELECTIONS = {"top_k": formulas.top_k_of, "top_log_probs": formulas.top_log_probs_of}
 
 
 def _signature_of(function: Callable[..., Any]) -> Callable[[Callable[..., Call]], Any]:
@@ -88,6 +98,7 @@ def log_probs(
 ) -> Any:
     """`log_softmax(logits)[id]` for each row, with no row written. An ignored id gives 0.
 
+    `ids` with as many axes as the logits have `k` entries on `axis`, and so has the result.
     With `return_entropy` it gives `(log_probs, entropy)`, from one read. The filters are those of
     `sample`.
 
@@ -98,8 +109,12 @@ def log_probs(
         ignore_index = arguments.whole("ignore_index", ignore_index, *INT64)
     if type(softcap) is Value:
         logits = _spoiled_unless_between(logits, softcap, 0, math.inf)
+    if options.get("offsets") is None and _lists_ids(logits, ids):
+        name, options["with_entropy"] = "log_probs_of_ids", return_entropy
+    else:
+        name = "log_probs_and_entropy" if return_entropy else "log_probs"
     return _call(
-        "log_probs_and_entropy" if return_entropy else "log_probs",
+        name,
         logits,
         ids=ids,
         temperature=temperature,
@@ -110,6 +125,61 @@ def log_probs(
         **arguments.filters(top_k, top_p, min_p),
         **options,
     )
+
+
+def _lists_ids(logits: Any, ids: Any) -> bool:
+    """Whether each row has a row of ids, and not one."""
+    if Value in (type(logits), type(ids)):
+        return type(ids) is Value and ids.is_row
+    if arguments.is_number(ids):
+        return False
+    return len(arguments.take("ids", ids).shape) == len(arguments.take("logits", logits).shape) > 0
+
+
+@launched("axis")
+def top_k(x: Array, k: int, axis: int = -1, *, mask: Array | None = None) -> tuple[Array, Array]:
+    """The `k` largest values of each row and their ids, largest first. NaN is the largest.
+
+    Among ties the lower id comes first. Where the mask leaves fewer, `(-inf, -1)` fills the rest.
+
+    >>> top_k([1.0, 3.0, 2.0, 3.0], 3)
+    (array([3., 3., 2.]), array([1, 3, 2]))
+    """
+    if type(x) is Value:
+        return ordering.top_k(x, k, axis, mask)
+    return _selected("top_k", x, k, axis, mask=mask)
+
+
+@launched()
+def top_log_probs(
+    logits: Array, k: int, *, temperature: float | Array = ONE, mask: Array | None = None
+) -> tuple[Array, Array]:
+    """The log-probabilities and the ids of each row's `k` most likely tokens, in order.
+
+    Among ties the lower id comes first. Where fewer are possible, `(-inf, -1)` fills the rest.
+
+    >>> top_log_probs([0.0, -float("inf"), 0.0], 3)[1]
+    array([ 0,  2, -1])
+    """
+    return _selected("top_log_probs", logits, k, -1, temperature=temperature, mask=mask)
+
+
+def valid_k(k: Any) -> int:
+    return operator.index(arguments.whole("k", k, 0, MOST_SELECTED + 1))
+
+
+def _selected(name: str, x: Any, k: Any, axis: int, **options: Any) -> tuple[Array, Array]:
+    if type(x) is Value:
+        return built_in(SELECTIONS[name](k))(x, **options)
+    count, taken = valid_k(k), arguments.floats(called := "x" if name == "top_k" else "logits", x)
+    if not taken.shape:
+        raise ValueError(f"{called} has shape (), but must have an axis to select along")
+    if count:
+        return built_in(SELECTIONS[name](count))(taken.array, axis=axis, **options)
+    axes = resolve_axes(arguments.hashable_axis(axis), len(taken.shape))
+    shape = tuple(0 if a in axes else size for a, size in enumerate(taken.shape))
+    dtype = taken.dtype if name == "top_k" else common_type([taken.dtype, "float32"])
+    return empty(taken.array, shape, dtype), empty(taken.array, shape, "int64")
 
 
 @_signature_of(formulas.entropy)

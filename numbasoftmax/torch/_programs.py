@@ -35,11 +35,11 @@ from ..ops import backward, partial
 from ..ops.apply import apply
 from ..ops.arguments import Axis, floats, hashable_axis
 from ..ops.arguments import result_type as result_name
-from ..ops.describe import common_type
+from ..ops.describe import Widths, common_type
 from ..ops.dispatch import launched
 from ..ops.dropout import random_options
 from ..ops.formula import Formula, built_in
-from ..ops.logits import FORMULAS
+from ..ops.logits import FORMULAS, SELECTIONS
 from ..ops.loss import Loss, prepare
 from ._operators import result_like, result_type, row_type
 
@@ -145,6 +145,8 @@ def program_of(text: str) -> Program:
         return Program(_traced.get(last) or stored.from_text(last))
     if not earlier and (formula := _formula_of(name)):
         return Program(formula.graph(*words))
+    if not earlier and name in SELECTIONS:  # the one word is k
+        return Program(built_in(SELECTIONS[name](int(*words))).graph())
     if not earlier or name not in ("saving", "gradient", "tangent", "into"):
         raise ValueError(f"this numbasoftmax has no operation {name!r}: upgrade it")
     graph, seeds, likes, saved, _ = program_of(earlier)
@@ -194,8 +196,15 @@ class Shapes:
     """The shape that a call works on, and those of what is one a row. Sizes may be symbolic."""
 
     def __init__(self, graph: Graph, shapes: Mapping[str, Sequence[int]], dim: Axis) -> None:
-        rows = (shapes[name] for name in graph.inputs if name in shapes)
-        self.whole = whole = tuple(torch.broadcast_shapes(*rows))
+        rows = {name: tuple(shapes.get(name, ())) for name in graph.inputs}
+        if graph.has_short_rows:
+            widths = Widths(graph, rows, dim)
+            whole = widths.shapes[widths.masked]
+            self.rows = {name: widths.shapes[graph.widths[name]] for name in graph.rows}
+        else:
+            whole = tuple(torch.broadcast_shapes(*rows.values()))
+            self.rows = dict.fromkeys(graph.rows, whole)  # the shape of each such result
+        self.whole = whole
         self.axes = axes = resolve_axes(dim, len(whole))
         self.kept = tuple(1 if a in axes else n for a, n in enumerate(whole))
         self.dropped = tuple(n for a, n in enumerate(whole) if a not in axes)
@@ -239,7 +248,7 @@ def _run_formula(call: Call, given: Operands) -> Sequence[Tensor]:
         options["check_indices"] = "label_column" not in given  # it may lie in another slice
         return apply(graph, inputs, values, call.dim, broadcasts=True, **options)
     kinds = tuple((given[name].dtype, given[name].shape) for name in likes)
-    found = backward.summed(graph, kinds, inputs, values, call.dim, **options)
+    found = backward.summed(graph, kinds, inputs, values, call.dim, given.get("out"), **options)
     for place, name in enumerate(likes):
         if name in graph.values:  # there is a gradient for each row, and rows may share the value
             shapes = _shapes_of(graph, given, call.dim)
@@ -258,14 +267,12 @@ def _empty_formula(call: Call, given: Operands) -> list[Tensor]:
     shapes = _shapes_of(graph, given, call.dim)
     floating = [row for row in rows if row.is_floating_point()] or rows
     common = getattr(torch, common_type([dtype_name(result_type(row)) for row in floating]))
-    row = shapes.whole, common
-    number = (
-        shapes.kept if call.keepdim else shapes.dropped,
-        torch.promote_types(common, torch.float32),
-    )
+    number = shapes.kept if call.keepdim else shapes.dropped
     results = []
     for name in graph.results:
-        shape, dtype = row if name in graph.rows else number
+        is_narrow = name in graph.rows and not graph.lists_numbers
+        shape = shapes.rows.get(name, number)
+        dtype = common if is_narrow else torch.promote_types(common, torch.float32)
         dtype = getattr(torch, graph.types[name]) if name in graph.types else dtype
         dtype = dtype if name in graph.integers else call.dtype or dtype
         results.append(rows[0].new_empty(shape, dtype=dtype))

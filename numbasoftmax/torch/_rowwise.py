@@ -13,7 +13,7 @@ from .. import torch_private
 from ..graph.tracing import Value
 from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
-from ..ops.formula import Formula
+from ..ops.formula import Formula, Placeholder
 from ..tracebacks import shorten
 from ._autograd import as_operand, evaluate
 from ._operators import eager, needs_real
@@ -170,7 +170,7 @@ torch_private.hide_from_compiler([_bind])
 # fetches it again before every call to see whether it must recompile. So compiled code asks for
 # `_bind` by reading an attribute of this module, whose name spells the call:
 #
-#     norm(x, gain, eps=None)  reads  formula_<id>__and__given_0__and__given_1__and__none_eps
+#     norm(x, gain, eps=None)  reads  formula_<id>__and__float32_0__and__float32_1__and__none_eps
 #
 # and the module's `__getattr__` answers.
 
@@ -187,7 +187,7 @@ def _register(function: Callable[..., Any]) -> None:
 
 def _bind_when_compiling(formula: Any, rows: Sequence[Any], values: dict[str, Any]) -> Bound:
     given = {str(place): row for place, row in enumerate(rows)} | values
-    words = [("none_" if each is None else "given_") + key for key, each in given.items()]
+    words = [f"{_state_of(key, each)}_{key}" for key, each in given.items()]
     answer = getattr(_THIS_MODULE, _SEPARATOR.join([f"formula_{id(formula)}", *words]))
     # The answer has a key of `given` in place of each argument, and defaults as they are.
     rows, numbers = (
@@ -197,12 +197,29 @@ def _bind_when_compiling(formula: Any, rows: Sequence[Any], values: dict[str, An
     return answer[0], answer[1], answer[2], rows, numbers
 
 
+def _state_of(key: str, argument: Any) -> str:
+    """All that a formula's graph depends on, of an argument: its type, or that it is None."""
+    if argument is None:
+        return "none"
+    operand = None if isinstance(argument, str) else as_operand(key, argument)
+    if isinstance(operand, Tensor):
+        return str(operand.dtype).removeprefix("torch.").replace("_", "")
+    return (
+        "int" if isinstance(operand, int | torch.SymInt) and type(operand) is not bool else "given"
+    )
+
+
 def __getattr__(attribute: str) -> Bound:
     first, *words = attribute.split(_SEPARATOR)
     identity = first.removeprefix("formula_")
     if not identity.isdigit() or int(identity) not in _formulas:
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
     states = (word.split("_", 1) for word in words)
-    keys = {key: key if state == "given" else None for state, key in states}
+    keys = {
+        key: None if state == "none" else Placeholder(key, "" if state == "given" else state)
+        for state, key in states
+    }
     rows = [keys.pop(key) for key in list(keys) if key.isdigit()]
-    return _bind(_formulas[int(identity)], rows, keys)
+    text, tupled, names, *groups = _bind(_formulas[int(identity)], rows, keys)
+    rows_, values = (tuple(x.key if type(x) is Placeholder else x for x in each) for each in groups)
+    return text, tupled, names, rows_, values
