@@ -2,14 +2,16 @@
 
 import argparse
 import io
+import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from numbasoftmax import __version__
+from numbasoftmax.gpu.planning.plan import CARDS
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import pages, run, suites
 from numbasoftmax.lab.devices import NoDevice, open_device
@@ -27,10 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except (ValueError, OSError, NoDevice) as error:
-        print(
-            f"numbasoftmax: {error if isinstance(error, NoDevice) else one_line(str(error))}",
-            file=sys.stderr,
-        )
+        message = error if isinstance(error, NoDevice) else one_line(str(error))
+        print(f"numbasoftmax: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("numbasoftmax: interrupted; every finished case is saved", file=sys.stderr)
@@ -45,10 +45,12 @@ def bench(options: argparse.Namespace) -> int:
     chosen += suites.named(options.suite or [])
     chosen = chosen or suites.named(["standard" if options.match else "quick"])
     quick = [suite.name for suite in chosen] == ["quick"]
-    out = (
-        QUICK_FOLDER if quick and options.out is FOLDER else options.out
-    )  # `is`: no --out was given
-    device = open_device(options.device)
+    out = options.out or (QUICK_FOLDER if quick else FOLDER)
+    if options.as_card:
+        if options.device == "cpu":
+            raise ValueError("--as-card is for a GPU, but the device is the CPU")
+        os.environ["NUMBASOFTMAX_AS_CARD"] = options.as_card  # which the workers inherit
+    device = open_device("gpu" if options.as_card else options.device)
     if not (work := suites.select(chosen, device.kind, options.match, device)):
         raise ValueError(f"no case's name matches {options.match!r}")
     store = results.Store(out / "data", device.name)
@@ -56,6 +58,10 @@ def bench(options: argparse.Namespace) -> int:
     print(f"numbasoftmax {__version__} on {device.name}", flush=True)
     if not options.device and device.kind == "cpu" and shutil.which("nvidia-smi"):
         print("The GPU cannot be used: --device gpu says why.", flush=True)
+    if options.only != "measure":
+        run.compile_ahead(work, device, peers=not options.no_peers)
+    if options.only == "compile":
+        return 0
     commit = options.commit or run.checkout_commit()
     rows = list(run.benchmark(work, device, store, peers=not options.no_peers, commit=commit))
     print(pages.summary(rows) if quick else f"\n{pages.report(rows)}", end="\n\n")
@@ -75,7 +81,7 @@ def figures(options: argparse.Namespace) -> int:
     """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
     if not find_spec("matplotlib"):
         raise ValueError(NO_PLOTS)
-    out = options.out
+    out = options.out or FOLDER
     with locked(out):
         folder = out / "data"
         if not any(folder.glob("*.csv")):
@@ -121,32 +127,27 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("numbasoftmax", description="The softmax family, in Numba.")
     parser.add_argument("--version", action="version", version=f"numbasoftmax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{bench,figures,notebooks}")
-    sub = commands.add_parser("notebooks", help=notebooks.__doc__, description=notebooks.__doc__)
-    sub.set_defaults(command=notebooks)
-    sub.add_argument("folder", type=Path, metavar="FOLDER")
-    for command in figures, bench:
-        sub = commands.add_parser(
-            command.__name__, help=command.__doc__, description=command.__doc__
-        )
-        sub.set_defaults(command=command)
-        add = sub.add_argument
-        add(
-            "--out",
-            type=Path,
-            default=FOLDER,
-            metavar="FOLDER",
-            help="default: figures; figures/quick for the quick suite",
-        )
+
+    def command(function: Callable[[argparse.Namespace], int]) -> Callable[..., object]:
+        words = function.__doc__
+        sub = commands.add_parser(function.__name__, help=words, description=words)
+        sub.set_defaults(command=function)
+        return sub.add_argument
+
+    command(notebooks)("folder", type=Path, metavar="FOLDER")
+    command(figures)("--out", type=Path, metavar="FOLDER", help=f"default: {FOLDER}")
+    add = command(bench)
+    add("--out", type=Path, metavar="FOLDER", help=f"default: {FOLDER}; for quick, {QUICK_FOLDER}")
     formats = "a .npy, .npz, .pt or .safetensors file to time, in place of the suites"
     add("logits", nargs="?", type=Path, metavar="LOGITS", help=formats)
     add("--key", metavar="NAME", help="which array of LOGITS, if it has several")
     add("--device", choices=("cpu", "gpu"), help="default: the GPU if there is one")
     names = [*suites.SUITES, *suites.GROUPS]
     add("--suite", action="append", choices=names, help="default: quick; with --match, standard")
-    add(
-        "--match", type=_pattern, default="", metavar="REGEX", help="only cases with it in the name"
-    )
+    add("--match", type=_pattern, default="", metavar="REGEX", help="only cases so named")
     add("--no-peers", action="store_true", help="only the library, beside the copy limit")
+    add("--as-card", choices=CARDS, help="run an older card's plans: their cost, not its speed")
+    add("--only", choices=("compile", "measure"), help="fill the caches, or take them as filled")
     add("--commit", help="the commit to record; default: the checkout's")
     return parser
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import lazy_loader
 
-from numbasoftmax.tracebacks import with_short_tracebacks
+from ..tracebacks import with_short_tracebacks
 
 _EXTRAS = {
     "IPython": "lab",

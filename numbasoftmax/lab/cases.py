@@ -12,10 +12,11 @@ from zlib import crc32
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.lab.devices import Array, Device, Host, Shape, noise
-from numbasoftmax.lab.logits import read_logits
-from numbasoftmax.lab.problems import Operand, Problem, library_problem, problem_of
-from numbasoftmax.lab.results import one_line
+
+from .devices import Array, Device, Host, Shape, noise
+from .logits import read_logits
+from .problems import Operand, Problem, library_problem, problem_of
+from .results import one_line
 
 SHAPES = {"gpu": (16384, 4096), "cpu": (8192, 2048)}  # the workbench's default, and the ladder's
 LONGEST = 1_000_000  # sequence, under the power law
@@ -42,6 +43,7 @@ class Case:
     shape: Shape
     dtype: str = "float32"
     axis: int = -1
+    axes: Shape = ()  # several, in its place
 
     # The data
     logits: File | str = ""  # normal by default; "zipf" or "flat" for a vocabulary's
@@ -53,7 +55,7 @@ class Case:
     out: bool = False  # into a buffer that exists, for each variant that can
     cached: bool = False  # on the same buffers each time, so that they stay in the GPU's cache
     wall: bool = False  # on the clock, so that the Python call counts
-    layers: int = 1  # under autograd: each takes the last one's result
+    layers: int = 1  # of a model; or calls under autograd, each on the last one's result
     temporary: bool = False  # each call first copies the logits, as a model's last layer makes them
     invariant: bool = False  # in batch-invariant mode, which no peer has
 
@@ -87,8 +89,8 @@ class Case:
         words = [self.operation, self.dtype, _dimensions(self.shape)]
         if self.lengths:
             words.append(f"lengths={self.lengths}")
-        elif self.axis != -1:
-            words.append(f"axis={self.axis}")
+        elif self.axes or self.axis != -1:
+            words.append(f"axis={','.join(map(str, self.along))}")
         words += [self.tag] if self.tag else [_word(*pair) for pair in self.problem.options]
         words += [f"{n}={getattr(self, n)}" for n in ("hidden", "layers") if getattr(self, n) > 1]
         flags = ("sliced", "out", "cached", "wall", "autograd", "temporary", "invariant")
@@ -108,8 +110,13 @@ class Case:
         return self.problem.built_in and "causal" in self.problem.numbers
 
     @property
+    def along(self) -> Shape:
+        """The axes of a row."""
+        return self.axes or (self.axis,)
+
+    @property
     def width(self) -> int:
-        return self.shape[self.axis]
+        return prod(self.shape[axis] for axis in self.along)
 
     @property
     def rows(self) -> int:
@@ -140,15 +147,17 @@ class Case:
         shape = list(operand.sizes or self.shape)
         match operand.kind:
             case "number" | "index":
-                del shape[self.axis]
+                shape = np.delete(shape, self.along).tolist()
+            case "short":
+                shape[self.axis] = operand.width
             case "shared":
-                shape = [self.width]
+                shape = [self.shape[self.along[-1]]]
             case "offsets":
                 shape = [offsets(self).size]
             case "hidden":
-                shape = [self.rows, self.hidden]
+                shape = [self.rows, self.hidden * operand.width]
             case "classifier":
-                shape = [self.width, self.hidden]
+                shape = [self.width, self.hidden * operand.width]
             case "row" if self.sliced and operand == self.problem.arguments[0]:
                 shape[1] += 1
         return tuple(shape), operand.dtype(self.dtype)
@@ -214,15 +223,16 @@ def _draw(case: Case, operand: Operand, device: Device, seed: int) -> Array:
             return _forward(case, device.random(shape, dtype, seed), device)
         case "mask":  # of a prime length, so that few rows lose all their columns
             return device.repeat(np.arange(4099) % 10 > 0, shape)
+        case "ids":
+            return device.put(_labels(prod(shape), case.width).reshape(shape))
         case "class weights":
             weights = np.random.default_rng(1).uniform(0.5, 2, case.width)
-            return device.put(
-                (weights / weights[_labels(case.rows, case.width)].mean()).astype(dtype)
-            )
+            weights /= weights[_labels(case.rows, case.width)].mean()
+            return device.put(weights.astype(dtype))
         case "mean":
             return device.put(np.full(shape, 1 / case.rows, dtype))
         case "hidden":  # scaled so that the logits spread as other cases' do
-            return device.random(shape, dtype, seed) / (2 * sqrt(case.hidden))
+            return device.random(shape, dtype, seed) / (2 * sqrt(shape[-1]))
         case _ if operand.per_row:
             values = row_values(operand, PERIOD if case.periodic else case.rows, case.width, seed)
             return device.repeat(values.astype(dtype), shape)

@@ -1,7 +1,7 @@
 """The one check: whether the results of a case are right. The benchmark and the workbench use it.
 
-It compares rows with float64. Only what has no value to compare, a random draw or a gradient that
-mixes all rows, is judged in another way.
+It compares rows with NumPy's float64. What has no rows to sample, such as a head's gradient, is
+compared whole with PyTorch's. A random draw is judged by its distribution.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,11 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from numbasoftmax import accuracy, reference
-from numbasoftmax.lab.cases import DISTINCT, PERIOD, Case, File, Inputs, offsets
-from numbasoftmax.lab.devices import Array, Host, as_tensor, open_device, several
-from numbasoftmax.lab.problems import DROPPING, Operand
-from numbasoftmax.lab.references import Expected, Rows, expected_of, in_units
+from .. import accuracy, reference
+from .cases import DISTINCT, PERIOD, Case, File, Inputs, offsets
+from .devices import Array, Host, as_tensor, open_device, several
+from .problems import DROPPING, IN_NJIT, Operand
+from .references import Expected, Rows, expected_of, in_units
 
 SAMPLE, REAL_SAMPLE = 2**16, 2**24  # elements, of random logits and of a file's
 FORMULA_SAMPLE = 2**21  # of a file's: each step of a formula is an array of float64
@@ -43,7 +43,8 @@ class Part(NamedTuple):
     places: Host  # flat indices, in two dimensions: a line for each row
     values: Host
     scale: Host
-    empty: Host  # which of the rows a mask leaves nothing of
+    unsure: Host  # which of the rows have no one right answer
+    empty: Host  # which of them a mask leaves nothing of
 
 
 class Check:
@@ -63,10 +64,11 @@ class Check:
         if self.problem.family == "sample":
             ids = self.device.gather(results[0], np.arange(self.case.rows)[None])[0]
             return self._wrong_token(ids) if self.every_row else self._unfair_draws(ids)
-        if self.case.autograd:  # whose steps between the kernels are PyTorch's
+        # Under autograd the steps between kernels are PyTorch's. A filter may cut a token away.
+        if self.case.autograd or (self.problem.built_in and "top_p" in self.problem.numbers):
             promise = Promise.PEER
-            if fault := self._gradient_far_off(results):
-                return fault
+        if fault := self._far_from_pytorch(results, promise):
+            return fault
         for part in self.parts:
             got = self.device.gather(results[part.result], part.places)
             if fault := self._compare(got, part, promise, excused):
@@ -77,7 +79,7 @@ class Check:
     def _sampled(self) -> list[Host]:
         """The flat places of the rows to check, in groups of one width."""
         case, built_in = self.case, self.problem.built_in
-        if case.hidden or self.problem.family == "sample":
+        if case.hidden or case.axes or self.problem.family == "sample":
             return []
         if case.lengths:  # the first and last head of some sequences, the longest among them
             starts, heads = offsets(case), prod(case.shape[1:])
@@ -102,12 +104,14 @@ class Check:
         mask = problem.split(rows.arrays)[2].get("mask") if problem.built_in else None
         for k, result in enumerate(problem.results):
             own = self._places_in(result, places)
-            values, scale = (summed if result.kind == "shared" else expected)[k]
+            values, scale, unsure = (summed if result.kind == "shared" else expected)[k]
             arrays = [np.broadcast_to(each, own.shape) for each in (own, values, scale)]
             if own.shape[1] > LONG_ROW and problem.built_in and not self.every_row:
                 arrays = _thinned(*arrays)
-            empty = np.zeros(len(own), bool) if mask is None else ~mask.any(1)
-            yield Part(k, arrays[0], arrays[1], arrays[2], empty)
+            none = np.zeros(len(places), bool)
+            unsure = none | (np.any(unsure) if result.kind == "shared" else unsure)
+            empty = none if mask is None else ~mask.any(1)
+            yield Part(k, arrays[0], arrays[1], arrays[2], unsure, empty)
 
     def _rows(self, places: Host) -> Rows:
         arrays = [
@@ -120,6 +124,9 @@ class Check:
         """Where an operand has its values for these places of the logits."""
         if operand.per_row:
             return _row_indices(self.case, places)[:, None]
+        if operand.kind == "short":
+            short = replace(self.case, shape=self.case.layout(operand)[0])
+            return _places(short, _row_indices(self.case, places))
         if operand.kind != "row":
             return np.arange(self.case.width if operand.kind == "shared" else 1)[None]
         if (shape := self.case.layout(operand)[0]) == self.case.shape:
@@ -139,23 +146,28 @@ class Check:
                 if fault := _wrong_rate(kept[np.abs(values) > 1e-6], p):
                     return fault
             values = reference.dropout_backward(values, p, mask=kept)
+        # Zeros stand in for the rows that are not judged. PyTorch gives NaN for an empty one.
+        ignored = part.unsure | (part.empty & (promise is Promise.PEER))
+        ignored |= False if excused is None else excused
+        ignored = ignored.any(keepdims=True) if result.kind == "shared" else ignored[:, None]
+        got, values, scale = (np.where(ignored, x.dtype.type(0), x) for x in (got, values, scale))
+        if not result.is_float:  # PyTorch's `topk` orders ties in any way
+            is_free = promise is Promise.PEER and result.kind == "short"
+            return "" if is_free else _first_wrong(got != values, got, values)
         if promise is Promise.PEER:
-            floor = 1.0 if name in ("log_softmax", "logsumexp") else 0.0  # log(1 + tiny) is lost
-            rows = ~part.empty  # PyTorch gives NaN for a row with nothing left
-            return _far_off(got[rows], values[rows], np.fmax(scale[rows], floor), self.case.dtype)
+            floor = (
+                1.0 if name in ("log_softmax", "logsumexp", IN_NJIT) else 0.0
+            )  # log(1 + tiny) is lost
+            return _far_off(got, values, np.fmax(scale, floor), self.case.dtype)
         if promise is Promise.KERNEL and name == "log_softmax":
             scale = np.fmax(scale, in_units(1.0, self.case.dtype))
-        arrays = [got, values, scale]
-        if excused is not None:
-            ignored = excused.any() if result.kind == "shared" else excused[:, None]
-            arrays = [np.where(ignored, np.zeros((), each.dtype), each) for each in arrays]
-        if result.kind != "row":
-            arrays = [each.reshape(-1) for each in arrays]
-        return str(accuracy.mismatch(arrays[0], arrays[1], scale=arrays[2]) or "")
+        if result.kind not in ("row", "short"):
+            got, values, scale = got.ravel(), values.ravel(), scale.ravel()
+        return str(accuracy.mismatch(got, values, scale=scale) or "")
 
     def _by_autograd(self, rows: Rows) -> list[Expected]:
         """PyTorch's gradient of these rows alone, in float64."""
-        from numbasoftmax.lab import pytorch
+        from . import pytorch
 
         count = len(rows.indices)
         case = replace(self.case, shape=(count, self.case.width), axis=-1, dtype="float64")
@@ -170,21 +182,33 @@ class Check:
         return [Expected(share * each.numpy()) for each in gradients]
 
     @cached_property
-    def _whole_gradients(self) -> Sequence[Array]:
-        """PyTorch's, in float32 or wider: of a head, which mixes all rows, or of a small case."""
-        from numbasoftmax.lab import pytorch
-
-        if not self.case.hidden and prod(self.case.shape) > SAMPLE:
+    def _whole_results(self) -> Sequence[Array]:
+        """PyTorch's, in a wider type: where no rows are sampled, and of a small gradient."""
+        case = self.case
+        if not (case.hidden or case.axes or (case.autograd and prod(case.shape) <= SAMPLE)):
             return ()
-        arrays = tuple(pytorch.widened(as_tensor(each)) for each in self.inputs.arrays)
-        return several(pytorch.eager(replace(self.inputs, arrays=arrays))())
+        from . import pytorch
 
-    def _gradient_far_off(self, gradients: Sequence[Array]) -> str:
-        for k, expected in enumerate(self._whole_gradients):
+        tensors = map(as_tensor, self.inputs.arrays)
+        arrays = tuple(each.double() if case.axes else pytorch.widened(each) for each in tensors)
+        wide = replace(case, dtype="float64") if case.axes else case
+        return several(pytorch.eager(replace(self.inputs, case=wide, arrays=arrays))())
+
+    def _far_from_pytorch(self, results: Sequence[Array], promise: Promise) -> str:
+        bound = PEER_BOUND[self.case.dtype]
+        if promise is not Promise.PEER:
+            bound = accuracy.RELATIVE_BOUND.get(self.case.dtype, bound)
+        for k, expected in enumerate(self._whole_results):
             size = expected.abs().max()  # or a long chain's squares would underflow
-            error = float(((gradients[k] - expected) / size).norm() / (expected / size).norm())
-            if size > 0 and not error <= PEER_BOUND[self.case.dtype]:
-                return f"a gradient of shape {tuple(expected.shape)} is off by {error:.1%}"
+            errors = (as_tensor(results[k]) - expected) / size
+            # A head's gradient is a noisy sum in 16 bits, so only its norm is held to the bound.
+            error = (
+                errors.norm() / (expected / size).norm()
+                if self.case.autograd
+                else errors.abs().max()
+            )
+            if size > 0 and not error <= bound:
+                return f"a result of shape {tuple(expected.shape)} is off by {float(error):.2g}"
         return ""
 
     def _wrong_token(self, ids: Host) -> str:
@@ -267,8 +291,11 @@ def _far_off(got: Host, expected: Host, scale: Host, dtype: str) -> str:
     largest = np.max(size, axis=1, keepdims=True, initial=0, where=np.isfinite(size))
     bound = PEER_BOUND[dtype] * largest + float(ml_dtypes.finfo(dtype).smallest_subnormal)
     right = (np.abs(got - expected) <= bound) | (got == expected)
-    wrong = ~(right | (np.isnan(got) & np.isnan(expected)))
+    return _first_wrong(~(right | (np.isnan(got) & np.isnan(expected))), got, expected)
+
+
+def _first_wrong(wrong: Host, got: Host, expected: Host) -> str:
     if not wrong.any():
         return ""
-    first = f"got {got[wrong][0]:.6g}, expected {expected[wrong][0]:.6g}"
-    return f"{wrong.sum():,} wrong, the first: {first}"
+    first = f"got {got[wrong][0]:.7g}, expected {expected[wrong][0]:.7g}"
+    return f"{wrong.sum():,} wrong, the first at {np.argwhere(wrong)[0].tolist()}: {first}"

@@ -19,6 +19,8 @@ COLOURS = {
     "SciPy": "#999999",
     "TRL": "#117733",
     "entmax": "#882255",
+    "F.linear_cross_entropy": "#8c3b00",
+    "plain loop": "#8a9a1b",
     "products alone": "#555555",
     "bare autograd.Function": "#999999",
 }

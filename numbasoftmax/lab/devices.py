@@ -1,4 +1,4 @@
-"""Where a measurement runs: its arrays, its stream and its name.
+"""Where a measurement runs, and the arrays that pass between there and the host.
 
 `open_device()` gives the GPU if there is one, else the CPU. A GPU holds PyTorch tensors when
 PyTorch can use it, and Numba device arrays otherwise. Do GPU work inside `with device.active():`.
@@ -10,23 +10,24 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ml_dtypes
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasoftmax.cpu import release_memory
-from numbasoftmax.cpu.runtime.threads import most_threads, quotas
-from numbasoftmax.gpu.compiling import toolkit
+from ..cpu import release_memory
+from ..cpu.runtime.threads import most_threads, quotas
+from ..gpu.compiling import toolkit
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
@@ -36,38 +37,50 @@ Host = NDArray[Any]
 DEVIATION = 2.0  # of random logits: wide enough for a row to have a clear maximum
 
 
-class Device(Protocol):
+class Device(ABC):
     """What the lab needs from a CPU or a GPU. Types are names, such as "bfloat16"."""
 
-    kind: str  # "cpu" or "gpu"
+    kind: str  # "cpu", "gpu" or "simulator"
     name: str  # the hardware, which identifies a machine's results
+    half_dtype = "bfloat16"  # the 16-bit type that it has instructions for
+    cache_bytes = 0  # of a GPU's L2 cache
+    free_bytes = sys.maxsize  # of a GPU's memory
+    torch: Any = None  # the module, if its arrays are PyTorch's
 
     def active(self) -> AbstractContextManager[None]:
         """A context in which work goes to this device's stream. It frees memory at its end."""
+        return nullcontext()
 
-    def synchronize(self) -> None:
+    def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work."""
 
-    def empty(self, shape: Shape, dtype: str) -> Array:
-        """An array that holds anything."""
-
     def random(self, shape: Shape, dtype: str, seed: int) -> Array:
-        """An array of normal logits, made without passing through the host."""
-
-    def put(self, values: Host) -> Array:
-        """A copy of a host array."""
-
-    def repeat(self, values: Host, shape: Shape) -> Array:
-        """`np.resize(values, shape)`, made without passing through the host."""
-
-    def gather(self, array: Array, index: Host) -> Host:
-        """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
-
-    def copies(self, source: Array, target: Array) -> Sequence[Call]:
-        """The ways to copy an array. The fastest is the copy limit."""
+        """An array of normal logits."""
+        return self.repeat(noise(dtype, seed)[: prod(shape)], shape)
 
     def peak_bytes(self, call: Call) -> int | None:
         """The most memory that a call adds, its result included; None if that is unknown."""
+        return None
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: str) -> Array:
+        """An array that holds anything."""
+
+    @abstractmethod
+    def put(self, values: Host) -> Array:
+        """A copy of a host array."""
+
+    @abstractmethod
+    def repeat(self, values: Host, shape: Shape) -> Array:
+        """`np.resize(values, shape)`, made without passing through the host."""
+
+    @abstractmethod
+    def gather(self, array: Array, index: Host) -> Host:
+        """`array.flat[index]` on the host, for a contiguous array and a 2-d index."""
+
+    @abstractmethod
+    def copies(self, source: Array, target: Array) -> Sequence[Call]:
+        """The ways to copy an array. The fastest is the copy limit."""
 
 
 def noise(dtype: str, seed: int) -> Host:
@@ -129,9 +142,9 @@ def open_device(kind: str | None = None) -> Device:
         return open_device("cpu")
     try:
         toolkit.require_toolchain()
-        from numbasoftmax.lab import gpus
+        from . import gpus
 
-        gpus.start_driver()
+        gpus.check(gpus.driver.cuInit(0))
     except Exception as error:  # with no driver to load, each release of the bindings has its own
         raise NoDevice(f"no CUDA GPU can be used: {error}") from None
     return gpus.open_gpu()
@@ -139,10 +152,10 @@ def open_device(kind: str | None = None) -> Device:
 
 def half_dtype() -> str:
     """The 16-bit type to work in: "bfloat16", or "float16" on a GPU without it, such as a T4."""
-    return getattr(open_device(), "half_dtype", "bfloat16")
+    return open_device().half_dtype
 
 
-class Cpu:
+class Cpu(Device):
     """The host, with NumPy arrays and as many threads as the library may use."""
 
     kind = "cpu"
@@ -153,18 +166,8 @@ class Cpu:
         self.name = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._pool = ThreadPoolExecutor(self.threads)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        yield
-
-    def synchronize(self) -> None:
-        pass
-
     def empty(self, shape: Shape, dtype: str) -> Host:
         return np.empty(shape, dtype)
-
-    def random(self, shape: Shape, dtype: str, seed: int) -> Host:
-        return np.resize(noise(dtype, seed)[: prod(shape)], shape)
 
     def put(self, values: Host) -> Host:
         return values.copy()

@@ -11,9 +11,9 @@ from weakref import finalize
 import numpy as np
 from cuda.bindings import driver
 
-from numbasoftmax.gpu.planning.plan import architecture_of
-from numbasoftmax.gpu.runtime.contexts import check
-from numbasoftmax.lab.devices import (
+from ..gpu.runtime import memory
+from ..gpu.runtime.contexts import check
+from .devices import (
     DEVIATION,
     Array,
     Call,
@@ -22,14 +22,10 @@ from numbasoftmax.lab.devices import (
     Shape,
     as_numpy,
     as_tensor,
-    noise,
 )
+from .results import PLANS_ONLY
 
 COPY_THREADS, COPY_TILE = 256, 8
-
-
-def start_driver() -> None:
-    check(driver.cuInit(0))
 
 
 def open_gpu() -> Device:
@@ -41,24 +37,17 @@ def open_gpu() -> Device:
     return NumbaGpu()
 
 
-class Gpu:
+class Gpu(Device):
     """The part that needs only the driver. `stream` is the handle that all work is queued on."""
 
     kind = "gpu"
 
     def __init__(self, stream: int) -> None:
-        device = check(driver.cuCtxGetDevice())
-
-        def attribute(name: str) -> int:
-            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(check(driver.cuDeviceGetAttribute(key, device)))
-
-        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        self.half_dtype = "bfloat16" if architecture_of(capability).has_bfloat16 else "float16"
-        self.stream = stream
-        self.name = check(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip()
-        self.cache_bytes = attribute("L2_CACHE_SIZE")
-        self.free_bytes: int = check(driver.cuMemGetInfo()[:2])
+        gpu = memory.device(f"cuda:{int(check(driver.cuCtxGetDevice()))}")
+        self.stream, self.cache_bytes = stream, gpu.card.l2
+        self.name = gpu.name + PLANS_ONLY * bool(gpu.plays)
+        self.half_dtype = "bfloat16" if gpu.card.architecture.has_bfloat16 else "float16"
+        self.free_bytes = check(driver.cuMemGetInfo()[:2])
         self.spare_bytes = 0  # that may stay cached after `active`, to save allocating them again
 
     def synchronize(self) -> None:
@@ -95,9 +84,6 @@ class Gpu:
         finalize(replay, driver.cuGraphDestroy, graph)
         finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
-
-    def _copy(self, source: int, target: int, size: int) -> None:
-        check(driver.cuMemcpyDtoDAsync(target, source, size, self.stream))
 
 
 class TorchGpu(Gpu):
@@ -161,7 +147,7 @@ class TorchGpu(Gpu):
 
 class NumbaGpu(Gpu):
     def __init__(self) -> None:
-        from numbasoftmax.gpu.toolchain import cuda
+        from ..gpu.toolchain import cuda
 
         self.cuda: Any = cuda
         self._stream = self.cuda.stream()
@@ -177,9 +163,6 @@ class NumbaGpu(Gpu):
 
     def empty(self, shape: Shape, dtype: str) -> Array:
         return self.cuda.device_array(shape, np.dtype(dtype), stream=self._stream)
-
-    def random(self, shape: Shape, dtype: str, seed: int) -> Array:
-        return self.repeat(noise(dtype, seed), shape)
 
     def repeat(self, values: Host, shape: Shape) -> Array:
         array = self.empty(shape, values.dtype.name)
@@ -213,8 +196,8 @@ class NumbaGpu(Gpu):
         by_driver = partial(self._copy, _address(source), _address(target), size)
         return by_driver, partial(kernel, source, target)
 
-    def peak_bytes(self, call: Call) -> int | None:
-        return None
+    def _copy(self, source: int, target: int, size: int) -> None:
+        check(driver.cuMemcpyDtoDAsync(target, source, size, self.stream))
 
     def _upload(self, values: Host, target: int) -> int:
         check(driver.cuMemcpyHtoDAsync(target, values.ctypes.data, values.nbytes, self.stream))
@@ -228,7 +211,7 @@ def _address(array: Array) -> int:
 
 @cache
 def _copy_kernel() -> Any:
-    from numbasoftmax.gpu.toolchain import cuda
+    from ..gpu.toolchain import cuda
 
     @cuda.jit
     def copy(source: Array, target: Array) -> None:

@@ -8,16 +8,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import compress
 from math import inf
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numba
+import numpy as np
+
 import numbasoftmax as ns
-from numbasoftmax.gpu.planning.plan import Card
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.checks import Promise
-from numbasoftmax.lab.devices import Call, Device
-from numbasoftmax.lab.problems import LOSS, Problem
-from numbasoftmax.lab.results import IN_PLACE, OURS
+
+from ..gpu.planning.plan import Card
+from .cases import Case, Inputs, Skip
+from .checks import Promise
+from .devices import Array, Call, Device, Host, several
+from .problems import IN_NJIT, LOSS, MODELS, Problem
+from .results import IN_PLACE, OURS
 
 
 class Code(NamedTuple):
@@ -38,6 +43,7 @@ class Variant:
     settings: Mapping[str, Any] = field(default_factory=dict)
     problem: Problem | None = None  # its reference, if that is a formula or a NumPy function
     dtypes: tuple[str, ...] = ()  # those that it takes, if not all
+    body: Any = None  # the user's own function, of a callable or a kernel
     needs: tuple[str, ...] = ()  # modules
     captures: bool = True  # never waits for the GPU, so a CUDA graph can replay it
     compiles: bool = False  # into a cache on disk, which other processes can fill ahead
@@ -77,7 +83,7 @@ class Variant:
     @property
     def parts(self) -> tuple[Any, ...]:
         """The user's own functions and classes in it."""
-        return ()
+        return () if self.body is None else (self.body,)
 
     def enters(self, case: Case, kind: str) -> bool:
         """Whether it has a line among the case's results on this kind of device, timed or not."""
@@ -85,11 +91,12 @@ class Variant:
 
     def lacks(self, case: Case, device: Device) -> str:
         """Why it cannot run on this machine, or ""."""
-        needs = ("torch", *self.needs) if case.autograd else self.needs
+        needs = [*self.needs, *["torch"] * bool(case.autograd or case.axes)]
+        needs += ["transformers"] * (case.problem.family in MODELS)
         for module in needs:
             if not find_spec(module):
                 return f"{module} is not installed"
-        if device.kind == "gpu" and "torch" in needs and not hasattr(device, "torch"):
+        if device.kind == "gpu" and "torch" in needs and not device.torch:
             return "this build of PyTorch cannot use the GPU"
         return ""
 
@@ -97,6 +104,8 @@ class Variant:
         """What it takes, if this case is something else; or ""."""
         if self.dtypes and case.dtype not in self.dtypes:
             return f"it takes {' or '.join(self.dtypes)}, not {case.dtype}"
+        if case.width < (least := case.problem.narrowest):
+            return f"it takes at least {least:,} columns"
         return f"it holds at most {self.widest:,} columns" if case.width > self.widest else ""
 
     def admit(self, case: Case) -> None:
@@ -117,20 +126,17 @@ class Ours(Variant):
     def bind(self, inputs: Inputs) -> Call:
         case, problem = inputs.case, inputs.case.problem
         if case.autograd:
-            return _through_autograd(inputs)
+            from . import pytorch
+
+            return pytorch.ours(inputs)
+        if problem.family == IN_NJIT:
+            return partial(_logsumexp_of_each_row, *inputs.arrays)
         dys, arguments, keywords = inputs.split()
         keywords |= problem.numbers if problem.built_in else dict(problem.options)
-        if case.axis != -1 and not case.lengths:
-            keywords["axis"] = case.axis
+        if (case.axes or case.axis != -1) and not case.lengths:
+            keywords["axis"] = case.axes or case.axis
         if not problem.built_in:
-            formula = problem.function
-            named = dict(zip((each.name for each in problem.arguments), arguments, strict=True))
-            rows = [named.get(name) for name in formula.rows]  # None for those left out
-            if not dys:
-                return partial(formula, *rows, **keywords)
-            return partial(
-                formula.backward, tuple(dys) if problem.graph.tupled else dys[0], *rows, **keywords
-            )
+            return _formula_call(problem, dys, arguments, keywords)
         if self.in_place:  # on a copy, made in a way that serves any kind of array
             arguments[0] = keywords["out"] = ns.dropout(arguments[0], training=False)
         elif case.out:
@@ -139,16 +145,26 @@ class Ours(Variant):
         return (lambda: call()[1]) if problem.name == LOSS else call
 
 
-def _through_autograd(inputs: Inputs) -> Call:
-    import numbasoftmax.torch as nst
-    from numbasoftmax.lab.pytorch import gradients
+def _formula_call(
+    problem: Problem, dys: list[Array], arguments: list[Array], keywords: dict[str, Any]
+) -> Call:
+    formula, graph = problem.function, problem.graph
+    named = dict(zip((each.name for each in problem.arguments), arguments, strict=True))
+    rows = [named.get(name) for name in formula.rows]  # None for those left out
+    if not problem.backward:
+        return partial(formula, *rows, **keywords)
+    dy = tuple(None if name in graph.integers else dys.pop(0) for name in graph.results)
+    call = partial(formula.backward, dy if graph.tupled else dy[0], *rows, **keywords)
+    are_floats = [each.is_float for each in problem.arguments]  # ids have no gradient to check
+    return call if all(are_floats) else lambda: tuple(compress(several(call()), are_floats))
 
-    case, options = inputs.case, inputs.case.problem.numbers
-    if case.axis != -1:
-        options["dim"] = case.axis
-    if case.temporary:
-        options["inplace_backward"] = True
-    return gradients(partial(getattr(nst, case.problem.name), **options), inputs)
+
+@numba.njit
+def _logsumexp_of_each_row(x: Host) -> Host:
+    totals = np.empty(len(x), x.dtype)
+    for row in range(len(x)):
+        totals[row] = ns.logsumexp(x[row])
+    return totals
 
 
 LIBRARY = Ours(OURS, compiles=True)

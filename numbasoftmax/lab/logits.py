@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.devices import as_numpy
+from ..job import FLOATS
+from .devices import as_numpy
 
 Arrays = dict[str, Callable[[], Any]]  # a function that loads each array, by its name
 

@@ -11,26 +11,31 @@ from itertools import chain, pairwise
 from math import inf, prod
 from typing import Any
 
+import numba
 import numpy as np
 
-from numbasoftmax import torch_private
-from numbasoftmax.cpu.runtime.threads import most_threads
-from numbasoftmax.lab import examples
-from numbasoftmax.lab.cases import Case, Inputs, Skip, offsets
-from numbasoftmax.lab.devices import Array, Call, Host, as_tensor
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.problems import (
+from .. import torch_private
+from ..cpu.runtime.threads import most_threads
+from . import examples
+from .cases import Case, Inputs, Skip, offsets
+from .devices import Array, Call, Host, as_tensor
+from .implementations import Variant
+from .problems import (
     BACKWARD,
     DIVERGENCES,
     DROPPING,
     FORMULAS,
     FORWARD,
     HEADS,
+    IN_NJIT,
     LOSS,
+    MODELS,
+    SELECTING,
     SPARSE,
 )
-from numbasoftmax.lab.results import BARE, PRODUCTS
+from .results import BARE, PRODUCTS
 
+CHUNKED = "F.linear_cross_entropy"
 MOST_LOOPED = 4096  # sequences; a loop over millions would take most of a minute
 MOST_PADDED = 4  # times the elements
 ACCURATE, LOG = 1, 2  # cudnnSoftmaxAlgorithm_t
@@ -59,13 +64,13 @@ class Peer(Variant):
 
 
 def _eager(inputs: Inputs) -> Call:
-    from numbasoftmax.lab import pytorch
+    from . import pytorch
 
     return pytorch.eager(inputs)
 
 
 def _compiled(inputs: Inputs) -> Call:
-    from numbasoftmax.lab import pytorch
+    from . import pytorch
 
     return pytorch.compiled(inputs)
 
@@ -113,7 +118,7 @@ def _cudnn(inputs: Inputs) -> Call:
 def _liger(inputs: Inputs) -> Call:
     from liger_kernel.ops import cross_entropy, jsd, kl_div, softmax, sparsemax
 
-    from numbasoftmax.lab.pytorch import gradients
+    from .pytorch import gradients
 
     case, name, numbers = inputs.case, inputs.case.problem.name, inputs.case.problem.numbers
     _, (x, *others), keywords = inputs.split()
@@ -129,17 +134,10 @@ def _liger(inputs: Inputs) -> Call:
         loss = cross_entropy.LigerCrossEntropyFunction.apply
         copied = replace(inputs, arrays=(x.clone(), *others))
         return gradients(lambda logits, labels: loss(logits, labels, None)[0], copied)
-    if name == "linear_cross_entropy":
-        from liger_kernel.ops import fused_linear_cross_entropy as head
-
-        return gradients(
-            lambda *given: head.LigerFusedLinearCrossEntropyFunction.apply(*given)[0], inputs
-        )
     if name in DIVERGENCES:
 
-        def divergence(
-            p: Array, q: Array
-        ) -> Array:  # it takes log-probabilities, the student's first
+        def divergence(p: Array, q: Array) -> Array:
+            """It takes log-probabilities, the student's first."""
             logs = [each.float().log_softmax(-1) for each in (q, p)]
             if name == "js_divergence":
                 return jsd.LigerJSDFunction.apply(*logs)
@@ -155,10 +153,43 @@ def _liger(inputs: Inputs) -> Call:
     return gradients(forward, inputs) if case.autograd else partial(forward, x)
 
 
+def _liger_head(inputs: Inputs) -> Call:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.ops.fused_linear_jsd import LigerFusedLinearJSDFunction
+
+    from .pytorch import gradients, training_step
+
+    def loss(*arrays: Array) -> Array:
+        return LigerFusedLinearCrossEntropyFunction.apply(*arrays)[0]
+
+    def of_model(model: Any, tokens: Array) -> Array:
+        hidden = model.base_model(tokens).last_hidden_state[:, :-1].flatten(0, 1)
+        return loss(hidden, model.get_output_embeddings().weight, tokens[:, 1:].flatten())
+
+    def divergence(*arrays: Array) -> Array:
+        """It takes the student first. With a beta of 0, its JSD is the KL divergence."""
+        return LigerFusedLinearJSDFunction.apply(*arrays[2:], *arrays[:2], None, 0.0)
+
+    if (name := inputs.case.problem.name) in MODELS:
+        return training_step(inputs, of_model)
+    return gradients(divergence if name == "linear_kl_divergence" else loss, inputs)
+
+
+def _chunked_head(inputs: Inputs) -> Call:
+    import torch
+
+    from .pytorch import gradients
+
+    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        raise Skip("this release of PyTorch does not have it")
+    options = torch.nn.LinearCrossEntropyOptions()  # without which it makes all the logits
+    return gradients(partial(torch.nn.functional.linear_cross_entropy, options=options), inputs)
+
+
 def _trl(inputs: Inputs) -> Call:
     from trl.kernels.logprob_entropy import selective_log_softmax_and_entropy
 
-    from numbasoftmax.lab import pytorch
+    from . import pytorch
 
     return pytorch.bind(selective_log_softmax_and_entropy, inputs)
 
@@ -189,7 +220,7 @@ def _bare(inputs: Inputs) -> Call:
     """PyTorch's own kernels in an `autograd.Function`: the least that any extension pays."""
     import torch
 
-    from numbasoftmax.lab.pytorch import gradients
+    from .pytorch import gradients
 
     class Softmax(torch.autograd.Function):
         @staticmethod
@@ -273,6 +304,23 @@ def _reduceat(inputs: Inputs) -> Call:
     return call
 
 
+@numba.njit
+def _logsumexp_by_hand(x: Host) -> Host:
+    totals = np.empty(len(x), x.dtype)
+    for row in range(len(x)):
+        largest, total = x[row, 0], 0.0
+        for value in x[row]:
+            largest = max(largest, value)
+        for value in x[row]:
+            total += np.exp(value - largest)
+        totals[row] = largest + np.log(total)
+    return totals
+
+
+def _plain_loop(inputs: Inputs) -> Call:
+    return partial(_logsumexp_by_hand, *inputs.arrays)
+
+
 def _plain_float(case: Case) -> None:
     if case.problem.options or case.dtype != "float32":
         raise Skip("it is timed in float32, with no mask or temperature")
@@ -342,37 +390,29 @@ def _onnx(inputs: Inputs) -> Call:
 
 
 _TORCH = ("torch",)
-_COMMON = (*FORWARD, *BACKWARD, *DROPPING, "logsumexp", "sample")
+_COMMON = (*FORWARD, *BACKWARD, *DROPPING, *SELECTING, "logsumexp", "sample")
 _NUMBERS = ("log_probs", *DIVERGENCES)  # these peers take milliseconds, which hide Python
 _SEQUENCES = ("sequence_softmax",)
 _pytorch = partial(Peer, "PyTorch", prepare=_eager, needs=_TORCH)
 _inductor = partial(Peer, "torch.compile", prepare=_compiled, needs=_TORCH, compiles=True)
 _triton = partial(Peer, device="gpu", compiles=True)
 _ligers = partial(_triton, "Liger", prepare=_liger, needs=("torch", "liger_kernel"))
+_trls = partial(_triton, "TRL", prepare=_trl, needs=("torch", "trl"))
 _pyg = partial(Peer, "PyG", runs=_SEQUENCES, needs=("torch", "torch_geometric"), captures=False)
 
 PEERS = (
-    _pytorch(
-        runs=(*_COMMON, LOSS, "formula"), trains=(*FORWARD, "cross_entropy", *_NUMBERS, *HEADS)
-    ),
-    _pytorch(runs=(*_NUMBERS, "formula_backward"), captures=False),
+    _pytorch(runs=(*_COMMON, LOSS, "formula"), trains=(*FORWARD, "cross_entropy", *_NUMBERS)),
+    _pytorch(runs=(*_NUMBERS, "formula_backward"), trains=HEADS + MODELS, captures=False),
     _inductor(runs=_COMMON, device="gpu", needs=("torch", "triton")),
     _inductor(runs=(LOSS, *FORMULAS), trains=(*_NUMBERS, *HEADS)),
     _inductor(runs=_NUMBERS, captures=False),
     Peer("cuDNN", "gpu", prepare=_cudnn, runs=FORWARD + BACKWARD, needs=_TORCH),
-    _ligers(
-        runs=("softmax", "softmax_backward"),
-        trains=("softmax", "cross_entropy", *DIVERGENCES, HEADS[0]),
-    ),
+    _ligers(runs=("softmax", BACKWARD[0]), trains=("softmax", "cross_entropy", *DIVERGENCES)),
     _ligers(runs=(LOSS, "sparsemax"), captures=False),
-    _triton(
-        "TRL",
-        prepare=_trl,
-        runs=("log_probs",),
-        trains=("log_probs",),
-        needs=("torch", "trl"),
-        captures=False,
-    ),
+    _ligers(prepare=_liger_head, trains=("linear_cross_entropy", "linear_kl_divergence", *MODELS)),
+    _trls(runs=("log_probs",), trains=("log_probs",), captures=False),
+    Peer(CHUNKED, prepare=_chunked_head, trains=HEADS[:1]),
+    Peer("plain loop", "cpu", prepare=_plain_loop, runs=(IN_NJIT,)),
     Peer("entmax", prepare=_entmax, runs=SPARSE, needs=("torch", "entmax"), captures=False),
     _pyg(prepare=_pyg_by_index),
     _pyg(prepare=_pyg_by_offsets),

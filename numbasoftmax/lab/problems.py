@@ -5,45 +5,55 @@ rows, `problem_of` works out the same facts.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasoftmax.graph.nodes import Graph
-from numbasoftmax.lab.devices import Host, Shape, arithmetic, several
-from numbasoftmax.ops.formula import Formula, PublicFormula
+from ..graph.gradients import gradient
+from ..graph.nodes import Graph, ordered
+from ..ops.formula import Formula, PublicFormula
+from .devices import Host, Shape, arithmetic, several
 
 Options = tuple[tuple[str, Any], ...]  # pairs, since a problem is hashed
 Parameters = Mapping[str, inspect.Parameter]
 
 DROPOUT = 0.1  # the rate in every timed case that drops
+IDS = 8  # in a formula's row of ids
 
 
 class Operand(NamedTuple):
     """An array that is read or written. Its `kind` gives its shape, beside that of the logits:
 
     - "row": the same shape, or `sizes`, which broadcast to it
+    - "short": `width` elements for each row
     - "shared": one vector for all rows
     - "number" or "index": one for each row
     - "offsets": where each sequence starts
-    - "hidden" and "classifier": the two matrices of a head, whose product is the logits
+    - "hidden" and "classifier": the two matrices of a head, whose product is the logits. They are
+      `width` times as wide as the case says
     """
 
     name: str
     kind: str = "row"
     sizes: Shape = ()
-    type: str = ""  # if it is not the kind's own; "same" is that of the logits
+    type: str = ""  # if it is not the kind's own; also "same" as the logits, or "wide" as a number
     values: str | tuple[float, ...] = ""  # if not random: a case of `cases._draw`, or choices
+    width: int = 1
 
     @property
     def per_row(self) -> bool:
         return self.kind in ("number", "index")
 
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype("float32")
+
     def dtype(self, logits: str) -> str:
         by_kind = {"index": "int64", "offsets": "int64", "number": arithmetic(logits)}
-        return logits if self.type == "same" else self.type or by_kind.get(self.kind, logits)
+        relative = {"": by_kind.get(self.kind, logits), "same": logits, "wide": arithmetic(logits)}
+        return relative.get(self.type, self.type)
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,25 @@ class Problem:
     @property
     def graph(self) -> Graph:
         """A formula's forward pass, as the notebook defines it now."""
-        return _graph(self.function, self.numbers)
+        ids = [each.name for each in self.arguments if each.values == "ids"]
+        return _graph(self.function, self.numbers, ids)
+
+    @property
+    def computed(self) -> Graph:
+        """That graph; or for a backward pass, the gradient of its floats in its floats."""
+        graph = self.graph
+        pairs = zip(graph.inputs, self.arguments, strict=True)
+        wanted = tuple(name for name, row in pairs if row.is_float)
+        floats = tuple(name for name in graph.results if name not in graph.integers)
+        return gradient(graph, wanted, floats) if self.backward else graph
+
+    @property
+    def narrowest(self) -> int:
+        """The fewest columns that it takes: it may select `k` of them, or read `x[3]`."""
+        if not self.is_formula:
+            return int(self.numbers.get("k", 1)) if self.built_in else 1
+        counts = [each.data.k for each in self.graph.find("top_ids")]
+        return max([1, *counts, *(max(place + 1, -place) for place in self.graph.positions)])
 
     def split(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], dict[str, Any]]:
         """An array for each operand, as the `dys`, the arguments, and the keywords by name."""
@@ -110,6 +138,13 @@ class Problem:
             return library_problem(self.name, self.autograd, options)
         return problem_of(self.function, self.backward, self.shared, options)
 
+    @property
+    def passes(self) -> list["Problem"]:
+        """A formula's forward pass, and its backward pass unless it gives only ids."""
+        forward = self.in_pass(backward=False)
+        has_gradient = any(result.is_float for result in forward.results)
+        return [forward, self.in_pass(backward=True)] if has_gradient else [forward]
+
     def in_pass(self, backward: bool) -> "Problem":
         """A formula's forward or backward pass."""
         return problem_of(self.function, backward, self.shared, dict(self.options))
@@ -121,18 +156,25 @@ DROPPING = ("dropout", "softmax_dropout")
 SEQUENCES = ("sequence_softmax", "sequence_softmax_backward")
 LOSS = "cross_entropy_with_grad"
 DIVERGENCES, SPARSE = ("kl_divergence", "js_divergence"), ("sparsemax", "entmax15")
-HEADS = ("linear_cross_entropy", "linear_log_probs")
+SELECTING = ("top_k", "top_log_probs")
+HEADS = ("linear_cross_entropy", "linear_log_probs", "linear_kl_divergence", "linear_log_probs_at")
+MODELS = ("gpt2_step", "qwen_step")
+IN_NJIT = "logsumexp_in_njit"
 FORMULAS = ("formula", "formula_backward")
 
 _X, _Y, _DX, _DY, _P, _Q = map(Operand, ("x", "y", "dx", "dy", "p", "q"))
 _SAVED = Operand("y", values="forward")
 _NUMBER, _LABELS = Operand("y", "number"), Operand("labels", "index")
 _OFFSETS = Operand("offsets", "offsets")
-_HEAD = Operand("hidden", "hidden"), Operand("weight", "classifier"), _LABELS
+_SHORT, _IDS = Operand("values", "short"), Operand("ids", "short", type="int64", values="ids")
+_HEAD = Operand("hidden", "hidden"), Operand("weight", "classifier")
+_TEACHER = tuple(each._replace(name=f"teacher_{each.name}", width=2) for each in _HEAD)
+_K = (("k", 1),)
 _SEED = (("seed", 1),)
 _DROPS = (("p", DROPOUT), *_SEED)
 
-# Of a loss, the gradient is the result that counts. The last three run only through autograd.
+# Of a loss, the gradient is the result that counts. From `cross_entropy` on, they run only
+# through autograd. A model's step gives the gradient of its head.
 LIBRARY = {
     problem.name: problem
     for problem in (
@@ -155,13 +197,19 @@ LIBRARY = {
         ),
         *(Problem(name, (_P, _Q), (_NUMBER,)) for name in DIVERGENCES),
         *(Problem(name, (_X,), (_Y,)) for name in SPARSE),
+        Problem("top_k", (_X,), (_SHORT, _IDS), defaults=_K),
+        Problem("top_log_probs", (_X,), (_SHORT._replace(type="wide"), _IDS), defaults=_K),
+        Problem(IN_NJIT, (_X,), (_NUMBER,)),
         Problem("cross_entropy", (_X, _LABELS), ()),
-        Problem("linear_cross_entropy", _HEAD, ()),
-        Problem("linear_log_probs", _HEAD, (_NUMBER,)),
+        Problem("linear_cross_entropy", (*_HEAD, _LABELS), ()),
+        Problem("linear_log_probs", (*_HEAD, _LABELS), (_NUMBER,)),
+        Problem("linear_kl_divergence", (*_TEACHER, *_HEAD), ()),
+        Problem("linear_log_probs_at", (*_HEAD, _IDS), (_SHORT,), defaults=_K),
+        *(Problem(name, (_HEAD[1], _LABELS), ()) for name in MODELS),
     )
 }
 # The options that the lab can check, each with the value that leaves it out.
-_OF_SOFTMAX = {"temperature": 1, "causal": False, "mask": None, "bias": None}
+_OF_SOFTMAX = {"temperature": 1, "causal": False, "mask": None, "bias": None, "top_p": 1}
 OPTIONS: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys((*FORWARD, "softmax_dropout"), _OF_SOFTMAX),
     "sequence_softmax": {"temperature": 1},
@@ -178,12 +226,17 @@ def library_problem(name: str, autograd: bool, options: Mapping[str, Any]) -> Pr
         raise ValueError(f"{name} has no option {min(unknown)!r}")
     chosen = {key: value for key, value in options.items() if value != usual[key]}
     arrays = tuple(value for value in chosen.values() if isinstance(value, Operand))
-    problem = replace(problem, options=tuple(chosen.items()), keywords=arrays)
+    arguments, results = (
+        tuple(x._replace(width=options.get("k", 1)) if x.kind == "short" else x for x in group)
+        for group in (problem.arguments, problem.results)
+    )
+    problem = Problem(name, arguments, results, None, arrays, defaults=problem.defaults)
+    problem = replace(problem, options=tuple(chosen.items()))
     if not autograd:
         return problem
     # A divergence trains its second argument, the student, on the mean: all that Liger can give.
     dy_values = "mean" if name in DIVERGENCES else ""
-    learned = [each for each in problem.arguments if each not in (_P, _LABELS)]
+    learned = [each for each in arguments if each.is_float and each not in (_P, *_TEACHER)]
     dys = tuple(gradient_of(each)._replace(values=dy_values) for each in problem.results)
     return replace(problem, autograd=True, dys=dys, results=tuple(map(gradient_of, learned)))
 
@@ -216,38 +269,78 @@ def problem_of(
     required = [p for p in parameters if p.default is p.empty and p.name not in options]
     values = [p.name for p in required if _is_keyword(p)]
     if formula:
-        graph = _graph(formula, options)
-        rows, indices = (
-            [graph.public[n] for n in names] for names in (graph.inputs, graph.indices)
-        )
-        are_rows = [result in graph.rows for result in graph.results]
+        arguments, keywords, results = _arrays_of_formula(formula, options, values)
     else:
-        rows, indices = [p.name for p in required if p.kind < p.VAR_POSITIONAL], []
+        rows = [p.name for p in required if p.kind < p.VAR_POSITIONAL]
+        arguments, keywords = [*map(Operand, rows)], [Operand(each, "number") for each in values]
         numbers = defaults | options | dict.fromkeys(values, 1.0)
         returned = one_row(function, [np.linspace(1, 2, 64) for _ in rows], numbers)
         if any(each.shape not in ((), (1,), (64,)) for each in returned):
             raise TypeError(f"{name} must return a row, a number, or a tuple of those")
-        are_rows = [each.size > 1 for each in returned]
+        results = [Operand("", "row" if each.size > 1 else "number") for each in returned]
+    results = [each._replace(name=f"y{n}" if n > 1 else "y") for n, each in enumerate(results, 1)]
+
+    rows = [each.name for each in arguments if each.kind == "row"]
     shared = (shared,) if isinstance(shared, str) else tuple(shared)
     if shared and not set(shared) < set(rows):
         raise ValueError(f"shared is {shared}, but must name some of {rows}, not all")
-
-    arguments = tuple(Operand(row, "shared" if row in shared else "row") for row in rows)
-    results = tuple(
-        Operand(f"y{place}" if place > 1 else "y", "row" if is_row else "number")
-        for place, is_row in enumerate(are_rows, 1)
-    )
+    arguments = [x._replace(kind="shared") if x.name in shared else x for x in arguments]
+    dys = [gradient_of(each) for each in results if each.is_float and backward]
+    if backward and not dys:
+        raise ValueError(f"{name} returns only integers or booleans, so it has no gradient")
     return Problem(
         f"{name}_backward" if backward else name,
-        arguments,
-        tuple(map(gradient_of, arguments)) if backward else results,
+        tuple(arguments),
+        tuple([gradient_of(each) for each in arguments if each.is_float] if backward else results),
         function,
-        keywords=tuple(Operand(each, "index" if each in indices else "number") for each in values),
-        dys=tuple(map(gradient_of, results)) if backward else (),
+        tuple(keywords),
+        tuple(dys),
         backward=backward,
         defaults=tuple(defaults.items()),
         options=tuple(options.items()),
     )
+
+
+def _arrays_of_formula(
+    formula: Formula, options: Mapping[str, Any], values: Sequence[str]
+) -> tuple[list[Operand], list[Operand], list[Operand]]:
+    """Its rows, the row values with these names, and its results."""
+    ids = _rows_of_ids(formula, options)
+    graph = _graph(formula, options, ids)
+    longest = max([IDS, *(width for width in graph.widths.values() if isinstance(width, int))])
+    as_wide_as_ids = {graph.widths[name] for name in graph.inputs if graph.public[name] in ids}
+
+    def row(name: str) -> Operand:
+        width = graph.widths.get(name)
+        if isinstance(width, int) or width in as_wide_as_ids:
+            return Operand("", "short", width=width if isinstance(width, int) else longest)
+        return Operand("")
+
+    def argument(name: str) -> Operand:
+        operand = row(name)._replace(name=graph.public[name])
+        if operand.name in ids:
+            return operand._replace(type="int64", values="ids")
+        return operand._replace(type="bool", values="mask") if name in graph.conditions else operand
+
+    indices = [graph.public[name] for name in graph.indices]
+    keywords = [Operand(name, "index" if name in indices else "number") for name in values]
+    results = [
+        (row(name) if name in graph.rows else _NUMBER)._replace(type=graph.types.get(name, ""))
+        for name in graph.results
+    ]
+    return [*map(argument, graph.inputs)], keywords, results
+
+
+def _rows_of_ids(formula: Formula, numbers: Mapping[str, Any]) -> list[str]:
+    """The rows that index another. Only its type tells `x[ids]` from `x[condition]`, so the
+    formula is recorded as if all its rows were integers."""
+    try:
+        graph = _graph(formula, numbers, formula.rows)
+    except Exception:  # it is recorded again, and a mistake that is real is raised then
+        return []
+    indices = [each.args[1] for each in graph.find("gather")]
+    terms = ordered(indices, lambda each: each.per_row or each.boolean or each.op == "top_ids")
+    return [graph.public[each.data] for each in terms if each.op == "input"]
 
 
 def gradient_of(operand: Operand) -> Operand:
@@ -287,6 +380,8 @@ def _is_keyword(parameter: inspect.Parameter) -> bool:
     return parameter.kind == parameter.KEYWORD_ONLY
 
 
-def _graph(formula: Formula, numbers: Mapping[str, Any]) -> Graph:
+def _graph(formula: Formula, numbers: Mapping[str, Any], ids: Collection[str]) -> Graph:
     absent = [n for n, p in _parameters(formula).items() if numbers.get(n, p.default) is None]
-    return formula.graph(absent=absent)
+    given = {name: np.zeros(1, np.int64) for name in ids} | dict.fromkeys(absent)
+    rows = [given.get(name, 1.0) for name in formula.rows]  # a Python number has no type of its own
+    return formula.bind(rows, {name: given.get(name, 1.0) for name in formula.values})[0]

@@ -1,31 +1,46 @@
-"""Each case as a PyTorch user writes it: the peers' functions, and the reference for autograd."""
+"""Each case as a PyTorch user writes it: with PyTorch alone, and with `numbasoftmax.torch`."""
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numbasoftmax import torch_private
-from numbasoftmax.graph.nodes import Graph, Node, as_node, ordered, substituted
-from numbasoftmax.lab import examples
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.devices import Call, Shape, arithmetic, as_tensor
-from numbasoftmax.lab.problems import BACKWARD, FORWARD, LOSS, Problem, gradient_of
+from .. import torch_private
+from ..graph.nodes import SIZED, Node, as_node, node, ordered
+from . import examples
+from .cases import Case, Inputs, Skip
+from .devices import Call, arithmetic, as_tensor
+from .problems import BACKWARD, FORWARD, LOSS, MODELS, Problem, gradient_of
 
 Function = Callable[..., Any]
+
+CONTEXT = 1024  # tokens in a model's sequence
+LOSS_SCALE = 2**10  # or in float16 the gradients of its logits would underflow
+# Those of GPT-2 and Qwen2.5-0.5B, beyond the sizes that a case gives.
+MODEL_SHAPES: dict[str, dict[str, Any]] = {
+    "gpt2_step": {"model_type": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "qwen_step": {
+        "model_type": "qwen2",
+        "intermediate_size": 4864,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+    },
+}
 
 _latest: dict[Hashable, Function] = {}  # what `compile_once` made last
 
 
 def eager(inputs: Inputs) -> Call:
     case, problem = inputs.case, inputs.case.problem
+    if problem.family in MODELS:
+        return training_step(inputs, lambda model, tokens: model(tokens, labels=tokens).loss)
     if problem.function in (examples.rms_norm, examples.layer_norm) and (norm := _norm(inputs)):
         return norm
     if case.out and problem.family in BACKWARD:
@@ -39,6 +54,50 @@ def eager(inputs: Inputs) -> Call:
         into = {"out": as_tensor(inputs.out[0])} if case.out else {}
         return partial(function, *tensors(inputs).split()[1], case.axis, **into)
     return bind(function_of(case), inputs)
+
+
+def ours(inputs: Inputs) -> Call:
+    """Both passes through `numbasoftmax.torch`."""
+    from .. import torch as nst
+
+    case, name, options = inputs.case, inputs.case.problem.name, inputs.case.problem.numbers
+    if name in MODELS:
+        return training_step(inputs, lambda model, x: model(x, labels=x).loss, nst.fuse_head)
+    if name == "linear_kl_divergence":
+        return gradients(
+            lambda *x: nst.kl_divergence(nst.Logits(*x[:2]), nst.Logits(*x[2:])).mean(), inputs
+        )
+    if name == "linear_log_probs_at":
+        return gradients(lambda h, w, ids: nst.log_probs(nst.Logits(h, w), ids), inputs)
+    if case.axis != -1:
+        options["dim"] = case.axis
+    if case.temporary:
+        options["inplace_backward"] = True
+    return gradients(partial(getattr(nst, name), **options), inputs)
+
+
+def training_step(
+    inputs: Inputs, loss_of: Function, prepare: Function = lambda model: model
+) -> Call:
+    """Both passes of a Transformers model with random weights, under autocast in 16 bits."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    case, labels = inputs.case, as_tensor(inputs.arrays[1])
+    sizes = {"vocab_size": case.width, "hidden_size": case.hidden, "num_hidden_layers": case.layers}
+    sizes["num_attention_heads"] = max(case.hidden // 64, 2)
+    config = AutoConfig.for_model(**MODEL_SHAPES[case.problem.name] | sizes, use_cache=False)
+    with torch.random.fork_rng(range(labels.is_cuda)), labels.device:
+        torch.manual_seed(0)
+        model = prepare(AutoModelForCausalLM.from_config(config))
+    tokens, dtype = labels.view(-1, min(len(labels), CONTEXT)), getattr(torch, case.dtype)
+    weights = list(dict.fromkeys([model.get_output_embeddings().weight, *model.parameters()]))
+
+    def call() -> Tensor:
+        with torch.autocast(tokens.device.type, dtype, enabled=dtype.itemsize == 2):
+            loss = loss_of(model, tokens)
+        return torch.autograd.grad(loss * LOSS_SCALE, weights)[0]
+
+    return call
 
 
 def compiled(inputs: Inputs) -> Call:
@@ -104,7 +163,7 @@ def function_of(case: Case) -> Function:
     """A function of the case's arrays, with its numbers bound."""
     problem = case.problem
     if problem.is_formula:
-        return translate(problem, case.shape, case.dtype, case.axis)
+        return translate(case)
     if not problem.built_in:
         raise Skip("it is made from a formula, and the reference is a NumPy function")
     plain, numbers = FUNCTIONS[problem.name], problem.numbers | {"dim": case.axis}
@@ -118,6 +177,7 @@ def _logits(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     causal: bool = False,
+    top_p: float = 1,
 ) -> Tensor:
     if isinstance(temperature, Tensor):
         x = x / temperature[..., None]
@@ -130,6 +190,10 @@ def _logits(
     if causal:
         place = torch.arange(x.shape[-1], device=x.device)
         x = x.masked_fill(place > place[:, None], -inf)
+    if top_p < 1:  # as `generate` does it
+        ascending, ids = x.sort()
+        is_cut = ascending.softmax(-1).cumsum(-1) <= 1 - top_p
+        x = x.masked_fill(is_cut.scatter(-1, ids, is_cut), -inf)
     return x
 
 
@@ -167,7 +231,7 @@ def log_probs(x: Tensor, ids: Tensor, dim: int = -1, return_entropy: bool = Fals
     return (picked, -(log_p.exp() * log_p).sum(-1)) if return_entropy else picked
 
 
-def kl_divergence(p: Tensor, q: Tensor, dim: int) -> Tensor:
+def kl_divergence(p: Tensor, q: Tensor, dim: int = -1) -> Tensor:
     log_p, log_q = _log_p(p), _log_p(q)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
@@ -227,6 +291,10 @@ FUNCTIONS: dict[str, Function] = {
     "sample": sample,
     "linear_cross_entropy": lambda h, w, labels, dim: cross_entropy(widened(h @ w.T), labels),
     "linear_log_probs": lambda h, w, ids, dim: log_probs(h @ w.T, ids),
+    "linear_kl_divergence": lambda g, v, h, w, dim: kl_divergence(g @ v.T, h @ w.T).mean(),
+    "linear_log_probs_at": lambda h, w, ids, dim, k: _log_p(h @ w.T).gather(-1, ids),
+    "top_k": lambda x, dim, k: tuple(x.topk(k, dim)),
+    "top_log_probs": lambda x, dim, k: tuple(_log_p(x).topk(k)),
 }
 
 
@@ -244,123 +312,159 @@ _OPERATORS: dict[str, Function] = {
     "is_ignored": operator.eq,
     "not_negative": lambda x: x.clamp(min=0),
     "quick_log": torch.log,
+    "item": operator.getitem,
     "tempered": lambda x, t: x if isinstance(t, float) and t == 1 else x / t,
+}
+_SCANS: dict[str, Function] = {
+    "sum": torch.cumsum,
+    "prod": torch.cumprod,
+    "max": lambda x, axis: x.cummax(axis).values,
+    "logsumexp": torch.logcumsumexp,
 }
 
 
-def translate(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
-    """A function of the problem's operands, in float32 or float64 arithmetic.
+def translate(case: Case) -> Function:
+    """A function of the case's operands, in float32 or float64 arithmetic.
 
     A backward pass gets no saved tensors, as ours gets none, so it runs the forward pass too.
     """
-    forward = _forward(problem, shape, dtype, axis)
+    problem, forward = case.problem, _forward(case)
     if not problem.backward:
         return forward
-    first, last = len(problem.dys), len(problem.dys) + len(problem.arguments)
+    count = len(problem.dys)
+    learned = [k for k, row in enumerate(problem.arguments) if row.is_float]
 
-    def backward(*operands: Any) -> Any:
-        def of_rows(*rows: Any) -> Any:
-            return forward(*rows, *operands[last:])
+    def backward(*operands: Tensor) -> Any:
+        def of_rows(*rows: Tensor) -> tuple[Tensor, ...]:
+            given = list(operands[count:])
+            for place, row in zip(learned, rows, strict=True):
+                given[place] = row
+            return tuple(each for each in forward(*given) if each.is_floating_point())
 
-        return torch.func.vjp(of_rows, *operands[first:last])[1](operands[:first])
+        rows = [operands[count + place] for place in learned]
+        return torch.func.vjp(of_rows, *rows)[1](operands[:count])
 
     return backward
 
 
-def _forward(problem: Problem, shape: Shape, dtype: str, axis: int) -> Function:
+def _forward(case: Case) -> Function:
     """The graph becomes a plain list of steps, which `torch.compile` unrolls."""
-    graph, numbers = problem.graph, problem.numbers
-    names = [each.name for each in (*problem.arguments, *problem.keywords)]
-    given = {
-        leaf: as_node(numbers[graph.public[leaf.data]])
-        for leaf in graph.find("value", "integer")
-        if numbers.get(graph.public[leaf.data]) is not None
-    }
-    made = substituted(graph.results.values(), given)
+    graph, made = case.problem.graph, _as_written(case.problem)
     nodes = ordered(made[result] for result in graph.results.values())
-    compute = torch.float64 if graph.in_float64 else getattr(torch, arithmetic(dtype))
-    steps = [
-        (_step(each, graph, names, shape, axis, compute), [nodes.index(a) for a in each.args])
-        for each in nodes
-    ]
+    compute = getattr(torch, "float64" if graph.in_float64 else arithmetic(case.dtype))
+    steps = [(_step(each, case, compute), [*map(nodes.index, each.args)]) for each in nodes]
     ends = []
-    for name, result in graph.results.items():
-        usual = dtype if name in graph.rows else arithmetic(dtype)
-        kind = getattr(torch, graph.types.get(name, usual))
-        ends.append((nodes.index(made[result]), name in graph.rows, kind))
-    kept = list(shape)
-    kept[axis] = 1
+    for result, operand in zip(
+        graph.results.values(), case.problem.in_pass(False).results, strict=True
+    ):
+        shape, dtype = case.layout(operand)
+        ends.append((nodes.index(made[result]), operand.per_row, shape, getattr(torch, dtype)))
 
-    def forward(*operands: Any) -> Any:
+    def forward(*operands: Tensor) -> tuple[Tensor, ...]:
         values: list[Any] = []
         for step, places in steps:
             values.append(step(operands, *[values[place] for place in places]))
         results = []
-        for place, is_row, kind in ends:
-            value = _tensor(values[place], operands[0], compute).to(kind)
-            if is_row:
-                results.append(value.expand(shape).contiguous())
-            else:
-                results.append(value.expand(kept).squeeze(axis).contiguous())
+        for place, per_row, shape, dtype in ends:
+            value = _tensor(values[place], operands[0], compute).to(dtype)
+            value = value.squeeze(case.along) if per_row and value.ndim else value
+            results.append(value.expand(shape).contiguous())
         return tuple(results)
 
     return forward
 
 
-def _step(
-    value: Node, graph: Graph, names: list[str], shape: Shape, axis: int, compute: Any
-) -> Function:
+def _as_written(problem: Problem) -> dict[Node, Node]:
+    """What each node becomes when numbers are constants, and `topk` gives values beside ids."""
+    graph, numbers, made = problem.graph, problem.numbers, dict[Node, Node]()
+    for old in ordered(graph.results.values()):
+        args = [made[arg] for arg in old.args]
+        is_of_ids = [arg.op == "top_ids" for arg in old.args]
+        if old.op in ("value", "integer") and numbers.get(graph.public[old.data]) is not None:
+            made[old] = as_node(numbers[graph.public[old.data]])
+        elif old.op == "top_ids":
+            made[old] = node("item", node("topk", *args, data=old.data.k), node("position", data=1))
+        elif old.op == "gather" and is_of_ids[1] and old.args[1].args[0] is old.args[0]:
+            made[old] = node("item", args[1].args[0], node("position", data=0))
+        elif old.op == "less" and is_of_ids[0] and args[1] is as_node(0):  # no mask, so no padding
+            made[old] = as_node(False)
+        else:
+            made[old] = node(old.op, *args, data=old.data)
+    return made
+
+
+def _step(value: Node, case: Case, compute: torch.dtype) -> Function:
     """A function of all the operands, and then of the node's arguments."""
-    op, data = value.op, value.data
-    if op in ("constant", "position", "size", "width"):
-        number = float(shape[axis]) if op in ("size", "width") else data
-        return lambda _: number
-    along = [size if a == axis % len(shape) else 1 for a, size in enumerate(shape)]
+    op, data, problem, axis = value.op, value.data, case.problem, case.axis
+    graph, operands = problem.graph, (*problem.arguments, *problem.keywords)
+    names, shape = [each.name for each in operands], list(case.shape)
+    if op in SIZED and (width := graph.widths.get(data)):  # a `k`, or an operand as wide
+        like = None if isinstance(width, int) else operands[names.index(graph.public[width])]
+        shape[axis] = case.layout(like)[0][axis] if like else int(width)
+    size = prod(shape[each] for each in case.along)
+    line = [size if each == axis % len(shape) else 1 for each in range(len(shape))]
 
-    def columns(operands: Any) -> Any:
-        return torch.arange(shape[axis], device=operands[0].device).view(along)
+    def columns(given: Sequence[Tensor]) -> Tensor:
+        return torch.arange(size, device=given[0].device).view(line)
 
-    if op == "column":
-        return lambda operands: columns(operands).to(compute).expand(shape)
-    if op == "is_column":
-        return lambda operands, index: columns(operands) == index
-    if op == "is_inside":
-        return lambda _, index: (index >= 0) & (index < shape[axis])
-    if op in ("input", "value", "integer"):
-        place = names.index(graph.public[data])
-        if op == "input":
-            return lambda operands: operands[place].to(compute)
-        kind = torch.int64 if op == "integer" else compute
-        return lambda operands: operands[place].to(kind).unsqueeze(axis)
-    if op in _OPERATORS:
-        plain = _OPERATORS[op]
-        return lambda _, *args: plain(*args)
-    if op == "pick":
-        if value.args[1].op in ("position", "constant"):
+    match op:
+        case "constant" | "position":
+            return lambda _: data
+        case "size" | "width":
+            return lambda _: float(size)
+        case "column":
+            return lambda given: columns(given).to(compute).expand(shape)
+        case "is_column":
+            return lambda given, index: columns(given) == index
+        case "is_inside":
+            return lambda _, index: (index >= 0) & (index < size)
+        case "input":
+            place = names.index(graph.public[data])
+            return lambda given: given[place].to(compute)
+        case "value" | "integer":
+            place = names.index(graph.public[data])
+            dtype = torch.int64 if op == "integer" else compute
+            return lambda given: given[place].to(dtype).unsqueeze(axis)
+        case "pick" if value.args[1].op in ("position", "constant"):
             return lambda _, x, index: x.narrow(axis, int(index), 1)
-        if value.args[1].op != "integer":
-            return lambda operands, x, index: _element(x, index, columns(operands), axis)
-        return lambda _, x, index: x.expand(shape).gather(axis, index)
+        case "pick" if value.args[1].op != "integer":
+            return lambda _, x, index: _element(x, index, axis)
+        case "pick" | "gather":
+            return lambda _, x, ids: x.gather(axis, ids.long()) if x.ndim > 1 else x[ids.long()]
+        case _ if op in _OPERATORS:
+            plain = _OPERATORS[op]
+            return lambda _, *args: plain(*args)
     masks = any(math.isinf(each.data) for each in graph.find("constant"))
-    if not (function := _along(axis, shape, masks).get(op) or getattr(torch, op, None)):
+    function = _along_rows(data, case, shape, masks).get(op) or getattr(torch, op, None)
+    if not function:
         raise Skip(f"PyTorch has no counterpart of the step {op!r}")
-    return lambda operands, *args: function(*[_tensor(a, operands[0], compute) for a in args])
+    return lambda given, *args: function(*[_tensor(each, given[0], compute) for each in args])
 
 
-def _along(axis: int, shape: Shape, masks: bool) -> dict[str, Function]:
-    def expectation(values: Any, logits: Any) -> Any:
+def _along_rows(data: Any, case: Case, shape: Sequence[int], masks: bool) -> dict[str, Function]:
+    """The steps that have no namesake in `torch`, or one that takes a dimension."""
+    axis, axes = case.axis, case.along
+
+    def expectation(values: Tensor, logits: Tensor) -> Tensor:
         weights = torch.softmax(logits, axis)
         if masks:  # a user would pay for this only in a formula that has -inf in it
             values = torch.where(weights == 0, 0.0, values)
         return (weights * values).sum(axis, keepdim=True)
 
+    def scan(x: Tensor) -> Tensor:
+        running = _SCANS[data.kind]
+        return running(x.flip(axis), axis).flip(axis) if data.reverse else running(x, axis)
+
     return {
-        "sum": lambda x: x.sum(axis, keepdim=True),
-        "max": lambda x: x.amax(axis, keepdim=True),
-        "logsumexp": lambda x: x.logsumexp(axis, keepdim=True),
+        "sum": lambda x: x.sum(axes, keepdim=True),
+        "max": lambda x: x.amax(axes, keepdim=True),
+        "argmax": lambda x: x.argmax(axis, keepdim=True),
+        "logsumexp": lambda x: x.logsumexp(axes, keepdim=True),
         "softmax": lambda x: torch.softmax(x, axis),
         "log_softmax": lambda x: torch.log_softmax(x, axis),
         "expectation": expectation,
+        "scan": scan,
+        "topk": lambda x: x.topk(data, axis),
         "spread": lambda x: x.expand(shape),
         "equal": torch.eq,
         "rint": torch.round,
@@ -368,15 +472,14 @@ def _along(axis: int, shape: Shape, masks: bool) -> dict[str, Function]:
     }
 
 
-def _element(x: Any, index: Any, columns: Any, axis: int) -> Any:
+def _element(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """At a computed index, which may lie outside the row."""
-    is_column = columns == index
-    found = torch.where(is_column, x, 0.0).sum(axis, keepdim=True)
-    return torch.where(is_column.any(axis, keepdim=True), found, math.nan)
+    inside = index.long().clamp(0, x.shape[axis] - 1)
+    return torch.where(inside == index, x.gather(axis, inside), math.nan)
 
 
-def _tensor(value: Any, like: Any, compute: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+def _tensor(value: Any, like: Tensor, compute: torch.dtype) -> Tensor:
+    if isinstance(value, Tensor):
         return value
     kind = torch.bool if isinstance(value, bool) else compute
     return torch.full((), value, dtype=kind, device=like.device)

@@ -13,13 +13,24 @@ import ml_dtypes
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax import accuracy, reference
-from numbasoftmax.graph.evaluate import evaluate
-from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
-from numbasoftmax.graph.primitives import PRIMITIVES
-from numbasoftmax.lab.devices import Host, arithmetic, several
-from numbasoftmax.lab.problems import BACKWARD, DIVERGENCES, FORWARD, LOSS, SPARSE, Problem, one_row
+
+from .. import accuracy, reference
+from ..graph.evaluate import evaluate
+from ..graph.gradients import seeds_of
+from ..graph.nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
+from ..graph.primitives import PRIMITIVES
+from .devices import Host, arithmetic, several
+from .problems import (
+    BACKWARD,
+    DIVERGENCES,
+    FORWARD,
+    IN_NJIT,
+    LOSS,
+    SELECTING,
+    SPARSE,
+    Problem,
+    one_row,
+)
 
 
 class Rows(NamedTuple):
@@ -35,6 +46,7 @@ class Rows(NamedTuple):
 class Expected(NamedTuple):
     values: Host
     scale: Host | float = 0.0
+    unsure: Host | bool = False  # the rows whose right values rounding may change altogether
 
 
 def expected_of(problem: Problem, rows: Rows) -> list[Expected]:
@@ -48,6 +60,7 @@ def softmax(problem: Problem, rows: Rows) -> list[Expected]:
     """Also of a log-softmax, of one sequence, and before any dropout."""
     _, (x, *_), options = problem.split(rows.arrays)
     options.setdefault("temperature", problem.numbers.get("temperature", 1.0))
+    options["top_p"] = problem.numbers.get("top_p", 1.0)
     if problem.numbers.get("causal"):
         options["lengths"] = rows.indices % x.shape[1] + 1
     function = reference.log_softmax if problem.name == "log_softmax" else reference.softmax
@@ -63,6 +76,15 @@ def backward(problem: Problem, rows: Rows) -> list[Expected]:
 def logsumexp(problem: Problem, rows: Rows) -> list[Expected]:
     x = rows.arrays[0].astype(np.float64)
     return [Expected(reference.logsumexp(x, keepdims=True), np.abs(x.max(1, keepdims=True)))]
+
+
+def top(problem: Problem, rows: Rows) -> list[Expected]:
+    x = rows.arrays[0].astype(np.float64)
+    ids = np.argsort(-x, stable=True)[:, : problem.numbers["k"]]
+    if problem.name == "top_k":
+        return [Expected(np.take_along_axis(x, ids, 1)), Expected(ids)]
+    log_p = np.take_along_axis(reference.log_softmax(x), ids, 1)
+    return [Expected(log_p, 0.2), Expected(np.where(log_p == -np.inf, -1, ids))]
 
 
 def unchanged(problem: Problem, rows: Rows) -> list[Expected]:
@@ -94,16 +116,45 @@ def documented(problem: Problem, rows: Rows) -> list[Expected]:
 def _bound(problem: Problem, rows: Rows) -> tuple[Graph, dict[str, Host], Host]:
     """The graph of a formula or of its gradient, its operands, and a mask that keeps all."""
     dys, arguments, keywords = problem.split(rows.arrays)
-    graph = forward = problem.graph
+    graph, forward = problem.computed, problem.graph
     values = problem.numbers | keywords
-    operands = dict(zip(graph.inputs, arguments, strict=True))
-    operands |= {name: np.asarray(values[graph.public[name]]) for name in graph.values}
+    operands = dict(zip(forward.inputs, arguments, strict=True))
+    operands |= {name: np.asarray(values[forward.public[name]]) for name in forward.values}
     if problem.backward:
-        graph = gradient(forward, forward.inputs)
-        for name, dy in zip(forward.results, dys, strict=True):
-            group = graph.inputs if name in forward.rows else graph.values
-            operands[next(each for each in group if each not in operands)] = dy
-    return graph, operands, np.ones(np.broadcast_shapes(*(row.shape for row in arguments)), bool)
+        floats = [name for name in forward.results if name not in forward.integers]
+        seeds = seeds_of(graph, forward, (name in forward.rows for name in floats))
+        operands |= dict(zip(seeds, dys, strict=True))
+    width = 1 if graph.has_short_rows else arguments[0].shape[-1]
+    return graph, operands, np.ones((len(rows.indices), width), bool)
+
+
+def _probed(
+    graph: Graph, nodes: Sequence[Node], operands: dict[str, Host], keep: Host
+) -> dict[Node, Host]:
+    """The values of some of a graph's inner nodes."""
+    named = {str(id(each)): each for each in nodes}
+    rows = frozenset(name for name, each in named.items() if not each.per_row)
+    widths = dict(graph.widths)
+    widths |= {n: widths[each.width] for n, each in named.items() if each.width and widths}
+    probe = replace(graph, results=named, rows=rows, widths=widths)
+    return {named[name]: values for name, values in evaluate(probe, operands, keep).items()}
+
+
+@np.errstate(invalid="ignore")
+def _near_ties(graph: Graph, operands: dict[str, Host], keep: Host) -> Host:
+    """The rows in which rounding may swap two of the keys that a formula selects by."""
+    unsure, tiny = np.zeros(len(keep), bool), np.finfo(np.float32).tiny
+    for selection in graph.find("top_ids"):
+        key, scale = selection.args[0], _scales_of_nodes(graph)[selection.args[0]]
+        values = _probed(graph, [key, scale], operands, keep)
+        order = np.argsort(-values[key])[:, : selection.data.k + 1]
+        best, slack = (
+            np.take_along_axis(x, order, 1) for x in np.broadcast_arrays(values[key], values[scale])
+        )
+        gaps = -np.diff(best)
+        bound = accuracy.RELATIVE_BOUND["float32"] * np.fmax(slack[:, 1:], slack[:, :-1]) + tiny
+        unsure |= ((gaps > 0) & (gaps <= bound)).any(1)
+    return unsure
 
 
 def out_of_range(problem: Problem, rows: Rows) -> str:
@@ -111,12 +162,10 @@ def out_of_range(problem: Problem, rows: Rows) -> str:
     graph, operands, keep = _bound(problem, rows)
     limits = np.finfo(arithmetic(rows.dtype))
     steps = graph.find("exp", "expm1", "power", "multiply", "sum")
-    nodes = {str(id(each)): each for step in steps for each in (step, *step.args)}
-    probe = replace(graph, results={**graph.results, **nodes}, rows=graph.rows | nodes.keys())
-    sizes = {name: np.abs(values) for name, values in evaluate(probe, operands, keep).items()}
+    values = _probed(graph, [each for step in steps for each in (step, *step.args)], operands, keep)
     found = ""
     for step in steps:
-        size, given = sizes[str(id(step))], [sizes[str(id(arg))] for arg in step.args]
+        size, *given = np.broadcast_arrays(*(np.abs(values[each]) for each in (step, *step.args)))
         finite = np.all(np.less_equal(given, limits.max), axis=0)
         if (finite & (size > limits.max)).any():
             return "overflows"
@@ -128,15 +177,19 @@ def out_of_range(problem: Problem, rows: Rows) -> str:
 def formula(problem: Problem, rows: Rows) -> list[Expected]:
     """A formula or its derived gradient, with the error that its own steps can add up to."""
     graph, operands, keep = _bound(problem, rows)
-    found = (evaluate(each, operands, keep).values() for each in (graph, scales(graph)))
-    expected = []
-    for result, right, scale in zip(problem.results, *found, strict=True):
+    scales = [_scales_of_nodes(graph)[each] for each in graph.results.values()]
+    probed, unsure = _probed(graph, scales, operands, keep), _near_ties(graph, operands, keep)
+    found, expected = evaluate(graph, operands, keep).values(), []
+    for result, right, scale in zip(
+        problem.results, found, map(probed.__getitem__, scales), strict=True
+    ):
+        scale = np.broadcast_to(scale, right.shape)
         if result.kind == "shared":  # its gradient is a sum over the rows
             terms = right, scale + np.abs(right)
             with np.errstate(invalid="ignore"):
                 right, scale = (np.sum(rows.repeats * each, 0, keepdims=True) for each in terms)
         scale = np.where(np.isfinite(scale), scale, 0)
-        expected.append(Expected(right, in_units(scale, result.dtype(rows.dtype))))
+        expected.append(Expected(right, in_units(scale, result.dtype(rows.dtype)), unsure))
     return expected
 
 
@@ -168,7 +221,7 @@ def numpy_function(problem: Problem, rows: Rows) -> list[Expected]:
 
 def in_units(scale: Host | float, dtype: str) -> Host | float:
     """For a 16-bit result, the scale whose last place is twice the error of float32 arithmetic."""
-    if dtype in accuracy.RELATIVE_BOUND:
+    if dtype not in ("float16", "bfloat16"):
         return scale
     return scale * accuracy.RELATIVE_BOUND["float32"] * 2.0 ** int(ml_dtypes.finfo(dtype).nmant + 2)
 
@@ -177,13 +230,15 @@ BUILT_IN = {
     **dict.fromkeys((*FORWARD, "softmax_dropout", "sequence_softmax"), softmax),
     **dict.fromkeys((*BACKWARD, "sequence_softmax_backward"), backward),
     **dict.fromkeys(("log_probs", *DIVERGENCES, *SPARSE), documented),
-    "logsumexp": logsumexp,
+    **dict.fromkeys(("logsumexp", IN_NJIT), logsumexp),
+    **dict.fromkeys(SELECTING, top),
     "dropout": unchanged,
     LOSS: loss_gradient,
 }
 
 
-# How far rounding may move a formula's results
+# How far rounding may move a formula's results: a first-order bound, built as more nodes of its
+# graph. It grows only where terms cancel, so a small probability is still held to its own size.
 
 STEP = 1 / 8  # one arithmetic step's share of the bound; a whole reduction gets all of it
 _EXACT = ("input", "value", "integer", "position", "constant", "size", "width", "column")
@@ -191,15 +246,14 @@ _LOOP = ("iterate", "loop", "final", "epsilon")  # only the root that it finds c
 
 
 @functools.lru_cache(maxsize=32)
-def scales(graph: Graph) -> Graph:
-    """The graph whose results are the scales of this one's."""
+def _scales_of_nodes(graph: Graph) -> dict[Node, Node]:
     found: dict[Node, Node] = {}
     for each in ordered(graph.results.values()):
         if each.boolean or each.op in _EXACT + _LOOP:
             found[each] = as_node(0)
         else:
             found[each] = _finite(_scale(each, [found[arg] for arg in each.args]))
-    return replace(graph, results={name: found[each] for name, each in graph.results.items()})
+    return found
 
 
 def _size(value: Node | float) -> Node:
@@ -221,7 +275,13 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return where(args[0], 0, given[1])
         case "pick":
             return node("pick", given[0], args[1])
-        case "floor" | "rint":  # a whole number, which is either right or wrong
+        case "gather" | "scatter":
+            return node(value.op, given[0] + STEP * _size(args[0]), args[1], data=value.data)
+        case "scan":
+            return _of_scan(value, given)
+        case (
+            "floor" | "rint" | "top_ids" | "argmax"
+        ):  # a whole number, which is either right or wrong
             return as_node(0)
         case "cast":
             return given[0]
@@ -246,6 +306,26 @@ def _scale(value: Node, given: list[Node]) -> Node:
     slopes = PRIMITIVES[value.op].partials(value, *args) or (1,) * len(args)
     carried = (weighted(scale, _size(slope)) for scale, slope in zip(given, slopes, strict=True))
     return sum(carried, STEP * own)
+
+
+def _of_scan(value: Node, given: list[Node]) -> Node:
+    """A state carries the errors of all the elements before it."""
+    x, own = value.args[0], _size(value)
+
+    def running(kind: str, *rows: Node) -> Node:
+        return node("scan", *rows, data=value.data._replace(kind=kind))
+
+    match value.data.kind:
+        case "sum":
+            return running("sum", _size(x) + given[0])
+        case "prod":  # each product rounds by a hundredth of the bound
+            return own * (1 + running("sum", _finite(given[0] / _size(x)) + 0.01))
+        case "linear":
+            before = _size(node("scan", *value.args, data=value.data._replace(exclusive=True)))
+            added = _size(value.args[1]) + given[1] + weighted(given[0], before)
+            return running("linear", _size(x), added)
+    worst = running("max", where(_size(x) < math.inf, given[0], 0))
+    return worst + STEP * own + float(value.data.kind == "logsumexp")
 
 
 def _of_logarithms(logits: Node, scale: Node) -> Node:

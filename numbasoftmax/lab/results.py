@@ -8,20 +8,24 @@ import io
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from math import nan
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import category
 
 from filelock import BaseFileLock, FileLock
 
-from numbasoftmax.lab.colours import COLOURS
+from .colours import COLOURS
 
 FORMAT = 1
 OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
 PRODUCTS, BARE = "products alone", "bare autograd.Function"  # floors, as the copy is: not peers
+# It ends the hardware's name when a GPU runs another card's plans, so every table and plot has it.
+PLANS_ONLY = " (the cost of those plans, not that card's speed)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,15 +81,7 @@ def read(path: Path) -> list[Result]:
 
 def slug(hardware: str) -> str:
     """The stem of a machine's files."""
-    return re.sub(r"[\W_]+", "-", hardware.lower()).strip("-")
-
-
-def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
-    """The results under their hardware and case, in their order."""
-    cases: dict[tuple[str, str], list[Result]] = {}
-    for result in results:
-        cases.setdefault((result.hardware, result.case), []).append(result)
-    return cases
+    return re.sub(r"[\W_]+", "-", hardware.removesuffix(PLANS_ONLY).lower()).strip("-")
 
 
 class Store:
@@ -100,8 +96,8 @@ class Store:
         """Replace these cases, all their contenders at once: a ratio holds only within a run."""
         with locked(self.path.parent):
             self._catch_up()
-            for rows in by_case(results).values():
-                self._sheet.put(rows)
+            for case in comparisons(results):
+                self._sheet.put(case.rows)
             write_whole(self.path, self._sheet.text.encode(errors="backslashreplace"))
 
     def _catch_up(self) -> None:
@@ -272,16 +268,29 @@ def _whole(name: str, text: str) -> int | None:
 # A case's results, read as ratios
 
 
-@dataclass(frozen=True)
 class Comparison:
-    """All the rows of one case on one machine. A ratio is NaN where a time is missing."""
+    """All the rows of one case on one machine. A figure is NaN where its row has none."""
 
-    rows: tuple[Result, ...]
+    def __init__(self, rows: Sequence[Result]) -> None:
+        self.rows = rows
 
     @property
-    def case(self) -> Result:
-        """Any row, for the columns that they share."""
+    def facts(self) -> Result:
+        """Any row, for the columns that they all share."""
         return self.rows[0]
+
+    @property
+    def name(self) -> str:
+        return self.facts.case
+
+    @property
+    def width(self) -> int:
+        return self.facts.width or 1
+
+    @property
+    def height(self) -> int:
+        """How many rows of logits the case has."""
+        return (self.facts.elements or 1) // self.width
 
     @property
     def timed(self) -> list[str]:
@@ -298,7 +307,12 @@ class Comparison:
 
     def seconds(self, contender: str = OURS) -> float:
         row = self.row(contender)
-        return row.nanoseconds / 1e9 if row and row.nanoseconds else float("nan")
+        return row.nanoseconds / 1e9 if row and row.nanoseconds else nan
+
+    def mebibytes(self, contender: str = OURS) -> float:
+        """Its peak memory."""
+        row = self.row(contender)
+        return nan if not row or row.peak_bytes is None else row.peak_bytes / 2**20
 
     def share(self, contender: str = OURS) -> float:
         """Of the copy limit: the time of a copy of the least bytes, over the contender's time."""
@@ -310,7 +324,19 @@ class Comparison:
 
 
 def comparisons(results: Iterable[Result]) -> list[Comparison]:
-    return [Comparison(tuple(rows)) for rows in by_case(results).values()]
+    """One for each machine and case, in their order."""
+    cases: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        cases.setdefault((result.hardware, result.case), []).append(result)
+    return [Comparison(rows) for rows in cases.values()]
+
+
+def of_one_machine(cases: Sequence[Comparison]) -> list[Comparison]:
+    """The cases of the machine that has the most times among them; among equals, the newest."""
+    newest = sorted(cases, key=lambda case: case.facts.date, reverse=True)
+    times = Counter(row.hardware for case in newest for row in case.rows if row.nanoseconds)
+    chosen = [hardware for hardware, _ in times.most_common(1)]
+    return [case for case in cases if case.facts.hardware in chosen]
 
 
 def contenders(cases: Sequence[Comparison]) -> list[str]:
@@ -343,10 +369,8 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-# A user's name stays text, where Markdown or a spreadsheet would read it as something else
+# A user's name stays text, where a terminal or a spreadsheet would read it as something else
 
-# An underscore inside a word, as in log_softmax, is no emphasis.
-_MARKUP = re.compile(r"[\\`*<>&\[\]$~|]|(?<!\w)_|_(?!\w)")
 # Where a spreadsheet may start a cell, whichever of the delimiters its locale uses.
 _CELL_START = r"((?:^|[;\t\r\n])\s*)"
 _FORMULA = r"(?='*[-=+@])"
@@ -362,16 +386,6 @@ def one_line(text: str) -> str:
     return "".join(spelled_out(c) if category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
 
 
-def markdown(text: str) -> str:
-    """Words that look like markup become code, which reads better in a terminal than escapes."""
-    return " ".join(_code(w) if _MARKUP.search(w) else w for w in one_line(text).split(" "))
-
-
-def fence(text: str, least: int = 1) -> str:
-    """A run of backticks that is longer than any in the text."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
 def to_cell(text: str) -> str:
     """An apostrophe goes before whatever a spreadsheet would run as a formula."""
     return re.sub(_CELL_START + _FORMULA, r"\1'", text)
@@ -379,8 +393,3 @@ def to_cell(text: str) -> str:
 
 def from_cell(text: str) -> str:
     return re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", text)
-
-
-def _code(word: str) -> str:
-    space = " " * ("`" in word)
-    return f"{fence(word)}{space}{word}{space}{fence(word)}"

@@ -1,15 +1,16 @@
-"""Interleaved timing of any callables, on the CPU or a GPU.
+"""Times calls on the CPU or a GPU. `contest` checks a case's variants first, and times those right.
 
-A contender is a list of calls that do the same work on different buffers, and take no arguments.
-They run in turn, so that a call does not find its data in the cache; `buffer_sets` says how many
-it takes. Contenders take turns too, so that a drift in clock speed hits all alike.
+For `measure`, a contender is a list of calls that do the same work on different buffers, and take
+no arguments. They run in turn, so that a call does not find its data in the cache; `buffer_sets`
+says how many it takes. Contenders take turns too, so that a drift in clock speed hits all alike.
 """
 
 import re
 import time
 import traceback
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -19,11 +20,12 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.checks import Check
-from numbasoftmax.lab.devices import Call, Device
-from numbasoftmax.lab.implementations import Ours, Variant
-from numbasoftmax.lab.results import COPY, Result
+from .. import compile_thread
+from .cases import Case, Inputs, Skip
+from .checks import Check
+from .devices import Call, Device
+from .implementations import Ours, Variant
+from .results import COPY, Result
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -57,7 +59,7 @@ class Timing:
 
 def buffer_sets(device: Device, size: int) -> int:
     """How many sets of buffers of `size` bytes exceed three times a GPU's L2 cache; 1 on a CPU."""
-    return min(MOST_SETS, 3 * getattr(device, "cache_bytes", 0) // size + 1)
+    return min(MOST_SETS, 3 * device.cache_bytes // size + 1)
 
 
 def measure(
@@ -84,6 +86,18 @@ def measure(
     samples = _gpu_samples(batches, device) if on_gpu else _wall_samples(batches, device)
     timings = {key: Timing.of([s / batches[key].count for s in samples[key]]) for key in batches}
     return {key: timings.get(key) or failures[key] for key in contenders}
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Any]:
+    """A bar on a terminal or in a notebook. It replaces the notice that a kernel is compiling."""
+    screen, token = compile_thread.screen(), compile_thread.silenced.set(True)
+    form = "{desc} {bar:14} {n}/{total} [{elapsed}]{postfix}"
+    try:
+        with tqdm(None, title, total, False, screen, bar_format=form, disable=not screen) as bar:
+            yield bar
+    finally:
+        compile_thread.silenced.reset(token)
 
 
 class _Batch:
@@ -180,7 +194,7 @@ def contest(
     if not able:  # the inputs or the check may need the missing package too
         return _fastest_of_each(rows)
 
-    count = 1 if case.cached else buffer_sets(device, case.least_bytes)
+    count = 1 if case.cached or case.hidden else buffer_sets(device, case.least_bytes)
     sets = [Inputs.random(case, device, number) for number in range(count)]
     check = Check(sets[0])
     ready: dict[int, Sequence[Call]] = {}

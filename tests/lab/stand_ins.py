@@ -1,11 +1,14 @@
-"""Variants that run a test's own function, and a fixture that makes timing brief."""
+"""Variants that run a test's own function, formulas that order a row, and brief timing."""
 
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pytest
 
+import numbasoftmax as ns
 from numbasoftmax.lab import timing
+from numbasoftmax.lab.bench import formulas
 from numbasoftmax.lab.implementations import Ours
 from numbasoftmax.lab.peers import Peer
 
@@ -31,3 +34,27 @@ def entry(name, function, strict=False, **options):
 def short_timing(monkeypatch):
     monkeypatch.setattr(timing, "WALL_BUDGET", 1e-3)
     monkeypatch.setattr(timing, "_let_threads_sleep", lambda: None)
+
+
+@ns.rowwise
+def distilled(x, ids, weights):
+    return -np.sum(ns.softmax(weights) * ns.log_softmax(x)[ids])
+
+
+@ns.rowwise
+def biased_router(x, bias):
+    ids = np.argsort(-(x + bias))[:3]
+    return ids, np.cumsum(ns.softmax(x)[ids])
+
+
+@ns.rowwise
+def list_mle(x):
+    return np.sum(np.logaddexp.accumulate(x[::-1])[::-1] - x), np.maximum.accumulate(x)
+
+
+@ns.rowwise
+def survival(x, kept):
+    return np.cumprod(np.where(kept & (x > -3), x.sigmoid(), 1))
+
+
+ORDERING = [formulas.route, formulas.label_rank, distilled, biased_router, list_mle, survival]

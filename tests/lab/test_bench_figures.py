@@ -12,7 +12,7 @@ from numbasoftmax.lab.results import COPY, OURS, Store, comparisons
 from numbasoftmax.lab.timing import blank
 
 SLOWDOWN = {COPY: 1.0, OURS: 1.25}  # and 2.5 for every peer
-WEIGHED = ("fused", "training", "logits", "torch")
+WEIGHED = ("fused", "training", "logits", "torch", "heads")
 
 
 def made_up(kind, hardware, *names):
@@ -29,24 +29,25 @@ def made_up(kind, hardware, *names):
 
 
 def finding(name, rows):
-    plot = figures.FIGURES[name]
+    plot = figures.plot_named(name)
     return plot.draw(plot.cases(comparisons(rows)))[1]
 
 
 def test_the_command_draws_every_figure_and_titles_state_the_data(tmp_path):
-    Store(tmp_path / "data", "A card").add(made_up("gpu", "A card", *suites.SUITES))
+    Store(tmp_path / "data", "A card").add(rows := made_up("gpu", "A card", *suites.SUITES))
     Store(tmp_path / "data", "A chip").add(made_up("cpu", "A chip", "core"))
     assert main(["figures", "--out", str(tmp_path)]) == 0
     index = (tmp_path / "README.md").read_text(encoding="utf-8")
-    for name in "headline", "cpu", "hard", "sequences", "dropout", "fused", "training", "cliffs":
+    for name in figures.FIGURES:
         assert f"({name}.png)" in index
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert "80% of the copy limit from 8 to 1,048,576 columns" in index
-    assert "Dropout runs at 80% of the copy limit, 2.00 times as fast as PyTorch" in index
+    for name in "hard", "dropout":  # which only `lab.figure` draws
+        assert "runs at 80% of the copy limit, 2.00 times as fast as PyTorch" in finding(name, rows)
     assert "The functions of logits run at 80% of the copy limit, 2.00 times as fast" in index
     assert "µs, 2.00 times as fast as PyTorch](sampling.png)" in index
     assert "The fused head takes 0.50 times as long as PyTorch, in 100% of its memory" in index
-    assert "A tiny softmax takes 0.50 times as long as a bare autograd.Function" in index
+    assert "takes 0.50 times as long as a bare autograd.Function" in finding("overhead", rows)
     assert "ahead in 0 of 208 random cases" in index
     assert "[A card](a-card.md)" in index
     assert "| 0.80    | 2.00 " in (tmp_path / "a-chip.md").read_text(encoding="utf-8")
@@ -73,14 +74,14 @@ def test_training_names_the_size_up_to_which_pytorch_wins():
 def test_a_figure_comes_from_one_machine_the_one_with_most_results():
     rows = made_up("gpu", "Few", "core") + made_up("gpu", "Many", "core", "widths")
     cases = figures.FIGURES["headline"].cases(comparisons(rows))
-    assert {case.case.hardware for case in cases} == {"Many"}
+    assert {case.facts.hardware for case in cases} == {"Many"}
 
 
 def test_among_machines_with_as_many_results_the_newest_is_drawn():
     dates = {"Old": "2026-01-01", "New": "2026-02-01", "Older": "2025-01-01"}
     rows = [replace(r, date=dates[name]) for name in dates for r in made_up("gpu", name, "core")]
     cases = figures.FIGURES["headline"].cases(comparisons(rows))
-    assert {case.case.hardware for case in cases} == {"New"}
+    assert {case.facts.hardware for case in cases} == {"New"}
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +90,11 @@ def without_peers():
     return comparisons(row for row in rows if row.contender in SLOWDOWN)
 
 
-@pytest.mark.parametrize("name", figures.FIGURES)
+@pytest.mark.parametrize(
+    "name", [*figures.FIGURES, "overhead", "hard", "heads", "mixed", "core-cpu"]
+)
 def test_results_without_peers_still_draw(name, without_peers):
-    plot = figures.FIGURES[name]
+    plot = figures.plot_named(name)
     cases = plot.cases(without_peers)
     drawing = cases and plot.draw(cases)
     assert not drawing or "nan" not in drawing[1]
@@ -134,3 +137,25 @@ def test_a_page_names_a_run_with_no_times(tmp_path):
     runs = page.read_text(encoding="utf-8").split("## Runs")[1]
     assert "abc1234" in runs
     assert "a reason" not in runs
+
+
+def test_the_readmes_table_is_rewritten_from_one_card_and_nothing_around_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "FIGURES", {})
+    monkeypatch.setattr(pages, "_write_picture", lambda *_: {})
+    played = f"Card with T4 plans{results.PLANS_ONLY}"
+    for hardware, suite in ("Few", "core"), ("A card", "headlines"), (played, "headlines"):
+        rows = [replace(row, date=hardware) for row in made_up("gpu", hardware, suite)]
+        Store(tmp_path / "figures" / "data", hardware).add(rows)
+    before, after = f"# Mine\r\n{pages.START}", f"{pages.END}\r\nMore"
+    (readme := tmp_path / "README.md").write_bytes(f"{before}old{after}".encode())
+    assert main(["figures", "--out", str(tmp_path / "figures")]) == 0
+    text = readme.read_bytes().decode()
+    header, _, *lines = text.removeprefix(before).removesuffix(after).strip().splitlines()
+    assert header.startswith("| A card | numbasoftmax |")
+    assert len(lines) == len(suites.headlines("gpu")) and all("80%" in x for x in lines[:-1])
+    page = tmp_path / "figures" / "card-with-t4-plans.md"
+    assert "not that card's speed" in page.read_text(encoding="utf-8")
+
+    readme.write_text(f"No end {pages.START}")
+    assert main(["figures", "--out", str(tmp_path / "figures")]) == 0
+    assert readme.read_text() == f"No end {pages.START}"

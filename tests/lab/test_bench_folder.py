@@ -11,6 +11,7 @@ from PIL import Image
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import results
 from numbasoftmax.lab.bench import pages, run
+from numbasoftmax.lab.devices import Cpu
 from numbasoftmax.lab.results import Store, locked, read
 
 ROWS = [
@@ -23,7 +24,9 @@ FILES = ["README.md", "chip.md", "chip.png", "cpu.png"]
 def command(tmp_path, monkeypatch, capsys):
     """Runs a command on a chip whose results are stored, and returns what it printed."""
     Store(tmp_path / "data", "Chip").add(ROWS)
-    chip = type("Chip", (), {"name": "Chip", "kind": "cpu"})
+    chip = Cpu()
+    chip.name = "Chip"
+    monkeypatch.setattr(run, "compile_ahead", lambda *work, **options: None)
     monkeypatch.setattr("numbasoftmax.__main__.open_device", lambda kind: chip)
     monkeypatch.setattr(run, "benchmark", lambda *work, **options: ROWS)
 

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from stand_ins import ORDERING
 from stand_ins import short_timing as short_timing
 
 import numbasoftmax as ns
@@ -72,7 +73,7 @@ def test_cases_pickle_for_the_workers():
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
     "problem",
-    [*PROBLEMS, *BUILT_IN, problem_of(mixed), problem_of(spelt)],
+    [*PROBLEMS, *BUILT_IN, *map(problem_of, (mixed, spelt, *ORDERING))],
     ids=lambda problem: problem.name,
 )
 def test_pytorch_meets_the_strict_bound_of_each_formula_and_gradient(problem, backward):
@@ -88,12 +89,32 @@ def test_pytorch_meets_the_strict_bound_of_each_formula_and_gradient(problem, ba
 def test_every_gradient_is_checked_and_a_shared_one_sums_every_row(spoilt, dtype, factor):
     inputs = Inputs.random(Case(NORM, (150, 33), dtype), CPU)
     right = [
-        values for values, _ in expected_of(NORM, Rows(inputs.arrays, dtype, np.arange(150), 150))
+        each.values for each in expected_of(NORM, Rows(inputs.arrays, dtype, np.arange(150), 150))
     ]
     results = [
         (each * (factor if k == spoilt else 1)).astype(dtype) for k, each in enumerate(right)
     ]
     assert bool(Check(inputs).fault(tuple(results), Promise.LIBRARY)) == (spoilt is not None)
+
+
+@pytest.mark.parametrize("formula", ORDERING, ids=lambda formula: formula.name)
+def test_ids_and_short_rows_are_checked_like_any_result(formula):
+    pytest.importorskip("torch")
+    inputs = Inputs.random(case := Case.of(formula, (5, 33)), CPU)
+    (peer,) = [peer for peer in PEERS if peer.name == "PyTorch" and peer.enters(case, "cpu")]
+    check, right = Check(inputs), peer.bind(inputs)()
+    for place, result in enumerate(right):
+        spoilt = result * 1.001 if result.is_floating_point() else result + 1
+        assert check.fault((*right[:place], spoilt, *right[place + 1 :]), Promise.LIBRARY)
+
+
+def test_keys_that_only_rounding_tells_apart_may_be_selected_in_either_order():
+    case = Case.of(ORDERING[3], (2, 4))
+    x, bias = (
+        np.float32([[1, 1, 0, -1], [1, 1, 0, -1]]),
+        np.float32([[0, 1e-9, 0, 0], [0, 1, 0, 0]]),
+    )
+    assert Check(Inputs(case, CPU, (x, bias))).parts[0].unsure.tolist() == [True, False]
 
 
 def test_the_expected_values_are_the_formulas_reference():

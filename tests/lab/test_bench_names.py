@@ -53,7 +53,7 @@ def test_in_the_benchmarks_plot(few_fonts, name, shown):
     drawing = figures.overview(comparisons(rows_for(name)))
     figures.save(drawing, name, BytesIO())
     (label,) = drawing[0].axes[0].get_yticklabels()
-    assert label.get_text() == f"softmax\nfloat32 8{charts.TIMES}100 {shown}"
+    assert label.get_text() == f"softmax\nfloat32 8{pages.TIMES}100 {shown}"
     assert drawing[0].legends[0].get_title().get_text() == f"Measured on {shown}"
 
 

@@ -34,7 +34,9 @@ OPTIONED = [
 
 
 def small(case):
-    shape = min(case.shape[0], 64), min(case.width, 300)
+    shape = tuple(min(size, 12) for size in case.shape)
+    if len(shape) == 2:
+        shape = min(case.shape[0], 64), min(case.shape[1], max(300, 2 * case.problem.narrowest))
     return replace(case, shape=shape, hidden=min(case.hidden, 16))
 
 
@@ -120,13 +122,16 @@ def test_least_bytes(case, passes, bytes_a_row):
 
 def test_a_small_old_card_gets_float16_and_a_smaller_head_and_hopper_what_is_recorded():
     def cases(**card):
-        chosen = suites.select(suites.SUITES.values(), "gpu", device=SimpleNamespace(**card))
+        chosen = suites.select(
+            suites.SUITES.values(), "gpu", device=card and SimpleNamespace(**card)
+        )
         return [case for _, case in chosen]
 
     assert cases(half_dtype="bfloat16", free_bytes=79e9) == cases()
     on_a_t4 = cases(half_dtype="float16", free_bytes=15e9)
     assert not [case for case in on_a_t4 if "bfloat16" in case.name]
-    assert {case.shape for case in on_a_t4 if case.hidden} == {(8192, 50304), (2048, 128256)}
+    heads = {case.shape for case in on_a_t4 if case.operation.startswith("linear")}
+    assert heads == {(6000, 50257), (8192, 50304), (2048, 128256)}
 
 
 def test_a_case_sets_batch_invariance_and_puts_it_back():

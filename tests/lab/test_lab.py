@@ -357,7 +357,8 @@ def test_counters_are_read_for_each_launch():
 def test_explain_takes_arrays_and_shapes():
     shapes = (4096, 65536), np.zeros((4096, 64), float32)
     assert lab.explain(*shapes, architecture="sm_90").blocks.gt(1).tolist() == [True, False]
-    assert lab.explain(*shapes, architecture="sm_80").blocks.eq(1).all()
+    older = lab.explain(*shapes, architecture="sm_80")  # which has no clusters
+    assert (older.blocks.eq(1) | older.strategy.str.endswith("cooperative")).all()
     if not lab.has_gpu():
         assert "sm_75 with 40 SMs" in lab.explain(*shapes, architecture="sm_75").caption
     assert lab.explain(*shapes, device="cpu").why.str.len().gt(0).all()

@@ -1,10 +1,10 @@
 """The few kinds of chart that the figures are made of."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from math import isfinite
 from textwrap import fill
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.category import StrCategoryFormatter
@@ -14,14 +14,13 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
-from numbasoftmax.lab.bench.pages import duration
-from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.results import COPY, OURS, Comparison, contenders, spelled_out
+from ..colours import colour
+from ..results import COPY, OURS, Comparison, contenders, spelled_out
+from .pages import duration, spelled
 
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
 
 SHARE = "Share of the copy limit (higher is faster)"
-TIMES = " \N{MULTIPLICATION SIGN} "
 WIDTH = 10  # inches
 RUNG = "#8fb4d9"  # a paler shade of the library's colour
 BACKING = {"color": "white", "pad": 0.5}  # behind a label, which may lie on the limit's line
@@ -62,33 +61,38 @@ def bars(
         for name in names:
             if isfinite(length := value(case, name)):
                 bar = axes.barh(place, length, 0.92, color=colour(name), label=name)
-                clear = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # of the limit's line
                 text = form(length) + (f"  ({duration(case.seconds(name))})" if timed else "")
-                axes.bar_label(bar, [text], padding=3, fontsize=8, bbox=clear)
+                axes.bar_label(bar, [text], padding=3, fontsize=8, bbox=BACKING)
             place += 1
         place += 1
-    axes.set_yticks(centres, [label(case) for case in cases], fontsize=9)
+    axes.set_yticks(
+        centres, [spelled(case.name).replace(" ", "\n", 1) for case in cases], fontsize=9
+    )
     axes.set_ylim(place - 1, -1)
     axes.margins(x=0.16 if timed else 0.12)
     axes.tick_params(axis="y", length=0)
 
 
-def dots(cases: Sequence[Comparison], *beside: Value) -> Figure:
-    """A line a case, with a dot for each contender's share: for more cases than bars can hold.
-
-    Each value `beside` gets a panel of its own.
-    """
-    figure, panels = canvas(2 + 0.21 * len(cases), 1 + len(beside), sharey=True)
+def dots(axes: Axes, cases: Sequence[Comparison], value: Value = Comparison.share) -> None:
+    """A line a case, with a dot for each contender: for more cases than bars can hold."""
     lines = range(len(cases))
-    for axes, value in zip(panels, (Comparison.share, *beside), strict=True):
-        for name in contenders(cases):
-            values, size = [value(case, name) for case in cases], 8 if name == OURS else 5.5
-            axes.plot(values, lines, "o", color=colour(name), label=name, markersize=size)
-        axes.grid(alpha=0.25)
-    panels[0].set_yticks(lines, [spelled(case.case.case) for case in cases], fontsize=8)
-    panels[0].set_ylim(len(cases), -1)
-    limit(panels[0], "x")
-    return figure
+    for name in contenders(cases):
+        values, size = [value(case, name) for case in cases], 8 if name == OURS else 5.5
+        axes.plot(values, lines, "o", color=colour(name), label=name, markersize=size)
+    axes.grid(alpha=0.25)
+    axes.set_yticks(lines, [spelled(case.name) for case in cases], fontsize=8)
+    axes.set_ylim(len(cases), -1)
+
+
+def listed(axes: Axes, names: Iterable[str], values: Any, labels: Any, **style: Any) -> None:
+    """A labelled bar for each name, the first on top."""
+    names = list(names)
+    bars = axes.barh(range(len(names)), values, **style)
+    axes.bar_label(bars, labels, padding=4, bbox=BACKING)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.margins(x=0.2)
 
 
 def bars_height(cases: Sequence[Comparison]) -> float:
@@ -127,17 +131,6 @@ def limit(axes: Axes, which: str) -> None:
     line(1, color=colour(COPY), linestyle="--", linewidth=1, label="copy limit", zorder=0.9)
     top = max(1.08, getattr(axes, f"get_{which}lim")()[1])
     axes.set(**{f"{which}label": SHARE, f"{which}lim": (0, top)})
-
-
-def label(case: Comparison) -> str:
-    operation, _, rest = case.case.case.partition(" ")
-    return f"{operation}\n{spelled(rest)}"
-
-
-def spelled(name: str) -> str:
-    """A case's name with its shape as a reader would write it. A file's name stays as it is."""
-    shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
-    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
 
 
 def make_legible(figure: Figure) -> None:

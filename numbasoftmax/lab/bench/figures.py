@@ -1,21 +1,22 @@
-"""The figures, each with a title worked out from its data. Other modules may add to `FIGURES`."""
+"""The figures, each with a title that is worked out from its data. `FIGURES` is the table."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import isfinite, nan
+from operator import attrgetter
 from statistics import median
 from textwrap import fill
 from typing import Any, BinaryIO
 
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.bench.suites import OF_LOGITS
-from numbasoftmax.lab.colours import COLOURS, colour
-from numbasoftmax.lab.problems import HEADS, LOSS
-from numbasoftmax.lab.results import BARE, COPY, OURS, PRODUCTS, Comparison, Result
+from ..colours import COLOURS, colour
+from ..problems import HEADS, LOSS, SEQUENCES
+from ..results import BARE, COPY, OURS, PRODUCTS, Comparison, Result, of_one_machine
+from . import charts
+from .pages import spelled
+from .suites import OF_LOGITS, SUITES
 
 Cases = Sequence[Comparison]
 Drawing = tuple[Figure, str] | None  # with its finding; None when there is nothing to show
@@ -26,18 +27,15 @@ BEHIND = 1.05  # a peer is ahead when the library takes this many times as long
 
 @dataclass(frozen=True)
 class Plot:
-    """Draws the cases that `takes` accepts, from the machine with the most, or the newest."""
+    """Draws the cases that `takes` accepts, from one machine."""
 
     device: str
     takes: Callable[[Result], bool]
     draw: Callable[[Cases], Drawing]
 
     def cases(self, everything: Cases) -> list[Comparison]:
-        ours = [c for c in everything if c.case.device == self.device and OURS in c.timed]
-        taken = [case for case in ours if self.takes(case.case)]
-        newest = sorted(taken, key=lambda case: case.case.date, reverse=True)
-        rows = Counter(row.hardware for case in newest for row in case.rows if row.nanoseconds)
-        return [case for case in taken if case.case.hardware == rows.most_common(1)[0][0]]
+        ours = [c for c in everything if c.facts.device == self.device and OURS in c.timed]
+        return of_one_machine([case for case in ours if self.takes(case.facts)])
 
 
 def save(drawing: Drawing, hardware: str, file: BinaryIO) -> str:
@@ -67,83 +65,82 @@ def save(drawing: Drawing, hardware: str, file: BinaryIO) -> str:
 
 def overview(cases: Cases) -> Drawing:
     """A machine's named cases; failing those, the first of its sweeps."""
-    cases = [case for case in cases if isfinite(case.share()) and case.case.suite != "ladder"]
-    cases = [c for c in cases if c.case.suite not in ("cliffs", "mixed", "widths")] or cases[:60]
+    cases = [case for case in cases if isfinite(case.share()) and case.facts.suite != "ladder"]
+    cases = [c for c in cases if c.facts.suite not in ("cliffs", "mixed", "widths")] or cases[:60]
     if not cases:
         return None
+    figure = _shares(cases, memory=False)
     if len(cases) <= FEW:
-        figure, (axes,) = charts.canvas(0.6 + charts.bars_height(cases))
-        charts.bars(axes, cases, form=_percent, timed=True)
-        charts.limit(axes, "x")
-        axes.xaxis.set_major_formatter("{x:.0%}")
         return figure, _finding("numbasoftmax runs", cases)
     finding = f"In the median case, numbasoftmax runs at {median(c.share() for c in cases):.0%}"
     finding += " of the copy limit"
     if rivals := [case for case in cases if case.best_peer]:
         finding += f". A peer is over 5% ahead in {len(_behind(rivals))} of {len(rivals)} cases"
-    return charts.dots(cases), finding
-
-
-def headline(cases: Cases) -> Drawing:
-    types = [t for t in ("float32", "bfloat16") if any(c.case.dtype == t for c in cases)]
-    figure, panels = charts.canvas(5, len(types), sharey=True)
-    for axes, dtype in zip(panels, types, strict=True):
-        charts.lines(axes, [case for case in cases if case.case.dtype == dtype], _width)
-        axes.set(title=dtype, xlabel="Columns")
-    for axes in panels:
-        charts.limit(axes, "y")
-        axes.label_outer()
-    widths = [_width(case) for case in cases]
-    finding = f"Softmax runs at {_span((c.share() for c in cases), _percent)} of the copy limit"
-    finding += f" from {min(widths):,} to {max(widths):,} columns"
-    named = [case for case in cases if case.case.suite != "widths"]  # where every peer ran
-    if peers := _span((case.share(case.best_peer) for case in named), _percent):
-        finding += f"; the best peer at {peers}"
     return figure, finding
 
 
 def shares(subject: str, cases: Cases) -> Drawing:
-    """Bars of the share of the copy limit, beside bars of peak memory where it was measured."""
-    weighed = any(row.peak_bytes is not None for case in cases for row in case.rows)
-    figure, panels = charts.canvas(charts.bars_height(cases), 1 + weighed, sharey=True)
-    charts.bars(panels[0], cases)
-    charts.limit(panels[0], "x")
-    if weighed:
-        charts.bars(panels[1], cases, _mebibytes, "{:,.0f}".format)
-        panels[1].set_xlabel("Peak memory beyond the inputs (MiB)")
-    return figure, _finding(subject, cases)
+    """The share of the copy limit, beside the peak memory where that was measured."""
+    if not any(isfinite(case.share()) for case in cases):  # on the clock, with no copy beside them
+        return times(cases)
+    weighed = any(isfinite(case.mebibytes()) for case in cases)
+    return _shares(cases, weighed), _finding(subject, cases)
 
 
-def hard(cases: Cases) -> Drawing:
-    return charts.dots(cases), _finding("The hard shapes run", cases)
+def _shares(cases: Cases, memory: bool) -> Figure:
+    """Bars for a few cases, and dots for more."""
+    few = len(cases) <= FEW
+    height = 0.6 + charts.bars_height(cases) if few else 2 + 0.21 * len(cases)
+    figure, (speeds, *peaks) = charts.canvas(height, 1 + memory, sharey=True)
+    if few:
+        charts.bars(speeds, cases, form=_percent, timed=not memory)
+    else:
+        charts.dots(speeds, cases)
+    charts.limit(speeds, "x")
+    speeds.xaxis.set_major_formatter("{x:.0%}")
+    for axes in peaks:
+        if few:
+            charts.bars(axes, cases, Comparison.mebibytes, "{:,.0f}".format)
+        else:
+            charts.dots(axes, cases, Comparison.mebibytes)
+            axes.set_xscale("symlog", linthresh=1)
+            axes.set_xlim(-0.2, None)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.set_xlabel("Peak extra memory (MiB)")
+        speeds.set_xlabel("Share of the copy limit")
+    return figure
 
 
-def formulas(cases: Cases) -> Drawing:
-    return charts.dots(cases), _finding("A few lines of NumPy run", cases)
-
-
-def logits(cases: Cases) -> Drawing:
-    figure = charts.dots(cases, _mebibytes)
-    shares, memory = figure.axes
-    shares.set_xlabel("Share of the copy limit")
-    memory.set_xscale("symlog", linthresh=1)
-    memory.set(xlabel="Peak extra memory (MiB)", xlim=(-0.2, None))
-    memory.xaxis.set_major_formatter("{x:,.0f}")
-    return figure, _finding("The functions of logits run", cases)
+def headline(cases: Cases) -> Drawing:
+    types = [t for t in ("float32", "bfloat16") if any(c.facts.dtype == t for c in cases)]
+    figure, panels = charts.canvas(5, len(types), sharey=True)
+    for axes, dtype in zip(panels, types, strict=True):
+        charts.lines(axes, [case for case in cases if case.facts.dtype == dtype], _width)
+        axes.set(title=dtype, xlabel="Columns")
+    for axes in panels:
+        charts.limit(axes, "y")
+        axes.label_outer()
+    widths = [case.width for case in cases]
+    finding = f"Softmax runs at {_span((c.share() for c in cases), _percent)} of the copy limit"
+    finding += f" from {min(widths):,} to {max(widths):,} columns"
+    named = [case for case in cases if case.facts.suite != "widths"]  # where every peer ran
+    if peers := _span((case.share(case.best_peer) for case in named), _percent):
+        finding += f"; the best peer at {peers}"
+    return figure, finding
 
 
 def sampling(cases: Cases) -> Drawing:
     """Time against rows, with a panel for each set of filters."""
     groups: dict[str, list[Comparison]] = {}
     for case in cases:
-        groups.setdefault(" ".join(case.case.case.split()[4:]), []).append(case)
+        groups.setdefault(" ".join(case.name.split()[4:]), []).append(case)
     figure, panels = charts.canvas(4.4, len(groups), sharey=True)
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
-        charts.lines(axes, group, _rows, _microseconds)
-        rows, reads = [*map(_rows, group)], [_microseconds(case, COPY) for case in group]
+        charts.lines(axes, group, _height, _microseconds)
+        rows, reads = [*map(_height, group)], [_microseconds(case, COPY) for case in group]
         axes.plot(rows, reads, "--", color=colour(COPY), linewidth=1, label="copy limit")
         charts.logarithmic(axes, "y", 10)
-        axes.set(xlabel=f"Rows of {_width(group[0]):,}", xticks=rows)
+        axes.set(xlabel=f"Rows of {group[0].width:,}", xticks=rows)
         axes.set_title(title if "=" in title else f"{title}, no filter", fontsize=10)
     panels[0].set_ylabel("Time of a call (µs)")
     finding = f"A batch is sampled in {_span(map(_microseconds, cases), charts.number)} µs"
@@ -152,18 +149,21 @@ def sampling(cases: Cases) -> Drawing:
 
 def head(cases: Cases) -> Drawing:
     """Time against peak memory. The best place is at the bottom left."""
+    cases = cases[-4:]  # more panels would not fit
     figure, panels = charts.canvas(4.4, len(cases))
     for axes, case in zip(panels, cases, strict=True):
         for name in case.timed:
-            time, style = 1e3 * case.seconds(name), {"color": colour(name), "label": name}
+            time, ink = 1e3 * case.seconds(name), colour(name)
             if name == PRODUCTS:
-                axes.axhline(time, linestyle="--", linewidth=1, **style)  # type: ignore[arg-type]
+                axes.axhline(time, linestyle="--", linewidth=1, color=ink, label=name)
             else:
-                axes.plot(_mebibytes(case, name), time, "o", markersize=9, **style)  # type: ignore[arg-type]
-        gradients = (case.case.least_bytes or 0) / 2 / 2**20
+                axes.plot(case.mebibytes(name), time, "o", markersize=9, color=ink, label=name)
+        gradients = (case.facts.least_bytes or 0) / 2 / 2**20
         axes.axvline(gradients, color="black", linestyle=":", linewidth=1, label="gradients alone")
-        operation, _, shape, hidden = case.case.case.split()[:4]
-        axes.set_title(f"{operation}\n{charts.spelled(shape)}\n{hidden}", fontsize=9)
+        operation, _, shape, hidden = case.name.split()[:4]
+        axes.set_title(
+            f"{operation.removeprefix('linear_')}\n{spelled(shape)}\n{hidden}", fontsize=9
+        )
         axes.margins(0.12)
         axes.update_datalim([(0, 0)])  # so that the margin is a share of the whole axis
         axes.set(xlabel="Peak memory (MiB)", xlim=(0, None), ylim=(0, None))
@@ -173,35 +173,35 @@ def head(cases: Cases) -> Drawing:
     if not peers:
         return figure, "The fused head, in time and memory"
     times = _span((1 / case.speedup() for case in cases), charts.number)
-    memory = (_mebibytes(c, OURS) / (_mebibytes(c, c.best_peer) or nan) for c in cases)
     finding = f"The fused head takes {times} times as long as {_best(cases)}"
-    return figure, finding + (
-        f", in {share} of its memory" if (share := _span(memory, _percent)) else ""
-    )
+    if memory := _span(
+        (c.mebibytes() / (c.mebibytes(c.best_peer) or nan) for c in cases), _percent
+    ):
+        finding += f", in {memory} of its memory"
+    return figure, finding
 
 
-def overhead(cases: Cases) -> Drawing:
+def times(cases: Cases) -> Drawing:
     figure, (axes,) = charts.canvas(charts.bars_height(cases))
     charts.bars(axes, cases, _microseconds)
-    axes.set_xlabel("Time of both passes, on the clock (µs)")
-    finding = "Small calls through autograd"
+    axes.set_xlabel("Time on the clock (µs)")
     if floors := _span((1 / case.speedup(BARE) for case in cases), charts.number):
-        finding = f"A tiny softmax takes {floors} times as long as a bare autograd.Function"
-    return figure, finding
+        return figure, f"A tiny softmax takes {floors} times as long as a bare autograd.Function"
+    return figure, "Calls on the clock" + _over_peers(cases)
 
 
 def throughput(cases: Cases) -> Drawing:
     """The CPU, where arithmetic counts too: into a buffer, and allocating the result."""
     groups = {
-        "Into a buffer (out=)": [case for case in cases if case.case.case.endswith(" out")],
-        "Allocating the result": [case for case in cases if not case.case.case.endswith(" out")],
+        "Into a buffer (out=)": [case for case in cases if case.name.endswith(" out")],
+        "Allocating the result": [case for case in cases if not case.name.endswith(" out")],
     }
     groups = {title: group for title, group in groups.items() if group}
     figure, panels = charts.canvas(max(map(charts.bars_height, groups.values())), len(groups))
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
         charts.bars(axes, group, _billions)
         axes.set(title=title, xlabel="Billion elements a second (higher is faster)")
-        shapes = [charts.spelled(case.case.case.split()[2]) for case in group]
+        shapes = [spelled(case.name.split()[2]) for case in group]
         axes.set_yticks(axes.get_yticks(), shapes)
     if speedups := _span((case.speedup() for case in cases), charts.number):
         return figure, f"On the CPU, float32 softmax runs {speedups} times as fast as the best peer"
@@ -212,27 +212,27 @@ def throughput(cases: Cases) -> Drawing:
 def training(cases: Cases) -> Drawing:
     """Wall time against rows for each operation that was swept, and the loss's peak memory."""
     sweeps: dict[tuple[str, int], list[Comparison]] = {}
-    temporary = [case for case in cases if case.case.case.endswith(" temporary")]
-    for case in sorted((case for case in cases if case not in temporary), key=_rows):
-        sweeps.setdefault((case.case.operation, _width(case)), []).append(case)
+    temporary = [case for case in cases if case.name.endswith(" temporary")]
+    for case in sorted((case for case in cases if case not in temporary), key=_height):
+        sweeps.setdefault((case.facts.operation, case.width), []).append(case)
     sweeps = {key: sweep for key, sweep in sweeps.items() if len(sweep) > 1}
     if not sweeps:
         return None
     figure, panels = charts.canvas(4.8, len(sweeps) + 1)
     findings = []
     for axes, ((operation, width), sweep) in zip(panels, sweeps.items(), strict=False):
-        charts.lines(axes, sweep, _rows, _microseconds)
+        charts.lines(axes, sweep, _height, _microseconds)
         charts.logarithmic(axes, "y", 10)
         axes.set(title=operation, xlabel=f"Rows of {width:,}", ylabel="Wall time (µs)")
         if isfinite(speedup := sweep[-1].speedup("PyTorch")):
-            lost = [_rows(case) for case in sweep if case.speedup("PyTorch") < 1]
+            lost = [case.height for case in sweep if case.speedup("PyTorch") < 1]
             small = f"PyTorch wins up to {max(lost):,} rows" if lost else "PyTorch never wins"
             findings.append(f"{operation} {speedup:.1f} times ({small})")
-    charts.bars(panels[-1], temporary, _mebibytes, "{:,.0f}".format)
-    shapes = [f"{_rows(case):,} rows\nof {_width(case):,}" for case in temporary]
+    charts.bars(panels[-1], temporary, Comparison.mebibytes, "{:,.0f}".format)
+    shapes = [f"{case.height:,} rows\nof {case.width:,}" for case in temporary]
     panels[-1].set_yticks(panels[-1].get_yticks(), shapes)
     panels[-1].set(title="cross_entropy", xlabel="Peak memory with the logits (MiB)")
-    lead = f"Speed through autograd at {_rows(sweep[-1]):,} rows, over eager PyTorch's: "
+    lead = f"Speed through autograd at {sweep[-1].height:,} rows, over eager PyTorch's: "
     return figure, lead + "; ".join(findings) if findings else "Forward and backward, in wall time"
 
 
@@ -240,7 +240,7 @@ def ladder(results: Cases) -> Drawing:
     figure, (axes,) = charts.canvas(1.8 + 0.26 * sum(len(case.timed) + 1 for case in results))
     labels: list[str] = []
     for case in results:
-        axes.text(0.005, len(labels), case.case.case.removesuffix(" out"), va="center", size=10)
+        axes.text(0.005, len(labels), case.name.removesuffix(" out"), va="center", size=10)
         labels.append("")
         for name in case.timed:
             bar = axes.barh(len(labels), case.share(name), color=charts.shade(name))
@@ -266,8 +266,10 @@ def cliffs(cases: Cases) -> Drawing:
     figure, (axes,) = charts.canvas(5.5)
     for peer in sorted({case.best_peer for case in cases}):
         for across, marker, where in ((False, "o", "last axis"), (True, "^", "another axis")):
-            cloud = [c for c in cases if c.best_peer == peer and ("axis=" in c.case.case) == across]
-            points = [_width(case) for case in cloud], [case.speedup() for case in cloud]
+            cloud = [
+                c for c in cases if c.best_peer == peer and ("axis=" in c.facts.case) == across
+            ]
+            points = [case.width for case in cloud], [case.speedup() for case in cloud]
             axes.plot(
                 *points, marker, color=colour(peer), alpha=0.75, label=f"over {peer}, {where}"
             )
@@ -296,12 +298,7 @@ def _best(cases: Cases) -> str:
     return "the best peer" if others else peer
 
 
-def _width(case: Comparison) -> int:
-    return case.case.width or 1
-
-
-def _rows(case: Comparison) -> int:
-    return (case.case.elements or 1) // _width(case)
+_width, _height = attrgetter("width"), attrgetter("height")
 
 
 def _microseconds(case: Comparison, contender: str = OURS) -> float:
@@ -309,12 +306,7 @@ def _microseconds(case: Comparison, contender: str = OURS) -> float:
 
 
 def _billions(case: Comparison, contender: str) -> float:
-    return (case.case.elements or 0) / case.seconds(contender) / 1e9
-
-
-def _mebibytes(case: Comparison, contender: str) -> float:
-    row = case.row(contender)
-    return nan if not row or row.peak_bytes is None else row.peak_bytes / 2**20
+    return (case.facts.elements or 0) / case.seconds(contender) / 1e9
 
 
 def _behind(cases: Cases) -> list[Comparison]:
@@ -348,29 +340,31 @@ def _swept(row: Result) -> bool:
     )
 
 
-def _packed(row: Result) -> bool:
-    return row.operation == "sequence_softmax"
-
-
+# Those that the manual and the notebooks show. `numbasoftmax figures` writes them.
 FIGURES = {
     "headline": Plot("gpu", _swept, headline),
     "cpu": Plot("cpu", _in("core"), throughput),
-    "hard": Plot("gpu", _in("hard"), hard),
-    "sequences": Plot("gpu", _packed, partial(shares, "Packed sequences run")),
-    "dropout": Plot("gpu", _in("dropout"), partial(shares, "Dropout runs")),
+    "sequences": Plot(
+        "gpu", _in("sequences", SEQUENCES[0]), partial(shares, "Packed sequences run")
+    ),
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
-    "formulas": Plot("gpu", _in("formulas"), formulas),
-    "formulas-cpu": Plot("cpu", _in("formulas"), partial(shares, "On the CPU, formulas run")),
-    "logits": Plot("gpu", _of_logits, logits),
-    "logits-cpu": Plot("cpu", _of_logits, logits),
+    "logits": Plot("gpu", _of_logits, partial(shares, "The functions of logits run")),
     "sampling": Plot("gpu", _in("sampling"), sampling),
-    "sampling-cpu": Plot("cpu", _in("sampling"), sampling),
-    "head": Plot("gpu", _in("torch", *HEADS), head),
-    "overhead": Plot("gpu", _in("torch", "softmax", "cross_entropy"), overhead),
+    "head": Plot("gpu", lambda row: row.operation in HEADS, head),
     "ladder": Plot("gpu", _in("ladder"), ladder),
-    "ladder-cpu": Plot("cpu", _in("ladder"), ladder),
     "training": Plot("gpu", _in("training"), training),
-    "awkward": Plot("gpu", _in("awkward"), partial(shares, "Odd sizes and options run")),
     "cliffs": Plot("gpu", _in("cliffs"), cliffs),
-    "mixed": Plot("gpu", _in("mixed"), cliffs),
 }
+
+
+def plot_named(name: str) -> Plot:
+    """One of `FIGURES`, or any suite's. With "-cpu" after the name, it has the CPU's results."""
+    stem, device = name.removesuffix("-cpu"), "cpu" if name.endswith("cpu") else "gpu"
+    if stem in FIGURES:
+        return replace(FIGURES[stem], device=device)
+    if stem == "overhead":
+        return Plot(device, _in("torch", "softmax", "cross_entropy"), times)
+    if stem not in SUITES:
+        raise ValueError(f"there is no figure {name!r}. Try: {', '.join(FIGURES | SUITES)}")
+    subject = f"The suite {stem!r} runs"
+    return Plot(device, _in(stem), cliffs if stem == "mixed" else partial(shares, subject))

@@ -1,32 +1,36 @@
-"""Writes a folder of figures: a page and a plot a machine, and an index of the findings.
+"""Results as text: tables for a terminal, and a folder with a page and a plot for each machine.
 
-Each file ends with a digest of the rest. One that was edited since, or that something else wrote,
-is never replaced.
+Each file in that folder ends with a digest of the rest. One that was edited since, or that
+something else wrote, is never replaced.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 from io import BytesIO
-from itertools import count
+from itertools import count, permutations
 from math import isnan
 from pathlib import Path
 from textwrap import fill, shorten
 from typing import Any
 
-from numbasoftmax.lab.results import (
+from ..results import (
     COPY,
     IN_PLACE,
     OURS,
+    PLANS_ONLY,
     Comparison,
     Result,
     comparisons,
     contenders,
-    markdown,
+    of_one_machine,
+    one_line,
     slug,
     write_whole,
 )
+from .suites import headlines
 
 Outcome = dict[Path, bool]  # whether each file was written, or kept because it is not ours
 
@@ -37,6 +41,14 @@ KEY = (
     "A time is a median, ± half the interquartile range. *Of copy* is the share of the copy limit. "
     "*Speedup* is over the best peer in the same run: below 1, the peer wins."
 )
+WORST = 10  # cases of a random suite that a page lists
+SCREEN_WIDTH = 80
+TIMES = " \N{MULTIPLICATION SIGN} "
+# An underscore inside a word, as in log_softmax, is no emphasis.
+_MARKUP = re.compile(r"[\\`*<>&\[\]$~|]|(?<!\w)_|_(?!\w)")
+
+# The project's README has its tables of times between these marks.
+START, END = "<!-- times: written by `numbasoftmax figures` -->", "<!-- end of times -->"
 
 
 def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -> Outcome:
@@ -47,7 +59,7 @@ def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -
     parts = [f"# {markdown(hardware)}", KEY]
     outcome: Outcome = {}
     if plots:
-        from numbasoftmax.lab.bench.figures import overview
+        from .figures import overview
 
         outcome = _write_picture(picture, overview(comparisons(results)), hardware, parts)
     parts += [report(results), "## Runs"]
@@ -56,10 +68,9 @@ def write_machine(results: Sequence[Result], folder: Path, plots: bool = True) -
 
 
 def write_all(results: Sequence[Result], folder: Path) -> Outcome:
-    """Every machine's page, every figure that has results, and README.md to show them."""
-    from numbasoftmax.lab.bench.figures import FIGURES
+    """Every machine's page, the figures that have results, and README.md to show them."""
+    from .figures import FIGURES
 
-    folder.mkdir(parents=True, exist_ok=True)
     index, links = folder / "README.md", []
     outcome: Outcome = {}
     for hardware in dict.fromkeys(row.hardware for row in results):
@@ -70,9 +81,42 @@ def write_all(results: Sequence[Result], folder: Path) -> Outcome:
     everything = comparisons(results)
     for name, figure in FIGURES.items():
         if cases := figure.cases(everything):
-            path, hardware = folder / f"{name}.png", cases[0].case.hardware
+            path, hardware = folder / f"{name}.png", cases[0].facts.hardware
             outcome |= _write_picture(path, figure.draw(cases), hardware, parts)
-    return outcome | _write_page(index, parts)
+    outcome |= _write_page(index, parts)
+    return outcome | _write_headlines(folder.resolve().parent / "README.md", everything)
+
+
+def _write_headlines(readme: Path, everything: Sequence[Comparison]) -> Outcome:
+    """Replace what stands between `START` and `END`, if the file has them."""
+    before, _, rest = (readme.read_bytes() if readme.is_file() else b"").partition(START.encode())
+    _, end, after = rest.partition(END.encode())
+    tables = [table for kind in ("gpu", "cpu") if (table := _headlines(everything, kind))]
+    if not (end and tables):
+        return {}
+    write_whole(readme, before + "\n\n".join([START, *tables, END]).encode() + after)
+    return {readme: True}
+
+
+def _headlines(everything: Sequence[Comparison], kind: str) -> str:
+    """The table of one card, or of one processor."""
+    labels = {case.name: words for case, words in headlines(kind).items()}
+    known = [c for c in everything if c.facts.device == kind and c.name in labels and c.timed]
+    own_speed = [case for case in known if not case.facts.hardware.endswith(PLANS_ONLY)]
+    cases = sorted(of_one_machine(own_speed), key=lambda case: [*labels].index(case.name))
+    if not cases:
+        return ""
+    header = [markdown(cases[0].facts.hardware), OURS, "Of a copy's speed", "Eager PyTorch"]
+    rows = [[*header, "Best other peer"], ["---"] * 5]
+    for case in cases:
+        costs = {name: duration(case.seconds(name)) for name in case.timed}
+        if "hidden=" in case.name:  # a head saves memory more than time
+            costs = {n: f"{time}, {case.mebibytes(n):,.0f} MiB" for n, time in costs.items()}
+        other = Comparison([row for row in case.rows if row.contender != "PyTorch"]).best_peer
+        work = f"{labels[case.name]}, {spelled(' '.join(case.name.split()[1:3]))}"
+        peers = costs.get("PyTorch", ""), other and f"{costs[other]}, {markdown(other)}"
+        rows.append([work, costs.get(OURS, ""), _number(case.share(), ".0%"), *peers])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def sealed(content: bytes) -> bytes:
@@ -87,7 +131,7 @@ def _write_page(path: Path, parts: Sequence[str]) -> Outcome:
 
 def _write_picture(path: Path, drawing: Any, hardware: str, parts: list[str]) -> Outcome:
     """If it is written, a link to it joins the `parts` of the page that shows it."""
-    from numbasoftmax.lab.bench.figures import save
+    from .figures import save
 
     if not drawing:
         return {}
@@ -114,9 +158,6 @@ def _write(path: Path, content: bytes) -> bool:
 
 # Tables in Markdown, aligned so that they read in a terminal too
 
-WORST_CLIFFS = 10
-SCREEN_WIDTH = 80
-
 
 def report(results: Sequence[Result]) -> str:
     """A table a suite for one machine's results, then who was left out and why."""
@@ -124,10 +165,10 @@ def report(results: Sequence[Result]) -> str:
     for suite in dict.fromkeys(row.suite for row in results):
         cases = comparisons(row for row in results if row.suite == suite)
         lead = ""
-        if suite in ("cliffs", "mixed") and len(cases) > WORST_CLIFFS:
-            lead = f"The {WORST_CLIFFS} of {len(cases)} cases with the least speedup:\n\n"
+        if suite in ("cliffs", "mixed") and len(cases) > WORST:
+            lead = f"The {WORST} of {len(cases)} cases with the least speedup:\n\n"
             ranked = sorted(cases, key=lambda c: c.seconds() if isnan(c.speedup()) else c.speedup())
-            cases = [case for case in ranked if OURS in case.timed][:WORST_CLIFFS]
+            cases = [case for case in ranked if OURS in case.timed][:WORST]
         parts = [lead + _times(cases), _memory(cases), _scaling(cases), _invariance(cases)]
         sections += [f"## {markdown(suite)}", *filter(None, parts)]
     if absent := _absent(results):
@@ -142,25 +183,13 @@ def summary(results: Sequence[Result]) -> str:
     peers = [name for name in contenders(cases) if name not in (OURS, IN_PLACE)]
     rows = [["", OURS, "copy", "of copy", *peers, "speedup" if peers else ""]]
     for case in cases:
-        ours, share, speedup = case.row(OURS), case.share(), case.speedup()
-        rows.append(
-            [
-                case.case.case.replace("_with_grad", ""),
-                duration(case.seconds()) or (ours.status if ours else ""),
-                duration(case.seconds(COPY)),
-                "" if isnan(share) else f"{share:.0%}",
-                *(duration(case.seconds(name)) for name in peers),
-                "" if isnan(speedup) else f"{speedup:.1f}x",
-            ]
-        )
+        name, ours = case.name.replace("_with_grad", ""), _our_time(case)
+        copy, *others = (duration(case.seconds(each)) for each in (COPY, *peers))
+        speedup = "" if isnan(case.speedup()) else f"{case.speedup():.1f}x"
+        rows.append([name, ours, copy, _number(case.share(), ".0%"), *others, speedup])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [
-        " ".join(
-            [
-                name.ljust(first),
-                *(cell.rjust(width + 1) for cell, width in zip(cells, widths, strict=True)),
-            ]
-        ).rstrip()
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
         for name, *cells in rows
     ]
     key = '"copy" only moves the bytes that the case must read and write.'
@@ -199,65 +228,58 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 
 
-def _ratio(value: float) -> str:
-    return "" if isnan(value) else f"{value:.2f}"
+def spelled(name: str) -> str:
+    """A case's name with its shape as a reader would write it. A file's name stays as it is."""
+    shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
+    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
+
+
+def _number(value: float, form: str = ".2f") -> str:
+    return "" if isnan(value) else format(value, form)
+
+
+def _our_time(case: Comparison) -> str:
+    """Or the status that says why there is none."""
+    return duration(case.seconds()) or getattr(case.row(OURS), "status", "")
 
 
 def _times(cases: Sequence[Comparison]) -> str:
     others = [name for name in contenders(cases) if name != OURS]
     rows = []
     for case in cases:
-        ours = case.row(OURS)
-        if ours and ours.nanoseconds:
-            spread = (ours.spread_nanoseconds or 0) / ours.nanoseconds
-            time = f"{duration(case.seconds())} ±{spread / 2:.0%}"
-        else:
-            time = ours.status if ours else ""
-        ratios = _ratio(case.share()), _ratio(case.speedup())
-        rows.append([case.case.case, time, *ratios, *(duration(case.seconds(n)) for n in others)])
+        time = _our_time(case)
+        if (ours := case.row(OURS)) and ours.nanoseconds:
+            time += f" ±{(ours.spread_nanoseconds or 0) / ours.nanoseconds / 2:.0%}"
+        ratios = _number(case.share()), _number(case.speedup())
+        rows.append([case.name, time, *ratios, *(duration(case.seconds(n)) for n in others)])
     return table(["Case", OURS, "Of copy", "Speedup", *others], rows)
 
 
 def _memory(cases: Sequence[Comparison]) -> str:
-    names = contenders(cases)
-    peaks = [{row.contender: row.peak_bytes for row in case.rows} for case in cases]
-    rows = [
-        [
-            case.case.case,
-            *("" if (p := peak.get(n)) is None else f"{p / 2**20:,.1f}" for n in names),
-        ]
-        for case, peak in zip(cases, peaks, strict=True)
-        if peak.get(OURS) is not None
-    ]
+    names, weighed = contenders(cases), [case for case in cases if not isnan(case.mebibytes())]
+    rows = [[case.name, *(_number(case.mebibytes(n), ",.1f") for n in names)] for case in weighed]
     return table(["Peak memory beyond the inputs, MiB", *names], rows)
 
 
 def _scaling(cases: Sequence[Comparison]) -> str:
     """Sequences of the same kind, at ten times the elements."""
-    packed = [case for case in cases if "lengths=" in case.case.case]
+
+    def kind(case: Comparison) -> tuple[object, ...]:
+        return case.facts.operation, case.name.split()[-1], case.height
+
     rows = [
-        [large.case.case, _ratio(large.seconds() / small.seconds())]
-        for large in packed
-        for small in packed
-        if _kind(large) == _kind(small)
-        and round((large.case.elements or 0) / (small.case.elements or 1), 1) == 10
+        [large.name, _number(large.seconds() / small.seconds())]
+        for large, small in permutations([c for c in cases if "lengths=" in c.name], 2)
+        if kind(large) == kind(small) and round(large.width / small.width, 1) == 10
     ]
     return table(["Scaling", "Time over that of a tenth of the elements"], rows)
 
 
 def _invariance(cases: Sequence[Comparison]) -> str:
-    usual = {f"{case.case.case} invariant": case for case in cases}
-    rows = [
-        [twin.case.case, _ratio(case.seconds() / twin.seconds())]
-        for case in cases
-        if (twin := usual.get(case.case.case))
-    ]
+    usual = {f"{case.name} invariant": case for case in cases}
+    pairs = [(usual[case.name], case) for case in cases if case.name in usual]
+    rows = [[off.name, _number(on.seconds() / off.seconds())] for off, on in pairs]
     return table(["Batch-invariant mode", "Time over that with the mode off"], rows)
-
-
-def _kind(case: Comparison) -> tuple[object, ...]:
-    row = case.case
-    return row.operation, row.case.split()[-1], (row.elements or 0) // (row.width or 1)
 
 
 def _absent(results: Sequence[Result]) -> str:
@@ -274,3 +296,18 @@ def _absent(results: Sequence[Result]) -> str:
     ]
     lines += [f"- {row.case}: {row.note}" for row in results if row.status == "ok" and row.note]
     return "\n".join(map(markdown, lines))
+
+
+def markdown(text: str) -> str:
+    """Words that look like markup become code, which reads better in a terminal than escapes."""
+    return " ".join(_code(w) if _MARKUP.search(w) else w for w in one_line(text).split(" "))
+
+
+def fence(text: str, least: int = 1) -> str:
+    """A run of backticks that is longer than any in the text."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(word: str) -> str:
+    space = " " * ("`" in word)
+    return f"{fence(word)}{space}{word}{space}{fence(word)}"

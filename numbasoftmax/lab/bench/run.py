@@ -4,11 +4,10 @@ import multiprocessing
 import os
 import platform
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from importlib import import_module, metadata
@@ -18,14 +17,16 @@ from typing import Any
 from tqdm import tqdm
 
 import numbasoftmax
-from numbasoftmax import compile_thread
-from numbasoftmax.lab.bench import waiting
-from numbasoftmax.lab.bench.suites import Suite
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.devices import Device, as_tensor, cores, open_device
-from numbasoftmax.lab.implementations import Ours, Variant
-from numbasoftmax.lab.results import OURS, Result, Store
-from numbasoftmax.lab.timing import blank, contest, failure
+
+from ..cases import Case, Inputs, Skip
+from ..devices import Device, as_tensor, cores, open_device
+from ..implementations import Ours, Variant
+from ..results import OURS, Result, Store
+from ..timing import blank, contest, failure, progress
+from . import waiting
+from .suites import Suite
+
+Work = Sequence[tuple[Suite, Case]]
 
 ROOM = 16 * 2**30  # of GPU memory, for the largest case and its graphs
 PACKAGES = {
@@ -38,42 +39,29 @@ MOST_WORKERS = {"cpu": 6, "gpu": 16}  # the CPU has few kernels, which more woul
 
 
 def benchmark(
-    work: Sequence[tuple[Suite, Case]], device: Device, store: Store, *, peers: bool, commit: str
+    work: Work, device: Device, store: Store, *, peers: bool, commit: str
 ) -> Iterator[Result]:
     """The results, each case's stored before it is yielded."""
-    start, last = time.perf_counter(), {suite.name: case for suite, case in work}
-
-    def report(stage: str) -> None:
-        nonlocal start
-        if len(last) > 1:
-            tqdm.write(f"{stage}: {time.perf_counter() - start:.0f} s", sys.stderr)
-        start = time.perf_counter()
-
-    compile_ahead(
-        [(case, each) for suite, case in work for each in _entrants(suite, peers)], device
-    )
-    report("compiling ahead")
     if device.kind == "gpu":
         gpu: Any = device
         gpu.spare_bytes = (gpu.free_bytes - ROOM) // 2
-    stamp = {"date": date.today().isoformat(), "commit": commit, "versions": _versions(device)}
-    with _progress(len(work)) as progress:
+    stamp: Any = {"date": str(date.today()), "commit": commit, "versions": _versions(device)}
+    with progress("Measuring", len(work)) as bar:
         for suite, case in work:
-            progress.set_description_str(case.name)
+            bar.set_postfix_str(case.name)
             try:
                 with device.active(), case.mode():
                     rows = run_case(suite, case, device, peers)
             except Exception as error:
                 rows = [failure(blank(case, device, OURS), error, trace=True)]
-            rows = [replace(row, suite=suite.name, **stamp) for row in rows]  # type: ignore[arg-type]
-            store.add(rows)
-            progress.update()
+            store.add(rows := [replace(row, suite=suite.name, **stamp) for row in rows])
+            bar.update()
             yield from rows
-            if not _usable(device):
+            try:
+                device.synchronize()
+            except RuntimeError:
                 tqdm.write(f"Stopped: {case.name} left the GPU unusable in this process.")
                 return
-            if case == last[suite.name]:
-                report(suite.name)
 
 
 def run_case(suite: Suite, case: Case, device: Device, peers: bool = True) -> list[Result]:
@@ -103,7 +91,7 @@ def _entrants(suite: Suite, peers: bool) -> list[Variant]:
 def _rungs(case: Case, device: Device) -> list[Variant]:
     """Those that do this case's work."""
     try:
-        from numbasoftmax.lab.ladder import RUNGS  # other suites need not wait for numba.cuda
+        from ..ladder import RUNGS  # other suites need not wait for numba.cuda
     except ModuleNotFoundError as error:
         missing = str(error.name).replace("numba.cuda", "numba_cuda").partition(".")[0]
         raise Skip(f"{missing} is not installed") from None
@@ -112,64 +100,43 @@ def _rungs(case: Case, device: Device) -> list[Variant]:
     return [rung for rung in suited if not rung.refusal(case)]
 
 
-@contextmanager
-def _progress(cases: int) -> Iterator[Any]:
-    """A bar on a terminal. It replaces the notice that a kernel is compiling."""
-    form = "Measuring {bar:14} {n}/{total} [{elapsed}] {desc}"
-    token = compile_thread.silenced.set(True)
-    try:
-        with tqdm(total=cases, bar_format=form, mininterval=0, leave=False, disable=None) as bar:
-            yield bar
-    finally:
-        compile_thread.silenced.reset(token)
-
-
-def _usable(device: Device) -> bool:
-    try:
-        device.synchronize()
-    except RuntimeError:
-        return False
-    return True
-
-
 def _versions(device: Device) -> str:
     versions = {"python": platform.python_version(), "numbasoftmax": numbasoftmax.__version__}
     for package in PACKAGES[device.kind].split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    if hasattr(device, "torch"):
+    if device.torch:
         with suppress(RuntimeError):  # PyTorch refuses a cuDNN that it was not built for
             versions["cudnn"] = device.torch.backends.cudnn.version()
     return " ".join(f"{name}={version}" for name, version in versions.items())
 
 
-def compile_ahead(work: Sequence[tuple[Case, Variant]], device: Device) -> None:
+def compile_ahead(work: Work, device: Device, *, peers: bool) -> None:
     """Run each variant that compiles once on its case. What fails here is reported when timed."""
-    work = [
+    pairs = [
         (case, each)
-        for case, each in work
-        if each.compiles
-        and each.enters(case, device.kind)
-        and not (case.alias or each.lacks(case, device))
+        for suite, case in work
+        for each in _entrants(suite, peers)
+        if each.compiles and each.enters(case, device.kind)
+        if not (case.alias or each.lacks(case, device))
     ]
-    work.sort(
-        key=lambda pair: isinstance(pair[1], Ours)
-    )  # the peers take longest, so they start first
-    workers = min(cores(), len(work) // 2, MOST_WORKERS[device.kind])
-    workers = min(workers, getattr(device, "free_bytes", workers * WORKER_BYTES) // WORKER_BYTES)
+    # Heads and peers take longest, so they start first.
+    pairs.sort(key=lambda pair: (not pair[0].hidden, isinstance(pair[1], Ours)))
+    room = device.free_bytes // WORKER_BYTES
+    workers = min(cores(), len(pairs) // 2, MOST_WORKERS[device.kind], room)
     if workers < LEAST_WORKERS:
         return
     context = multiprocessing.get_context("spawn")
     taken = context.Value("i", 0)
-    arguments = (work, taken, device.kind)
+    arguments = (pairs, taken, device.kind)
     crew = [context.Process(target=_worker, args=arguments, daemon=True) for _ in range(workers)]
     for process in crew:
         process.start()
-    _load_peers([each for _, each in work], device)
-    with tqdm(desc="compiling", total=len(work), leave=False, disable=None) as progress:
+    _load_peers([each for _, each in pairs], device)
+    with progress("Compiling", len(pairs)) as bar:
         while any(process.is_alive() for process in crew):
             time.sleep(0.1)
-            progress.update(min(taken.value, len(work)) - progress.n)
+            bar.update(min(taken.value, len(pairs)) - bar.n)
 
 
 def _load_peers(variants: Sequence[Variant], device: Device) -> None:
@@ -179,7 +146,7 @@ def _load_peers(variants: Sequence[Variant], device: Device) -> None:
             import_module(module)
     if any(each.name == "torch.compile" for each in variants):
         with suppress(Exception), device.active():
-            from numbasoftmax.lab.pytorch import compile_once
+            from ..pytorch import compile_once
 
             compile_once(lambda x: x + x, None)(as_tensor(device.random((8,), "float32", 0)))
 

@@ -3,31 +3,36 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import inf, prod
+from math import prod
 from pathlib import Path
 from random import Random
 from typing import Any
 
-import numpy as np
-
 import numbasoftmax as ns
-from numbasoftmax.job import FLOATS
-from numbasoftmax.lab import examples
-from numbasoftmax.lab.bench import waiting
-from numbasoftmax.lab.cases import SHAPES, Case, File
-from numbasoftmax.lab.devices import Device, Shape
-from numbasoftmax.lab.implementations import LIBRARY, LIBRARY_IN_PLACE, Variant
-from numbasoftmax.lab.logits import read_logits
-from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.problems import BACKWARD, DIVERGENCES, FORWARD, HEADS, LOSS, SPARSE, Operand
-from numbasoftmax.lab.results import BARE, PRODUCTS
 
-PLAIN_CASES, MIXED_CASES = 208, 48
+from ...job import FLOATS
+from .. import examples
+from ..cases import SHAPES, Case, File
+from ..devices import Device, Shape
+from ..implementations import LIBRARY, LIBRARY_IN_PLACE, Variant
+from ..logits import read_logits
+from ..peers import CHUNKED, PEERS
+from ..problems import BACKWARD, DIVERGENCES, FORWARD, HEADS, IN_NJIT, LOSS, SPARSE, Operand
+from ..results import BARE, PRODUCTS
+from . import formulas as more
+from . import waiting
+
+TYPES = ("float32", "bfloat16")
+ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
+READ_ELEMENTS = {"gpu": 2**28, "cpu": 2**24}  # for functions that only read, and are done sooner
+HEAD_BYTES = 22  # for each logit: the memory that a head needs beside its peers
+PLAIN_CASES, MIXED_CASES = 208, 48  # that are drawn at random
 OF_LOGITS = ("log_probs", *DIVERGENCES, *SPARSE)
 # The `formulas` suite has a user's divergence under the same name.
 TAGS = {"log_probs": "+entropy", "kl_divergence": "built-in"}
 TEMPERATURES = Operand("temperature", "number")
 LOSS_OPTIONS = (("label_smoothing", 0.1), ("softcap", 30.0), ("z_loss", 1e-4))
+case = Case.of
 
 
 def mask(*sizes: int) -> Operand | None:
@@ -37,102 +42,6 @@ def mask(*sizes: int) -> Operand | None:
 
 def bias(*sizes: int) -> Operand | None:
     return Operand("bias", sizes=sizes) if sizes else None
-
-
-def _width(random: Random, least: float, most: float) -> int:
-    width = round(2 ** random.uniform(least, most))
-    return width - width % 8 if width > 8 and random.random() < 0.4 else width
-
-
-def cliffs(kind: str, seed: int = 0) -> list[Case]:
-    """The softmax family alone, at any width and along any axis."""
-    random, most = Random(seed), 26 if kind == "gpu" else 22
-    cases = []
-    for _ in range(PLAIN_CASES):
-        width = _width(random, 0, 22)
-        rows = max(1, round(2 ** random.uniform(most - 10, most) / width))
-        inner = round(rows ** random.random()) if random.random() < 0.35 else 1
-        shape, axis = ((rows // inner, width, inner), 1) if inner > 1 else ((rows, width), -1)
-        name = random.choice((*FORWARD, *FORWARD, *BACKWARD, "logsumexp"))
-        cases.append(Case.of(name, shape, random.choice((*FLOATS, *TYPES)), axis))
-    return cases
-
-
-def mixed(kind: str, seed: int = 1) -> list[Case]:
-    """In turn: masks, biases and slices; the loss's options; the logits functions; formulas."""
-    random, most = Random(seed), 26 if kind == "gpu" else 22
-    cases = []
-    for draw in (_masked, _loss, _of_logits, _formula) * (MIXED_CASES // 4):
-        width = _width(random, 3, 18)
-        rows = max(4, round(2 ** random.uniform(most - 6, most) / width))
-        batch = max(2, round(rows ** random.uniform(0, 0.5)))
-        dtype = random.choice(("float32", "bfloat16"))
-        cases.append(draw(random, (batch, rows // batch, width), dtype))
-    return cases
-
-
-def _masked(random: Random, shape: Shape, dtype: str) -> Case:
-    masked, biased = random.sample([(), shape, shape[1:], (shape[0], 1, shape[2]), ()], 2)
-    temperature, sliced = TEMPERATURES if random.random() < 0.3 else 1, random.random() < 0.3
-    options = {"mask": mask(*masked), "bias": bias(*biased), "temperature": temperature}
-    return Case.of(random.choice(FORWARD), shape, dtype, -1, sliced=sliced, **options)
-
-
-def _loss(random: Random, shape: Shape, dtype: str) -> Case:
-    options = {name: value for name, value in LOSS_OPTIONS if random.random() < 0.4}
-    if shape[2] < 1000 and random.random() < 0.5:
-        return Case.of(LOSS, (shape[0], shape[2], shape[1]), dtype, 1, **options)
-    return Case.of(LOSS, shape, dtype, -1, sliced=random.random() < 0.4, **options)
-
-
-def _of_logits(random: Random, shape: Shape, dtype: str) -> Case:
-    name = random.choice(OF_LOGITS)
-    return Case.of(name, (shape[0] * shape[1], shape[2]), dtype, tag=TAGS.get(name, ""))
-
-
-def _formula(random: Random, shape: Shape, dtype: str) -> Case:
-    formula = __getattr__(f"random_{random.randrange(10_000)}")
-    return Case.of(formula, (shape[0] * shape[1], shape[2]), dtype, backward=random.random() < 0.3)
-
-
-_STEPS: tuple[Callable[..., Any], ...] = (
-    lambda x, y: x + y / 2,
-    lambda x, y: np.tanh(x) * y,
-    lambda x, y: np.where(y > 0, x, x / 4),
-    lambda x, y: np.sqrt(x * x + 1),
-    lambda x, y: x - np.mean(x),
-    lambda x, y: x / np.sqrt(np.mean(y * y) + 1),
-    lambda x, y: x - ns.logsumexp(y),
-)
-_ENDINGS: tuple[Callable[..., Any], ...] = (
-    lambda x, y: ns.softmax(x) * y,
-    lambda x, y: ns.log_softmax(x + y),
-    lambda x, y: ns.expectation(y, x),
-    lambda x, y: np.mean(np.square(x - y)),
-)
-
-
-def __getattr__(name: str) -> Any:
-    """`random_7` is the formula of seed 7. Worker processes import it by that name."""
-    if not name.startswith("random_"):
-        raise AttributeError(name)
-    random = Random(name)
-    steps = (*random.sample(_STEPS, random.randint(1, 3)), random.choice(_ENDINGS))
-
-    def function(x: Any, y: Any) -> Any:
-        for step in steps:
-            x = step(x, y)
-        return x
-
-    function.__name__ = function.__qualname__ = name
-    return globals().setdefault(name, ns.rowwise(function))
-
-
-TYPES = ("float32", "bfloat16")
-ELEMENTS = {"gpu": 2**27, "cpu": 2**24}  # far more than the caches hold
-READ_ELEMENTS = {"gpu": 2**28, "cpu": 2**24}  # for functions that only read, and are done sooner
-HEAD_BYTES = 22  # for each logit: the memory that a head needs beside its peers
-case = Case.of
 
 
 def against(*names: str) -> tuple[Variant, ...]:
@@ -145,7 +54,7 @@ class Suite:
     """`cases` gives the work for a kind of device, "cpu" or "gpu"."""
 
     name: str
-    cases: Callable[[str], Sequence[Case]]
+    cases: Callable[[str], Iterable[Case]]
     variants: Sequence[Variant] = (LIBRARY, *PEERS)
     memory: bool = False  # the peak is measured too
     rungs: bool = False  # the ladder's take part
@@ -308,7 +217,7 @@ def torch(kind: str) -> list[Case]:
         dtype, sizes = "bfloat16", [(8192, 768, 50304), (8192, 4096, 128256)]
     else:
         dtype, sizes = "float32", [(1024, 256, 32000)]
-    cases = [_trained(name, (n, v), dtype, hidden=h) for name in HEADS for n, h, v in sizes]
+    cases = [_trained(name, (n, v), dtype, hidden=h) for name in HEADS[:2] for n, h, v in sizes]
     cases += [_trained("softmax", (4, 16), layers=layers) for layers in (1, 24)]
     cases.append(_trained("cross_entropy", (4, 16)))
     if kind == "gpu":
@@ -358,13 +267,162 @@ def awkward(kind: str) -> list[Case]:
     ]
 
 
+def selection(kind: str) -> list[Case]:
+    """The top k of a vocabulary and of a router's experts, and a filter on many or flat rows."""
+    router = case(more.route, (65536, 256))
+    if kind == "cpu":
+        return [*(case("top_k", (64, 128256), k=k) for k in (8, 256, 1024)), router]
+    sizes = (1, 64), (64, 64), (2048, 64), (64, 1024)
+    return [
+        *(case("top_log_probs", (rows, 128256), "bfloat16", k=k) for rows, k in sizes),
+        case(more.label_rank, (2048, 128256), "bfloat16"),
+        router,
+        case(more.route, (64, 128), cached=True),
+        case("softmax", (256, 151936), top_p=0.9, logits="zipf"),  # as in a step of `generate`
+        *(case("sample", (rows, 151936), "bfloat16", top_p=0.9, logits="flat") for rows in (2, 48)),
+    ]
+
+
+def scans(kind: str) -> list[Case]:
+    functions = more.cumulative_softmax, more.running_logsumexp
+    return [case(f, rows_of(width, ELEMENTS[kind])) for f in functions for width in (256, 32000)]
+
+
+def reductions(kind: str) -> list[Case]:
+    """Layer norm at models' widths, rounds on a vocabulary, and rows of millions of columns."""
+    half, batch = ("bfloat16", 16) if kind == "gpu" else ("float32", 2)
+    vocabulary = rows_of(151936, READ_ELEMENTS[kind])
+    cases = [
+        case(formula, rows_of(width, ELEMENTS[kind]), half, shared=("gain", "shift"))
+        for formula in (examples.layer_norm, examples.layer_norm.backward)
+        for width in (896, 5120)
+    ]
+    cases += [
+        case(ns.expectation, vocabulary, half),
+        case(more.overlap, vocabulary, half),
+        case(more.standardise, (batch, 2048, 4097), axes=(1, 2)),
+        case(more.standardise, (2 * batch, 256, 128, 128), axes=(0, 2, 3)),
+        case(more.normalise, (1024 * batch, 8192), axes=(0, 1)),
+        case(more.squared_error, (1024 * batch, 8192), axes=(0, 1), shared="target"),
+        *(case(f, (8 * batch, 4096, 255), axis=1) for f in (more.total, more.largest)),
+    ]
+    in_njit = [case(IN_NJIT, (65536, width), "float64") for width in (3, 8)]
+    return cases + in_njit if kind == "cpu" else cases
+
+
+def heads(kind: str) -> list[Case]:
+    """Logits that are never made: behind a loss, a teacher's divergence or ids, and in a model."""
+    dtype, fewer, hidden = ("bfloat16", 1, 1024) if kind == "gpu" else ("float32", 32, 256)
+    cases = [
+        _trained("linear_cross_entropy", (6000 // fewer, 50257), dtype, hidden=hidden),
+        _trained("linear_kl_divergence", (8192 // fewer, 128256), dtype, hidden=hidden),
+        _trained("linear_log_probs_at", (8192 // fewer, 128256), dtype, hidden=hidden, k=64),
+    ]
+    if kind == "gpu":
+        cases.append(_trained("gpt2_step", (16384, 50257), dtype, hidden=768, layers=12))
+        cases.append(_trained("qwen_step", (16384, 151936), dtype, hidden=896, layers=24))
+    return cases
+
+
+def cards(kind: str) -> list[Case]:
+    """Work on a vocabulary, which is where a card with no clusters has plans of its own."""
+    shapes = [rows_of(width, ELEMENTS[kind]) for width in (50257, 151936)]
+    filters: dict[str, Any] = {"top_k": 50, "top_p": 0.9, "logits": "zipf"}
+    cases = [case(name, shape, "float16") for name in ("softmax", LOSS) for shape in shapes]
+    return cases + [case("sample", (rows, 151936), "float16", **filters) for rows in (1, 48)]
+
+
+def headlines(kind: str) -> dict[Case, str]:
+    """The other suites' cases that the README's table shows, with its words for them."""
+    if kind == "cpu":
+        return {
+            case("softmax", (512, 50257)): "softmax",
+            case("softmax", (512, 50257), out=True): "softmax with `out=`",
+            case(examples.entropy, (524, 32000)): "the `entropy` formula",
+            selection(kind)[1]: "the top 256",
+        }
+    return {
+        case("softmax", rows_of(50257)): "softmax",
+        case("softmax", rows_of(131072), "bfloat16"): "softmax",
+        case("softmax", (1, 128256), cached=True): "softmax",
+        sequences(kind)[1]: "sequences of 10 to 500",
+        fused(kind)[1]: "causal softmax with dropout",
+        fused(kind)[2]: "cross-entropy with its gradient",
+        case(examples.entropy, (8388, 32000), "bfloat16"): "the `entropy` formula",
+        case(more.route, (65536, 256)): "a router's top 8, as a formula",
+        selection(kind)[1]: "the top 64 log-probabilities",
+        sampling(kind)[4]: "sampling with top-k and top-p",
+        heads(kind)[0]: "a head and its loss, both passes",
+    }
+
+
 def _trained(name: str, shape: Shape, dtype: str = "float32", **options: Any) -> Case:
     """Both passes through autograd, on the clock."""
     return case(name, shape, dtype, autograd=True, wall=True, **options)
 
 
+# Seeded random work, to find the kinds of shape that the planner serves badly
+
+
+def _width(random: Random, least: float, most: float) -> int:
+    width = round(2 ** random.uniform(least, most))
+    return width - width % 8 if width > 8 and random.random() < 0.4 else width
+
+
+def cliffs(kind: str, seed: int = 0) -> list[Case]:
+    """The softmax family alone, at any width and along any axis."""
+    random, most = Random(seed), 26 if kind == "gpu" else 22
+    cases = []
+    for _ in range(PLAIN_CASES):
+        width = _width(random, 0, 22)
+        rows = max(1, round(2 ** random.uniform(most - 10, most) / width))
+        inner = round(rows ** random.random()) if random.random() < 0.35 else 1
+        shape, axis = ((rows // inner, width, inner), 1) if inner > 1 else ((rows, width), -1)
+        name = random.choice((*FORWARD, *FORWARD, *BACKWARD, "logsumexp"))
+        cases.append(case(name, shape, random.choice((*FLOATS, *TYPES)), axis))
+    return cases
+
+
+def mixed(kind: str, seed: int = 1) -> list[Case]:
+    """In turn: masks, biases and slices; the loss's options; the logits functions; formulas."""
+    random, most = Random(seed), 26 if kind == "gpu" else 22
+    cases = []
+    for draw in (_masked, _loss, _of_logits, _formula) * (MIXED_CASES // 4):
+        width = _width(random, 3, 18)
+        rows = max(4, round(2 ** random.uniform(most - 6, most) / width))
+        batch = max(2, round(rows ** random.uniform(0, 0.5)))
+        dtype = random.choice(("float32", "bfloat16"))
+        cases.append(draw(random, (batch, rows // batch, width), dtype))
+    return cases
+
+
+def _masked(random: Random, shape: Shape, dtype: str) -> Case:
+    masked, biased = random.sample([(), shape, shape[1:], (shape[0], 1, shape[2]), ()], 2)
+    temperature, sliced = TEMPERATURES if random.random() < 0.3 else 1, random.random() < 0.3
+    options = {"mask": mask(*masked), "bias": bias(*biased), "temperature": temperature}
+    return case(random.choice(FORWARD), shape, dtype, -1, sliced=sliced, **options)
+
+
+def _loss(random: Random, shape: Shape, dtype: str) -> Case:
+    options = {name: value for name, value in LOSS_OPTIONS if random.random() < 0.4}
+    if shape[2] < 1000 and random.random() < 0.5:
+        return case(LOSS, (shape[0], shape[2], shape[1]), dtype, 1, **options)
+    return case(LOSS, shape, dtype, -1, sliced=random.random() < 0.4, **options)
+
+
+def _of_logits(random: Random, shape: Shape, dtype: str) -> Case:
+    name = random.choice(OF_LOGITS)
+    return case(name, (shape[0] * shape[1], shape[2]), dtype, tag=TAGS.get(name, ""))
+
+
+def _formula(random: Random, shape: Shape, dtype: str) -> Case:
+    formula = getattr(more, f"random_{random.randrange(10_000)}")
+    return case(formula, (shape[0] * shape[1], shape[2]), dtype, backward=random.random() < 0.3)
+
+
 _COMPILERS = ("PyTorch", "torch.compile")
 _OF_LOGITS = against(*_COMPILERS, "Liger", "TRL", "entmax")
+_OF_HEADS = against(*_COMPILERS, "Liger", CHUNKED, PRODUCTS, BARE)
 SUITES = {
     suite.name: suite
     for suite in (
@@ -377,14 +435,20 @@ SUITES = {
         Suite("formulas", formulas),
         Suite("logits", logits, _OF_LOGITS, memory=True),
         Suite("sampling", sampling),
+        Suite("selection", selection),
+        Suite("scans", scans),
+        Suite("reductions", reductions, against(*_COMPILERS, "plain loop")),
         Suite("waiting", waiting.cases, against("PyTorch", "SciPy")),
         Suite("widths", widths, against("PyTorch", "cuDNN", "Liger", "ONNX Runtime")),
         Suite("training", training, against("PyTorch", "Liger"), memory=True),
-        Suite("torch", torch, against(*_COMPILERS, "Liger", PRODUCTS, BARE), memory=True),
+        Suite("torch", torch, _OF_HEADS, memory=True),
+        Suite("heads", heads, _OF_HEADS, memory=True),
         Suite("ladder", ladder, against("PyTorch"), rungs=True),
         Suite("awkward", awkward, against(*_COMPILERS)),
         Suite("cliffs", cliffs, against("PyTorch", "cuDNN")),
         Suite("mixed", mixed, _OF_LOGITS),
+        Suite("cards", cards, against("PyTorch")),
+        Suite("headlines", headlines),
     )
 }
 GROUPS = {
@@ -408,11 +472,12 @@ def named(names: Iterable[str]) -> list[Suite]:
     return [suite for name, suite in SUITES.items() if name in wanted]
 
 
-def suited(case: Case, device: Device | None) -> Case:
+def suited(case: Case, device: Device) -> Case:
     """The case in the GPU's own 16-bit type, and small enough for its memory."""
     if case.dtype == "bfloat16" and not isinstance(case.logits, File):
-        case = replace(case, dtype=getattr(device, "half_dtype", case.dtype))
-    if case.hidden and prod(case.shape) * HEAD_BYTES > getattr(device, "free_bytes", inf):
+        case = replace(case, dtype=device.half_dtype)
+    heads = sum(each.kind == "classifier" for each in case.problem.arguments)
+    if heads * prod(case.shape) * HEAD_BYTES > device.free_bytes:
         case = replace(case, shape=(case.shape[0] // 4, case.shape[1]))
     return case
 
@@ -426,6 +491,8 @@ def select(
     """
     owners = {each: suite for suite in reversed(SUITES.values()) for each in suite.cases(kind)}
     chosen = {
-        suited(c, device): owners.get(c, suite) for suite in suites for c in suite.cases(kind)
+        suited(each, device) if device else each: owners.get(each, suite)
+        for suite in suites
+        for each in suite.cases(kind)
     }
     return [(suite, each) for each, suite in chosen.items() if re.search(pattern, each.name)]

@@ -9,15 +9,15 @@ from dataclasses import replace
 from math import prod
 from tempfile import TemporaryDirectory
 
-from numbasoftmax.lab import examples
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.checks import Check
-from numbasoftmax.lab.devices import Device, open_device
-from numbasoftmax.lab.implementations import LIBRARY, Ours, Variant
-from numbasoftmax.lab.problems import LOSS
-from numbasoftmax.lab.results import OURS, Result
-from numbasoftmax.lab.timing import LEAST_ROUNDS, Timing, blank, failure, timed
-from numbasoftmax.ops.dispatch import forget_plans
+from ...ops.dispatch import forget_plans
+from .. import examples
+from ..cases import Case, Inputs, Skip
+from ..checks import Check
+from ..devices import Device, open_device
+from ..implementations import LIBRARY, Ours, Variant
+from ..problems import LOSS
+from ..results import OURS, Result
+from ..timing import LEAST_ROUNDS, Timing, blank, failure, timed
 
 SHAPE = (256, 1024)
 NEW_SHAPES = 256

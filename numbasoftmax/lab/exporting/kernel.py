@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numbasoftmax.graph.nodes import (
+from ...graph.nodes import (
     Graph,
     Node,
     as_node,
@@ -22,10 +22,10 @@ from numbasoftmax.graph.nodes import (
     unused,
     where,
 )
-from numbasoftmax.graph.primitives import PRIMITIVES
-from numbasoftmax.graph.rounds import schedule
-from numbasoftmax.graph.source import Body, Writer, literal
-from numbasoftmax.lab.exporting import pieces
+from ...graph.primitives import PRIMITIVES
+from ...graph.rounds import schedule
+from ...graph.source import Body, Writer, literal
+from . import pieces
 
 # What a thread starts with, how it takes in a term, and how threads combine what they have.
 _SUM = "0.0", "{0} += {1}", "add"
@@ -51,6 +51,10 @@ class KernelWriter:
         self, graph: Graph, dtype: str, fixed: Mapping[str, float], early: Collection[str]
     ) -> None:
         self.graph, self.float = graph, "float64" if dtype == "float64" else "float32"
+        if graph.has_short_rows or graph.find("scan"):
+            raise self.refusal(
+                "selects or gathers a short row" if graph.has_short_rows else "scans"
+            )
         self.operation = operation = schedule(graph, False)
         if any(each.iterates for each in operation.rounds):
             raise self.refusal("repeats a round until its row is done")

@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.planning.plan import ceil_div, power_of_two
-from numbasoftmax.graph.gradients import gradient, seeds_of
-from numbasoftmax.graph.nodes import Graph, identifier, unused
-from numbasoftmax.graph.source import literal
-from numbasoftmax.job import ITEMSIZE, ONE
-from numbasoftmax.lab.exporting import pieces
-from numbasoftmax.lab.exporting.kernel import KernelWriter
-from numbasoftmax.lab.ladder import warp
-from numbasoftmax.lab.problems import Problem, formula_of, problem_of
-from numbasoftmax.lab.workbench.variant import type_names
+
+from ...gpu.planning.plan import ceil_div, power_of_two
+from ...graph.gradients import seeds_of
+from ...graph.nodes import Graph, identifier, unused
+from ...graph.source import literal
+from ...job import ITEMSIZE, ONE
+from ..ladder import warp
+from ..problems import Problem, formula_of, problem_of
+from ..workbench.variant import type_names
+from . import pieces
+from .kernel import KernelWriter
 
 TILE, FULL_TILE = 32, 64  # registers of data that a thread does best with, and has room for
 MOST_THREADS = 512  # in a block whose threads may each have 128 registers
@@ -96,10 +97,9 @@ class Page:
         if not isinstance(columns, numbers.Integral) or isinstance(columns, bool) or columns < 1:
             raise ValueError(f"columns is {columns!r}, but must be a positive integer")
         self.dtype, self.columns, self.problem = dtypes[0], int(columns), _problem(given)
-        self.forward = self.graph = forward = self.problem.graph
-        self.seeds = ()
+        self.forward = forward = self.problem.graph
+        self.graph, self.seeds = self.problem.computed, ()
         if self.problem.backward:
-            self.graph = gradient(forward, forward.inputs)
             self.seeds = seeds_of(self.graph, forward, (r in forward.rows for r in forward.results))
 
         self.public = {name: forward.public[name] for name in (*forward.inputs, *forward.values)}

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from numbasoftmax.gpu.planning.plan import STRATEGIES
-from numbasoftmax.job import FLOATS, ITEMSIZE
-from numbasoftmax.lab.cases import SHAPES, Case, Inputs
-from numbasoftmax.lab.checks import Check
-from numbasoftmax.lab.devices import Device, open_device
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import RUNGS
-from numbasoftmax.lab.peers import Peer
-from numbasoftmax.lab.problems import FORWARD, LIBRARY, problem_of
-from numbasoftmax.lab.workbench.display import MESSAGE
-from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.library import (
+from ...gpu.planning.plan import STRATEGIES
+from ...job import FLOATS, ITEMSIZE
+from ..cases import SHAPES, Case, Inputs
+from ..checks import Check
+from ..devices import Device, open_device
+from ..implementations import Variant
+from ..ladder import RUNGS
+from ..peers import Peer
+from ..problems import FORWARD, LIBRARY, SELECTING, problem_of
+from .display import MESSAGE
+from .kernels import Kernel
+from .library import (
     OPERATIONS,
     Library,
     graphs_of,
@@ -29,33 +29,18 @@ from numbasoftmax.lab.workbench.library import (
     library_parts,
     unreached,
 )
-from numbasoftmax.lab.workbench.lookup import case_for, resolve
-from numbasoftmax.lab.workbench.mistakes import describe, is_gpu_code
-from numbasoftmax.lab.workbench.snapshots import helper_edits, redefined
-from numbasoftmax.lab.workbench.trials import (
-    FLAT,
-    HIGH,
-    LOW,
-    MASKED,
-    Outcome,
-    Trial,
-    attempt,
-    kinds_for,
-    sized,
-)
-from numbasoftmax.lab.workbench.variant import (
-    Function,
-    Simulator,
-    card,
-    has_gpu,
-    type_names,
-)
+from .lookup import case_for, resolve
+from .mistakes import describe, is_gpu_code
+from .snapshots import helper_edits, redefined
+from .trials import FLAT, HIGH, LOW, MASKED, Outcome, Trial, attempt, kinds_for, sized
+from .variant import Function, Simulator, card, has_gpu, type_names
 
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 # Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
 QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
 QUICKLY_SEARCHED = 260
-TRIED = (*FORWARD, "dropout", "sample")  # as formulas are; other functions are only screened
+# These get the trials that a formula gets. The library's other functions are only screened.
+TRIED = (*FORWARD, *SELECTING, "dropout", "sample")
 CPU_PIECES = 2**18 + 3  # columns
 
 
@@ -112,10 +97,10 @@ def check(
     types = type_names(dtype) or chosen.dtypes or ("float32",)
     works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
-        passes = [works[0].problem.in_pass(backward) for backward in (False, True)]
-        edited, classes = [edit.__name__ for edit in chosen.edits], list(graphs_of(held.problem))
-        if len(edited) == 1 and edited[0] in classes:  # the other pass is unchanged
-            passes = [passes[classes.index(edited[0])]]
+        passes = works[0].problem.passes
+        edited = {edit.__name__ for edit in chosen.edits}
+        # An edit of one pass leaves the other as it was.
+        passes = [each for each in passes if edited and edited <= graphs_of(each).keys()] or passes
         works = [Case(problem, (1, 1), name) for name in types for problem in passes]
     if isinstance(chosen, Library) and chosen.edits:
         report = _of_edits(chosen, works, columns)
@@ -177,12 +162,13 @@ def examine(
     for work in works:
         if work.problem.built_in and not isinstance(variant, Library):
             work = replace(work, problem=work.problem.given(variant.settings))
-        if reason := variant.refusal(sized(work, (1, 1))):
+        if reason := variant.refusal(sized(work, (1, work.problem.narrowest))):
             return Report(name, "was not checked.", f"{reason[0].upper()}{reason[1:]}.")
         if fault := _compile(variant, work, columns or WIDTHS[-1]):
             return Report(name, "does not compile.", fault)
+        least = work.problem.narrowest
         own = [] if brief else edges(variant, work.dtype)
-        usual = [] if brief else list(WIDTHS)
+        usual = [] if brief else sorted({max(width, least) for width in WIDTHS})
         runs = list(_schedule(variant, work, usual, own, columns, patient))
         for form, device, trials in runs:
             for trial in trials:  # which grow, as the simulator shows where to aim
@@ -193,11 +179,9 @@ def examine(
                 if outcome.fails:
                     return _smallest(form, work, device, trial, outcome)
                 if outcome.status == "unsupported":
-                    if not has_gpu():
-                        return Report(
-                            name, "needs a GPU: the simulator cannot run it.", outcome.text
-                        )
-                    break
+                    if has_gpu():
+                        break
+                    return Report(name, "needs a GPU: the simulator cannot run it.", outcome.text)
                 evidence.add(work, device, trial, outcome)
                 if outcome.peaks:  # a kernel's last trials are on the GPU, if there is one
                     later = runs[-1][2] if isinstance(form, Kernel) else trials
@@ -359,7 +343,10 @@ def _schedule(
         """A search takes tens of rounds, in each of which every simulated thread is run."""
         return [t._replace(rows=2) if draws and t.columns > QUICKLY_SEARCHED else t for t in trials]
 
-    trials, narrow = at(*usual, *own, *asked), int(min(7, variant.widest))
+    trials, narrow = (
+        at(*usual, *own, *asked),
+        int(min(max(7, work.problem.narrowest), variant.widest)),
+    )
     # Blocks that are left part full, and one that is just filled.
     trials += [Trial(rows, narrow, kinds) for rows in dict.fromkeys((block + height, block, 1))]
     tall = [Trial(1031, int(min(132, variant.widest)), kinds)] if usual else []
@@ -439,9 +426,8 @@ def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first:
             fault += f"\n{operand.name} = {np.array2string(values, separator=', ')}"
     kinds = trial.kinds[0] if len(trial.kinds) == 1 else "mixed logits"
     if trial.peaks:
-        kinds = (
-            f"a row whose peak is in column {min(trial.peaks[trial.rows - 1], trial.columns - 1)}"
-        )
+        column = min(trial.peaks[trial.rows - 1], trial.columns - 1)
+        kinds = f"a row whose peak is in column {column}"
     summary = "is wrong" if first.status == "wrong" else "raised an error"
     summary += f" on {device.name}{', in the gradient' * work.problem.backward}"
     summary += f", in {work.dtype}" * (work.dtype != "float32")

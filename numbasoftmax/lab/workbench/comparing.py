@@ -15,23 +15,23 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from numbasoftmax.lab import examples, results
-from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.cases import SHAPES, Case
-from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.devices import Call, Device, open_device
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import RUNGS
-from numbasoftmax.lab.peers import PEERS, Peer
-from numbasoftmax.lab.results import COPY, OURS, Comparison, Result, comparisons
-from numbasoftmax.lab.timing import Timing, contest, measure
-from numbasoftmax.lab.workbench.checking import verdict
-from numbasoftmax.lab.workbench.display import Table, titled
-from numbasoftmax.lab.workbench.inspecting import facts
-from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all, usual_shape
-from numbasoftmax.lab.workbench.traffic import counts
-from numbasoftmax.lab.workbench.variant import Function, card, has_gpu
+from .. import examples, results
+from ..bench import charts
+from ..cases import SHAPES, Case
+from ..colours import colour
+from ..devices import Call, Device, open_device
+from ..implementations import Variant
+from ..ladder import RUNGS
+from ..peers import PEERS, Peer
+from ..results import COPY, OURS, Comparison, Result, comparisons
+from ..timing import Timing, contest, measure
+from .checking import verdict
+from .display import Table, titled
+from .inspecting import facts
+from .library import Library
+from .lookup import buffered, case_for, resolve, resolve_all, usual_shape
+from .traffic import counts
+from .variant import Function, card, has_gpu
 
 FACTS = ("registers", "spilled bytes", "occupancy", "loads")  # shown where a time is missing
 
@@ -63,10 +63,11 @@ def compare(
         raise ValueError(f"device is {kind!r}, but must be 'cpu' or 'gpu'")
     shape = shape or usual_shape(chosen, kind)
     case = buffered(case_for(chosen, shape, dtype, backward=backward, **options))
-    faults = {v.name: f"skipped: {why}" for v in chosen if (why := v.refusal(case))}
-    faults |= {
-        v.name: fault for v in chosen if v.name not in faults and (fault := verdict(v, case))
-    }
+    faults = {}
+    for variant in chosen:
+        reason = variant.refusal(case)
+        if fault := f"skipped: {reason}" if reason else verdict(variant, case):
+            faults[variant.name] = fault
     right = [variant for variant in chosen if variant.name not in faults]
     if kind == "gpu" and not has_gpu():
         rows = stored(case, right)
@@ -75,15 +76,14 @@ def compare(
         where = f"Recorded on {rows[0].hardware}; no GPU here" if rows else "No GPU here"
         untimed = [v for v in right if v.name not in {row.contender for row in rows}]
         others = {variant.name: _without_a_time(variant, case) for variant in untimed}
-        where += "; compiled for an H100, and counted for each element by the simulator" * any(
-            len(line) > 1 for line in others.values()
-        )
+        if any(len(line) > 1 for line in others.values()):
+            where += "; compiled for an H100, and counted for each element by the simulator"
     else:
         rows = time(case, open_device(kind), right)
         where = f"Measured on {open_device(kind).name}"
         others = {variant.name: {"verdict": "does not run this case"} for variant in right}
     others |= {name: {"verdict": fault} for name, fault in faults.items()}
-    lines = _lines([variant.name for variant in chosen], Comparison(tuple(rows)), others, steps)
+    lines = _lines([variant.name for variant in chosen], Comparison(rows), others, steps)
     title = case.name.removesuffix(" out")
     table = Table.of(lines, f"{title}. {where}.")
     table["verdict"] = table.pop("verdict")
@@ -92,11 +92,9 @@ def compare(
 
 
 def time(case: Case, device: Device, variants: Sequence[Variant]) -> list[Result]:
-    ways: list[Variant] = []
+    ways = [variant for variant in variants if not isinstance(variant, Peer)]
     for variant in variants:  # a peer's name stands for each way to call it
-        ways += (
-            [p for p in PEERS if p.name == variant.name] if isinstance(variant, Peer) else [variant]
-        )
+        ways += [peer for peer in PEERS if isinstance(variant, Peer) and peer.name == variant.name]
     with device.active(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # from PyG's import, in a notebook
         warnings.filterwarnings("ignore", module="torch")  # on its own internals, while it compiles
@@ -154,11 +152,8 @@ def _plot(table: Table, title: str, where: str) -> Figure | None:
     figure, (axes,) = charts.canvas(1.4 + 0.34 * len(timed))
     shares = timed["of copy"]
     spread = shares * timed["± µs"] / timed["µs"]
-    bars = axes.barh(timed.index, shares, xerr=spread, color=[*map(charts.shade, timed.index)])
-    axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=4, bbox=charts.BACKING)
-    axes.invert_yaxis()
-    axes.tick_params(axis="y", length=0)
-    axes.margins(x=0.08)
+    labels, colours = shares.map("{:.0%}".format), [*map(charts.shade, timed.index)]
+    charts.listed(axes, timed.index, shares, labels, xerr=spread, color=colours)
     charts.limit(axes, "x")
     finding = f"The fastest runs at {shares.max():.0%} of the copy limit"
     if len(timed) > 1:
@@ -196,13 +191,14 @@ def sweep(
         rows[point] = {value: nan, "note": ""}
         try:
             tuned = chosen.tuned(**dict(zip(grid, point, strict=True)))
-            _admit(tuned, case)
+            if fault := tuned.refusal(case) or verdict(tuned, case, brief=True):
+                raise ValueError(fault)
             rows[point] |= {} if live else facts(tuned.code(case, card())[0], card())
             ready[point] = tuned
         except ValueError as error:
             rows[point]["note"] = str(error)
     if live:
-        times = Comparison(tuple(time(case, open_device(kind), list(ready.values()))))
+        times = Comparison(time(case, open_device(kind), list(ready.values())))
         for point, tuned in ready.items():
             note = getattr(times.row(tuned.name), "note", "")
             rows[point] = {"µs": 1e6 * times.seconds(tuned.name), "note": note}
@@ -214,11 +210,6 @@ def sweep(
     table["note"] = table.pop("note")
     table.figure = _heat_map(table[value].to_numpy(), grid, value, title, where)
     return table
-
-
-def _admit(tuned: Variant, case: Case) -> None:
-    if fault := tuned.refusal(case) or verdict(tuned, case, brief=True):
-        raise ValueError(fault)
 
 
 def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: str) -> Figure:
@@ -240,9 +231,8 @@ def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: s
     if not np.isnan(values).all():
         best = list(product(*grid.values()))[np.nanargmax(values)]
         point = ", ".join(f"{key}={value}" for key, value in zip(grid, best, strict=True))
-        finding = (
-            f"{label}: from {np.nanmin(values):.0%} to {np.nanmax(values):.0%}, highest at {point}"
-        )
+        span = f"from {np.nanmin(values):.0%} to {np.nanmax(values):.0%}"
+        finding = f"{label}: {span}, highest at {point}"
     return titled(figure, finding, f"{title}. {where}")
 
 
@@ -253,7 +243,7 @@ def stored(case: Case, variants: Sequence[Variant]) -> list[Result]:
         rows = [row for row in _rows(case) if row.case == each.name and row.contender in names]
         rows = [replace(row, contender=names[row.contender]) for row in rows]
         if any(row.contender != COPY for row in rows):
-            return max(results.by_case(rows).values(), key=len)
+            return list(results.of_one_machine(comparisons(rows))[0].rows)
     return []
 
 
@@ -261,7 +251,7 @@ def nearest(case: Case, variant: Variant) -> str:
     """A sentence on the most similar case in which it was timed, or ""."""
 
     def distance(other: Comparison) -> float:
-        row, words = other.case, set(case.name.split()[3:]) ^ set(other.case.case.split()[3:])
+        row, words = other.facts, set(case.name.split()[3:]) ^ set(other.name.split()[3:])
         sizes = (row.width or 1) / case.width, ((row.elements or 1) / prod(case.shape)) ** 0.25
         unlike = (row.dtype != case.dtype) + 2 * len(words - {"out"})
         return sum(abs(log2(ratio)) for ratio in sizes) + 2 * unlike
@@ -271,7 +261,7 @@ def nearest(case: Case, variant: Variant) -> str:
     if not timed:
         return ""
     best = min(timed, key=distance)
-    where = f"{best.case.case.removesuffix(' out')}, on {best.case.hardware}"
+    where = f"{best.name.removesuffix(' out')}, on {best.facts.hardware}"
     return f"Nearest recorded: {best.share(name):.0%} of the copy limit for {where}"
 
 
@@ -334,8 +324,7 @@ def costs(calls: Mapping[str, Call], device: Device) -> dict[str, dict[str, floa
 def draw_costs(table: Table, time: str, panels: list[Axes], colours: list[str]) -> None:
     units = {time: f"Time ({time})", "peak MiB": "Peak extra memory (MiB)"}
     for axes, (column, label) in zip(panels, units.items(), strict=True):
-        bars = axes.barh(table.index, table[column], color=colours)
-        axes.bar_label(bars, fmt=lambda n: f"{n:,.0f}" if n >= 100 else f"{n:.3g}", padding=3)
-        axes.set(xlabel=label, yticks=[], ylim=(len(table) - 0.4, -0.6))
-        axes.margins(x=0.25)
-    panels[0].set_yticks(range(len(table)), table.index, fontsize=9)
+        labels = [f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in table[column]]
+        charts.listed(axes, table.index, table[column], labels, color=colours)
+        axes.tick_params(labelleft=axes is panels[0], labelsize=9)
+        axes.set_xlabel(label)

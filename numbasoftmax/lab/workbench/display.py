@@ -17,10 +17,11 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 
-from numbasoftmax.lab import results
-from numbasoftmax.lab.bench.charts import make_legible
-from numbasoftmax.lab.bench.figures import FIGURES, save
-from numbasoftmax.lab.results import comparisons, fence
+from .. import results
+from ..bench.charts import make_legible
+from ..bench.figures import plot_named, save
+from ..bench.pages import fence
+from ..results import comparisons
 
 _FORMATS = {"µs": "{:,.1f}", "± µs": "{:,.1f}", "of copy": "{:.0%}", "occupancy": "{:.0%}"}
 _FORMATS |= {"last loss": "{:.4f}", "largest gap": "{:.2g}", "peak MiB": "{:,.0f}"}
@@ -162,12 +163,11 @@ def titled(figure: Figure, finding: str, hardware: str) -> Figure:
 
 def figure(name: str) -> Any:
     """One of the benchmark's figures, drawn from the results that come with the library."""
-    if name not in FIGURES:
-        raise ValueError(f"there is no figure {name!r}. Try: {', '.join(FIGURES)}")
-    picture: Any = BytesIO()
-    plot = FIGURES[name]
+    plot, picture = plot_named(name), BytesIO()
     cases = plot.cases(comparisons(results.read_folder(results.recorded())))
-    if cases and (title := save(plot.draw(cases), f"{cases[0].case.hardware} (recorded)", picture)):
+    if cases and (
+        title := save(plot.draw(cases), f"{cases[0].facts.hardware} (recorded)", picture)
+    ):
         # The alt= of Image is newer than the IPython 7 of Colab.
         return Image(picture.getvalue(), metadata={"alt": title}, width=900)
     return HTML("No results are recorded for this figure: run <code>numbasoftmax bench</code>.")

@@ -12,27 +12,27 @@ from typing import Any, NamedTuple
 from IPython import get_ipython
 
 import numbasoftmax as ns
-from numbasoftmax.graph.nodes import identifier, unused
-from numbasoftmax.job import rounds_of
-from numbasoftmax.lab.exporting.page import Page
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import RUNGS, TOP, pieces, warp
-from numbasoftmax.lab.problems import formula_of, problem_of
-from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench.display import Text
-from numbasoftmax.lab.workbench.library import (
+
+from ...graph.nodes import identifier, unused
+from ...job import rounds_of
+from ..exporting.page import Page
+from ..implementations import Variant
+from ..ladder import RUNGS, TOP, pieces, warp
+from ..problems import formula_of, problem_of
+from ..results import OURS
+from .display import Text
+from .library import (
     GRAPHS,
     OPERATIONS,
     Library,
     defined_in,
     function_running,
-    graphs_of,
     library_parts,
     named_graphs,
     operation_class,
 )
-from numbasoftmax.lab.workbench.lookup import is_public, pick, resolve
-from numbasoftmax.lab.workbench.snapshots import replaces_helper
+from .lookup import is_public, pick, resolve
+from .snapshots import replaces_helper
 
 LANGUAGE = "numbasoftmax.gpu.language"  # which has all that the library's GPU code uses
 MAIN_KERNEL = ("row_kernel", "whole_row")  # with `Softmax`, what "numbasoftmax" stands for
@@ -152,9 +152,8 @@ def _piece(given: Any, device: str) -> _Piece:
             return _built_in(named_graphs()[given], device)
         parts = library_parts() | defined_in(pieces)
         given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
-    formula, backward = formula_of(given)
-    if formula:
-        made = operation_class([*graphs_of(problem_of(formula)).values()][backward], device)
+    if formula := formula_of(given)[0]:
+        made = operation_class(problem_of(given).computed, device)
         return _Piece(rounds_of(made), [made], formula)
     given = resolve(given) if is_public(given) else given
     if isinstance(given, Library):
@@ -170,7 +169,7 @@ def _piece(given: Any, device: str) -> _Piece:
             return piece
         kernel = [library_parts()[name] for name in MAIN_KERNEL]
         return _Piece(piece.bodies + kernel, piece.edits + kernel)
-    body = vars(given)["body"] if isinstance(given, Variant) else given
+    body = given.body if isinstance(given, Variant) else given
     body = getattr(body, "py_func", body)
     is_part = body in library_parts().values()
     if device == "cpu" and is_part:

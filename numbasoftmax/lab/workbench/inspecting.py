@@ -1,4 +1,4 @@
-"""What the compiler made of a kernel. It needs no GPU."""
+"""What the planner and the compiler make of a kernel. It needs no GPU."""
 
 import difflib
 import os
@@ -15,24 +15,21 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numbasoftmax as ns
-from numbasoftmax.cpu.planning.plan import plan as cpu_plan
-from numbasoftmax.gpu.planning.plan import H100, Card
-from numbasoftmax.gpu.runtime import memory
-from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.lab.cases import SHAPES
-from numbasoftmax.lab.implementations import Code, Variant
-from numbasoftmax.lab.problems import formula_of
-from numbasoftmax.lab.workbench.display import Table, Text, numbered
-from numbasoftmax.lab.workbench.forking import source
-from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import case_for, resolve_all
-from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import arrays_of, card, has_gpu, type_names
 
-# The warps, blocks and KiB of shared memory that a multiprocessor holds. All have 64K registers.
-_LIMITS = {(7, 5): (32, 16, 64), (8, 0): (64, 32, 164), (8, 6): (48, 16, 100)}
-_LIMITS |= {(8, 9): (48, 24, 100), (9, 0): (64, 32, 228), (11, 0): (48, 24, 228)}
-_LIMITS |= {(12, 0): (48, 24, 100)}
+from ...cpu.planning.plan import plan as cpu_plan
+from ...gpu.planning.plan import H100, Card, architecture_of
+from ...gpu.runtime import memory
+from ...gpu.runtime.phantom import Phantom, programs
+from ..cases import SHAPES
+from ..implementations import Code, Variant
+from ..problems import formula_of
+from .display import Table, Text, numbered
+from .forking import source
+from .library import Library
+from .lookup import case_for, resolve_all
+from .mistakes import explained
+from .variant import arrays_of, card, has_gpu, type_names
+
 _BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
 
 
@@ -111,11 +108,11 @@ def facts(code: Code, target: Card) -> dict[str, Any]:
 
 def occupancy(threads: int, registers: int, shared: int, capability: tuple[int, int]) -> float:
     """The share of a multiprocessor's warps that can be resident at once."""
-    most_warps, most_blocks, kibibytes = _LIMITS[max(c for c in _LIMITS if c <= capability)]
-    warps = ceil(threads / 32)
+    limits = architecture_of(capability)
+    warps, most_warps = ceil(threads / 32), limits.threads // 32
     by_registers = 4 * (64 // ceil(registers / 8))  # four files; a warp takes 256 at a time
     blocks = min(most_warps, by_registers) // warps
-    return min(blocks, most_blocks, kibibytes * 1024 // max(shared, 1)) * warps / most_warps
+    return min(blocks, limits.blocks, limits.shared // max(shared, 1)) * warps / most_warps
 
 
 def _shown(variant: Variant) -> Any:
@@ -173,7 +170,8 @@ def _dump(tool: str, flag: str, code: Code) -> str:
 
 # Which kernel the library picks for an array, and why
 
-_LIKE_A_CPU = H100._replace(capability=(7, 5))  # it too sums a gradient's rows in a second stage
+# With no shared memory, a card too sums a gradient's rows in a second stage.
+_LIKE_A_CPU = H100._replace(reported=H100.architecture._replace(shared=0))
 
 
 def explain(
@@ -242,7 +240,7 @@ def _backward_programs(formula: Any, rows: Sequence[Any], options: dict[str, Any
 def _on_gpu(program: Any) -> dict[str, Any]:
     plan = program.plan
     return {
-        "strategy": plan.strategy,
+        "strategy": plan.strategy + ", cooperative" * plan.cooperative,
         "kernel": ", ".join(launch.kernel.name.split(".")[1] for launch in program.launches),
         "threads": plan.threads,
         "blocks": plan.blocks,

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from numbasoftmax import cache as disk
-from numbasoftmax.cache import function_key
-from numbasoftmax.compile_thread import on_compile_thread
-from numbasoftmax.gpu.compiling import compiler, toolkit
-from numbasoftmax.gpu.compiling.specialise import specialise
-from numbasoftmax.gpu.planning.plan import Card, ceil_div
-from numbasoftmax.gpu.runtime.simulator import simulate
-from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.cases import Case, Inputs
-from numbasoftmax.lab.devices import Call, Shape
-from numbasoftmax.lab.implementations import Code, Variant
-from numbasoftmax.lab.problems import FORWARD, problem_of
-from numbasoftmax.lab.workbench.snapshots import helper_edits, state_of
-from numbasoftmax.lab.workbench.variant import (
+from ... import cache as disk
+from ...cache import function_key
+from ...compile_thread import on_compile_thread
+from ...gpu.compiling import compiler, toolkit
+from ...gpu.compiling.specialise import specialise
+from ...gpu.planning.plan import Card, ceil_div
+from ...gpu.runtime.simulator import simulate
+from ...job import ITEMSIZE
+from ...tracebacks import with_short_tracebacks
+from ..cases import Case, Inputs
+from ..devices import Call, Shape
+from ..implementations import Code, Variant
+from ..problems import FORWARD, problem_of
+from .snapshots import helper_edits, state_of
+from .variant import (
     among,
     arrays_of,
     call,
@@ -34,7 +35,6 @@ from numbasoftmax.lab.workbench.variant import (
     type_names,
     wrong_count,
 )
-from numbasoftmax.tracebacks import with_short_tracebacks
 
 Layout = tuple[Shape, str]
 Fit = Callable[[int, int], dict[str, Any]]  # from the columns and an element's bytes to settings
@@ -42,7 +42,6 @@ Fit = Callable[[int, int], dict[str, Any]]  # from the columns and an element's 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Kernel(Variant):
-    body: Any
     limit: Callable[..., int] | None = None
     then: "Kernel | None" = None
     fastmath: bool = False
@@ -90,11 +89,9 @@ class Kernel(Variant):
         count = len(arrays_of(self.body))
         if count != len(_layouts(case)):
             return wrong_count(count, case)
-        if case.problem.built_in and (p := case.problem.numbers.get("p")) not in (
-            None,
-            self.settings.get("p", p),
-        ):
-            return f"dropout is timed at p={p}"
+        rate = case.problem.numbers.get("p") if case.problem.built_in else None
+        if rate is not None and self.settings.get("p", rate) != rate:
+            return f"dropout is timed at p={rate}"
         return not_rows(case) or super().refusal(case)
 
     def code(self, case: Case, card: Card) -> list[Code]:
@@ -123,9 +120,8 @@ class Kernel(Variant):
         else:
             steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]
         if self.then:
-            steps.append(
-                self.then.bind(Inputs(_following(case), inputs.device, results[:1], results[:1]))
-            )
+            in_place = Inputs(_following(case), inputs.device, results[:1], results[:1])
+            steps.append(self.then.bind(in_place))
 
         def run() -> Any:
             for step in steps:
@@ -162,15 +158,8 @@ def kernel(
     settings that follow the width, in place of their defaults.
     """
     if body is None:
-        options = {"reference": reference, "shared": shared, "dtype": dtype, "widest": widest}
-        return partial(
-            with_short_tracebacks(kernel),
-            operation=operation,
-            then=then,
-            fastmath=fastmath,
-            fit=fit,
-            **options,
-        )
+        options = {name: value for name, value in locals().items() if name != "body"}
+        return partial(with_short_tracebacks(kernel), **options)
     fastmath = fastmath or bool(getattr(body, "targetoptions", {}).get("fastmath"))
     body = getattr(body, "py_func", body)
     name, settings, count = body.__name__, settings_of(body), len(arrays_of(body))
@@ -192,7 +181,7 @@ def kernel(
     if problem and count != len(_layouts(case := Case(problem, (1, 1)))):
         raise TypeError(f"{name} does not fit its reference: {wrong_count(count, case)}")
     fields = name, "gpu", operation, settings, problem, type_names(dtype)
-    return Kernel(*fields, body=body, limit=widest, then=then, fastmath=fastmath, fit=fit)
+    return Kernel(*fields, body, limit=widest, then=then, fastmath=fastmath, fit=fit)
 
 
 def _following(case: Case) -> Case:
@@ -231,9 +220,9 @@ def _link(source: _Source, output: str) -> bytes:
 @on_compile_thread
 def _lto(source: _Source) -> bytes:
     compiler.load_instructions()
-    from numbasoftmax.gpu.compiling.extension import compile_lto, types
-    from numbasoftmax.gpu.toolchain import cuda
-    from numbasoftmax.lab.workbench.bfloat16 import BFLOAT16
+    from ...gpu.compiling.extension import compile_lto, types
+    from ...gpu.toolchain import cuda
+    from .bfloat16 import BFLOAT16
 
     arrays = [
         types.Array(BFLOAT16 if dtype == "bfloat16" else getattr(types, dtype), dimensions, "C")
@@ -251,7 +240,7 @@ def _launch(code: Code, grid: int, inputs: Inputs, arrays: Sequence[Any]) -> Cal
     """Through the driver, so that what runs is the very code that `inspect` shows."""
     from cuda.bindings import driver
 
-    from numbasoftmax.gpu.runtime.contexts import check
+    from ...gpu.runtime.contexts import check
 
     gpu: Any = inputs.device
     function, shape = _load(code.link("cubin")), (grid, 1, 1, code.block_size, 1, 1)
@@ -277,7 +266,7 @@ def _fields(array: Any, shape: Shape, dtype: str) -> tuple[int, ...]:
 def _load(cubin: bytes) -> Any:
     from cuda.bindings import driver
 
-    from numbasoftmax.gpu.runtime.contexts import check
+    from ...gpu.runtime.contexts import check
 
     module = check(driver.cuModuleLoadData(cubin))
     return check(driver.cuModuleGetFunction(module, compiler.entry_point(cubin)))

@@ -11,35 +11,35 @@ from importlib import import_module
 from types import CodeType, FrameType, ModuleType
 from typing import Any, Self
 
-from numbasoftmax.compile_thread import imported
-from numbasoftmax.cpu.edits import edited
-from numbasoftmax.formulas import dropout, loss, sampling, softmax
-from numbasoftmax.gpu import instructions, strategies
-from numbasoftmax.gpu.compiling import compiler
-from numbasoftmax.gpu.planning import plan
-from numbasoftmax.gpu.planning.program import Program
-from numbasoftmax.gpu.runtime import phantom
-from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.nodes import Graph
-from numbasoftmax.graph.rounds import schedule
-from numbasoftmax.graph.source import class_names
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.devices import Call, several
-from numbasoftmax.lab.implementations import Code, Ours
-from numbasoftmax.lab.problems import (
+from ...compile_thread import imported
+from ...cpu.edits import edited
+from ...formulas import dropout, loss, sampling, softmax
+from ...gpu import instructions, strategies
+from ...gpu.compiling import compiler
+from ...gpu.planning import plan
+from ...gpu.planning.program import Program
+from ...gpu.runtime import phantom
+from ...gpu.runtime.simulator import SimulatedArray
+from ...graph.nodes import Graph
+from ...graph.rounds import schedule
+from ...graph.source import class_names
+from ...ops.formula import built_in
+from ..cases import Case, Inputs, Skip
+from ..devices import Call, several
+from ..implementations import Code, Ours
+from ..problems import (
     BACKWARD,
     DROPPING,
     FORWARD,
     LOSS,
+    SELECTING,
     SEQUENCES,
     Problem,
     problem_of,
 )
-from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench.snapshots import snapshot, state_of
-from numbasoftmax.lab.workbench.variant import Simulator, among
-from numbasoftmax.ops.formula import built_in
+from ..results import OURS
+from .snapshots import snapshot, state_of
+from .variant import Simulator, among
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,7 +56,7 @@ class Library(Ours):
     def context(self) -> Callable[[], AbstractContextManager[None]]:
         """Makes contexts in which functions and formulas run this variant, as it is defined now."""
         if self.device == "cpu":
-            graphs = named_graphs() | (graphs_of(self.problem) if self.problem else {})
+            graphs = named_graphs() | (graphs_of(*self.problem.passes) if self.problem else {})
             originals = [operation_class(graphs[e.__name__], "cpu") for e in self.edits]
             return partial(edited, *zip(originals, map(snapshot, self.edits), strict=True))
         edits = tuple((edit.__name__, edit) for edit in self.edits)
@@ -69,11 +69,10 @@ class Library(Ours):
         return self.edits
 
     def refusal(self, case: Case) -> str:
-        if not (case.problem.built_in or self.problem) and (
-            self.operation or not case.problem.is_formula
-        ):
+        runs_it = case.problem.is_formula and not self.operation
+        if not (case.problem.built_in or self.problem or runs_it):
             return "it runs a formula or one of its own functions, and the reference is neither"
-        return ""
+        return super().refusal(case)
 
     def _call(self, inputs: Inputs) -> Call:
         """A formula runs itself, whichever one the case is checked against."""
@@ -104,9 +103,9 @@ class Library(Ours):
 
     def code(self, case: Case, card: plan.Card) -> list[Code]:
         def link(kernel: Any, output: str) -> bytes:
-            return (
-                compiler.to_ptx(kernel).encode() if output == "ptx" else compiler.to_cubin(kernel)
-            )
+            if output == "ptx":
+                return compiler.to_ptx(kernel).encode()
+            return compiler.to_cubin(kernel)
 
         if self.device == "cpu":
             return super().code(case, card)
@@ -137,8 +136,8 @@ def library(
     if operation is not None and not isinstance(operation, str):
         if not (problem := problem_of(operation)).is_formula:
             raise TypeError(f"the library runs formulas, so write ns.rowwise({problem.name})")
-        own = list(graphs_of(problem))
-        if own[1] in names and own[0] not in names:  # so that what is timed is what was edited
+        own = list(graphs_of(*problem.passes))
+        if own[1:] and own[1] in names and own[0] not in names:  # the edited pass is the one timed
             problem = problem.in_pass(backward=True)
     for edit, known in zip(edits, names, strict=True):
         if known not in own and known not in library_parts():
@@ -166,7 +165,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def timed(operation: str) -> str:
-    return among(operation, OPERATIONS)
+    return among(operation, OPERATIONS + SELECTING)
 
 
 @contextmanager
@@ -196,9 +195,7 @@ def unreached(variant: Library) -> Iterator[set[str]]:
 
 
 def _codes(edit: Any) -> list[CodeType]:
-    members = (
-        [member for _, member in inspect.getmembers(edit)] if inspect.isclass(edit) else [edit]
-    )
+    members = dict(inspect.getmembers(edit)).values() if inspect.isclass(edit) else [edit]
     functions = (getattr(member, "py_func", member) for member in members)
     return [function.__code__ for function in functions if inspect.isfunction(function)]
 
@@ -245,10 +242,11 @@ def class_name(graph: Graph) -> str:
     return class_names(schedule(graph, False))[-1]
 
 
-def graphs_of(problem: Problem) -> dict[str, Graph]:
-    """A formula's forward and backward pass, by the names of their classes."""
-    graphs = problem.graph, gradient(problem.graph, problem.graph.inputs)
-    return {class_name(graph): graph for graph in graphs}
+def graphs_of(*passes: Problem) -> dict[str, Graph]:
+    """What an edit may replace in a formula's passes, by the names of their classes."""
+    return {
+        class_name(each.computed): each.computed for each in passes if not each.graph.has_short_rows
+    }
 
 
 def function_running(graph: Graph | None) -> str | None:

@@ -1,4 +1,4 @@
-"""From what a user passes, a name or a callable, to a variant."""
+"""From what a user passes to variants, and to the case that they all do. `run` calls one."""
 
 import re
 import sys
@@ -11,35 +11,36 @@ from typing import Any
 import numpy as np
 
 import numbasoftmax as ns
-from numbasoftmax.gpu.runtime.simulator import SimulatedArray
-from numbasoftmax.lab.cases import SHAPES, Case
-from numbasoftmax.lab.devices import Device, as_numpy, open_device
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.ladder import RUNGS
-from numbasoftmax.lab.peers import PEERS
-from numbasoftmax.lab.problems import FORWARD, Problem, formula_of, problem_of
-from numbasoftmax.lab.results import OURS
-from numbasoftmax.lab.workbench.display import Table, numbered
-from numbasoftmax.lab.workbench.kernels import kernel
-from numbasoftmax.lab.workbench.library import Library, library, timed
-from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import (
-    Simulator,
+
+from ...gpu.runtime.simulator import SimulatedArray
+from ..cases import SHAPES, Case
+from ..devices import Device, as_numpy
+from ..implementations import Variant
+from ..ladder import RUNGS
+from ..peers import PEERS
+from ..problems import FORWARD, SELECTING, Problem, formula_of, problem_of
+from ..results import OURS
+from .display import Table, numbered
+from .kernels import kernel
+from .library import Library, library, timed
+from .mistakes import explained
+from .variant import (
     call,
+    device_for,
     function,
-    has_gpu,
     on_host,
     type_names,
 )
 
 USUAL_FILTERS = {"top_k": 50, "top_p": 0.9}
+USUAL_K = 8
 
 
 def variants() -> Table:
     """The ladder's rungs, each with its idea."""
     rows = {
         name: {
-            "idea": getdoc(vars(rung)["body"]),
+            "idea": getdoc(rung.body),
             "device": rung.device,
             "operation": rung.operation,
             "settings": ", ".join(f"{key}={value}" for key, value in rung.settings.items()),
@@ -129,11 +130,9 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
     backward, shared = options.pop("backward", False), options.pop("shared", ())
     named = {v.operation for v in chosen if not v.problem} | {options.pop("operation", None)}
     problems = any(v.problem for v in chosen)
-    temperatures = {v.temperature for v in chosen if "body" in vars(v)} or {1.0}
+    temperatures = {v.temperature for v in chosen if v.body} or {1.0}
     if len(named - {None}) + problems > 1 or len(temperatures) > 1:
-        raise ValueError(
-            "these variants differ in operation or temperature, so they do not compare"
-        )
+        raise ValueError("these differ in operation or temperature, so they do not compare")
     if problems:
         problem = _common_problem(chosen, backward, shared).given(options)
         options = {name: value for name, value in options.items() if name not in problem.numbers}
@@ -146,13 +145,15 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
         raise ValueError("shared names rows of a formula, and none of these has one")
     operation = next(filter(None, named), "softmax")
     if backward and not operation.endswith("_backward"):
-        if any("body" in vars(v) and v.operation for v in chosen):
+        if any(v.body and v.operation for v in chosen):
             raise ValueError("backward is True, but a kernel among these is a forward pass")
         operation += "_backward"
     if operation == "sample":
         return _sampling(tuple(shape), types[0], options)
     temperature = temperatures.pop()
     defaults: dict[str, Any] = {} if temperature == 1 else {"temperature": temperature}
+    if operation in SELECTING:
+        defaults["k"] = USUAL_K
     if operation.startswith("sequence"):
         defaults |= {"axis": 0, "lengths": "10-500"}
         if not re.fullmatch(r"\d+-[1-9]\d*|zipf", str(lengths := (defaults | options)["lengths"])):
@@ -162,9 +163,7 @@ def case_for(chosen: list[Variant], shape: Any, dtype: Any, **options: Any) -> C
 
 def _sampling(shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Case:
     if extra := options.keys() - {"temperature", "top_k", "top_p", "flat"}:
-        raise ValueError(
-            f"sample is timed with temperature, top_k, top_p or flat, not {min(extra)}"
-        )
+        raise ValueError(f"sample takes temperature, top_k, top_p or flat here, not {min(extra)}")
     if len(shape) != 2:
         raise ValueError(f"shape is {shape}, but must be the rows and the vocabulary")
     filters = {} if options.keys() & USUAL_FILTERS.keys() else USUAL_FILTERS
@@ -203,9 +202,7 @@ def run(variant: Any, x: Any, *more: Any, simulate: bool = False, **options: Any
     """
     chosen = resolve(variant)
     if isinstance(chosen, Library):
-        device: Device = Simulator() if simulate or not has_gpu() else open_device()
-        device = open_device("cpu") if chosen.device == "cpu" else device
-        return _library(chosen, (x, *more), device, options)
+        return _library(chosen, (x, *more), device_for(chosen, simulate), options)
     arrays = [as_numpy(each) for each in (x, *more)]
     if not (chosen.problem or chosen.dtypes):
         arrays = [each.astype(np.float32) for each in arrays]
@@ -233,7 +230,7 @@ def _library(
             tupled = problem.backward and problem.graph.tupled
             given = [tuple(map(floats, arrays[0])) if tupled else floats(arrays[0])]
             count = len(problem.function.rows) + problem.backward
-            given += [*map(floats, arrays[1:count]), *arrays[count:]]
+            given += [*map(put, arrays[1:count]), *arrays[count:]]  # which may be ids
         masks = {name: put(a) for name, a in options.items() if name == "mask" and a is not None}
         result = function(*given, **{**options, **masks})
         if isinstance(result, tuple):

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from numbasoftmax.tracebacks import is_library
+from ...tracebacks import is_library
 
 _PACKAGE = str(Path(__file__).parents[2])
 # How Python and Numba each say that they do not know a name.

@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from numbasoftmax.compile_thread import imported
-from numbasoftmax.gpu.compiling.specialise import specialise
-from numbasoftmax.lab.problems import Problem
-from numbasoftmax.lab.workbench.mistakes import names_used
+from ...compile_thread import imported
+from ...gpu.compiling.specialise import specialise
+from ..problems import Problem
+from .mistakes import names_used
 
 _CONSTANTS = (int, float, str, tuple, np.generic, np.ndarray)
 # `source` would put an edit on the disk as its original, and `scales` lets wide rows skip `write`.

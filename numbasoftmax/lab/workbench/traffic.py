@@ -24,7 +24,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from numba import cloudpickle
 
-from numbasoftmax.gpu.planning.plan import (
+from ...gpu.planning.plan import (
     MAX_BLOCK,
     PORTABLE_CLUSTER,
     SECTOR,
@@ -34,21 +34,21 @@ from numbasoftmax.gpu.planning.plan import (
     ceil_div,
     power_of_two,
 )
-from numbasoftmax.gpu.runtime import machine
-from numbasoftmax.gpu.runtime.machine import Event
-from numbasoftmax.job import ITEMSIZE
-from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.cases import SHAPES, Case, Inputs
-from numbasoftmax.lab.devices import Host, open_device, several
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.workbench.checking import MOST_SIMULATED, verdict
-from numbasoftmax.lab.workbench.display import Table, titled
-from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.library import Library
-from numbasoftmax.lab.workbench.lookup import buffered, case_for, resolve, resolve_all, usual_shape
-from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.variant import Simulator, blank, card, has_gpu
-from numbasoftmax.ops.formula import Formula
+from ...gpu.runtime import machine
+from ...gpu.runtime.machine import Event
+from ...job import ITEMSIZE
+from ...ops.formula import Formula
+from ..bench import charts
+from ..cases import SHAPES, Case, Inputs
+from ..devices import Host, open_device, several
+from ..implementations import Variant
+from .checking import MOST_SIMULATED, verdict
+from .display import Table, titled
+from .kernels import Kernel
+from .library import Library
+from .lookup import buffered, case_for, resolve, resolve_all, usual_shape
+from .mistakes import explained
+from .variant import Simulator, blank, card, has_gpu
 
 BANKS = 32
 COUNTED, DRAWN = 2**13, 2**8  # elements: enough to fill any block, and to see each in a picture
@@ -322,7 +322,7 @@ def read_counters(report: str) -> list[dict[str, float]]:
 def _replay(work: Path) -> None:
     from cuda.bindings import driver
 
-    from numbasoftmax.gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
+    from ...gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
 
     pairs = cloudpickle.loads(work.read_bytes())
     device = open_device("gpu")

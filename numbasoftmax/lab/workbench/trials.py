@@ -12,18 +12,18 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from numbasoftmax.gpu.runtime import machine
-from numbasoftmax.gpu.runtime.machine import Event
-from numbasoftmax.gpu.runtime.races import KernelFault
-from numbasoftmax.lab.cases import Case, Inputs, Skip, row_values
-from numbasoftmax.lab.checks import Check, Promise
-from numbasoftmax.lab.devices import Array, Device, Host, several
-from numbasoftmax.lab.implementations import Ours, Variant
-from numbasoftmax.lab.problems import Operand
-from numbasoftmax.lab.references import Rows, out_of_range
-from numbasoftmax.lab.workbench.kernels import Kernel
-from numbasoftmax.lab.workbench.mistakes import cannot_compile, describe, misspelt
-from numbasoftmax.lab.workbench.variant import Simulator, blank, on_host
+from ...gpu.runtime import machine
+from ...gpu.runtime.machine import Event
+from ...gpu.runtime.races import KernelFault
+from ..cases import Case, Inputs, Skip, row_values
+from ..checks import Check, Promise
+from ..devices import Array, Device, Host, several
+from ..implementations import Ours, Variant
+from ..problems import SELECTING, Operand
+from ..references import Rows, out_of_range
+from .kernels import Kernel
+from .mistakes import cannot_compile, describe, misspelt
+from .variant import Simulator, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
 ORDINARY, MASKED = "ordinary logits", "logits with -inf"
@@ -83,7 +83,8 @@ class Trial(NamedTuple):
         varied, kinds, made = _varied(case), np.resize(self.kinds, self.rows), []
         drawn = np.maximum(np.cumsum(kinds != LONE_PEAK), 1)  # that kind reuses the row before it
         for k, operand in enumerate(case.problem.operands):
-            x = np.random.default_rng(k).normal(0, 2, (self.columns, drawn[-1])).T[drawn - 1]
+            width = operand.width if operand.kind == "short" else self.columns
+            x = np.random.default_rng(k).normal(0, 2, (width, drawn[-1])).T[drawn - 1]
             for row, kind in enumerate(kinds):
                 if kind == POSITIVE:
                     x[row] = np.abs(x[row]) + 0.1
@@ -100,6 +101,11 @@ class Trial(NamedTuple):
                 x = row_values(operand, self.rows, self.columns, k)
             elif operand.kind == "shared":
                 x = x[-1]
+            elif operand.values == "ids":  # some of which repeat
+                x = np.random.default_rng(k).integers(self.columns, size=x.shape)
+                x[::2, -1] = x[::2, 0]
+            elif operand.values == "mask":
+                x = x > -1
             made.append(np.ascontiguousarray(x, operand.dtype(case.dtype)))
         return made
 
@@ -107,7 +113,7 @@ class Trial(NamedTuple):
 def _varied(case: Case) -> list[int]:
     """Which operands get the kinds of row."""
     operands, dys = case.problem.operands, len(case.problem.dys)
-    return [k for k, each in enumerate(operands) if k >= dys and each.kind == "row"]
+    return [k for k, x in enumerate(operands) if k >= dys and x.kind == "row" and x.is_float]
 
 
 def kinds_for(case: Case) -> tuple[str, ...]:
@@ -148,19 +154,16 @@ def attempt(
     aims = trial.kinds == (FLAT,) and device.kind == "simulator"
     recording = machine.recording() if aims or explain else nullcontext(list[machine.Event]())
     case = sized(work, trial[:2])
-    case = replace(case, out=case.problem.built_in and case.operation != "sample")
+    case = replace(case, out=case.problem.built_in and case.operation not in ("sample", *SELECTING))
     sources = trial.operands(case)
     starts = [*sources, *(blank(result, case) for result in case.problem.results)]
     before = [_guarded(values, k < len(sources)) for k, values in enumerate(starts)]
     try:
         with device.active(), recording as log:
             buffers = [device.put(values) for values in before]
-            arrays = [
-                b[GUARD:-GUARD].reshape(s.shape) for b, s in zip(buffers, starts, strict=True)
-            ]
-            inputs = Inputs(
-                case, device, tuple(arrays[: len(sources)]), tuple(arrays[len(sources) :])
-            )
+            pairs = zip(buffers, starts, strict=True)
+            arrays = tuple(buffer[GUARD:-GUARD].reshape(like.shape) for buffer, like in pairs)
+            inputs = Inputs(case, device, arrays[: len(sources)], arrays[len(sources) :])
             results = several(variant.bind(inputs)())
             if problem := _misshapen(results, starts[len(sources) :]):
                 held = f"\nIt is held to {case.operation}. For other work, give reference=."
@@ -173,10 +176,8 @@ def attempt(
         return Outcome("wrong", str(fault))
     except Exception as error:
         lacking = isinstance(error, AttributeError | NotImplementedError)
-        if (
-            lacking and isinstance(variant, Kernel) and device.kind == "simulator"
-        ):  # it has compiled
-            return Outcome("unsupported", describe(error, ()))
+        if lacking and isinstance(variant, Kernel) and device.kind == "simulator":
+            return Outcome("unsupported", describe(error, ()))  # since it has compiled
         status = "misspelt" if misspelt(error, variant.parts) or cannot_compile(error) else "error"
         return Outcome(status, describe(error, variant.parts))
     for k, operand in enumerate((*case.problem.operands, *case.problem.results)):
@@ -195,7 +196,7 @@ def _cause(
 ) -> str:
     for result, values in zip(case.problem.results, got, strict=True):
         unwritten = np.argwhere(values.view(f"i{values.itemsize}") == -1)
-        if unwritten.size and result.kind != "index":
+        if unwritten.size and result.is_float:
             return f"It never wrote {result.name}{unwritten[0].tolist()}."
     for event in log:
         if event.kind == "absent lane":
@@ -244,9 +245,8 @@ def _judge(
     if not problem.built_in and not (is_ours and problem.is_formula and not problem.backward):
         may_overflow = np.array([not problem.is_formula and ",000" in kind for kind in kinds])
         for part in check.parts:
-            excused |= np.isnan(part.values).any(-1) | (
-                may_overflow & np.isinf(part.values).any(-1)
-            )
+            excused |= np.isnan(part.values).any(-1)
+            excused |= may_overflow & np.isinf(part.values).any(-1)
     pairs = zip(got, problem.results, strict=True)
     results = tuple(values.astype(result.dtype(case.dtype)) for values, result in pairs)
     weakness = _weakness(case, kinds, check, results) if problem.is_formula else ""
@@ -265,12 +265,13 @@ def _weakness(case: Case, kinds: Host, check: Check, results: Sequence[Host]) ->
     Its error bound cannot tell, since that grows as terms cancel. Narrow rows cancel by chance.
     """
     small, arrays = np.isin(kinds, (ORDINARY, POSITIVE)), check.inputs.arrays
+    large = np.isin(kinds, (HIGH, LOW, LONE_PEAK))
     for part, result, got in zip(check.parts, case.problem.results, results, strict=True):
-        if result.kind == "shared" or case.width < 32:
+        if result.kind == "shared" or not result.is_float or case.width < 32:
             continue
         got, right = got.astype(np.float64).reshape(part.values.shape), part.values
         usual = np.abs(right[small & np.isfinite(right).all(1)]).max(initial=-1)
-        for row in np.flatnonzero(np.isin(kinds, (HIGH, LOW, LONE_PEAK)) & (usual >= 0)):
+        for row in np.flatnonzero(large & ~part.unsure & (usual >= 0)):
             errors = np.nan_to_num(np.abs(got[row] - right[row]), nan=np.inf)
             gives = f"on {kinds[row]}: it gives {got[row, errors.argmax()]:.3g}"
             if not np.isfinite(got[row]).all():
@@ -287,7 +288,9 @@ def _weakness(case: Case, kinds: Host, check: Check, results: Sequence[Host]) ->
     return ""
 
 
-# Where to put a row's peak
+# Where to put a row's peak. A maximum that misses one place is right on every row whose peak lies
+# elsewhere. So each lane, each warp and each place of a thread's tile gets the peak once, and the
+# simulator's log says which columns those are. One row can serve one of each.
 
 ALWAYS_AFFORDED = 64  # rows
 BUDGET = 2_000_000  # simulated instructions, for more rows than that: a few seconds

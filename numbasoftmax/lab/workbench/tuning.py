@@ -14,23 +14,22 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
-from numbasoftmax import accuracy, arrays, compile_thread
-from numbasoftmax.gpu.planning.access import FULL_TILE, Placed, demand_of
-from numbasoftmax.gpu.planning.plan import H100, HELD, NO_OVERRIDES, Card, Plan, power_of_two
-from numbasoftmax.gpu.planning.planner import plan
-from numbasoftmax.gpu.runtime import tunings
-from numbasoftmax.gpu.runtime import tunings as store
-from numbasoftmax.gpu.runtime.phantom import programs
-from numbasoftmax.gpu.runtime.tunings import Kind, Settings, Trial, Tuning, with_settings
-from numbasoftmax.lab.bench import charts
-from numbasoftmax.lab.colours import colour
-from numbasoftmax.lab.devices import Call, open_device
-from numbasoftmax.lab.results import OURS, locked, write_whole
-from numbasoftmax.lab.timing import Timing, measure
-from numbasoftmax.lab.workbench.display import Table, titled
-from numbasoftmax.ops.dispatch import forget_plans
+from ... import accuracy, arrays
+from ...gpu.planning.access import FULL_TILE, Placed, demand_of
+from ...gpu.planning.plan import H100, HELD, NO_OVERRIDES, Card, Plan, power_of_two
+from ...gpu.planning.planner import plan
+from ...gpu.runtime import tunings
+from ...gpu.runtime import tunings as store
+from ...gpu.runtime.phantom import programs
+from ...gpu.runtime.tunings import Kind, Settings, Trial, Tuning, with_settings
+from ...ops.dispatch import forget_plans
+from ..bench import charts
+from ..colours import colour
+from ..devices import Call, open_device
+from ..results import OURS, locked, write_whole
+from ..timing import Timing, measure, progress
+from .display import Table, titled
 
 MOST_SHAPES = 14  # beside the planner's. Each compiles for a second or two
 STRETCHES, STRETCH = 16, 2**16  # of each result, and their elements, that the check compares
@@ -122,7 +121,7 @@ def _search(
 ) -> list[_Candidate]:
     """Climb from the planner's shape, until the fastest has no neighbour that is new."""
     tried, best = {base.plan: base}, base
-    with _progress() as bar:
+    with progress("Tuning", 0) as bar:
         while True:
             new = [candidate(*pair) for pair in near(best.plan).items() if pair[0] not in tried]
             new = new[: MOST_SHAPES + 1 - len(tried)]
@@ -165,17 +164,6 @@ def _seconds(candidate: _Candidate) -> float:
     return candidate.timing.median if candidate.timing else np.inf
 
 
-@contextmanager
-def _progress() -> Iterator[Any]:
-    screen = compile_thread.screen()
-    token = compile_thread.silenced.set(True)
-    try:
-        with tqdm(None, "Tuning", 0, False, screen, disable=not screen, unit="shape") as bar:
-            yield bar
-    finally:
-        compile_thread.silenced.reset(token)
-
-
 def _under(trial: Trial, call: Call) -> Any:
     with trial.active():
         return call()
@@ -205,7 +193,7 @@ def _on_gpu(device: Any, value: Any) -> Any:
         return value.detach().cuda()
     if not hasattr(value, "__cuda_array_interface__"):
         return device.put(np.asarray(value))
-    if hasattr(device, "torch"):
+    if device.torch:
         return device.torch.as_tensor(value, device="cuda")
     view = device.cuda.as_cuda_array(value)
     view.stream = device.empty((1,), "float32").stream
@@ -266,19 +254,15 @@ def _plot(table: Table, finding: str, where: str) -> Figure:
     timed = table.dropna(subset=["µs"])
     figure, (axes,) = charts.canvas(1.6 + 0.3 * len(timed))
     colours = [colour(OURS) if note else "#bbbbbb" for note in timed["note"]]
-    bars = axes.barh(timed.index, timed["µs"], xerr=timed["± µs"], color=colours)
-    axes.bar_label(bars, timed["note"], padding=6)
-    axes.invert_yaxis()
-    axes.margins(x=0.25)
+    charts.listed(axes, timed.index, timed["µs"], timed["note"], xerr=timed["± µs"], color=colours)
     axes.set(xlabel="Time of a call (µs)")
     return titled(figure, finding, where)
 
 
 def _title(placed: Placed) -> str:
     job = placed.job
-    return (
-        f"{placed.operation.__name__}, {job.rows:,} rows of {job.columns:,} {job.sources[0].dtype}"
-    )
+    size = f"{job.rows:,} rows of {job.columns:,} {job.sources[0].dtype}"
+    return f"{placed.operation.__name__}, {size}"
 
 
 def _numbers(shape: Plan) -> dict[str, Any]:

@@ -12,40 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from numbasoftmax.gpu.planning import plan
-from numbasoftmax.gpu.runtime import machine
-from numbasoftmax.job import FLOATS
-from numbasoftmax.lab.cases import Case, Inputs, Skip
-from numbasoftmax.lab.devices import (
+from ...gpu.planning import plan
+from ...gpu.runtime import machine, memory
+from ...job import FLOATS
+from ..cases import Case, Inputs, Skip
+from ..devices import (
     Array,
     Call,
     Cpu,
     Device,
     Host,
+    Shape,
     as_numpy,
     as_tensor,
     open_device,
     several,
 )
-from numbasoftmax.lab.implementations import Variant
-from numbasoftmax.lab.problems import FORWARD, LIBRARY, Operand, problem_of
-from numbasoftmax.lab.workbench.mistakes import explained
-from numbasoftmax.lab.workbench.snapshots import recompile
+from ..implementations import Variant
+from ..problems import FORWARD, LIBRARY, Operand, problem_of
+from .mistakes import explained
+from .snapshots import recompile
 
 Matrix = Any  # rows of logits or of results, in C order
-# The multiprocessors of a well-known card of each compute capability.
-SMS = {
-    (7, 5): 40,  # T4
-    (8, 0): 108,  # A100
-    (8, 6): 82,  # RTX 3090
-    (8, 7): 16,  # Jetson AGX Orin
-    (8, 9): 58,  # L4
-    (9, 0): 132,  # H100
-    (10, 0): 148,  # B200
-    (11, 0): 20,  # Jetson Thor
-    (12, 0): 170,  # RTX 5090
-    (12, 1): 48,  # GB10
-}
 
 
 class Simulator(Cpu):
@@ -64,16 +52,11 @@ class Simulator(Cpu):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Function(Variant):
-    body: Any
     only_rows: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
         recompile(self.body)
         return self.body(*arguments, **self.settings)
-
-    @property
-    def parts(self) -> tuple[Any, ...]:
-        return (self.body,)
 
     def refusal(self, case: Case) -> str:
         count, reads = len(arrays_of(self.body)), len(case.problem.operands) - bool(case.lengths)
@@ -127,7 +110,7 @@ def function(
     problem = None if reference is None else problem_of(reference)
     operation = problem.name if problem else among(operation, FORWARD)
     fields = name, device, operation, settings_of(body), problem, type_names(dtype)
-    return Function(*fields, body=body, only_rows=only_rows)
+    return Function(*fields, body, only_rows=only_rows)
 
 
 def type_names(dtype: Any) -> tuple[str, ...]:
@@ -153,8 +136,8 @@ def wrong_count(count: int, case: Case) -> str:
 def blank(result: Operand, case: Case) -> Host:
     """A result as it starts: a NaN with all bits set, which no arithmetic gives; 0 if rows add."""
     shape, dtype = case.layout(result)
-    if result.kind in ("shared", "index"):
-        return np.full(shape, 0 if result.kind == "shared" else -2, dtype)
+    if result.kind == "shared" or not result.is_float:
+        return np.full(shape, 0 if result.kind == "shared" else -2).astype(dtype)
     return machine.allocate(shape, dtype)
 
 
@@ -178,6 +161,13 @@ def has_gpu() -> bool:
     return open_device().kind == "gpu"
 
 
+def device_for(variant: Variant, simulate: bool = False) -> Device:
+    """GPU code runs on the simulator where there is no GPU, or when that is asked for."""
+    if isinstance(variant, Function) or variant.device == "cpu":
+        return open_device(variant.device or "cpu")
+    return Simulator() if simulate or not has_gpu() else open_device()
+
+
 def card(architecture: str | None = None) -> plan.Card:
     """The card to plan and compile for: one such as "sm_80", or this machine's, or an H100."""
     if architecture:
@@ -187,12 +177,8 @@ def card(architecture: str | None = None) -> plan.Card:
         capability = divmod(int(digits), 10)
         if has_gpu() and card().capability == capability:
             return card()
-        return plan.Card(capability, SMS[max(each for each in SMS if each <= capability)])
-    if not has_gpu():
-        return plan.H100
-    from numbasoftmax.gpu.runtime.memory import device
-
-    return device("cuda:0").card
+        return plan.Card(capability, plan.architecture_of(capability).sms)
+    return memory.device("cuda:0").card if has_gpu() else plan.H100
 
 
 def among(operation: str, known: tuple[str, ...]) -> str:
@@ -236,17 +222,13 @@ def call(
     rows = [a for a, each in zip(arrays, problem.operands, strict=True) if each.kind == "row"]
     shape = np.broadcast_shapes(*(tuple(row.shape) for row in rows))
     if not shape or not prod(shape):
-        raise ValueError(
-            f"{variant.name} takes rows of at least one element, not the shape {shape}"
-        )
+        raise ValueError(f"{variant.name} takes rows with an element, not the shape {shape}")
     dtype, taken = str(rows[0].dtype).removeprefix("torch."), variant.dtypes or FLOATS
     dtype = dtype if dtype in taken else "float32" if "float32" in taken else taken[0]
     whole = Case(problem, shape, dtype)
     case = replace(whole, shape=(prod(shape[:-1]), shape[-1]))
-    device: Device = Simulator() if simulate or not has_gpu() else open_device()
-    if isinstance(variant, Function):
-        device = open_device(variant.device or "cpu")
-    stays = hasattr(device, "torch") and getattr(rows[0], "is_cuda", False)
+    device = device_for(variant, simulate)
+    stays = device.torch and getattr(rows[0], "is_cuda", False)
     with device.active(), explained(variant.parts):
         operands = [
             _placed(array, device, *whole.layout(each), case.layout(each)[0])
@@ -269,9 +251,9 @@ def _is_tensor(array: Any) -> bool:
     return hasattr(array, "is_cuda")
 
 
-def _placed(array: Any, device: Any, shape: Any, dtype: str, flat: Any) -> Any:
+def _placed(array: Array, device: Device, shape: Shape, dtype: str, flat: Shape) -> Array:
     """Contiguous, and aligned as a fresh array is."""
-    if hasattr(device, "torch") and getattr(array, "is_cuda", False):
+    if device.torch and getattr(array, "is_cuda", False):
         array = array.detach().to(getattr(device.torch, dtype)).expand(shape).reshape(flat)
         return array.clone().contiguous() if array.data_ptr() % 16 else array.contiguous()
     values = np.broadcast_to(as_numpy(array), shape).reshape(flat)

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from numbasoftmax.lab.devices import Device as Device
