@@ -14,6 +14,7 @@ from .compiling.vectors import (
     VectorType,
     absolute,
     cast,
+    every,
     fma,
     from_libm,
     full_like,
@@ -26,12 +27,12 @@ from .compiling.vectors import (
 
 
 class _Format(NamedTuple):
+    """A type of float. Polynomials have their highest power first."""
+
     whole: Any  # the unsigned type of the same size
     fraction_bits: int
     bias: int
-    exp: tuple[
-        float, ...
-    ]  # a polynomial for (exp(r) - 1) / r on |r| <= ln 2 / 2, highest power first
+    exp: tuple[float, ...]  # for (exp(r) - 1) / r on |r| <= ln 2 / 2
     log_terms: int
 
 
@@ -45,11 +46,27 @@ _FORMATS = {
     float32: _Format(uint32, 23, 127, _EXP_32, 5),
     float64: _Format(uint64, 52, 1023, _EXP_64, 10),
 }
+# For -log(erfc(x)) / x from 0 to 4, and to 6: least squares, weighted by its effect on erf(x).
+_ERF_32 = (
+    *(4.0610449e-5, -3.8022452e-4, 1.2495071e-3, 2.0869026e-4, -0.019323597, 0.10281493),
+    *(0.63661645, 1.1283792),
+)  # within 4e-8
+_ERF_64 = (
+    *(-1.2108565585381478e-13, 5.270440580234049e-12, -1.0661334052818832e-10),
+    *(1.3307688755568729e-9, -1.1462784780816511e-8, 7.20134755061453e-8, -3.383885176754583e-7),
+    *(1.18719538289563e-6, -2.963333930941162e-6, 4.236455381078631e-6, 2.133861821009813e-6),
+    *(-2.881782205199667e-5, 6.399480326675668e-5, 2.608424330502754e-5, -5.901878726696461e-4),
+    *(1.6962196724105757e-3, -2.0919657570723114e-4, -0.019128446843122177, 0.10277260329445949),
+    *(0.6366197723677143, 1.1283791670955121),
+)  # within 4e-16
 _LN2 = math.log(2)
 
-# Few formulas take these of a whole row, so they have no vector code of their own.
-sin, cos, erf, log10 = map(from_libm, ("sin", "cos", "erf", "log10"))
+# pi / 2 in three parts. The first two have 33 bits, so that up to a million of each is exact.
+_HALF_PI = 1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21
+
+# The C library takes one lane after another. Few formulas take the first three of a whole row.
 arcsin, arccos, arctan = map(from_libm, ("asin", "acos", "atan"))
+_far_sin, _far_cos, _wide_log10 = map(from_libm, ("sin", "cos", "log10"))
 
 
 @by_type
@@ -197,6 +214,61 @@ def log2(x: Vector) -> Vector:
     rough = log(x) * (1 / _LN2)
     nearest = floor(rough + 0.5)
     return where(exp2(nearest) == x, nearest, rough)
+
+
+@by_type
+def log10(x: VectorType) -> Callable[[Vector], Vector]:
+    """The logarithm to base 10, which is exact for a power of ten."""
+    if x.element == float64:
+        return lambda x: _wide_log10(x)
+    return lambda x: cast(log(cast(x, float64)) * (1 / math.log(10)), x)
+
+
+@by_type
+def erf(x: VectorType) -> Callable[[Vector], Vector]:
+    """From 0 up it is `-expm1(-x * q(x))`, where `q` is so smooth that a polynomial fits it."""
+    end, coefficients = (4.0, _ERF_32) if x.element == float32 else (6.0, _ERF_64)
+    series = polynomial(*coefficients)
+
+    def error_function(x: Vector) -> Vector:
+        size = smaller(absolute(x), end)  # from where it rounds to 1
+        result = -expm1(-size * series(size))
+        return where(x > 0, result, where(x < 0, -result, x))
+
+    return error_function
+
+
+@by_type
+def _sine(x: VectorType, quarters: Any) -> Callable[[Vector, int], Vector]:
+    """Of `x` plus so many quarters of a turn, for an `x` up to a million in size."""
+    orders = range(5 if x.element == float32 else 9)[::-1]
+    odd = polynomial(*((-1) ** k / math.factorial(2 * k + 1) for k in orders))
+    even = polynomial(*((-1) ** k / math.factorial(2 * k) for k in orders))
+    rounder, (high, middle, low) = 1.5 * 2**52, _HALF_PI
+
+    def sine(x: Vector, quarters: int) -> Vector:
+        wide = cast(x, float64)
+        biased = fma(wide, 2 / math.pi, rounder)
+        n, quadrant = biased - rounder, cast(view(biased, uint64), uint32) + quarters
+        r = cast(wide - n * high - n * middle - n * low, x)
+        value = where(quadrant & 1 == 0, r * odd(r * r), even(r * r))
+        return where(quadrant & 2 == 0, value, -value)
+
+    return sine
+
+
+@inline
+def sin(x: Vector) -> Vector:
+    """The sine. A lane's bits do not depend on the others, even if one needs the C library."""
+    near, value = absolute(x) < 1e6, _sine(x, 0)
+    return value if every(near) else where(near, value, _far_sin(x))
+
+
+@inline
+def cos(x: Vector) -> Vector:
+    """The cosine, likewise."""
+    near, value = absolute(x) < 1e6, _sine(x, 1)
+    return value if every(near) else where(near, value, _far_cos(x))
 
 
 @by_type

@@ -57,6 +57,22 @@ def to_float16(value: Vector) -> Vector:
     return cast(result | ((bits >> 16) & 0x8000), uint16)
 
 
+@inline
+def as_float32(values: Vector) -> Vector:
+    """The nearest numbers of that type, in the type of the arithmetic. The next two are alike."""
+    return cast(cast(values, float32), values)
+
+
+@inline
+def as_float16(values: Vector) -> Vector:
+    return cast(from_float16(to_float16(cast(values, float32))), values)
+
+
+@inline
+def as_bfloat16(values: Vector) -> Vector:
+    return cast(from_bfloat16(to_bfloat16(cast(values, float32))), values)
+
+
 def _coding(place: PlaceType) -> tuple[Any, Any]:
     """From what is stored to numbers that LLVM can convert; and from their type back."""
     if place.dtype == "bfloat16":

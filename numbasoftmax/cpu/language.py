@@ -38,7 +38,16 @@ from ..ops.formula import hand_written
 from .compiling.frame import Cursor, bundled
 from .compiling.vectors import absolute, sqrt
 from .elementary import *
-from .formats import as_stored, load, load_integers, lookup, store
+from .formats import (
+    as_bfloat16,
+    as_float16,
+    as_float32,
+    as_stored,
+    load,
+    load_integers,
+    lookup,
+    store,
+)
 from .hooks import *
 from .indexing import gather, matching_sum, put_at
 from .keys import offer, scanned, to_scan
