@@ -290,6 +290,18 @@ def fold_sum(tile: Any) -> Any:
     return nested(lambda leaf: leaf.sum(axis=0, keepdims=True), tile)
 
 
+def fold_any(conditions: Tile) -> bool:
+    """Whether any of a tile's conditions holds, within this thread."""
+    return bool(conditions.any())
+
+
+def first_where(conditions: Tile, tile: Tile, otherwise: float) -> Tile:
+    """The first of a tile's columns whose condition holds. Any further conditions are ignored."""
+    conditions = conditions[: len(tile)]
+    found = np.take_along_axis(tile, conditions.argmax(axis=0, keepdims=True), axis=0)
+    return np.where(conditions.any(axis=0), found, otherwise)
+
+
 def vector_sums(tile: Tile, vectors: int, width: int) -> Tile:
     """The sum of each of the first vectors, followed by the single elements as they are."""
     sums = tile[: vectors * width].reshape(vectors, width, -1).sum(axis=1)
@@ -493,7 +505,8 @@ def get(addresses: Any, inside: Any, kind: Format) -> State:
 
 def neutrals(kind: Format) -> list[float]:
     """The state of nothing."""
-    return [float(np.finfo(kind.dtype).min)] * kind.maxes + [0.0] * kind.sums
+    lowest = [float(np.finfo(kind.dtype).min)] * (kind.maxes - kind.totals)
+    return [0.0] * kind.totals + lowest + [0.0] * kind.sums
 
 
 def as_state(tiles: list[Tile], kind: Format) -> State:

@@ -23,6 +23,8 @@ An operation that reduces nothing has only `compute(params, slice) -> tile`. Few
                       and `row.states` has the whole row's state from each round so far
     tiles             how many tiles a thread holds at once, if not one for each input
     allows_fma        False rounds every product, so a value has the same bits wherever it is made
+    totals            how many of the first maxima merge by addition. A variance's sums are relative
+                      to the centre that a sum and a count give
     argmaxes          how many of the first sums merge by maximum, not by addition. None is below 0
     first_iterate(params, row) -> iterate         for a round that repeats until its row is done.
     next_iterate(params, row, state)              The iterate takes the maximum's place in the

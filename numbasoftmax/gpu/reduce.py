@@ -47,6 +47,7 @@ from .settings import (
     STATE,
     STATE_BYTES,
     THREADS_PER_ROW,
+    TOTALS,
     WARP_BOX,
     WARP_READS,
     WARP_SLOTS,
@@ -75,6 +76,8 @@ def merge(row: Row, first: State, second: State) -> State:
     """Two partial states as one: the step of online softmax."""
     if RESCALES:
         maxes = maximum(first[0], second[0])
+        if TOTALS:
+            maxes = spliced(add(first[0], second[0]), maxes, TOTALS)
         return maxes, add_sums(OP.rescale(row, first, maxes), OP.rescale(row, second, maxes))
     return first[0], add(first[1], second[1])
 
@@ -82,10 +85,16 @@ def merge(row: Row, first: State, second: State) -> State:
 def warp_reduce(row: Row, states: State, lanes: int) -> State:
     """Merge the states that each of some neighbouring threads of a warp holds."""
     maxes, sums = fold_max(states[0]), states[1]
+    if TOTALS:
+        maxes = spliced(fold_sum(states[0]), maxes, TOTALS)
     if RESCALES:
         for step in range(5):
             if 1 << step < lanes:
-                maxes = maximum(maxes, shuffle_xor(maxes, ACROSS << step))
+                others = shuffle_xor(maxes, ACROSS << step)
+                if TOTALS:
+                    maxes = spliced(add(maxes, others), maximum(maxes, others), TOTALS)
+                else:
+                    maxes = maximum(maxes, others)
         sums = OP.rescale(row, states, maxes)
     totals = fold_sums(sums)
     for step in range(5):

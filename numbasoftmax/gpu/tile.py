@@ -3,22 +3,28 @@
 import math
 from typing import Any
 
+from ..graph.nodes import WIDEST
 from .cooperative import planned_block
 from .instructions import (
     arange,
     as_float,
     constant,
     early,
+    first_where,
+    fold_any,
+    fold_max,
     fold_sum,
     join,
     load_elements,
     load_vectors,
+    maximum,
     narrow,
     offset,
     park_vectors,
     pitch,
     repeat,
     scalar,
+    seldom,
     spread,
     store_elements,
     store_vectors,
@@ -284,6 +290,33 @@ def pick(tile: Tile, slice: Slice, index: Tile) -> Tile:
     if may_hold(slice, column):
         picked = tile_sum(where(is_column(slice, column) & present(slice), tile, 0.0), slice)
     return picked
+
+
+def load_element(params: Params, operand: Operand, row: Row, index: Tile) -> Tile:
+    """The element in a column, straight from memory."""
+    address = row_address(params, operand, row.number)
+    address += offset(scalar(index), params.row_sizes, operand.row)
+    return load_elements(operand, address, is_inside(row, index), 0.0)
+
+
+def first_place(conditions: Tile, slice: Slice) -> Tile:
+    """`WIDEST` less this thread's first column whose condition holds, or 0 if none does."""
+    steps = as_float(spread(slice.steps, WIDTH), FLOAT)
+    found = first_where(conditions, steps, math.inf)  # each is a constant, which costs no register
+    place = maximum(constant(WIDEST - slice.first, FLOAT) - found, 0.0)
+    if EDGES:
+        places = join(steps * 0.0, WIDEST - as_float(slice.edges, FLOAT))
+        return maximum(place, fold_max(where(conditions, places, 0.0)))
+    return place
+
+
+def seldom_first_place(conditions: Tile, slice: Slice) -> Tile:
+    """The same for a condition that is rare."""
+    place = constant(0.0, FLOAT)
+    if fold_any(conditions):
+        seldom()
+        place = first_place(conditions, slice)
+    return place
 
 
 def less_at_column(tile: Tile, slice: Slice, index: Tile, amount: Tile) -> Tile:

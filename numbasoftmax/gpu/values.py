@@ -28,6 +28,7 @@ class Format:
     sums: int = 0  # of a stored state
     ampere: bool = True  # has instructions for bfloat16
     maxes: int = 1  # of a stored state
+    totals: int = 0  # how many of those are sums that lead
     per_row: bool = False
     by_words: bool = False  # a shifted vector is cut out of aligned words, not read by elements
 

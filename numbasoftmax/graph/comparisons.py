@@ -24,14 +24,19 @@ def compared(results: Iterable[Node]) -> set[Node]:
     """All that a comparison or a maximum is computed from, and each row read twice by `x[i]`."""
     results = list(results)
     nodes = ordered(results, lambda each: each.op in _SEARCHES)
-    decisions = (each for each in nodes if each.op in ("max", "ranked") or is_decision(each))
-    sides = [arg for each in decisions for arg in each.args]
+    sides = [arg for each in nodes if _is_maximum(each) or is_decision(each) for arg in each.args]
     as_rows = set(ordered(results, arguments=_whole_arguments))
     for row in (each.args[0] for each in nodes if each.op == "pick"):
         steps = ordered([row], lambda each: each.per_row or each.op in _SOFTMAXES)
         if any(each in as_rows and not each.per_row for each in steps):
             sides.append(row)
     return set(ordered(sides, lambda each: each.boolean or each.op in SUMS + _SEARCHES))
+
+
+def _is_maximum(value: Node) -> bool:
+    if value.op == "scan":
+        return bool(value.data.kind == "max")
+    return value.op in ("max", "ranked") or (value.op == "argmax" and value.data == "numpy")
 
 
 def is_decision(value: Node) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .comparisons import compared, signed
+from .moments import Moments
 from .nodes import (
     WIDEST,
     Graph,
@@ -27,8 +28,9 @@ from .nodes import (
 )
 from .primitives import expanded
 
-EXCHANGED = ("sum", "pick", "row_max", "first")  # the reductions that are left
+EXCHANGED = ("sum", "pick", "row_max", "first", "scan")  # all that needs other threads
 _ZERO = as_node(0)
+_PLACE = WIDEST - node("column")  # counted from the far end, so the first is largest and 0 is none
 # For the comments in a kernel: the reductions that lowering adds, by their names there.
 _PURPOSES = {
     "total": "the sum of the exponentials, rescaled whenever the maximum rises",
@@ -36,9 +38,15 @@ _PURPOSES = {
     "moment": "a sum weighted by the exponentials, and rescaled as they are",
     "mass": "the sum of the weights, which says how far the weighted sum moves with the maximum",
     "size": "how many elements take part",
+    "count": "how many elements there are, which with their sum gives a centre near the mean",
+    "residual": "the sum of the deviations from the centre, which corrects the mean",
+    "squares": "the sum of the squared deviations, or of their products with another row's",
+    "comoment": "a weighted sum of the deviations from the centre",
     "width": "how many elements the sequence has, masked or not",
     "seen": "NaN if the row holds one and 0 if it is all -inf, which a maximum does not show",
     "place": "the first column that holds the maximum, counted from the far end",
+    "nan_place": "the first column that holds a NaN, counted from the far end",
+    "any_place": "the first column that takes part, counted from the far end",
     "unmasked": "1 if the indexed element takes part, and 0 if it is masked",
     "inverse": "the reciprocal of the indexed element, which keeps the sign of -0.0",
 }
@@ -61,15 +69,15 @@ class Linear(NamedTuple):
 class Lowering:
     """`results` are the graph's, lowered. With `ragged`, a row may have any number of elements.
 
-    With `sequenced`, it may have any width too. With `firsts`, a device can find a maximum's place
-    in the maximum's own round.
+    With `sequenced`, it may have any width too. With `online`, the device merges partial states, as
+    a GPU does. A maximum's place then shares the maximum's round, and a variance that of its mean.
     """
 
     def __init__(
-        self, graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
+        self, graph: Graph, ragged: bool, sequenced: bool = False, online: bool = False
     ) -> None:
         self.sequenced = sequenced
-        self.ragged, self.firsts, self.labels = ragged, firsts, dict[Node, str]()
+        self.ragged, self.online, self.labels = ragged, online, dict[Node, str]()
         self.rescaled: dict[Node, Node] = {}  # each sum under a maximum, in terms of its parts
         self.purposes: dict[Node, str] = {}
         self.loops: list[Node] = []
@@ -81,6 +89,8 @@ class Lowering:
         self.compared = compared(graph.results.values())
         self.signed = signed(graph.results.values())
         self.compares_weights = any(each.op == "softmax" for each in self.compared)
+        self.moments = Moments(self)
+        self.fetched = _worth_fetching(graph) if online and not ragged else set()
         self.results = {name: self.lowered(result) for name, result in graph.results.items()}
 
     def lowered(self, value: Node) -> Node:
@@ -112,6 +122,13 @@ class Lowering:
         self.depths[count] = depth
         return count
 
+    def sum_in_round(self, values: Node, depth: int) -> Node:
+        """A sum for a later round than it needs, so that others there can be rescaled by it."""
+        if self.depth(values) + 1 == depth:
+            return node("sum", values)
+        self.depths[total := node("sum", values, data=depth)] = depth
+        return total
+
     @property
     def size(self) -> Node:
         return self.count() if self.ragged else self.named("size", node("size"))
@@ -138,15 +155,20 @@ class Lowering:
             case "max":
                 return self.maximum(*args)
             case "argmax":
-                return self.argmax(*args)
+                return self.numpy_argmax(*args) if original.data else self.argmax(*args)
             case "sum":
                 if original in self.compared and self.has_compared_logs(*original.args):
                     total = node("sum", *args)  # which may be one element, picked by a mask
                 else:
-                    total = self.sum(*original.args)
+                    total = self.moments.sum(*original.args) or self.sum(*original.args)
                 return total + 0 if original in self.signed else total  # NumPy's is never -0.0
+            case "divide" if self.moments.is_mean(original):
+                return self.moments.mean(original.args[0].args[0])
             case "divide" if self.needs_exact(original):
                 return expanded("divide", *args, data="exact")
+            case "pick" if original in self.fetched:
+                element = node("element", args[1], data=original.args[0].data)
+                return where(self.is_inside(args[1]), element, math.nan)
             case "pick":
                 return self.pick(original.args[0], args[1])
             case "where" if args[2].data == "weights" and self.guards_empty_softmax(original):
@@ -203,15 +225,31 @@ class Lowering:
         return where(seen > 0, node("row_max", values), seen - math.inf)
 
     def argmax(self, values: Node) -> Node:
-        """The first column that holds the maximum, counted from the far end so that 0 is none."""
-        row_max, place = node("row_max", values), WIDEST - node("column")
-        if not self.firsts:
-            places = where(equal(values, row_max), place, -math.inf)
-            return WIDEST - self.named("place", node("row_max", places))
+        """The first column that holds `row_max`, or `WIDEST` or more if none does."""
+        return WIDEST - self.place_of_maximum(values)
+
+    def place_of_maximum(self, values: Node) -> Node:
+        row_max = node("row_max", values)
+        if not self.online:
+            places = where(equal(values, row_max), _PLACE, -math.inf)
+            return self.named("place", node("row_max", places))
         own = node("own_max", row_max)
-        first = self.named("place", node("first", where(equal(values, own), place, 0)))
+        first = self.named("place", _first(equal(values, own)))
         self.rescaled[first] = where(equal(own, row_max), first, 0)
-        return WIDEST - first
+        return first
+
+    def numpy_argmax(self, values: Node) -> Node:
+        """The first NaN, or else the first maximum, even if that is -inf. With no element, -1."""
+        is_nan = node("not_equal", values, values)
+        if self.online:
+            best = self.place_of_maximum(values)
+            nan = self.named("nan_place", _first(is_nan, "seldom"))
+            start = self.named("any_place", _first(node("exists"))) if self.ragged else WIDEST
+            place = where(nan > 0, nan, where(best > 0, best, start))
+        else:
+            is_best = equal(values, self.maximum(values)) | is_nan
+            place = self.named("place", node("row_max", where(is_best, _PLACE, -math.inf)))
+        return where(place > 0, WIDEST - place, -1)
 
     def sum(self, values: Node) -> Node:
         if values.op in _PRODUCTS and not values.args[0].per_row:
@@ -228,8 +266,7 @@ class Lowering:
         """`sum(weights * logs)`, as soft targets need, in the round of the softmax."""
         terms, shift, constant = self.linear(logs, self.earliest(logs))
         total = node("sum", node(product, weights, terms))
-        mass = self.named("mass", node("sum", weights, data=self.depth(total)))
-        self.depths[mass] = self.depth(total)
+        mass = self.named("mass", self.sum_in_round(weights, self.depth(total)))
         self.rescaled[total] = total + weighted(mass, shift)
         # In a row with nothing in it the mass is 0, and the logarithm of the total is -inf.
         return total + node("weighted" if self.ragged else product, mass, constant)
@@ -366,7 +403,25 @@ class Lowering:
         return where(equal(found, 0), 1 / inverse, found)
 
     def is_ready(self, values: Node) -> bool:
-        return values.per_row or (values.op != "spread" and not self.depth(self.made[values]))
+        if values.per_row or values.op == "scan":
+            return True
+        return values.op != "spread" and not self.depth(self.made[values])
+
+
+def _first(condition: Node, data: str | None = None) -> Node:
+    return node("first", where(condition, _PLACE, 0), data=data)
+
+
+def _worth_fetching(graph: Graph) -> set[Node]:
+    """Each `x[i]` of an input that a reduction waits for, and that a load can give with no round.
+
+    Not beside a row result, which may be written over that input.
+    """
+    reductions = (
+        () if graph.rows else graph.find("sum", "max", "argmax", "logsumexp", "expectation")
+    )
+    picks = (each for each in ordered(reductions) if each.op == "pick")
+    return {each for each in picks if each.args[0].op == "input" and not is_computed(each.args[1])}
 
 
 def _pick(values: Node, index: Node) -> Node:

@@ -8,25 +8,27 @@ from typing import NamedTuple
 
 from .comparisons import EXACT
 from .lowering import EXCHANGED, Lowering, is_state
+from .moments import is_leading
 from .nodes import Graph, Node, ordered, substituted, where
 from .padding import Padding
 
 MOST_SUMS = 64  # in a round, and as many maxima
 MOST_OPERANDS = 32  # of a kernel, with its results and options
-_ORDER = ("first", "sum", "pick")
+_ORDER = ("first", "sum", "pick", "row_max")
 _ROUNDED = ("perturbed", "capped", "log_of_total", "final")  # no compiler can fuse their last step
 
 
 class Round(NamedTuple):
     """Reductions that share one exchange between the threads, or the pieces, of a row."""
 
-    maxes: tuple[Node, ...]
+    maxes: tuple[Node, ...]  # and before them the sums that lead as they do: see `moments.py`
     sums: tuple[Node, ...]
     rescaled: tuple[Node, ...]  # each sum once the maxima have risen from their `own_max`
     # A round with iterates has no maxima, and runs again with the `nexts` while `again` holds.
     iterates: tuple[Node, ...] = ()
     again: tuple[Node, ...] = ()
     nexts: tuple[Node, ...] = ()
+    scan: Node | None = None  # which has a round to itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class Operation:
     @functools.cached_property
     def operands(self) -> tuple[str, ...]:
         """The inputs and row values that it reads."""
-        leaves = ("input", "converted", "is_counted", "lookup", "value", "integer")
+        leaves = ("input", "converted", "is_counted", "lookup", "value", "integer", "element")
         found = {each.data for each in self.nodes if each.op in leaves}
         found |= {each.args[0].data for each in self.nodes if each.op == "logits"}
         return tuple(name for name in (*self.graph.inputs, *self.graph.values) if name in found)
@@ -96,9 +98,9 @@ def settled(values: Iterable[Node], maxes: Iterable[Node]) -> list[Node]:
 
 @functools.lru_cache(maxsize=512)
 def schedule(
-    graph: Graph, ragged: bool, sequenced: bool = False, firsts: bool = False
+    graph: Graph, ragged: bool, sequenced: bool = False, online: bool = False
 ) -> Operation:
-    lowering = Lowering(graph, ragged, sequenced, firsts)
+    lowering = Lowering(graph, ragged, sequenced, online)
     results, rescaled = lowering.results, lowering.rescaled
     roots = list(results.values())
     needed = set(ordered(roots))
@@ -112,14 +114,15 @@ def schedule(
     rounds = []
     for depth in sorted(set(map(lowering.depth, [*reductions, *loops]))):
         ready = [v for v in reductions if lowering.depth(v) == depth and v not in looped]
-        for now in _shared_out(ready, rescaled):
-            maxes = tuple(each for each in now if each.op == "row_max")
-            sums = sorted((v for v in now if v.op != "row_max"), key=lambda v: _ORDER.index(v.op))
-            rounds.append(Round(maxes, tuple(sums), tuple(rescaled.get(v, v) for v in sums)))
+        for now in _shared_out([each for each in ready if each.op != "scan"], rescaled):
+            now.sort(key=lambda each: _ORDER.index(each.op))
+            maxes, sums = tuple(filter(is_leading, now)), tuple(v for v in now if not is_leading(v))
+            rounds.append(Round(maxes, sums, tuple(rescaled.get(v, v) for v in sums)))
         rounds += [each for loop, each in loops.items() if lowering.depth(loop) == depth]
+        rounds += [Round((), (), (), scan=each) for each in ready if each.op == "scan"]
     outputs = {name: value for name, value in results.items() if name in graph.rows}
     numbers = {name: value for name, value in results.items() if name not in graph.rows}
-    fills = _fills(graph, reductions, outputs.values())
+    fills = _fills(graph, [each for each in reductions if each.op != "scan"], outputs.values())
     fuses = _may_fuse(lowering, ordered(roots))
     words = lowering.labels, lowering.purposes
     return Operation(graph, ragged, tuple(rounds), outputs, numbers, *words, fills, fuses)
@@ -134,7 +137,7 @@ def _shared_out(reductions: list[Node], rescaled: Mapping[Node, Node]) -> list[l
         steps = ordered([rescaled.get(each, each)], is_state)
         group = {v.args[0] if v.op == "own_max" else v for v in steps}.intersection(reductions)
         # A plain count may be taken in two rounds, so it ties no groups together.
-        ties = {v for v in group if v.op == "row_max" or v in rescaled}
+        ties = {v for v in group if is_leading(v) or v in rescaled}
         joined = [other for other in groups if other & ties]
         groups = [other for other in groups if not other & ties] + [group.union({each}, *joined)]
     rounds: list[set[Node]] = [set()]
@@ -192,7 +195,8 @@ def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dic
 
 def ranked(operation: Operation) -> Node | None:
     """The row that the thresholds apply to: that of the first maximum."""
-    maxes = operation.rounds[0].maxes if operation.graph.find("between") else ()
+    skips = operation.graph.find("between") and not operation.uses("scan")
+    maxes = operation.rounds[0].maxes if skips else ()
     return maxes[0].args[0] if maxes else None
 
 

@@ -25,7 +25,7 @@ _NOUNS = {
     "exp_shifted": "exps", "log": "logs", "sqrt": "root", "absolute": "magnitude",
     "weighted": "term", "is_kept": "kept", "keep_scale": "scale", "tanh": "squashed",
     "root": "threshold", "lookup": "entries", "quick_log": "logs", "capped": "squashed",
-    "tempered": "scaled",
+    "tempered": "scaled", "scan": "running",
 }  # fmt: skip
 # What a reduction is, where lowering has nothing more to say of it.
 _PURPOSES = {
@@ -136,7 +136,10 @@ class Writer:
         if not rounds:
             return ["# Nothing is reduced: each element is computed by itself."]
         now, which = rounds[place], f"Round {place + 1} of {len(rounds)}"
-        lines = [f"# {which if len(rounds) > 1 else 'One round'} finds, for each row:"]
+        which = which if len(rounds) > 1 else "One round"
+        if now.scan:
+            return [f"# {which} carries a state along each row, to find {self.name(now.scan)}."]
+        lines = [f"# {which} finds, for each row:"]
         for each in (*now.iterates, *now.maxes, *now.sums):
             purpose = self.operation.purposes.get(each) or _PURPOSES[each.op]
             lines.append(f"#   {self.name(each)}: {purpose}")

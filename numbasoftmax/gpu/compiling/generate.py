@@ -16,6 +16,7 @@ _SPELLINGS = {
     "value": "load_value(params, params.NAME, ROW)",
     "converted": "as_float(load(params, params.NAME, slice, 0), FLOAT)",
     "integer": "row_value(params, params.NAME, ROW.number)",
+    "element": "load_element(params, params.NAME, ROW, {})",
     "position": "(arange(1) + NAME)",
     "size": "constant(ROW.length, FLOAT)",
     "is_inside": "is_inside(ROW, {})",
@@ -64,7 +65,7 @@ class _Holding(NamedTuple):
 def _holding(operation: Operation, variant: Variant) -> _Holding:
     """Hold what is computed, or the inputs to compute it again: whichever takes fewer tiles."""
     phases = [
-        [each.args[0] for each in (*now.maxes, *now.sums)]
+        [_terms_of(each) for each in (*now.maxes, *now.sums)]
         + [each.args[1] for each in now.sums if each.op == "pick"]
         for now in operation.rounds
     ]
@@ -95,6 +96,12 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
     if any(map(_is_costly, (row_max.args[0] for now in operation.rounds for row_max in now.maxes))):
         ways.insert(1, plan(again, True))  # hold the logits, and take their exponentials again
     return min(ways, key=lambda holding: holding.tiles)
+
+
+def _terms_of(reduction: Node) -> Node:
+    """Of a first place, only the condition: `first_place` knows the columns."""
+    terms = reduction.args[0]
+    return terms.args[0] if reduction.op == "first" else terms
 
 
 def _is_costly(value: Node) -> bool:
@@ -149,6 +156,8 @@ class _Generator:
             now = operation.rounds[phase]
             lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
             firsts = sum(each.op == "first" for each in now.sums)
+            totals = sum(each.op == "sum" for each in now.maxes)
+            lines += [f"totals = {totals}"] * bool(totals)
             lines += [f"argmaxes = {firsts}"] * bool(firsts)
             lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
         if phase == len(names) - 1:
@@ -182,11 +191,23 @@ class _Generator:
     def listed(self, values: Collection[Node]) -> str:
         return ", ".join(map(self.writer.name, values))
 
-    def padded(self, body: Body, value: Node, neutral: str) -> str:
-        """The value, and what a reduction ignores wherever no element takes part."""
-        if not any(line.startswith("live = ") for line in body.lines):
-            body.lines.append("live = live_places(params, slice)")
-        return f"where(live, {body.text(value)}, {neutral})"
+    def reduced(self, body: Body, reduction: Node, terms: Node) -> str:
+        """An expression for this thread's part of a reduction."""
+        op, text, is_bare = reduction.op, body.text(terms), self.operation.is_neutral(reduction)
+        if op == "sum":
+            return f"tile_sum({text}, slice)" if is_bare else f"live_sum(params, slice, {text})"
+        if op == "first":  # "exists" is false only past the row's end, and not where it is masked
+            is_bare &= terms.op != "exists"
+        if not is_bare and (self.operation.ragged or op != "pick"):
+            if not any(line.startswith("live = ") for line in body.lines):
+                body.lines.append("live = live_places(params, slice)")
+            ignored = {"row_max": "-math.inf", "first": "False", "pick": "0.0"}[op]
+            text = f"where(live, {text}, {ignored})"
+        if op == "pick":
+            return f"pick({text}, slice, {body.text(reduction.args[1])})"
+        if op == "first":
+            return f"{'seldom_' if reduction.data else ''}first_place({text}, slice)"
+        return f"maximum(tile_max({text}, slice), LOWEST)"
 
     def reduce(self, phase: int) -> str:
         now, roots, held = (
@@ -200,31 +221,11 @@ class _Generator:
         # All loads come first, so that they are in flight together.
         body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
         owns = {each.args[0]: each for each in body.needs if each.op == "own_max"}
-        bases, terms = (
-            roots[: len(now.maxes)],
-            dict(zip(now.sums, roots[len(now.maxes) :], strict=False)),
-        )
-        for total in (each for each in now.sums if each.op == "pick"):  # while the inputs are held
-            bare = not self.operation.ragged or self.operation.is_neutral(total)
-            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
-            index = body.text(total.args[1])
-            body.lines.append(f"{self.writer.name(total)} = pick({values}, slice, {index})")
+        terms = dict(zip((*now.maxes, *now.sums), roots, strict=False))
+        for each in sorted(terms, key=lambda v: v.op != "pick"):  # picks, while the inputs are held
+            text = self.reduced(body, each, terms[each])
+            body.lines.append(f"{self.writer.name(owns.get(each, each))} = {text}")
         maxes = [self.writer.name(owns.get(row_max, row_max)) for row_max in now.maxes]
-        for name, highest, base in zip(maxes, now.maxes, bases, strict=True):
-            bare = self.operation.is_neutral(highest)
-            values = body.text(base) if bare else self.padded(body, base, "-math.inf")
-            body.lines.append(f"{name} = maximum(tile_max({values}, slice), LOWEST)")
-        for total in (each for each in now.sums if each.op == "first"):
-            bare = self.operation.is_neutral(total)
-            values = body.text(terms[total]) if bare else self.padded(body, terms[total], "0.0")
-            body.lines.append(f"{self.writer.name(total)} = tile_max({values}, slice)")
-        for total in (each for each in now.sums if each.op == "sum"):
-            call = (
-                "tile_sum({}, slice)"
-                if self.operation.is_neutral(total)
-                else "live_sum(params, slice, {})"
-            )
-            body.lines.append(f"{self.writer.name(total)} = {call.format(body.text(terms[total]))}")
         kept = [body.variable(each) for each in held]
         row_max = as_tuple(maxes) if len(maxes) > 1 else (*maxes, "constant(0.0, FLOAT)")[0]
         state = f"({row_max}, {as_tuple([self.writer.name(each) for each in now.sums])})"
@@ -325,7 +326,7 @@ class _Generator:
 def operands_of(operation: Operation, variant: Variant = Variant()) -> tuple[str, ...]:  # noqa: B008
     """All that the source depends on, of a call. An edit of it serves the calls that agree."""
     counts = operation.ragged and any(
-        each.op == "pick" or each.data for now in operation.rounds for each in now.sums
+        each.op == "pick" or each.data for now in operation.rounds for each in now.maxes + now.sums
     )
     options = ["bias"] * operation.uses("logits") + ["mask"] * counts
     return (

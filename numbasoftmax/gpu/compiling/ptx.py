@@ -390,6 +390,19 @@ def fold_sum(b: IRBuilder, tile: Any) -> Any:
 
 
 @twin
+def fold_any(b: IRBuilder, conditions: Tile) -> Any:
+    return functools.reduce(b.or_, conditions.flat)
+
+
+@twin
+def first_where(b: IRBuilder, conditions: Tile, tile: Tile, otherwise: Any) -> Tile:
+    found = otherwise
+    for place in reversed(range(len(tile))):
+        found = where(b, conditions[[place]], tile[[place]], found)
+    return found
+
+
+@twin
 def vector_sums(b: IRBuilder, tile: Tile, vectors: int, width: int) -> Tile:
     columns = tile[: vectors * width].reshape(vectors, width, -1).swapaxes(0, 1)
     return np.concatenate(
