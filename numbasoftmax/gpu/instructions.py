@@ -64,9 +64,45 @@ def spread(tile: Tile, count: int) -> Tile:
     return (tile + np.arange(count)).reshape(-1, 1)
 
 
-def every(tile: Tile, step: int) -> Tile:
-    """Every `step`-th element."""
-    return tile[::step]
+def every(tile: Any, step: int) -> Any:
+    """Every `step`-th element; nested."""
+    return nested(lambda leaf: leaf[::step], tile)
+
+
+def pushed(tile: Any, new: Any) -> Any:
+    """Cut a tile into a run for each new element. Each loses its first, and gains that; nested.
+
+    So a loop can step through registers, which cannot be indexed by a variable.
+    """
+
+    def push(old: Tile, last: Tile) -> Tile:
+        runs = old.reshape(len(last), -1, old.shape[1])
+        return np.concatenate([runs[:, 1:], last[:, None]], axis=1).reshape(old.shape)
+
+    return nested(push, tile, new)
+
+
+def _scan_places(size: int, vectors: int, width: int, reverse: bool) -> np.ndarray:
+    """A tile's places in a scan's order. Each edge gets a vector, filled up with the place -1."""
+    edges = np.full((size - vectors * width, width), -1)
+    edges[:, 0] = np.arange(vectors * width, size)
+    head, tail = np.split(edges.ravel(), 2)
+    return np.concatenate([head, np.arange(vectors * width), tail])[:: -1 if reverse else 1]
+
+
+def in_scan_order(tile: Any, fill: Any, vectors: int, width: int, reverse: bool) -> Any:
+    """Whole vectors in the order of their columns: the head, the vectors and the tail; nested."""
+    return nested(
+        lambda leaf, spare: join(leaf, spare)[_scan_places(len(leaf), vectors, width, reverse)],
+        tile,
+        fill,
+    )
+
+
+def in_tile_order(tile: Tile, vectors: int, width: int, reverse: bool) -> Tile:
+    """The reverse of `in_scan_order`."""
+    size = vectors * width + len(tile) // width - vectors
+    return tile[np.argsort(_scan_places(size, vectors, width, reverse))[-size:]]
 
 
 def first_half(slice: Slice) -> Slice:
@@ -196,6 +232,16 @@ def erf(tile: Tile) -> Tile:
 def floor(tile: Tile) -> Tile:
     """The largest whole number that is no larger, as a float."""
     return np.floor(tile)
+
+
+def exponent_of(tile: Tile) -> Tile:
+    """The largest power of two that is not above each float's size; 0 for 0, inf and NaN."""
+    return np.where(np.isfinite(tile) & (tile != 0), np.frexp(tile)[1] - 1, 0).astype(tile.dtype)
+
+
+def ldexp(tile: Tile, exponents: Tile) -> Tile:
+    """`tile * 2 ** exponents`, for floats that are whole numbers of any size."""
+    return np.ldexp(tile, exponents.clip(-4096, 4096).astype(np.int32))
 
 
 def tanh(tile: Tile) -> Tile:
@@ -558,7 +604,7 @@ def advance(
     """The same `params`, seen from a sequence that begins at element `start`."""
 
     def moved(name: str, field: Any) -> Any:
-        if name == "phase":
+        if name in ("phase", "start"):
             return step(field, start, 1)
         if not isinstance(field, Operand) or not field.row or name == "offsets":
             return field
@@ -608,6 +654,11 @@ def shuffle_xor(value: Any, distance: int) -> Any:
 def shuffle_up(value: Any, distance: int) -> Any:
     """The value of the lane `distance` below ours, or our own if there is none; nested."""
     return machine.shuffle(value, lambda lane: lane - distance)
+
+
+def shuffle_from(value: Any, lane: int) -> Any:
+    """The value of one of the warp's lanes; nested."""
+    return machine.shuffle(value, lambda _: lane)
 
 
 def any_lane(flag: bool) -> bool:

@@ -31,6 +31,7 @@ An operation that reduces nothing has only `compute(params, slice) -> tile`. Few
         -> again, iterate                         state, and `reduce` finds it in `row.states`
     chunk_max(held) -> number                     in a first round, with `threshold` in later ones:
     threshold(params, row) -> number              a tile whose maximum is no higher may be skipped
+    reverse, exclusive                            of a round that is a scan: see `scan.py`
     column_terms(params, slice, held, state)      a tile to add up over the rows; several are joined
 """
 
@@ -45,6 +46,7 @@ from .indexing import *
 from .instructions import *
 from .philox import *
 from .reduce import *
+from .scan import *
 from .settings import *
 from .strategies.interleaved import *
 from .strategies.offsets import *

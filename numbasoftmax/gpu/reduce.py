@@ -27,8 +27,10 @@ from .instructions import (
     send,
     shuffle_xor,
     spliced,
+    where,
     with_state,
 )
+from .scan import end_scan
 from .settings import (
     ACROSS,
     ARGMAXES,
@@ -42,7 +44,9 @@ from .settings import (
     MAILBOX_ROOM,
     OP,
     RESCALES,
+    REVERSE,
     ROUND,
+    SCANS,
     SCRATCH_READS,
     STATE,
     STATE_BYTES,
@@ -143,45 +147,78 @@ def in_any_row(flags: Tile) -> bool:
     return any_lane(flag)
 
 
+def post_to_warps(state: State) -> int:
+    """Tell the row's other warps in this block. Returns the address of the first one's state."""
+    thread, slots = thread_in_row(), mailbox(WARP_SLOTS, WARP_BOX)
+    slots += (row_in_block() * WARPS * ACROSS + thread_index() % ACROSS) * STATE_BYTES
+    if thread % LANES == 0:
+        put(slots + thread // LANES * ACROSS * STATE_BYTES, state, STATE)
+    cuda.syncthreads()
+    return slots
+
+
+def post_to_blocks(row: Row, state: State) -> int:
+    """Tell the row's other blocks. Returns the address of the first one's state."""
+    thread, iteration = thread_in_row(), 0
+    if ITERATES:  # the iterate comes with the number of its iteration
+        iteration = row.states[ROUND][1]  # type: ignore[attr-defined]
+    barrier = mailbox_of(iteration)
+    slots = barrier + 16 + thread_index() % ACROSS * STATE_BYTES
+    ours = slots + block_index() % CLUSTER_SIZE * ACROSS * STATE_BYTES
+    if COOPERATIVE:
+        if thread == 0:
+            put(ours, state, STATE)
+        exchange_states(barrier + 16, iteration)
+        return slots
+    if ROUND == 0 and iteration == 0:
+        cluster_wait()
+    for step in range(BLOCK_READS):  # tell each block, in its own shared memory
+        if thread < min(LANES, CLUSTER_SIZE - step * LANES):
+            send(ours, barrier, step * LANES + thread, state, STATE)
+    receive(barrier, iteration >> 1)
+    if ITERATES and thread_index() == 0:
+        expect_again(barrier, MAILBOX_BYTES - 16)
+    return slots
+
+
 def row_reduce(row: Row, state: State) -> State:
-    """Merge the states of all the threads that share a row."""
+    """Merge the states of all the threads that share a row. In a scan, of the earlier warps."""
+    if SCANS:
+        return row_scan(row, state)
     if LANES > 1:
         state = warp_reduce(row, state, LANES)
-    thread = thread_in_row()
-    lane = thread % LANES
+    lane = thread_in_row() % LANES
     if WARPS > 1:
-        slots = mailbox(WARP_SLOTS, WARP_BOX)
-        group = row_in_block()
-        slots += (group * WARPS * ACROSS + thread_index() % ACROSS) * STATE_BYTES
-        if lane == 0:
-            put(slots + thread // LANES * ACROSS * STATE_BYTES, state, STATE)
-        cuda.syncthreads()
-        places = slots + (arange(WARP_READS) * LANES + lane % WARPS) * (ACROSS * STATE_BYTES)
-        state = warp_reduce(row, get(places, True, STATE), min(LANES, WARPS))
+        ranks = arange(WARP_READS) * LANES + lane % WARPS
+        posted = get(post_to_warps(state) + ranks * (ACROSS * STATE_BYTES), True, STATE)
+        state = warp_reduce(row, posted, min(LANES, WARPS))
     if CLUSTER_SIZE > 1:
-        iteration = 0
-        if ITERATES:  # the iterate comes with the number of its iteration
-            iteration = row.states[ROUND][1]  # type: ignore[attr-defined]
-        barrier = mailbox_of(iteration)
-        slots = barrier + 16 + thread_index() % ACROSS * STATE_BYTES
-        ours = slots + block_index() % CLUSTER_SIZE * ACROSS * STATE_BYTES
-        if COOPERATIVE:
-            if thread == 0:
-                put(ours, state, STATE)
-            exchange_states(barrier + 16, iteration)
-        else:
-            if ROUND == 0 and iteration == 0:
-                cluster_wait()
-            for step in range(BLOCK_READS):  # tell each block, in its own shared memory
-                if thread < min(LANES, CLUSTER_SIZE - step * LANES):
-                    send(ours, barrier, step * LANES + thread, state, STATE)
-            receive(barrier, iteration >> 1)
-            if ITERATES and thread_index() == 0:
-                expect_again(barrier, MAILBOX_BYTES - 16)
-        ranks = arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
+        slots, ranks = post_to_blocks(row, state), arange(BLOCK_READS) * LANES + lane % BLOCK_LANES
         posted = get(slots + ranks * (ACROSS * STATE_BYTES), ranks < CLUSTER_SIZE, STATE)
         state = warp_reduce(row, posted, BLOCK_LANES)
     return state
+
+
+def row_scan(row: Row, state: State) -> State:
+    """From the total of this warp's part of a row to its carry: the total of all before it."""
+    carry = OP.identity()
+    if WARPS > 1:
+        carry, total = scan_posted(post_to_warps(state), WARPS, thread_in_row() // LANES)
+        state = state[0], total
+    if CLUSTER_SIZE > 1:
+        slots, own = post_to_blocks(row, state), block_index() % CLUSTER_SIZE
+        carry = OP.combine(scan_posted(slots, CLUSTER_SIZE, own)[0], carry)
+    return state[0], carry
+
+
+def scan_posted(slots: int, count: int, own: int) -> tuple[Sums, Sums]:
+    """The total of the posted states before our own, and of them all. Their order matters."""
+    before = total = OP.identity()
+    for step in range(count):
+        rank = count - 1 - step if REVERSE else step
+        before = where(rank == own, total, before)
+        total = OP.combine(total, get(slots + rank * (ACROSS * STATE_BYTES), True, STATE)[1])
+    return before, total
 
 
 def merge_stored(row: Row, address: int, pitch: int, count: int, thread: int) -> State:
@@ -233,12 +270,18 @@ def run_round(params: Params, carry: Carry) -> tuple[Any, State]:
 def run_earlier_round(params: Params, carry: Carry) -> Carry:
     """Run a round that is not the last, and hand its state on to the next."""
     held, state = run_round(params, carry)
+    if SCANS:
+        return with_state(carry[0], state), (end_scan(params, carry[0], held[0], state), held[1])
     return with_state(carry[0], state), held
 
 
 def replay_round(params: Params, carry: Carry) -> Carry:
     """Work out again what an earlier round held. The slice already knows that round's state."""
-    return carry[0], reduce_slice(params, carry)[0]
+    slice, held = carry[0], reduce_slice(params, carry)[0]
+    if SCANS:
+        state = slice.row.states[ROUND]  # type: ignore[attr-defined]
+        return slice, (end_scan(params, slice, held[0], state), held[1])
+    return slice, held
 
 
 run_earlier_rounds: Any = EachEarlierRound(run_earlier_round)

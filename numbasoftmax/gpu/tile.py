@@ -25,6 +25,7 @@ from .instructions import (
     repeat,
     scalar,
     seldom,
+    shuffle_xor,
     spread,
     store_elements,
     store_vectors,
@@ -34,6 +35,8 @@ from .instructions import (
 from .settings import (
     ACROSS,
     BLOCK_SIZE,
+    CARRY_BYTES,
+    CHUNK,
     CLUSTER_SIZE,
     COOPERATIVE,
     EDGES,
@@ -44,6 +47,7 @@ from .settings import (
     HAS_CAUSAL,
     HAS_LENGTHS,
     HAS_TEMPERATURE,
+    LANES,
     LIMITED,
     MARGIN,
     PACK,
@@ -51,9 +55,11 @@ from .settings import (
     ROWS_PER_BLOCK,
     SCALED,
     SEGMENTED,
+    STRETCH,
     THREADS_PER_ROW,
     VECTOR_BYTES,
     VECTORS,
+    WARPS,
     WIDTH,
 )
 from .temperature import temperature_of
@@ -176,6 +182,8 @@ def partition(
         phase = params.phase + offset(row.number, params.sizes, params.phases) + low
         head = min(high - low, (-phase & (WIDTH - 1)) + MARGIN)
         end = low + head + (max(0, high - low - head - MARGIN) & -WIDTH)
+    if STRETCH:
+        return partition_for_scans(row, (low, low + head, end, high), thread, chunk, parked)
     first = low + head + (chunk * VECTORS * threads + thread) * WIDTH
     steps = arange(VECTORS) * (threads * WIDTH)
     inside = steps < narrow(end - first)
@@ -186,6 +194,39 @@ def partition(
         edges = place + where(place < head, low, end - head)
         return Slice(row, first, steps, inside, edges, (edges < high) & (chunk == 0), parked, False)
     return Slice(row, first, steps, inside, 0, False, parked, False)
+
+
+def partition_for_scans(
+    row: Row, bounds: tuple[int, int, int, int], thread: int, chunk: int, parked: int
+) -> Slice:
+    """The same with a contiguous stretch for each warp: see `scan.py`.
+
+    The bounds are those of the row's head, its vectors and its tail. The first half of the edges
+    is for the head, which goes with the first stretch. The tail goes with the last vectors.
+    """
+    (low, start, end, high), lane, chunks = bounds, thread % LANES, 1
+    if CARRY_BYTES:
+        chunks = (high - low + CHUNK - 1) // CHUNK
+    stretches = WARPS * CLUSTER_SIZE * chunks
+    stretch = thread // LANES * chunks + chunk if chunk < chunks else stretches
+    first, steps = start + stretch * STRETCH + lane * WIDTH, arange(VECTORS) * (LANES * WIDTH)
+    inside = steps < narrow(end - first)
+    if EDGES:
+        in_head, place = arange(EDGES) < EDGES // 2, arange(EDGES) * LANES + lane
+        edges = place + where(in_head, low, end - EDGES // 2 * LANES)
+        is_last = stretch == min((end - start) // STRETCH, stretches - 1)
+        edges_inside = where(in_head, (edges < start) & (stretch == 0), (edges < high) & is_last)
+        return Slice(row, first, steps, inside, edges, edges_inside, parked, False)
+    return Slice(row, first, steps, inside, 0, False, parked, False)
+
+
+def chunks_in(row: Row) -> int:
+    """How many chunks a pass takes. Scans shuffle in each, so a warp's lanes must then agree."""
+    chunks = (row.length + CHUNK - 1) // CHUNK
+    if STRETCH:
+        for step in range(5):
+            chunks = max(chunks, shuffle_xor(chunks, 1 << step))
+    return chunks
 
 
 def vector_addresses(params: Params, operand: Operand, slice: Slice) -> Tile:
@@ -252,9 +293,8 @@ def whole(slice: Slice, values: Tile) -> Tile:
 
 def may_hold(slice: Slice, column: int) -> bool:
     """False for most threads, at the cost of one comparison instead of one an element."""
-    near = (column - slice.first) & (
-        THREADS_PER_ROW * (CLUSTER_SIZE & -CLUSTER_SIZE) * WIDTH - 1
-    ) < WIDTH
+    threads = LANES if STRETCH else THREADS_PER_ROW * (CLUSTER_SIZE & -CLUSTER_SIZE)
+    near = (column - slice.first) & (threads * WIDTH - 1) < WIDTH
     if EDGES:
         return near | (scalar(fold_sum(slice.edges == column)) > 0)
     return near

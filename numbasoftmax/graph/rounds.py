@@ -159,7 +159,8 @@ def _may_fuse(lowering: Lowering, nodes: list[Node]) -> bool:
         if passes_one_on or not (is_given or each.op in EXACT or each.op in _ROUNDED):
             products.add(each)
     # A row from which a saved maximum is subtracted must have the bits that that was taken of.
-    shifted = (each.args[0] for each in nodes if each.op == "row_max" or each.data == "shifted")
+    shifted = [each.args[0] for each in nodes if each.op == "row_max" or each.data == "shifted"]
+    shifted += [each.args[0] for each in nodes if each.op == "scan" and each.data.kind == "max"]
     compared = (lowering.made[each] for each in lowering.compared if each in lowering.made)
     steps = ordered(compared, lambda v: is_state(v) or v.boolean or v.op == "final")
     sums = (each for each in steps if each.op in ("add", "subtract"))

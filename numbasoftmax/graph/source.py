@@ -114,6 +114,9 @@ class Writer:
             name = class_names(self.operation)[place]
             methods = (f"@staticmethod\n{function}" for function in functions)
             body = "\n".join([*self.purpose(place), *attributes, "", *methods])
+            scan = self.operation.rounds[place].scan if self.operation.rounds else None
+            base = f"{scan.data.kind.capitalize()}Scan" if scan else ""
+            name += f"({base})" * hasattr(self.language, base)
             parts.append(f"class {name}:\n{textwrap.indent(body, '    ')}")
         text = self.named(_explained("\n\n".join(parts)), class_names(self.operation))
         _, free = _names_in(text)

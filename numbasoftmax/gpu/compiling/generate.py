@@ -67,6 +67,7 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
     phases = [
         [_terms_of(each) for each in (*now.maxes, *now.sums)]
         + [each.args[1] for each in now.sums if each.op == "pick"]
+        + ([*now.scan.args, now.scan] if now.scan else [])
         for now in operation.rounds
     ]
     phases.append(list(operation.outputs.values()))
@@ -86,7 +87,7 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
                 derived = computed and not each.per_row and each.op not in _FREE
                 if each in born:
                     last[each] = phase
-                elif loaded or derived or each.op in ("own_max", "value", "integer"):
+                elif loaded or derived or each.op in ("own_max", "scan", "value", "integer"):
                     born[each] = phase
         held = [[v for v in born if born[v] <= k < last.get(v, 0)] for k in range(len(roots) - 1)]
         return _Holding(roots, [sorted(each, key=lambda v: v.per_row) for each in held])
@@ -114,6 +115,11 @@ def _loads(roots: Iterable[Node], variant: Variant) -> list[Node]:
     found = ordered(roots, lambda each: is_state(each) or is_hook(each))
     read = (each for each in found if each.op in ("value", "integer", "input"))
     return [each for each in read if each.data not in variant.broadcast]
+
+
+def _grouped(texts: list[str], empty: str = "") -> str:
+    """Several as a tuple, and one by itself."""
+    return as_tuple(texts) if len(texts) > 1 else (*texts, empty)[0]
 
 
 class _Generator:
@@ -154,7 +160,10 @@ class _Generator:
         operation, lines = self.operation, []
         if operation.rounds:
             now = operation.rounds[phase]
-            lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
+            if now.scan:
+                lines.append("reverse, exclusive = {1}, {2}".format(*now.scan.data))
+            else:
+                lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
             firsts = sum(each.op == "first" for each in now.sums)
             totals = sum(each.op == "sum" for each in now.maxes)
             lines += [f"totals = {totals}"] * bool(totals)
@@ -168,12 +177,15 @@ class _Generator:
             lines.append(f"operands = {operands_of(operation, self.variant)!r}".replace("'", '"'))
         return lines
 
-    def body(
-        self, phase: int, roots: Iterable[Node], held: Collection[Node] = (), last: bool = False
-    ) -> Body:
-        """A function that has unpacked what it needs of `held` and of the earlier states."""
+    def body(self, phase: int, roots: Iterable[Node], after: int = -1, last: bool = False) -> Body:
+        """A function that has unpacked the earlier states, and what round `after` held."""
+        held = self.holding.held[after] if after >= 0 else []
         body = Body(self.writer, roots, held)
-        if held:
+        if held and (scan := self.operation.rounds[after].scan):  # apart, for `reduce.py` to end
+            name, others = self.writer.name(scan), [each for each in held if each is not scan]
+            body.lines.append(f"{name}, {_grouped([*map(self.writer.name, others)], '_')} = held")
+            body.lines += [f"{name} = end_scan(params, slice, {name}, state)"] * last
+        elif held:
             body.lines.append(f"{self.listed(held)} = held")
         for k, now in enumerate(self.operation.rounds[:phase]):
             if body.needs.keys() & {*now.maxes, *now.iterates, *now.sums}:
@@ -181,7 +193,7 @@ class _Generator:
                     [self.writer.name(v) if v in body.needs else "_" for v in part]
                     for part in (now.maxes or now.iterates, now.sums)
                 )
-                row_max = as_tuple(maxes) if len(maxes) > 1 else (*maxes, "_")[0]
+                row_max = _grouped(maxes, "_")
                 whence = "state" if last and k == phase - 1 else f"{self.row}.states[{k}]"
                 body.lines.append(
                     f"{row_max}, {as_tuple(sums) if set(sums) - {'_'} else '_'} = {whence}"
@@ -216,8 +228,7 @@ class _Generator:
             self.holding.held[phase],
         )
         self.row = "slice.row"
-        before = self.holding.held[phase - 1] if phase else ()
-        body = self.body(phase + bool(now.iterates), [*roots, *held], before)
+        body = self.body(phase + bool(now.iterates), [*roots, *held], phase - 1)
         # All loads come first, so that they are in flight together.
         body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
         owns = {each.args[0]: each for each in body.needs if each.op == "own_max"}
@@ -226,10 +237,14 @@ class _Generator:
             text = self.reduced(body, each, terms[each])
             body.lines.append(f"{self.writer.name(owns.get(each, each))} = {text}")
         maxes = [self.writer.name(owns.get(row_max, row_max)) for row_max in now.maxes]
-        kept = [body.variable(each) for each in held]
-        row_max = as_tuple(maxes) if len(maxes) > 1 else (*maxes, "constant(0.0, FLOAT)")[0]
-        state = f"({row_max}, {as_tuple([self.writer.name(each) for each in now.sums])})"
-        body.lines.append(f"return {as_tuple(kept) if len(kept) > 1 else (*kept, '0')[0]}, {state}")
+        kept = _grouped([body.variable(each) for each in held if each is not now.scan], "0")
+        sums = as_tuple([self.writer.name(each) for each in now.sums])
+        state = f"({_grouped(maxes, 'constant(0.0, FLOAT)')}, {sums})"
+        if now.scan:
+            name, rows = self.writer.name(now.scan), ", ".join(map(body.text, roots[:-1]))
+            body.lines.append(f"{name}, state = start_scan(params, slice, OP.lift({rows}))")
+            kept, state = f"({name}, {kept})", "state"
+        body.lines.append(f"return {kept}, {state}")
         return body.function(f"reduce(params, slice{', held' * bool(phase)})")
 
     def rescale(self, now: Round) -> list[str]:
@@ -240,7 +255,7 @@ class _Generator:
         owns = {each.args[0]: self.writer.name(each) for each in body.needs if each.op == "own_max"}
         mine = [owns.get(row_max, "_") for row_max in now.maxes]
         sums = as_tuple([self.writer.name(each) for each in now.sums])
-        body.lines.append(f"{as_tuple(mine) if len(mine) > 1 else mine[0]}, {sums} = state")
+        body.lines.append(f"{_grouped(mine)}, {sums} = state")
         risen = "maxes" if len(mine) > 1 else self.writer.name(now.maxes[0])
         body.lines += [f"{self.listed(now.maxes)} = maxes"] * (len(mine) > 1)
         body.lines.append(f"return {as_tuple([body.text(each) for each in now.rescaled])}")
@@ -252,8 +267,7 @@ class _Generator:
             return []
 
         def listed(body: Body, values: Iterable[Node]) -> str:
-            texts = [body.text(each) for each in values]
-            return as_tuple(texts) if len(texts) > 1 else texts[0]
+            return _grouped([body.text(each) for each in values])
 
         starts = [each.args[0] for each in now.iterates]
         first = self.body(phase, starts)
@@ -270,7 +284,7 @@ class _Generator:
         if row not in held:
             return []
         if phase == 0:
-            body = self.body(0, [row], held)
+            body = self.body(0, [row], 0)
             body.lines.append(f"return highest({body.text(row)})")
             return [body.function("chunk_max(held)")]
         if not (threshold := threshold_of(self.operation, phase)):
@@ -283,10 +297,10 @@ class _Generator:
         operation, phase = self.operation, len(self.operation.rounds)
         outputs = dict(zip(operation.outputs, self.holding.roots[-1], strict=True))
         tallies = {name: outputs.pop(name) for name in self.variant.tallies}
-        held, methods = self.holding.held[-1] if phase else (), []
+        methods = []
         self.row = "slice.row"
         if outputs:
-            body = self.body(phase, outputs.values(), held, last=True)
+            body = self.body(phase, outputs.values(), phase - 1, last=True)
             body.start_with(lambda each: each.per_row)
             texts = {name: self.written(body, name, value) for name, value in outputs.items()}
             first = texts.pop("out")
@@ -300,7 +314,7 @@ class _Generator:
                 )
             )
         if tallies:
-            body = self.body(phase, tallies.values(), held, last=True)
+            body = self.body(phase, tallies.values(), phase - 1, last=True)
             texts_ = [
                 f"whole(slice, blanked(params, slice, {body.text(v)}))" for v in tallies.values()
             ]

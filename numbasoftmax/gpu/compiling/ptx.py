@@ -45,7 +45,8 @@ def asm(b: IRBuilder, text: str, results: Sequence[Any], *inputs: Any, memory: b
 
 def libdevice(b: IRBuilder, name: str, *values: Any) -> Any:
     kind = values[0].type
-    name, shape = f"__nv_{name}{'f' * (kind == F32)}", ir.FunctionType(kind, [kind] * len(values))
+    name = f"__nv_{name}{'f' * (kind == F32)}"
+    shape = ir.FunctionType(kind, [value.type for value in values])
     return b.call(b.module.globals.get(name) or ir.Function(b.module, shape, name), values)
 
 
@@ -131,6 +132,9 @@ compiles(operator.neg, operator=True)(
 for _name in (
     "repeat",
     "every",
+    "pushed",
+    "in_scan_order",
+    "in_tile_order",
     "first_half",
     "join",
     "interleave",
@@ -264,6 +268,25 @@ def log2(b: IRBuilder, tile: Tile) -> Tile:
         return b.select(b.fcmp_ordered("==", libdevice(b, "exp2", nearest), v), nearest, rough)
 
     return each(one, tile)
+
+
+@twin
+def exponent_of(b: IRBuilder, tile: Tile) -> Tile:
+    def one(v: Any) -> Any:
+        power = libdevice(b, "logb", v)
+        is_finite = b.fcmp_ordered("<", libdevice(b, "fabs", power), v.type(math.inf))
+        return b.select(is_finite, power, v.type(0))
+
+    return each(one, tile)
+
+
+@twin
+def ldexp(b: IRBuilder, tile: Tile, exponents: Tile) -> Tile:
+    def one(v: Any, power: Any) -> Any:
+        whole = asm(b, "cvt.rzi.s16.f32 $0, $1;", [I16], cast(b, power, F32))[0]  # it saturates
+        return libdevice(b, "ldexp", v, b.sext(whole, I32))
+
+    return each(one, tile, exponents)
 
 
 @twin
@@ -462,6 +485,11 @@ def shuffle_xor(b: IRBuilder, value: Any, distance: Any) -> Any:
 @twin
 def shuffle_up(b: IRBuilder, value: Any, distance: Any) -> Any:
     return _shuffle(b, "up", 0, value, distance)
+
+
+@twin
+def shuffle_from(b: IRBuilder, value: Any, lane: Any) -> Any:
+    return _shuffle(b, "idx", 31, value, lane)
 
 
 @twin
