@@ -14,6 +14,7 @@ from .instructions import (
     join,
     log1p,
     maximum,
+    quick_log,
     quotient,
     reciprocal,
     scalar,
@@ -98,6 +99,16 @@ def blanked(params: Params, slice: Slice, values: Tile) -> Tile:
 def log_total(total: Tile, rest: Tile) -> Tile:
     """`log(total)`. A total near 1 has a single maximum, so `rest` is all that it has above 1."""
     return log1p(where((total > 0.5) & (total < 1.5), rest, total - 1))
+
+
+def quick_log1p(values: Tile) -> Tile:
+    """`log1p` of what is not negative. In float32 it has no branch, and half the instructions."""
+    if EPSILON < 2.0**-23:  # float64
+        return log1p(values)
+    s = values * reciprocal(2 + values)  # the result is 2 * arctanh(s)
+    s2 = s * s
+    series = (((s2 * (2 / 9) + 2 / 7) * s2 + 2 / 5) * s2 + 2 / 3) * s2 + 2
+    return where(values < 0.5, s * series, quick_log(1 + values))
 
 
 def floored(values: Tile) -> Tile:

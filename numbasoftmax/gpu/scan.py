@@ -22,8 +22,9 @@ Each kind of scan is a class, from which its round inherits. A state is a tuple 
 """
 
 import math
+from typing import Any
 
-from .hooks import live_places
+from .hooks import live_places, quick_log1p
 from .instructions import (
     absolute,
     constant,
@@ -35,7 +36,6 @@ from .instructions import (
     in_scan_order,
     in_tile_order,
     ldexp,
-    log1p,
     maximum,
     pushed,
     put,
@@ -61,7 +61,7 @@ from .settings import (
 )
 from .temperature import exp_shifted
 from .tile import thread_in_row, thread_index
-from .values import Params, Slice, State, Sums, Tile
+from .values import Params, Slice, State, Sums, Tile, Unrolled
 
 Started = tuple[Sums, Sums]  # the state of each element, and the state before each vector
 
@@ -149,7 +149,7 @@ class LogsumexpScan:
 
     @staticmethod
     def value(state: Sums) -> Tile:
-        return state[0] + log1p(state[1])
+        return state[0] + quick_log1p(state[1])
 
 
 class LinearScan:
@@ -179,25 +179,49 @@ def start_scan(params: Params, slice: Slice, lifted: Sums) -> tuple[Started, Sta
     identity = OP.identity()
     items = where(live_places(params, slice), lifted, identity)
     items = in_scan_order(items, identity, VECTORS, WIDTH, REVERSE)
+    totals = along_vectors(params, (every(items, WIDTH), items))[0]
+    totals = across_lanes(params, (totals, 1))[0]
+    in_earlier_lanes = where(lane_in_scan() > 0, from_lane(totals, lane_in_scan() - 1), identity)
+    starts, total = across_vectors(params, (from_lane(totals, LANES - 1), identity))
+    return (items, OP.combine(starts, in_earlier_lanes)), (constant(0.0, FLOAT), total)
 
-    totals, rest = every(items, WIDTH), items  # along each vector
-    for _ in range(WIDTH - 1):
-        rest = pushed(rest, totals)
-        totals = OP.combine(totals, every(rest, WIDTH))
 
-    place = thread_in_row() % LANES  # across the lanes, for all vectors at once
-    if REVERSE:
-        place = LANES - 1 - place
-    for step in range(5):
-        if 1 << step < LANES:
-            earlier = from_lane(totals, place - (1 << step))
-            totals = where(place >= 1 << step, OP.combine(earlier, totals), totals)
-    in_earlier_lanes = where(place > 0, from_lane(totals, place - 1), identity)
+def add_element(params: Params, carry: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
+    """Add each vector's next element to its total."""
+    totals, items = carry[0], pushed(carry[1], carry[0])
+    return OP.combine(totals, every(items, WIDTH)), items
 
-    totals, total = from_lane(totals, LANES - 1), identity  # from one vector to the next
-    for _ in range(VECTORS + EDGES):
-        totals, total = pushed(totals, total), OP.combine(total, element(totals, 0))
-    return (items, OP.combine(totals, in_earlier_lanes)), (constant(0.0, FLOAT), total)
+
+def add_lanes(params: Params, carry: tuple[Sums, int]) -> tuple[Sums, int]:
+    """One step of Hillis and Steele's scan, for all the vectors at once."""
+    (totals, distance), lane = carry, lane_in_scan()
+    longer = OP.combine(from_lane(totals, lane - distance), totals)
+    return where(lane >= distance, longer, totals), 2 * distance
+
+
+def add_vector(params: Params, carry: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
+    """Add the next vector's total to the stretch's, and leave the state before it in its place."""
+    totals, total = carry
+    return pushed(totals, total), OP.combine(total, element(totals, 0))
+
+
+def scan_element(params: Params, carry: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
+    """Add each vector's next element to its state, and leave the result in its place."""
+    items, before = carry
+    after = OP.combine(before, every(items, WIDTH))
+    return pushed(items, before if EXCLUSIVE else after), after
+
+
+along_vectors: Any = Unrolled(add_element, lambda: WIDTH - 1)
+across_lanes: Any = Unrolled(add_lanes, lambda: LANES.bit_length() - 1)
+across_vectors: Any = Unrolled(add_vector, lambda: VECTORS + EDGES)
+through_vectors: Any = Unrolled(scan_element, lambda: WIDTH)
+
+
+def lane_in_scan() -> int:
+    """This thread's place among its row's lanes, in the scan's direction."""
+    lane = thread_in_row() % LANES
+    return LANES - 1 - lane if REVERSE else lane
 
 
 def from_lane(states: Sums, place: int) -> Sums:
@@ -216,10 +240,7 @@ def end_scan(params: Params, slice: Slice, started: Started, carry: State) -> Ti
         before = OP.combine(
             before, where(is_saved, get(address, is_saved, STATE)[1], OP.identity())
         )
-    state = OP.combine(before, starts)
-    for _ in range(WIDTH):
-        after = OP.combine(state, every(items, WIDTH))
-        items, state = pushed(items, state if EXCLUSIVE else after), after
+    items = through_vectors(params, (items, OP.combine(before, starts)))[0]
     return in_tile_order(OP.value(items), VECTORS, WIDTH, REVERSE)
 
 

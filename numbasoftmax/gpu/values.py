@@ -107,6 +107,16 @@ class EachEarlierRound(NamedTuple):
     step: Any
 
 
+class Unrolled(NamedTuple):
+    """In a kernel, a function `f(params, state)` that runs `step` so many `times()`, with no loop.
+
+    The compiler leaves a loop with a large body rolled up, and may then move its tiles to memory.
+    """
+
+    step: Any
+    times: Any  # a function of the settings
+
+
 class Slice(NamedTuple):
     """The columns of a row that one thread holds."""
 

@@ -166,6 +166,8 @@ class Lowering:
                 return self.moments.mean(original.args[0].args[0])
             case "divide" if self.needs_exact(original):
                 return expanded("divide", *args, data="exact")
+            case "divide" if self.online and not original.per_row and _is_root(args[1]):
+                return args[0] * self.named("inverse_root", node("reciprocal", args[1]))
             case "pick" if original in self.fetched:
                 element = node("element", args[1], data=original.args[0].data)
                 return where(self.is_inside(args[1]), element, math.nan)
@@ -406,6 +408,14 @@ class Lowering:
         if values.per_row or values.op == "scan":
             return True
         return values.op != "spread" and not self.depth(self.made[values])
+
+
+def _is_root(value: Node) -> bool:
+    """Whether it is one number's square root. That is far from both ends of the floats, so a
+    product with its reciprocal is as good as a GPU's quick division."""
+    if value.op == "where" and value.args[1] is _ZERO:  # as a norm's is written
+        value = value.args[2]
+    return value.per_row and value.op == "sqrt"
 
 
 def _first(condition: Node, data: str | None = None) -> Node:

@@ -6,7 +6,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .. import instructions
-from ..values import EachEarlierRound
+from ..values import EachEarlierRound, Unrolled
 
 _LIBRARIES = ("numpy", "numba", "math", instructions.__name__)
 
@@ -42,6 +42,9 @@ class _Copier:
         if isinstance(value, EachEarlierRound):
             step = self.names.get(value.step.__name__, value.step)
             return self.in_turn([copier.convert(step) for copier in self.earlier])
+        if isinstance(value, Unrolled):
+            times = self.copy(value.times, lambda f: f)()
+            return self.in_turn([self.convert(value.step)] * times) or self.convert(_unchanged)
         value = getattr(value, "py_func", value)  # a `cuda.jit` function
         is_function = isinstance(value, FunctionType) and not _is_library(value.__module__)
         is_operation = isinstance(value, type) and {"reduce", "compute"} & set(dir(value))
@@ -78,15 +81,18 @@ class _Copier:
         """One function that runs them all. It is a tree, since Numba recurses along a chain."""
         if len(steps) < 2:
             return steps[0] if steps else None
-        first, second = (
-            self.in_turn(steps[: len(steps) // 2]),
-            self.in_turn(steps[len(steps) // 2 :]),
-        )
+        earlier, later = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+        first = self.in_turn(earlier)
+        second = first if later == earlier else self.in_turn(later)
 
         def both(params: Any, carry: Any) -> Any:
             return second(params, first(params, carry))
 
         return self.wrap(both)
+
+
+def _unchanged(params: Any, carry: Any) -> Any:
+    return carry
 
 
 def _is_library(module: str | None) -> bool:
