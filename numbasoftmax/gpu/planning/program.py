@@ -406,7 +406,7 @@ def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, An
         "RESCALES": maxes > 0,
         "ARGMAXES": getattr(this_round, "argmaxes", 0),
         "TOTALS": totals,
-        "STATE": replace(state, totals=totals) if totals else state,
+        "STATE": replace(state, totals=totals),
         "SCANS": this_round in placed.scans,
         "REVERSE": getattr(this_round, "reverse", False),
         "EXCLUSIVE": getattr(this_round, "exclusive", False),
