@@ -18,6 +18,7 @@ from ..hooks import store_cut_off, store_result
 from ..instructions import (
     address_of,
     arange,
+    constant,
     fetched,
     fold_sum,
     get,
@@ -32,6 +33,7 @@ from ..instructions import (
     word,
 )
 from ..reduce import iterate_again, join_cluster, merge, replay_earlier_rounds, row_reduce
+from ..scan import save_carry
 from ..settings import (
     BLOCK_SIZE,
     CHUNK,
@@ -44,14 +46,16 @@ from ..settings import (
     OP,
     PARKED,
     PARKED_BYTES,
+    REVERSE,
     ROUND,
     ROW_EPILOGUE,
+    SCANS,
     SKIPS_CHUNKS,
     STATE,
     TWO_INPUTS,
     VECTOR_BYTES,
 )
-from ..tile import locate_row, park, partition, row_and_thread, thread_index
+from ..tile import chunks_in, locate_row, park, partition, row_and_thread, thread_index
 from ..toolchain import cuda
 from ..values import EachEarlierRound, Params, Row, Slice, State
 
@@ -89,7 +93,7 @@ def stream_row(params: Params, row: Row, place: Place) -> None:
     if ITERATES:
         row = with_state(row, state)
     if HAS_OUT:
-        for chunk in range((row.length + CHUNK - 1) // CHUNK - 1, -1, -1):  # L2 has the last
+        for chunk in range(chunks_in(row) - 1, -1, -1):  # L2 has the last
             slice = chunk_of(params, row, place, chunk)
             store_result(
                 params, slice, OP.epilogue(params, slice, reduce_chunk(params, slice)[0], state)
@@ -119,7 +123,9 @@ def one_pass(params: Params, row: Row, place: Place) -> State:
     """Read the row once, a chunk at a time, and merge the chunks' states."""
     if SKIPS_CHUNKS:
         return skipping_pass(params, row, place)
-    chunks, chunk, state = (row.length + CHUNK - 1) // CHUNK, 0, get(0, False, STATE)
+    if SCANS:
+        return scanning_pass(params, row, place)
+    chunks, chunk, state = chunks_in(row), 0, get(0, False, STATE)
     while chunk < chunks:
         lap, end = get(0, False, STATE), min(chunk + LAP, chunks)
         while chunk < end:
@@ -129,6 +135,17 @@ def one_pass(params: Params, row: Row, place: Place) -> State:
             lap = merge(row, lap, own)
             chunk += 1
         state = merge(row, state, lap)
+    return row_reduce(row, state)
+
+
+def scanning_pass(params: Params, row: Row, place: Place) -> State:
+    """A pass in a scan's direction, which saves the state before each chunk."""
+    chunks, state = chunks_in(row), (constant(0.0, FLOAT), OP.identity())
+    for step in range(chunks):
+        slice = chunk_of(params, row, place, chunks - 1 - step if REVERSE else step)
+        save_carry(params, slice, state)
+        state = state[0], OP.combine(state[1], reduce_chunk(params, slice)[1][1])
+    cuda.syncwarp()  # before other lanes read what the first has saved
     return row_reduce(row, state)
 
 
