@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import reference
-from .nodes import SIZED, Graph, Node, Scan, Top, Width, ordered
+from .nodes import SIZED, WIDEST, Graph, Node, Scan, Top, Width, ordered
 from .primitives import PRIMITIVES
 
 Array = NDArray[Any]
@@ -86,6 +86,14 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[s
                 return _scan(value.data, keep, *(row(arg, 0) for arg in args))
             case "row_max":
                 return np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)
+            case "argmax":
+                top = np.fmax.reduce(row(args[0], -np.inf), -1, keepdims=True, initial=_LIMITS.min)
+                places = np.where(row(args[0], np.nan) == top, columns, WIDEST)
+                return places.min(-1, keepdims=True, initial=WIDEST).astype(np.float64)
+            case "perturbed":
+                words = (_as_given(operands[x]) if x in operands else x for x in value.data)
+                noise = reference.gumbel_noise((*number[:-1], len(columns)), *words)
+                return args[0] + noise * (made[graph.temperature] > 0 if graph.temperature else 1)
             case "epsilon":
                 return np.asarray(_LIMITS.eps)
             case "iterate":
@@ -145,6 +153,11 @@ def _masks(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[Wid
         shapes += [(width,)] if isinstance(width, int) else []
         masks[name] = np.broadcast_to(keep, np.broadcast_shapes(keep.shape, *shapes))
     return masks
+
+
+def _as_given(value: Array) -> Array:
+    """Before it was broadcast. Rows that share a seed differ from rows with equal seeds."""
+    return value[tuple(slice(None if stride else 1) for stride in value.strides)]
 
 
 def _top_ids(top: Top, x: Array, keep: Array) -> Array:

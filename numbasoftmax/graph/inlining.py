@@ -11,13 +11,14 @@ from typing import Any
 from ..reference import valid_bias
 from .definitions import Parameters, results_of, traits_of
 from .mistakes import refuse
-from .nodes import Graph, Node, node, ordered, where
+from .nodes import Graph, Node, Width, node, ordered, where
+from .ordering import top_ids_where
 from .tracing import WHOLE, Trace, Value, promoted, trace_of
 
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp", "log_total")
 # What each reduction ignores in its first arguments.
 _IGNORED: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("sum", "pick"), (0,)),
+    **dict.fromkeys(("sum", "pick", "gather"), (0,)),
     **dict.fromkeys(("max", "row_max", "argmax", "cut", *_SOFTMAXES), (-math.inf,)),
     **dict.fromkeys(("expectation", "centred"), (0, -math.inf)),
 }
@@ -37,15 +38,20 @@ def inlined(
     among the rows become rows.
     """
     trace, named = trace_of(*given.values()), dict(given)
-    operands = parameters.rows | parameters.values
+    operands, is_ours = parameters.rows | parameters.values, traits_of(function) is not None
     taken = {name: trace.take(given[name]) for name in operands if given[name] is not None}
     rows = [taken[name] for name in parameters.rows if name in taken and taken[name].is_row]
     keep = None if mask is None else trace.take(mask).condition
-    if keep and graph.has_short_rows:
-        refuse("a formula with short rows takes no mask inside another", "it in the outer call")
+    widths = (
+        _masked_widths(graph, {operands[name]: taken[name] for name in taken}) if keep else set()
+    )
 
+    used = {each.data for each in graph.find("value", "integer")}
+    unused = [] if is_ours else [name for name in parameters.values if operands[name] not in used]
     for name, value in taken.items():
-        operand, kind = operands[name], promoted([value.kind])
+        operand, kind = operands[name], WHOLE if "int" in type_of(value) else promoted([value.kind])
+        if type(given[name]) in (int, bool) and name in unused:
+            continue  # a size or a switch, which the graph holds as a constant
         if operand in graph.biases and value.is_boolean:
             valid_bias("bool")
         is_condition, number = operand in graph.conditions, value.number
@@ -54,24 +60,24 @@ def inlined(
         if is_condition and value.condition:
             number = node("not_equal", number, 0, data="bits") if keep else value.condition
         if name in parameters.rows:
-            kind = WHOLE if type_of(value) == "int64" else kind
             width = value.width or (rows[0].width if rows else None)
             named[name] = Value(trace, number, bool(rows), 1, kind, width)
         elif value.is_row:
             refuse(f"{name} is one number a row, and this is a row", "a reduction of it")
-        elif traits_of(function) is not None or not (
+        elif is_ours or not (
             type(given[name]) is int and operand in graph.indices  # which may be a constant place
         ):
-            kind = WHOLE if type_of(value) == "int64" else kind
             named[name] = Value(trace, number, False, kind=kind)
 
     returned = function(*[named.pop(name) for name in parameters.rows], **named)
     results = [_as_returned(each) for each in results_of(function, trace, returned)]
-    return _masked(trace, results, keep, graph.masked) if keep else results
+    return _masked(trace, results, keep, widths) if keep else results
 
 
 def type_of(value: Value) -> str:
     """The name of a value's type, as an array of it would have, or "" if that is not known."""
+    if value.node.op == "value":
+        return value.trace.types.get(value.node.data, "")
     if value.is_integer:
         return "bool" if value.is_boolean else "int64"
     return value.float_type or ""
@@ -84,16 +90,34 @@ def _as_returned(value: Value) -> Value:
     return Value(value.trace, kept, value.is_row, 0, kind, value.width)
 
 
-def _masked(trace: Trace, results: list[Value], keep: Node, masked: float) -> list[Value]:
+def _masked_widths(graph: Graph, given: Mapping[str, Value]) -> set[Width | None]:
+    """The outer formula's names for the widths that the inner one's mask applies to."""
+    masked, short = set[Width | None](), {each for each in graph.widths if isinstance(each, int)}
+    for name, value in given.items():
+        is_masked = not graph.has_short_rows or graph.widths.get(name) in graph.masked_widths
+        (masked if is_masked else short).update([value.width] if value.is_row else [])  # type: ignore[list-item]
+    if not masked.isdisjoint(short):
+        refuse("this mask would fit the ids as well as the row", "np.where(mask, x, -np.inf)")
+    return masked
+
+
+def _masked(
+    trace: Trace, results: list[Value], keep: Node, widths: set[Width | None]
+) -> list[Value]:
     made: dict[Node, Node] = {}
     for each in ordered([value.number for value in results], lambda v: v.op == "argument"):
+        rows = [arg.width for arg in each.args if not arg.per_row]
+        is_masked = (each.data if each.op == "size" else next(iter(rows), "")) in widths
         if each.op == "argument":  # a masked element gets no gradient, whatever it holds
-            made[each] = each.args[0] if each.per_row else where(keep, each.args[0], 0)
+            made[each] = where(keep, each.args[0], 0) if is_masked else each.args[0]
         else:
-            made[each] = _step(each, [made[arg] for arg in each.args], keep)
+            args = [made[arg] for arg in each.args]
+            made[each] = (
+                _step(each, args, keep) if is_masked else node(each.op, *args, data=each.data)
+            )
     found = []
     for value in results:
-        kept = where(keep, made[value.number], masked) if value.is_row else made[value.number]
+        kept = where(keep, made[value.number], 0) if value.width in widths else made[value.number]
         kept = kept > 0 if value.is_boolean else kept
         found.append(Value(trace, kept, value.is_row, 0, value.kind, value.width))
     return found
@@ -105,6 +129,8 @@ def _step(step: Node, args: list[Node], keep: Node) -> Node:
 
     if step.op == "size":
         return count(step.data)
+    if step.op == "top_ids":
+        return top_ids_where(keep, args[0], step.data)
     fills = (_SKIPPED_BY_SCANS[step.data.kind],) if step.op == "scan" else _IGNORED.get(step.op, ())
     for place, fill in enumerate(fills):
         row = args[place]

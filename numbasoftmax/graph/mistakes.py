@@ -30,7 +30,7 @@ NO_FLIPS = (
     "[::-1] both before and after a scan, as in np.cumsum(x[::-1])[::-1]",
 )
 NO_SORTS = (
-    "a formula cannot sort a whole row, but only take a constant number from one end of the sort",
+    "a formula cannot sort a whole row, but only take a fixed count from one end of it",
     f"np.sort(x)[-k:] or np.argsort(-x)[:k], or {OUTSIDE}",
 )
 _STAND_INS = ("Value", "RowType", "a formula's", "object_")  # as other libraries' errors name them
@@ -81,6 +81,10 @@ _REASONS = {
 
 class TooLarge(ValueError, TypeError):
     """A formula past a stated limit: too much of what is allowed."""
+
+
+class NeedsConstants(Exception):
+    """The formula can be recorded only with these operands as the Python numbers that they are."""
 
 
 def _module(frame: FrameType) -> str:

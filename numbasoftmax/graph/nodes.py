@@ -54,6 +54,13 @@ class Top(NamedTuple):
     nan_least: bool = False  # NaN ranks below -inf, and not above +inf
 
 
+class Draw(NamedTuple):
+    """The `data` of "perturbed" in a user's formula. Each is a number, or a row value's name."""
+
+    seed: int | str
+    offset: int | str
+
+
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Node"]:
     return lambda *args: node(op, *(args[::-1] if reflected else args))
 
@@ -123,6 +130,11 @@ class Graph:
     def selects(self) -> bool:
         """Whether a last bit could change which tokens it takes, so no batch may change one."""
         return bool(self.find("between", "perturbed"))
+
+    @functools.cached_property
+    def draw(self) -> Draw | None:
+        """Where its random words come from, if it is a user's formula that samples."""
+        return next((each.data for each in self.find("perturbed")), None)
 
     @functools.cached_property
     def reads(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import operator
 from typing import Any, NamedTuple
 
 from .mistakes import OUTSIDE, TooLarge, refuse, users_place
-from .nodes import MOST_SELECTED, Top, node, scan, where
+from .nodes import MOST_SELECTED, Node, Top, node, scan, where
 from .tracing import Value, check_axis
 
 
@@ -27,11 +27,17 @@ def scanned(x: Value, kind: str) -> Value:
     return x.trace.record(total, True).copy(flipped=x.flipped, is_tensor=x.is_tensor)
 
 
-def best(x: Value, k: Any, largest: bool = True, last_first: bool = False) -> Chosen:
+def best(
+    x: Value, k: Any, largest: bool = True, last_first: bool = False, mask: Any = None
+) -> Chosen:
     """The `k` largest or smallest, best first. NaN is the largest, in NumPy as in PyTorch."""
     _check_is_row(x, "a selection")
-    k, row, sign = _count(k, x), x.number, 1 if largest else -1
-    ids = node("top_ids", sign * row, data=Top(k, last_first, nan_least=not largest))
+    row, sign = x.number, 1 if largest else -1
+    top = Top(_count(k, x), last_first, nan_least=not largest)
+    if mask is None:
+        ids = node("top_ids", sign * row, data=top)
+    else:
+        ids = top_ids_where(x.trace.take(mask).condition, sign * row, top)
     values = where(ids < 0, -sign * math.inf, node("gather", row, ids))
     return Chosen(
         x.trace.record(values > 0 if x.is_boolean else values, True, kind=x.kind),
@@ -42,20 +48,27 @@ def best(x: Value, k: Any, largest: bool = True, last_first: bool = False) -> Ch
 def top_k(x: Value, k: Any, axis: Any = -1, mask: Any = None) -> tuple[Value, Value]:
     """`ns.top_k`."""
     check_axis(axis)
-    if mask is None:
-        return best(x, k)
-    # What is masked must come after every -inf that is not, which is where the least NaN goes.
-    # So the row's own NaNs are selected apart, and put in front.
-    k, row, kept = _count(k, x), x.number, x.trace.take(mask).condition
-    places, ones = node("column", data=k), node("spread", 1, data=x.width)
-    is_nan = where(kept & node("not_equal", row, row), ones, 0)
-    nans = node("top_ids", is_nan, data=Top(k))
-    others = node("top_ids", where(kept, row, math.nan), data=Top(k, nan_least=True))
-    after_nans = places - node("sum", is_nan)
-    ids = where(after_nans < 0, nans, node("gather", others, after_nans))
-    ids = where(places < node("sum", where(kept, ones, 0)), ids, -1)
-    values = where(ids < 0, -math.inf, node("gather", row, ids))
-    return x.trace.record(values, True, kind=x.kind), x.trace.record(ids, True, kind="int64")
+    return best(x, k, mask=mask)
+
+
+def top_ids_where(keep: Node, row: Node, top: Top) -> Node:
+    """ "top_ids" under a mask that is not the kernel's own.
+
+    What is masked must come after every -inf, which is where the least NaN goes. So the row's own
+    NaNs are selected apart, and the two lists are joined.
+    """
+    ones, is_nan = node("spread", 1, data=row.width), node("not_equal", row, row)
+    nans, others = where(keep & is_nan, ones, 0), where(keep & ~is_nan, ones, 0)
+    lists = [
+        (node("top_ids", nans, data=top), node("sum", nans)),
+        (
+            node("top_ids", where(keep, row, math.nan), data=top._replace(nan_least=True)),
+            node("sum", others),
+        ),
+    ]
+    (first, count), (second, more) = lists[::-1] if top.nan_least else lists
+    later = node("column", data=top.k) - count
+    return where(later < 0, first, where(later < more, node("gather", second, later), -1))
 
 
 def sort(x: Value, descending: bool = False) -> Chosen:
@@ -81,9 +94,9 @@ def _check_is_row(x: Value, what: str) -> None:
 
 
 def _count(k: Any, x: Value) -> int:
-    if isinstance(k, Value):
+    if isinstance(k := x.trace.constant(k, "int"), Value):
         problem = "k sets the width of a row, so it must be known when the formula is recorded"
-        refuse(problem, "k as a constant, or a closure that makes one formula for each k")
+        refuse(problem, "k as a constant, or pass it as a Python int")
     if not 1 <= (k := operator.index(k)) <= MOST_SELECTED:
         refuse(f"a formula selects 1 to {MOST_SELECTED:,} elements, not {k}", OUTSIDE, TooLarge)
     if isinstance(x.width, int) and k > x.width:

@@ -103,6 +103,8 @@ def attribute(value: Value, name: str) -> Any:
     """A method that both libraries have is NumPy's, unless its keywords are PyTorch's."""
     if name in _PROPERTIES:
         return _PROPERTIES[name](value)
+    if value.chosen and name in Chosen._fields:
+        return getattr(value.chosen(), name)
     is_numpys = hasattr(np.ndarray, name) and name in TABLE["np"]
     if not (is_numpys or find("Tensor", name)):
         is_real = hasattr(np.ndarray, name) or hasattr(
@@ -112,10 +114,17 @@ def attribute(value: Value, name: str) -> Any:
 
     def method(*args: Any, **options: Any) -> Any:
         library = "np" if is_numpys and _ONLY_TORCH.isdisjoint(options) else "Tensor"
+        if name == "sort" and (value.is_tensor or len(args) > 1 or is_written_in_torch()):
+            library = "Tensor"  # NumPy's is refused anyway
         if library == "np" and name in ("sort", "partition"):
             problem = f"NumPy's .{name}() puts a whole row in order in place"
             refuse(problem, f"np.{name}(x, ...) and one end of it, or PyTorch's x.sort(dim=-1)")
-        return call(library, name, (value, *args), options)
+        if name in ("max", "min") and args and (len(args) > 1 or isinstance(args[0], Value)):
+            library = "Tensor"  # NumPy's takes neither keepdims there nor another array
+        result = call(library, name, (value, *args), options)
+        if library == "np" and name in ("max", "min") and args and not options:
+            result.chosen = functools.partial(call, "Tensor", name, (value.copy(), *args), {})
+        return result
 
     return method
 

@@ -10,6 +10,7 @@ import builtins
 import dis
 import functools
 import inspect
+import sys
 from collections import namedtuple
 from collections.abc import Callable
 from fractions import Fraction
@@ -34,6 +35,7 @@ _PURE_BUILTINS = """abs all any bool dict divmod enumerate filter float frozense
 _PURE_NUMPY = "arange array asarray dtype errstate finfo full iinfo isscalar ones zeros"
 _PURE = {id(getattr(builtins, name)) for name in _PURE_BUILTINS.split()}
 _PURE |= {id(getattr(np, name)) for name in _PURE_NUMPY.split()}
+_PURE_PYTORCH = ("arange", "finfo", "full", "iinfo", "no_grad", "ones", "tensor", "zeros")
 _PURE_MODULES = ("math", "cmath", "_operator", "_functools")
 _FIELDS = MemberDescriptorType, type(namedtuple("Named", "field").field)  # type: ignore[attr-defined]
 _PLAIN_LOOKUPS = [
@@ -109,7 +111,7 @@ def watcher(function: Any, formula_type: type) -> Callable[[], bool]:
             if not _is_plain_attribute(value, name):
                 return False
             value = watch_attribute(value, name)
-        return is_watched(value)
+        return is_watched(value) or _is_seeded(value, reader)
 
     if not is_watched(function):
         return lambda: False
@@ -136,22 +138,31 @@ def _is_fixed(value: Any) -> bool:
         return True
     if isinstance(value, np.number | np.bool_ | np.dtype):
         return True
+    if _is_from_pytorch(value):
+        return True
     if isinstance(value, type):
         return issubclass(value, np.number | np.bool_) and value.__module__ == "numpy"
     if isinstance(value, np.ufunc):  # one of objects alone calls a Python function
         return not all("O" in loop for loop in value.types)
-    if _is_from_pytorch(value):
-        return True
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType) and value.__self__.__name__ in _PURE_MODULES
     is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
     return is_ours and "seed" not in value.__code__.co_varnames
 
 
+def _is_seeded(value: Any, caller: FunctionType) -> bool:
+    """Whether it is the library's `sample`, in a function that passes a seed by that keyword."""
+    is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
+    keywords = (each for each in caller.__code__.co_consts if type(each) is tuple)
+    return is_ours and value.__name__ == "sample" and any("seed" in each for each in keywords)
+
+
 def _is_from_pytorch(value: Any) -> bool:
     """Whether it is one of PyTorch's types, or one of its functions that a formula may use."""
     if type(value).__module__ == "torch":
         return type(value).__name__ == "dtype"
+    if any(value is getattr(sys.modules.get("torch"), name, _MISSING) for name in _PURE_PYTORCH):
+        return value is not _MISSING
     if not isinstance(value, FunctionType | BuiltinFunctionType):
         return False
     module = _package(value) if isinstance(value, FunctionType) else str(value.__module__)

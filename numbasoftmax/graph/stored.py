@@ -9,13 +9,25 @@ import json
 import re
 from typing import Any
 
-from .nodes import ARGUMENT, Graph, Node, Scan, Top, identifier, node, ordered, result_names, unused
+from .nodes import (
+    ARGUMENT,
+    Draw,
+    Graph,
+    Node,
+    Scan,
+    Top,
+    identifier,
+    node,
+    ordered,
+    result_names,
+    unused,
+)
 from .widths import with_widths
 
 VERSION = 1
 # The first release's names of some operations.
 _RENAMED = {"peak": "row_max", "guess": "iterate", "exp_gap": "exp_shifted"}
-_RECORDS = {"scan": Scan, "top_ids": Top}  # the data that JSON holds as lists
+_RECORDS = {"scan": Scan, "top_ids": Top, "perturbed": Draw}  # which JSON holds as lists
 MOST_SEEDS = 32  # more operands than a kernel takes
 
 

@@ -21,6 +21,7 @@ from .mistakes import (
     NO_SLICES,
     NO_SORTS,
     WITH_DIM,
+    NeedsConstants,
     TooLarge,
     as_typed,
     explained,
@@ -30,7 +31,7 @@ from .mistakes import (
     unknown,
     users_place,
 )
-from .nodes import FLOATS, Node, Width, as_node, common_width, equal, node, ordered, where
+from .nodes import FLOATS, Draw, Node, Width, as_node, common_width, equal, node, ordered, where
 
 MOST_STEPS = 500
 MOST_CONSTANTS = 64  # in a list or an array beside a short row
@@ -51,16 +52,19 @@ class Spelling(Protocol):
 class Trace:
     """One run of a formula. It learns the names of the variables from the formula's frames.
 
-    `types` names the type of each operand, as far as they are known.
+    `types` names the type of each operand, as far as they are known. Python's own are
+    "int" and "flag".
     """
 
     def __init__(self, spelling: Spelling, types: Mapping[str, str] | None = None) -> None:
         self.spelling, self.types = spelling, types or {}
         self.row_types: dict[str, str] = {}
         self.short_widths = {1}
+        self.needed: set[str] = set()  # the operands that it would take as constants
         self.labels: dict[Node, str] = {}
         self.frames: set[FrameType] = set()
         self.temperature: Node | None = None
+        self.draw: Draw | None = None
         self.in_float64 = False  # something was cast to it
         self.steps = 0
         self.is_running = False
@@ -69,7 +73,7 @@ class Trace:
     def stand_in(self, op: str, operand: str) -> "Value":
         """An argument. Integers have no type of their own, so what comes of them is a float."""
         leaf, dtype, is_row = node(op, data=operand), self.types.get(operand, ""), op != "value"
-        if is_row and dtype == "int":  # a Python number, which stands for a row of floats
+        if is_row and dtype in ("int", "flag"):  # a Python number, which stands for a row of floats
             dtype = ""
         if is_row and dtype:
             self.row_types[operand] = dtype
@@ -92,6 +96,8 @@ class Trace:
                 self.is_running = True
                 return function(*rows, **values)
         except Exception as error:
+            if self.needed:
+                raise NeedsConstants(*self.needed) from None
             if better := explained(error):
                 raise better.with_traceback(error.__traceback__) from None
             raise
@@ -123,6 +129,20 @@ class Trace:
         if isinstance(result.width, int):
             self.short_widths.add(result.width)
         return Value(self, result, is_row, axes, kind, width)
+
+    def constant(self, given: Any, *types: str) -> Any:
+        """A size or a switch as a Python number, if it is one. Anything else is itself.
+
+        If it comes only from arguments of these types, the formula will be recorded again for them.
+        """
+        if not isinstance(given, Value):
+            return plain(given)
+        if given._node.is_constant and given.is_integer and not given.is_row:
+            return int(given._node.data)
+        leaves = [each for each in ordered([given._node]) if not (each.args or each.is_constant)]
+        if all(each.op == "value" and self.types.get(each.data) in types for each in leaves):
+            self.needed |= {each.data for each in leaves}
+        return given
 
     def columns(self, width: Width | None) -> Any:
         """`x.shape[-1]`, which for a selection is a plain number."""
@@ -213,6 +233,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     views      all the values that would share its memory. After a change to one of them, the
                others have it as `changed_by`, and may not be used
     place      in `x[..., i]`, the index
+    chosen     in `x.max(-1)`, which may be meant as PyTorch's: gives `(values, indices)`
     no_grad    it was made under `torch.no_grad()`, and is detached when it is used outside
     width      that of a row, by one of its names
     flipped    it is `x[::-1]`. The node is still that of `x`
@@ -220,7 +241,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     """
 
     __slots__ = (
-        *("_node", "among", "axes", "changed_by", "is_row", "is_tensor", "kind", "place"),
+        *("_node", "among", "axes", "changed_by", "chosen", "is_row", "is_tensor", "kind", "place"),
         *("ends", "flipped", "no_grad", "trace", "views", "width"),
     )
 
@@ -238,6 +259,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         self.among: Node | None = None
         self.place: Node | None = None
         self.changed_by: Value | None = None
+        self.chosen: Callable[[], tuple[Value, Value]] | None = None
         self.no_grad = trace.in_no_grad
         self.ends: Callable[[int, bool], Value] | None = None
         self.flipped, self.width = False, common_width([value.width, width]) if is_row else None
@@ -391,6 +413,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         if index is None and not self.axes:
             return self.viewed_as(self.copy(axes=1))
         if not self.is_row:
+            if self.chosen and type(index) is int:
+                return self.chosen()[index]
             if self.axes and type(index) is int and index in (0, -1):  # after keepdims
                 return self.copy(axes=0 if self.is_tensor else None)
             problem = "this is one number, which has no such element"
@@ -404,7 +428,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             if index.kind == WHOLE:
                 index = np.where(index < 0, index + self.trace.columns(self.width), index)
         if self.ends:
-            if not isinstance(place := plain(index), int):
+            if not isinstance(place := self.trace.constant(index, "int"), int):
                 refuse(*NO_SORTS)
             return self[place : place + 1 or None][0]
         if (index := self._taken_index(index)).is_row:
@@ -433,7 +457,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _sliced(self, part: slice) -> "Value":
         """A slice of one element is a number, as after `keepdims`, so that it fits any row."""
-        start, stop, step = (plain(each) for each in (part.start, part.stop, part.step))
+        start, stop, step = (
+            self.trace.constant(each, "int") for each in (part.start, part.stop, part.step)
+        )
         if any(isinstance(each, Value) for each in (start, stop, step)):
             refuse(*(NO_SORTS if self.ends else NO_SLICES))
         if (start, stop, step) == (None, None, -1) and not self.among:
@@ -542,14 +568,19 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     # What Python would need real values for
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if isinstance(known := self.trace.constant(self, "flag"), int):
+            return bool(known)
         problem = "a formula cannot branch on its values, with if, while, and, or, min or max"
         refuse(problem, "np.where(condition, a, b), & and |, np.minimum or np.maximum")
 
-    def __float__(self) -> NoReturn:
-        needs_a_number(as_typed("this"))
+    def __index__(self) -> int:
+        if not isinstance(known := self.trace.constant(self, "int"), int):
+            needs_a_number(as_typed("this"))
+        return known
 
-    __int__ = __index__ = __float__
+    def __float__(self) -> float:
+        return float(self.__index__())
 
     def __round__(self, decimals: int | None = None) -> Any:
         return np.round(self, decimals or 0)
@@ -558,6 +589,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         refuse("`in` needs a real array", "np.any(ids == label)")
 
     def __iter__(self) -> Iterator["Value"]:
+        if self.chosen:
+            return iter(self.chosen())
         if isinstance(self.width, int):
             return (self[place] for place in range(self.width))
         if self.is_row:
@@ -608,6 +641,8 @@ def on_elements(
     """A function of single elements. With no axis among the arguments, it has `otherwise`."""
     trace = trace_of(*given)
     args = _fitted([trace.take(each) for each in given])
+    if (rows := [arg for arg in args if arg.is_row]) and all(row.ends for row in rows):
+        return _on_ends(build, [arg.copy() for arg in args], keeps_integers)
     if flipped := all(arg.flipped for arg in args if arg.is_row):
         args = [arg.unflipped() for arg in args]
     if len(selections := {arg.among for arg in args if arg.is_row}) > 1:
@@ -623,6 +658,17 @@ def on_elements(
     result.among, result.is_tensor = next(iter(selections), None), is_tensor
     result.flipped = flipped and result.is_row
     return result
+
+
+def _on_ends(build: Callable[..., Node], args: list[Value], keeps_integers: bool) -> Value:
+    """A function of the elements of sorts, such as `-np.sort(-x)`, has only ends too."""
+
+    def ends(k: int, from_the_end: bool) -> Value:
+        parts = (arg.ends(k, from_the_end != arg.flipped) if arg.ends else arg for arg in args)
+        return on_elements(build, *parts, keeps_integers=keeps_integers)
+
+    first = next(arg for arg in args if arg.ends)
+    return first.copy(ends=ends, flipped=False, kind=ends(1, False).kind)
 
 
 def _fitted(args: list[Value]) -> list[Value]:

@@ -1,15 +1,21 @@
 """The public functions that are meant for use inside a formula, and how the others get there."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..formulas import sampling as formulas
 from ..graph import spelling
-from ..graph.mistakes import as_typed, unknown
+from ..graph.mistakes import as_typed, refuse, unknown
+from ..graph.nodes import Draw
 from ..graph.tracing import Value
+from .arguments import whole
+
+_FILTERS = "top_k", "top_p", "min_p"
 
 
 def positions(x: Any) -> Any:
@@ -34,6 +40,39 @@ def stop_gradient(v: Any) -> Any:
     if type(v) is Value:
         return spelling.stop_gradient(v)
     return v.detach() if hasattr(v, "detach") else v
+
+
+def sample(
+    logits: Value, temperature: Any, mask: Any, seed: Any, offset: Any, **options: Any
+) -> Any:
+    """`ns.sample`. The `options` are those of its formula. A kernel has one stream of noise."""
+    trace, draw = logits.trace, Draw(_word("seed", seed), _word("offset", offset))
+    temperature = trace.take(temperature)
+    is_given = temperature.node.op in ("value", "constant")
+    if trace.draw not in (None, draw):
+        refuse("a formula draws with one seed and one offset", "a formula for each draw")
+    if not is_given or trace.temperature not in (None, temperature.node):
+        problem = "a formula that samples has one temperature, a constant or an argument"
+        refuse(problem, "logits / t for any other")
+    trace.draw, trace.temperature = draw, temperature.node
+    kept = logits if mask is None else np.where(mask, logits, -math.inf)
+    settings: dict[str, Any] = {
+        name: trace.take(options.pop(name)) for name in _FILTERS if name in options
+    }
+    token, *log_prob = formulas.sample(
+        kept, temperature=temperature, **settings, **options
+    ).values()
+    token = token.copy(kind="int64")
+    return (token, *log_prob) if log_prob else token
+
+
+def _word(name: str, given: Any) -> int | str:
+    if type(given) is Value and given.node.op == "value":
+        return str(given.node.data)
+    if type(given) is Value or given is None:
+        problem = f"in a formula, the {name} of a draw is a constant or an argument"
+        refuse(problem, f"{name}={name}, with {name} as a keyword-only argument")
+    return int(whole(name, given, 0, 2**64))
 
 
 def called_by_torch_name(

@@ -32,7 +32,7 @@ def changes_under_a_view(x):
 
 
 def unpacks(x):
-    values, _ = x.max(-1)
+    values, _ = x.max()
     return values
 
 
@@ -60,8 +60,10 @@ MISTAKES = [
     (lambda x: x * TABLE, "as an argument", "x * TABLE"),
     (lambda x: np.sum(x, axis=1), "axis=-1", "axis=1"),
     (lambda x: F.softmax(x, dim=1), "dim=-1", "dim=1"),
-    (lambda x: x.max(-1).values, "dim=-1", ".values"),
-    (lambda x: x.max(-1)[0], "dim=-1", "[0]"),
+    (lambda x: x.max(axis=-1).values, "dim=-1", ".values"),
+    (lambda x: x.max()[0], "dim=-1", "[0]"),
+    (lambda x, *, t=0.5: x if t > 0 else -x, "np.where", "if t > 0"),
+    (lambda x, *, t=0.5: x * math.cos(t), "np.cos", "math.cos"),
     (lambda x: np.where(x > 0 & x.sum(), 1, 0), "brackets", "x > 0 & x"),
     (lambda x: ns.softmax(x.sum()), "on a row", "ns.softmax(x.sum())"),
     (lambda x: ns.softmax(x, bias=x > 0), "mask=", "bias=x > 0"),
@@ -77,7 +79,7 @@ MISTAKES = [
     (lambda x: 1 in x.topk(2).indices, "np.any", "1 in"),
     (lambda x: np.exp(x, where=x > 0), "np.where", "where="),
     (changes_under_a_view, r"\.copy\(\)", "x * first"),
-    (unpacks, "dim=-1", "x.max(-1)"),
+    (unpacks, "dim=-1", "x.max()"),
 ]
 # The name that the user typed, and the advice.
 UNKNOWN = [

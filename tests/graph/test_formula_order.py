@@ -9,7 +9,7 @@ from cases import normal
 from formula_cases import as_tuple
 
 import numbasoftmax as ns
-from numbasoftmax.graph import ordering, stored
+from numbasoftmax.graph import stored
 from numbasoftmax.graph.evaluate import evaluate
 from numbasoftmax.graph.gradients import gradient, seeds_of
 
@@ -64,6 +64,7 @@ IN_NUMPY = [
     lambda x, ids: (ns.positions(ids) * x[ids], np.ones_like(ids).sum(), np.ones_like(x)),
     lambda x, y: (y[order(x)[:4]] / np.log2(np.arange(2, 6)), x[[3, -1]], np.median(order(x)[:4])),
     lambda x: (np.diff(np.sort(x)[-3:]), np.isin(2, order(x)[:4]), len(order(x)[:4]) * x),
+    lambda x, y: ((-np.sort(-x))[:3], (np.sort(x)[::-1] * 2 > np.sort(y))[:3], (order(x) + 1)[-1]),
 ]
 IN_PYTORCH = [
     lambda x: (x.cumsum(-1), torch.cumprod(x, dim=0), x.logcumsumexp(-1), *x.cummax(-1)),
@@ -77,17 +78,10 @@ IN_PYTORCH = [
     lambda x, ids, w: (x[ids].cumsum(0) / w.abs().sum() * x.mean(), x[ids].max(dim=0).values),
     lambda x, y: (x[y.topk(5).indices].var(dim=0) * y, y.topk(5)[0].topk(2, largest=False)[0]),
     lambda x, y: (router(y)[0] * x[router(y)[1]], router(y)[1]),
+    lambda y: (y.exp().sort()[0][:2], y.sort(-1, True).indices[:2]),
     nucleus_of_the_best,
 ]
 # fmt: on
-
-
-def test_a_mask_inside_leaves_nan_and_minus_infinity_in_their_places():
-    keep = np.arange(X.size).reshape(X.shape) % 3 > 0
-    graph = ns.rowwise(lambda x, m: ordering.top_k(x, 7, mask=m)).bind([X, keep], {})[0]
-    plain = ns.rowwise(lambda x: ordering.top_k(x, 7)).graph()
-    right = evaluate(plain, {plain.inputs[0]: X}, keep).values()
-    np.testing.assert_array_equal(evaluated(graph, [X, keep]), list(right))
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ IN_PYTORCH = [
     lambda x, y, *, i: (F.nll_loss(x, i), F.cross_entropy(x, i, y.data.exp(), label_smoothing=0.1)),
     lambda x, *, i: x.new_zeros(x.shape).scatter_(-1, i.view(-1), 0.9) * x.view(-1),
     lambda x, y, *, i: (torch.einsum("...i,...i->...", x, y), x[i.div(2, rounding_mode="floor")]),
+    lambda x, y: (x.max(-1).values, x.min(-1)[1], *y.max(0), x.max(-1, True)[0], x.max(y)),
     fills, unpacks,
 ]
 # fmt: on
