@@ -7,7 +7,7 @@ only show the types.
 
 from typing import Any
 
-from .values import Format
+from .values import Format, Operand
 
 # The operation
 OP: Any = None  # its class, or that of its present round: see `language.py`
@@ -81,6 +81,26 @@ MAILBOX_ROOM = 24  # bytes for all of a round's mailboxes
 POSTS_AT = 0  # cooperative: where those lie in the row's scratch memory, at twice the size
 COUNTER_BYTES = 16  # cooperative: at the start of that memory, in every kernel
 SCRATCH_READS = 8  # states that a thread has in flight from scratch memory
+
+# Selection: see `strategies/select.py`
+SELECTS = False  # the round is a selection
+NOTES_MAXES = False  # the round notes the maximum of each chunk, for a later selection
+IS_HELD = False  # the row is in registers
+FLOOR_MAXES = 0  # that each thread has, from which to find a floor
+SPARE_BITS = 0  # at the end of each key that are 0, since it was stored in a narrower type
+OWN_BINS = 4  # of a histogram, that each thread clears and adds up
+OWN_BIN_VECTORS = 1  # and those in fours
+BIN_BITS = 10  # a row has 2 ** BIN_BITS bins
+BINS_AT = 48  # bytes into the row's shared memory
+GLOBAL_BINS_AT = 0  # bytes into the global memory of the row's blocks, for this round
+SELECT_ROW_BYTES = 8240  # of shared memory for a row
+SELECT_BLOCK_BYTES = 8240  # and for a block
+LAST_FIRST = False  # among equal keys, the higher column comes first
+NAN_LEAST = False  # NaN ranks below -inf, and not above +inf
+OWN_ENTRIES = 1  # of the list of top keys, that each thread sorts
+LIST_ROOM = 256  # entries in that list
+ENTRY = Operand(0, (), (4,), Format("float32"))  # how one is stored: two floats
+ENTRY_BYTES = 8  # of one
 
 # For one strategy or two
 TWO_INPUTS = False  # two inputs are fetched ahead, and not one
