@@ -82,6 +82,8 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[s
                 return np.where(ids[..., None] == places, terms[..., None], 0).sum(-2)
             case "top_ids":
                 return _top_ids(value.data, row(args[0], 0), keep)
+            case "cut":
+                return _cut(row(args[0], -np.inf), *args[1:])
             case "scan":
                 return _scan(value.data, keep, *(row(arg, 0) for arg in args))
             case "row_max":
@@ -168,6 +170,18 @@ def _top_ids(top: Top, x: Array, keep: Array) -> Array:
     keys = -places if top.last_first else places, -x, nan_rank, ~keep  # the last counts most
     ids = np.lexsort(keys, -1)[..., : top.k]
     return np.where(np.take_along_axis(keep, ids, -1), ids, -1).astype(np.float64)
+
+
+def _cut(x: Array, scale: Array, top_k: Array, top_p: Array) -> Array:
+    """The largest element that the filters drop, or -inf."""
+    x = -np.sort(-np.where(np.isnan(x), -np.inf, x))
+    weights = np.where(x > -np.inf, np.exp((x - x[..., :1]) * scale), 0)
+    is_first = np.insert(x[..., 1:] < x[..., :-1], 0, True, -1)  # of its value
+    counted = np.maximum.accumulate(np.where(is_first, np.arange(x.shape[-1]), 0), -1) < top_k
+    masses = np.cumsum(np.where(counted, weights, 0), -1)
+    is_past = (masses - weights >= top_p * masses[..., -1:]) & (top_p < 1) & (x < x[..., :1])
+    dropped = ~counted | (is_first & is_past)
+    return np.where(dropped, x, -np.inf).max(-1, keepdims=True, initial=-np.inf)
 
 
 def _scan(scan: Scan, keep: Array, *rows: Array) -> Array:

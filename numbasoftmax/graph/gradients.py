@@ -178,7 +178,17 @@ def _backwards(
     return found
 
 
-_CONSTANT = ("detach", "stationary", "iterate", "final", "floor", "rint", "top_ids", "argmax")
+_CONSTANT = (
+    "detach",
+    "stationary",
+    "iterate",
+    "final",
+    "cut",
+    "floor",
+    "rint",
+    "top_ids",
+    "argmax",
+)
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 

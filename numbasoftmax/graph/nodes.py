@@ -16,11 +16,13 @@ import numpy as np
 
 # What gives one number a row from a whole row, and what has one for each element by itself.
 REDUCTIONS = {"sum", "max", "pick", "row_max", "own_max", "logsumexp", "log_total", "expectation"}
-REDUCTIONS |= {"argmax", "first"}
+REDUCTIONS |= {"cut", "argmax", "first"}
 _ELEMENTS = {"input", "bias", "spread", "centred", "is_column", "is_kept", "is_counted"}
 _ELEMENTS |= {"lookup", "column", "exists", "converted", "scan", "top_ids", "gather", "scatter"}
 # These depend on a row's width and take no row. In a graph of several widths, `data` says which.
 SIZED = {"size", "width", "column", "spread", "is_column", "is_inside"}
+_ADDED_UP = {"sum", "softmax", "log_softmax", "logsumexp", "log_total", "expectation", "centred"}
+_ADDED_UP |= {"scan"}
 _ON_INTEGERS = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"}
 _ON_INTEGERS |= {"clip", "where", "spread", "sum"}
 _WHOLE = {"value", "size", "width"}  # or may be
@@ -128,8 +130,14 @@ class Graph:
 
     @functools.cached_property
     def selects(self) -> bool:
-        """Whether a last bit could change which tokens it takes, so no batch may change one."""
-        return bool(self.find("between", "perturbed"))
+        """Whether it filters or draws tokens."""
+        return bool(self.find("cut", "between", "perturbed"))
+
+    @functools.cached_property
+    def selects_by_sums(self) -> bool:
+        """Whether the last bit of a sum could change those tokens, so no batch may change one."""
+        steps = ordered(self.find("cut", "between", "perturbed"))
+        return any(each.op in _ADDED_UP for each in steps)
 
     @functools.cached_property
     def draw(self) -> Draw | None:
@@ -146,7 +154,7 @@ class Graph:
     @functools.cached_property
     def counts(self) -> bool:
         """Whether it counts columns in floats, which limits a row to `WIDEST`."""
-        return bool(self.find("between", "argmax")) or self.has_places
+        return bool(self.find("cut", "between", "argmax")) or self.has_places
 
     @functools.cached_property
     def has_places(self) -> bool:
