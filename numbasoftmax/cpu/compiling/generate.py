@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -48,13 +48,43 @@ _SPELLINGS = {
 @functools.lru_cache(maxsize=1024)
 def generated(operation: Operation, takes_top: bool = False) -> Any:
     """With `takes_top`, the row `out` is not written: one more round selects by it."""
-    top = None
     if takes_top:
         top = node("row_max", operation.outputs["out"], data="top")
         rounds = *operation.rounds, Round((top,), (), ())
         purposes = {**operation.purposes, top: "the keys, of which the largest are selected"}
         operation = replace(operation, rounds=rounds, outputs={}, purposes=purposes)
-    return executed(_Generator(operation, top).source(), class_names(operation)[-1])
+    return executed(_Generator(operation).source(), class_names(operation)[-1])
+
+
+class _Round:
+    """What a round's class computes, once the maxima are settled."""
+
+    def __init__(self, now: Round, all_maxes: list[Node]) -> None:
+        cut = getattr(now, "cut", None)
+        self.maxes = (cut,) if cut else now.maxes  # a cut is stored in a maximum's place
+        self.sums, self.scan, self.iterates = now.sums, now.scan, now.iterates
+        self.bases = settled((each.args[0] for each in self.maxes), all_maxes)
+        self.terms = settled((each.args[0] for each in self.sums), all_maxes)
+        self.scanned = settled(now.scan.args, all_maxes) if now.scan else []
+        self.offered: list[Node] = []  # a selection's keys and their payloads
+        self.settings: list[Node] = []
+        if cut:
+            key, scale, *self.settings, peak = settled(cut.args, all_maxes)
+            self.offered = [key, node("exp_shifted", (key - peak) * scale)]
+        elif self.maxes and self.maxes[0].data == "top":
+            self.offered = self.bases * 2
+        self.notes = False  # its first pass notes the maximum of each chunk
+        self.remembered: list[Node] = []  # by its `row_epilogue`
+
+
+def _choose_notes(rounds: list[_Round]) -> None:
+    """A selection needs notes of its keys. They are free where a round takes their maximum."""
+    since, noted = 0, None
+    for phase, now in enumerate(rounds):
+        if now.offered and (key := now.offered[0]) is not noted:
+            next(each for each in rounds[since:] if each.bases[:1] == [key]).notes = True
+        if now.offered:
+            since, noted = phase + 1, key
 
 
 def _is_leaf(value: Node) -> bool:
@@ -69,42 +99,35 @@ def _is_known(value: Node) -> bool:
 class _Generator:
     """A row's passes follow each other, so a maximum is the whole row's before any sum is taken."""
 
-    def __init__(self, operation: Operation, top: Node | None) -> None:
-        self.operation, self.top, rounds = operation, top, operation.rounds
-        language = imported("numbasoftmax.cpu.language")
+    def __init__(self, operation: Operation) -> None:
+        self.operation, language = operation, imported("numbasoftmax.cpu.language")
         self.writer = Writer(operation, language, self.spell, "full_like(at.job.zero, {})")
-        maxes = [row_max for now in rounds for row_max in now.maxes]
-        self.bases = [settled((row_max.args[0] for row_max in now.maxes), maxes) for now in rounds]
-        self.terms = [settled((total.args[0] for total in now.sums), maxes) for now in rounds]
-        self.scans = {
-            phase: scan for phase, now in enumerate(rounds) if (scan := getattr(now, "scan", None))
-        }
-        self.scanned = {phase: settled(scan.args, maxes) for phase, scan in self.scans.items()}
-        # The first plane is for what is kept. A linear scan has a second, for its factors.
-        self.planes, self.plane_count = dict[Node, int](), 1
-        for scan in self.scans.values():
-            self.planes[scan], self.plane_count = (
-                self.plane_count,
-                self.plane_count + len(scan.args),
-            )
-        self.outputs = dict(
-            zip(operation.outputs, settled(operation.outputs.values(), maxes), strict=True)
-        )
+        self.maxes = [row_max for now in operation.rounds for row_max in now.maxes]
+        self.rounds = rounds = [_Round(now, self.maxes) for now in operation.rounds]
+        _choose_notes(rounds)
+        outputs = settled(operation.outputs.values(), self.maxes)
+        self.outputs = dict(zip(operation.outputs, outputs, strict=True))
         self.phases = {
             each: phase
             for phase, now in enumerate(rounds)
-            for each in (*now.maxes, *now.iterates, *now.sums)
+            for each in (*now.maxes, *now.iterates, *now.sums, now.scan)
+            if each
         }
-        self.phases |= {scan: phase for phase, scan in self.scans.items()}
-        self.iterates = [each for now in rounds for each in now.iterates]
-        self.state = {iterate: place for place, iterate in enumerate(self.iterates)}
-        self.remembered: list[list[Node]] = [[] for _ in rounds]  # by each round's `row_epilogue`
-        self.logits = self.bases[0][0] if len(rounds) == 1 and maxes and not top else None
-        self.kept = None if self.iterates else self.worth_keeping()
+        # The buffer's first plane is for what is kept. A scan has one for each of its rows.
+        self.planes, self.plane_count = dict[Node, int](), 1
+        for scan in (now.scan for now in rounds if now.scan):
+            self.planes[scan] = self.plane_count
+            self.plane_count += len(scan.args)
+        iterates = [each for now in rounds for each in now.iterates]
+        self.state = {iterate: place for place, iterate in enumerate(iterates)}
+        is_plain = len(rounds) == 1 and self.maxes and not rounds[0].offered
+        self.logits = rounds[0].bases[0] if is_plain else None
+        # A row that one thread takes whole may be too long for the buffer.
+        self.kept = None if iterates or any(now.offered for now in rounds) else self.worth_keeping()
 
     def worth_keeping(self) -> Node | None:
         """The last costly value that both the last terms and the result need."""
-        summed = set(ordered(self.terms[-1] if self.terms else (), _is_known))
+        summed = set(ordered(self.rounds[-1].terms if self.rounds else (), _is_known))
         both = ordered(self.outputs.values(), _is_known)
         costly = (each for each in both if each.op in PRIMITIVES and PRIMITIVES[each.op].costly)
         return next((v for v in reversed(list(costly)) if v in summed and not v.per_row), None)
@@ -146,155 +169,172 @@ class _Generator:
         for each in past:
             if each not in self.state:
                 self.state[each] = len(self.state)
-                self.remembered[self.phase(each)].append(each)
+                self.rounds[self.phase(each)].remembered.append(each)
             body.lines.append(f"{self.writer.name(each)} = recall(at, row, {self.state[each]})")
         for each in found:
-            if each in self.planes:
-                plane = self.planes[each]
-                body.lines.append(f"{self.writer.name(each)} = scanned(at, row, {plane})")
-            elif is_state(each) and not is_past(each):
-                now = self.operation.rounds[phase]
-                reader, among = (
-                    ("max_of", now.maxes) if each.op == "row_max" else ("sum_of", now.sums)
-                )
-                body.lines.append(
-                    f"{self.writer.name(each)} = {reader}(at, row, {among.index(each)})"
-                )
+            if is_state(each) and not is_past(each):
+                body.lines.append(f"{self.writer.name(each)} = {self.reading(each, phase)}")
         return body
 
-    def source(self) -> str:
-        operation, names = self.operation, class_names(self.operation)
-        members: list[list[str]] = [[] for _ in names]
-        writing = self.epilogue() if self.outputs else []
-        for phase in reversed(range(len(operation.rounds))):  # later ones say what to remember
-            members[phase] = [*self.passes(phase), *self.rescale(phase), *self.looping(phase)]
-            members[phase] += [*self.threshold(phase), *self.row_epilogue(phase)]
-        members[-1] += writing
-        most = max((max(len(now.maxes), len(now.sums)) for now in operation.rounds), default=0)
-        if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > MOST_ROUNDS:
-            raise TooLarge(f"{operation.name} has too many reductions: use two formulas")
-        return self.writer.module((self.attributes(k, names), m) for k, m in enumerate(members))
+    def reading(self, state: Node, phase: int) -> str:
+        """An expression for a scan, or for one of the present round's reductions."""
+        if state in self.planes:
+            return f"scanned(at, row, {self.planes[state]})"
+        now = self.rounds[phase]
+        if state in now.maxes:
+            return f"max_of(at, row, {now.maxes.index(state)})"
+        return f"sum_of(at, row, {now.sums.index(state)})"
 
-    def attributes(self, phase: int, names: list[str]) -> list[str]:
-        operation, lines = self.operation, []
-        if operation.rounds:
-            now = operation.rounds[phase]
-            lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
-            lines += [f"previous_round = {names[phase - 1]}"] * (phase > 0)
-            is_top = self.top in now.maxes
-            lines += ["notes = True"] * (
-                is_top or (phase == 0 and not self.top and bool(ranked(operation)))
-            )
-            lines += ['selects = "top"'] * is_top
-        if scan := self.scans.get(phase):
-            values = *scan.data, self.planes[scan]
-            lines.append(f"scan, reverse, exclusive, plane = {', '.join(map(repr, values))}")
-        if phase == len(names) - 1:
-            summed = ordered(each for terms in self.terms for each in terms)
-            out = self.outputs.get("out")
-            scales = (
-                len(self.outputs) == len(names) == len(self.state) == 1 and not operation.results
-            )
-            scales = scales and bool(out and out.data == "weights" and out.args[0] is self.kept)
-            flags = {
-                "keeps": self.kept,
-                "scales": scales
-                and not operation.uses("logits")
-                and len(operation.rounds[0].maxes) == 1,
-                "loads_logits": self.logits and self.logits.op == "input",
-                "drops_terms": any(each.op == "is_kept" for each in summed),
-            }
-            lines.append(f"state, masked = {len(self.state)}, {literal(operation.graph.masked)}")
-            lines += [f"planes = {self.plane_count}"] * bool(self.scans)
-            lines += [f"{name} = True" for name, value in flags.items() if value]
-        return lines
+    def returning(self, phase: int, signature: str, value: Node) -> str:
+        body = self.body(phase, [value])
+        body.lines.append(f"return {body.text(value)}")
+        return body.function(signature)
+
+    def source(self) -> str:
+        rounds, names = self.rounds, class_names(self.operation)
+        members: list[list[str]] = [[] for _ in names]
+        writing = [self.epilogue()] if self.outputs else []
+        writers = (
+            self.maxima,
+            self.terms,
+            self.rescale,
+            self.looping,
+            self.limits,
+            self.row_epilogue,
+        )
+        for phase in reversed(range(len(rounds))):  # later ones say what to remember
+            members[phase] = [member for write in writers for member in write(phase)]
+        members[-1] += writing
+        most = max((max(len(now.maxes), len(now.sums)) for now in rounds), default=0)
+        if most > MOST_SUMS or len(self.state) + 2 * most > MOST_FIELDS or len(names) > MOST_ROUNDS:
+            raise TooLarge(f"{self.operation.name} has too many reductions: use two formulas")
+        attributes = [list(self.round_attributes(k, names)) for k in range(len(rounds))] or [[]]
+        attributes[-1] += self.last_attributes()
+        return self.writer.module(zip(attributes, members, strict=True))
+
+    def round_attributes(self, phase: int, names: list[str]) -> Iterator[str]:
+        now = self.rounds[phase]
+        yield f"maxes, sums = {len(now.maxes)}, {1 if now.settings else len(now.sums)}"
+        if phase:
+            yield f"previous_round = {names[phase - 1]}"
+        if now.notes:
+            yield "notes = True"
+        if now.offered:
+            yield f'selects = "{"cut" if now.settings else "top"}"'
+        if now.scan:
+            values = *now.scan.data, self.planes[now.scan]
+            yield f"scan, reverse, exclusive, plane = {', '.join(map(repr, values))}"
+
+    def last_attributes(self) -> list[str]:
+        operation, out = self.operation, self.outputs.get("out")
+        summed = ordered(each for now in self.rounds for each in now.terms)
+        is_single = len(self.outputs) == len(self.rounds) == len(self.state) == len(self.maxes) == 1
+        is_softmax = is_single and out and out.data == "weights" and out.args[0] is self.kept
+        flags = {
+            "keeps": self.kept,
+            "scales": is_softmax and not (operation.results or operation.uses("logits")),
+            "loads_logits": self.logits and self.logits.op == "input",
+            "drops_terms": any(each.op == "is_kept" for each in summed),
+        }
+        lines = [f"state, masked = {len(self.state)}, {literal(operation.graph.masked)}"]
+        if self.planes:
+            lines.append(f"planes = {self.plane_count}")
+        return lines + [f"{name} = True" for name, value in flags.items() if value]
 
     def padded(self, body: Body, reduction: Node, value: Node) -> str:
         """The value, and what the reduction ignores in the lanes that take no part."""
-        text, live = body.text(value), [] if self.operation.is_neutral(reduction) else ["at.live"]
+        is_neutral = reduction.op != "cut" and self.operation.is_neutral(reduction)
+        text, live = body.text(value), [] if is_neutral else ["at.live"]
         if reduction.op == "pick":
             live.append(f"is_column(at, row, {body.text(reduction.args[1])})")
-        neutral = "-math.inf" if reduction.op == "row_max" else "0.0"
+        neutral = "0.0" if reduction.op in ("sum", "pick") else "-math.inf"
         return f"where({' & '.join(live)}, {text}, {neutral})" if live else text
 
-    def passes(self, phase: int) -> list[str]:
-        now, methods, given = self.operation.rounds[phase], [], (self.logits, "logits")
+    def maxima(self, phase: int) -> Iterator[str]:
+        now = self.rounds[phase]
         if self.logits:
-            body = self.body(phase, [self.logits])
-            body.lines.append(f"return {body.text(self.logits)}")
-            methods.append(body.function("logits(at, row)"))
-        if now.maxes:
-            body = self.body(phase, self.bases[phase], given)
-            texts = [
-                self.padded(body, *pair) for pair in zip(now.maxes, self.bases[phase], strict=True)
-            ]
+            yield self.returning(phase, "logits(at, row)", self.logits)
+        if now.maxes and (now.notes or not now.offered):
+            body = self.body(phase, now.bases, (self.logits, "logits"))
+            texts = [self.padded(body, *pair) for pair in zip(now.maxes, now.bases, strict=True)]
             body.lines.append(f"return bundled(at, {as_tuple(texts)})")
-            methods.append(body.function("maxima(at, row, logits)"))
-        kept = [self.kept] if self.kept and phase == len(self.terms) - 1 else []
+            yield body.function("maxima(at, row, logits)")
+
+    def terms(self, phase: int) -> Iterator[str]:
+        now = self.rounds[phase]
+        kept = [self.kept] if self.kept and now is self.rounds[-1] else []
         indices = [total.args[1] for total in now.sums if total.op == "pick"]
-        offered = self.bases[phase] * 2 if self.top in now.maxes else []
-        handed = [*offered, *self.scanned.get(phase, ())]
-        body = self.body(phase, [*self.terms[phase], *kept, *indices, *handed], given)
-        if offered:
-            body.lines.append(f"offer(at, row, {', '.join(map(body.text, offered))})")
-        if scan := self.scans.get(phase):
-            skipped = _SKIPPED[scan.data.kind], 1.0
-            for place, value in enumerate(reversed(self.scanned[phase])):
+        roots = [*now.terms, *kept, *indices, *now.offered, *now.scanned]
+        body = self.body(phase, roots, (self.logits, "logits"))
+        texts = [self.padded(body, *pair) for pair in zip(now.sums, now.terms, strict=True)]
+        if now.offered:
+            texts.append(f"offer(at, row, {', '.join(map(body.text, now.offered))})")
+        if now.scan:  # a linear scan's terms come before its factors
+            skipped = _SKIPPED[now.scan.data.kind], 1.0
+            for place, value in enumerate(reversed(now.scanned)):
                 text = f"where(at.live, {body.text(value)}, {literal(skipped[place])})"
-                body.lines.append(f"to_scan(at, row, {self.planes[scan] + place}, {text})")
-        texts = [self.padded(body, *pair) for pair in zip(now.sums, self.terms[phase], strict=True)]
+                body.lines.append(f"to_scan(at, row, {self.planes[now.scan] + place}, {text})")
         first = body.text(kept[0]) if kept else "logits"
         body.lines.append(f"return {first}, bundled(at, {as_tuple(texts)})")
-        return [*methods, body.function("terms(at, row, logits)")]
+        yield body.function("terms(at, row, logits)")
 
-    def rescale(self, phase: int) -> list[str]:
+    def rescale(self, phase: int) -> Iterator[str]:
         now = self.operation.rounds[phase]
         if not (now.maxes and now.sums):
-            return []
+            return
         body = Body(self.writer, now.rescaled)
         for each in filter(is_state, body.needs):
             row_max = each.args[0] if each.op == "own_max" else each
             whence = {"own_max": "own", "row_max": "maxes"}.get(each.op, "sums")
             place = now.sums.index(each) if whence == "sums" else now.maxes.index(row_max)
             body.lines.append(f"{self.writer.name(each)} = {whence}[{place}]")
-        body.lines.append(
-            f"return bundled(at, {as_tuple([body.text(each) for each in now.rescaled])})"
-        )
-        return [body.function("rescale(at, row, own, sums, maxes)")]
+        texts = [body.text(each) for each in now.rescaled]
+        body.lines.append(f"return bundled(at, {as_tuple(texts)})")
+        yield body.function("rescale(at, row, own, sums, maxes)")
 
-    def looping(self, phase: int) -> list[str]:
+    def looping(self, phase: int) -> Iterator[str]:
         now = self.operation.rounds[phase]
         if not now.iterates:
-            return []
+            return
         first = self.body(phase, [each.args[0] for each in now.iterates])
         later = self.body(phase, [*now.again, *now.nexts])
         again = later.variable(*now.again)
         for iterate, following in zip(now.iterates, now.nexts, strict=True):
-            later.lines.append(f"remember(row, {self.state[iterate]}, {later.text(following)})")
-            first.lines.append(
-                f"remember(row, {self.state[iterate]}, {first.text(iterate.args[0])})"
-            )
+            place = self.state[iterate]
+            later.lines.append(f"remember(row, {place}, {later.text(following)})")
+            first.lines.append(f"remember(row, {place}, {first.text(iterate.args[0])})")
         later.lines.append(f"return {again}")
-        return [first.function("first_iterate(at, row)"), later.function("next_iterate(at, row)")]
+        yield first.function("first_iterate(at, row)")
+        yield later.function("next_iterate(at, row)")
 
-    def threshold(self, phase: int) -> list[str]:
-        if self.top or not (threshold := threshold_of(self.operation, phase)):
-            return []
-        body = self.body(phase, [threshold])
-        body.lines.append(f"return {body.text(threshold)}")
-        return [body.function("threshold(at, row)")]
+    def limits(self, phase: int) -> Iterator[str]:
+        """A cut's settings, or the threshold of a round that may use the last notes."""
+        now = self.rounds[phase]
+        noted = [each.bases[0] for each in self.rounds[: phase + 1] if each.notes][-1:]
+        if now.settings:
+            body = self.body(phase, now.settings)
+            texts = [body.text(each) for each in now.settings]
+            body.lines.append(f"return bundled(at, {as_tuple(texts)})")
+            yield body.function("settings(at, row)")
+        elif noted and not (now.offered or now.notes):
+            threshold, row = threshold_of(self.operation, phase), ranked(self.operation)
+            if threshold and row and settled([row], self.maxes) == noted:
+                yield self.returning(phase, "threshold(at, row)", threshold)
 
-    def row_epilogue(self, phase: int) -> list[str]:
-        results = self.operation.results if phase == len(self.terms) - 1 else {}
-        body = self.body(phase, [*self.remembered[phase], *results.values()])
-        for each in self.remembered[phase]:
+    def row_epilogue(self, phase: int) -> Iterator[str]:
+        now = self.rounds[phase]
+        results = self.operation.results if now is self.rounds[-1] else {}
+        body = self.body(phase, [*now.remembered, *results.values()])
+        for each in now.remembered:
             body.lines.append(f"remember(row, {self.state[each]}, {body.text(each)})")
         for name, value in results.items():
             body.lines.append(f"store(at.{name}, {body.text(value)})")
-        return [body.function("row_epilogue(at, row)")] if body.lines else []
+        if body.lines:
+            yield body.function("row_epilogue(at, row)")
 
-    def epilogue(self) -> list[str]:
-        body = self.body(len(self.terms), self.outputs.values(), (self.kept or self.logits, "kept"))
+    def epilogue(self) -> str:
+        given = self.kept or self.logits, "kept"
+        body = self.body(len(self.rounds), self.outputs.values(), given)
         texts = {
             name: "at.live" if v.is_constant and v.boolean else body.text(v)
             for name, v in self.outputs.items()
@@ -304,4 +344,4 @@ class _Generator:
             blank = text if self.outputs[name].boolean else f"where(at.live, {text}, 0.0)"
             body.lines.append(f"store(at.{name}, {blank})")
         body.lines.append(f"return {first}")
-        return [body.function("epilogue(at, row, kept)")]
+        return body.function("epilogue(at, row, kept)")

@@ -93,9 +93,9 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     job = replace(job, operands=tuple(operands))
     size, segmented = machine.vector_bytes, job.get("offsets") is not None
     lanes = size // ITEMSIZE[compute]
-    iterates, selects, scans, thresholds = (
+    iterates, selects, scans = (
         any(hasattr(each, member) for each in rounds_of(operation))
-        for member in ("next_iterate", "selects", "scan", "threshold")
+        for member in ("next_iterate", "selects", "scan")
     )
     passed, layout = _arrange(job, lanes, segmented, selects)
     job = _moved(job, passed)
@@ -135,7 +135,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     draws = job.get("index") is not None  # its random words are drawn for one row at a time
     if overlapped := overlaps and not draws and (run >= OVERLAP_FROM or streams):
         strips = 1
-    skips_chunks = (selects or (iterates and thresholds)) and not nested and run >= TILE
+    skips_chunks = selects and not nested and run >= TILE
     spec = Spec(
         operation,
         compute,
