@@ -23,6 +23,8 @@ from ._functions import (
     softmax,
     softmax_dropout,
     sparsemax,
+    top_k,
+    top_log_probs,
 )
 from ._head import fuse_head, linear_cross_entropy, linear_log_probs
 from ._logits import Logits
@@ -54,4 +56,6 @@ __all__ = [
     "softmax",
     "softmax_dropout",
     "sparsemax",
+    "top_k",
+    "top_log_probs",
 ]

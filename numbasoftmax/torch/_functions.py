@@ -10,7 +10,7 @@ from ..launcher import example
 from ..ops import logits as ops
 from ..ops.arguments import INT64, choice, filters, whole
 from ..ops.dropout import MODES
-from ._autograd import Dim, evaluate
+from ._autograd import Dim, as_operand, evaluate
 from ._operators import eager, is_learned, is_transformed, needs_real, result_type
 from ._random import fresh_seed
 from ._rowwise import formula_operands
@@ -234,7 +234,7 @@ def log_probs(
 ) -> Any:
     """`numbasoftmax.log_probs`, differentiable in `logits` and `temperature`."""
     values = {
-        "ids": ids,
+        "ids": as_operand("ids", ids),
         "temperature": temperature,
         "mask": mask,
         "softcap": ops.valid_softcap(softcap),
@@ -242,9 +242,36 @@ def log_probs(
         **filters(top_k, top_p, min_p),
     }
     operands = formula_operands({"logits": logits}, values)
+    if len(getattr(operands["ids"], "shape", ())) == len(operands["logits"].shape) > 0:
+        program = "log_probs_of_ids with_entropy" if return_entropy else "log_probs_of_ids"
+        results = evaluate(program, operands, dim)
+        return tuple(results) if return_entropy else results[0]
     if return_entropy:
         return tuple(evaluate("log_probs_and_entropy", operands, dim))
     return evaluate("log_probs", operands, dim)[0]
+
+
+@eager("dim")
+def top_k(x: Tensor, k: int, dim: int = -1, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`numbasoftmax.top_k`. The values are differentiable in `x`."""
+    return _selected("top_k", formula_operands({"x": x}, {"mask": mask}), k, dim)
+
+
+@eager()
+def top_log_probs(
+    logits: Tensor, k: int, *, temperature: float | Tensor = ONE, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`numbasoftmax.top_log_probs`, differentiable in `logits` and `temperature`."""
+    operands = formula_operands({"logits": logits}, {"temperature": temperature, "mask": mask})
+    return _selected("top_log_probs", operands, k, -1)
+
+
+def _selected(name: str, operands: dict[str, Any], k: int, dim: int) -> tuple[Tensor, Tensor]:
+    count = ops.valid_k(k)
+    if not count:  # no formula has an empty row
+        needs_real(*operands.values())
+    values, ids = evaluate(f"{name} {count or 1}", operands, dim)
+    return (values, ids) if count else (values.narrow(dim, 0, 0), ids.narrow(dim, 0, 0))
 
 
 @eager("dim")

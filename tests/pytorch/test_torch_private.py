@@ -45,7 +45,7 @@ def arguments_of(name, x):
     first = (x, x) if name.endswith(pairs) else (x,)
     if "cross_entropy" in name or name == "log_probs":
         return (x, labels_for(x)), {}
-    if name in ("sample", "top_log_probs"):
+    if name in ("sample", "top_k", "top_log_probs"):
         return first, {"seed": 1} if name == "sample" else {"k": 2}
     if "sequence" in name:
         return (*first, [0, len(x)]), {}
