@@ -5,6 +5,7 @@ from typing import Any
 
 from ..graph.primitives import FAR, NEAR
 from .instructions import (
+    absolute,
     constant,
     exp2,
     fma,
@@ -117,8 +118,8 @@ def floored(values: Tile) -> Tile:
 
 
 def highest(values: Tile) -> Tile:
-    """The largest in a tile, or NaN if it may hold one."""
-    total = fold_sum(values)
+    """The largest in a tile, or NaN if it holds one."""
+    total = fold_sum(absolute(values))
     return where(total != total, total, fold_max(values))
 
 

@@ -25,6 +25,7 @@ def compared(results: Iterable[Node]) -> set[Node]:
     results = list(results)
     nodes = ordered(results, lambda each: each.op in _SEARCHES)
     sides = [arg for each in nodes if _is_maximum(each) or is_decision(each) for arg in each.args]
+    sides += [each.args[0] for each in nodes if each.op == "cut"]
     as_rows = set(ordered(results, arguments=_whole_arguments))
     for row in (each.args[0] for each in nodes if each.op == "pick"):
         steps = ordered([row], lambda each: each.per_row or each.op in _SOFTMAXES)

@@ -28,7 +28,7 @@ from .nodes import (
 )
 from .primitives import expanded
 
-EXCHANGED = ("sum", "pick", "row_max", "first", "scan")  # all that needs other threads
+EXCHANGED = ("sum", "pick", "row_max", "first", "scan", "cut")  # all that needs other threads
 _ZERO = as_node(0)
 _PLACE = WIDEST - node("column")  # counted from the far end, so the first is largest and 0 is none
 # For the comments in a kernel: the reductions that lowering adds, by their names there.
@@ -154,6 +154,8 @@ class Lowering:
                 return equal(*map(_as_float, args))
             case "max":
                 return self.maximum(*args)
+            case "cut":
+                return node("cut", *args, node("row_max", args[0]), data=original.data)
             case "argmax":
                 return self.numpy_argmax(*args) if original.data else self.argmax(*args)
             case "sum":

@@ -3,18 +3,20 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .comparisons import EXACT
 from .lowering import EXCHANGED, Lowering, is_state
 from .moments import is_leading
-from .nodes import Graph, Node, ordered, substituted, where
+from .nodes import Graph, Node, node, ordered, substituted, where
 from .padding import Padding
 
 MOST_SUMS = 64  # in a round, and as many maxima
 MOST_OPERANDS = 32  # of a kernel, with its results and options
+LISTED = "listed"  # marks the selection that lists a row's top keys, and gives no number
 _ORDER = ("first", "sum", "pick", "row_max")
+_ALONE = ("scan", "cut")  # in their rounds
 _ROUNDED = ("perturbed", "capped", "log_of_total", "final")  # no compiler can fuse their last step
 
 
@@ -29,6 +31,7 @@ class Round(NamedTuple):
     again: tuple[Node, ...] = ()
     nexts: tuple[Node, ...] = ()
     scan: Node | None = None  # which has a round to itself
+    cut: Node | None = None  # as has a selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,15 +117,16 @@ def schedule(
     rounds = []
     for depth in sorted(set(map(lowering.depth, [*reductions, *loops]))):
         ready = [v for v in reductions if lowering.depth(v) == depth and v not in looped]
-        for now in _shared_out([each for each in ready if each.op != "scan"], rescaled):
+        for now in _shared_out([each for each in ready if each.op not in _ALONE], rescaled):
             now.sort(key=lambda each: _ORDER.index(each.op))
             maxes, sums = tuple(filter(is_leading, now)), tuple(v for v in now if not is_leading(v))
             rounds.append(Round(maxes, sums, tuple(rescaled.get(v, v) for v in sums)))
         rounds += [each for loop, each in loops.items() if lowering.depth(loop) == depth]
         rounds += [Round((), (), (), scan=each) for each in ready if each.op == "scan"]
+        rounds += [Round((), (), (), cut=each) for each in ready if each.op == "cut"]
     outputs = {name: value for name, value in results.items() if name in graph.rows}
     numbers = {name: value for name, value in results.items() if name not in graph.rows}
-    fills = _fills(graph, [each for each in reductions if each.op != "scan"], outputs.values())
+    fills = _fills(graph, [each for each in reductions if each.op not in _ALONE], outputs.values())
     fuses = _may_fuse(lowering, ordered(roots))
     words = lowering.labels, lowering.purposes
     return Operation(graph, ragged, tuple(rounds), outputs, numbers, *words, fills, fuses)
@@ -194,16 +198,34 @@ def _fills(graph: Graph, reductions: list[Node], outputs: Iterable[Node]) -> dic
 # above some cuts. One that is below them all adds nothing, so a kernel can skip it.
 
 
+@functools.lru_cache(maxsize=512)
+def listing(operation: Operation) -> Operation:
+    """For a job that selects: the row `out` as the key of a last round, which lists its top."""
+    graph = operation.graph
+    results = {name: each for name, each in graph.results.items() if name != "out"}
+    results[LISTED] = node("cut", graph.results["out"], data=LISTED)
+    keyed = replace(graph, results=results, rows=frozenset())
+    return schedule(keyed, operation.ragged, online=True)
+
+
 def ranked(operation: Operation) -> Node | None:
-    """The row that the thresholds apply to: that of the first maximum."""
-    skips = operation.graph.find("between") and not operation.uses("scan")
-    maxes = operation.rounds[0].maxes if skips else ()
-    return maxes[0].args[0] if maxes else None
+    """The row that the thresholds apply to: that of the first selection."""
+    cuts = (now.cut for now in operation.rounds if now.cut and not operation.uses("scan"))
+    return next((cut.args[0] for cut in cuts), None)
+
+
+def ranking_phase(operation: Operation) -> int | None:
+    """The round that takes the maximum of that row, and so can note those of its chunks."""
+    row = ranked(operation)
+    phases = enumerate(operation.rounds)
+    return next((k for k, now in phases if row and node("row_max", row) in now.maxes), None)
 
 
 def threshold_of(operation: Operation, phase: int) -> Node | None:
     """Each row's lowest cut: what is no larger adds nothing to this round. NaN always counts."""
-    now, row = operation.rounds[phase], ranked(operation)
+    now, row, first = operation.rounds[phase], ranked(operation), ranking_phase(operation)
+    if first is None or phase <= first:
+        return None
     reductions = (*now.maxes, *now.sums)
     steps = ordered((each.args[0] for each in reductions), lambda v: is_state(v) or is_hook(v))
     below = {

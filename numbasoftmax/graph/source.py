@@ -32,6 +32,7 @@ _PURPOSES = {
     "row_max": "a maximum, which skips NaN and is never -inf",
     "sum": "a sum",
     "pick": "one element, as a sum to which the others add 0",
+    "cut": "where the largest elements end",
     "iterate": "changes from one iteration to the next, until the row is done",
 }
 # A comment for the first line that has each of these.
@@ -143,7 +144,7 @@ class Writer:
         if now.scan:
             return [f"# {which} carries a state along each row, to find {self.name(now.scan)}."]
         lines = [f"# {which} finds, for each row:"]
-        for each in (*now.iterates, *now.maxes, *now.sums):
+        for each in (*now.iterates, *now.maxes, *now.sums, *filter(None, [now.cut])):
             purpose = self.operation.purposes.get(each) or _PURPOSES[each.op]
             lines.append(f"#   {self.name(each)}: {purpose}")
         return lines

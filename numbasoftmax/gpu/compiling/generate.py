@@ -5,9 +5,19 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ...compile_thread import imported
-from ...graph.nodes import Node, ordered
+from ...graph.nodes import Node, node, ordered
 from ...graph.primitives import PRIMITIVES
-from ...graph.rounds import Operation, Round, is_hook, is_state, ranked, settled, threshold_of
+from ...graph.rounds import (
+    LISTED,
+    Operation,
+    Round,
+    is_hook,
+    is_state,
+    ranked,
+    ranking_phase,
+    settled,
+    threshold_of,
+)
 from ...graph.source import Body, Writer, as_tuple, class_names, executed, literal
 
 # How the GPU writes the nodes that depend on the device. NAME is the node's operand.
@@ -68,6 +78,7 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
         [_terms_of(each) for each in (*now.maxes, *now.sums)]
         + [each.args[1] for each in now.sums if each.op == "pick"]
         + ([*now.scan.args, now.scan] if now.scan else [])
+        + ([now.cut.args[0]] if now.cut else [])
         for now in operation.rounds
     ]
     phases.append(list(operation.outputs.values()))
@@ -150,7 +161,9 @@ class _Generator:
     def source(self) -> str:
         names, rounds = class_names(self.operation), self.operation.rounds
         members = [
-            [self.reduce(k), *self.rescale(now), *self.looping(k), *self.skipping(k)]
+            self.selecting(k, now.cut)
+            if now.cut
+            else [self.reduce(k), *self.rescale(now), *self.looping(k), *self.skipping(k)]
             for k, now in enumerate(rounds)
         ] or [[]]
         members[-1] += self.epilogues()
@@ -162,6 +175,10 @@ class _Generator:
             now = operation.rounds[phase]
             if now.scan:
                 lines.append("reverse, exclusive = {1}, {2}".format(*now.scan.data))
+            elif now.cut:
+                key = now.cut.args[0]
+                lines += ["maxes, sums = 1, 0", f"is_ranked = {key is ranked(operation)}"]
+                lines += [f'key = "{key.data}"'] * (key.op == "input")
             else:
                 lines.append(f"maxes, sums = {len(now.maxes)}, {len(now.sums)}")
             firsts = sum(each.op == "first" for each in now.sums)
@@ -188,10 +205,10 @@ class _Generator:
         elif held:
             body.lines.append(f"{self.listed(held)} = held")
         for k, now in enumerate(self.operation.rounds[:phase]):
-            if body.needs.keys() & {*now.maxes, *now.iterates, *now.sums}:
+            if body.needs.keys() & {*now.maxes, *now.iterates, *now.sums, now.cut}:
                 maxes, sums = (
                     [self.writer.name(v) if v in body.needs else "_" for v in part]
-                    for part in (now.maxes or now.iterates, now.sums)
+                    for part in ([now.cut] if now.cut else now.maxes or now.iterates, now.sums)
                 )
                 row_max = _grouped(maxes, "_")
                 whence = "state" if last and k == phase - 1 else f"{self.row}.states[{k}]"
@@ -279,14 +296,36 @@ class _Generator:
             later.function("next_iterate(params, row, state)"),
         ]
 
+    def selecting(self, phase: int, cut: Node) -> list[str]:
+        self.row, held = "slice.row", self.holding.held[phase]
+        key, *numbers = self.holding.roots[phase][0], *cut.args[1:]
+        reading = self.body(phase, [key, *held], phase - 1)
+        keys, kept = self.keys(reading, key), [reading.variable(each) for each in held]
+        reading.lines.append(f"return {_grouped(kept, '0')}, {keys}")
+        self.row = "row"
+        body, name = self.body(phase, numbers), "list_top" if cut.data == LISTED else "filter_cut"
+        body.lines.append(
+            f"return {name}(params, row, source, {', '.join(map(body.text, numbers))})"
+        )
+        return [
+            reading.function("reduce(params, slice, held)"),
+            "def rescale(row, state, row_max):\n    return ()\n",
+            body.function("select(params, row, source)"),
+        ]
+
+    def keys(self, body: Body, key: Node) -> str:
+        """The keys of a selection, and -inf wherever no element takes part."""
+        if self.operation.is_neutral(node("row_max", key)):
+            return body.text(key)
+        return f"where(live_places(params, slice), {body.text(key)}, -math.inf)"
+
     def skipping(self, phase: int) -> list[str]:
-        row, held, self.row = ranked(self.operation), self.holding.held[0], "row"
-        if row not in held:
-            return []
-        if phase == 0:
-            body = self.body(0, [row], 0)
-            body.lines.append(f"return highest({body.text(row)})")
-            return [body.function("chunk_max(held)")]
+        if phase == ranking_phase(self.operation) and (key := ranked(self.operation)):
+            self.row = "slice.row"
+            body = self.body(phase, [key], phase)
+            body.lines.append(f"return highest({self.keys(body, key)})")
+            return [body.function("chunk_max(params, slice, held)")]
+        self.row = "row"
         if not (threshold := threshold_of(self.operation, phase)):
             return []
         body = self.body(phase + bool(self.operation.rounds[phase].iterates), [threshold])
@@ -320,10 +359,10 @@ class _Generator:
             ]
             body.lines.append(f"return {functools.reduce('join({}, {})'.format, texts_)}")
             methods.append(body.function("column_terms(params, slice, held, state)"))
-        if operation.results:
+        if results := {name: each for name, each in operation.results.items() if name != LISTED}:
             self.row = "row"
-            body = self.body(phase, operation.results.values(), last=True)
-            for name, value in operation.results.items():
+            body = self.body(phase, results.values(), last=True)
+            for name, value in results.items():
                 body.lines.append(f"set_row_value(params, params.{name}, row, {body.text(value)})")
             methods.append(body.function("row_epilogue(params, row, state)"))
         return methods
