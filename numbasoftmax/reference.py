@@ -246,30 +246,38 @@ def sample(
     **settings: Any,
 ) -> Any:
     """The token that the seed gives in each row, and by default its log-probability."""
-    seed = _fresh_seed() if seed is None else seed
-    batch, width = np.shape(logits)[:-1], np.shape(logits)[-1]
-
-    def by_row(given: ArrayLike) -> Array:
-        array = np.asarray(given)
-        return np.broadcast_to(array[..., None] if array.shape == batch else array, (*batch, 1))
-
-    temperature, seeds, offsets = map(by_row, (settings.pop("temperature", 1.0), seed, offset))
+    temperature = _as_column(settings.pop("temperature", 1.0), np.shape(logits)[:-1])
     log_probs = log_softmax(logits, temperature=temperature, **settings)
+    noise = gumbel_noise(log_probs.shape, _fresh_seed() if seed is None else seed, offset)
+    ids, drawn = np.full(noise.shape[:-1], -1), np.full(noise.shape[:-1], np.nan)
+    for at in np.ndindex(ids.shape):
+        if not np.isnan(log_probs[at]).any() and (log_probs[at] > -np.inf).any():
+            ids[at] = np.argmax(log_probs[at] + noise[at] * (temperature[at] > 0))
+            drawn[at] = log_probs[at][ids[at]]
+    return (ids, drawn) if return_log_prob else ids
+
+
+def gumbel_noise(shape: tuple[int, ...], seed: ArrayLike, offset: ArrayLike) -> Array:
+    """What `sample` adds to logits of this shape. Rows that share a seed each have a stream."""
+    batch, width = shape[:-1], shape[-1]
+    seeds, offsets = _as_column(seed, batch), _as_column(offset, batch)
     own = np.shape(seed) + (1,) * (np.shape(seed) == batch)
     own = ((1,) * (len(batch) + 1) + own)[len(own) :]
     sharing = [size if mine == 1 else 1 for size, mine in zip(batch, own, strict=False)]
     streams = np.broadcast_to(np.arange(prod(sharing)).reshape(sharing), batch)
-    ids, drawn = np.full(batch, -1), np.full(batch, np.nan)
+    noise = np.empty(shape)
     for at in np.ndindex(batch):
         key, count = (int(each[at][0]) % 2**64 for each in (seeds, offsets))
         rest = streams[at], count % 2**32, count >> 32
         counters = np.stack(np.broadcast_arrays(2**31 + np.arange(-(-width // 4)), *rest), -1)
         words = philox(counters, [key % 2**32, key >> 32]).ravel()[:width]
-        noise = -np.log(-np.log1p(-(words + 0.5) * (2.0**-32 - 2.0**-55)))
-        if not np.isnan(log_probs[at]).any() and (log_probs[at] > -np.inf).any():
-            ids[at] = np.argmax(log_probs[at] + noise * (temperature[at] > 0))
-            drawn[at] = log_probs[at][ids[at]]
-    return (ids, drawn) if return_log_prob else ids
+        noise[at] = -np.log(-np.log1p(-(words + 0.5) * (2.0**-32 - 2.0**-55)))
+    return noise
+
+
+def _as_column(given: ArrayLike, batch: tuple[int, ...]) -> Array:
+    array = np.asarray(given)
+    return np.broadcast_to(array[..., None] if array.shape == batch else array, (*batch, 1))
 
 
 def _fresh_seed() -> int:

@@ -67,17 +67,21 @@ def record(
     parameters: Parameters,
     absent: Collection[str] = (),
     switched_on: Collection[str] = (),
-    types: Mapping[str, str] | None = None,
+    types: Mapping[str, str | int] | None = None,
 ) -> Graph:
     """Run the function on stand-ins, with None for the `absent` arguments.
 
-    `types` names the type of each argument, where it is known: `x[y]` depends on that of `y`.
+    `types` names the type of each argument, where it is known: `x[y]` depends on that of `y`. A
+    number there is the argument itself, for a formula that raised `NeedsConstants`.
     """
     operands = parameters.rows | parameters.values
-    trace = Trace(spelling, {operands[name]: dtype for name, dtype in (types or {}).items()})
+    types = types or {}
+    trace = Trace(spelling, {operands[n]: t for n, t in types.items() if isinstance(t, str)})
     traits = dict(traits_of(function) or {})
 
-    def stand_in(name: str, operand: str, is_row: bool) -> Value | None:
+    def stand_in(name: str, operand: str, is_row: bool) -> Value | int | None:
+        if isinstance(constant := types.get(name), int):
+            return constant
         op = "bias" if operand == "bias" else "input" if is_row else "value"
         return None if name in absent else trace.stand_in(op, operand)
 

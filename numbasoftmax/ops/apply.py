@@ -87,6 +87,15 @@ def apply(
                 inputs["temperature"] = temperature
             else:
                 scalars = Scalars(temperature, *scalars[1:])
+    if isinstance(graph, Graph) and graph.draw:
+        ndim = len(shape_of(graph, inputs, axis))
+        if offsets is not None or resolve_axes(axis, ndim) != (ndim - 1,):
+            raise ValueError(f"{graph.name} samples, so its rows must lie along the last axis")
+        seed, offset = (values[each] if isinstance(each, str) else each for each in graph.draw)
+        scalars = scalars._replace(
+            seed=arguments.random_word(first, inputs, "seed", "seed", seed),
+            offset=arguments.random_word(first, inputs, "counter", "offset", offset),
+        )
     if fields.get("broadcasts") if check_indices is None else check_indices:
         values = _checked_indices(graph, inputs, values, axis, starts)
     dtype, numbers = None if dtype is None else arguments.result_type(dtype), {}

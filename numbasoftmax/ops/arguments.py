@@ -260,6 +260,20 @@ def filters(top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
     return {"top_k": min(top_k, 2**62) if is_count else top_k, "top_p": top_p, "min_p": min_p}
 
 
+def random_word(x: Input, inputs: dict[str, Input], operand: str, name: str, given: Any) -> int:
+    """64 bits for the generator. A number comes back checked, and an array joins `inputs`."""
+    if is_number(given):
+        return whole(name, given, 0, 2**64)
+    taken = take(name, given)
+    if taken.device == HOST and taken.dtype == "uint64":  # the same bits
+        taken = take(name, launcher.on_host(np.ndarray.astype, host_values(taken), "int64"))
+    elif taken.device == HOST and name == "offset":
+        taken, known = integers(name, taken.array)
+        within(name, known, 2**63 - 1, "a count")  # type: ignore[arg-type]
+    inputs[operand] = beside(x, as_integers(name, taken.array))
+    return 0
+
+
 def fresh_seed(x: Input) -> int:
     return launcher.on_host(_fresh_seed, x.array, x.layout)
 

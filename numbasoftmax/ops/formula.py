@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..arrays import Array, dtype_name
 from ..graph import definitions, inlining
 from ..graph.builtin import builtin
-from ..graph.mistakes import refuse
+from ..graph.mistakes import NeedsConstants, refuse
 from ..graph.nodes import Graph
 from ..graph.staleness import watcher
 from ..graph.tracing import Value, check_axis, limited
@@ -83,6 +83,7 @@ class Formula:
             Hashable, Graph
         ] = {}  # by the arguments that are None, switches and types
         self._by_types: dict[tuple[Any, ...], Operation] = {}  # the same, found sooner
+        self._constants: frozenset[str] = frozenset()  # the operands that are sizes or switches
         self._is_unchanged = is_unchanged
 
     def __repr__(self) -> str:
@@ -125,7 +126,7 @@ class Formula:
                 shorten(error)
                 raise
             is_typed = self._is_ours or all(map(_shows_its_type, given))
-            if is_typed and not self._switches and len(by_types) < MOST_FORMS:
+            if is_typed and not (self._switches or self._constants) and len(by_types) < MOST_FORMS:
                 by_types[types] = operation
         names, (lengths, causal) = self._operands, limits
         return _call(
@@ -267,11 +268,24 @@ class Formula:
         named = dict(zip(self.signature.parameters, given, strict=True))
         absent = frozenset([name for name in self._optional if named[name] is None])
         switched_on = frozenset([name for name in self._switches if named[name]])
-        types = () if self._is_ours else tuple(map(_type_of, named, given))
-        return self._recorded(absent, switched_on, types)
+        types = () if self._is_ours else tuple(map(self._type_or_constant, named, given))
+        try:
+            return self._recorded(absent, switched_on, types)
+        except NeedsConstants as needed:
+            self._constants = self._constants.union(needed.args)
+        return self._operation(given)
+
+    def _type_or_constant(self, name: str, argument: Any) -> str | int:
+        if self.values.get(name) in self._constants:
+            if type(argument) in (int, bool):
+                return argument  # type: ignore[no-any-return]
+            if _type_of(name, argument) in ("int", "flag"):  # only the caller has the number
+                is_inside = type(argument) is Value
+                raise NeedsConstants(argument.node.data if is_inside else argument.key)
+        return _type_of(name, argument)
 
     def _recorded(
-        self, absent: frozenset[str], switched_on: frozenset[str], types: tuple[str, ...] = ()
+        self, absent: frozenset[str], switched_on: frozenset[str], types: tuple[str | int, ...] = ()
     ) -> Graph:
         graphs = self._graphs  # another thread may start afresh
         if graph := graphs.get((absent, switched_on, types)):
@@ -329,7 +343,7 @@ def _type_of(name: str, argument: Any) -> str:
         return take(name, argument).dtype
     if hasattr(argument, "dtype"):
         return _type_name(argument.dtype)
-    return "int" if type(argument) is int else ""
+    return {int: "int", bool: "flag"}.get(type(argument), "")
 
 
 _type_name = functools.lru_cache(maxsize=64)(dtype_name)

@@ -124,6 +124,7 @@ class _StagedCall:
         is_masked = stage.width in self.graph.masked_widths
         options = ["mask", "lengths"] if is_masked else []
         options += ["temperature"] if graph.temperature else []
+        options += ["seed", "counter"] if graph.draw else []
         inputs |= {name: self.arrays[name] for name in options if name in self.arrays}
 
         are_rows = [True] * bool(stage.top) + [name in graph.rows for name in graph.results]

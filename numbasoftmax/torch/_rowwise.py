@@ -1,6 +1,7 @@
 """`rowwise`: a user's formula, with autograd."""
 
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..graph.mistakes import NeedsConstants
 from ..graph.tracing import Value
 from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
@@ -187,8 +189,14 @@ def _register(function: Callable[..., Any]) -> None:
 
 def _bind_when_compiling(formula: Any, rows: Sequence[Any], values: dict[str, Any]) -> Bound:
     given = {str(place): row for place, row in enumerate(rows)} | values
-    words = [f"{_state_of(key, each)}_{key}" for key, each in given.items()]
-    answer = getattr(_THIS_MODULE, _SEPARATOR.join([f"formula_{id(formula)}", *words]))
+    states = {key: _state_of(key, each) for key, each in given.items()}
+    while True:
+        words = [f"{state}_{key}" for key, state in states.items()]
+        answer = getattr(_THIS_MODULE, _SEPARATOR.join([f"formula_{id(formula)}", *words]))
+        if not isinstance(answer, str):
+            break
+        # The graph depends on this argument's value, as on a `k`, so the compiler must fix it.
+        states[answer] = f"is{operator.index(given[answer])}"
     # The answer has a key of `given` in place of each argument, and defaults as they are.
     rows, numbers = (
         tuple([given[each] if isinstance(each, str) else each for each in group])
@@ -204,22 +212,28 @@ def _state_of(key: str, argument: Any) -> str:
     operand = None if isinstance(argument, str) else as_operand(key, argument)
     if isinstance(operand, Tensor):
         return str(operand.dtype).removeprefix("torch.").replace("_", "")
-    return (
-        "int" if isinstance(operand, int | torch.SymInt) and type(operand) is not bool else "given"
-    )
+    if isinstance(operand, int | torch.SymInt):
+        return "flag" if type(operand) is bool else "int"
+    return "given"
 
 
-def __getattr__(attribute: str) -> Bound:
+def _argument(state: str, key: str) -> Placeholder | int | None:
+    if state.startswith("is"):
+        return int(state.removeprefix("is"))
+    return None if state == "none" else Placeholder(key, "" if state == "given" else state)
+
+
+def __getattr__(attribute: str) -> Bound | str:
     first, *words = attribute.split(_SEPARATOR)
     identity = first.removeprefix("formula_")
     if not identity.isdigit() or int(identity) not in _formulas:
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
     states = (word.split("_", 1) for word in words)
-    keys = {
-        key: None if state == "none" else Placeholder(key, "" if state == "given" else state)
-        for state, key in states
-    }
+    keys = {key: _argument(state, key) for state, key in states}
     rows = [keys.pop(key) for key in list(keys) if key.isdigit()]
-    text, tupled, names, *groups = _bind(_formulas[int(identity)], rows, keys)
+    try:
+        text, tupled, names, *groups = _bind(_formulas[int(identity)], rows, keys)
+    except NeedsConstants as needed:
+        return str(needed.args[0])
     rows_, values = (tuple(x.key if type(x) is Placeholder else x for x in each) for each in groups)
     return text, tupled, names, rows_, values
