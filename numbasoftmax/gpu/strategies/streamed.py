@@ -6,15 +6,15 @@ round, and the writing, is another pass, which L2 may serve.
 The *parked* strategy is this kernel with the row first copied to shared memory, where 16-bit values
 take half the room that they do in registers. Chunks that do not fit are read again in each pass.
 
-A filter such as top-k has many rounds, but few elements count in them. So its first round notes the
-maximum of each chunk, and the others skip the chunks that lie below their threshold.
+Few elements count in a selection, or in the rounds after a filter. So an earlier round notes the
+maximum of each chunk, and these skip the chunks that lie below their threshold.
 """
 
 from typing import Any
 
 import numpy as np
 
-from ..hooks import store_cut_off, store_result
+from ..hooks import highest, store_cut_off, store_result
 from ..instructions import (
     address_of,
     arange,
@@ -22,6 +22,7 @@ from ..instructions import (
     fetched,
     fold_sum,
     get,
+    join,
     lowest_bit,
     mailbox,
     narrow,
@@ -43,6 +44,7 @@ from ..settings import (
     HAS_OUT,
     ITERATES,
     LIMITED,
+    NOTES_MAXES,
     OP,
     PARKED,
     PARKED_BYTES,
@@ -50,6 +52,7 @@ from ..settings import (
     ROUND,
     ROW_EPILOGUE,
     SCANS,
+    SELECTS,
     SKIPS_CHUNKS,
     STATE,
     TWO_INPUTS,
@@ -57,10 +60,11 @@ from ..settings import (
 )
 from ..tile import chunks_in, locate_row, park, partition, row_and_thread, thread_index
 from ..toolchain import cuda
-from ..values import EachEarlierRound, Params, Row, Slice, State
+from ..values import EachEarlierRound, Params, Row, Slice, State, Tile
 
 LAP = 32  # chunks in a running sum, which drifts with each addition
 CHUNK_MAX_BOX = 1000  # the number of a mailbox that is no round's
+EVERY_CHUNK, NO_CHUNK = -1, 1 << 40  # the bits of all slots; a chunk past any row's end
 Place = tuple[int, int]  # a thread's number in its row; where its chunks are parked, or 0
 
 
@@ -115,25 +119,28 @@ def stream_state(params: Params, row: Row, place: Place) -> State:
             if not again:
                 return iterate, sums
             iteration += 1
+    elif SELECTS:
+        return OP.select(params, row, place), ()
     else:
         return one_pass(params, row, place)
 
 
 def one_pass(params: Params, row: Row, place: Place) -> State:
     """Read the row once, a chunk at a time, and merge the chunks' states."""
-    if SKIPS_CHUNKS:
-        return skipping_pass(params, row, place)
     if SCANS:
         return scanning_pass(params, row, place)
-    chunks, chunk, state = chunks_in(row), 0, get(0, False, STATE)
+    wanted = chunks_reaching(row, OP.threshold(params, row)) if SKIPS_CHUNKS else EVERY_CHUNK
+    chunks, state = chunks_in(row), get(0, False, STATE)
+    chunk = next_chunk(wanted, 0) if SKIPS_CHUNKS else 0
     while chunk < chunks:
         lap, end = get(0, False, STATE), min(chunk + LAP, chunks)
         while chunk < end:
-            held, own = reduce_chunk(params, chunk_of(params, row, place, chunk))
-            if CHUNK_MAXES and ROUND == 0:
-                put(chunk_max_slots(chunk), (OP.chunk_max(held), ()), FLOAT)
+            slice = chunk_of(params, row, place, chunk)
+            held, own = reduce_chunk(params, slice)
+            if NOTES_MAXES:
+                note_chunk_max(chunk, OP.chunk_max(params, slice, held))
             lap = merge(row, lap, own)
-            chunk += 1
+            chunk = next_chunk(wanted, chunk + 1) if SKIPS_CHUNKS else chunk + 1
         state = merge(row, state, lap)
     return row_reduce(row, state)
 
@@ -149,25 +156,41 @@ def scanning_pass(params: Params, row: Row, place: Place) -> State:
     return row_reduce(row, state)
 
 
-def skipping_pass(params: Params, row: Row, place: Place) -> State:
-    """A pass over only those chunks whose maximum is above the round's threshold.
-
-    Each lane takes the next of its own chunks, so a warp loops only as often as its busiest lane.
-    """
-    chunks, state = arange(CHUNK_MAXES), get(0, False, STATE)
-    chunk_maxes = get(chunk_max_slots(chunks), chunks * CHUNK < narrow(row.length), FLOAT)[0]
-    wanted = scalar(fold_sum(where(chunk_maxes <= OP.threshold(params, row), 0, word(1 << chunks))))
-    while wanted:
-        slice = chunk_of(params, row, place, lowest_bit(wanted))
-        state = merge(row, state, reduce_chunk(params, slice)[1])
-        wanted &= wanted - 1
-    return row_reduce(row, state)
+# A thread has CHUNK_MAXES slots in shared memory. Its chunks are dealt out to them in turn.
 
 
-def chunk_max_slots(chunks: Any) -> Any:
-    """Where this thread keeps the maxima of some chunks, in shared memory."""
+def note_chunk_max(chunk: int, maximum: Tile) -> None:
+    """Keep a chunk's maximum in its slot."""
+    slot = chunk_max_slots(chunk & (CHUNK_MAXES - 1))
+    if chunk >= CHUNK_MAXES:
+        maximum = highest(join(maximum, get(slot, True, FLOAT)[0]))
+    put(slot, (maximum, ()), FLOAT)
+
+
+def stored_chunk_maxes(row: Row) -> Tile:
+    """What this thread's slots hold, or LOWEST past the row's end."""
+    slots = arange(CHUNK_MAXES)
+    return get(chunk_max_slots(slots), slots * CHUNK < narrow(row.length), FLOAT)[0]
+
+
+def chunks_reaching(row: Row, threshold: Tile) -> int:
+    """A bit for each slot whose maximum is the threshold or more, or NaN. They come twice."""
+    bits = where(stored_chunk_maxes(row) < threshold, 0, word(1 << arange(CHUNK_MAXES)))
+    return scalar(fold_sum(bits)) * ((1 << CHUNK_MAXES) + 1)
+
+
+def next_chunk(wanted: int, chunk: int) -> int:
+    """The first from `chunk` on whose slot is wanted. Each lane takes the next of its own chunks,
+    so a warp loops only as often as its busiest lane."""
+    if not CHUNK_MAXES:
+        return chunk
+    return chunk + lowest_bit(wanted >> (chunk & (CHUNK_MAXES - 1))) if wanted else NO_CHUNK
+
+
+def chunk_max_slots(slots: Any) -> Any:
+    """Their addresses: next to those of neighbouring threads."""
     size = CHUNK_MAX_BYTES // (CHUNK_MAXES * BLOCK_SIZE)
-    return mailbox(CHUNK_MAX_BYTES, CHUNK_MAX_BOX) + (chunks * BLOCK_SIZE + thread_index()) * size
+    return mailbox(CHUNK_MAX_BYTES, CHUNK_MAX_BOX) + (slots * BLOCK_SIZE + thread_index()) * size
 
 
 def chunk_of(params: Params, row: Row, place: Place, chunk: int) -> Slice:
