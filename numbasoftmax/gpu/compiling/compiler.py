@@ -33,6 +33,7 @@ def load_instructions() -> None:
     if imported("numba").config.ENABLE_CUDASIM:
         raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, but must not be to compile a GPU kernel")
     imported(f"{__package__}.ptx_memory")
+    imported(f"{__package__}.ptx_select")
 
 
 @on_compile_thread

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from ...graph.rounds import Operation
+from ...graph.rounds import Operation, listing
 from ...job import (
     IMMEDIATE,
     INPUT,
@@ -20,6 +20,7 @@ from ...job import (
     POSITION,
     RESULT,
     TALLY,
+    TOP,
     UNUSED,
     Job,
     Operand,
@@ -75,7 +76,8 @@ class Placed:
         if isinstance(job.operation, Operation):
             broadcast = frozenset(o.name for o in job.having(INPUT) if o not in job.sources)
             summed = tuple(o.name for o in job.having(TALLY))
-            original = generated(job.operation, Variant(broadcast, summed))
+            operation = listing(job.operation) if job.top else job.operation
+            original = generated(operation, Variant(broadcast, summed))
         else:
             original = job.operation
         edit = dict(self.edits).get(original.__name__, original)
@@ -100,10 +102,10 @@ class Placed:
         """The rounds that are scans."""
         return [each for each in rounds_of(self.operation) if hasattr(each, "reverse")]
 
-    @property
-    def skips_chunks(self) -> bool:
-        """Whether its later rounds need only the largest elements, as those of top-k do."""
-        return hasattr(rounds_of(self.operation)[0], "chunk_max")
+    @functools.cached_property
+    def selects(self) -> bool:
+        """Whether a round filters the row, or lists its top keys."""
+        return any(hasattr(each, "select") for each in rounds_of(self.operation))
 
     @property
     def is_heavy(self) -> bool:
@@ -234,7 +236,7 @@ class Placed:
         """Whether an operand's vectors are "aligned", "shifted" or "strided": see `Format`."""
         if pack > 1:
             return "strided" if self.is_shared(operand) else "aligned"
-        if operand.per_row or operand.role == TALLY or operand.row[-1:] != (1,):
+        if operand.per_row or operand.role in (TALLY, TOP) or operand.row[-1:] != (1,):
             return "strided"
         counts = operand.dtype == POSITION  # random words, which Philox makes four at a time
         step = 4 if counts else min(width, VECTOR // ITEMSIZE[operand.dtype])
@@ -264,7 +266,7 @@ class Placed:
     def can_pack(self, pack: int) -> bool:
         """Whether one aligned vector can hold a column of `pack` neighbouring rows."""
         job = self.job
-        if self.formula and self.formula.uses(*_ONE_ROW_A_THREAD):
+        if self.selects or (self.formula and self.formula.uses(*_ONE_ROW_A_THREAD)):
             return False
         is_large = self.elements >= MIN_ELEMENTS_TO_PACK_RESULTS
         roles = (INPUT, OUTPUT, RESULT) if is_large else (INPUT, OUTPUT)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...job import IMMEDIATE, INPUT, OUTPUT, RESULT, TALLY, VALUE
-from . import shapes
+from . import select, shapes
 from .access import BLOCK_REGISTERS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
 from .plan import KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
 
@@ -87,10 +87,13 @@ def reads_wide_rows_once(demand: Demand) -> bool:
     return placed.is_heavy or demand.sets > shapes.BUSY_BLOCKS * demand.card.sms
 
 
-def filters_wide_rows(demand: Demand) -> bool:
-    """Top-k and top-p, whose later rounds can skip most of the row. On 512 rows of a vocabulary
-    they take four times as long in a cluster."""
-    return demand.placed.skips_chunks and demand.set_registers > BLOCK_REGISTERS
+def selects_in_wide_rows(demand: Demand) -> bool:
+    """Most of such a row is needed only once, so holding it would gain little."""
+    return demand.placed.selects and demand.set_registers > BLOCK_REGISTERS
+
+
+def selects(demand: Demand) -> bool:
+    return demand.placed.selects
 
 
 def writes_rows(demand: Demand) -> bool:
@@ -102,12 +105,13 @@ def writes_rows(demand: Demand) -> bool:
 # The first rule that holds names the strategies to try. "held" is warp, block or cluster.
 RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
     (has_given_shape, ("held",)),
+    (selects_in_wide_rows, ("streamed",)),
+    (selects, ("held",)),
     (has_many_short_rows, ("staged", "held")),
     (has_many_rows_off_the_grid, ("staged", "held")),
     (shapes.leaves_card_idle, ("split", "held")),
     (has_wide_sets, ("held",)),
     (reads_wide_rows_once, ("streamed",)),
-    (filters_wide_rows, ("streamed",)),
     (shapes.parks_in_one_block, ("parked", "held")),
     (writes_rows, ("held", "parked")),
 )
@@ -155,7 +159,7 @@ def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     for strategy in [overrides.strategy] if overrides.strategy else _strategies(demand):
         if not (chosen := SHAPES[strategy](demand)):
             continue
-        chosen = shapes.with_seams(placed, chosen)
+        chosen = select.with_list(demand, shapes.with_seams(placed, chosen))
         if shapes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
             return chosen
         # Too many states would meet in shared memory, so take narrower sets. An interleaved set

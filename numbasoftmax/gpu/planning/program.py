@@ -18,7 +18,7 @@ from ...layout import dense_strides
 from .. import settings
 from ..temperature import host_temperature
 from ..values import Format, Operand, Params, Temperature, divisor, short_divisor
-from . import shapes
+from . import select, shapes
 from .access import Placed, as_one_stretch, reordered_for_reuse
 from .plan import (
     HELD,
@@ -128,6 +128,8 @@ def build(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pr
         schedule = _cooperative(placed, plan, schedule)
     if _carry_bytes(placed, plan):
         schedule = _with_carries(placed, plan, schedule)
+    if placed.selects:
+        schedule = _selecting(placed, plan, schedule)
     launches = tuple(_launch(step, placed, card, blanks) for step in schedule.steps if step.grid)
     return Program(given, plan, launches, numbers, schedule.scratch, schedule.zeroed)
 
@@ -207,6 +209,16 @@ def _carry_bytes(placed: Placed, plan: Plan, before: Any = None) -> int:
     scans = placed.scans if plan.strategy in ("streamed", "parked", "ragged") else []
     scans = scans[: scans.index(before)] if before in scans else scans
     return sum(shapes.state_bytes(placed, plan, each) for each in scans) // plan.pack
+
+
+def _selecting(placed: Placed, plan: Plan, schedule: _Schedule) -> _Schedule:
+    """The same launches, with scratch memory for the bins and the list of each row's blocks."""
+    fields: dict[str, Any] = {"top": placed.job.top}
+    size, rows = select.table_bytes(placed, plan), _grid(placed, plan) // plan.blocks * plan.across
+    if size:
+        fields |= {"scratch": Blank(SCRATCH), "tables": schedule.scratch, "table_bytes": size}
+    steps = [step._replace(fields=step.fields | fields) for step in schedule.steps]
+    return _Schedule(steps, schedule.scratch + rows * size, schedule.zeroed)
 
 
 def _posts_at(placed: Placed, plan: Plan, number: int) -> int:
@@ -417,6 +429,7 @@ def _round_settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, An
         "MAILBOX_BYTES": shapes.mailbox_bytes(placed, plan, this_round),
         "MAILBOX_ROOM": shapes.mailbox_room(placed, plan, this_round),
         "POSTS_AT": _posts_at(placed, plan, number) if plan.cooperative else 0,
+        **select.settings(placed, plan, this_round),
     }
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...job import ITEMSIZE, rounds_of
+from . import select
 from .access import (
     BLOCK_REGISTERS,
     FLOAT64_REGISTERS,
@@ -338,8 +339,6 @@ def _room_for_states(demand: Demand, plan: Plan) -> int:
 # Streamed: the threads run along the row, and keep none of it
 
 MAX_L2_SHARE = 96 * KB  # of a row, in a block. With more, other rows wait long for their turn
-CHUNK_MAX_ROOM = 32 * KB  # of a block's shared memory, for its threads' chunk maxima
-MAX_CHUNK_MAXES = 32  # for each thread
 
 
 def _l2_share(card: Card) -> int:
@@ -349,8 +348,9 @@ def _l2_share(card: Card) -> int:
 
 def streamed(demand: Demand) -> Plan:
     placed, card, overrides = demand.placed, demand.card, demand.overrides
-    # The smaller a chunk, the more often it can be skipped.
-    vectors = _chunk_vectors(demand, TILE // 2 if placed.skips_chunks else TILE)
+    if placed.selects:
+        return select.streamed(demand)
+    vectors = _chunk_vectors(demand, TILE)
     one_chunk_each = power_of_two(ceil_div(demand.vectors, vectors))  # threads
     usual = max(min(one_chunk_each, BLOCK // WARP * demand.lanes), demand.lanes)
     threads = overrides.threads or usual
@@ -368,24 +368,7 @@ def streamed(demand: Demand) -> Plan:
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
-    plan = replace(_plan(demand, "streamed", reason, threads, vectors), blocks=cluster)
-    return _with_chunk_maxes(demand, plan) if placed.skips_chunks else plan
-
-
-def _with_chunk_maxes(demand: Demand, plan: Plan) -> Plan:
-    """Let each thread remember the maximum of each of its chunks, if there is room."""
-    job, overrides = demand.placed.job, demand.overrides
-    is_free = not (overrides.threads or overrides.blocks)
-    if is_free and plan.threads == BLOCK and 1 < plan.blocks <= demand.card.usual_blocks // 2:
-        plan = replace(plan, threads=BLOCK // 2, blocks=2 * plan.blocks)  # reaches twice the SMs
-    chunk = plan.width * plan.vectors * plan.threads * plan.blocks
-    chunks = power_of_two(ceil_div(job.columns, chunk))
-    room = min(CHUNK_MAX_ROOM // (plan.block_size * ITEMSIZE[job.compute]), MAX_CHUNK_MAXES)
-    if plan.pack > 1 or chunks > room:
-        return plan
-    reason = "after one read, each round visits only the chunks that hold its largest elements"
-    registers = REGISTERS_FOR_FOUR_BLOCKS if demand.placed.itemsize < 8 else NO_LIMIT
-    return replace(plan, reason=reason, chunk_maxes=chunks, registers=registers)
+    return replace(_plan(demand, "streamed", reason, threads, vectors), blocks=cluster)
 
 
 # Split: blocks reduce parts of the row, and meet in global memory
@@ -706,7 +689,7 @@ def table_bytes(placed: Placed, plan: Plan) -> int:
 
 def exchange_bytes(placed: Placed, plan: Plan) -> int:
     """All of those, over all rounds."""
-    total = table_bytes(placed, plan)
+    total = table_bytes(placed, plan) + select.shared_bytes(placed, plan)
     for this_round in rounds_of(placed.operation):
         if plan.threads * plan.across > WARP:
             total += warp_states_bytes(placed, plan, this_round)
