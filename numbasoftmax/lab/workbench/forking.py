@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from importlib.util import resolve_name
+from itertools import chain
 from textwrap import dedent
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from IPython import get_ipython
 
 import numbasoftmax as ns
 
-from ...graph.nodes import identifier, unused
+from ...graph.nodes import Graph, identifier, unused
+from ...graph.stages import graphs_of
 from ...job import rounds_of
 from ..exporting.page import Page
 from ..implementations import Variant
@@ -24,6 +26,7 @@ from .display import Text
 from .library import (
     GRAPHS,
     OPERATIONS,
+    STAGED,
     Library,
     defined_in,
     function_running,
@@ -47,6 +50,7 @@ class _Piece(NamedTuple):
     bodies: list[Any]
     edits: list[Any]  # those of the bodies that `lab.library` is given
     operation: Any = None  # that checks them: a formula, or the name of a public function
+    stages: tuple[Any, ...] = ()  # the first of the bodies of each, if it runs in stages
 
 
 def source(*names: Any, device: str = "gpu") -> Text:
@@ -56,8 +60,10 @@ def source(*names: Any, device: str = "gpu") -> Text:
     """
     if len(names) == 1 and isinstance(names[0], str) and names[0] in TOP:
         return Text.of(inspect.getsource(warp).strip(), "python")
-    bodies = _bodies([_piece(name, device) for name in names])
-    return Text.of("\n\n".join(map(_text, bodies)).strip(), "python")
+    found = [_piece(name, device) for name in names]
+    titles = {body: f"# Stage {n}\n" for piece in found for n, body in enumerate(piece.stages, 1)}
+    texts = [titles.get(body, "") + _text(body) for body in _bodies(found)]
+    return Text.of("\n\n".join(texts).strip(), "python")
 
 
 def fork(*names: Any, device: str = "gpu", plain: bool = False) -> None:
@@ -89,6 +95,11 @@ def cell(*names: Any, device: str = "gpu", plain: bool = False) -> str:
             raise ValueError(f"{top[0].name} is a whole page: call lab.fork for it alone")
         return _top(top[0])
     found = [_piece(name, device) for name in names]
+    if any(piece.stages for piece in found):
+        raise ValueError(
+            "it selects or gathers, and so runs in stages, which cannot be edited. lab.source shows "
+            "them, and each kernel that lab.explain names can be forked by its name"
+        )
     bodies, texts, ending, members = _bodies(found), [], "", {"numbasoftmax": {"lab"}}
     for body in bodies:
         text = _text(body)
@@ -149,20 +160,21 @@ def _piece(given: Any, device: str) -> _Piece:
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'gpu'")
     if isinstance(given, str):
         if given in named_graphs():
-            return _built_in(named_graphs()[given], device)
+            return _generated(named_graphs()[given], device)
         parts = library_parts() | defined_in(pieces)
         given = pick(given, {**RUNGS, **parts, OURS: Library(OURS, None, None)})
     if formula := formula_of(given)[0]:
-        made = operation_class(problem_of(given).computed, device)
-        return _Piece(rounds_of(made), [made], formula)
+        return _generated(problem_of(given).computed, device, formula)
     given = resolve(given) if is_public(given) else given
     if isinstance(given, Library):
         if given.edits:
             bodies = [body for edit in given.edits for body in rounds_of(edit)]
             return _Piece(bodies, list(given.edits), given.operation)
+        if given.operation in STAGED:
+            return _generated(STAGED[given.operation], device)
         if given.operation not in (None, *GRAPHS):
             raise ValueError(f"ns.{given.operation} runs no kernel, so it has no source here")
-        piece = _built_in(GRAPHS[given.operation or "softmax"], device)
+        piece = _generated(GRAPHS[given.operation or "softmax"], device)
         if given.operation in OPERATIONS:
             return piece._replace(operation=given.operation)
         if given.operation or device == "cpu":
@@ -177,9 +189,12 @@ def _piece(given: Any, device: str) -> _Piece:
     return _Piece([body], [body] * is_part)
 
 
-def _built_in(graph: Any, device: str) -> _Piece:
+def _generated(graph: Graph, device: str, operation: Any = None) -> _Piece:
+    if graph.has_short_rows:
+        stages = [rounds_of(operation_class(each, device)) for each in graphs_of(graph)]
+        return _Piece([*chain(*stages)], [], stages=tuple(rounds[0] for rounds in stages))
     made = operation_class(graph, device)
-    return _Piece(rounds_of(made), [made], function_running(graph))
+    return _Piece(rounds_of(made), [made], operation or function_running(graph))
 
 
 def _variable(formula: Any, members: dict[str, set[str]]) -> str:

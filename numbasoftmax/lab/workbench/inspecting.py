@@ -16,11 +16,12 @@ from typing import Any
 
 import numbasoftmax as ns
 
+from ...arrays import dtype_name
 from ...cpu.planning.plan import plan as cpu_plan
 from ...gpu.planning.plan import H100, Card, architecture_of
 from ...gpu.runtime import memory
 from ...gpu.runtime.phantom import Phantom, programs
-from ..cases import SHAPES
+from ..cases import SHAPES, Case
 from ..implementations import Code, Variant
 from ..problems import formula_of
 from .display import Table, Text, numbered
@@ -200,7 +201,7 @@ def explain(
     forward = formula or function
     needs = len(arrays_of(getattr(formula, "resolve", formula.function) if formula else forward))
     whole = leads and len(given) > 1 and (needs > 1 or backward)
-    calls = [given] if whole else [[x] * (needs if formula else 1) for x in given]
+    calls = [given] if whole else [_rows_like(x, formula, needs) if formula else [x] for x in given]
     on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else _LIKE_A_CPU}
     if device == "gpu" and not architecture and has_gpu():
         on_card["card_name"] = memory.device("cuda:0").name
@@ -214,7 +215,7 @@ def explain(
         x = max((a for a in call if hasattr(a, "shape")), key=lambda a: len(a.shape))
         for program in found:
             stage = f", {program.placed.operation.__name__}" * (len(found) > 1)
-            names.append(f"{tuple(x.shape)} {str(x.dtype).removeprefix('torch.')}{stage}")
+            names.append(f"{tuple(x.shape)} {dtype_name(x.dtype)}{stage}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
     table = Table(rows, index=numbered(names))
     target = on_card["card"]
@@ -222,6 +223,16 @@ def explain(
     title = f"{formula.name}{'.backward' * backward}" if formula else function.__name__
     table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table
+
+
+def _rows_like(x: Any, formula: Any, count: int) -> list[Any]:
+    """`x` for each of a formula's rows, unless that holds ids or is as short as those."""
+    case = Case.of(formula, tuple(x.shape), dtype_name(x.dtype))
+    rows = [
+        x if row.kind == "row" and row.is_float else Phantom(*case.layout(row))
+        for row in case.problem.arguments
+    ]
+    return rows if any(each is not x for each in rows) else [x] * count
 
 
 def _is_shape(given: Any) -> bool:

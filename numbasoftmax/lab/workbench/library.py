@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ...compile_thread import imported
 from ...cpu.edits import edited
-from ...formulas import dropout, loss, sampling, softmax
+from ...formulas import dropout, logits, loss, sampling, softmax
 from ...gpu import instructions, strategies
 from ...gpu.compiling import compiler
 from ...gpu.planning import plan
@@ -142,6 +142,7 @@ def library(
     for edit, known in zip(edits, names, strict=True):
         if known not in own and known not in library_parts():
             advice = f"This formula's are {' and '.join(own)}" if own else "Give operation=formula"
+            advice = "A formula with stages has none" if problem and not own else advice
             advice = f". {advice}" * inspect.isclass(edit)
             raise ValueError(
                 f"{edit!r} replaces nothing: an edit keeps the name of its original{advice}"
@@ -207,6 +208,7 @@ def _place(code: CodeType) -> tuple[str, int]:
 
 # The parts that an edit may replace
 
+USUAL_K = 8
 _HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
 # The functions that the workbench checks and times by name. The others are formulas.
@@ -227,7 +229,11 @@ GRAPHS = {
     "cross_entropy_with_grad": built_in(loss.cross_entropy).graph(*_LABELS, *_GRADIENT),
     "cross_entropy": built_in(loss.cross_entropy).graph(*_LABELS),
     "sample": built_in(sampling.sample).graph("top_k", "top_p", "min_p"),
-    "top_log_probs": built_in(sampling.next_best).graph(),
+}
+# These run in stages, which can be read but not edited.
+STAGED = {
+    "top_k": built_in(logits.top_k_of(USUAL_K)).graph(),
+    "top_log_probs": built_in(logits.top_log_probs_of(USUAL_K)).graph(),
 }
 _PIECES = loss.total, loss.label_weight
 

@@ -22,7 +22,7 @@ from ..problems import FORWARD, SELECTING, Problem, formula_of, problem_of
 from ..results import OURS
 from .display import Table, numbered
 from .kernels import kernel
-from .library import Library, library, timed
+from .library import USUAL_K, Library, library, timed
 from .mistakes import explained
 from .variant import (
     call,
@@ -33,7 +33,6 @@ from .variant import (
 )
 
 USUAL_FILTERS = {"top_k": 50, "top_p": 0.9}
-USUAL_K = 8
 
 
 def variants() -> Table:

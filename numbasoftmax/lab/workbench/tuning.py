@@ -224,6 +224,10 @@ def _sample(call: Call, device: Any) -> list[Any]:
 def _mismatch(got: list[Any], expected: list[Any]) -> str:
     """Terms may cancel, so each bound is relative to the typical size of a result at the least."""
     for ours, right in zip(got, expected, strict=True):
+        if right.dtype.kind in "iub":
+            if (ours != right).any():
+                return f"{(ours != right).sum():,} ids differ"
+            continue
         wide = right.astype(np.float64)
         finite = np.abs(wide[np.isfinite(wide)])
         if found := accuracy.mismatch(ours, wide, scale=finite.mean() if finite.size else None):
