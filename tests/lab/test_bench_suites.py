@@ -1,4 +1,4 @@
-"""The suites whose cases have options, draws or gradients: logits, sampling, torch and mixed."""
+"""The suites whose cases have options, draws, ids or gradients."""
 
 import pickle
 from dataclasses import replace
@@ -42,9 +42,12 @@ def small(case):
 
 WORK = dict.fromkeys(
     (name, small(case))
-    for name in ("logits", "sampling", "torch")
+    for name in ("logits", "sampling", "torch", "selection", "scans", "reductions", "heads")
     for case in suites.SUITES[name].cases("cpu")
 ) | dict.fromkeys(("mixed", case) for case in OPTIONED)
+WORK |= dict.fromkeys(("selection", small(case)) for case in suites.selection("gpu")[1::6])
+WORK |= dict.fromkeys(("heads", replace(small(case), layers=1)) for case in suites.heads("gpu")[3:])
+SLOW = ("scans", "reductions", "heads")  # each case of theirs has kernels of its own to compile
 each_case = pytest.mark.parametrize(("suite", "case"), WORK, ids=[case.name for _, case in WORK])
 
 
@@ -53,7 +56,10 @@ def entered(suite, case):
     return [each for each in variants if each.enters(case, "cpu") and each.name != "torch.compile"]
 
 
-@each_case
+@pytest.mark.parametrize(
+    ("suite", "case"),
+    [pytest.param(s, c, id=c.name, marks=[pytest.mark.thorough] * (s in SLOW)) for s, c in WORK],
+)
 def test_the_library_and_its_peers_are_right(suite, case):
     rows = contest(case, CPU, entered(suite, case))
     assert {row.note or row.status for row in rows} == {"ok"}
@@ -66,8 +72,10 @@ def test_each_result_is_checked(suite, case):
     check, right = Check(inputs), several(entered(suite, case)[1].bind(inputs)())
     assert check.fault(right, Promise.PEER) == ""
     for place, result in enumerate(right):
-        spoilt = result + 300 if suite == "sampling" else result * 1.03
-        assert check.fault((*right[:place], spoilt, *right[place + 1 :]), Promise.PEER)
+        is_id = not case.problem.results[place].is_float
+        promise = Promise.LIBRARY if is_id or case.problem.is_formula else Promise.PEER
+        spoilt = result + 300 if is_id else result * (1.03 if case.dtype != "bfloat16" else 1.1)
+        assert check.fault((*right[:place], spoilt, *right[place + 1 :]), promise)
 
 
 @pytest.mark.parametrize("name", ["softmax", "cross_entropy", "log_probs", "kl_divergence"])

@@ -184,7 +184,7 @@ def test_a_page_is_short_and_stands_alone(tmp_path, name, dtype):
 
 def test_the_kernel_has_the_formulas_own_names(tmp_path):
     text = lab.export(examples.layer_norm, tmp_path / "page.py").read_text()
-    assert "centred[k] = x[k] - " in text and "gain[k] + shift[k]" in text
+    assert "centred = x[k] - " in text and "gain[k] + shift[k]" in text
     assert "def layer_norm(x, gain, shift, *, eps=1e-05):" in text
 
 

@@ -8,19 +8,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy import float32
+from stand_ins import ORDERING, distilled, list_mle
 
 import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
-from numbasoftmax.gpu.compiling.generate import generated
 from numbasoftmax.gpu.toolchain import cuda
 from numbasoftmax.graph.gradients import gradient
-from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.lab import examples, results
+from numbasoftmax.lab.bench.formulas import route
 from numbasoftmax.lab.cases import Case
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, rms_norm
 from numbasoftmax.lab.timing import blank
 from numbasoftmax.lab.workbench import checking
+from numbasoftmax.lab.workbench.library import operation_class
 
 X, Y = np.random.default_rng(0).normal(size=(2, 2, 3, 9)).astype(float32)
 no_gpu = pytest.mark.skipif(lab.has_gpu(), reason="a GPU would be used")
@@ -34,7 +35,7 @@ def few_widths(monkeypatch):
 
 def edited(graph, old="", new=""):
     """The generated class, as a fork defines it."""
-    original, names = generated(schedule(graph, False)), {"__name__": "notebook"}
+    original, names = operation_class(graph), {"__name__": "notebook"}
     assert old in original.source
     exec(original.source.replace(old, new), names)
     return names[original.__name__]
@@ -93,6 +94,51 @@ def test_a_formula_is_checked_with_its_gradient(formula):
 def test_a_built_in_formula_is_checked_with_its_own_defaults(name):
     report = lab.check(lab.library(operation=getattr(ns, name), threads=32))
     assert report and "its gradient" in report.summary, report
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        pytest.param(f, marks=[] if f is route else [pytest.mark.thorough], id=f.name)
+        for f in ORDERING
+    ],
+)
+def test_selection_short_rows_and_scans_are_checked_with_their_gradients(formula):
+    report = lab.check(formula)
+    assert report and "its gradient" in report.summary, report
+
+
+@pytest.mark.parametrize("given", [ns.top_k, ns.rowwise(lambda x: np.argsort(-x)[:3])])
+def test_what_has_no_gradient_is_checked_alone(given):
+    report = lab.check(given)
+    assert report and "gradient" not in report.summary, report
+
+
+def test_a_wrong_id_is_caught_and_a_narrow_row_is_refused():
+    def experts(x, order=-1):
+        ids = np.argsort(-x, stable=True)[:, :8]
+        return ns.softmax(np.take_along_axis(x, ids, 1)), ids[:, ::order]
+
+    assert lab.check(lab.function(experts, reference=route).tuned(order=1))
+    assert lab.check(lab.function(experts, reference=route)).fault.startswith("y2: ")
+    assert "at least 8 columns" in lab.compare(route, shape=(4, 7), device="cpu").verdict.item()
+
+
+def test_a_formula_in_stages_is_shown_planned_and_counted(tmp_path):
+    assert re.findall("# Stage .", lab.source(distilled)) == ["# Stage 1", "# Stage 2"]
+    assert len(lab.explain(distilled, (64, 1000))) == len(lab.inspect(distilled)) == 2
+    assert 4 <= lab.traffic(distilled, shape=(8, 512))["bytes read"].item() < 5
+    ids = np.array([1, 1, 4])
+    got = lab.run(distilled, X, ids, Y[..., :3], simulate=True)
+    assert np.allclose(got, distilled.reference(X, ids, Y[..., :3]))
+    for refused, words in (
+        (lambda: lab.fork(distilled), "runs in stages"),
+        (lambda: lab.fork(ns.top_log_probs), "runs in stages"),
+        (lambda: lab.export(route, tmp_path / "page.py"), "selects or gathers a short row"),
+        (lambda: lab.fork(list_mle, plain=True), "scans, which a plain kernel does not do"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            refused()
 
 
 def test_a_built_in_formula_keeps_its_public_signature():

@@ -435,7 +435,7 @@ SUITES = {
         Suite("formulas", formulas),
         Suite("logits", logits, _OF_LOGITS, memory=True),
         Suite("sampling", sampling),
-        Suite("selection", selection),
+        Suite("selection", selection, against(*_COMPILERS)),
         Suite("scans", scans),
         Suite("reductions", reductions, against(*_COMPILERS, "plain loop")),
         Suite("waiting", waiting.cases, against("PyTorch", "SciPy")),

@@ -28,7 +28,7 @@ from ...graph.source import Body, Writer, literal
 from . import pieces
 
 # What a thread starts with, how it takes in a term, and how threads combine what they have.
-_SUM = "0.0", "{0} += {1}", "add"
+_SUM = "0.0", "{0} += {1}", "operator.add"
 _REDUCTIONS = {"sum": _SUM, "pick": _SUM, "row_max": ("LOWEST", "{0} = max({0}, {1})", "max")}
 _SPELLINGS = {
     "size": "FLOAT(part.columns)",
@@ -189,7 +189,7 @@ class KernelWriter:
         lines = [
             "# Tiles live in registers once the loops are unrolled. Spare places cost nothing."
         ]
-        lines += _in_pairs([(tile, f"cuda.local.array(128, {self.float})") for tile in tiles])
+        lines += _in_threes([(tile, f"cuda.local.array(128, {self.float})") for tile in tiles])
         for each in values:
             kind = self.float if each.op == "value" else "np.int64"
             lines.append(f"{name(each)} = {kind}({sources[each.data]})")
@@ -260,7 +260,7 @@ class KernelWriter:
                 )
         if loop == 0:
             lines.insert(0, "# Each thread reduces its own tile. Then the threads of the row meet.")
-        return [*lines, *self.loop(body), *_in_pairs(ends)]
+        return [*lines, *self.loop(body), *_in_threes(ends)]
 
     def loop(self, body: Body) -> list[str]:
         tiles = set(map(self.writer.name, self.tiles))
@@ -277,6 +277,6 @@ class KernelWriter:
         return _NUMBER.sub(rf"{self.float}(\g<0>)", text)
 
 
-def _in_pairs(assignments: Sequence[tuple[str, str]]) -> list[str]:
-    pairs = (zip(*assignments[k : k + 2], strict=True) for k in range(0, len(assignments), 2))
-    return [f"{', '.join(names)} = {', '.join(values)}" for names, values in pairs]
+def _in_threes(assignments: Sequence[tuple[str, str]]) -> list[str]:
+    groups = (zip(*assignments[k : k + 3], strict=True) for k in range(0, len(assignments), 3))
+    return [f"{', '.join(names)} = {', '.join(values)}" for names, values in groups]

@@ -32,7 +32,7 @@ from .kernel import KernelWriter
 TILE, FULL_TILE = 32, 64  # registers of data that a thread does best with, and has room for
 MOST_THREADS = 512  # in a block whose threads may each have 128 registers
 UNROLLED = 1000  # instructions, up to which the compiler unrolls a loop, and so uses registers
-PAGE = 200  # lines, past which the definitions close up
+PAGE = 200  # lines, past which the imports and the definitions close up
 
 
 class Shape(NamedTuple):
@@ -151,7 +151,10 @@ class Page:
                 self.launcher(name, f"{launch}({kernel}", rows),
             ]
         )
-        return text if text.count("\n") <= PAGE else re.sub(r"\n(?=\n)|(?<=},)\n {17}", "", text)
+        if text.count("\n") > PAGE:
+            text = re.sub(r"(?<=\w)\nimport (?=\w+\n)", ", ", text)
+            text = re.sub(r"\n(?=\n)|(?<=},)\n {17}", "", text)
+        return text
 
     def cell(self, reference: str, imports: str) -> str:
         """`reference` is the option of `lab.kernel` that says what the kernel must compute."""
@@ -207,6 +210,7 @@ class Page:
             "shared": len(self.graph.inputs) > 1,
             "sums": self.problem.backward and len(self.forward.inputs) > 1,
         }
+        keeps["nosums"] = not keeps["sums"]
         text = re.sub(r"(.*)  # if (\w+)\n", lambda line: f"{line[1]}\n" * keeps[line[2]], text)
         if self.dtype != "bfloat16":  # Numba converts the other types itself
             text = re.sub(r"narrow\((.*)\)", r"\1", text).replace("widen(", "float32(")
@@ -293,8 +297,9 @@ def _number(value: Any) -> str:
 
 def _imports(code: str) -> str:
     names = _globals(code)
-    lines = [f"import {module}" for module in ("collections", "math", "sys") if module in names]
-    lines += ["from operator import add"] * ("add" in names)
+    lines = [
+        f"import {each}" for each in ("collections", "math", "operator", "sys") if each in names
+    ]
     lines += ["", "import numpy as np", "from llvmlite import ir", "from numba import cuda, types"]
     types = ", ".join(sorted(names & {"float32", "float64", "uint32"}))
     return "\n".join([*lines, f"from numpy import {types}\n"])

@@ -163,8 +163,8 @@ def launch(kernel: Any, rows: dict[str, Any], values: Any, are_rows: Any) -> tup
         plain = np.isscalar(value) and np.asarray(value).dtype.name in dtypes.split()  # if values
         arrays.append((kind(value),) if plain else view(name, value, dtypes, flat[1]))  # if values
     for is_row in are_rows:
-        own, dtype = (shape, DTYPE) if is_row else (shape[:-1], "float32")
-        own = tuple([*rows.values()][len(made) - len(are_rows)].shape)  # if sums
+        own, dtype = (shape, DTYPE) if is_row else (shape[:-1], "float32")  # if nosums
+        own, dtype = tuple([*rows.values()][len(made) - len(are_rows)].shape), DTYPE  # if sums
         made.append(empty(own, dtype=getattr(torch, dtype) if torch else dtype))
         arrays.append(view("the result", made[-1], dtype, flat[not is_row]))
         if own != shape:  # the rows add to float64 sums, which are then rounded  # if sums

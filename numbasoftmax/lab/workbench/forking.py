@@ -97,8 +97,8 @@ def cell(*names: Any, device: str = "gpu", plain: bool = False) -> str:
     found = [_piece(name, device) for name in names]
     if any(piece.stages for piece in found):
         raise ValueError(
-            "it selects or gathers, and so runs in stages, which cannot be edited. lab.source shows "
-            "them, and each kernel that lab.explain names can be forked by its name"
+            "it selects or gathers, and so runs in stages, which cannot be edited. "
+            "lab.source shows them. Each kernel that lab.explain names forks by its name"
         )
     bodies, texts, ending, members = _bodies(found), [], "", {"numbasoftmax": {"lab"}}
     for body in bodies:

@@ -241,7 +241,7 @@ _PIECES = loss.total, loss.label_weight
 def operation_class(graph: Graph, device: str = "gpu") -> Any:
     """What a graph compiles to, for rows with no mask."""
     generate = imported(f"numbasoftmax.{device}.compiling.generate")
-    return generate.generated(schedule(graph, False))
+    return generate.generated(schedule(graph, False, online=device == "gpu"))
 
 
 def class_name(graph: Graph) -> str:
