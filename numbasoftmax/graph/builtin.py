@@ -189,7 +189,7 @@ def is_kept(like: Row) -> Row:
 
 def perturbed(logits: Row) -> Row:
     """With Gumbel noise from the job's seed, but for a row at temperature 0."""
-    return primitive("perturbed", logits, logits)
+    return primitive("perturbed", logits, logits, data=logits.trace.draw)
 
 
 def keep_scale(like: Row) -> Number:

@@ -9,9 +9,10 @@ import numpy as np
 from ..arrays import HOST, Array, Layout, numpy_dtype
 from ..formulas import sampling as formulas
 from ..gpu.runtime import memory
+from ..graph.tracing import Value
 from ..job import ITEMSIZE, ONE, Scalars
 from ..launcher import in_turn, on_host, repeated, view
-from . import arguments
+from . import arguments, inside
 from .apply import checked_temperature
 from .arguments import Input, floats, take
 from .call import empty
@@ -60,15 +61,23 @@ def draw(
     first_row: int = 0,
 ) -> Any:
     """`sample`, on the part of a batch that starts at `first_row`. The head draws in such parts."""
+    filters = arguments.filters(top_k, top_p, min_p)
+    if type(logits) is Value:
+        options = {"with_log_prob": return_log_prob, **filters}
+        return inside.sample(logits, temperature, mask, seed, offset, **options)
     x, inputs = _vocabulary(logits), dict[str, Input]()
-    key = _word(x, inputs, "seed", "seed", arguments.fresh_seed(x) if seed is None else seed)
+    key = arguments.random_word(
+        x, inputs, "seed", "seed", arguments.fresh_seed(x) if seed is None else seed
+    )
     results = built_in(formulas.sample).apply(
         x.array,
         temperature=temperature,
-        **arguments.filters(top_k, top_p, min_p),
+        **filters,
         with_log_prob=return_log_prob,
         mask=mask,
-        scalars=Scalars(seed=key, offset=_word(x, inputs, "counter", "offset", offset)),
+        scalars=Scalars(
+            seed=key, offset=arguments.random_word(x, inputs, "counter", "offset", offset)
+        ),
         more_inputs=inputs,
         first_row=first_row,
         like=(("int64", None), (common_type([x.dtype, "float32"]), None)),
@@ -81,20 +90,6 @@ def _vocabulary(logits: Array) -> Input:
     if not taken.shape:
         raise ValueError("logits has shape (), but must have the vocabulary as its last axis")
     return taken
-
-
-def _word(x: Input, inputs: dict[str, Input], operand: str, name: str, given: Any) -> int:
-    """64 bits for the generator. A number comes back checked, and an array joins `inputs`."""
-    if arguments.is_number(given):
-        return arguments.whole(name, given, 0, 2**64)
-    taken = take(name, given)
-    if taken.device == HOST and taken.dtype == "uint64":  # the same bits
-        taken = take(name, on_host(np.ndarray.astype, arguments.host_values(taken), "int64"))
-    elif taken.device == HOST and name == "offset":
-        taken, known = arguments.integers(name, taken.array)
-        arguments.within(name, known, 2**63 - 1, "a count")  # type: ignore[arg-type]
-    inputs[operand] = arguments.beside(x, arguments.as_integers(name, taken.array))
-    return 0
 
 
 @launched()
