@@ -116,7 +116,7 @@ def test_what_has_no_gradient_is_checked_alone(given):
 
 def test_a_wrong_id_is_caught_and_a_narrow_row_is_refused():
     def experts(x, order=-1):
-        ids = np.argsort(-x, stable=True)[:, :8]
+        ids = np.argsort(-reference.softmax(x), stable=True)[:, :8]
         return ns.softmax(np.take_along_axis(x, ids, 1)), ids[:, ::order]
 
     assert lab.check(lab.function(experts, reference=route).tuned(order=1))
