@@ -29,8 +29,10 @@ An operation that reduces nothing has only `compute(params, slice) -> tile`. Few
     first_iterate(params, row) -> iterate         for a round that repeats until its row is done.
     next_iterate(params, row, state)              The iterate takes the maximum's place in the
         -> again, iterate                         state, and `reduce` finds it in `row.states`
-    chunk_max(held) -> number                     in a first round, with `threshold` in later ones:
-    threshold(params, row) -> number              a tile whose maximum is no higher may be skipped
+    select(params, row, source) -> number         a round that selects: see `strategies/select.py`.
+                                                  Its `reduce` gives the keys in place of a state
+    chunk_max(params, slice, held) -> number      of the keys, in a round before that. In those
+    threshold(params, row) -> number              after it, a tile with a lower one may be skipped
     reverse, exclusive                            of a round that is a scan: see `scan.py`
     column_terms(params, slice, held, state)      a tile to add up over the rows; several are joined
 """
@@ -54,6 +56,8 @@ from .strategies.pointwise import *
 from .strategies.ragged import *
 from .strategies.rows import *
 from .strategies.segments import *
+from .strategies.select import filter_cut as filter_cut
+from .strategies.select_top import list_top as list_top
 from .strategies.split import *
 from .strategies.staged import *
 from .strategies.streamed import *

@@ -48,6 +48,7 @@ from .settings import (
     ROUND,
     SCANS,
     SCRATCH_READS,
+    SELECTS,
     STATE,
     STATE_BYTES,
     THREADS_PER_ROW,
@@ -262,6 +263,9 @@ def run_round(params: Params, carry: Carry) -> tuple[Any, State]:
             if not again:
                 return held, (iterate, sums)
             iteration += 1
+    elif SELECTS:
+        held, keys = reduce_slice(params, carry)
+        return held, (OP.select(params, slice.row, (slice, keys)), ())
     else:
         held, own = reduce_slice(params, carry)
         return held, row_reduce(slice.row, own)
