@@ -371,6 +371,11 @@ def tile_sum(tile: Tile, slice: Slice | Run | Fragments) -> Tile:
     return _segments(np.add, tile, slice.starts) if np.ndim(slice.starts) else fold_sum(tile)
 
 
+def sum_where(conditions: Tile, tile: Tile, slice: Slice | Run | Fragments) -> Tile:
+    """`tile_sum` where the conditions hold. A predicated addition saves a selection."""
+    return tile_sum(np.where(conditions, tile, 0), slice)
+
+
 def _segments(function: np.ufunc, tile: Tile, starts: Tile) -> Tile:
     begins = np.concatenate([[True], starts[1:, 0]])
     return function.reduceat(tile, np.flatnonzero(begins), axis=0)[np.cumsum(begins) - 1]

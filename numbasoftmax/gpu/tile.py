@@ -339,6 +339,19 @@ def load_element(params: Params, operand: Operand, row: Row, index: Tile) -> Til
     return load_elements(operand, address, is_inside(row, index), 0.0)
 
 
+def pick_stored(params: Params, operand: Operand, slice: Slice, index: Tile) -> Tile:
+    """`pick` of an input. To load it again is quicker than to search the tile, and the row's other
+    threads all wait for this one."""
+    picked, column = constant(0.0, FLOAT), scalar(index)
+    if may_hold(slice, column):
+        holds = fold_any(slice.inside & (slice.steps == narrow(column - slice.first) & -WIDTH))
+        if EDGES:
+            holds |= fold_any(slice.edges_inside & (slice.edges == column))
+        if holds:
+            picked = load_element(params, operand, slice.row, index)
+    return picked
+
+
 def first_place(conditions: Tile, slice: Slice) -> Tile:
     """`WIDEST` less this thread's first column whose condition holds, or 0 if none does."""
     steps = as_float(spread(slice.steps, WIDTH), FLOAT)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .comparisons import compared, signed
-from .moments import Moments
+from .moments import Moments, factors_of, product_of
 from .nodes import (
     WIDEST,
     Graph,
@@ -189,6 +189,8 @@ class Lowering:
                 return softmax.weight_of(softmax.base) if self.compares_weights else softmax.weights
             case "log_softmax":
                 softmax = Softmax(self, *args)
+                if self.online and original not in self.compared:  # one subtraction an element
+                    return softmax.shifted - self.named("offset", softmax.log_total - softmax.fall)
                 self.named("shifted", softmax.base - softmax.max)
                 return softmax.log_of(softmax.base)
             case "centred":
@@ -256,6 +258,8 @@ class Lowering:
         return where(place > 0, WIDEST - place, -1)
 
     def sum(self, values: Node) -> Node:
+        if total := self.sum_under_softmaxes(values):
+            return total
         if values.op in _PRODUCTS and not values.args[0].per_row:
             weights, logs = values.args
             if logs in self.linears and self.depth(self.made[weights]) <= self.earliest(logs):
@@ -265,6 +269,29 @@ class Lowering:
         if shift is not _ZERO:
             self.rescaled[total] = total + weighted(self.count(self.depth(total)), shift)
         return total if constant is _ZERO else total + weighted(self.size, constant)
+
+    def sum_under_softmaxes(self, product: Node) -> Node | None:
+        """`sum(softmax(x) * softmax(y) * values)`, or the like, in the softmaxes' own round."""
+        factors = factors_of(product)
+        parts = [Softmax(self, self.made[each.args[0]]) for each in factors if each.op == "softmax"]
+        depths = {self.depth(each.base) for each in parts}
+        if len(depths) != 1 or len(factors) == 1 or self.compares_weights:
+            return None
+        self.lowered(values := product_of(each for each in factors if each.op != "softmax"))
+        if self.earliest(values) > (depth := depths.pop()):
+            return None
+        terms, shift, constant = self.linear(values, depth)
+        exps, factor = product_of(each.exps for each in parts), product_of(p.factor for p in parts)
+        total, mass = _ZERO, self.named("total", node("sum", exps))
+        self.rescaled[mass] = mass * factor
+        if terms is not _ZERO:
+            total = self.named("moment", node("sum", exps * terms))
+            moved = _ZERO if shift is _ZERO else weighted(mass * factor, shift)
+            self.rescaled.setdefault(total, _combined("add", total * factor, moved))
+        if constant is not _ZERO or terms is _ZERO:
+            total = _combined("add", total, mass * constant)
+        total = total / product_of(each.total for each in parts)
+        return where(equal(self.count(), 0), 0, total) if self.ragged else total
 
     def weighted_sum(self, product: str, weights: Node, logs: Node) -> Node:
         """`sum(weights * logs)`, as soft targets need, in the round of the softmax."""

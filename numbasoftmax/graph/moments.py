@@ -15,13 +15,20 @@ import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .nodes import Node, as_node, is_moderate, node, where
+from .nodes import ARGUMENT, Graph, Node, as_node, is_moderate, node, where
 
 if TYPE_CHECKING:
     from .lowering import Lowering
 
 MOST_FACTORS = 8  # that a product is taken apart into
 NOISE = 2.0**-20  # of a sum of squares. Less than that is all that is left of a constant row
+
+
+def is_gradient(graph: Graph) -> bool:
+    """Whether it is the gradient of a formula, in which no user wrote a step."""
+    return any(
+        name == "dy" and not each.startswith(ARGUMENT) for each, name in graph.public.items()
+    )
 
 
 def is_leading(reduction: Node) -> bool:
@@ -44,7 +51,7 @@ class Term(NamedTuple):
     deviations: tuple[Deviation, ...]
 
 
-def _product(factors: Iterable[Node]) -> Node:
+def product_of(factors: Iterable[Node]) -> Node:
     return functools.reduce(operator.mul, factors, as_node(1))
 
 
@@ -54,8 +61,9 @@ def _is_mean_of(values: Node, mean: Node) -> bool:
     return node("sum", values) in mean.args[: 1 if mean.op == "divide" else 2]
 
 
-def _term_of(product: Node) -> Term:
-    scale, weights, deviations, pending = 1.0, list[Node](), list[Deviation](), [product]
+def factors_of(product: Node) -> list[Node]:
+    """A product taken apart, squares included."""
+    found, pending = list[Node](), [product]
     while pending:
         each = pending.pop()
         factors = each.args if each.op == "multiply" else ()
@@ -64,9 +72,17 @@ def _term_of(product: Node) -> Term:
         elif each.op == "power" and each.args[1] is as_node(2):
             base = each.args[0]
             factors = (base.args[0] if base.op == "absolute" else base,) * 2
-        if factors and len(pending + weights) + len(deviations) < MOST_FACTORS:
+        if factors and len(pending + found) < MOST_FACTORS:
             pending += factors[::-1]
-        elif is_moderate(each):
+        else:
+            found.append(each)
+    return found
+
+
+def _term_of(product: Node) -> Term:
+    scale, weights, deviations = 1.0, list[Node](), list[Deviation]()
+    for each in factors_of(product):
+        if is_moderate(each):
             scale *= each.data
         elif each.op == "subtract" and _is_mean_of(*each.args):
             deviations.append(Deviation(*each.args))
@@ -84,7 +100,7 @@ class Moments:
     def __init__(self, lowering: "Lowering") -> None:
         self.lowering, graph = lowering, lowering.graph
         # An infinite weight would give NaN here and not inf, which only a gradient can afford.
-        self.takes_weights = "dy" in graph.public.values()
+        self.takes_weights = is_gradient(graph)
         terms = (_term_of(total.args[0]) for total in graph.find("sum"))
         pairs = (term.deviations for term in terms if not term.weights)
         self.centred = {each.values for pair in pairs if len(pair) == 2 for each in pair}
@@ -101,7 +117,8 @@ class Moments:
         """Far from 0 the deviations are exact, so they can correct it. Near 0 they cannot."""
         (total, count), centre = self.leading(values), self.centre(values)
         is_far = self.moment((), (values, values)) <= total * centre
-        plain = total / (count if self.lowering.ragged else self.lowering.size)
+        size = count if self.lowering.ragged else self.lowering.size
+        plain = node("divide", total, size, data="exact") if self.lowering.online else centre
         return self.lowering.named("mean", where(is_far, centre - self.error(values), plain))
 
     def sum(self, product: Node) -> Node | None:
@@ -171,9 +188,9 @@ class Moments:
     def moment(self, weights: tuple[Node, ...], rows: tuple[Node, ...]) -> Node:
         """The sum of the weights times each row's deviation from its centre."""
         lowering = self.lowering
-        weight = _product(lowering.made[each] for each in weights)
+        weight = product_of(lowering.made[each] for each in weights)
         deviations = (lowering.made[row] - self.centre(row, own=True) for row in rows)
-        total = node("sum", weight * _product(lowering.named("deviation", d) for d in deviations))
+        total = node("sum", weight * product_of(lowering.named("deviation", d) for d in deviations))
         name = "comoment" if weights else ("residual", "squares")[len(rows) - 1]
         lowering.labels.setdefault(total, name)
         if lowering.online and total not in lowering.rescaled:
@@ -191,7 +208,7 @@ class Moments:
         """A moment, after a step is added to each row's deviations."""
         total = self.moment(weights, rows)
         if weights:  # their sum takes the count's place
-            weight = _product(self.lowering.made[each] for each in weights)
+            weight = product_of(self.lowering.made[each] for each in weights)
             depth = self.lowering.depth(total if self.lowering.online else node("sum", weight))
             count = self.lowering.sum_in_round(weight, depth)
         if len(rows) == 1:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ...compile_thread import imported
-from ...graph.nodes import Node, node, ordered
+from ...graph.moments import is_gradient
+from ...graph.nodes import Node, as_node, node, ordered
 from ...graph.primitives import PRIMITIVES
 from ...graph.rounds import (
     LISTED,
@@ -137,6 +138,7 @@ class _Generator:
     def __init__(self, operation: Operation, variant: Variant) -> None:
         self.operation, self.variant = operation, variant
         self.holding, self.row = _holding(operation, variant), "slice.row"
+        self.is_gradient = is_gradient(operation.graph)  # which has many divisions for each row
         language = imported("numbasoftmax.gpu.language")
         self.writer = Writer(operation, language, self.spell, "constant({}, FLOAT)")
 
@@ -149,7 +151,7 @@ class _Generator:
             return f"{'divided' if self.operation.uses('logits') else 'tempered'}({{}}, {self.row})"
         if op == "exp_shifted" and args[0].op == "tempered" and not self.operation.uses("logits"):
             return f"exp_tempered({{}}, {self.row})", args[0].args[:1]
-        if op == "divide" and not value.per_row and value.data != "exact":
+        if op == "divide" and value.data != "exact" and (self.is_gradient or not value.per_row):
             return "quotient({}, {})"
         if op == "where" and (args[0].op, args[1].op) == ("is_column", "subtract"):
             values, amount = args[1].args
@@ -222,7 +224,17 @@ class _Generator:
 
     def reduced(self, body: Body, reduction: Node, terms: Node) -> str:
         """An expression for this thread's part of a reduction."""
-        op, text, is_bare = reduction.op, body.text(terms), self.operation.is_neutral(reduction)
+        op, is_bare = reduction.op, self.operation.is_neutral(reduction)
+        if op == "pick" and terms.op == "input":
+            return (
+                f"pick_stored(params, params.{terms.data}, slice, {body.text(reduction.args[1])})"
+            )
+        if op == "sum" and is_bare and terms.op == "where" and terms not in body.given:
+            condition, yes, no = terms.args
+            if not condition.per_row and as_node(0) in (yes, no):
+                condition, yes = (condition, yes) if no is as_node(0) else (~condition, no)
+                return f"sum_where({body.text(condition)}, {body.text(yes)}, slice)"
+        text = body.text(terms)
         if op == "sum":
             return f"tile_sum({text}, slice)" if is_bare else f"live_sum(params, slice, {text})"
         if op == "first":  # "exists" is false only past the row's end, and not where it is masked

@@ -24,6 +24,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 REGISTERS = {"float32": F32, "float64": F64}
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+CHAINS = 4  # in a fold: short enough to overlap, and few enough to leave the registers to the tile
 _EXPECT = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 
 
@@ -392,8 +393,7 @@ def lowest_bit(b: IRBuilder, bits: Any) -> Any:
 
 
 def _fold(combine: Callable[[Any, Any], Any], tile: Tile) -> Tile:
-    """Four chains: short enough to overlap, and few enough to leave the registers to the tile."""
-    chains = [tile[i::4] for i in range(min(4, len(tile)))]
+    chains = [tile[i::CHAINS] for i in range(min(CHAINS, len(tile)))]
     step = functools.partial(each, combine)
     return functools.reduce(step, (functools.reduce(step, chain[:, None]) for chain in chains))
 
@@ -455,6 +455,18 @@ def tile_sum(b: IRBuilder, tile: Tile, slice: Slice | Run | Fragments) -> Tile:
     if isinstance(slice, Fragments):
         return instructions.by_fragment(functools.partial(fold_sum, b), tile, slice)
     return _segments(b, _add, tile, slice.starts) if np.ndim(slice.starts) else fold_sum(b, tile)
+
+
+@twin
+def sum_where(b: IRBuilder, conditions: Tile, tile: Tile, slice: Slice | Run | Fragments) -> Tile:
+    terms = where(b, conditions, tile, 0.0)
+    if isinstance(slice, Fragments) or np.ndim(slice.starts):
+        return tile_sum(b, terms, slice)
+    (conditions, tile), chains = np.broadcast_arrays(conditions, tile), terms[:CHAINS]
+    for place in range(CHAINS, len(tile)):
+        chain = chains[[place % CHAINS]]
+        chains[place % CHAINS] = where(b, conditions[[place]], add(b, chain, tile[[place]]), chain)
+    return fold_sum(b, chains)
 
 
 @twin

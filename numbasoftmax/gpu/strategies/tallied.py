@@ -69,10 +69,9 @@ def add_row(params: Params, number: int, thread: int, own: int) -> None:
         carry = run_earlier_rounds(params, carry)
     slice, (held, state) = carry[0], run_round(params, carry)
     if row.live:
-        add_to_totals(
-            params.own_sums, own, COLUMN_SUM_STEP, OP.column_terms(params, slice, held, state)
-        )
-    store_result(params, slice, OP.epilogue(params, slice, held, state))
+        terms = OP.column_terms(params, slice, held, state)
+        add_to_totals(params.own_sums, own, COLUMN_SUM_STEP, terms)
+        store_result(params, slice, OP.epilogue(params, slice, held, state))
     if ROW_EPILOGUE and thread == 0:
         OP.row_epilogue(params, slice.row, state)
 
