@@ -51,9 +51,9 @@ def with_list(demand: Demand, plan: Plan) -> Plan:
 def streamed(demand: Demand) -> Plan:
     """Each block waits for the others several times, so all the blocks should run at once."""
     placed, card, overrides = demand.placed, demand.card, demand.overrides
-    threads = overrides.threads or BLOCK // WARP * demand.lanes
-    threads = max(threads, least_threads(placed))
     vectors = overrides.vectors or min(demand.vectors_in(TILE // 2), 4)
+    warps = min(power_of_two(ceil_div(demand.vectors, vectors * demand.lanes)), BLOCK // WARP)
+    threads = max(overrides.threads or warps * demand.lanes, least_threads(placed))
     chunks = ceil_div(demand.vectors, threads * vectors)
     fitting = RESIDENT_THREADS * card.sms // (demand.sets * threads * demand.across)
     most = demand.most_blocks if chunks > 32 * card.usual_blocks else card.usual_blocks

@@ -16,6 +16,7 @@ from ..instructions import (
     constant,
     fold_sum,
     get,
+    group_maxes,
     interleave,
     load_elements,
     pitch,
@@ -26,6 +27,7 @@ from ..instructions import (
     where,
     word,
 )
+from ..reduce import warp_reduce
 from ..settings import (
     BIN_BITS,
     BINS_AT,
@@ -33,14 +35,18 @@ from ..settings import (
     ENTRY,
     ENTRY_BYTES,
     FLOAT,
+    FLOOR_MAXES,
+    IS_HELD,
+    LANES,
     LAST_FIRST,
     LIST_ROOM,
     NAN_LEAST,
     OWN_ENTRIES,
     SPARE_BITS,
     THREADS_PER_ROW,
+    WARPS,
 )
-from ..tile import block_index, columns, has_bad_length, row_address, thread_in_row
+from ..tile import block_index, columns, has_bad_length, row_address, thread_in_row, whole
 from ..values import Operand, Params, Row, Slice, Tile
 from .select import (
     COUNT,
@@ -62,6 +68,7 @@ from .select import (
     visit,
 )
 
+SHORT = 64  # entries, up to which a warp needs no search for its floor
 FEW = 256  # entries, up to which comparing all pairs is quicker than merging
 
 
@@ -72,13 +79,25 @@ def list_top(params: Params, row: Row, source: Source, peak: Tile) -> Tile:
     """Store the row's largest keys in `top_values`, and their columns in `top_ids`."""
     open_table(params)
     k, lowest = params.top, constant(-math.inf, FLOAT)
-    low = floor_of(params, row, source, k, peak) if params.columns > LIST_ROOM else lowest
+    if IS_HELD and WARPS == 1 and CLUSTER_SIZE == 1 and LIST_ROOM <= SHORT:
+        low = floor_by_shuffles(row, whole(source[0], source[1]), k)
+    else:
+        low = floor_of(params, row, source, k, peak) if params.columns > LIST_ROOM else lowest
     listed = compact(params, row, source, (low, low, lowest), 0)
     if in_any(listed > LIST_ROOM):
         listed = compact(params, row, source, tighter_bounds(params, row, source, low), 1)
     if block_index() % CLUSTER_SIZE == 0:
         write_sorted(params, row, listed)
     return lowest
+
+
+def floor_by_shuffles(row: Row, keys: Tile, k: int) -> Tile:
+    """For a few keys of a row in one warp, taking the maxima one by one beats a search."""
+    maxes, floor = group_maxes(keys, FLOOR_MAXES), constant(math.inf, FLOAT)
+    for _ in range(k):
+        maxes = where(maxes < floor, maxes, -math.inf)
+        floor = warp_reduce(row, (maxes, ()), LANES)[0]
+    return floor
 
 
 def tighter_bounds(params: Params, row: Row, source: Source, floor: Tile) -> Bounds:
