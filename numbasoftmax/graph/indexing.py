@@ -88,7 +88,7 @@ class Tasks:
 
     def new_array(self, hint: str, width: Width | None) -> str:
         name = f"{hint}{len(self.widths)}"
-        self.widths[name] = width or self.graph.inputs[0]
+        self.widths[name] = width or self.widths[self.graph.inputs[0]]
         return name
 
     def rewritten(self, original: Node, *args: Node) -> Node:

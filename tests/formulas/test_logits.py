@@ -227,6 +227,67 @@ def test_another_axis_and_ids_on_the_host(device):
     assert_close(device.get(got), np.where(ids == 7, 0, right))
 
 
+@every_device
+@combinations(
+    "dtype options",
+    [bfloat16, float64],
+    [{}, {"return_entropy": True, "temperature": 0.7, "softcap": 3.0}, {"top_k": 4}],
+    quick=lambda dtype, options: dtype == bfloat16 and not options,
+)
+def test_several_ids_give_what_each_does_alone(device, dtype, options):
+    x, mask = normal((4, 11), dtype), coin_flips((4, 11))
+    ids = np.array([[0, 3, 3], [10, -100, 1], [-100] * 3, [5, 6, 7]])
+    x[2], x[3, 5] = nan, -inf
+    here = device.put(x), device.put(ids)
+    got = as_tuple(device.get_all(ns.log_probs(*here, mask=device.put(mask), **options)))
+    alone = [as_tuple(ns.log_probs.reference(x, each, mask=mask, **options)) for each in ids.T]
+    assert got[0].dtype == np.promote_types(dtype, float32)
+    assert_close(got[0], np.stack([each[0] for each in alone], -1), 1)
+    if len(got) > 1:
+        assert_close(got[1], alone[0][1], 1)
+    dy, options = normal(ids.shape), options | {"return_entropy": False}
+    dx = device.get(ns.log_probs.backward(device.put(dy), *here, mask=device.put(mask), **options))
+    parts = (
+        ns.log_probs.backward(dy[:, k], x.astype(float64), ids[:, k], mask=mask, **options)
+        for k in range(3)
+    )
+    assert_close(dx, sum(parts), 1)
+
+
+def test_cpu_ids_with_the_axis_keep_it_even_for_one():
+    x = normal((3, 5))
+    assert ns.log_probs(x, [[0], [1], [2]]).shape == (3, 1)
+    assert ns.log_probs(x, [[0, 1, 2, 1, 0]], 0).shape == (1, 5)
+
+
+@every_device
+def test_top_k_orders_ties_and_special_values(device):
+    x = np.array([[1, nan, 3, 3, inf, -inf], [-0.0, 0, -inf, -inf, -0.0, -1]], float32)
+    values, ids = device.run("top_k", x=x, k=6)
+    assert ids.dtype == np.int64 and ids.tolist() == [[1, 4, 2, 3, 0, 5], [0, 1, 4, 5, 2, 3]]
+    np.testing.assert_array_equal(values, np.take_along_axis(x, ids, -1), strict=True)
+    assert np.signbit(values[1, :3]).tolist() == [True, False, True]
+    mask = np.array([[1, 0, 0, 0, 0, 1], [0] * 6], bool)
+    values, ids = device.run("top_k", x=x, k=3, mask=mask)
+    assert ids.tolist() == [[0, 5, -1], [-1] * 3]
+    assert values.tolist() == [[1, -inf, -inf], [-inf] * 3]
+
+
+@every_real_device
+@combinations("dtype k axis", [bfloat16, float32, float16, float64], [1024, 1, 70], [-1, 0])
+def test_top_k_is_the_start_of_a_stable_sort(device, dtype, k, axis):
+    x = normal((3, 5003) if axis else (5003, 3), dtype)
+    values, ids = device.run("top_k", x=x, k=k, axis=axis)
+    order = np.argsort(-x.astype(float64), axis, kind="stable").take(range(k), axis)
+    np.testing.assert_array_equal(ids, order)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, order, axis), strict=True)
+
+
+def test_cpu_top_k_of_nothing():
+    assert [each.shape for each in ns.top_k(normal((4, 5)), 0, 0)] == [(0, 5)] * 2
+    assert [each.shape for each in ns.top_k(normal((0, 5)), 2)] == [(0, 2)] * 2
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -234,6 +295,14 @@ def test_another_axis_and_ids_on_the_host(device):
         (lambda x: ns.log_probs(x, [0, -1]), ValueError, "ids holds -1"),
         (lambda x: ns.log_probs(x, [0.0, 1.0]), ValueError, "must be integers"),
         (lambda x: ns.log_probs(x, [0, 1, 2]), ValueError, "ids has shape"),
+        (lambda x: ns.log_probs(x, [[0, -100, 5]]), ValueError, "ids holds 5"),
+        (lambda x: ns.log_probs(x, [[0.0, 1.0]]), ValueError, "must be integers"),
+        (lambda x: ns.top_k(x, 6), ValueError, "k is 6, but must be at most 5"),
+        (lambda x: ns.top_k(x, 1025), ValueError, "k is 1025"),
+        (lambda x: ns.top_k(x, -1), ValueError, "k is -1"),
+        (lambda x: ns.top_k(x, 2.0), TypeError, "must be an integer"),
+        (lambda x: ns.top_k(x, 2, None), ValueError, "needs one axis"),
+        (lambda x: ns.top_k(x[0, 0], 1), ValueError, "must have an axis"),
         (lambda x: ns.log_probs(x, [0, 1], softcap=0), ValueError, "positive and finite"),
         (lambda x: ns.log_probs(x, [0, 1], softcap=inf), ValueError, "positive and finite"),
         (lambda x: ns.entropy(x, temperature=-1), ValueError, "temperature"),

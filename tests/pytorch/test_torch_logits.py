@@ -6,6 +6,7 @@ import entmax
 import pytest
 import torch
 from cases import inf, nan
+from devices import TORCH_CPU
 from torch_cases import (
     Recorder,
     assert_all_of_autograd,
@@ -49,6 +50,19 @@ def ours_with_entropy(x, **options):
     return nst.log_probs(x, labels_for(x), ignore_index=1, return_entropy=True, **options)
 
 
+def some_ids(x):
+    """Four a row, of which two are the same."""
+    return counting(x, (2, 3, 4)) ** 2 % 7
+
+
+def route(x):
+    weights, experts = x.softmax(-1).topk(3)
+    return weights / weights.sum(-1, keepdim=True), experts
+
+
+routed, gathered = nst.rowwise(route), nst.rowwise(lambda x, ids: x.softmax(-1).gather(-1, ids))
+
+
 def first_five(x):
     return counting(x, (7,)) < 5
 
@@ -79,6 +93,20 @@ CASES = {
         lambda p, q, t: nst.entropy(p, mask=first_five(p), keepdim=True),
         lambda p, q, t: entropy(p[..., :5])[..., None],
     ),
+    "log_probs of several ids": (
+        lambda p, q, t: nst.log_probs(p, some_ids(p), ignore_index=1),
+        lambda p, q, t: p.log_softmax(-1).gather(-1, some_ids(p)) * (some_ids(p) != 1),
+    ),
+    "top_k": (lambda p, q, t: nst.top_k(p, 2, 1)[0], lambda p, q, t: p.topk(2, 1)[0]),
+    "top_log_probs": (
+        lambda p, q, t: torch.mul(*nst.top_log_probs(p, 3, temperature=t)),
+        lambda p, q, t: torch.mul(*(p / t).log_softmax(-1).topk(3)),
+    ),
+    "a router": (lambda p, q, t: torch.mul(*routed(p)), lambda p, q, t: torch.mul(*route(p))),
+    "a formula with ids": (
+        lambda p, q, t: gathered(p, some_ids(p)),
+        lambda p, q, t: p.softmax(-1).gather(-1, some_ids(p)),
+    ),
     "log_probs, with the entropy unused": (
         lambda p, q, t: ours_with_entropy(p, temperature=t, softcap=2.0)[0],
         lambda p, q, t: log_probs(2 * (p / 2).tanh() / t)[0],
@@ -106,7 +134,7 @@ def inputs_on(device):
 
 
 @everywhere
-@cases(7)
+@cases(9)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_results_and_gradients(device, name, compiled):
     (ours, theirs), inputs = CASES[name], inputs_on(device)
@@ -179,12 +207,33 @@ def test_cpu_an_exported_model_names_a_built_in_formula_and_trains():
     assert_near(result_and_gradients(program.module(), x), result_and_gradients(entropy, x))
 
 
+def test_cpu_short_rows_are_exported_for_any_batch_and_width():
+    class Model(torch.nn.Module):
+        def forward(self, x, ids):
+            return torch.cat([nst.log_probs(x, ids, ignore_index=1), nst.top_k(x, 2)[0]], -1)
+
+    x, free = randn(TORCH_CPU), torch.export.Dim.DYNAMIC
+    shapes = [{0: free, 2: free}] * 2
+    program = torch.export.export(Model(), (x, some_ids(x)), dynamic_shapes=shapes).module()
+    x, ids = randn(TORCH_CPU, (5, 3, 11)), counting(x, (5, 3, 6)) % 11
+    assert_same(*(result_and_gradients(lambda x, f=f: f(x, ids), x) for f in (program, Model())))
+
+
+@everywhere
+def test_short_rows_under_vmap(device):
+    x = randn(device)
+    for call in (routed, lambda x: nst.top_k(x, 2), lambda x: nst.top_k(x, 0)):
+        assert_same(torch.func.vmap(call, 1, 1)(x), call(x))
+
+
 @everywhere
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: nst.js_divergence(x, x, beta=1), "kl_divergence"),
         (lambda x: nst.log_probs(x, [[0, 1, 7]] * 2), "ids holds 7"),
+        (lambda x: nst.log_probs(x, [[[0, 7]]]), "ids holds 7"),
+        (lambda x: nst.top_k(x, 8), "k is 8, but must be at most 7"),
         (lambda x: nst.log_probs(x, labels_for(x), softcap=0), "softcap"),
         (lambda x: nst.entropy(x, temperature=-1), "temperature"),
         (lambda x: nst.kl_divergence(x, x[..., :2]), "broadcast"),
