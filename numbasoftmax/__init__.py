@@ -18,9 +18,10 @@ from .ops.logits import (
     log_probs,
     sparsemax,
     top_k,
+    top_log_probs,
 )
 from .ops.loss import cross_entropy, cross_entropy_with_grad
-from .ops.sampling import sample, top_log_probs
+from .ops.sampling import sample
 from .ops.softmax import (
     log_softmax,
     log_softmax_backward,

@@ -118,7 +118,8 @@ def top_k_of(k: int) -> Callable[..., tuple[Row, Row]]:
 
     @builtin()
     def top_k(x: Row) -> tuple[Row, Row]:
-        return tuple(ordering.best(x, k))
+        values, ids = ordering.best(x, k)
+        return values, ids
 
     return top_k
 

@@ -178,7 +178,7 @@ class Tasks:
             elif each.op == "is_column":
                 found[each] = equal(ids, _as_float(*each.args))
             elif each.op == "scatter":
-                found[each] = self.matching(*each.args, ids)
+                found[each] = self.matching(each.args[0], each.args[1], ids)
             elif is_leaf(each):
                 array = each if each.op in _ARRAYS else self.write(each, width)
                 found[each] = self.load(array.data, ids, width)

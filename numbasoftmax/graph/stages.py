@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 
     graph: Graph
     width: Width
-    makes: tuple[str | None, ...]  # the array of each output of its job, if anything wants it
+    makes: tuple[str, ...]  # the array of each output of its job, or "" for that of a "put"
     top: Top | None  # it selects: its graph's first result is the key, and has two outputs
     reads: frozenset[str]  # the arrays that it needs, whole or by index
 
@@ -184,7 +184,7 @@ class _Cutter:
             rows=frozenset(names[: sum(are_rows)]),
             labels={made[each]: name for each, name in labels.items() if each in made},
         )
-        makes = (None if task.amends else name for task in tasks for name in task.makes)
+        makes = ("" if task.amends else name for task in tasks for name in task.makes)
         amended = (task.makes[0] for task in tasks if task.amends)
         reads = frozenset([*self.arrays(steps), *values]).difference(amended)
         return Stage(one_width(stage), width, tuple(makes), top, reads)

@@ -4,7 +4,6 @@ Values on the host are checked at every call. On a GPU that would mean waiting, 
 makes its row NaN.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,23 +12,19 @@ import numpy as np
 
 from ..arrays import HOST, Array
 from ..graph.nodes import (
-    MOST_SELECTED,
     WIDEST,
     Graph,
-    Node,
-    Width,
     converting,
-    is_computed,
     nan_if_rounded,
 )
 from ..job import FLOATS, INTEGERS, ONE, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
 from ..reference import valid_bias
-from . import arguments
+from . import arguments, indices
 from .arguments import INT64, ArgumentTypeError, Input, first_outside, host_values
 from .call import DEFAULTS, run
-from .describe import HandWritten, Request, Widths, common_shape
+from .describe import HandWritten, Request, shape_of
 from .staged import run_stages
 
 Operation = Graph | HandWritten
@@ -64,9 +59,8 @@ def apply(
     first = next(iter(inputs.values()))
     if type(axis) is not int:
         axis = arguments.hashable_axis(axis)
-    if graph.has_short_rows:
-        assert isinstance(graph, Graph)
-        inputs |= _checked_short_rows(graph, inputs, values, axis, offsets)
+    if isinstance(graph, Graph) and graph.has_short_rows:
+        inputs |= indices.checked_short_rows(graph, inputs, values, axis, offsets)
     if mask is not None:
         inputs["mask"] = arguments.booleans("mask", mask)
     if bias is not None:
@@ -96,8 +90,9 @@ def apply(
             seed=arguments.random_word(first, inputs, "seed", "seed", seed),
             offset=arguments.random_word(first, inputs, "counter", "offset", offset),
         )
-    if fields.get("broadcasts") if check_indices is None else check_indices:
-        values = _checked_indices(graph, inputs, values, axis, starts)
+    checks = fields.get("broadcasts") if check_indices is None else check_indices
+    if checks and isinstance(graph, Graph):
+        values = indices.checked(graph, inputs, values, axis, starts)
     dtype, numbers = None if dtype is None else arguments.result_type(dtype), {}
     check_biases(graph, {name: values[name] for name in graph.reads})
     for name in graph.reads:
@@ -125,15 +120,6 @@ def apply(
     request = Request(graph, axis, *options, numbers=tuple(numbers), **fields)
     runner = run_stages if graph.has_short_rows else run
     return runner(request, inputs, scalars, out, list(numbers.values()))
-
-
-def shape_of(graph: Operation, inputs: Mapping[str, Input], axis: Any, like: Any = None) -> Shape:
-    """What the inputs broadcast to. With short rows, those of the width that `like` names, or by
-    default those that a mask applies to."""
-    if isinstance(graph, Graph) and graph.has_short_rows:
-        widths = Widths(graph, {name: inputs[name].shape for name in graph.inputs}, axis)
-        return widths.shapes[graph.widths[like] if like else widths.masked]
-    return common_shape([(graph.public.get(n, n), inputs[n].shape) for n in graph.inputs])
 
 
 # What takes part in a row
@@ -276,106 +262,3 @@ def _check_bounds(name: str, value: Any, low: float, high: float, whole: bool) -
 def _check_between(name: str, values: np.ndarray, low: float, high: float) -> None:
     if (bad := first_outside(values, low, high)) is not None:
         raise ValueError(f"{name} is {bad}, but must lie in [{low:g}, {high:g}]")
-
-
-def _checked_indices(
-    graph: Operation,
-    inputs: Mapping[str, Input],
-    values: Mapping[str, Any],
-    axis: Any,
-    starts: np.ndarray | None,
-) -> Mapping[str, Any]:
-    """The values, with those that index a row converted once. `starts` are those of sequences."""
-    if not (graph.picks or graph.positions or graph.has_places):
-        return values
-    shape, values = shape_of(graph, inputs, axis), dict(values)
-    axes = resolve_axes(axis, len(shape))
-    if len(axes) > 1:
-        raise ValueError(f"axis is {axes}, but must be a single axis for a formula that indexes")
-    known: dict[str, Any] = {}  # the indices that are on the host
-    for name in graph.picks:
-        known[name] = values[name]
-        if type(example(known[name])) is not int:
-            taken, known[name] = arguments.integers(graph.public.get(name, name), values[name])
-            values[name] = taken.array
-    assert isinstance(graph, Graph)
-    for index, width in _given_indices(graph):
-        if index.op == "position":
-            name, found, ignored = f"the index in [{index.data}]", index.data, None
-        else:
-            name, found = graph.public.get(index.data, index.data), known[index.data]
-            ignored = (other := graph.picks[index.data]) and values.get(other.data, other.data)
-        if found is not None and starts is not None:
-            on_host(_check_index_in_sequences, name, found, starts, len(shape), ignored)
-        elif found is not None:
-            size = shape_of(graph, inputs, axis, width)[axes[0]] if axes else 1
-            on_host(_check_index, name, found, size, ignored)
-    return values
-
-
-@functools.lru_cache(maxsize=256)
-def _given_indices(graph: Graph) -> list[tuple[Node, Width | None]]:
-    """Each constant or row value that indexes a row, with the row's width if there are several."""
-    found = [
-        (each.args[-1], each.data or each.args[0].width) for each in graph.find("pick", "is_column")
-    ]
-    given = ((index, graph.widths.get(width)) for index, width in found if not is_computed(index))
-    return list(dict.fromkeys(given))
-
-
-def ids_of(graph: Graph) -> set[str]:
-    """The inputs that index a row as they are."""
-    gathers = graph.find("gather") if graph.has_short_rows else ()
-    return {each.args[1].data for each in gathers if each.args[1].op == "input"}
-
-
-def _checked_short_rows(
-    graph: Graph, inputs: Mapping[str, Input], values: Mapping[str, Any], axis: Any, offsets: Any
-) -> dict[str, Input]:
-    """Check each selection and gather. It gives the rows of ids, on the first row's device."""
-    if offsets is not None:
-        raise ValueError(
-            f"offsets is given, but {graph.name} needs rows of one length: use lengths="
-        )
-    widths = Widths(graph, {name: inputs[name].shape for name in graph.inputs}, axis)
-    ignored = {each.args[0]: each.args[1].data for each in graph.find("is_ignored")}
-    moved = {}
-    for each in graph.find("top_ids", "gather"):
-        shapes = (widths.shapes[graph.widths[x.width or ""]] for x in (each, each.args[0]))
-        count, width = (shape[widths.axis] for shape in shapes)
-        if width > WIDEST:
-            raise ValueError(
-                f"a row has {width} tokens, but may have up to {WIDEST} to choose from"
-            )
-        if each.op == "top_ids" and count > width and not graph.lists_numbers:
-            raise ValueError(f"k is {count}, but must be at most {width}, the width of a row")
-        if count > MOST_SELECTED:
-            raise ValueError(f"a row has {count} ids, but may have up to {MOST_SELECTED}")
-        if each.op == "gather" and (ids := each.args[1]).op == "input" and ids.data not in moved:
-            name, taken = graph.public[ids.data], inputs[ids.data]
-            if taken.dtype not in INTEGERS and 0 not in taken.shape:
-                raise ArgumentTypeError(f"{name} is {taken.dtype}, but must be integers")
-            if taken.device == HOST:
-                skipped = values.get(ignored.get(ids), ignored.get(ids))  # type: ignore[arg-type]
-                on_host(_check_index, name, host_values(taken), width, skipped)
-            moved[ids.data] = arguments.beside(next(iter(inputs.values())), taken)
-    return moved
-
-
-def _check_index(name: str, index: Any, width: int, ignored: Any) -> None:
-    if type(index) is int and 0 <= index < width:
-        return
-    if type(ignored) not in (int, type(None)) and np.ndim(ignored):  # one for each row
-        index, ignored = np.where(np.equal(index, np.asarray(ignored)), 0, index), None
-    if (bad := first_outside(np.asarray(index), 0, width - 1, ignored)) is not None:
-        raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}), within its row")
-
-
-def _check_index_in_sequences(
-    name: str, index: Any, starts: np.ndarray, axes: int, ignored: Any
-) -> None:
-    index, widths = np.asarray(index), np.diff(starts).reshape(-1, *[1] * (axes - 1))
-    common_shape([(name, index.shape), ("the sequences", widths.shape)])
-    if (outside := ((index < 0) | (index >= widths)) & (index != ignored)).any():
-        bad, width = (np.broadcast_to(a, outside.shape)[outside][0] for a in (index, widths))
-        _check_index(name, int(bad), int(width), None)

@@ -27,9 +27,9 @@ from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
 from ..job import FLOATS
 from ..layout import Shape, resolve_axes
 from . import partial
-from .apply import apply, shape_of
+from .apply import apply
 from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, take
-from .describe import common_type
+from .describe import common_type, shape_of
 from .dispatch import is_batch_invariant
 
 Like = tuple[str, Shape]  # an operand's type and shape

@@ -26,7 +26,7 @@ from ..job import (
     Operand,
 )
 from ..layout import Shape
-from .arguments import ArgumentTypeError
+from .arguments import ArgumentTypeError, Input
 from .dispatch import is_batch_invariant
 
 _LIMITS = {"mask", "bias", "lengths", "offsets"}
@@ -47,9 +47,9 @@ class HandWritten:
     results: tuple[str, ...]  # `out` is a row, and any other is one number a row
 
     # What a graph would know from its nodes.
-    bounds = picks = public = types = MappingProxyType(dict[str, Any]())
-    biases = conditions = exact = indices = positions = ()
-    counts = selects = has_places = has_short_rows = in_float64 = False
+    bounds = public = types = MappingProxyType(dict[str, Any]())
+    biases = conditions = exact = indices = ()
+    counts = selects = has_short_rows = in_float64 = False
     rows = frozenset(["out"])
 
     @property
@@ -237,6 +237,17 @@ class Widths:
 
     def resized(self, shape: Shape, size: int) -> Shape:
         return (*shape[: self.axis], size, *shape[self.axis + 1 :])
+
+
+def shape_of(
+    graph: Graph | HandWritten, inputs: Mapping[str, Input], axis: Any, like: Any = None
+) -> Shape:
+    """What the inputs broadcast to. With short rows, those of the width that `like` names, or by
+    default those that a mask applies to."""
+    if isinstance(graph, Graph) and graph.has_short_rows:
+        widths = Widths(graph, {name: inputs[name].shape for name in graph.inputs}, axis)
+        return widths.shapes[graph.widths[like] if like else widths.masked]
+    return common_shape([(graph.public.get(n, n), inputs[n].shape) for n in graph.inputs])
 
 
 def common_type(dtypes: Sequence[str]) -> str:

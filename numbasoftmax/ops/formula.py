@@ -16,7 +16,7 @@ from ..graph.tracing import Value, check_axis, limited
 from ..job import FLOATS, INTEGERS, ONE
 from ..tracebacks import shorten, with_short_tracebacks
 from . import backward, checking
-from .apply import Operation, apply, check_biases, check_row_conditions, ids_of
+from .apply import Operation, apply, check_biases, check_row_conditions
 from .arguments import (
     Axis,
     Input,
@@ -29,6 +29,7 @@ from .arguments import (
 )
 from .describe import HandWritten
 from .dispatch import launched
+from .indices import ids_of
 
 MOST_GRAPHS = 16  # of earlier states of a formula, which keep their plans if it changes back
 MOST_FORMS = 64  # combinations of its arguments' types
@@ -243,7 +244,7 @@ class Formula:
         check_row_conditions(graph, dict(pairs))
         taken = {name: take(graph.public.get(name, name), row) for name, row in arrays}
         converts = isinstance(graph, Graph) and any(x.dtype in FLOATS for x in taken.values())
-        ids = ids_of(graph) if isinstance(graph, Graph) else ()
+        ids = [x.data for x in ids_of(graph).values()] if isinstance(graph, Graph) else []
         for name, each in taken.items():
             stays = name in ids or (converts and each.dtype in (*INTEGERS, "bool"))
             if each.dtype not in FLOATS and not stays:

@@ -1,7 +1,8 @@
 """Run a graph of several widths: a launch for each of its stages, all in one launcher."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..graph.nodes import Graph, Node, node
@@ -30,7 +31,7 @@ def run_stages(
     call = _StagedCall(launcher, request, inputs, dict(zip(request.numbers, numbers, strict=True)))
     results = list(call.cut.results.values())
     given = {array: out for array, out in zip(results, outs, strict=False) if out is not None}
-    call.check_overlaps(given)
+    call.check_overlaps(given.values())
     direct = {array: out for array, out in given.items() if call.can_fill(array)}
     for stage in call.cut.stages:
         call.launch(stage, scalars, direct)
@@ -41,6 +42,8 @@ def run_stages(
 
 
 class _StagedCall:
+    """It knows each array by its name in the `Cut`: the caller's `arrays`, and those `made`."""
+
     def __init__(
         self,
         launcher: Launcher,
@@ -51,10 +54,8 @@ class _StagedCall:
         graph = request.operation
         assert isinstance(graph, Graph)
         self.launcher, self.request, self.graph, self.numbers = launcher, request, graph, numbers
-        self.first = next(iter(inputs.values()))
-        self.widths = Widths(
-            graph, {name: inputs[name].shape for name in graph.inputs}, request.axis
-        )
+        first, shapes = next(iter(inputs.values())), {n: inputs[n].shape for n in graph.inputs}
+        self.like, self.widths = launcher.array(first.array), Widths(graph, shapes, request.axis)
         common = common_type([inputs[name].dtype for name in graph.inputs])
         likes = request.like or [(self.usual_type(name, common), None) for name in graph.results]
         in_float64 = graph.in_float64 or "float64" in (common, *(dtype for dtype, _ in likes))
@@ -64,7 +65,7 @@ class _StagedCall:
         self.likes = dict(zip(self.cut.results.values(), likes, strict=True))
         self.made: dict[str, Any] = {}  # what the stages have written
         self.arrays = {
-            name: number_row(x.array, self.compute, self.first) if is_plain_number(x.array) else x
+            name: number_row(x.array, self.compute, first) if is_plain_number(x.array) else x
             for name, x in inputs.items()
         }
 
@@ -78,21 +79,15 @@ class _StagedCall:
 
     # The caller's outputs
 
-    def check_overlaps(self, given: Mapping[str, Any]) -> None:
-        """Each job checks only its own operands, and only a whole row of each."""
-        if given:
-            pairs = [(n, x, False) for n, x in self.arrays.items()]
-            pairs += [("out", take("out", out), True) for out in given.values()]
-            extents = [
-                Extent.of(public(name, self.request), x.layout, written, name in self.graph.inputs)
-                for name, x, written in pairs
-            ]
-            extents = [
-                each._replace(per_element=True) if each.written else each for each in extents
-            ]
-            require_apart(
-                self.launcher, extents, [self.launcher.array(x.array) for _, x, _ in pairs]
-            )
+    def check_overlaps(self, outs: Iterable[Any]) -> None:
+        """Against every input, since each job knows only its own."""
+        operands = [*self.arrays.items(), *(("out", take("out", out)) for out in outs)]
+        rows = ("out", *self.graph.inputs)
+        extents = [
+            Extent.of(public(name, self.request), x.layout, name == "out", name in rows)
+            for name, x in operands
+        ]
+        require_apart(self.launcher, extents, [self.launcher.array(x.array) for _, x in operands])
 
     def can_fill(self, array: str) -> bool:
         """Whether a stage may write a result into the caller's array, which may be an input too."""
@@ -105,17 +100,20 @@ class _StagedCall:
 
     def copy(self, array: str, out: Any) -> Any:
         source = take(array, self.made[array])
-        graph = _copying("float" in source.dtype, self.compute == "float64")
+        graph = _COPYING if source.dtype in FLOATS else _COPYING_INTEGERS
         request = Request(graph, None, like=((source.dtype, None),))
         return run(request, {"x": source}, DEFAULTS, out)[0]
 
     # A stage's job
 
     def launch(self, stage: Stage, scalars: Scalars, direct: Mapping[str, Any]) -> None:
-        graph, shape = stage.graph, self.widths.shapes[stage.width]
-        inputs, numbers = self.rows(stage), dict[str, Any]()
-        leader = next((x for x in inputs.values() if x.shape == shape), None)
-        order = slowest_first(shape, leader.layout.strides) if leader else None
+        """`direct` has the caller's arrays for some of the results."""
+        graph, inputs, numbers = stage.graph, self.rows(stage), dict[str, Any]()
+        likes = self.outputs(stage)
+        outs = tuple(
+            direct[array] if array in direct else self.allocated(array, *like, inputs)
+            for array, like in zip(stage.makes, likes, strict=True)
+        )
         for name in graph.values:
             if type(value := self.value(name)) is Input:
                 inputs[name] = value
@@ -126,26 +124,6 @@ class _StagedCall:
         options += ["temperature"] if graph.temperature else []
         options += ["seed", "counter"] if graph.draw else []
         inputs |= {name: self.arrays[name] for name in options if name in self.arrays}
-
-        are_rows = [True] * bool(stage.top) + [name in graph.rows for name in graph.results]
-        outs, likes = [], []
-        for place, (array, is_row) in enumerate(zip(stage.makes, are_rows, strict=True)):
-            usual = "int64" if stage.top and place == 1 else self.compute
-            dtype, own = self.likes.get(array or "", (usual, None))
-            whole = self.widths.shapes[stage.top.k] if stage.top and is_row else shape
-            if not is_row:
-                is_dropped = array in self.likes and not self.request.keepdims
-                own = self.widths.dropped if is_dropped else self.widths.kept
-            elif own is None:
-                own = whole
-            if array in direct:
-                outs.append(direct[array])
-            else:
-                strides = dense_strides(own, order if own == whole and is_row else None)
-                is_plain = self.request.contiguous and array in self.likes
-                outs.append(empty(self.like, own, dtype, None if is_plain else strides))
-            likes.append((dtype, own))
-
         request = Request(
             graph,
             self.widths.axis,
@@ -156,12 +134,31 @@ class _StagedCall:
             like=tuple(likes),
             top=tuple(stage.top or (0, False, False)),  # type: ignore[arg-type]
         )
-        made = run(request, inputs, scalars, tuple(outs), list(numbers.values()))
-        self.made |= {array: each for array, each in zip(stage.makes, made, strict=True) if array}
+        made = run(request, inputs, scalars, outs, list(numbers.values()))
+        self.made |= dict(zip(stage.makes, made, strict=True))
 
-    @property
-    def like(self) -> Any:
-        return self.launcher.array(self.first.array)
+    def outputs(self, stage: Stage) -> list[tuple[str, Shape]]:
+        """The type and the shape of each. What only a later stage reads is never rounded."""
+        graph, widths = stage.graph, self.widths
+        if stage.top:
+            rows = [(dtype, widths.shapes[stage.top.k]) for dtype in (self.compute, "int64")]
+        else:
+            rows = [(self.compute, widths.shapes[stage.width])] * len(graph.rows)
+        found = []
+        for place, array in enumerate(stage.makes):
+            is_dropped = array in self.likes and not self.request.keepdims
+            number = self.compute, widths.dropped if is_dropped else widths.kept
+            dtype, shape = rows[place] if place < len(rows) else number
+            dtype, own = self.likes.get(array, (dtype, None))
+            found.append((dtype, shape if own is None else own))
+        return found
+
+    def allocated(self, array: str, dtype: str, shape: Shape, rows: Mapping[str, Input]) -> Any:
+        """Its axes lie in memory in the order of those of a row that has its shape."""
+        alike = [x.layout.strides for x in rows.values() if x.shape == shape]
+        in_c_order = not alike or (self.request.contiguous and array in self.likes)
+        order = None if in_c_order else slowest_first(shape, alike[0])
+        return empty(self.like, shape, dtype, dense_strides(shape, order))
 
     def array(self, name: str) -> Input:
         return self.arrays[name] if name in self.arrays else take(name, self.made[name])
@@ -219,15 +216,10 @@ class _StagedCall:
         return take("", view(self.launcher.array(x.array), shape, strides))
 
 
-def _of_one_row(name: str, out: Node, *values: str, in_float64: bool = False) -> Graph:
-    return Graph(name, ("x",), values, {"out": out}, frozenset(["out"]), in_float64=in_float64)
+def _of_one_row(name: str, out: Node, *values: str) -> Graph:
+    return Graph(name, ("x",), values, {"out": out}, frozenset(["out"]))
 
 
-@functools.cache
-def _copying(is_float: bool, in_float64: bool) -> Graph:
-    return _of_one_row(
-        "copy", node("input" if is_float else "converted", data="x"), in_float64=in_float64
-    )
-
-
+_COPYING = _of_one_row("copy", node("input", data="x"))
+_COPYING_INTEGERS = replace(_of_one_row("copy", node("converted", data="x")), in_float64=True)
 _COUNTING = _of_one_row("count", node("column") + node("value", data="start"), "start")

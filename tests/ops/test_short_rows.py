@@ -25,7 +25,6 @@ import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.ops import checking
-from numbasoftmax.ops.logits import top_log_probs
 
 thorough = pytest.mark.thorough
 
@@ -293,7 +292,7 @@ LOGITS, TOKENS = Phantom((64, 50_000), "bfloat16"), Phantom((64, 16), "int64")
     ("function", "arguments", "widths"),
     [
         (ns.top_k, (LOGITS, 16), [50_000]),
-        (top_log_probs, (LOGITS, 16), [50_000, 16]),
+        (ns.top_log_probs, (LOGITS, 16), [50_000, 16]),
         (router, (LOGITS,), [50_000, 3]),
         (ns.log_probs, (LOGITS, TOKENS), [50_000, 16]),
         (distillation, (LOGITS, TOKENS, Phantom((64, 16))), [50_000, 16]),
