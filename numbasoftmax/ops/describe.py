@@ -153,8 +153,8 @@ def describe(
     else:
         batch = geometry.merge(shape, [a for a in work.order if a not in axes], steps)
         row = geometry.merge(shape, [a for a in work.order if a in axes], steps)
-    if work.sequenced:  # one element has a stride too, from a sequence to the next
-        row = [(shape[0], *(step[0] for step in steps))]
+    if work.sequenced or request.top[0]:  # one element has a stride too: to the next sequence or id
+        row = [(shape[axes[0]], *(step[axes[0]] for step in steps))]
     single = [(1,) + (0,) * len(steps)]
     sizes, *batch_strides = zip(*batch or single, strict=True)
     width, *row_strides = zip(*row or single, strict=True)
