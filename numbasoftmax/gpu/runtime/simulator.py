@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ... import arrays
-from ...job import IMMEDIATE, ITEMSIZE, POSITION, TALLY
+from ...job import IMMEDIATE, ITEMSIZE, POSITION, TALLY, TOP
 from ...layout import extent
 from ..compiling.compiler import source
 from ..compiling.specialise import specialise
@@ -130,6 +130,7 @@ def _regions(program: Program, values: list[Any]) -> list[machine.Region]:
     widest = max((n for name, n in integers.items() if name.startswith("width")), default=1)
     for operand, address in given:
         row = (job.sequences,) if job.get("offsets") and operand.per_row else job.row
+        row = (job.top,) if operand.role == TOP else row
         if operand.name == "offsets" or operand.role == TALLY:
             row = (job.teams * job.columns if operand.role == TALLY else job.sequences + 1,)
         low, high = extent(job.batch + row, operand.batch + operand.row, ITEMSIZE[operand.dtype])
