@@ -8,7 +8,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from . import _gradients, _stored  # noqa: F401
+from . import _dtensor, _gradients, _stored  # noqa: F401
 from ._functions import (
     dropout,
     entmax15,

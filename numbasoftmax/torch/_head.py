@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._functions import log_probs
-from ._logits import Logits, logits_of
+from ._logits import Logits, is_distributed, is_exporting, logits_of
 from ._loss import cross_entropy
 from ._sharding import split_call
 
@@ -67,7 +67,9 @@ class LazyLinear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # A step of decoding needs its logits at once, and an exported model can return no others.
-        if torch.compiler.is_exporting() or (input.ndim > 2 and input.shape[-2] == 1):
+        # Around a tensor-parallel head are hooks that expect a `DTensor`.
+        is_decoding = input.ndim > 2 and input.shape[-2] == 1
+        if is_decoding or is_exporting() or is_distributed(self.weight):
             return super().forward(input)
         # FSDP may free the weight as soon as this returns.
         is_sharded = getattr(self, "_is_fsdp_managed_module", False)

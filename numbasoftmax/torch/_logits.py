@@ -8,6 +8,7 @@ library's own functions come through `evaluate`, and run in chunks: see `_produc
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -22,8 +23,8 @@ from ..ops.describe import first_causal_length
 from ._autograd import ROUTES, evaluate
 from ._loss import cross_entropy, may_overwrite
 from ._operators import PLAIN, is_transformed
-from ._products import CASTS, PARTS, Product, Step, in_chunks
-from ._programs import WHOLE, Operands, program_of
+from ._products import CASTS, PARTS, Product, Step, constant, in_chunks, rows_of
+from ._programs import Operands
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 
@@ -122,6 +123,20 @@ def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Prod
     return Product(hidden, weight, bias)
 
 
+def is_exporting() -> bool:
+    """Traced by an older PyTorch, its own answer is True under `torch.compile` too."""
+    return bool(constant(_is_exporting, None))
+
+
+def _is_exporting(_: None) -> bool:
+    return torch.compiler.is_exporting()
+
+
+def is_distributed(x: Any) -> bool:
+    """Whether it is a `DTensor`, whose module is slow to import."""
+    return type(x).__name__ == "DTensor"
+
+
 def _autocast(x: Any) -> Any:
     if x is None or x.dtype == torch.float64 or not x.is_floating_point() or not _is_autocast(x):
         return x
@@ -135,12 +150,12 @@ def _is_autocast(x: Tensor) -> bool:
 def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, copy: bool = False) -> Tensor:
     """With `copy`, the logits outlive the layer's tensors."""
     product = checked_product(hidden, weight, bias)
-    if is_transformed() or any(hasattr(x, "placements") for x in product[:3]):
+    if is_transformed():
         return product.whole()
     # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
-    copy = copy or (_is_tracing() and not torch.compiler.is_exporting())
+    copy = copy or (_is_tracing() and not is_exporting())
     if copy:
-        pairs = zip(product[:3], (hidden, weight, bias), strict=True)
+        pairs = zip(product.layer, (hidden, weight, bias), strict=True)
         hidden, weight, bias = [x if x is None or x is not old else x.clone() for x, old in pairs]
         product = Product(hidden, weight, bias)
     sources = [] if copy else [_watched(x) for x in (hidden, weight, bias) if _has_version(x)]
@@ -158,7 +173,7 @@ def _lazy(memory: _Memory) -> Any:
         x = product.hidden.new_empty((), dtype=product.dtype).expand(product.shape)
         x = x.as_subclass(LazyLogits)
     elif product.requires_grad and not memory.is_compiled:
-        x = _Linear.apply(memory, *product[:3])
+        x = _Linear.apply(memory, *product.layer)
     else:
         x = _empty_tensor(product)
     x._memory, x._place = memory, len(memory.products) - 1
@@ -178,7 +193,7 @@ _sources = WeakTensorKeyDictionary()
 
 
 def _has_version(x: Any) -> bool:
-    return not _is_tracing() and type(x) in PLAIN and not x.is_inference()
+    return not _is_tracing() and (type(x) in PLAIN or is_distributed(x)) and not x.is_inference()
 
 
 def _watched(x: Tensor) -> tuple[Tensor, int, int]:
@@ -309,7 +324,7 @@ class _Linear(torch.autograd.Function):
             raise RuntimeError("logits that an autograd.Function took were written to: clone them")
         wanted = tuple(p for p, need in zip(PARTS, ctx.needs_input_grad[1:], strict=True) if need)
         learned = {part: getattr(product, part) for part in wanted}
-        (found,) = torch.func.vjp(lambda x: product._replace(**x).whole(), learned)[1](dy)
+        (found,) = torch.func.vjp(lambda x: replace(product, **x).whole(), learned)[1](dy)
         return None, *map(found.get, PARTS)
 
 
@@ -340,7 +355,7 @@ _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itrued
 
 
 def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    x, name = args[0] if args else None, _constant(_name_of, function)
+    x, name = args[0] if args else None, constant(_name_of, function)
     if isinstance(x, Logits) and _is_inspected(x):
         return _fact(function, *args, **kwargs)
     if isinstance(x, Logits) and not x._memory.reals:
@@ -367,15 +382,6 @@ def _name_of(function: Any) -> str:
     """That of a function or a method, or of a property that is read."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name == "__get__" else name
-
-
-def _constant(function: Callable[[Any], Any], argument: Any) -> Any:
-    """`function(argument)`, which the compiler runs and does not trace."""
-    if not _is_tracing():
-        return function(argument)
-    from ._compiling import call_while_tracing
-
-    return call_while_tracing(function, argument)
 
 
 def _is_inspected(x: Logits) -> bool:
@@ -429,7 +435,7 @@ def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -
         return _loss(x, *args, **kwargs)
     if name == "register_hook" and memory.is_copy and _is_fsdps(args[0]):
         # It only asks when the backward pass begins, which the copies of the layer can tell it.
-        return [each.register_hook(*args) for each in product[:3] if _is_made_here(each)][-1]
+        return [each.register_hook(*args) for each in product.layer if _is_made_here(each)][-1]
     if name == "to" or name in _TYPES:
         cast = _TYPES.get(name) or _cast_name(x, [*args, *kwargs.values()])
         if cast is None or CASTS[cast] == product.dtype:
@@ -448,7 +454,7 @@ def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -
         if shape[-1:] != product.shape[-1:]:
             return None
         hidden = product.hidden.reshape(*shape[:-1], product.hidden.shape[-1])
-        return _view(x, Product(hidden, *product[1:]), name.replace("view", "reshape"), args)
+        return _view(x, product.with_hidden(hidden), name.replace("view", "reshape"), args)
     bare = name.strip("_")
     if (steps := _steps(_IN_PLACE.get(bare, bare), x, args)) is None:
         return None
@@ -520,9 +526,9 @@ def _indexed(x: Logits, product: Product, index: Any) -> Tensor | None:
     if reaches_classes and not (type(items[-1]) is slice and items[-1] == slice(None)):
         return None
     if any(each.ndim for each in tensors):  # which makes a copy
-        return _copy_of(x, Product(product_of(x).hidden[index], *_as_recorded(product)[1:]))
+        return _copy_of(x, product_of(x).with_hidden(_as_recorded(product).hidden[index]))
     if all(each is None or each is Ellipsis or type(each) in (int, slice) for each in items):
-        return _view(x, Product(product.hidden[index], *product[1:]), "__getitem__", (index,))
+        return _view(x, product.with_hidden(product.hidden[index]), "__getitem__", (index,))
     return None
 
 
@@ -538,27 +544,15 @@ def _loss(x: Logits, target: Tensor, **options: Any) -> Tensor | None:
 # The library's own functions.
 
 
-def rows_of(program: str) -> tuple[tuple[str, ...], bool]:
-    """The rows of a program that can run in chunks, and whether it gives only numbers."""
-    name = program.partition(" ")[0]
-    if name in ("loss", "sample"):
-        return ("logits",), True
-    if name in WHOLE or "|" in program:
-        return (), False
-    graph = program_of(program).graph
-    is_short = [
-        graph.has_short_rows and graph.widths[n] not in graph.masked_widths for n in graph.rows
-    ]
-    return graph.inputs if all(is_short) else (), not is_short
-
-
 def _evaluate(
     program: str, given: Operands, dim: Any, keepdim: bool, dtype: Any, causal: Any
 ) -> Sequence[Tensor]:
-    rows, only_numbers = _constant(rows_of, program)
+    rows, gives = rows_of(program)
     lazy = [name for name in rows if isinstance(given.get(name), Logits) and _is_lazy(given[name])]
-    if not lazy or not _has_chunks(
-        given, rows, given[lazy[0]].shape, dim, program.startswith("loss ")
+    if (
+        not lazy
+        or gives == "rows"
+        or not _has_chunks(given, rows, given[lazy[0]].shape, dim, program.startswith("loss "))
     ):
         return evaluate(program, _each(real, dict(given)), dim, keepdim, dtype, causal)
     operands, first = {}, given[lazy[0]]
@@ -566,7 +560,7 @@ def _evaluate(
         is_chunked = name in lazy and x.shape[:-1] == first.shape[:-1]
         x = product_of(x) if is_chunked else real(x)
         # The arithmetic is float32 anyway, and so are the numbers that it gives.
-        if is_chunked and only_numbers and x.steps[-1:] == (("float32", 0),):
+        if is_chunked and gives == "numbers" and x.steps[-1:] == (("float32", 0),):
             narrow = x.with_steps(x.steps[:-1])
             x = x if narrow.dtype == torch.float64 else narrow
         operands[name] = x

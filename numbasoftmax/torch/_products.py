@@ -10,8 +10,9 @@ then the text of the program inside. The parts of a product `x` are its operands
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,13 +52,18 @@ CURVES = "tanh", "pow"  # the steps whose gradient needs their input
 Step = tuple[str, float]  # "add", "mul", "div", a curve or a cast; and its number, or 0
 
 
-class Product(NamedTuple):
-    """`F.linear` of the first three, and then some steps on each element."""
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`F.linear` of a layer's tensors, and then some steps on each element."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None = None
     steps: tuple[Step, ...] = ()
+
+    @property
+    def layer(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,11 +76,14 @@ class Product(NamedTuple):
 
     @property
     def requires_grad(self) -> bool:
-        return any(x is not None and x.requires_grad for x in self[:3])
+        return any(x is not None and x.requires_grad for x in self.layer)
 
     def detach(self) -> "Product":
         bias = None if self.bias is None else self.bias.detach()
         return Product(self.hidden.detach(), self.weight.detach(), bias, self.steps)
+
+    def with_hidden(self, hidden: Tensor) -> "Product":
+        return Product(hidden, self.weight, self.bias, self.steps)
 
     def with_steps(self, steps: Sequence[Step]) -> "Product":
         return Product(self.hidden, self.weight, self.bias, tuple(steps))
@@ -99,7 +108,7 @@ def spread(operands: Operands) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for name, x in operands.items():
         if isinstance(x, Product):
-            parts |= {f"{name}.{part}": x[k] for k, part in enumerate(PARTS)}
+            parts |= {f"{name}.{part}": each for part, each in zip(PARTS, x.layer, strict=True)}
             parts |= {f"{name}.{k}.{step[0]}": step[1] for k, step in enumerate(x.steps)}
     return parts | {name: x for name, x in operands.items() if not isinstance(x, Product)}
 
@@ -111,14 +120,39 @@ def gathered(parts: Operands) -> dict[str, Any]:
         own = {key.partition(".")[2]: x for key, x in parts.items() if key.startswith(name + ".")}
         keys = sorted((key.split(".") for key in own if key not in PARTS), key=lambda k: int(k[0]))
         steps = tuple((step, own[f"{place}.{step}"]) for place, step in keys)
-        layer = [own.get(part) for part in PARTS]
-        operands[name] = Product._make([*layer, steps]) if own else parts[name]
+        layer = own.get("hidden"), own.get("weight"), own.get("bias")
+        operands[name] = Product(*layer, steps) if own else parts[name]
     return operands
 
 
 def _owners(names: Any) -> Names:
     """The operands of the program inside, of which these names are parts."""
     return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
+
+
+def constant(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)`, which the compiler runs and does not trace."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(argument)
+    from ._compiling import call_while_tracing
+
+    return call_while_tracing(function, argument)
+
+
+def rows_of(program: str) -> tuple[Names, str]:
+    """The names of a program's rows, and the widest that it gives: numbers, short rows or rows."""
+    return constant(_rows_of, program)
+
+
+def _rows_of(program: str) -> tuple[Names, str]:
+    name = program.partition(" ")[0]
+    if name in WHOLE:
+        return (("logits",), "numbers") if name in ("loss", "sample") else (("x",), "rows")
+    graph = program_of(program).graph
+    if not graph.has_short_rows:
+        return graph.inputs, "rows" if graph.rows else "numbers"
+    is_wide = any(graph.widths[name] in graph.masked_widths for name in graph.rows)
+    return graph.inputs, "rows" if is_wide else "short rows" if graph.rows else "numbers"
 
 
 def in_chunks(program: str, operands: Operands, *options: Any) -> Sequence[Tensor]:
@@ -176,14 +210,14 @@ class _Layer:
         self.totals = {n: hidden.new_empty(shapes[n], dtype=types.get(n)) for n in learned}
 
     def logits(self, rows: slice) -> Tensor:
-        hidden, (_, weight, bias, steps) = self.hidden[rows], self.product
+        hidden, weight, bias = self.hidden[rows], self.product.weight, self.product.bias
         x = hidden.new_empty(len(hidden), _rounded_up(len(weight), 64))[:, : len(weight)]
         for columns in self.columns:
             if bias is None:
                 torch.mm(hidden, weight[columns].T, out=x[:, columns])
             else:
                 torch.addmm(bias[columns], hidden, weight[columns].T, out=x[:, columns])
-        for name, number in steps:
+        for name, number in self.product.steps:
             if self.totals:
                 self.step_inputs.append(x if name in CURVES else x.dtype)
             is_new = name in CASTS or name in CURVES
@@ -320,9 +354,7 @@ class _Work:
 
 
 def _is_row(inner: Call, name: str) -> bool:
-    return name == "mask" or (
-        inner.name != "sample" and name in program_of(inner.text).graph.inputs
-    )
+    return name in ("mask", *rows_of(inner.text)[0])
 
 
 def _with_placeholders(parts: Operands) -> dict[str, Any]:

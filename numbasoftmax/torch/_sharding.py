@@ -59,7 +59,7 @@ def sharded_cross_entropy(
     `labels` count over the whole axis and are the same on every rank, and so is the loss.
     """
     x, group = product_of(logits), dist.group.WORLD if group is None else group
-    layer = x[:3] if isinstance(x, Product) and not x.steps else real(logits)
+    layer = x.layer if isinstance(x, Product) and not x.steps else real(logits)
     options: Any = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     overwrite = bool(inplace_backward and may_overwrite())
     options |= {"reduction": reduction, "is_whole": False, "overwrite": overwrite}
@@ -119,7 +119,7 @@ def split_call(
     """
     name, is_product = name_of(group), isinstance(layer, tuple)
     try:
-        x, *rest = checked_product(*layer)[:3] if is_product else (layer, None, None)
+        x, *rest = checked_product(*layer).layer if is_product else (layer, None, None)
         _check_slice("logits", x)
         labels = checked_labels("labels" if gives == "loss" else "ids", labels, x)
         valid_options(label_smoothing, softcap, z_loss, reduction)

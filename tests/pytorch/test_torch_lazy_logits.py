@@ -55,6 +55,12 @@ def margin(x, gain, *, label, scale):
     return scale * (np.max(z) - z[label]), np.argmax(z)
 
 
+@nst.rowwise
+def on_best_tokens(teacher, student):
+    best, ids = ns.top_k(teacher, 4)
+    return -np.sum(ns.softmax(best) * ns.log_softmax(student)[ids])
+
+
 FUNCTIONS = {
     "cross_entropy": loss,
     "cross_entropy, soft": lambda x: nst.cross_entropy(x, numbers(x, x.shape).softmax(-1)),
@@ -71,6 +77,10 @@ FUNCTIONS = {
     "a real teacher": lambda x: nst.kl_divergence(numbers(x, (3, 10, CLASSES))[:, 1:], x),
     "one teacher for all": lambda x: nst.js_divergence(x, numbers(x, (CLASSES,))),
     "sample": lambda x: torch.stack(nst.sample(x, seed=3, top_p=0.9, return_log_prob=True)),
+    "log_probs of many ids": lambda x: nst.log_probs(x, counting(x, (3, 9, 4)) % 5),
+    "top_k": lambda x: torch.stack(nst.top_k(x, 3)),
+    "top_log_probs": lambda x: torch.stack(nst.top_log_probs(x, 3, temperature=0.7)),
+    "a teacher's best tokens": lambda x: on_best_tokens(x.detach().tanh(), x),
     "a formula": lambda x: sum(margin(x, numbers(x, (CLASSES,)), label=2, scale=3.0)),
     "lengths and causal": lambda x: margin(
         x, 2.0, label=0, scale=1.0, causal="bottom_right", lengths=[[21], [15], [1]]
