@@ -93,6 +93,7 @@ class _State(threading.local):
     time = 0  # counts accesses
     launch = 0
     log: list[Event] | None = None
+    tells_instructions = True
 
 
 state = _State()
@@ -260,9 +261,9 @@ def _words(value: Any) -> int:
 
 
 @contextmanager
-def recording() -> Iterator[list[Event]]:
-    """Log what every simulated thread does meanwhile."""
-    before, state.log = state.log, []
+def recording(instructions: bool = True) -> Iterator[list[Event]]:
+    """Log what every simulated thread does meanwhile. Telling `instructions` apart is slow."""
+    before, state.log, state.tells_instructions = state.log, [], instructions
     try:
         yield state.log
     finally:
@@ -275,7 +276,7 @@ def note(kind: str, address: Any = 0, size: int = 1, part: int = 0) -> None:
         return
     thread, frame = state.thread, sys._getframe(1)
     place: list[Any] = [part, thread.barriers]
-    caller: FrameType | None = frame
+    caller: FrameType | None = frame if state.tells_instructions else None
     while caller:
         place.append(call_site(caller))
         caller = caller.f_back

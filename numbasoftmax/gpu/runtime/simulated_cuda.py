@@ -131,8 +131,14 @@ class _Shared:
 
 
 class _Local:
+    def __init__(self) -> None:
+        self.unset: dict[tuple[Any, ...], np.ndarray] = {}  # a copy is ten times as quick to make
+
     def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
-        return machine.garbage(np.empty(shape, _numpy_type(dtype)))  # NumPy aligns to 16 bytes
+        parity = machine.state.thread.block.number % 2
+        if (unset := self.unset.get(key := (shape, dtype, parity))) is None:
+            unset = self.unset[key] = machine.garbage(np.empty(shape, _numpy_type(dtype)))
+        return unset.copy()  # NumPy aligns to 16 bytes
 
 
 class _Atomic:
