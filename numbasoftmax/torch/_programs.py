@@ -41,6 +41,7 @@ from ..ops.dropout import random_options
 from ..ops.formula import Formula, built_in
 from ..ops.logits import FORMULAS, SELECTIONS
 from ..ops.loss import Loss, prepare
+from ..ops.sampling import draw
 from ._operators import result_like, result_type, row_type
 
 Operands = Mapping[str, Any]  # tensors and numbers, by their names in a kernel
@@ -313,7 +314,8 @@ def _empty_contiguous(call: Call, given: Operands) -> list[Tensor]:
 
 def _run_sample(call: Call, given: Operands) -> Sequence[Tensor]:
     scored = "return_log_prob" in call.words
-    results = ns.sample(**given, return_log_prob=scored)
+    options = {**given, "first_row": int(given.get("first_row", 0)), "return_log_prob": scored}
+    results = draw(**options)
     return results if scored else [results]
 
 
