@@ -295,6 +295,21 @@ def as_float(tile: Tile, kind: Format) -> Tile:
     return tile.astype(kind.compute)
 
 
+def as_float16(tile: Tile) -> Tile:
+    """The nearest float16, in the type of the arithmetic."""
+    return primitives.PRIMITIVES["as_float16"].numpy(tile).astype(tile.dtype)
+
+
+def as_bfloat16(tile: Tile) -> Tile:
+    """The nearest bfloat16, in the type of the arithmetic."""
+    return primitives.PRIMITIVES["as_bfloat16"].numpy(tile).astype(tile.dtype)
+
+
+def as_float32(tile: Tile) -> Tile:
+    """The nearest float32, in the type of the arithmetic."""
+    return tile.astype(np.float32).astype(tile.dtype)
+
+
 def as_integer(tile: Tile) -> Tile:
     """Whole floats as int64."""
     return tile.astype(np.int64)
@@ -339,6 +354,11 @@ def fold_sum(tile: Any) -> Any:
 def fold_any(conditions: Tile) -> bool:
     """Whether any of a tile's conditions holds, within this thread."""
     return bool(conditions.any())
+
+
+def has_nan(tile: Tile) -> bool:
+    """Whether a tile holds a NaN. One instruction tests two floats."""
+    return bool(np.isnan(tile).any())
 
 
 def first_where(conditions: Tile, tile: Tile, otherwise: float) -> Tile:

@@ -14,6 +14,7 @@ from .instructions import (
     fold_any,
     fold_max,
     fold_sum,
+    has_nan,
     join,
     load_elements,
     load_vectors,
@@ -363,12 +364,12 @@ def first_place(conditions: Tile, slice: Slice) -> Tile:
     return place
 
 
-def seldom_first_place(conditions: Tile, slice: Slice) -> Tile:
-    """The same for a condition that is rare."""
+def first_nan(tile: Tile, slice: Slice) -> Tile:
+    """The same for the first NaN, which is rare."""
     place = constant(0.0, FLOAT)
-    if fold_any(conditions):
+    if has_nan(tile):
         seldom()
-        place = first_place(conditions, slice)
+        place = first_place(tile != tile, slice)
     return place
 
 

@@ -37,7 +37,7 @@ def compared(results: Iterable[Node]) -> set[Node]:
 def _is_maximum(value: Node) -> bool:
     if value.op == "scan":
         return bool(value.data.kind == "max")
-    return value.op in ("max", "ranked") or (value.op == "argmax" and value.data == "numpy")
+    return value.op in ("max", "ranked")
 
 
 def is_decision(value: Node) -> bool:

@@ -152,12 +152,14 @@ class Lowering:
                 return equal(node("column"), *args)
             case "is_ignored" if any(map(is_computed, args)):
                 return equal(*map(_as_float, args))
+            case "max" if self.online and (values := _under_argmax(original)):
+                return self.first_best(self.made[values])
             case "max":
                 return self.maximum(*args)
             case "cut":
                 return node("cut", *args, node("row_max", args[0]), data=original.data)
             case "argmax":
-                return self.numpy_argmax(*args) if original.data else self.argmax(*args)
+                return self.argmax(*args)
             case "sum":
                 if original in self.compared and self.has_compared_logs(*original.args):
                     total = node("sum", *args)  # which may be one element, picked by a mask
@@ -244,18 +246,13 @@ class Lowering:
         self.rescaled[first] = where(equal(own, row_max), first, 0)
         return first
 
-    def numpy_argmax(self, values: Node) -> Node:
-        """The first NaN, or else the first maximum, even if that is -inf. With no element, -1."""
-        is_nan = node("not_equal", values, values)
-        if self.online:
-            best = self.place_of_maximum(values)
-            nan = self.named("nan_place", _first(is_nan, "seldom"))
-            start = self.named("any_place", _first(node("exists"))) if self.ragged else WIDEST
-            place = where(nan > 0, nan, where(best > 0, best, start))
-        else:
-            is_best = equal(values, self.maximum(values)) | is_nan
-            place = self.named("place", node("row_max", where(is_best, _PLACE, -math.inf)))
-        return where(place > 0, WIDEST - place, -1)
+    def first_best(self, values: Node) -> Node:
+        """Minus the column of the first NaN, or else of the first maximum, even if that is -inf."""
+        best = self.place_of_maximum(values)
+        nan = self.named("nan_place", _first(node("not_equal", values, values), "nan"))
+        start = self.named("any_place", _first(node("exists"))) if self.ragged else WIDEST
+        place = where(nan > 0, nan, where(best > 0, best, start))
+        return where(place > 0, -(WIDEST - place), -math.inf)
 
     def sum(self, values: Node) -> Node:
         if total := self.sum_under_softmaxes(values):
@@ -447,6 +444,16 @@ def _is_root(value: Node) -> bool:
     return value.per_row and value.op == "sqrt"
 
 
+def _under_argmax(maximum: Node) -> Node | None:
+    """The row `x`, if the maximum is the one that `np.argmax(x)` is spelt with."""
+    places = maximum.args[0]
+    if places.op != "where" or places.args[0].op != "logical_or" or not places.args[0].args[0].args:
+        return None
+    x = places.args[0].args[0].args[0]
+    is_best = equal(x, node("max", x)) | node("not_equal", x, x)
+    return x if places is where(is_best, -node("column"), -math.inf) and not x.per_row else None
+
+
 def _first(condition: Node, data: str | None = None) -> Node:
     return node("first", where(condition, _PLACE, 0), data=data)
 
@@ -456,9 +463,7 @@ def _worth_fetching(graph: Graph) -> set[Node]:
 
     Not beside a row result, which may be written over that input.
     """
-    reductions = (
-        () if graph.rows else graph.find("sum", "max", "argmax", "logsumexp", "expectation")
-    )
+    reductions = () if graph.rows else graph.find("sum", "max", "logsumexp", "expectation")
     picks = (each for each in ordered(reductions) if each.op == "pick")
     return {each for each in picks if each.args[0].op == "input" and not is_computed(each.args[1])}
 

@@ -99,3 +99,19 @@ def test_a_correlation_on_any_axis(device, options):
     x, y = normal((2, 40, 5, 6), np.float64)
     got = device.get(correlation(device.put(x + 100), device.put(y + x), **options))
     assert_close(got, correlation.reference(x + 100, y + x, **options), 100)
+
+
+@ns.rowwise
+def evaluation(x, *, label):
+    return ns.log_softmax(x)[label], np.argmax(x), np.argmin(x), np.sum(x > x[label])
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@on(*FORCED, sanitize=True)
+def test_an_argmax_and_a_rank_share_the_round_of_a_softmax(device, masked):
+    x = np.round(normal((7, device.width), np.float32))  # so there are ties
+    x[0, [9, 30]], x[0, 2], x[1], x[2], x[3, -1] = np.nan, np.inf, -np.inf, -np.inf, 9
+    x[2, 20] = np.finfo(np.float32).min
+    mask = normal(x.shape, np.float32, seed=2) > np.array([[-1]] * 6 + [[9]]) if masked else None
+    assert rounds(evaluation.graph()) == 1
+    check_formula(device, evaluation, x, label=np.arange(7) * 7, mask=mask, gradient=False)

@@ -112,9 +112,11 @@ def _holding(operation: Operation, variant: Variant) -> _Holding:
 
 
 def _terms_of(reduction: Node) -> Node:
-    """Of a first place, only the condition: `first_place` knows the columns."""
+    """Of a first place, only the condition, or the row in which to look for NaN."""
     terms = reduction.args[0]
-    return terms.args[0] if reduction.op == "first" else terms
+    if reduction.op == "first":
+        return terms.args[0].args[0] if reduction.data == "nan" else terms.args[0]
+    return terms
 
 
 def _is_costly(value: Node) -> bool:
@@ -247,7 +249,7 @@ class _Generator:
         if op == "pick":
             return f"pick({text}, slice, {body.text(reduction.args[1])})"
         if op == "first":
-            return f"{'seldom_' if reduction.data else ''}first_place({text}, slice)"
+            return f"first_{reduction.data or 'place'}({text}, slice)"
         return f"maximum(tile_max({text}, slice), LOWEST)"
 
     def reduce(self, phase: int) -> str:
@@ -262,7 +264,8 @@ class _Generator:
         body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
         owns = {each.args[0]: each for each in body.needs if each.op == "own_max"}
         terms = dict(zip((*now.maxes, *now.sums), roots, strict=False))
-        for each in sorted(terms, key=lambda v: v.op != "pick"):  # picks, while the inputs are held
+        # What branches comes first, while only the inputs are held.
+        for each in sorted(terms, key=lambda v: v.op != "pick" and v.data != "nan"):
             text = self.reduced(body, each, terms[each])
             body.lines.append(f"{self.writer.name(owns.get(each, each))} = {text}")
         maxes = [self.writer.name(owns.get(row_max, row_max)) for row_max in now.maxes]

@@ -358,6 +358,39 @@ def as_float(b: IRBuilder, tile: Tile, kind: Format) -> Tile:
     return each(lambda v: cast(b, v, REGISTERS[kind.compute]), tile)
 
 
+def bfloat16_bits(b: IRBuilder, single: Any) -> Any:
+    """The nearest bfloat16 in the low half of a word, by integer arithmetic, which any card has."""
+    bits = b.bitcast(single, I32)
+    to_even = b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+    rounded = b.lshr(b.add(bits, to_even), I32(16))
+    return b.select(b.fcmp_unordered("uno", single, single), I32(0x7FFF), rounded)
+
+
+@twin
+def as_float16(b: IRBuilder, tile: Tile) -> Tile:
+    kind = "f32" if tile.flat[0].type == F32 else "f64"
+    text = f"{{ .reg .b16 half; cvt.rn.f16.{kind} half, $1; cvt.{kind}.f16 $0, half; }}"
+    return each(lambda v: asm(b, text, [v.type], v)[0], tile)
+
+
+@twin
+def as_bfloat16(b: IRBuilder, tile: Tile) -> Tile:
+    def one(value: Any) -> Any:
+        single = value
+        if value.type == F64:  # an odd last bit for what is cut off keeps it from rounding twice
+            single = asm(b, "cvt.rz.f32.f64 $0, $1;", [F32], value)[0]
+            is_cut = b.zext(b.fcmp_ordered("!=", b.fpext(single, F64), value), I32)
+            single = b.bitcast(b.or_(b.bitcast(single, I32), is_cut), F32)
+        return cast(b, b.bitcast(b.shl(bfloat16_bits(b, single), I32(16)), F32), value.type)
+
+    return each(one, tile)
+
+
+@twin
+def as_float32(b: IRBuilder, tile: Tile) -> Tile:
+    return each(lambda v: cast(b, cast(b, v, F32), v.type), tile)
+
+
 @twin
 def as_integer(b: IRBuilder, tile: Tile) -> Tile:
     return each(lambda v: cast(b, v, I64), tile)
@@ -418,6 +451,12 @@ def fold_any(b: IRBuilder, conditions: Tile) -> Any:
 
 
 @twin
+def has_nan(b: IRBuilder, tile: Tile) -> Any:
+    half = (len(tile) + 1) // 2
+    return fold_any(b, each(functools.partial(b.fcmp_unordered, "uno"), tile[:half], tile[-half:]))
+
+
+@twin
 def first_where(b: IRBuilder, conditions: Tile, tile: Tile, otherwise: Any) -> Tile:
     found = otherwise
     for place in reversed(range(len(tile))):
@@ -462,7 +501,9 @@ def sum_where(b: IRBuilder, conditions: Tile, tile: Tile, slice: Slice | Run | F
     terms = where(b, conditions, tile, 0.0)
     if isinstance(slice, Fragments) or np.ndim(slice.starts):
         return tile_sum(b, terms, slice)
-    (conditions, tile), chains = np.broadcast_arrays(conditions, tile), terms[:CHAINS]
+    # Backwards like `first_where`, so that a condition which both use need not wait in a register.
+    conditions, tile = np.broadcast_arrays(conditions[::-1], tile[::-1])
+    chains = terms[::-1][:CHAINS]
     for place in range(CHAINS, len(tile)):
         chain = chains[[place % CHAINS]]
         chains[place % CHAINS] = where(b, conditions[[place]], add(b, chain, tile[[place]]), chain)

@@ -14,7 +14,21 @@ from llvmlite.ir import IRBuilder
 from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
 from ..instructions import as_state, neutrals, tiles_of
 from ..values import Divisor, Format, Operand, ShortDivisor, State, Tile
-from .ptx import F32, F64, I16, I32, I64, REGISTERS, as_tile, asm, cast, each, shared_address, twin
+from .ptx import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    REGISTERS,
+    as_tile,
+    asm,
+    bfloat16_bits,
+    cast,
+    each,
+    shared_address,
+    twin,
+)
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _LOADS = {"global": "ld.global", "streaming": "ld.global", "generic": "ld", "fresh": "ld.volatile"}
@@ -117,10 +131,7 @@ def _halves(b: IRBuilder, kind: Format, low: Any, high: Any) -> Any:
     def half(value: Any) -> Any:
         if kind.dtype == "float16":
             return b.zext(asm(b, "cvt.rn.f16.f32 $0, $1;", [I16], value)[0], I32)
-        bits = b.bitcast(value, I32)
-        to_even = b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
-        rounded = b.lshr(b.add(bits, to_even), I32(16))
-        return b.select(b.fcmp_unordered("uno", value, value), I32(0x7FFF), rounded)
+        return bfloat16_bits(b, value)
 
     return b.or_(half(low), b.shl(half(high), I32(16)))
 
