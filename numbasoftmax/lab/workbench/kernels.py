@@ -25,6 +25,7 @@ from ..implementations import Code, Variant
 from ..problems import FORWARD, problem_of
 from .snapshots import helper_edits, state_of
 from .variant import (
+    Simulator,
     among,
     arrays_of,
     call,
@@ -113,9 +114,10 @@ class Kernel(Variant):
         results = targets(inputs)
         arrays = (*inputs.arrays, *results)
         grid = ceil_div(case.shape[0], self.settings.get("rows", 1))
-        if inputs.device.kind == "simulator":
+        if isinstance(inputs.device, Simulator):
+            unwatched = inputs.arrays if inputs.device.watches_results else arrays
             body = specialise(self.body, helper_edits(self.body))
-            launch = grid, self.block_size, (*arrays, *self.settings.values()), len(inputs.arrays)
+            launch = grid, self.block_size, (*arrays, *self.settings.values()), len(unwatched)
             steps: list[Call] = [partial(simulate, body, *launch)]
         else:
             steps = [_launch(self.code(case, card())[0], grid, inputs, arrays)]

@@ -152,7 +152,9 @@ def attempt(
     With `explain`, which is slower, a wrong result comes with its likely cause.
     """
     aims = trial.kinds == (FLAT,) and device.kind == "simulator"
-    recording = machine.recording() if aims or explain else nullcontext(list[machine.Event]())
+    if trial.peaks and device.kind == "simulator":  # the trial that aimed it has looked for races
+        device = Simulator(watches_results=False)
+    recording = machine.recording(False) if aims or explain else nullcontext(list[machine.Event]())
     case = sized(work, trial[:2])
     case = replace(case, out=case.problem.built_in and case.operation not in ("sample", *SELECTING))
     sources = trial.operands(case)

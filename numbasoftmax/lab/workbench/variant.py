@@ -41,8 +41,9 @@ class Simulator(Cpu):
 
     kind = "simulator"
 
-    def __init__(self) -> None:
+    def __init__(self, watches_results: bool = True) -> None:
         self.name = "the simulator"
+        self.watches_results = watches_results  # for races, which takes up to half its time
 
     def put(self, values: Host) -> Host:
         array = machine.allocate(values.shape, values.dtype)
