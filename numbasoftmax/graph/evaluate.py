@@ -114,6 +114,10 @@ def evaluate(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[s
                 return np.where(args[0], 0, args[1])
             case "softmax" | "log_softmax":
                 return getattr(reference, value.op)(**logits(value.args[0]))
+            case "log_total":  # the largest logit's log-probability is minus that
+                given = logits(value.args[0])
+                largest = reference.log_softmax(**given).max(-1, keepdims=True, initial=-np.inf)
+                return np.where(total(given["x"] != -np.inf) > 0, -largest, -np.inf)
             case "logsumexp":
                 return reference.logsumexp(row(args[0], 0), keepdims=True, mask=keep)
             case "expectation" | "centred":

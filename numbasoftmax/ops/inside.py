@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas import sampling as formulas
+from ..formulas import loss, sampling
 from ..graph import spelling
+from ..graph.builtin import is_within
 from ..graph.mistakes import as_typed, refuse, unknown
 from ..graph.nodes import Draw
 from ..graph.tracing import Value
 from .arguments import whole
 
 _FILTERS = "top_k", "top_p", "min_p"
+_LOSS_BOUNDS = {"label_smoothing": (0, 1), "softcap": (1e-37, 1e37), "z_loss": (0, 1e37)}
 
 
 def positions(x: Any) -> Any:
@@ -42,6 +44,40 @@ def stop_gradient(v: Any) -> Any:
     return v.detach() if hasattr(v, "detach") else v
 
 
+def cross_entropy(
+    x: Value, labels: Any, weight: Any, ignore_index: Any, is_mean: bool, options: Mapping[str, Any]
+) -> Any:
+    """The loss of one row, and with a `grad_scale` among the options its gradient too.
+
+    Its mean is NaN if its one label is ignored.
+    """
+    trace, with_gradient = x.trace, "grad_scale" in options
+    values: dict[str, Any] = {name: trace.take(v) for name, v in options.items() if v is not None}
+    allowed: Any = True
+    for name, bounds in _LOSS_BOUNDS.items():
+        if type(options[name]) is Value:
+            allowed = allowed & is_within(values[name], *bounds)
+    if weight is not None and not (weight := trace.take(weight)).is_row:
+        refuse("weight has one value a class", "it as a row, among the positional arguments")
+
+    targets, labels, share = None, trace.take(labels), trace.take(1)
+    if labels.is_row:
+        targets = labels
+    else:
+        labels = labels.copy(width=x.width)  # of the row that it must lie in, which may be short
+        values |= {"labels": labels, "ignored": trace.take(ignore_index)}
+        if weight is not None:
+            values["label_weight"] = weight[labels]
+        if is_mean:
+            share = values["z_share"] = values.get("label_weight", share)
+            allowed = allowed & (labels != values["ignored"])
+    found = loss.cross_entropy(
+        x, targets, weight, weight=1 / share, with_gradient=with_gradient, **values
+    )
+    total = np.where(allowed, found["result"] / share, math.nan)
+    return (total, found["out"]) if with_gradient else total
+
+
 def sample(
     logits: Value, temperature: Any, mask: Any, seed: Any, offset: Any, **options: Any
 ) -> Any:
@@ -59,7 +95,7 @@ def sample(
     settings: dict[str, Any] = {
         name: trace.take(options.pop(name)) for name in _FILTERS if name in options
     }
-    token, *log_prob = formulas.sample(
+    token, *log_prob = sampling.sample(
         kept, temperature=temperature, **settings, **options
     ).values()
     token = token.copy(kind="int64")

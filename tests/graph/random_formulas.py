@@ -70,6 +70,22 @@ IN_PLACE = [
     "{a} += np.tanh({b})", "{a} *= 0.5", "{a} -= {n}", "{a} /= 1 + {b} * {b}",
     "np.tanh({b}, out={a})", "np.multiply({b}, 0.5, out={a})", "np.greater({b}, 0, out={a})",
 ]  # fmt: skip
+SCANS = [
+    "np.cumsum({r}) / np.sqrt(x.size)", "np.cumsum(ns.softmax({r})[::-1])[::-1]",
+    "np.cumprod(1 - ns.softmax({r}))", "np.cumprod(np.clip({r}[::-1], 0, 1))[::-1]",
+    "np.logaddexp.accumulate({r}) / 2", "np.logaddexp.accumulate(30 * {r}[::-1])[::-1] / 30 - {s}",
+    "np.maximum.accumulate({r})", "np.minimum.accumulate({r}[::-1])[::-1] * {a}",
+    "np.mean(np.cumsum(ns.softmax({r})) * {s})", "np.cumsum({r} > 0) / x.size",
+]  # fmt: skip
+# These make short rows of `K` elements, or use one. `u` is a whole row, and `ids` has repeats.
+SELECTIONS = [
+    "np.sort({r})[-K:]", "np.sort({r})[:K]", "np.sort({r})[::-1][:K]", "np.sort({r})[-K] * {a}",
+    "{r}[np.argsort(-{s}, stable=True)[:K]]", "{r}[np.argsort({s}, stable=True)[-K:]]",
+    "ns.positions(x)[np.argsort({u}, stable=True)[::-1][:K]] / x.shape[-1]", "{u}[ids]",
+    "ns.log_softmax({u})[ids]", "np.where({r} >= np.sort({r})[-K], {a}, 0)",
+    "np.sort(ns.softmax({r}))[::-1][:K]", "{u} * np.mean({r})",
+]  # fmt: skip
+PLAIN = ELEMENTWISE, ELEMENTWISE, SOFTMAXES, REDUCTIONS, COMPARISONS, IN_PLACE
 INNER = """
 @ns.rowwise
 def inner(x, y, *, t):
@@ -116,11 +132,14 @@ def defined(source, library):
 
 
 @np.errstate(all="ignore")
-def random_source(draw, inputs):
-    """Each statement is tried on real arrays, which says what is a row and what NumPy refuses."""
+def random_source(draw, inputs, tables, k, width):
+    """Each statement is tried on real arrays, which says what is a row and what NumPy refuses.
+
+    There a whole row has 3 elements, and a short one 2.
+    """
     scope = {name: np.array([0.5, -1, 2]) for name in inputs} | {"t": np.float64(0.5)}
     shared = {"np": np, "sp": sp, "ns": on_arrays(np.arange(3), 3)}
-    shared |= {"i": 1, "flag": np.True_, "heat": np.float64(2)}
+    shared |= {"i": 1, "flag": np.True_, "heat": np.float64(2), "K": 2, "ids": np.array([2, 2])}
     exec(INNER, shared)
     lines = []
 
@@ -128,22 +147,27 @@ def random_source(draw, inputs):
         names = [name for name, value in scope.items() if np.size(value) in sizes]
         return draw.choice(names[-2:] if draw.random() < 0.6 else names)
 
+    def has_short_rows():
+        return any(np.size(value) == 2 for value in scope.values())
+
     steps = draw.randint(2, 7)
     while len(lines) < steps:
-        table = draw.choice(
-            (ELEMENTWISE, ELEMENTWISE, SOFTMAXES, REDUCTIONS, COMPARISONS, IN_PLACE)
-        )
+        table = draw.choice(tables)
+        size = 2 if has_short_rows() and draw.random() < 0.6 else 3
         names = {
-            "a": recent(1, 3),
-            "b": recent(1, 3),
-            "r": recent(3),
-            "s": recent(3),
+            "a": recent(1, size),
+            "b": recent(1, size),
+            "r": recent(size),
+            "s": recent(size),
             "n": recent(1),
+            "u": recent(3) if table is SELECTIONS else "",
             "new": f"v{len(lines)}",
         }
         text = draw.choice(table).format(**names)
         line = f"v{len(lines)} = {names['a'] + '; ' if table is IN_PLACE else ''}{text}"
         if table is IN_PLACE and names["a"] == "t":
+            continue
+        if size == 2 and table is not SELECTIONS and ("[i]" in text or "positions" in text):
             continue
         try:
             exec(line, shared, trial := dict(scope))
@@ -152,10 +176,14 @@ def random_source(draw, inputs):
         scope = trial
         lines.append(line)
     last = f"v{steps - 1}"
-    mixed = f"{recent(3)} * np.tanh({last})"
+    if is_short := np.size(scope[last]) == 2:
+        last = last if k < width else f"np.mean({last})"  # so that a result's shape says what it is
+    mixed = f"{recent(3)} * np.tanh({f'np.mean({last})' if is_short else last})"
     ending = (last, mixed, f"np.mean({mixed})", f"{mixed}, {recent(1)}", f"{last}, {recent(1, 3)}")
-    header = f"def formula({', '.join(inputs)}, *, t, heat, i, flag):"
-    return "\n    ".join([header, *lines, f"return {draw.choice(ending)}"])
+    body = "\n    ".join([*lines, f"return {draw.choice(ending)}"]).replace("K", str(k))
+    if "[ids]" in body:  # which must be used, or they would have to be as wide as `x`
+        inputs, body = [*inputs, "ids"], body + ", np.max(x[ids])"
+    return f"def formula({', '.join(inputs)}, *, t, heat, i, flag):\n    {body}"
 
 
 @dataclass
@@ -166,6 +194,8 @@ class Call:
     options: dict  # axis or offsets, and perhaps mask
     shape: tuple
     numbers: tuple  # the shape of what is one a row
+    k: int  # the width of its short rows, or 0
+    ids: list  # the row of ids that follows the other rows, if it takes one
 
     def __str__(self):
         rows = [f"{row.dtype}{list(row.shape)}" for row in self.rows]
@@ -180,14 +210,16 @@ class Call:
         return float64 if any(row.dtype == float64 for row in self.rows) else float32
 
 
-def random_call(seed, widths):
+def random_call(seed, widths, tables=PLAIN):
     draw, generator = Random(seed), np.random.default_rng(seed)
     inputs = ["x", "y", "z", "w"][: draw.choice((1, 1, 2, 2, 2, 3, 4))]
-    source, width = random_source(draw, inputs), draw.choice(widths)
+    width = draw.choice(widths)
+    k = min(width, draw.choice((1, 2, 2, 3, 8, 33, 150))) if SELECTIONS in tables else 0
+    source = random_source(draw, inputs, tables, k, width)
     shape, axis = draw.choice((((4, width), -1), ((2, width, 2), 1), ((width, 4), 0)))
     options, numbers = {"axis": axis}, tuple(np.delete(shape, axis).tolist())
     lengths = np.full(numbers, width)
-    if draw.random() < 0.25:
+    if draw.random() < 0.25 and not k:
         least = int("[i]" in source)  # an empty sequence has no element to index
         sizes = [draw.randint(least, width), least, width, draw.randint(least, width)]
         sizes[2] += sum(sizes) == len(sizes)  # so that a result's shape says if it is a row
@@ -206,7 +238,8 @@ def random_call(seed, widths):
         values = generator.normal(size=shape)
         return np.asarray(np.round(2 * values) / 2 if ties else values).astype(dtype)
 
-    shapes = [shape] + [draw.choice((shape, along, along, across)) for _ in inputs[1:]]
+    narrow = shape if k else across  # beside short rows, one that meets no other keeps its width
+    shapes = [shape] + [draw.choice((shape, along, along, narrow)) for _ in inputs[1:]]
     rows = [values_of(each, draw.choice(types)) for each in shapes]
     for row in rows if special else ():
         for _ in range(draw.randint(0, 3) * (row.shape == shape)):
@@ -218,7 +251,18 @@ def random_call(seed, widths):
         "i": draw.choice((0, generator.integers(np.maximum(lengths, 1)))),
         "flag": draw.choice((True, generator.random(numbers) < 0.5)),
     }
-    return Call(source, rows, values, options, shape, numbers)
+    ids = []
+    if "[ids]" in source:
+        short = tuple(k if a == axis % len(shape) else n for a, n in enumerate(shape))
+        ids = [generator.integers(draw.choice((width, min(width, 3))), size=short)]
+    return Call(source, rows, values, options, shape, numbers, k, ids)
+
+
+def running_logsumexp(x):
+    """PyTorch's own has a wrong second derivative wherever a first one is 0."""
+    for step in (2**n for n in range(len(x).bit_length()) if 2**n < len(x)):
+        x = torch.cat([x[:step], torch.stack([x[step:], x[:-step]]).logsumexp(0)])
+    return x
 
 
 class Twin(np.lib.mixins.NDArrayOperatorsMixin):
@@ -228,18 +272,14 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
     """
 
     INEXACT = ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "power", "logaddexp", "matmul")
-    INEXACT += (
-        "sin",
-        "cos",
-        "arccos",
-        "arctan",
-        "erf",
-        "exp2",
-        "log2",
-        "expit",
-        "log_expit",
-        "xlogy",
-    )
+    INEXACT += ("sin", "cos", "arccos", "arctan", "erf", "exp2", "log2", "expit", "log_expit")
+    INEXACT += ("xlogy",)
+    ALONG = {  # noqa: RUF012
+        "cumsum": lambda x: x.cumsum(0), "cumprod": lambda x: x.cumprod(0),
+        "logaddexp": running_logsumexp, "maximum": lambda x: x.cummax(0).values,
+        "minimum": lambda x: x.cummin(0).values, "sort": lambda x: x.sort(stable=True).values,
+        "argsort": lambda x: x.argsort(stable=True),
+    }  # fmt: skip
     SUMS = ("sum", "mean", "var", "std", "norm", "prod")
     FUNCTIONS = {  # noqa: RUF012
         "power": torch.pow, "equal": torch.eq, "invert": torch.logical_not, "max": torch.amax,
@@ -257,8 +297,17 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
     def function(self, name):
         return self.FUNCTIONS.get(name) or getattr(torch, name)
 
+    def along(self, name):
+        """A scan's last bits depend on the order of its steps, so even equal ones may differ."""
+        result = self.ALONG[name](self.tensor.to(self.run.dtype))
+        if name in ("cumsum", "cumprod", "logaddexp"):
+            result = self.run.nudged(result, torch.arange(len(result)))
+        return Twin(result, self.run)
+
     def __array_ufunc__(self, ufunc, method, *given, out=None):
         name = ufunc.__name__
+        if method == "accumulate":
+            return self.along(name)
         result = self.function(name)(*map(self.run.tensor, given))
         result = self.run.nudged(result) if name in self.INEXACT else result
         if not (out and out[0].is_array):
@@ -268,6 +317,8 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function, types, args, options):
         name, tensors = function.__name__, list(map(self.run.tensor, args))
+        if name in self.ALONG:
+            return self.along(name)
         if name in ("where", "clip"):
             return Twin(getattr(torch, name)(*tensors), self.run, name == "where")
         row = tensors[0].to(self.run.dtype)
@@ -279,9 +330,15 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         return Twin(result[None] if options.get("keepdims") else result, self.run)
 
     def __getitem__(self, index):
-        if isinstance(index, Twin):
+        if isinstance(index, slice | np.ndarray):  # an id past the end is a masked element's
+            ids = torch.tensor(
+                np.arange(len(self.tensor))[index].copy() if type(index) is slice else index
+            )
+            return Twin(torch.cat([self.tensor, self.tensor.new_zeros(1)])[ids], self.run)
+        is_computed = isinstance(index, Twin)
+        if is_computed:
             index = index.tensor if index.tensor.ndim else int(index.tensor)
-        if index is None or (isinstance(index, int) and index < 0):
+        if index is None or (is_computed and isinstance(index, int) and index < 0):
             return Twin(self.run.tensor(0 if index is None else math.nan), self.run)
         return Twin(self.tensor[index], self.run)
 
@@ -318,12 +375,13 @@ class Run:
     def tensor(self, value):
         return value.tensor if isinstance(value, Twin) else torch.tensor(value, dtype=self.dtype)
 
-    def nudged(self, result):
+    def nudged(self, result, apart=0):
         """Equal elements stay equal, and those that are only close may change places."""
         if not self.nudge:
             return result
         phase = result.detach().double().nan_to_num(0, 0, 0) * self.draw.uniform(1e6, 1e7)
-        return result * (1 + self.nudge * torch.sin(phase + self.draw.uniform(0, 7))).to(self.dtype)
+        phase += apart + self.draw.uniform(0, 7)
+        return result * (1 + self.nudge * torch.sin(phase)).to(self.dtype)
 
     def softmax(self, x, temperature=1.0, mask=None):
         logits = (x / temperature).tensor
@@ -350,7 +408,9 @@ def by_autograd(source, run, rows, values, dys, directions):
     leaves = [torch.tensor(each, dtype=run.dtype, requires_grad=True) for each in learned]
     *twins, t, heat = (Twin(leaf, run) for leaf in leaves)
     flag = Twin(torch.tensor(bool(values["flag"])), run)
-    results = as_tuple(defined(source, run)(*twins, t=t, heat=heat, i=values["i"], flag=flag))
+    results = as_tuple(
+        defined(source, run)(*twins, **values | {"t": t, "heat": heat, "flag": flag})
+    )
     found = [[each.tensor for each in results]]
     for weights in (dys, directions)[: 1 + bool(directions)]:
         pairs = zip(found[-1], weights, strict=True)
@@ -376,7 +436,7 @@ def of_one_row(call, kept, rows, values, dys, directions):
     given = call.source, rows, values, dys, directions
     places = np.flatnonzero(kept), len(kept)
     right = by_autograd(call.source, Run(*places, torch.float64), *given[1:])
-    if values["i"] is not None and len(rows[0]):
+    if values["i"] is not None and np.all(values.get("ids", 0) < len(rows[0])):
         results = defined(call.source, on_arrays(*places))(*(row.copy() for row in rows), **values)
         right[0] = [np.asarray(each, float) for each in as_tuple(results)]
     dtype, allowed = getattr(torch, call.compute.name), tolerance(call.compute)
@@ -412,13 +472,22 @@ def expected(call, dys, directions=()):
         def part(array, is_row, inside=inside, number=number, kept=kept):
             if is_row:
                 return np.broadcast_to(array, call.shape)[inside][kept].astype(float)
+            if np.ndim(array) > len(call.numbers):  # a short row
+                return array[inside]
             return np.broadcast_to(array, call.numbers)[number]
 
         values = {name: part(value, False) for name, value in call.values.items()}
         index = values["i"]
         values |= {name: np.float64(values[name]) for name in ("t", "heat")}
         values["i"] = int(kept[:index].sum()) if kept[index:][:1].any() else None
+        for ids in (each[inside] for each in call.ids):
+            values["ids"] = np.where(kept[ids], kept.cumsum()[ids] - 1, kept.sum())
         rows = [part(row, True) for row in call.rows]
+        if kept.sum() < call.k:  # no real row has the padding that a selection then gets
+            for wholes in found:
+                for whole in wholes:
+                    whole[number if whole.shape == call.numbers else inside] = np.ma.masked
+            continue
         weights = [list(map(part, *pair)) for pair in zip((dys, directions), is_rows, strict=False)]
         weights = [[np.asarray(each, float) for each in order] for order in weights]
         for order, arrays in enumerate(of_one_row(call, kept, rows, values, *weights)):
@@ -427,8 +496,10 @@ def expected(call, dys, directions=()):
                     row = np.ma.zeros(kept.shape)
                     row[kept] = array
                     whole[inside] = row
-                else:
+                elif whole.shape == call.numbers:
                     whole[number] = array.reshape(())
+                else:
+                    whole[inside] = array
     return found
 
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 from cases import normal
+from devices import GPU_CODE, on
 from formula_cases import as_tuple
 
 import numbasoftmax as ns
 from numbasoftmax.graph import stored
-from numbasoftmax.graph.evaluate import evaluate
-from numbasoftmax.graph.gradients import gradient, seeds_of
 
 X, Y = normal((2, 6, 9), np.float64)
 X[1] = np.round(X[1])  # ties and zeros
@@ -84,6 +83,7 @@ IN_PYTORCH = [
 # fmt: on
 
 
+@on(GPU_CODE)
 @pytest.mark.parametrize(
     ("scan", "x", "dx"),
     [
@@ -93,10 +93,9 @@ IN_PYTORCH = [
         (np.logaddexp.accumulate, [-9e4, 0, -9e4, 9e4, 0], [1, 2, 0, 2, 0]),
     ],
 )
-def test_a_scans_gradient_is_finite_at_zeros_ties_and_infinities(scan, x, dx):
-    derived = gradient(ns.rowwise(lambda x: scan(x)).graph(), ("arg_x",))
-    found = evaluate(derived, {"arg_x": np.array(x), "dy": np.ones(5)}, np.ones(5, bool))
-    np.testing.assert_allclose(found["out"], dx)
+def test_a_scans_gradient_is_finite_at_zeros_ties_and_infinities(device, scan, x, dx):
+    found = ns.rowwise(lambda x: scan(x)).backward(1.0, device.put(np.float32(x)))
+    np.testing.assert_allclose(device.get(found), dx, 1e-6)
 
 
 def cases(table, put):
@@ -107,44 +106,42 @@ def rows_of(function):
     return [ROWS[name] for name in inspect.signature(function).parameters]
 
 
-def evaluated(graph, rows, **more):
-    operands = dict(zip(graph.inputs, rows, strict=False)) | more
-    mask = np.ones((len(rows[0]), 1 if graph.has_short_rows else 9), bool)
-    return list(evaluate(graph, operands, mask).values())
+CASES = cases(IN_NUMPY, np.array) + cases(IN_PYTORCH, torch.tensor)
 
 
-@pytest.mark.parametrize(
-    ("function", "put"), cases(IN_NUMPY, np.array) + cases(IN_PYTORCH, torch.tensor)
-)
+@on(GPU_CODE)
+@pytest.mark.parametrize(("function", "put"), CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_results_are_those_of_real_rows(function, put):
-    rows = rows_of(function)
-    graph = stored.from_text(stored.to_text(ns.rowwise(function).bind(rows, {})[0]))
-    right = zip(
-        *(as_tuple(function(*map(put, each))) for each in zip(*rows, strict=True)), strict=True
-    )
-    for place, (got, wanted) in enumerate(zip(evaluated(graph, rows), right, strict=True)):
-        wanted = np.stack([np.atleast_1d(each) for each in wanted])
-        np.testing.assert_allclose(got, wanted, 1e-9, 1e-12, err_msg=f"result {place}")
-        assert got.dtype in (wanted.dtype, np.float64)
+def test_results_are_those_of_real_rows(device, function, put):
+    rows, formula = rows_of(function), ns.rowwise(function)
+    by_row = [as_tuple(function(*map(put, each))) for each in zip(*rows, strict=True)]
+    right = [np.stack(each) for each in zip(*by_row, strict=True)]
+    for results in (formula.reference(*rows), device.get_all(formula(*map(device.put, rows)))):
+        for place, (got, wanted) in enumerate(zip(as_tuple(results), right, strict=True)):
+            np.testing.assert_allclose(got, wanted, 1e-9, 1e-12, err_msg=f"result {place}")
+            assert got.dtype in (wanted.dtype, np.float64)
 
 
+@pytest.mark.parametrize(("function", "put"), CASES)
+def test_a_stored_formula_opens_as_it_was(function, put):
+    graph = ns.rowwise(function).bind(rows_of(function), {})[0]
+    opened = stored.from_text(stored.to_text(graph))
+    assert (opened.results, opened.widths) == (graph.results, graph.widths)
+
+
+@on(GPU_CODE)
 @pytest.mark.parametrize(("function", "put"), cases(IN_PYTORCH, torch.tensor))
-def test_gradients_are_pytorchs(function, put):
-    rows = [row[[0, 1, 5]] for row in rows_of(function)]
-    graph = ns.rowwise(function).bind(rows, {})[0]
-    dys = [normal(y.shape, np.float64, seed=k) for k, y in enumerate(evaluated(graph, rows))]
+def test_gradients_are_pytorchs(device, function, put):
+    rows, formula = [row[[0, 1, 5]] for row in rows_of(function)], ns.rowwise(function)
+    results = as_tuple(formula.reference(*rows))
+    dys = [normal(y.shape, np.float64, seed=k) for k, y in enumerate(results)]
     leaves = [put(row, requires_grad=row.dtype == float) for row in rows]
     total = 0
     for k in range(3):
         results = as_tuple(function(*(leaf[k] for leaf in leaves)))
         total += sum((y * put(dy[k])).sum() for y, dy in zip(results, dys, strict=True))
     total.backward()
-    wanted = {
-        name: x.grad for name, x in zip(graph.inputs, leaves, strict=True) if x.grad is not None
-    }
-    derived = gradient(graph, tuple(wanted))
-    seeds = seeds_of(derived, graph, (name in graph.rows for name in graph.results))
-    found = evaluated(derived, rows, **dict(zip(seeds, dys, strict=True)))
-    for got, right in zip(found, wanted.values(), strict=True):
-        np.testing.assert_allclose(got, right, 1e-9, 1e-12)
+    dy = tuple(map(device.put, dys)) if len(dys) > 1 else device.put(dys[0])
+    found = as_tuple(device.get_all(formula.backward(dy, *map(device.put, rows))))
+    for got, leaf in zip(found, leaves, strict=True):
+        np.testing.assert_allclose(got, 0 if leaf.grad is None else leaf.grad, 1e-9, 1e-12)

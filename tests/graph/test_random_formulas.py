@@ -12,7 +12,7 @@ import torch
 from cases import float32
 from devices import CPU, FORCED, GPU, GPU_CODE, TORCH_CPU, on, to_numpy
 from formula_cases import as_tuple, run_graph, seeded
-from random_formulas import assert_matches, expected, random_call
+from random_formulas import PLAIN, SCANS, SELECTIONS, assert_matches, expected, random_call
 
 import numbasoftmax.torch as nst
 from numbasoftmax.gpu.planning.plan import forced
@@ -20,6 +20,17 @@ from numbasoftmax.graph.gradients import gradient, seeds_of, smoothed, tangent
 from numbasoftmax.graph.saving import with_statistics
 
 SMALL = (1, 3, 8, 37)
+# A seed's formula draws its steps from one of these.
+MIXES = (
+    PLAIN,
+    (*PLAIN, *[SCANS] * 4),
+    (*PLAIN, *[SELECTIONS] * 5),
+    (*PLAIN, SCANS, *[SELECTIONS] * 3),
+)
+
+
+def drawn(seed, widths):
+    return random_call(seed, widths, MIXES[seed % len(MIXES)])
 
 
 def seeds(quick, most, start=0):
@@ -53,19 +64,17 @@ def like(arrays, seed):
 
 
 def check_both_passes(device, call, check):
-    formula, rows = call.formula, list(map(device.put, call.rows))
+    formula, rows = call.formula, list(map(device.put, call.rows + call.ids))
     options = device.put_all(call.values | call.options)
     results = device.get_all(as_tuple(formula(*rows, **options)))
     dys = like(results, 1)
     right = expected(call, dys)
     check("result", results, right[0])
-    check(
-        "reference",
-        as_tuple(formula.reference(*call.rows, **call.values, **call.options)),
-        right[0],
-    )
+    exact = formula.reference(*call.rows, *call.ids, **call.values, **call.options)
+    check("reference", as_tuple(exact), right[0])
     dy = tuple(map(device.put, dys))
     found = as_tuple(formula.backward(dy if len(dy) > 1 else dy[0], *rows, **options))
+    found = found[: len(call.rows)]
     assert [each.dtype for each in device.get_all(found)] == [row.dtype for row in call.rows]
     check("gradient", device.get_all(found), right[1])
 
@@ -73,7 +82,7 @@ def check_both_passes(device, call, check):
 @on(CPU)
 @seeds(4, 60)
 def test_on_the_cpu(device, seed, record_property):
-    call = random_call(seed, (*SMALL, 200, 700, 1500, 40_000))
+    call = drawn(seed, (*SMALL, 200, 700, 1500, 40_000))
     with checking(call, record_property) as check:
         check_both_passes(device, call, check)
 
@@ -81,8 +90,8 @@ def test_on_the_cpu(device, seed, record_property):
 @on(GPU_CODE, sanitize=True)
 @seeds(14 if GPU else 28, 300, start=100)
 def test_in_each_strategy(device, seed, record_property):
-    call = random_call(seed, (*SMALL, 200, 1500, 9001) if GPU else SMALL)
-    strategy = FORCED[seed % len(FORCED)].strategy
+    call = drawn(seed, (*SMALL, 200, 1500, 9001) if GPU else SMALL)
+    strategy = FORCED[seed // len(MIXES) % len(FORCED)].strategy
     with checking(call, record_property) as check, forced(strategy=strategy):
         check_both_passes(device, call, check)
 
@@ -90,7 +99,7 @@ def test_in_each_strategy(device, seed, record_property):
 @on(TORCH_CPU, *GPU)
 @seeds(2, 40, start=400)
 def test_two_derivatives_in_pytorch(device, seed, record_property):
-    call = random_call(seed, (*SMALL, 700))
+    call = drawn(seed, (*SMALL, 700))
     values = {name: np.asarray(call.values[name], float32) for name in ("t", "heat")}
     learned = [*call.rows, *values.values()]
     leaves = [device.put(each).clone().requires_grad_() for each in learned]
@@ -102,7 +111,9 @@ def test_two_derivatives_in_pytorch(device, seed, record_property):
         return torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True, **more)
 
     with checking(call, record_property) as check:
-        results = as_tuple(nst.rowwise(call.formula)(*leaves[:-2], **options))
+        results = as_tuple(
+            nst.rowwise(call.formula)(*leaves[:-2], *map(device.put, call.ids), **options)
+        )
         dys, directions = like(list(map(to_numpy, results)), 1), like(learned, 2)
         right = expected(call, dys, directions)
         check("result", map(to_numpy, results), right[0])
@@ -115,7 +126,7 @@ def test_two_derivatives_in_pytorch(device, seed, record_property):
 @seeds(2 if GPU else 20, 100, start=500)
 def test_the_graphs_that_autograd_runs(device, seed, record_property):
     """The simulator takes no tensors. These are saved statistics, two derivatives and tangents."""
-    call = random_call(seed, SMALL)
+    call = random_call(seed, SMALL, MIXES[seed % 2])
     options = {"axis": 0} | call.options
     graph, rows, values = call.formula.bind(call.rows, call.values)
     operands = dict(zip(graph.inputs, rows, strict=True)) | values
