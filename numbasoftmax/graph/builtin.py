@@ -139,14 +139,19 @@ def argmax(values: Row) -> Number:
     return primitive("argmax", values, values)
 
 
-def between(low: Number, high: Number, x: Row) -> Number:
-    """A number of the type that `x` is stored in, strictly between the two if there is one.
+def cut(x: Row, temperature: Number, top_k: Number, top_p: Number) -> Number:
+    """A number that those elements are above which top-k, and then top-p, keep.
 
-    It is halfway by value at the scale of logits, and by bits at any other. So a search that
-    halves a bracket ends after a bounded number of turns, whatever the row holds.
+    `top_k` is whole and at least 1, or inf for none. `top_p` is not negative, and 1 for none. Each
+    device selects in its own way, in a round that does nothing else.
     """
-    middle = primitive("between", x, low, high)
-    return primitive("as_stored", x, middle, data=x.node.data) if x.node.op == "input" else middle
+    z = tempered(x, temperature).node
+    if z is not x.node and z.op == "tempered":
+        scale = primitive("tempered", x, 1, z.args[1])
+    else:
+        scale = 1 / x.trace.take(temperature)
+    finite = np.where(scale < 1e38, np.maximum(scale, 2e-38), 1e38)
+    return primitive("cut", x, x, finite, top_k, top_p)
 
 
 def columns(like: Row) -> Row:
