@@ -60,7 +60,7 @@ class _Round:
     """What a round's class computes, once the maxima are settled."""
 
     def __init__(self, now: Round, all_maxes: list[Node]) -> None:
-        cut = getattr(now, "cut", None)
+        cut = now.cut
         self.maxes = (cut,) if cut else now.maxes  # a cut is stored in a maximum's place
         self.sums, self.scan, self.iterates = now.sums, now.scan, now.iterates
         self.bases = settled((each.args[0] for each in self.maxes), all_maxes)
@@ -254,7 +254,7 @@ class _Generator:
         now = self.rounds[phase]
         if self.logits:
             yield self.returning(phase, "logits(at, row)", self.logits)
-        if now.maxes and (now.notes or not now.offered):
+        if now.maxes:
             body = self.body(phase, now.bases, (self.logits, "logits"))
             texts = [self.padded(body, *pair) for pair in zip(now.maxes, now.bases, strict=True)]
             body.lines.append(f"return bundled(at, {as_tuple(texts)})")

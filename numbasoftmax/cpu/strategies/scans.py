@@ -16,8 +16,10 @@ from ..compiling.vectors import (
     Vectors,
     absolute,
     cast,
+    every,
     full_like,
     lane_numbers,
+    larger,
     permute,
     where,
 )
@@ -48,12 +50,11 @@ def _join(kind: int, earlier: Vectors, later: Vectors) -> Vectors:
         return a * b, b_more
     if kind == LINEAR:
         return weighted(b_more, a) + b, weighted(b_more, a_more)
-    stays = (a > b) | (a != a)
+    greater = where(a != a, a, larger(b, a))
     if kind == MAX:
-        return where(stays, a, b), b_more
+        return greater, b_more
     factor = exp_shifted(where(a == b, 0, -absolute(a - b)))  # equal infinities differ by 0
-    rest = where(stays, a_more, b_more) + factor * (1 + where(stays, b_more, a_more))
-    return where(stays, a, b), rest
+    return greater, where(a > b, a_more, b_more) + factor * (1 + where(a > b, b_more, a_more))
 
 
 @inline
@@ -69,7 +70,10 @@ def _spread(job: Frame, kind: int, state: Vectors, distance: int, step: int) -> 
         return state
     moves = full_like(job.lane_column, -distance * step)
     has_one = (job.lane_column + moves >= 0) & (job.lane_column + moves < job.depth)
-    return where(has_one, _join(kind, _from_column(job, state, moves), state), state)
+    if kind == LINEAR:  # an infinite factor would make NaN of the identity
+        return where(has_one, _join(kind, _from_column(job, state, moves), state), state)
+    nothing = cast(_identity(job, kind), state[0])
+    return _join(kind, where(has_one, _from_column(job, state, moves), nothing), state)
 
 
 @inline
@@ -79,9 +83,12 @@ def _scan_strip(tile: Tile, slot: int, count: int, carry: Vectors) -> Vectors:
     kind, step = job.scan_kind[now], -1 if job.scan_reverse[now] else 1
     entry, leaving = (0, job.depth - 1) if step > 0 else (job.depth - 1, 0)  # of a vector's columns
     slot += job.scan_plane[now] * job.plane + (0 if step > 0 else (count - 1) * job.size)
-    for _ in range(count):
-        more = peek(slot + job.plane, job.zero) if kind == LINEAR else job.zero
-        state = cast((peek(slot, job.zero), more), float64)
+    for place in range(slot, slot + step * count * job.size, step * job.size):
+        more = peek(place + job.plane, job.zero) if kind == LINEAR else job.zero
+        state = cast((peek(place, job.zero), more), carry[0])
+        if kind == MAX and every(state[0] < carry[0]):  # as in most of a long row
+            poke(place, cast(carry[0], job.zero))
+            continue
         state = _spread(job, kind, _spread(job, kind, state, 1, step), 2, step)
         state = _spread(job, kind, _spread(job, kind, state, 4, step), 8, step)
         result = state = _join(kind, carry, state)
@@ -89,8 +96,8 @@ def _scan_strip(tile: Tile, slot: int, count: int, carry: Vectors) -> Vectors:
             before = _from_column(job, state, full_like(job.lane_column, -step))
             result = where(job.lane_column == entry, carry, before)
         value, rest = cast(result, job.zero)
-        poke(slot, value + log1p(rest) if kind == LOGSUMEXP else value)
-        carry, slot = _from_column(job, state, leaving - job.lane_column), slot + step * job.size
+        poke(place, value + log1p(rest) if kind == LOGSUMEXP else value)
+        carry = _from_column(job, state, leaving - job.lane_column)
     return carry
 
 
@@ -106,15 +113,17 @@ def scan(tile: Tile, resumes: bool, summarises: bool) -> None:
     """A piece that `resumes` starts from the state that it keeps. One that `summarises` keeps its
     total there."""
     job, slot, count = tile.job, tile.buffer, sweep(tile, TERMS)
+    kind = job.scan_kind[tile.round_index]
     for strip in range(tile.strips):
         if job.segmented:
             sequence = one_row(tile, strip)
             count = vectors(job, sequence.stop - sequence.start)
-        state, kept = (
-            _identity(job, job.scan_kind[tile.round_index]),
-            _carry(tile, tile.carries, strip),
-        )
-        state = _scan_strip(tile, slot, count, peek(kept, state) if resumes else state)
+        state, kept = _identity(job, kind), _carry(tile, tile.carries, strip)
+        state = peek(kept, state) if resumes else state
+        if kind == MAX:  # which is exact in any type
+            state = cast(_scan_strip(tile, slot, count, cast(state, job.zero)), float64)
+        else:
+            state = _scan_strip(tile, slot, count, state)
         if summarises:
             poke(kept, state)
         slot += count * job.size if job.segmented else job.strip

@@ -1,8 +1,8 @@
 """Selection: a row's largest keys in order, or the cut that the top-k and top-p filters make.
 
 A pass gathers *candidates*: the keys from some bound up, as integers in the order of the floats.
-In a long row that bound is the k-th largest of the chunks' maxima, so few chunks are visited and
-few keys gathered. A search by halving then finds the key that enough candidates reach, by their
+That bound is the k-th largest of the maxima of the row's parts, so few keys are gathered, and
+most of a long row is skipped. A search by halving then finds the key that enough candidates reach, by their
 number or by their weight. A row that is sorted, or all equal, costs a few passes more at most.
 """
 
@@ -30,7 +30,21 @@ from ..formats import store
 from ..hooks import describe
 from ..keys import ordered, unordered
 from ..operations import settings
-from ..spec import CANDIDATES, CHUNK, COUNT, FLOOR, HIGH, IDS, KEYS, LIST, LOW, RUN, SPARE, TERMS
+from ..spec import (
+    CANDIDATES,
+    CHUNK,
+    COUNT,
+    FLOOR,
+    HIGH,
+    IDS,
+    KEYS,
+    LIST,
+    LOW,
+    MAXES,
+    RUN,
+    SPARE,
+    TERMS,
+)
 from .passes import next_run, sweep
 from .tiles import Tile, cursor_at, known, narrowed, one_row, whole_row, within
 
@@ -94,27 +108,45 @@ def _search(tile: Tile, keys: int, count: int, enough: float, slack: int, weighs
 
 
 @inline
+def _above(job: Frame, keys: int, start: int, stop: int, bars: Vector) -> Vector:
+    """For each lane, how many of some keys are above its bar. It takes them two at a time."""
+    even = odd = job.integers
+    for key in range(keys + start * job.itemsize, keys + stop * job.itemsize, 2 * job.itemsize):
+        even = where(peek_lane(key, bars) > bars, even + 1, even)
+        odd = where(peek_lane(key + job.itemsize, bars) > bars, odd + 1, odd)
+    return even + odd
+
+
+@inline
 def _bound(tile: Tile, wanted: int) -> int:
-    """A key that `wanted` elements reach, since as many chunks' maxima do; or else the lowest."""
+    """A key that `wanted` elements reach, since so many parts' maxima do; or else the lowest.
+
+    The parts of a long row are its chunks, and those of a short one are the lanes.
+    """
     job = tile.job
-    chunks = tile.stop // (CHUNK * job.lanes)
-    if not job.skips_chunks or chunks < wanted:
-        return -job.most
-    bound = _search(tile, tile.notes, chunks, float64(wanted), wanted // 8, False)
-    empty = first(ordered(job, -greatest(job.zero)))  # what a chunk with nothing in it has
+    chunks, bound = tile.stop // (CHUNK * job.lanes), -job.most
+    if job.skips_chunks and wanted <= chunks:
+        bound = _search(tile, tile.notes, chunks, float64(wanted), wanted // 8, False)
+    elif not job.skips_chunks and wanted <= job.lanes < tile.stop - tile.start:
+        sweep(tile, MAXES)
+        maxima = ordered(job, peek(tile.scratch, job.zero))
+        poke(tile.scratch, maxima)
+        ranks = _above(job, tile.scratch, 0, job.lanes, maxima)
+        bound = first(across(where(ranks < wanted, maxima, job.most), smaller))
+    empty = first(ordered(job, -greatest(job.zero)))  # what a part with nothing in it has
     return bound if bound > empty else -job.most
 
 
 @inline
-def _gather(tile: Tile, start: int, floor: int, count: int) -> tuple[int, int, float]:
-    """Add to `count` candidates from a column on, until the row ends or their room does.
+def _gather(tile: Tile, start: int, floor: int, count: int, most: int) -> tuple[int, int, float]:
+    """Add to `count` candidates from a column on, until the row ends or there are over `most`.
 
     Returns the column that it came to, their number, and the weight of the keys from `floor` up.
     """
     job, weight = tile.job, cast(tile.job.zero, float64)
     poke(tile.scratch + FLOOR, floor)
     poke(tile.scratch + COUNT, count)
-    while start < tile.stop and count <= CANDIDATES - RUN:
+    while start < tile.stop and count <= most:
         stop = smaller(start + RUN, tile.stop)
         if job.skips_chunks:
             start, stop = next_run(tile, start, job.integers + floor)
@@ -133,7 +165,7 @@ def _prune(tile: Tile, count: int) -> int:
     """Drop all candidates but the `top` best and a few more, and raise the bracket to match."""
     job, scratch = tile.job, tile.scratch
     least = _search(tile, scratch + KEYS, count, float64(job.top), job.lanes // 2, False)
-    poke(scratch + LOW, least)
+    poke(scratch + LOW, least if job.last_first else smaller(least + 1, job.most))
     ties, places = 0, job.top  # the keys that equal the least, and the places left for them
     for place in range(0, count, job.lanes):
         keys = _keys(job, scratch + KEYS, place, count)
@@ -152,20 +184,12 @@ def _prune(tile: Tile, count: int) -> int:
 
 
 @inline
-def _above(job: Frame, keys: int, start: int, stop: int, bars: Vector) -> Vector:
-    """For each lane, how many of some keys are above its bar."""
-    ranks = job.integers
-    for place in range(start, stop):
-        ranks = where(peek_lane(keys + place * job.itemsize, bars) > bars, ranks + 1, ranks)
-    return ranks
-
-
-@inline
 def _write_in_order(tile: Tile, count: int) -> None:
     """A candidate's place is the number of those that beat it. Counting them takes no branch, so
     it is quicker than a sort even for the largest `top`."""
     job, scratch, size = tile.job, tile.scratch, tile.job.itemsize
     keys, ids, values = scratch + KEYS, scratch + SPARE, scratch + SPARE + LIST
+    poke(keys + count * size, job.integers - job.most - 1)  # the partner of an odd last key
     for start in range(0, count, job.lanes):
         own, stop = peek(keys + start * size, job.integers), smaller(start + job.lanes, count)
         # The bars for the candidates before and after these. An equal key beats the lower bar.
@@ -192,7 +216,8 @@ def _take_top(tile: Tile) -> None:
     poke(tile.scratch + LOW, low)
     poke(tile.scratch + HIGH, job.most)
     while start < tile.stop:
-        start, count, _ = _gather(tile, start, peek(tile.scratch + LOW, low), count)
+        low = peek(tile.scratch + LOW, low)
+        start, count, _ = _gather(tile, start, low, count, 2 * job.top + RUN)
         if count > job.top + job.lanes:
             count = _prune(tile, count)
     _write_in_order(tile, count)
@@ -218,7 +243,8 @@ def _least_kept(tile: Tile, low: int, enough: float, weighs: bool) -> int:
         poke(tile.scratch + HIGH, high)
         start, count, found, total, lists = tile.start, 0, 0.0, 0.0, 0
         while start < tile.stop:
-            start, count, weight = _gather(tile, start, low if needs_total else probe, 0)
+            floor = low if needs_total else probe
+            start, count, weight = _gather(tile, start, floor, 0, CANDIDATES - RUN)
             found += _measure(job, keys, count, probe, weighs)
             total, lists = total + weight, lists + 1
         if needs_total:
