@@ -3,9 +3,9 @@
 from .compiling.compiler import inline
 from .compiling.frame import Cursor, Frame
 from .compiling.memory import peek, peek_lane, poke
-from .compiling.vectors import Vector, cast, compressed, count_set, view, where
+from .compiling.vectors import Vector, cast, compressed, count_set, every, view, where
 from .hooks import Row
-from .spec import COUNT, FLOOR, HIGH, IDS, KEYS, LIST, LOW
+from .spec import COUNT, FLOOR_VALUE, HIGH, IDS, KEYS, LIST, LOW, LOW_VALUE
 
 
 @inline
@@ -39,12 +39,14 @@ def offer(at: Cursor, row: Row, values: Vector, payloads: Vector) -> Vector:
     """Add the values in a selection's present bracket to its candidates, each with a payload: the
     value to write, or its weight. Returns the payloads that count towards the total weight."""
     job, scratch = at.job, row.known.scratch
-    keys, count = ordered(job, values), peek(scratch + COUNT, at.column)
-    counts = at.live & (keys <= peek_lane(scratch + HIGH, keys))
-    wanted, end = counts & (keys >= peek_lane(scratch + LOW, keys)), scratch + count * job.itemsize
-    poke(end + KEYS, compressed(keys, wanted))
-    poke(end + KEYS + LIST, compressed(payloads, wanted))
-    if job.takes_top[row.known.round_index]:
-        poke(end + IDS, compressed(cast(job.lane_column, keys) + at.column, wanted))
-    poke(scratch + COUNT, count + count_set(wanted))
-    return where(counts & (keys >= peek_lane(scratch + FLOOR, keys)), payloads, 0)
+    # In a short row the branch would cost more than it saves.
+    if not (job.skips_chunks and every(values < peek_lane(scratch + LOW_VALUE, values))):
+        keys, count = ordered(job, values), peek(scratch + COUNT, at.column)
+        low, high = peek_lane(scratch + LOW, keys), peek_lane(scratch + HIGH, keys)
+        wanted, end = at.live & (keys >= low) & (keys <= high), scratch + count * job.itemsize
+        poke(end + KEYS, compressed(keys, wanted))
+        poke(end + KEYS + LIST, compressed(payloads, wanted))
+        if job.takes_top[row.known.round_index]:
+            poke(end + IDS, compressed(cast(job.lane_column, keys) + at.column, wanted))
+        poke(scratch + COUNT, count + count_set(wanted))
+    return where(at.live & (values >= peek_lane(scratch + FLOOR_VALUE, values)), payloads, 0)

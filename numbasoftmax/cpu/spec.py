@@ -42,8 +42,9 @@ CARRIES = STRIPS * MOST_SUMS * LINE  # a tile's running sums in float64
 WORDS = CARRIES + 2 * CARRIES  # the random words for one block
 STATISTICS, ROOM = WORDS + 3 * BLOCK * LINE, STRIPS * MOST_FIELDS * LINE  # a tile's, and their size
 SHARED = STATISTICS + ROOM  # those of a second tile, or of all the pieces of a job
-# A selection's number of candidates, its bracket, and the lowest key that adds to its total.
-COUNT, LOW, HIGH, FLOOR = range(SHARED + ROOM, SHARED + ROOM + 32, 8)
+# A selection's number of candidates, and its bracket of keys. Then two floats: the bracket's lower
+# end, and the least value that adds to its total weight.
+COUNT, LOW, HIGH, LOW_VALUE, FLOOR_VALUE = range(SHARED + ROOM, SHARED + ROOM + 40, 8)
 LIST = 8 * CANDIDATES + 5 * LINE  # so that its lists fall in different sets of the cache
 KEYS, SPARE, IDS = range(COUNT + LINE, COUNT + 5 * LIST, 2 * LIST)  # payloads follow the first two
 BUFFER = -(-(IDS + LIST) // 4096) * 4096  # what a tile keeps between passes

@@ -2,8 +2,8 @@
 
 A pass gathers *candidates*: the keys from some bound up, as integers in the order of the floats.
 That bound is the k-th largest of the maxima of the row's parts, so few keys are gathered, and
-most of a long row is skipped. A search by halving then finds the key that enough candidates reach, by their
-number or by their weight. A row that is sorted, or all equal, costs a few passes more at most.
+most of a long row is skipped. A search by halving then finds the key that enough candidates reach,
+by their number or by their weight. A row that is sorted, or all equal, costs a few passes more.
 """
 
 import math
@@ -34,12 +34,13 @@ from ..spec import (
     CANDIDATES,
     CHUNK,
     COUNT,
-    FLOOR,
+    FLOOR_VALUE,
     HIGH,
     IDS,
     KEYS,
     LIST,
     LOW,
+    LOW_VALUE,
     MAXES,
     RUN,
     SPARE,
@@ -78,13 +79,27 @@ def _middle(low: int, high: int) -> int:
 
 
 @inline
+def _among_few(job: Frame, keys: int, count: int, enough: float, weighs: bool) -> int:
+    """The lowest key of a short list that has less than `enough` above it, or else its highest."""
+    least = job.integers + job.most
+    for start in range(0, count, job.lanes):
+        own, above = _keys(job, keys, start, count), job.zero
+        for key in range(keys, keys + count * job.itemsize, job.itemsize):
+            weight = peek_lane(key + LIST, above) if weighs else job.zero + 1
+            above = where(peek_lane(key, own) > own, above + weight, above)
+        stays = within(job, count - start) & ((above < enough) | (above == 0))
+        least = where(stays, smaller(least, own), least)
+    return first(across(least, smaller))
+
+
+@inline
 def _search(tile: Tile, keys: int, count: int, enough: float, slack: int, weighs: bool) -> int:
     """The highest key that `enough` of a list reach, or a lower one that `slack` more may.
 
     Each turn keeps only the half of the range that holds that key, so the list soon is short.
     """
     job, spare, low, high = tile.job, tile.scratch + SPARE, -tile.job.most, tile.job.most
-    while True:
+    while count > 2 * job.lanes:
         lows, highs, kept = job.integers + high, job.integers + low, 0
         for place in range(0, count, job.lanes):
             these, end = _keys(job, keys, place, count), spare + kept * job.itemsize
@@ -99,22 +114,14 @@ def _search(tile: Tile, keys: int, count: int, enough: float, slack: int, weighs
         low, high = first(across(lows, smaller)), first(across(highs, larger))
         if low >= high or (not weighs and count <= enough + slack):
             return low
-        middle = _middle(low, high)
-        found = _measure(job, keys, count, middle, weighs)
-        if found >= enough:
-            low = middle
-        else:
-            high, enough = middle - 1, enough - found
-
-
-@inline
-def _above(job: Frame, keys: int, start: int, stop: int, bars: Vector) -> Vector:
-    """For each lane, how many of some keys are above its bar. It takes them two at a time."""
-    even = odd = job.integers
-    for key in range(keys + start * job.itemsize, keys + stop * job.itemsize, 2 * job.itemsize):
-        even = where(peek_lane(key, bars) > bars, even + 1, even)
-        odd = where(peek_lane(key + job.itemsize, bars) > bars, odd + 1, odd)
-    return even + odd
+        if count > 2 * job.lanes:
+            middle = _middle(low, high)
+            found = _measure(job, keys, count, middle, weighs)
+            if found >= enough:
+                low = middle
+            else:
+                high, enough = middle - 1, enough - found
+    return _among_few(job, keys, count, enough, weighs)
 
 
 @inline
@@ -129,10 +136,8 @@ def _bound(tile: Tile, wanted: int) -> int:
         bound = _search(tile, tile.notes, chunks, float64(wanted), wanted // 8, False)
     elif not job.skips_chunks and wanted <= job.lanes < tile.stop - tile.start:
         sweep(tile, MAXES)
-        maxima = ordered(job, peek(tile.scratch, job.zero))
-        poke(tile.scratch, maxima)
-        ranks = _above(job, tile.scratch, 0, job.lanes, maxima)
-        bound = first(across(where(ranks < wanted, maxima, job.most), smaller))
+        poke(tile.scratch, ordered(job, peek(tile.scratch, job.zero)))
+        bound = _among_few(job, tile.scratch, job.lanes, float64(wanted), False)
     empty = first(ordered(job, -greatest(job.zero)))  # what a part with nothing in it has
     return bound if bound > empty else -job.most
 
@@ -144,7 +149,9 @@ def _gather(tile: Tile, start: int, floor: int, count: int, most: int) -> tuple[
     Returns the column that it came to, their number, and the weight of the keys from `floor` up.
     """
     job, weight = tile.job, cast(tile.job.zero, float64)
-    poke(tile.scratch + FLOOR, floor)
+    low = peek_lane(tile.scratch + LOW, job.integers)
+    poke(tile.scratch + LOW_VALUE, first(unordered(job, low)))
+    poke(tile.scratch + FLOOR_VALUE, first(unordered(job, job.integers + floor)))
     poke(tile.scratch + COUNT, count)
     while start < tile.stop and count <= most:
         stop = smaller(start + RUN, tile.stop)
@@ -181,6 +188,16 @@ def _prune(tile: Tile, count: int) -> int:
         poke(end + IDS, compressed(peek(source + IDS, keys), stay))
         kept += count_set(stay)
     return kept
+
+
+@inline
+def _above(job: Frame, keys: int, start: int, stop: int, bars: Vector) -> Vector:
+    """For each lane, how many of some keys are above its bar. It takes them two at a time."""
+    even = odd = job.integers
+    for key in range(keys + start * job.itemsize, keys + stop * job.itemsize, 2 * job.itemsize):
+        even = where(peek_lane(key, bars) > bars, even + 1, even)
+        odd = where(peek_lane(key + job.itemsize, bars) > bars, odd + 1, odd)
+    return even + odd
 
 
 @inline
@@ -252,7 +269,7 @@ def _least_kept(tile: Tile, low: int, enough: float, weighs: bool) -> int:
         if found < enough and probe > low:
             high, enough, probe = probe - 1, enough - found, -job.most
             wanted = smaller(wanted * _WIDENING, tile.stop)
-        elif found < enough or probe == high or (lists == 1 and count == 0):
+        elif found < enough or probe == high or found == 0:
             return probe
         elif lists > 1:
             low, probe = probe, _middle(probe, high)
