@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..arrays import Array
 from ..formulas import loss as formulas
 from ..graph.mistakes import refuse
 from ..graph.tracing import Value, check_axis
 from ..job import FLOATS
 from ..layout import resolve_axes
-from . import arguments, partial
+from . import arguments, inside, partial
 from .apply import apply
 from .arguments import INT64, Axis, Input, floats, take
 from .dispatch import launched
@@ -50,28 +48,20 @@ def cross_entropy(
     return prepare(logits, labels, *options).value()
 
 
-def _inside(x: Value, labels: Any, axis: Any, weight: Any, ignore_index: Any, *options: Any) -> Any:
-    """The loss of one row, inside a formula. Its mean is NaN if its one label is ignored."""
+def _inside(
+    x: Value, labels: Any, axis: Any, weight: Any, ignore_index: Any, *options: Any, **gradient: Any
+) -> Any:
+    """The call inside a formula, where an option may be one of the formula's values."""
     check_axis(axis)
-    numbers, is_mean = valid_options(*options), options[-1] == "mean"
-    values: dict[str, Any] = {
-        name: x.trace.take(each) for name, each in numbers.items() if each is not None
-    }
-    labels, ignored = x.trace.take(labels), x.trace.take(ignore_index)
-    if weight is not None and not x.trace.take(weight).is_row:
-        refuse("weight has one value a class", "it as a row, among the positional arguments")
-    if labels.is_row:
-        return formulas.cross_entropy(x, labels, weight, **values)["result"]
-    share: Any = 1
-    labels = labels.copy(width=x.width)  # of the row that it must lie in, which may be a short one
-    if weight is not None:
-        share = values["label_weight"] = weight[labels]
-        if is_mean and "z_loss" in values:
-            values["z_share"] = share
-    loss = formulas.cross_entropy(x, None, weight, labels=labels, ignored=ignored, **values)[
-        "result"
-    ]
-    return np.where(labels == ignored, math.nan, loss / share) if is_mean else loss
+    *given, reduction = options
+    off = 0.0, None, 0.0
+    smoothing, softcap, z_loss = (
+        default if type(v) is Value else v for v, default in zip(given, off, strict=True)
+    )
+    values = valid_options(smoothing, softcap, z_loss, reduction)
+    values |= {name: v for name, v in zip(values, given, strict=True) if type(v) is Value}
+    is_mean = reduction == "mean"
+    return inside.cross_entropy(x, labels, weight, ignore_index, is_mean, values | gradient)
 
 
 @launched("axis")
@@ -98,6 +88,10 @@ def cross_entropy_with_grad(
     array([[ 0.5, -0.5]])
     """
     options = axis, weight, ignore_index, label_smoothing, softcap, z_loss, reduction
+    if type(logits) is Value:
+        if out is not None:
+            refuse("out= has no meaning inside a formula", "it in the formula's own call")
+        return _inside(logits, labels, *options, grad_scale=grad_scale)
     scale = _valid_scale(grad_scale)
     return prepare(logits, labels, *options).with_gradient(scale, out)
 
