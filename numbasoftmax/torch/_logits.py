@@ -86,9 +86,7 @@ class _Memory:
 
     def __init__(self, product: Product, sources: Sequence[Any], is_copy: bool) -> None:
         self.products = [product]  # the first is the whole
-        self.views: list[
-            tuple[int, str, tuple[Any, ...]]
-        ] = []  # each is a method of an earlier one
+        self.views: list[tuple[int, str, Any]] = []  # an earlier one, its method and the arguments
         self.reals: list[Tensor] = []
         self.sources = sources  # the user's tensors, each with its version
         self.is_copy = is_copy  # the weight is this memory's own
@@ -395,6 +393,8 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
     """Arguments, with the function applied to each `Logits` among them."""
     if type(value) in (tuple, list):
         return type(value)([_each(function, each) for each in value])
+    if isinstance(value, tuple) and any(isinstance(each, Logits) for each in value):
+        return _each(function, tuple(value))
     if type(value) is dict:
         return {name: _each(function, each) for name, each in value.items()}
     return function(value) if isinstance(value, Logits) else value
@@ -431,7 +431,7 @@ def product_of(x: Any) -> Any:
 def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a use that needs no real logits, or None."""
     memory, product = x._memory, x._memory.products[x._place]
-    if name == "cross_entropy":
+    if name == "cross_entropy" and len(args) < 2:
         return _loss(x, *args, **kwargs)
     if name == "register_hook" and memory.is_copy and _is_fsdps(args[0]):
         # It only asks when the backward pass begins, which the copies of the layer can tell it.

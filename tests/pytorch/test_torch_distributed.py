@@ -74,10 +74,11 @@ def spread(mesh, inputs, placements):
     return [distribute_tensor(x.detach(), mesh, each).requires_grad_() for x, each in pairs]
 
 
-def check_dtensors(mesh, layouts):
+def check_dtensors(mesh, layouts, names):
     inputs = [randn(TORCH_CPU, s, seed=k) for k, s in enumerate([(3, 9, CLASSES), CLASSES, (3, 9)])]
     same = [Replicate()] * mesh.ndim
-    for (name, call), layout in product(CALLS.items(), layouts):
+    for name, layout in product(names, layouts):
+        call = CALLS[name]
         got = results(call, spread(mesh, inputs, [layout, same, same]))
         assert_near({(name, str(layout)): got}, {(name, str(layout)): results(call, inputs)})
 
@@ -173,28 +174,30 @@ def check_training():
             torch.testing.assert_close(*found)
 
 
-def rank_main(rank, store, ranks):
+def rank_main(rank, store, ranks, names):
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=240), world_size=ranks, rank=rank
     )
     if ranks == 4:
         layouts = [Shard(0), Shard(2)], [Shard(1), Shard(1)], [Shard(2), Shard(2)]
-        check_dtensors(init_device_mesh("cpu", (2, 2)), layouts)
+        check_dtensors(init_device_mesh("cpu", (2, 2)), layouts, names)
     else:
         mesh = init_device_mesh("cpu", (2,))
-        check_dtensors(mesh, [[Shard(0)], [Shard(1)], [Shard(2)]])
+        check_dtensors(mesh, [[Shard(0)], [Shard(1)], [Shard(2)]], names)
         check_what_is_sent(mesh)
         check_logits_of_dtensors(mesh)
         check_training()
+    dist.barrier()  # so that no rank closes its sockets while another still reads
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
-def test_cpu_dtensors_ddp_and_fsdp(ranks, tmp_path, monkeypatch):
+def test_cpu_dtensors_ddp_and_fsdp(ranks, tmp_path, monkeypatch, request):
     """One test, since each process takes seconds to start."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    arguments = tmp_path / "store", ranks
+    names = list(CALLS) if request.config.option.thorough else ["softmax", "a formula", "loss"]
+    arguments = tmp_path / "store", ranks, names
     torch.multiprocessing.start_processes(rank_main, arguments, nprocs=ranks)
 
 

@@ -25,6 +25,8 @@ from torch_cases import logits_made as logits_made
 
 import numbasoftmax as ns
 import numbasoftmax.torch as nst
+from numbasoftmax import lab
+from numbasoftmax.lab.workbench.training import TINY
 
 thorough = pytest.mark.thorough
 CLASSES = 21
@@ -86,6 +88,8 @@ FUNCTIONS = {
         x, 2.0, label=0, scale=1.0, causal="bottom_right", lengths=[[21], [15], [1]]
     )[0],
 }
+SLOW = "log_probs, filtered", "one teacher for all", "cross_entropy, soft", "top_log_probs"
+SLOW += "a teacher's best tokens", "lengths and causal"
 STEPS = {
     "arithmetic": lambda x: 1 - (2 * -x + 1 - 0.5) / 3,
     "powers": lambda x: 2 / (x**2 + 1),
@@ -99,7 +103,7 @@ STEPS = {
 
 
 @everywhere
-@table(FUNCTIONS, slow=["log_probs, filtered", "one teacher for all", "cross_entropy, soft"])
+@table(FUNCTIONS, slow=SLOW)
 def test_a_function_that_gives_numbers_never_makes_them(device, use, logits_made):
     assert_as_real(use, head_inputs(device, CLASSES))
     assert not logits_made
@@ -312,6 +316,18 @@ def test_second_derivatives(device):
     inputs = head_inputs(device, CLASSES)
     totals = [lambda *x, f=f: nst.logsumexp(f(*x) / 2).sum() for f in (nst.Logits, F.linear)]
     assert_near(*(torch.autograd.functional.vhp(f, inputs, inputs) for f in totals))
+
+
+def test_the_lab_distils_a_model_from_a_teacher():
+    def recipe(layer):
+        def kl(hidden, weight, teacher_hidden, teacher_weight):
+            teacher = layer(teacher_hidden, teacher_weight)
+            return nst.kl_divergence(teacher, layer(hidden, weight)).mean()
+
+        return partial(F.scaled_dot_product_attention, is_causal=True), kl
+
+    table = lab.train({"real": recipe(F.linear), "lazy": recipe(nst.Logits)}, steps=5, size=TINY)
+    assert 0 <= table["largest gap"]["lazy"] < table["last loss"]["real"] / 10
 
 
 # Under the compiler.

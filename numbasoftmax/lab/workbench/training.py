@@ -18,6 +18,7 @@ from numbasoftmax.lab.workbench.comparing import costs, draw_costs
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.language import corpus
 from numbasoftmax.lab.workbench.variant import arrays_of
+from numbasoftmax.torch import linear_cross_entropy
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # each is (batch, heads, time, channels)
 Recipe = tuple[Attention, Callable[..., Tensor]]
@@ -70,7 +71,10 @@ class Gpt(nn.Module):
 def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None = None) -> Table:
     """Train from the same weights and batches with each `(attention, loss)`, and time a step.
 
-    A loss takes `(logits, labels)`, or as a fused head does, `(hidden, weight, labels)`.
+    A loss takes `(logits, labels)`, or as a fused head does, `(hidden, weight, labels)`. One that
+    takes `(hidden, weight, teacher_hidden, teacher_weight)` distils the model from a teacher of its
+    own size, which is trained first.
+
     A GPU trains GPT-2's 124M weights under autocast to `half_dtype()`, and a CPU a tiny model in
     float32.
     """
@@ -89,13 +93,22 @@ def train(recipes: Mapping[str, Recipe], *, steps: int = 30, size: Size | None =
         start, curves, steppers = deepcopy(model.state_dict()), {}, {}
         rate = 0.08 / size.width  # a wider model needs smaller steps
         optimiser = torch.optim.AdamW(model.parameters(), rate, fused=True)
-        for name, recipe in recipes.items():
+
+        def run(recipe: Recipe, teacher: Gpt | None) -> tuple[Callable[..., Tensor], Tensor]:
+            """A function that takes a step, and the loss on each batch."""
             model.load_state_dict(start)
             optimiser.state.clear()
             # In float16 the logits' gradients would underflow, unless the loss is scaled up.
             scaler = torch.GradScaler(batches.device.type, 2.0**12, enabled=dtype == torch.float16)
-            steppers[name] = step = partial(_step, model, optimiser, scaler, dtype, recipe)
-            curves[name] = torch.stack([step(batch) for batch in batches]).cpu()
+            step = partial(_step, model, teacher, optimiser, scaler, dtype, recipe)
+            return step, torch.stack([step(batch) for batch in batches]).cpu()
+
+        teacher = None
+        if distilling := [each for each in recipes.values() if len(arrays_of(each[1])) == 4]:
+            run((distilling[0][0], linear_cross_entropy), None)
+            teacher = deepcopy(model).requires_grad_(False)
+        for name, recipe in recipes.items():
+            steppers[name], curves[name] = run(recipe, teacher)
         first, rows = next(iter(recipes)), {}
         for name, cost in costs(
             {n: partial(s, batches[0]) for n, s in steppers.items()}, device
@@ -128,12 +141,21 @@ def _size_for(device: Device) -> Size:
 
 
 def _step(
-    model: Gpt, optimiser: Any, scaler: Any, dtype: torch.dtype, recipe: Recipe, tokens: Tensor
+    model: Gpt,
+    teacher: Any,
+    optimiser: Any,
+    scaler: Any,
+    dtype: torch.dtype,
+    recipe: Recipe,
+    tokens: Tensor,
 ) -> Tensor:
     attention, loss_of = recipe
     with torch.autocast(tokens.device.type, dtype, enabled=dtype != torch.float32):
         hidden, labels = model(tokens[:, :-1], attention), tokens[:, 1:].flatten()
-        if len(arrays_of(loss_of)) == 3:
+        if (arrays := len(arrays_of(loss_of))) == 4:
+            taught = teacher(tokens[:, :-1], attention)
+            loss = loss_of(hidden, model.words, taught, teacher.words)
+        elif arrays == 3:
             loss = loss_of(hidden, model.words, labels)
         else:
             loss = loss_of(hidden @ model.words.T, labels)
