@@ -12,7 +12,8 @@ from processes import start, succeed
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.gpu.planning.plan import Card
+from numbasoftmax.gpu.planning.plan import Card, forced
+from numbasoftmax.gpu.planning.program import Blank, leaves
 from numbasoftmax.gpu.runtime import contexts, driver, memory
 from numbasoftmax.gpu.runtime.contexts import check, entered
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
@@ -48,7 +49,9 @@ class Driver:
             ctypes.c_uint64.from_address(address).value = self.identities[self.stack[-1]]
         return 0 if self.stack else 201
 
-    def launch(self, config, function, *_):
+    def launch(self, config, function, pointers, extra):
+        self.grid = ctypes.c_uint32.from_address(config).value
+        self.pointers, self.extra = pointers, extra
         stream = ctypes.c_uint64.from_address(config + 32).value
         context = self.streams.get(stream, self.stack[-1])
         if function != self.identities[context]:
@@ -135,6 +138,16 @@ def test_a_gpu_plays_an_older_card_and_says_so(model, monkeypatch):
         monkeypatch.setenv(contexts.AS_CARD, name)
         with pytest.raises(ValueError, match="can play only T4, A100"):
             driver.Gpu(0)
+
+
+def test_a_cooperative_launch_fits_the_card_and_names_each_parameter(model):
+    with forced(blocks=50):
+        model.softmax(0)
+        [launch] = programs(ns.softmax, Phantom(WIDE))[0].launches
+    assert (launch.grid, model.grid, model.extra) == (64 * 50, 3 * 132 // 50 * 50, None)
+    for place, leaf in enumerate(leaves(launch.params)):
+        address = ctypes.c_uint64.from_address(model.pointers + 8 * place).value
+        assert ctypes.c_int64.from_address(address).value == (0 if type(leaf) is Blank else leaf)
 
 
 def test_a_streams_handle_may_pass_to_another_context(model):

@@ -39,6 +39,13 @@ class _Buffers(threading.local):
         current = ctypes.c_uint64()
         self.all = memory, ctypes.byref(memory), ctypes.byref(extra), current, ctypes.byref(current)
 
+        @functools.lru_cache(maxsize=_MOST_KERNELS)
+        def pointers(offsets: tuple[int, ...]) -> Any:
+            """To each parameter. A graph refuses a cooperative kernel's parameters in one piece."""
+            return (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+
+        self.pointers = pointers
+
 
 _buffers = _Buffers()
 
@@ -117,15 +124,15 @@ class Gpu:
 
         If the stream is another context's, it queues nothing and returns that context's `Gpu`.
         """
-        steps, blanks = list[Any](), list[tuple[int, ...]]()
+        steps, layouts = list[Any](), list[_Layout]()
         for launch in program.launches:
             loaded = self.load(launch)
             if launch.kernel.cooperative:
                 launch = launch.within(self.resident_blocks(loaded.handle, launch))
             steps += loaded.function, loaded.pack_into, *loaded.between(launch)
-            blanks.append(loaded.blanks)
+            layouts.append(loaded.layout)
         calls = self.get_identity, self.identity, self.streams, self.launch_kernel, self.detour
-        make = _queue_maker(tuple(blanks), bool(program.zeroed))
+        make = _queue_maker(tuple(layouts), bool(program.zeroed))
         return make(*calls, program.zeroed, *steps)
 
     def detour(self, queue: Callable[..., Any], values: list[Any]) -> "Gpu | None":
@@ -175,18 +182,26 @@ def make(get_identity, identity, streams, launch_kernel, detour, zeroed, {steps}
 """
 
 
+class _Layout(NamedTuple):
+    """What the code that queues a kernel depends on."""
+
+    blanks: tuple[int, ...]  # the index of each among a call's values
+    offsets: tuple[int, ...]  # of a cooperative kernel's parameters, in the buffer
+
+
 @functools.lru_cache(maxsize=_MOST_KERNELS)
-def _queue_maker(blanks: tuple[tuple[int, ...], ...], zeroes: bool) -> Callable[..., Any]:
-    """For launches with these blanks. A loop over launches and blanks would treble the time."""
+def _queue_maker(layouts: tuple[_Layout, ...], zeroes: bool) -> Callable[..., Any]:
+    """For launches with these layouts. A loop over launches and blanks would treble the time."""
     steps, lines = list[str](), list[str]()
     if zeroes:
         lines.append(f"zero(values[{SCRATCH}], zeroed, values[{STREAM}])")
-    for n, indices in enumerate(blanks):
+    for n, (indices, offsets) in enumerate(layouts):
         fixed = [f"fixed{n}_{k}" for k in range(len(indices) + 1)]
         steps += f"function{n}", f"pack_into{n}", *fixed
         fields = "".join(f"{fixed[k]}, values[{index}], " for k, index in enumerate(indices))
         lines.append(f"pack_into{n}(memory, 0, {fields}{fixed[-1]})")
-        lines.append(f"if status := launch_kernel(config, function{n}, None, extra):")
+        parameters = f"buffers.pointers({offsets}), None" if offsets else "None, extra"
+        lines.append(f"if status := launch_kernel(config, function{n}, {parameters}):")
         if n == 0:  # a stream of a green context may have been given the handle of one of ours
             lines.append("    if not sure: return detour(queue, values)")
         lines.append("    check((status,))")
@@ -209,7 +224,7 @@ class _Loaded(NamedTuple):
     handle: int
     function: Any  # the handle, as a ready-made argument
     pack_into: Callable[..., None]
-    blanks: tuple[int, ...]  # the index of each among a call's values
+    layout: _Layout
     between: Callable[[Launch], list[bytes]]
 
 
@@ -224,20 +239,21 @@ def _loaded(function: int, launch: Launch) -> _Loaded:
     # A blank is aligned as C would, and then skipped.
     padded = (f"0{c}{struct.calcsize(c)}x" if i in blanks else c for i, c in enumerate(codes))
     pack = struct.Struct("".join(padded)).pack
-    layout, gaps, done = "=", list[slice](), 0
+    starts = [struct.calcsize(f"{codes[:i]}0{code}") for i, code in enumerate(codes)]
+    form, gaps, done = "=", list[slice](), 0
     for i in blanks:
-        end = struct.calcsize(codes[: i + 1])
-        start = end - struct.calcsize(codes[i])
-        gaps.append(slice(done, start))
-        layout, done = f"{layout}{start - done}s{codes[i]}", end
+        gaps.append(slice(done, starts[i]))
+        form += f"{starts[i] - done}s{codes[i]}"
+        done = starts[i] + struct.calcsize(codes[i])
     split = operator.itemgetter(*gaps, slice(done, None))
 
     def between(each: Launch) -> list[bytes]:
         return [*split(pack(each.grid, 1, 1, block, 1, 1, each.shared, *rest, *each.sizes))]
 
-    pack_into = struct.Struct(f"{layout}{struct.calcsize(codes) - done}s").pack_into
+    pack_into = struct.Struct(f"{form}{struct.calcsize(codes) - done}s").pack_into
     indices = tuple(blank.index for blank in blanks.values())
-    return _Loaded(function, ctypes.c_void_p.from_param(function), pack_into, indices, between)
+    layout = _Layout(indices, tuple(starts[-len(parameters) :]) if kernel.cooperative else ())
+    return _Loaded(function, ctypes.c_void_p.from_param(function), pack_into, layout, between)
 
 
 @functools.cache
