@@ -46,10 +46,12 @@ def matching_sum(
 ) -> Tile:
     """For each id, the sum of the terms that have it. They are added in the order of their row."""
     total = where(ids == ids, constant(0.0, FLOAT), 0.0)
+    first_term = row_address(params, terms, row.number)
+    first_id = row_address(params, their_ids, row.number)
     for column in range(scalar(width)):
-        place = constant(column, FLOAT)
-        matches = ids == gather(params, their_ids, row, place, ids_step, width)
-        total = total + where(matches, gather(params, terms, row, place, step, width), 0.0)
+        their_id = as_float(load_elements(their_ids, first_id + column * ids_step, True, 0), FLOAT)
+        term = as_float(load_elements(terms, first_term + column * step, True, 0), FLOAT)
+        total = where(ids == their_id, total + term, total)
     return total
 
 

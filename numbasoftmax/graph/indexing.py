@@ -63,10 +63,12 @@ class Indexed(NamedTuple):
 class Tasks:
     """A graph's `results` by the names of their arrays, and the `tasks` that may make those.
 
-    `limits` are those of the call's options "mask", "lengths" and "causal" that it has.
+    `limits` are those of the call's options "mask", "lengths" and "causal" that it has. Without
+    `repeats`, no short row repeats a long one's steps, which takes more memory and fewer operands.
     """
 
-    def __init__(self, graph: Graph, limits: tuple[str, ...]) -> None:
+    def __init__(self, graph: Graph, limits: tuple[str, ...], repeats: bool) -> None:
+        self.repeats = repeats
         self.graph, self.limits, self.widths = graph, limits, dict(graph.widths)
         self.tasks: list[Task] = []
         self.indexed: dict[str, Indexed] = {}  # by operand. Each has another, its "step"
@@ -90,6 +92,10 @@ class Tasks:
         name = f"{hint}{len(self.widths)}"
         self.widths[name] = width or self.widths[self.graph.inputs[0]]
         return name
+
+    def must_be_whole(self, row: Node) -> bool:
+        """Whether its steps may not be repeated on a few of its elements, in another kernel."""
+        return not self.repeats or needs_one_kernel([row])
 
     def rewritten(self, original: Node, *args: Node) -> Node:
         match original.op:
@@ -131,7 +137,7 @@ class Tasks:
         """Whether each id lies in the row, and the element there, which is 0 if it is masked."""
         row, ids = self.made[gather.args[0]], self.dense(self.made[gather.args[1]])
         width = self.width_of(gather.args[0])
-        if needs_one_kernel([row]) and row not in self.selected.get(ids, ()):
+        if self.must_be_whole(row) and row not in self.selected.get(ids, ()):
             row = self.write(row, width)
         found = self.at(row, ids, width)
         found = node("ranked", found) if gather in self.compared and found.args else found
@@ -216,7 +222,7 @@ class Tasks:
         """A sum or an expectation of a row with scatters: that without them, and what they add."""
         total, scatters = as_node(-0.0), _scatters_in(row)
         width, logits = scatters[0].data, tuple(map(self.dense, logits))
-        if needs_one_kernel([row]):
+        if self.must_be_whole(row):
             return node(op, self.dense(row), *logits, data=data)
         for ids in dict.fromkeys(each.args[1] for each in scatters):
             rest = _without(row, (each for each in scatters if each.args[1] is ids))
@@ -256,7 +262,7 @@ class Tasks:
 
     def fill(self, row: Node, width: Width) -> str:
         """The name of a new array, after adding the tasks that fill it with the row."""
-        if row.op != "scatter" and _scatters_in(row) and needs_one_kernel([row]):
+        if row.op != "scatter" and _scatters_in(row) and self.must_be_whole(row):
             row = self.dense(row)
         name, scatters = self.new_array("row", width), _scatters_in(row)
         self.tasks.append(Task((name,), _without(row, scatters), width))

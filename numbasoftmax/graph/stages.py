@@ -42,7 +42,11 @@ class Cut(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def cut(graph: Graph, limits: tuple[str, ...] = (), in_float64: bool = False) -> Cut:
     """`limits` are those of the options "mask", "lengths" and "causal" that the call has."""
-    return _Cutter(Tasks(replace(graph, in_float64=in_float64), limits)).cut()
+    graph = replace(graph, in_float64=in_float64)
+    try:
+        return _Cutter(Tasks(graph, limits, repeats=True)).cut()
+    except TooLarge:
+        return _Cutter(Tasks(graph, limits, repeats=False)).cut()
 
 
 def graphs_of(graph: Graph) -> list[Graph]:
@@ -114,6 +118,7 @@ class _Cutter:
     def placed(self, number: Task) -> Task:
         """A result that is one a row, in the width where it waits for the fewest stages."""
 
+        @functools.cache
         def delay(task: Task) -> int:
             return 1 + max(map(delay, self.needs_of(task)), default=0)
 

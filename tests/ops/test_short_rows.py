@@ -18,7 +18,7 @@ from cases import (
     normal,
     poisoned,
 )
-from devices import FORCED, OnHost, every_device, every_library, every_real_device, on
+from devices import FORCED, GPU_CODE, OnHost, every_device, every_library, every_real_device, on
 from formula_cases import as_tuple, largest
 
 import numbasoftmax as ns
@@ -257,6 +257,16 @@ def test_an_empty_batch(device, shape):
 def test_no_ids(device):
     rows = [normal((2, 7)), np.zeros((2, 0), np.int64), normal((2, 0))]
     assert check(device, distillation, rows)[0].tolist() == [0, 0]
+
+
+@on(GPU_CODE)
+@thorough
+def test_more_operands_than_a_short_stage_has_room_for(device):
+    @ns.rowwise
+    def mixture(a, b, c, d, e, f, g, ids):
+        return np.log(sum(ns.softmax(z - np.mean(z)) for z in (a, b, c, d, e, f, g)))[ids]
+
+    check(device, mixture, [*normal((7, 2, 9)), np.array([[0, 3, 3], [8, 1, 2]])])
 
 
 X, IDS = operands(gather)
