@@ -58,11 +58,11 @@ _INSTEAD = _NEED_REAL_VALUES | {
     **dict.fromkeys(("values", "indices"), WITH_DIM),
     **{name: f".astype(np.{name})" for name in ("float32", "float64", "int32", "int64")},
     **dict.fromkeys(("item", "cpu", "cuda", "numpy", "T"), "the value itself"),
-    **dict.fromkeys(("put", "put_along_axis", "scatter_add", "scatter_add_"), NO_SCATTERS[1]),
+    "stack": "the items with +, np.maximum or np.logaddexp, or return them as a tuple",
     **dict.fromkeys(("sum", "mean"), "the items of the list with +, as in (a + b + c) / 3"),
     **dict.fromkeys(("max", "min"), "np.maximum(a, b) or np.minimum(a, b) for the items of a list"),
     **dict.fromkeys(("nonzero", "flatnonzero", "argwhere"), "the condition itself, as in x[x > 0]"),
-    **dict.fromkeys(("cat", "concatenate", "append", "stack"), _SEPARATE),
+    **dict.fromkeys(("cat", "concatenate", "append"), _SEPARATE),
     **dict.fromkeys(("rand_like", "randn_like", "gumbel_softmax"), "the noise as an argument"),
     "multinomial": "ns.sample(logits, seed=seed), where seed is a keyword-only argument",
 }
@@ -158,6 +158,17 @@ def is_written_in_torch() -> bool:
     named = [*map(frame.f_globals.get, frame.f_code.co_names), *frame.f_locals.values()]
     modules = {each.__name__.partition(".")[0] for each in named if isinstance(each, ModuleType)}
     return "torch" in modules and "numpy" not in modules
+
+
+def expected_type(asker: FrameType) -> type | None:
+    """The type of array that a user's function tests for. Libraries must see the stand-in."""
+    names = asker.f_code.co_names
+    is_library = _module(asker).partition(".")[0] in ("numbasoftmax", "numba", *_LIBRARIES)
+    if "isinstance" in names and (not is_library or asker.f_code.co_name == "is_tensor"):
+        if "Tensor" in names:
+            return getattr(sys.modules.get("torch"), "Tensor", None)
+        return np.ndarray if "ndarray" in names else None
+    return None
 
 
 def _advice(shown: str) -> tuple[str, str]:

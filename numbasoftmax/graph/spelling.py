@@ -38,6 +38,7 @@ Operand = Any  # a `Value` or a Python number
 TABLE: dict[str, dict[str, Callable[..., Any]]] = {"np": {}, "torch": {}, "Tensor": {}}
 # These make a method PyTorch's.
 _ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased", "descending"}
+_ABOUT_MEMORY = {"device", "memory_format", "non_blocking"}  # options that change no value
 _TORCH_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -69,14 +70,17 @@ def call(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any
         unknown(as_typed(f"{library}.{name}"))
     trace, args = trace_of(*args, *options.values()), list(map(plain, args))
     options = {key: plain(each) for key, each in options.items()}
+    options = {key: each for key, each in options.items() if key not in _ABOUT_MEMORY}
     target = options.pop("out", None)
     target = target[0] if isinstance(target, tuple) else target
+    is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
+    chosen = options.pop("where", None) if is_ufunc and target is not None else None
     if library != "np":
         options = {_TORCH_ALIASES.get(key, key): each for key, each in options.items()}
         args = args or [options.pop(key) for key in ("condition", "input") if key in options]
         if options.pop("inplace", False) or (name.endswith("_") and not name.endswith("__")):
             target = args[0]
-    if args and function not in (_polyval, _einsum, _select):
+    if args and not isinstance(args[0], tuple) and function not in (_polyval, _einsum, _select):
         args[0] = trace.take(args[0])
     try:
         result = function(*args, **options)
@@ -87,6 +91,7 @@ def call(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any
     for each in result if isinstance(result, tuple) else [result]:
         if library != "np" and isinstance(each, Value) and not any(each is arg for arg in args):
             each.is_tensor, each.axes = True, each.axes or 0
+    result = result if chosen is None else _where(chosen, result, target)
     return result if target is None else overwritten(target, result)
 
 
@@ -196,7 +201,7 @@ def _where(condition: Operand, input: Operand, other: Operand) -> Any:
 
 
 spelt(Tensor="where")(lambda x, condition, other: _where(condition, x, other))
-spelt(torch="masked_fill")(
+_masked_fill = spelt(torch="masked_fill")(
     lambda x, mask, value: _where(mask, cast(x.trace.take(value), x.stored_type), x)
 )
 
@@ -246,7 +251,7 @@ spelt("tan")(lambda x: np.sin(x) / np.cos(x))
 spelt("sinh")(lambda x: (np.expm1(x) - np.expm1(-x)) / 2)
 spelt("cosh")(lambda x: (np.exp(x) + np.exp(-x)) / 2)
 spelt("arctanh", torch="atanh")(lambda x: (np.log1p(x) - np.log1p(-x)) / 2)
-spelt("logit")(lambda x: np.log(x / (1 - x)))
+spelt("logit")(lambda x, eps=None: np.log((p := _clip(x, eps, eps and 1 - eps)) / (1 - p)))
 spelt(np="log_expit", torch="log_sigmoid logsigmoid")(lambda x: -np.logaddexp(0, -x))
 spelt(torch="rsqrt")(lambda x: 1 / np.sqrt(x))
 spelt(torch="clamp_min")(lambda x, min: _clip(x, min=min))
@@ -276,6 +281,8 @@ _hardsigmoid = spelt(torch="hardsigmoid")(
 )
 spelt(torch="hardswish")(lambda x: x * _hardsigmoid(x))
 spelt(torch="softshrink")(lambda x, lambd=0.5: _where(abs(x) <= lambd, 0, x - np.sign(x) * lambd))
+spelt(torch="threshold")(lambda x, threshold, value: _where(x <= threshold, value, x))
+spelt(torch="hardshrink")(lambda x, lambd=0.5: _where(abs(x) <= lambd, 0, x))
 spelt(torch="frac")(lambda x: x - np.trunc(x))
 spelt(torch="addcmul")(lambda x, a, b, *, value=1: x + value * a * b)
 spelt(torch="addcdiv")(lambda x, a, b, *, value=1: x + value * a / b)
@@ -479,12 +486,11 @@ def _astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
 
 
 @spelt(torch="to type type_as")
-def _to(x: Value, *given: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Value:
-    types = [each for each in (*given, dtype) if each is not None and each is not _DEVICE]
+def _to(x: Value, *given: Any, dtype: Any = None, copy: bool = False) -> Value:
+    types = [each for each in (*given, dtype) if type(each).__name__ not in ("NoneType", "device")]
     return _astype(x, types[0] if types else x, copy=copy)
 
 
-_DEVICE = "cpu"  # of the constants that a formula makes beside its rows, as `x.device` gives it
 _CASTS = {
     "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64",
     "long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8",
@@ -521,15 +527,6 @@ class _RowShape(tuple[Value]):
             refuse(f"a formula sees one row, which has no axis {axis}", "x.shape[-1] for its width")
         return super().__getitem__(axis)
 
-    def __eq__(self, other: object) -> bool:
-        """The arguments of a call broadcast, or it fails. So `assert x.shape == y.shape` holds."""
-        if isinstance(other, _RowShape) and all(map(_is_width, (*self, *other))):
-            return True
-        return super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
 
 def _is_width(count: Operand) -> bool:
     return isinstance(count, Value) and count.node.op == "width"
@@ -543,15 +540,16 @@ def _shape(x: Value) -> tuple[Any, ...]:
 
 
 @spelt("full_like")
-def _full_like(x: Value, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Value:
+def _full_like(x: Value, fill_value: Operand, dtype: Any = None) -> Value:
     fill = cast(x.trace.take(fill_value), x.stored_type if dtype is None else _kind_of(dtype))
     full = on_elements(lambda _, each: each.node, x, fill, otherwise=0)
     return full.copy(kind=fill.kind if dtype is not None else x.kind)
 
 
-spelt("zeros_like empty_like")(lambda x, dtype=None, *, device=None: _full_like(x, 0, dtype))
-spelt("ones_like")(lambda x, dtype=None, *, device=None: _full_like(x, 1, dtype))
+spelt("zeros_like empty_like")(lambda x, dtype=None: _full_like(x, 0, dtype))
+spelt("ones_like")(lambda x, dtype=None: _full_like(x, 1, dtype))
 spelt(torch="fill")(lambda x, value: _full_like(x, value))
+spelt(torch="copy")(lambda x, src: _full_like(x, src))
 spelt(torch="zero")(lambda x: _full_like(x, 0))
 spelt(torch="new_tensor")(lambda x, data: cast(x.trace.take(data), x.stored_type))
 
@@ -587,6 +585,32 @@ spelt(torch="new_zeros new_empty")(lambda x, *size, **options: _new_full(x, size
 spelt(torch="new_ones")(lambda x, *size, **options: _new_full(x, size, 1, **options))
 
 
+@spelt(torch="full")
+def _full(size: Any, fill_value: Operand, *, dtype: Any = None) -> Value:
+    """Unlike NumPy, PyTorch hands over a call that has a formula's value as a size."""
+    fill = trace_of(size, fill_value).take(fill_value)
+    return _new_full(fill, size, fill, dtype or (fill if fill.is_integer else "float32"))
+
+
+spelt(torch="zeros empty")(lambda *size, dtype=None: _full(_one_size(size), 0.0, dtype=dtype))
+spelt(torch="ones")(lambda *size, dtype=None: _full(_one_size(size), 1.0, dtype=dtype))
+
+
+@spelt(torch="arange")
+def _arange(start: Value, end: Operand = None, *, dtype: Any = None) -> Value:
+    trace = start.trace
+    start, end = (trace.take(0), start) if end is None else (start, trace.take(end))
+    count = (
+        end.node.args[0] if end.node.args[1:] == (start.node,) and end.node.op == "add" else None
+    )
+    if not (count := end.node if start.node is as_node(0) else count) or count.op != "width":
+        trace.constant(end, "int")
+        unknown(as_typed("torch.arange"))
+    return _cast_if_given(
+        trace.record(node("column", data=count.data), True, kind="int64") + start, dtype
+    )
+
+
 @spelt("reshape", torch="view")
 def _reshape(x: Value, *shape: Any) -> Value:
     """Only to the shape that it has, or between a number and an array of one."""
@@ -610,7 +634,8 @@ _PROPERTIES: dict[str, Callable[[Value], Any]] = {
     "ndim": _ndim,
     "dtype": _dtype,
     "data": stop_gradient,
-    "device": lambda x: _DEVICE,
+    # That of the constants that a formula makes beside its rows.
+    "device": lambda x: torch.device("cpu") if (torch := sys.modules.get("torch")) else "cpu",
 }
 
 
@@ -1056,9 +1081,21 @@ def _searchsorted(x: Value, value: Operand, side: str = "left", *, right: bool =
     return _sum(before).copy(kind="int64", axes=value.axes)
 
 
+@spelt(np="digitize")
+def _digitize(x: Value, bins: Sequence[float], right: bool = False) -> Any:
+    """Among a few constant edges. NaN lies beyond them all."""
+    if isinstance(bins, Value) or list(bins) != sorted(bins):
+        refuse("in a formula, the edges of bins are constants that rise", "np.searchsorted")
+    passed = (cast(~(x <= edge if right else x < edge), "int64") for edge in map(plain, bins))
+    return sum(passed)
+
+
+spelt(torch="bucketize")(lambda x, boundaries, *, right=False: _digitize(x, boundaries, not right))
+
+
 @spelt("isin")
 def _isin(x: Value, test_elements: Operand) -> Any:
-    if isinstance(test_elements, list | tuple):
+    if not isinstance(test_elements, Value) or (x.is_row and isinstance(test_elements.width, int)):
         return functools.reduce(np.logical_or, (x == each for each in test_elements))
     if x.is_row and x.trace.take(test_elements).is_row:
         refuse("a formula cannot compare each element of a row with each of another", OUTSIDE)
@@ -1077,6 +1114,9 @@ def _take(x: Value, indices: Operand, axis: Any = None, *, dim: Any = None) -> V
 
 
 spelt(torch="gather")(lambda x, dim, index, *, sparse_grad=False: _take(x, index, dim=dim))
+spelt(torch="masked_select")(lambda x, mask: selected(x, x.trace.take(mask).condition))
+spelt(np="putmask")(lambda x, mask, values: overwritten(x, _masked_fill(x, mask, values)))
+spelt(np="copyto")(lambda x, src, *, where=True: overwritten(x, _masked_fill(x, where, src)))
 spelt(torch="index_select")(lambda x, dim, index: _take(x, index, dim=dim))
 
 
@@ -1093,6 +1133,12 @@ def _scatter(x: Value, dim: Any, index: Any, src: Operand = None, *, value: Oper
     return changed
 
 
+spelt(torch="scatter_add")(
+    lambda x, dim, index, src: x + _scatter(_full_like(x, 0), dim, index, src)
+)
+spelt(np="put_along_axis")(
+    lambda x, ids, values, axis: overwritten(x, _scatter(x, axis, ids, values))
+)
 spelt(np="delete")(lambda x, obj, axis=None: x[_scatter(_full_like(x, 1, bool), axis, obj, False)])
 
 

@@ -24,6 +24,7 @@ from .mistakes import (
     NeedsConstants,
     TooLarge,
     as_typed,
+    expected_type,
     explained,
     formulas_frames,
     needs_a_number,
@@ -214,8 +215,8 @@ def plain(given: Any) -> Any:
 
 def trace_of(*given: Any) -> Trace:
     """That of the first of these, or of their items, that is a formula's value."""
-    items = (item for each in given for item in (each if type(each) in (list, tuple) else [each]))
-    return next(each.trace for each in items if isinstance(each, Value))
+    items = (item for each in given if isinstance(each, list | tuple) for item in each)
+    return next(each.trace for each in (*given, *items) if isinstance(each, Value))
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[["Value", Any], "Value"]:
@@ -268,6 +269,11 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<a formula's {'row' if self.is_row else 'number'}>"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To the user's own `isinstance`, a row is what it would be outside a formula."""
+        return (self.is_row and expected_type(sys._getframe(1))) or Value
 
     @property
     def node(self) -> Node:
@@ -571,6 +577,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         if isinstance(known := self.trace.constant(self, "flag"), int):
             return bool(known)
+        test = self._node
+        if test.op in ("equal", "not_equal") and all(arg.op == "width" for arg in test.args):
+            return test.op == "equal"  # rows that meet must broadcast, or the call fails
         problem = "a formula cannot branch on its values, with if, while, and, or, min or max"
         refuse(problem, "np.where(condition, a, b), & and |, np.minimum or np.maximum")
 

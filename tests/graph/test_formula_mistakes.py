@@ -96,7 +96,7 @@ UNKNOWN = [
     (lambda x: sp.logsumexp(x), "sp.logsumexp", "ns.logsumexp"),
     (lambda x: sp.softmax(x, axis=-1), "sp.softmax", "ns.softmax"),
     (lambda x: x * np.arange(x.size), "np.arange", "ns.positions"),
-    (lambda x: x * torch.arange(x.shape[-1], device=x.device), "torch.arange", "ns.positions"),
+    (lambda x: x * torch.arange(x.shape[-1] - 1), "torch.arange", "ns.positions"),
     (lambda x: x + np.ones(x.shape), "np.ones", "ones_like"),
     (lambda x: np.asarray(x), "np.asarray", "the value itself"),
     (lambda x: np.diff(x), "np.diff", "outside the formula"),

@@ -64,6 +64,7 @@ IN_NUMPY = [
     lambda x, y: (y[order(x)[:4]] / np.log2(np.arange(2, 6)), x[[3, -1]], np.median(order(x)[:4])),
     lambda x: (np.diff(np.sort(x)[-3:]), np.isin(2, order(x)[:4]), len(order(x)[:4]) * x),
     lambda x, y: ((-np.sort(-x))[:3], (np.sort(x)[::-1] * 2 > np.sort(y))[:3], (order(x) + 1)[-1]),
+    lambda x, y: (np.isin(ns.positions(x), order(x)[:3]), np.isin(order(x)[:3], order(y)[-4:])),
 ]
 IN_PYTORCH = [
     lambda x: (x.cumsum(-1), torch.cumprod(x, dim=0), x.logcumsumexp(-1), *x.cummax(-1)),

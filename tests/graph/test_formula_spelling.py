@@ -57,6 +57,19 @@ def unpacks(x):
     return values, indices, torch.max(x, -1, keepdim=True).values, x.max(dim=0)[1]
 
 
+def asks(x, y):
+    assert x.size(-1) == y.size(-1)
+    with torch.autocast(x.device.type, enabled=False):
+        return (x if isinstance(x, torch.Tensor) else -x) + (y if torch.is_tensor(y) else -y)
+
+
+def puts(x, y, *, i):
+    z = np.log(y, where=y > 0, out=np.zeros_like(y)) if isinstance(y, np.ndarray) else None
+    np.put_along_axis(z, i[..., None], 2.0, axis=-1)
+    np.copyto(z, x, where=x > 1)
+    return z, np.digitize(x, np.linspace(-1, 1, 5))
+
+
 # fmt: off
 IN_NUMPY = [
     lambda x: (np.var(x), x.var(ddof=1), np.std(x, axis=-1, keepdims=True), x.std(-1, ddof=2)),
@@ -93,7 +106,7 @@ IN_NUMPY = [
     lambda x, y: (np.select([x < -1, x > 1], [0, y], x), np.einsum("i,i", x, y), np.nan_to_num(x)),
     lambda x, y, *, i: (np.delete(x, i).max(), np.searchsorted(ns.positions(y) / 2, i), x[[2]] * y),
     lambda x, *, i: (np.isin(i, [0, 2]), np.broadcast_to(i, x.shape) * x.ravel(), x[-1]),
-    zeroes_small, scales_some, adds_margin, two_hot,
+    zeroes_small, scales_some, adds_margin, two_hot, puts,
 ]
 IN_PYTORCH = [
     lambda x: (torch.exp(x), x.abs().sqrt(), x.neg().exp2(), torch.rsqrt(x * x + 1), x.pow(2)),
@@ -129,7 +142,12 @@ IN_PYTORCH = [
     lambda x, *, i: x.new_zeros(x.shape).scatter_(-1, i.view(-1), 0.9) * x.view(-1),
     lambda x, y, *, i: (torch.einsum("...i,...i->...", x, y), x[i.div(2, rounding_mode="floor")]),
     lambda x, y: (x.max(-1).values, x.min(-1)[1], *y.max(0), x.max(-1, True)[0], x.max(y)),
-    fills, unpacks,
+    lambda x, y: (F.threshold(x, 0.1, 2), F.hardshrink(x), y.logit(0.1), x.clone().copy_(y)),
+    lambda x, y: (x.masked_select(y > -1).mean(), torch.bucketize(x, torch.tensor([0.0, 1.0]))),
+    lambda x, *, i: x.scatter_add(-1, i[None], x.max()[None]).to(x.device, non_blocking=True),
+    lambda x: (x * torch.arange(x.size(-1), device=x.device), x / torch.arange(1, x.size(0) + 1)),
+    lambda x: (torch.ones(x.shape) + x, torch.full(x.size(), 2) * x, torch.zeros(x.size(0)) - x),
+    fills, unpacks, asks,
 ]
 # fmt: on
 CASES = [
