@@ -7,6 +7,8 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
     ordering     scans, selection and the ends of a sort, for that table
     widths       works out which rows must be equally wide
     gradients    turns a graph into that of its gradient, or of its tangent
+    indexing     rewrites selections, gathers and scatters as tasks of one width each
+    stages       groups those into graphs of one width, which the later passes take one by one
     saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
     comparisons  finds the values that must have the same bits wherever they are computed
     lowering     spells the softmax family as maxima, and sums that are rescaled when those rise
