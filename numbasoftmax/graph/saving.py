@@ -57,19 +57,16 @@ def with_statistics(
     """
     backward = gradient(graph, wanted, given)
     # Statistics have the type that the rows give a number, which may be too narrow after a cast.
-    if graph.in_float64 or graph.has_short_rows or needs_one_kernel(backward.results.values()):
+    # A selection must see its key spelt as the forward pass did, or it might break a tie otherwise.
+    if graph.in_float64 or graph.find("top_ids") or needs_one_kernel(backward.results.values()):
         return graph, backward
     seeds = {*backward.inputs, *backward.values} - {*graph.inputs, *graph.values}
     is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])
     is_reduced = _reaches(lambda each: each.op in REDUCTIONS or each.op == "size")
-    lowering = Lowering(graph, ragged=True)
-    last = max(map(lowering.depth, lowering.results.values()))
+    is_free = _free_in_stages(graph) if graph.has_short_rows else _free_in_rounds(graph)
 
     def is_known(value: Node) -> bool:
-        """Whether the forward pass could give it with no further round."""
-        if not value.per_row or is_seeded(value):
-            return False
-        return not is_reduced(value) or lowering.depth(lowering.lowered(value)) <= last
+        return value.per_row and not is_seeded(value) and (not is_reduced(value) or is_free(value))
 
     results = spelt_out(list(backward.results.values()), is_known)
     statistics = [v for v in ordered(results.values(), is_known) if is_known(v) and is_reduced(v)]
@@ -86,8 +83,26 @@ def with_statistics(
         values=tuple(values),
         results={name: made[results[each]] for name, each in backward.results.items()},
     )
+    if graph.has_short_rows:
+        return (saving, using) if statistics else (graph, backward)
     gains = _rounds(using) < _rounds(backward) and _rounds(saving) == _rounds(graph)
     return (saving, using) if gains and fits(saving) and fits(using) else (graph, backward)
+
+
+def _free_in_rounds(graph: Graph) -> Callable[[Node], bool]:
+    """A test of whether the forward pass could give a number with no further round."""
+    lowering = Lowering(graph, ragged=True)
+    last = max(map(lowering.depth, lowering.results.values()))
+    return lambda value: lowering.depth(lowering.lowered(value)) <= last
+
+
+def _free_in_stages(graph: Graph) -> Callable[[Node], bool]:
+    """The same with short rows, where it is only what the stage of a softmax finds anyway."""
+    found: set[Node] = set()
+    for (logits,) in (each.args for each in graph.find("softmax", "log_softmax")):
+        found |= {node("row_max", untempered(logits)[0]), node("log_total", logits)}
+        found.add(node("size", data=logits.width))
+    return found.__contains__
 
 
 @functools.lru_cache(maxsize=256)
