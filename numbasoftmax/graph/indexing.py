@@ -83,7 +83,10 @@ class Tasks:
                 self.made[each] = self.write(node("ranked", self.made[each]), self.width_of(each))
         self.results: dict[str, str] = {}
         for name, each in graph.results.items():
-            self.results[name] = self.result(self.made[each], graph.widths.get(name))
+            value, width = self.made[each], graph.widths.get(name)
+            if name not in graph.integers and width not in graph.masked_widths:
+                value = where(self.has_good_length(), value, math.nan)
+            self.results[name] = self.result(value, width)
 
     def width_of(self, row: Node) -> Width:
         return self.widths[row.width or self.graph.inputs[0]]
@@ -148,16 +151,21 @@ class Tasks:
         """Whether each id lies in a row, and whether the call's options leave its element."""
         if any(task.makes[-1] == ids.data and task.width == width for task in self.selections):
             return ids >= 0, as_node(True)
-        size = node("value", data=self.size(width).data)
-        is_inside, takes_part = (ids >= 0) & (ids < size), as_node(True)
+        takes_part = as_node(True)
         for name in self.limits if width in self.graph.masked_widths else ():
             if name == "mask":
                 takes_part &= self.load(name, ids, width) > 0
             else:
-                takes_part &= ids < (limit := node("value", data=f"row_{name}"))
-            if name == "lengths":  # on a GPU, a bad one makes its row NaN
-                is_inside &= (limit >= 0) & (limit <= size)
-        return is_inside, takes_part
+                takes_part &= (ids < node("value", data=f"row_{name}")) & self.has_good_length()
+        return (ids >= 0) & (ids < _as_float(self.size(width))), takes_part
+
+    def has_good_length(self) -> Node:
+        """A GPU's `lengths` cannot be checked by the call, so a bad one makes its results NaN."""
+        if "lengths" not in self.limits:
+            return as_node(True)
+        width = min(self.graph.masked_widths, key=str)
+        length = node("value", data="row_lengths")
+        return (length >= 0) & (length <= _as_float(self.size(width)))
 
     @property
     def selections(self) -> list[Task]:

@@ -18,15 +18,31 @@ from cases import (
     normal,
     poisoned,
 )
-from devices import FORCED, GPU_CODE, OnHost, every_device, every_library, every_real_device, on
+from devices import (
+    CPU,
+    FORCED,
+    GPU_CODE,
+    HAS_GPU,
+    OnHost,
+    every_device,
+    every_library,
+    every_real_device,
+    on,
+)
 from formula_cases import as_tuple, largest
 
 import numbasoftmax as ns
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
-from numbasoftmax.graph.gradients import gradient
+from numbasoftmax.graph.gradients import gradient, seeds_of
 from numbasoftmax.ops import checking
 
 thorough = pytest.mark.thorough
+# For what does not depend on the device. The simulator compiles nothing.
+any_device = pytest.mark.parametrize(
+    "device",
+    [pytest.param(GPU_CODE, id=str(GPU_CODE)), pytest.param(CPU, id="cpu", marks=thorough)],
+    indirect=True,
+)
 
 
 @ns.rowwise
@@ -62,14 +78,14 @@ def operands(formula, dtype=float32, shape=(5, 21), axis=-1):
     return [rows[name] for name in formula.rows]
 
 
-def right_gradients(formula, dys, rows, axis=-1, mask=None, lengths=None, causal=False, **values):
-    graph, _, values = formula.bind(rows, values)
+def right_gradients(formula, dys, rows, axis=-1, mask=None, lengths=None, causal=False, **_):
+    graph, _, values = formula.bind(rows, {})
     wanted = tuple(name for name in graph.results if name not in graph.integers)
     derived = gradient(graph, graph.inputs, wanted)
     given = [dy for name, dy in zip(graph.results, dys, strict=True) if name in wanted]
-    is_row = [name in graph.rows for name in wanted]
-    names = iter(derived.inputs[len(rows) :]), iter(derived.values[len(graph.values) :])
-    seeds = {next(names[not each]): dy for each, dy in zip(is_row, given, strict=True)}
+    seeds = dict(
+        zip(seeds_of(derived, graph, map(graph.rows.__contains__, wanted)), given, strict=True)
+    )
     if lengths is not None or causal:
         mask = checking.limited(graph, rows, axis, mask, None, lengths, causal)
     more = [seeds[name] for name in derived.inputs[len(rows) :]]
@@ -77,7 +93,7 @@ def right_gradients(formula, dys, rows, axis=-1, mask=None, lengths=None, causal
     return [g.sum(tuple(range(g.ndim - row.ndim))) for g, row in zip(found, rows, strict=True)]
 
 
-def check(device, formula, rows, backward=True, **options):
+def check(device, formula, rows, **options):
     here, placed = [device.put(row) for row in rows], device.put_all(options)
     results = as_tuple(device.get_all(formula(*here, **placed)))
     for got, right in zip(results, as_tuple(formula.reference(*rows, **options)), strict=True):
@@ -85,14 +101,13 @@ def check(device, formula, rows, backward=True, **options):
             np.testing.assert_array_equal(got, right)
         else:
             assert_close(got, right, largest(right))
-    if backward:
-        dys = [normal(y.shape, rows[0].dtype, seed=9 + k) for k, y in enumerate(results)]
-        dy = tuple(map(device.put, dys))
-        found = formula.backward(dy if len(dy) > 1 else dy[0], *here, **placed)
-        wanted = right_gradients(formula, dys, rows, **options)
-        for got, right in zip(as_tuple(device.get_all(found)), wanted, strict=True):
-            assert got.dtype == rows[0].dtype
-            assert_close(got, right, max(largest(right), 1))
+    dys = [normal(y.shape, rows[0].dtype, seed=9 + k) for k, y in enumerate(results)]
+    dy = tuple(map(device.put, dys))
+    found = formula.backward(dy if len(dy) > 1 else dy[0], *here, **placed)
+    wanted = right_gradients(formula, dys, rows, **options)
+    for got, right in zip(as_tuple(device.get_all(found)), wanted, strict=True):
+        assert got.dtype == rows[0].dtype
+        assert_close(got, right, max(largest(right), 1))
     return results
 
 
@@ -102,8 +117,6 @@ FORMULAS = {
     "router": router,
     "softmax at ids": lambda x, ids: ns.softmax(x, temperature=0.7)[ids],
     "threshold": likeliest,
-}
-FURTHER = {
     "two rows": lambda x, y, ids: (x * y - np.mean(y))[ids] + np.max(x[ids]),
     "a shared row": lambda x, gain: ns.logsumexp(ns.top_k(x * gain, 4)[0]),
     "computed ids": lambda x, ids: x[(ids + 1) % 5] * x[ids],
@@ -116,14 +129,14 @@ FURTHER = {
     "a gradient to reduce": lambda x, ids: (np.tanh(x) / np.linalg.norm(x))[ids],
 }
 # fmt: on
-CASES = [pytest.param(ns.rowwise(each), id=name) for name, each in FORMULAS.items()]
-CASES += [pytest.param(ns.rowwise(each), id=name, marks=thorough) for name, each in FURTHER.items()]
+FORMULAS = {name: ns.rowwise(each) for name, each in FORMULAS.items()}
+MAIN = "distillation", "router"
 
 
 @every_device
-@pytest.mark.parametrize("formula", CASES)
-def test_results_and_gradients(device, formula):
-    check(device, formula, operands(formula))
+@combinations("name", FORMULAS, quick=MAIN.__contains__)
+def test_results_and_gradients(device, name):
+    check(device, FORMULAS[name], operands(FORMULAS[name]))
 
 
 LIMITS = {
@@ -133,30 +146,34 @@ LIMITS = {
 }
 
 
-@every_device
-@pytest.mark.parametrize("limit", [*LIMITS])
-@pytest.mark.parametrize(
-    "formula", [CASES[0], *(pytest.param(*c.values, id=c.id, marks=thorough) for c in CASES[1:])]
-)
-def test_a_mask_applies_to_the_long_rows(device, formula, limit):
-    check(device, formula, operands(formula), **LIMITS[limit])
+@any_device
+@combinations("name limit", FORMULAS, LIMITS)
+def test_a_mask_applies_to_the_long_rows(device, name, limit):
+    check(device, FORMULAS[name], operands(FORMULAS[name]), **LIMITS[limit])
 
 
-@every_device
-@combinations("formula dtype", [distillation, router], [bfloat16, float64, float16])
-def test_every_type(device, formula, dtype):
-    results = check(device, formula, operands(formula, dtype))
+@on(GPU_CODE)
+def test_a_bad_length_on_a_gpu_makes_its_row_nan(device):
+    both = ns.rowwise(lambda x, ids: (x[ids], ns.top_k(x, 2)[0]))
+    *rows, lengths = map(device.put, (*operands(both), np.array([21, 22, -1, 0, 9])))
+    results = both(*rows, lengths=lengths)
+    for each in (*results, both.backward(results, *rows, lengths=lengths)[0]):
+        assert np.isnan(device.get(each)).mean(-1).tolist() == [0, 1, 1, 0, 0]
+
+
+@any_device
+@combinations("name dtype", MAIN, [bfloat16, float64, float16])
+def test_every_type(device, name, dtype):
+    results = check(device, FORMULAS[name], operands(FORMULAS[name], dtype))
     numbers = float64 if dtype == float64 else float32
-    assert [y.dtype for y in results] == ([dtype, np.int64] if formula is router else [numbers])
+    assert [y.dtype for y in results] == ([dtype, np.int64] if name == "router" else [numbers])
 
 
-@every_library
-@combinations("formula axis", [distillation, router], [1, 0])
-def test_any_axis(device, formula, axis):
-    rows = operands(formula, shape=(9, 10, 3), axis=axis)
-    check(device, formula, rows, axis=axis)
-    if formula is distillation:
-        assert check(device, formula, rows, False, axis=axis, keepdims=True)[0].shape[axis] == 1
+@every_device
+@combinations("name axis", MAIN, [1, 0], quick=lambda *case: case == ("distillation", 1))
+def test_any_axis(device, name, axis):
+    rows = operands(FORMULAS[name], shape=(9, 10, 3), axis=axis)
+    check(device, FORMULAS[name], rows, axis=axis, keepdims=bool(axis))
 
 
 @on(*FORCED, sanitize=True)
@@ -166,14 +183,14 @@ def test_gathers_in_every_strategy(device):
 
 
 @every_real_device
-@pytest.mark.parametrize("formula", [distillation, router], ids=str)
-def test_a_vocabulary(device, formula):
-    x = normal((7, 50_257), float32)
+@combinations("name", MAIN, quick=lambda name: HAS_GPU)
+def test_a_vocabulary(device, name):
+    x, formula = normal((7, 50_257), float32), FORMULAS[name]
     ids = np.random.default_rng(0).integers(0, 50_257, (7, 70))
     check(device, formula, [x, ids, normal(ids.shape)][: len(formula.rows)])
 
 
-@every_device
+@any_device
 def test_the_other_axes_broadcast(device):
     x, ids, teacher = operands(distillation)
     check(device, distillation, [x[0], ids, teacher[0]])
@@ -229,7 +246,7 @@ def test_equal_logits_have_equal_probabilities_so_ties_go_by_id(device):
     np.testing.assert_array_equal(device.get(router(device.put(x))[1]), router.reference(x)[1])
 
 
-@every_device
+@any_device
 def test_out(device):
     x, ids = operands(gather)
     out = device.put(poisoned((5, 3))), device.put(np.zeros((5, 3), np.int64))
@@ -242,7 +259,7 @@ def test_out(device):
     assert_same_bits(device.get(square), np.take_along_axis(x, order, -1))
 
 
-@every_device
+@any_device
 @pytest.mark.parametrize("shape", [(0, 7), (3, 0, 7)])
 def test_an_empty_batch(device, shape):
     for formula in (distillation, router):
@@ -253,7 +270,7 @@ def test_an_empty_batch(device, shape):
         assert device.get(as_tuple(found)[0]).shape == shape
 
 
-@every_device
+@any_device
 def test_no_ids(device):
     rows = [normal((2, 7)), np.zeros((2, 0), np.int64), normal((2, 0))]
     assert check(device, distillation, rows)[0].tolist() == [0, 0]
