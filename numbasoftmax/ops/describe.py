@@ -179,7 +179,7 @@ def describe(
         teams=request.teams,
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
         numbers=len(request.numbers),
-        invariant=on_last_axis and (is_batch_invariant() or bool(graph and graph.selects)),
+        invariant=on_last_axis and (is_batch_invariant() or bool(graph and graph.selects_by_sums)),
         top=request.top[0],
         last_first=request.top[1],
         nan_least=request.top[2],
