@@ -2,7 +2,7 @@
 
 To add one, such as `np.cbrt`, give it a line in `FUNCTIONS`, and each device a function of that
 name. One that can be written in others needs nothing on either device: it has an expansion here if
-it needs a derivative of its own, as `np.logaddexp` does, and otherwise a line in `spelling.py`.
+it needs a derivative of its own, as `np.logaddexp` does, and otherwise a line in `spelling/`.
 """
 
 import math
@@ -40,6 +40,13 @@ def expanded(op: str, *args: Node, data: Any = None) -> Node:
     """The node for an operation, in primitives that each device has."""
     written = PRIMITIVES[op].expansion(*args) if op in PRIMITIVES else None
     return written or node(op, *args, data=data)
+
+
+@np.errstate(all="ignore")
+def rounded(value: Node, dtype: str) -> Node:
+    """To the nearest number of a narrower float type."""
+    op = f"as_{dtype}"
+    return as_node(PRIMITIVES[op].numpy(value.data)) if value.is_constant else node(op, value)
 
 
 # Derivatives
@@ -154,12 +161,12 @@ def _capped(x: Any, cap: Any) -> Any:
 def _rounding(name: str, digits: int, lowest: int, highest: int) -> Primitive:
     """To the nearest float with so many binary digits, and an exponent within these bounds."""
 
-    def rounded(a: Any) -> Any:
+    def nearest(a: Any) -> Any:
         unit = np.ldexp(np.ones_like(a), np.maximum(np.frexp(a)[1] - 1, lowest) - (digits - 1))
-        nearest = np.rint(a / unit) * unit
-        return np.where(np.abs(nearest) / 2 >= 2.0**highest, np.copysign(np.inf, a), nearest)
+        found = np.rint(a / unit) * unit
+        return np.where(np.abs(found) / 2 >= 2.0**highest, np.copysign(np.inf, a), found)
 
-    return Primitive(rounded, f"as_{name}({{}})", CALL, lambda y, a: (1,))
+    return Primitive(nearest, f"as_{name}({{}})", CALL, lambda y, a: (1,))
 
 
 def erf(a: Any) -> Any:

@@ -1,6 +1,6 @@
 """Run a formula once on stand-ins for its arguments, and record what it computes.
 
-A stand-in has an array's operators and indexing. It hands every named function to `spelling.py`.
+A stand-in has an array's operators and indexing. It hands every named function to `spelling/`.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ from .mistakes import (
     users_place,
 )
 from .nodes import FLOATS, Draw, Node, Width, as_node, common_width, equal, node, ordered, where
+from .primitives import rounded
 
 MOST_STEPS = 500
 MOST_CONSTANTS = 64  # in a list or an array beside a short row
@@ -41,7 +42,7 @@ WHOLE = "whole"  # the kind of a count or a Python int: a whole number with no t
 
 
 class Spelling(Protocol):
-    """`spelling.py`, which is built on this file."""
+    """`spelling/`, which is built on this file."""
 
     def call(
         self, library: str, name: str, args: Sequence[Any], options: Mapping[str, Any]
@@ -720,7 +721,7 @@ def cast(value: Value, kind: str | None) -> Value:
         if kind in ("bool", None):
             return each.truth if kind == "bool" else each.number
         if kind in FLOATS:
-            return each.number if _holds(kind, each) else node(f"as_{kind}", each.number)
+            return each.number if _holds(kind, each) else rounded(each.number, kind)
         if each.is_boolean or each.kind == kind:
             return each.number
         return _wrapped(each.number if each.is_integer else truncated(each.number) + 0, kind)
@@ -732,8 +733,6 @@ def cast(value: Value, kind: str | None) -> Value:
 def _holds(kind: str, value: Value) -> bool:
     """Whether a cast to a float type has nothing to round."""
     if value.is_boolean or (value.is_integer and kind == "float32"):
-        return True
-    if value.node.is_constant and value.node.data in (0, 1, math.inf, -math.inf):
         return True
     arithmetic = promoted([value.trace.float_type or "float64", "float32"])
     return promoted([kind, value.float_type or arithmetic]) == kind
