@@ -54,14 +54,13 @@ class Spelling(Protocol):
 class Trace:
     """One run of a formula. It learns the names of the variables from the formula's frames.
 
-    `types` names the type of each operand, as far as they are known. Python's own are
-    "int" and "flag".
+    `types` names the type of each operand, where it is known. Python's own are "int" and "flag".
     """
 
-    def __init__(self, spelling: Spelling, types: Mapping[str, str] | None = None) -> None:
-        self.spelling, self.types = spelling, types or {}
+    def __init__(self, spelling: Spelling, types: Mapping[str, str]) -> None:
+        self.spelling, self.types = spelling, types
         self.row_types: dict[str, str] = {}
-        self.short_widths = {1}
+        self.short_widths = {1}  # so far, and so the lengths that a list of constants may have
         self.needed: set[str] = set()  # the operands that it would take as constants
         self.labels: dict[Node, str] = {}
         self.frames: set[FrameType] = set()
@@ -565,7 +564,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             refuse(
                 "a formula sees one row, which has one axis", "x[i], with no index for the batch"
             )
-        if isinstance(index, list | bool | float):
+        if isinstance(plain(index), list | bool | float):
             refuse("an index is one whole number, or a row of conditions", "x[i] for each place")
         if isinstance(place := plain(index), int):
             if isinstance(self.width, int) and not -self.width <= place < self.width:
@@ -765,7 +764,7 @@ def overwritten(target: Any, result: Value) -> Value:
         refuse("a change in place under torch.no_grad() keeps the old gradient", "x - y.detach()")
     if result.is_row > target.is_row or (result.axes and not target.axes):
         refuse("a number cannot grow into a row in place", instead)
-    if result.is_row and result.among is not target.among:
+    if result.is_row and (result.among is not target.among or target.width == 1 != result.width):
         refuse("these rows have different widths", instead)
     if target.is_boolean and not result.is_boolean:
         refuse("a condition cannot become a number in place", instead)

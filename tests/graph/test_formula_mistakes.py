@@ -52,6 +52,8 @@ MISTAKES = [
     (lambda x: np.cumsum(x[::-1]), "before and after", "x[::-1]"),
     (lambda x: x + x.flip(0), "before and after", "x.flip(0)"),
     (lambda x: x.topk(2)[0] + x.topk(3)[0], "the same k", "x.topk(2)"),
+    (lambda x: x.topk(1)[0].add_(x), "a plain =", "add_"),
+    (lambda x: x.__setitem__(TABLE > 0, 1), r"x\[i\] for each", "TABLE > 0"),
     (lambda x: x.topk(2)[0][2], "one that it has", "x.topk(2)"),
     (lambda x: x.topk(x.shape[-1] // 2), "k as a constant", "x.topk"),
     (lambda x: x.topk(1025), "outside the formula", "x.topk"),
