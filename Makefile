@@ -16,7 +16,7 @@ comma := ,
 .venv-lab/ready: EXTRAS = lab,$(if $(filter cu12,$(CUDA)),cu12,cu13$(comma)torch)
 .venv-test/ready: EXTRAS = dev
 
-.PHONY: run test lint suite lab
+.PHONY: run test lint suite test-arm lab
 
 # Check and benchmark the kernels on this machine, for example with ARGS="--suite all".
 run: .venv-run/ready
@@ -33,6 +33,16 @@ lint: .venv-test/ready
 
 suite: .venv-test/ready
 	.venv-test/bin/pytest -n logical --dist worksteal $(ARGS)
+
+# The CPU's core tests for aarch64, emulated. ARGS replaces the choice of tests.
+ARM_TESTS = tests/ops/test_softmax.py tests/ops/test_masks.py tests/cpu/test_cpu_elementary.py \
+	tests/cpu/test_cpu_scans.py tests/cpu/test_cpu_selection.py \
+	-k "not (gpu or simulator or torch)"
+test-arm: .venv-arm/python
+	.venv-arm/python -m pytest $(or $(ARGS),$(ARM_TESTS))
+
+.venv-arm/python: pyproject.toml .ci/arm
+	PYTHON=$(PYTHON) .ci/arm $(@D)
 
 lab: .venv-lab/ready
 	.venv-lab/bin/jupyter lab notebooks $(ARGS)
