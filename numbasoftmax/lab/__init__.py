@@ -1,6 +1,16 @@
 """The workbench: change a kernel, and see whether it is right, whether it is faster, and why.
 
 `__init__.pyi` lists its names. They load on first use, so the benchmark runs without pandas.
+
+The workbench (`workbench/`) and the benchmark (`bench/`) stand on the files of this folder:
+
+    problems, cases             what is computed, and at which shape and type
+    implementations, peers      who computes it: the library, or another. `pytorch` has its forms
+    checks, references          whether a result is right
+    timing, devices, gpus       how long it takes, and where it runs
+    results                     what was measured, on disk
+
+`ladder/` has short kernels that each add one idea, and `exporting/` writes a formula as one page.
 """
 
 from typing import Any

@@ -15,7 +15,7 @@ import numbasoftmax as ns
 
 from .devices import Array, Device, Host, Shape, noise
 from .logits import read_logits
-from .problems import Operand, Problem, library_problem, problem_of
+from .problems import MODELS, Operand, Problem, library_problem, problem_of
 from .results import one_line
 
 SHAPES = {"gpu": (16384, 4096), "cpu": (8192, 2048)}  # the workbench's default, and the ladder's
@@ -104,6 +104,13 @@ class Case:
     @property
     def autograd(self) -> bool:
         return self.problem.autograd
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The modules without which it can be neither run nor checked."""
+        if self.problem.family in MODELS:
+            return "torch", "transformers"
+        return ("torch",) if self.autograd or self.axes else ()
 
     @property
     def causal(self) -> bool:

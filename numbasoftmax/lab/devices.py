@@ -28,6 +28,7 @@ from numpy.typing import NDArray
 from ..cpu import release_memory
 from ..cpu.runtime.threads import most_threads, quotas
 from ..gpu.compiling import toolkit
+from .results import counted
 
 Call = Callable[[], Any]
 Shape = tuple[int, ...]
@@ -163,7 +164,7 @@ class Cpu(Device):
     def __init__(self) -> None:
         self.threads = most_threads()
         _share_thread_count(self.threads)
-        self.name = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self.name = f"{_processor()}, {counted(self.threads, 'thread')}"
         self._pool = ThreadPoolExecutor(self.threads)
 
     def empty(self, shape: Shape, dtype: str) -> Host:

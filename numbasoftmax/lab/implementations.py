@@ -21,7 +21,7 @@ from ..gpu.planning.plan import Card
 from .cases import Case, Inputs, Skip
 from .checks import Promise
 from .devices import Array, Call, Device, Host, several
-from .problems import IN_NJIT, LOSS, MODELS, Problem
+from .problems import IN_NJIT, LOSS, Problem
 from .results import IN_PLACE, OURS
 
 
@@ -66,10 +66,8 @@ class Variant:
             if name not in self.settings:
                 known = ", ".join(self.settings) or "none"
                 raise ValueError(f"{self.name} has no setting {name!r}. Its settings: {known}")
-        changes = ", ".join(f"{name}={value}" for name, value in settings.items())
-        return replace(
-            self, name=f"{self.name} ({changes})", settings={**self.settings, **settings}
-        )
+        name = f"{self.name} ({in_words(settings)})"
+        return replace(self, name=name, settings={**self.settings, **settings})
 
     @property
     def temperature(self) -> float:
@@ -91,8 +89,7 @@ class Variant:
 
     def lacks(self, case: Case, device: Device) -> str:
         """Why it cannot run on this machine, or ""."""
-        needs = [*self.needs, *["torch"] * bool(case.autograd or case.axes)]
-        needs += ["transformers"] * (case.problem.family in MODELS)
+        needs = (*case.needs, *self.needs)
         for module in needs:
             if not find_spec(module):
                 return f"{module} is not installed"
@@ -143,6 +140,10 @@ class Ours(Variant):
             keywords["out"] = inputs.out[0]
         call = partial(getattr(ns, problem.name), *arguments, **keywords)
         return (lambda: call()[1]) if problem.name == LOSS else call
+
+
+def in_words(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def _formula_call(

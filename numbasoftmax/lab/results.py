@@ -386,6 +386,10 @@ def one_line(text: str) -> str:
     return "".join(spelled_out(c) if category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def to_cell(text: str) -> str:
     """An apostrophe goes before whatever a spreadsheet would run as a formula."""
     return re.sub(_CELL_START + _FORMULA, r"\1'", text)

@@ -250,7 +250,7 @@ def test_with_no_flags_the_report_is_one_screen_and_the_records_are_left_alone(t
     lines = (done.stdout + done.stderr).splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 100
     assert "is right in 7 of 7 cases" in done.stdout and "SciPy" in lines[3]
-    assert "PyTorch was skipped: torch is not installed." in lines
+    assert "PyTorch was skipped in 7 cases: torch is not installed" in lines
     (plot,) = tmp_path.rglob("*.png")
     assert f"Wrote the plot {plot.relative_to(tmp_path)}" in lines
     assert [path.name for path in (tmp_path / "figures").iterdir()] == ["quick"]

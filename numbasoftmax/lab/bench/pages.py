@@ -13,7 +13,7 @@ from io import BytesIO
 from itertools import count, permutations
 from math import isnan
 from pathlib import Path
-from textwrap import fill, shorten
+from textwrap import fill
 from typing import Any
 
 from ..results import (
@@ -25,6 +25,7 @@ from ..results import (
     Result,
     comparisons,
     contenders,
+    counted,
     of_one_machine,
     one_line,
     slug,
@@ -172,7 +173,7 @@ def report(results: Sequence[Result]) -> str:
         parts = [lead + _times(cases), _memory(cases), _scaling(cases), _invariance(cases)]
         sections += [f"## {markdown(suite)}", *filter(None, parts)]
     if absent := _absent(results):
-        sections += ["## Not timed", absent]
+        sections += ["## Not timed", "\n".join(f"- {markdown(line)}" for line in absent)]
     return "\n\n".join(sections)
 
 
@@ -195,19 +196,9 @@ def summary(results: Sequence[Result]) -> str:
     key = '"copy" only moves the bytes that the case must read and write.'
     key += " The speedup is over the fastest peer." if peers else ""
     checked = f"Checked against float64: numbasoftmax is right in {right} of {len(cases)} cases."
-    return "\n".join([checked, "", *lines, "", fill(key, SCREEN_WIDTH), *_untimed(results)])
-
-
-def _untimed(results: Sequence[Result]) -> list[str]:
-    """A line for each contender that has no time at all, or that went wrong."""
-    timed = {row.contender for row in results if row.nanoseconds}
-    lines: dict[str, str] = {}
-    for row in results:
-        if row.status in ("wrong", "failed"):
-            lines[row.contender] = f"{row.contender}: {row.status} on {row.case}: {row.note}"
-        elif row.contender not in timed:
-            lines.setdefault(row.contender, f"{row.contender} was skipped: {row.note}.")
-    return [shorten(line, 2 * SCREEN_WIDTH) for line in lines.values()]
+    # A peer that only lacks some of the cases has gaps in its column, and needs no line.
+    absent = _absent([r for r in results if r.status != "skipped" or r.contender not in peers])
+    return "\n".join([checked, "", *lines, "", fill(key, SCREEN_WIDTH), *absent])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -282,20 +273,20 @@ def _invariance(cases: Sequence[Comparison]) -> str:
     return table(["Batch-invariant mode", "Time over that with the mode off"], rows)
 
 
-def _absent(results: Sequence[Result]) -> str:
+def _absent(results: Sequence[Result]) -> list[str]:
+    """A line for each contender's reason to be skipped, for each fault and for each note."""
     skipped = Counter((row.contender, row.note) for row in results if row.status == "skipped")
     lines = [
-        f"- {name} was skipped in {count} case{'s' * (count > 1)}: {note}"
+        f"{name} was skipped in {counted(count, 'case')}: {note}"
         for (name, note), count in skipped.items()
     ]
+    verbs = {"wrong": "was wrong", "failed": "failed"}
     lines += [
-        f"- {row.contender} {'was wrong' if row.status == 'wrong' else 'failed'} "
-        f"on {row.case}: {row.note}"
-        for row in results
-        if row.status in ("wrong", "failed")
+        f"{r.contender} {verbs[r.status]} on {r.case}: {r.note}"
+        for r in results
+        if r.status in verbs
     ]
-    lines += [f"- {row.case}: {row.note}" for row in results if row.status == "ok" and row.note]
-    return "\n".join(map(markdown, lines))
+    return lines + [f"{row.case}: {row.note}" for row in results if row.status == "ok" and row.note]
 
 
 def markdown(text: str) -> str:
@@ -309,5 +300,5 @@ def fence(text: str, least: int = 1) -> str:
 
 
 def _code(word: str) -> str:
-    space = " " * ("`" in word)
+    space = " " if "`" in word else ""
     return f"{fence(word)}{space}{word}{space}{fence(word)}"

@@ -132,19 +132,19 @@ def compile_ahead(work: Work, device: Device, *, peers: bool) -> None:
     crew = [context.Process(target=_worker, args=arguments, daemon=True) for _ in range(workers)]
     for process in crew:
         process.start()
-    _load_peers([each for _, each in pairs], device)
+    _load_peers(pairs, device)
     with progress("Compiling", len(pairs)) as bar:
         while any(process.is_alive() for process in crew):
             time.sleep(0.1)
             bar.update(min(taken.value, len(pairs)) - bar.n)
 
 
-def _load_peers(variants: Sequence[Variant], device: Device) -> None:
+def _load_peers(pairs: Sequence[tuple[Case, Variant]], device: Device) -> None:
     """This process has nothing else to do meanwhile, and their first use takes many seconds."""
-    for module in {module for each in variants for module in each.needs}:
+    for module in {module for case, each in pairs for module in case.needs + each.needs}:
         with suppress(Exception):
             import_module(module)
-    if any(each.name == "torch.compile" for each in variants):
+    if any(each.name == "torch.compile" for _, each in pairs):
         with suppress(Exception), device.active():
             from ..pytorch import compile_once
 

@@ -65,9 +65,8 @@ def cold(kind: str, alias: str) -> None:
     [case] = [case for case in cases(kind) if case.alias == alias]
     with device.active():
         grows = alias == "decoding_loop"
-        for inputs in (
-            _growing(case, device, case.width) if grows else [Inputs.random(case, device)]
-        ):
+        sets = _growing(case, device, case.width) if grows else [Inputs.random(case, device)]
+        for inputs in sets:
             call = LIBRARY.bind(inputs)
             device.synchronize()
             start = time.perf_counter()

@@ -23,6 +23,7 @@ from ...graph.gradients import seeds_of
 from ...graph.nodes import Graph, identifier, unused
 from ...graph.source import literal
 from ...job import ITEMSIZE, ONE
+from ..implementations import in_words
 from ..ladder import warp
 from ..problems import Problem, formula_of, problem_of
 from ..workbench.variant import type_names
@@ -135,7 +136,8 @@ class Page:
         code = code.replace("def launch(", f"def {launch}(")
         name = self.problem.name
         name = name if name.isidentifier() and not keyword.iskeyword(name) else identifier(name)
-        name += "_" * (name in _globals(code))  # such as "max", which the page itself calls
+        if name in _globals(code):  # such as "max", which the page itself calls
+            name += "_"
         text = "\n".join(
             [
                 f'"""{name} on a GPU, for {self.dtype} rows of up to {self.columns:,} columns. '
@@ -160,7 +162,7 @@ class Page:
         """`reference` is the option of `lab.kernel` that says what the kernel must compute."""
         required = [name for name in self.forward.values if name not in self.defaults]
         name = f"my_{identifier(self.problem.name)}"
-        settings = ", ".join(f"{key}={value}" for key, value in self.shape._asdict().items())
+        settings = in_words(self.shape._asdict())
         options = f'{reference}, dtype="{self.dtype}", widest=lambda threads, tile: threads * tile'
         arrays, body = self.body("*{}.shape", [*self.seeds, *self.forward.inputs, *required])
         body = re.sub(r"\b(THREADS|ROWS|TILE)\b", lambda found: found[0].lower(), body)
@@ -239,9 +241,8 @@ class Page:
         named = ", ".join(f'"{public[row]}": {given[row]}' for row in rows)
         values = ", ".join(map(row_value, self.values))
         are_rows = [result in graph.rows for result in graph.results]
-        call = (
-            f"    return {call}, {{{named}}}, [{values}], {are_rows}){'[0]' * (not graph.tupled)}"
-        )
+        call = f"    return {call}, {{{named}}}, [{values}], {are_rows})"
+        call += "" if graph.tupled else "[0]"
         call = call if len(call) <= 100 else call.replace("}, [", "},\n                  [", 1)
         return f"def {name}({', '.join(parameters)}):\n{call}\n"
 

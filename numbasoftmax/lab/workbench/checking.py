@@ -6,7 +6,7 @@ from html import escape
 from importlib.util import find_spec
 from itertools import combinations
 from math import gcd, inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,10 +38,10 @@ from .variant import Function, Simulator, card, has_gpu, type_names
 WIDTHS = (1, 2, 7, 32, 33, 260, 1027, 4096)  # around a vector, a warp and a block
 # Columns. A simulated thread is a Python function, so it gets many only where there is no GPU.
 QUICKLY_SIMULATED, MOST_SIMULATED, MOST_COLUMNS = 2**14, 2**17, 2**21
-QUICKLY_SEARCHED = 260
+QUICKLY_SEARCHED = 260  # columns, past which a simulated sampler gets only two rows
 # These get the trials that a formula gets. The library's other functions are only screened.
 TRIED = (*FORWARD, *SELECTING, "dropout", "sample")
-CPU_PIECES = 2**18 + 3  # columns
+CPU_PIECES = 2**18 + 3  # columns: the library's CPU kernels take a wider row in pieces
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,11 +68,11 @@ class Report:
 
     def _repr_html_(self) -> str:
         mark, colour = ("✓", "#009e73") if self else ("✗", "#d55e00")
-        details = f'<pre style="{MESSAGE}">{escape(self.details)}</pre>'
+        details = f'<pre style="{MESSAGE}">{escape(self.details)}</pre>' if self.details else ""
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" '
             f'style="border-left: 4px solid {colour}; padding: 4px 10px">{mark} '
-            f"<b>{escape(self.name)}</b> {escape(self.summary)}{details * bool(self.details)}</div>"
+            f"<b>{escape(self.name)}</b> {escape(self.summary)}{details}</div>"
         )
 
 
@@ -148,7 +148,11 @@ def examine(
     brief: bool = False,
     patient: bool = False,
 ) -> Report:
-    """The `works` give operations and types. With `brief`, `columns` is the only wide trial."""
+    """Run a variant's trials. Each of the `works` gives an operation and a type, but no shape.
+
+    With `brief`, `columns` is the only wide trial. With `patient`, the simulator takes wider rows,
+    and a formula is tried on the CPU too.
+    """
     name = variant.name
     is_screened = works[0].problem.built_in and works[0].operation not in TRIED
     if is_screened and isinstance(variant, Library):
@@ -166,12 +170,9 @@ def examine(
             return Report(name, "was not checked.", f"{reason[0].upper()}{reason[1:]}.")
         if fault := _compile(variant, work, columns or WIDTHS[-1]):
             return Report(name, "does not compile.", fault)
-        least = work.problem.narrowest
-        own = [] if brief else edges(variant, work.dtype)
-        usual = [] if brief else sorted({max(width, least) for width in WIDTHS})
-        runs = list(_schedule(variant, work, usual, own, columns, patient))
+        runs = list(_schedule(variant, work, columns, brief, patient))
         for form, device, trials in runs:
-            for trial in trials:  # which grow, as the simulator shows where to aim
+            for trial in trials:  # the list grows, as the simulator shows where to put peaks
                 if trial.columns > (most if device.kind == "simulator" else MOST_COLUMNS):
                     outcome = Outcome("skipped", f"that is too wide for a check on {device.name}")
                 else:
@@ -184,9 +185,10 @@ def examine(
                     return Report(name, "needs a GPU: the simulator cannot run it.", outcome.text)
                 evidence.add(work, device, trial, outcome)
                 if outcome.peaks:  # a kernel's last trials are on the GPU, if there is one
-                    later = runs[-1][2] if isinstance(form, Kernel) else trials
+                    later = runs[-1].trials if isinstance(form, Kernel) else trials
                     later.append(Trial.aimed(trial.columns, outcome.peaks))
-                elif trial.kinds == (FLAT,) and outcome.status == "right":  # too many places
+                elif trial.kinds == (FLAT,) and outcome.status == "right":
+                    # It has too many places to aim at each, so aim in a narrower row.
                     narrower = [_flat(work, n) for n in (33, 260) if n < trial.columns][-1:]
                     trials += [each for each in narrower if each not in trials]
     return evidence.report(name)
@@ -304,7 +306,7 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
         if fault:
             return Report(variant.name, f"is wrong {where}", fault, case.shape)
     asked = [f"{columns:,} columns"] if columns and columns != case.width else []
-    untried = (*asked, "other shapes and special values" + ", and a real GPU" * (not on_cpu))
+    untried = (*asked, "other shapes and special values" + ("" if on_cpu else ", and a real GPU"))
     return Report(variant.name, f"is right {where}", untried=untried)
 
 
@@ -322,68 +324,75 @@ def _compile(variant: Variant, work: Case, columns: int) -> str:
     return ""
 
 
+class _Run(NamedTuple):
+    """Trials of a variant, or of a form of it with a forced strategy, on one device."""
+
+    variant: Variant
+    device: Device
+    trials: list[Trial]
+
+
 def _schedule(
-    variant: Variant,
-    work: Case,
-    usual: list[int],
-    own: list[int],
-    columns: int | None,
-    patient: bool,
-) -> Iterator[tuple[Variant, Device, list[Trial]]]:
-    kinds = kinds_for(work)
+    variant: Variant, work: Case, columns: int | None, brief: bool, patient: bool
+) -> Iterator[_Run]:
+    """All the trials of one work, with those on the simulator before any on a GPU."""
+    kinds, least, is_library = kinds_for(work), work.problem.narrowest, isinstance(variant, Library)
     inputs = sum(row.kind == "row" for row in work.problem.arguments)
     draws = work.operation == "sample"  # a row gives only one to judge, so there are more rows
     height, block = len(kinds) * (3 if draws else inputs), variant.settings.get("rows", 1)
-    asked = [columns] if columns else []
+
+    def fitting(width: int) -> int:
+        return int(min(max(width, least), variant.widest))
 
     def at(*widths: int) -> list[Trial]:
         return [Trial(height, width, kinds) for width in dict.fromkeys(widths)]
 
-    def simulated(trials: list[Trial]) -> list[Trial]:
-        """A search takes tens of rounds, in each of which every simulated thread is run."""
-        return [t._replace(rows=2) if draws and t.columns > QUICKLY_SEARCHED else t for t in trials]
+    usual = [] if brief else [max(width, least) for width in WIDTHS]
+    own, asked = [] if brief else edges(variant, work.dtype), [columns] if columns else []
+    trials = at(*usual, *own, *asked)
+    # Blocks that are left part full, one that is just filled, and many.
+    trials += [Trial(rows, fitting(7), kinds) for rows in dict.fromkeys((block + height, block, 1))]
+    tall = [] if brief else [Trial(1031, fitting(132), kinds)]
+    # Only a user's code gets a peak in every place. A draw and dropout have no peak to miss.
+    aims = not brief and variant.parts and work.operation not in ("sample", "dropout")
+    ends = dict.fromkeys(fitting(width) for width in (260, 1027) if aims)
+    every_column = [Trial.aimed(width, range(width)) for width in ends]
 
-    trials, narrow = (
-        at(*usual, *own, *asked),
-        int(min(max(7, work.problem.narrowest), variant.widest)),
-    )
-    # Blocks that are left part full, and one that is just filled.
-    trials += [Trial(rows, narrow, kinds) for rows in dict.fromkeys((block + height, block, 1))]
-    tall = [Trial(1031, int(min(132, variant.widest)), kinds)] if usual else []
-    # The library's own strategies are tested already. A draw and dropout have no peak to miss.
-    aims = usual and variant.parts and work.operation not in ("sample", "dropout")
-    ends = [int(min(width, variant.widest)) for width in (260, 1027) if aims]
-    every_column = [Trial.aimed(width, range(width)) for width in dict.fromkeys(ends)]
     if isinstance(variant, Function) or variant.device == "cpu":
-        # The library's CPU kernels take a wide row in pieces, which only then are rebased.
-        wide = at(CPU_PIECES) if usual and isinstance(variant, Library) else []
-        yield variant, open_device(variant.device or "cpu"), trials + tall + wide + every_column
+        wide = at(CPU_PIECES) if is_library and not brief else []
+        trials += tall + wide + every_column
+        yield _Run(variant, open_device(variant.device or "cpu"), trials)
         return
-    flat = []
-    if aims:
-        quick = [n for n in (*usual, *own) if n <= min(variant.widest, QUICKLY_SIMULATED)]
-        widest, odd = max(quick, default=0), max((n for n in quick if n % 2), default=0)
-        # Kernels often take one path where rows are whole vectors, and another at odd widths.
-        widths = [widest // 8 * 8, odd]
-        if isinstance(variant, Library) and not own:  # which has one path for both
-            widths = [widest - 1]
-        flat = [_flat(work, width) for width in widths if width > 0]
-    yield variant, Simulator(), simulated(trials) + flat
+    flat = [_flat(work, width) for width in _widths_to_aim_in(variant, usual, own) if aims]
+    yield _Run(variant, Simulator(), _quicker(trials, draws) + flat)
     if isinstance(variant, Library):
-        if usual and not any(variant.settings.values()):
-            forced = simulated(at(1027)) if draws else at(7, 1027)
+        if not brief and not any(variant.settings.values()):
+            forced = _quicker(at(1027), draws) if draws else at(fitting(7), fitting(1027))
             originals = (library_parts().get(edit.__name__) for edit in variant.edits)
             homes = {each.__module__.rpartition(".")[2] for each in originals if each and aims}
             for strategy in STRATEGIES:  # small shapes reach few of them unforced
                 flat = [_flat(work, 1027)] if strategy in homes else []
-                yield variant.tuned(strategy=strategy), Simulator(), forced + flat
+                yield _Run(variant.tuned(strategy=strategy), Simulator(), forced + flat)
         if patient and variant.problem and not variant.device:
-            yield variant, open_device("cpu"), at(1027, *asked)
-        # Each width may be a kernel to compile.
+            yield _Run(variant, open_device("cpu"), at(1027, *asked))
+        # On a GPU each width may be a kernel to compile, so it gets few.
         too_wide = [width for width in own if width > QUICKLY_SIMULATED]
         trials, tall, every_column = at(*too_wide, columns or WIDTHS[-1]), [], []
     if has_gpu():
-        yield variant, open_device(), trials + tall + every_column[:1]
+        yield _Run(variant, open_device(), trials + tall + every_column[:1])
+
+
+def _widths_to_aim_in(variant: Variant, usual: list[int], own: list[int]) -> list[int]:
+    """Kernels often take one path where rows are whole vectors, and another at odd widths."""
+    quick = [n for n in (*usual, *own) if n <= min(variant.widest, QUICKLY_SIMULATED)]
+    widest, odd = max(quick, default=0), max((n for n in quick if n % 2), default=0)
+    has_one_path = isinstance(variant, Library) and not own
+    return [n for n in ([widest - 1] if has_one_path else [widest // 8 * 8, odd]) if n > 0]
+
+
+def _quicker(trials: list[Trial], draws: bool) -> list[Trial]:
+    """A sampler takes many rounds, in each of which every simulated thread runs."""
+    return [t._replace(rows=2) if draws and t.columns > QUICKLY_SEARCHED else t for t in trials]
 
 
 def _flat(work: Case, columns: int) -> Trial:
@@ -429,8 +438,8 @@ def _smallest(variant: Variant, work: Case, device: Device, trial: Trial, first:
         column = min(trial.peaks[trial.rows - 1], trial.columns - 1)
         kinds = f"a row whose peak is in column {column}"
     summary = "is wrong" if first.status == "wrong" else "raised an error"
-    summary += f" on {device.name}{', in the gradient' * work.problem.backward}"
-    summary += f", in {work.dtype}" * (work.dtype != "float32")
+    summary += f" on {device.name}" + (", in the gradient" if work.problem.backward else "")
+    summary += "" if work.dtype == "float32" else f", in {work.dtype}"
     summary += f". Smallest failing shape: {trial[:2]}, on {kinds}."
     if first.weakness:
         summary += f" The cause may be that {_whose(work, first.weakness)}."

@@ -15,12 +15,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ...ops.formula import Formula
 from .. import examples, results
-from ..bench import charts
+from ..bench import charts, formulas
 from ..cases import SHAPES, Case
 from ..colours import colour
 from ..devices import Call, Device, open_device
-from ..implementations import Variant
+from ..implementations import Variant, in_words
 from ..ladder import RUNGS
 from ..peers import PEERS, Peer
 from ..results import COPY, OURS, Comparison, Result, comparisons
@@ -230,7 +231,7 @@ def _heat_map(values: Any, grid: dict[str, Any], name: str, title: str, where: s
     finding = "No point could run"
     if not np.isnan(values).all():
         best = list(product(*grid.values()))[np.nanargmax(values)]
-        point = ", ".join(f"{key}={value}" for key, value in zip(grid, best, strict=True))
+        point = in_words(dict(zip(grid, best, strict=True)))
         span = f"from {np.nanmin(values):.0%} to {np.nanmax(values):.0%}"
         finding = f"{label}: {span}, highest at {point}"
     return titled(figure, finding, f"{title}. {where}")
@@ -268,8 +269,8 @@ def nearest(case: Case, variant: Variant) -> str:
 def _rows(case: Case) -> list[Result]:
     """A formula has recorded times only if it computes what the example of its name does."""
     if not (problem := case.problem).built_in:
-        example = getattr(examples, getattr(problem.function, "__name__", ""), None)
-        known = problem.is_formula and hasattr(example, "graph")
+        example = (vars(examples) | vars(formulas)).get(getattr(problem.function, "__name__", ""))
+        known = problem.is_formula and isinstance(example, Formula)
         if not known or replace(problem, function=example).graph.results != problem.graph.results:
             return []
     rows = [row for row in results.read_folder(results.recorded()) if row.device == "gpu"]
@@ -283,7 +284,7 @@ def _recorded_name(variant: Variant, case: Case) -> str:
     if variant.device:
         return ""
     if isinstance(variant, Library) and variant.problem:
-        return OURS * (variant.problem.function is case.problem.function)
+        return OURS if variant.problem.function is case.problem.function else ""
     return OURS if isinstance(variant, Library) else variant.name
 
 

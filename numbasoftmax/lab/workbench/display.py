@@ -151,7 +151,7 @@ class Text(str):
 def numbered(names: Sequence[str]) -> list[str]:
     """Each repeat with its number: pandas cannot style rows of the same name."""
     repeats = [names[:place].count(name) for place, name in enumerate(names)]
-    return [name + f" #{n + 1}" * bool(n) for name, n in zip(names, repeats, strict=True)]
+    return [f"{name} #{n + 1}" if n else name for name, n in zip(names, repeats, strict=True)]
 
 
 def titled(figure: Figure, finding: str, hardware: str) -> Figure:

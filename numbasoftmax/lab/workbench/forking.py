@@ -80,7 +80,7 @@ def fork(*names: Any, device: str = "gpu", plain: bool = False) -> None:
         offer(shell, f"{Page(names[0]).problem.name} as a plain kernel", text)
     else:
         titles = (n if isinstance(n, str) else _piece(n, device).bodies[-1].__name__ for n in names)
-        offer(shell, ", ".join(titles) + " for the CPU" * (device == "cpu"), text)
+        offer(shell, ", ".join(titles) + (" for the CPU" if device == "cpu" else ""), text)
 
 
 def cell(*names: Any, device: str = "gpu", plain: bool = False) -> str:
@@ -127,7 +127,7 @@ def _plain(given: Any) -> str:
     page, members = Page(given), {"numbasoftmax": {"lab"}}
     formula, backward = formula_of(given)
     if formula:
-        reference = f"reference={_variable(formula, members)}{'.backward' * backward}"
+        reference = f"reference={_variable(formula, members)}" + (".backward" if backward else "")
     else:
         reference = f'operation="{given.__name__}"'
     return page.cell(reference, _imports([], members))

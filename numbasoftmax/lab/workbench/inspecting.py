@@ -53,7 +53,7 @@ def inspect(
     for variant in chosen:
         codes = _code(variant, chosen, shape, dtype, target, backward=backward, shared=shared)
         for place, code in enumerate(codes):
-            launches[variant.name + f", launch {place + 1}" * bool(place)] = code
+            launches[f"{variant.name}, launch {place + 1}" if place else variant.name] = code
     if show:
         return Text.of("\n".join(_listing(code, show) for code in launches.values()), "text")
     caption = "Compiled for sm_{}{}.".format(*target.capability)
@@ -214,13 +214,13 @@ def explain(
             found = programs(function, *call, **on_card, **options)
         x = max((a for a in call if hasattr(a, "shape")), key=lambda a: len(a.shape))
         for program in found:
-            stage = f", {program.placed.operation.__name__}" * (len(found) > 1)
+            stage = f", {program.placed.operation.__name__}" if len(found) > 1 else ""
             names.append(f"{tuple(x.shape)} {dtype_name(x.dtype)}{stage}")
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
     table = Table(rows, index=numbered(names))
     target = on_card["card"]
     where = "sm_{}{} with {} SMs".format(*target.capability, target.sms)
-    title = f"{formula.name}{'.backward' * backward}" if formula else function.__name__
+    title = f"{forward.__name__}.backward" if backward else forward.__name__
     table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
     return table
 
@@ -251,7 +251,7 @@ def _backward_programs(formula: Any, rows: Sequence[Any], options: dict[str, Any
 def _on_gpu(program: Any) -> dict[str, Any]:
     plan = program.plan
     return {
-        "strategy": plan.strategy + ", cooperative" * plan.cooperative,
+        "strategy": f"{plan.strategy}, cooperative" if plan.cooperative else plan.strategy,
         "kernel": ", ".join(launch.kernel.name.split(".")[1] for launch in program.launches),
         "threads": plan.threads,
         "blocks": plan.blocks,

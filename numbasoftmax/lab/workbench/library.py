@@ -143,7 +143,7 @@ def library(
         if known not in own and known not in library_parts():
             advice = f"This formula's are {' and '.join(own)}" if own else "Give operation=formula"
             advice = "A formula with stages has none" if problem and not own else advice
-            advice = f". {advice}" * inspect.isclass(edit)
+            advice = f". {advice}" if inspect.isclass(edit) else ""
             raise ValueError(
                 f"{edit!r} replaces nothing: an edit keeps the name of its original{advice}"
             )
@@ -154,7 +154,7 @@ def library(
         operation = function_running(named_graphs().get(str(names[0]))) or "softmax"
     operation = problem.name if problem else operation and timed(operation)
     free = [field for field in plan.Overrides._fields if field != "edits" and device != "cpu"]
-    label = (problem.name if problem else OURS) + " edited" * bool(edits)
+    label = (problem.name if problem else OURS) + (" edited" if edits else "")
     variant = Library(label, device, operation, dict.fromkeys(free), problem, edits=edits)
     variant = variant.tuned(**settings) if settings else variant
     return replace(variant, name=name or variant.name)

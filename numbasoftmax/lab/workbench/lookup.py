@@ -15,7 +15,7 @@ import numbasoftmax as ns
 from ...gpu.runtime.simulator import SimulatedArray
 from ..cases import SHAPES, Case
 from ..devices import Device, as_numpy
-from ..implementations import Variant
+from ..implementations import Variant, in_words
 from ..ladder import RUNGS
 from ..peers import PEERS
 from ..problems import FORWARD, SELECTING, Problem, formula_of, problem_of
@@ -42,7 +42,7 @@ def variants() -> Table:
             "idea": getdoc(rung.body),
             "device": rung.device,
             "operation": rung.operation,
-            "settings": ", ".join(f"{key}={value}" for key, value in rung.settings.items()),
+            "settings": in_words(rung.settings),
         }
         for name, rung in RUNGS.items()
     }

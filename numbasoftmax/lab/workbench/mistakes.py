@@ -15,6 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ...gpu.runtime.races import Line
 from ...tracebacks import is_library
 
 _PACKAGE = str(Path(__file__).parents[2])
@@ -82,7 +83,7 @@ def _compiled_line(error: Exception, text: str) -> str:
 def _python_line(error: Exception) -> str:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if not is_library(frame.f_globals.get("__name__")):
-            return f"in {frame.f_code.co_name}, line {line}: {_line(frame.f_code, line)}"
+            return str(Line(frame.f_code, line))
     return ""
 
 
@@ -95,8 +96,8 @@ def _instead(name: str, parts: Iterable[Any]) -> str:
     for device in ("numbasoftmax.cpu", "numbasoftmax.gpu"):
         if any(home.startswith(device) for home in homes):
             has = hasattr(import_module(f"{device}.language"), name)
-            return f"Write {name}(...), after: from {device}.language import {name}" * has
-    return f"Write math.{name}, after: import math" * hasattr(math, name)
+            return f"Write {name}(...), after: from {device}.language import {name}" if has else ""
+    return f"Write math.{name}, after: import math" if hasattr(math, name) else ""
 
 
 def misspelt(error: Exception, parts: Iterable[Any]) -> str:
@@ -111,9 +112,7 @@ def misspelt(error: Exception, parts: Iterable[Any]) -> str:
                     owner = function.__globals__.get(str(before.argval))
                     if problem := _unknown(name, step.opname, owner, function, code):
                         line = (step.positions and step.positions.lineno) or code.co_firstlineno
-                        return (
-                            f"{problem}\nin {function.__name__}, line {line}: {_line(code, line)}"
-                        )
+                        return f"{problem}\n{Line(code, line)}"
     return ""
 
 
@@ -170,9 +169,8 @@ def _reached(parts: Iterable[Any], seen: set[int]) -> Iterator[FunctionType]:
         if is_library(part.__module__) or part.__module__ == "builtins":
             continue
         if isinstance(part, type):
-            yield from _reached(
-                [getattr(part, name) for name in vars(part) if name[0] != "_"], seen
-            )
+            members = [getattr(part, name) for name in vars(part) if name[0] != "_"]
+            yield from _reached(members, seen)
         else:
             yield part
             names = sorted(names_used(part.__code__))
@@ -184,7 +182,3 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _codes(inner)
-
-
-def _line(code: CodeType, number: int) -> str:
-    return linecache.getline(code.co_filename, number).strip()

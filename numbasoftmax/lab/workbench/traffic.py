@@ -42,6 +42,7 @@ from ..bench import charts
 from ..cases import SHAPES, Case, Inputs
 from ..devices import Host, open_device, several
 from ..implementations import Variant
+from ..results import counted
 from .checking import MOST_SIMULATED, verdict
 from .display import Table, titled
 from .kernels import Kernel
@@ -240,7 +241,7 @@ def _draw(axes: Axes, line: int, array: Host, name: str, warps: list[Request]) -
     lanes = np.array([event.thread % WARP for event in events])
     bricks([event.address for event in events], events[0].size, _LANES.to_rgba(lanes))
     most, verb = max(map(len, sectors)), events[0].kind.split()[1]
-    return f"{verb} {name}, {events[0].size} B", f"{most} sector{'s' * (most > 1)} a warp"
+    return f"{verb} {name}, {events[0].size} B", f"{counted(most, 'sector')} a warp"
 
 
 def _steps(run: Run) -> list[tuple[str, list[Request]]]:

@@ -169,7 +169,7 @@ def attempt(
             results = several(variant.bind(inputs)())
             if problem := _misshapen(results, starts[len(sources) :]):
                 held = f"\nIt is held to {case.operation}. For other work, give reference=."
-                return Outcome("wrong", problem + held * case.problem.built_in)
+                return Outcome("wrong", problem + held if case.problem.built_in else problem)
             got = [on_host(result, device) for result in results]
             after = [on_host(buffer, device) for buffer in buffers]
     except Skip as reason:

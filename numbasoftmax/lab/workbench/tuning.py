@@ -27,7 +27,8 @@ from ...ops.dispatch import forget_plans
 from ..bench import charts
 from ..colours import colour
 from ..devices import Call, open_device
-from ..results import OURS, locked, write_whole
+from ..implementations import in_words
+from ..results import OURS, counted, locked, write_whole
 from ..timing import Timing, measure, progress
 from .display import Table, titled
 
@@ -91,10 +92,10 @@ def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
 def list_tunings() -> Table:
     """The stored tunings, for every card. `rows` and `columns` are the most that each serves."""
     rows = {
-        number: kind._asdict() | tuning._asdict() | {"settings": _words(tuning.settings)}
+        number: kind._asdict() | tuning._asdict() | {"settings": in_words(tuning.settings)}
         for number, (kind, tuning) in enumerate(store.stored().items(), 1)
     }
-    return Table.of(rows, f"{len(rows)} stored tuning{'s' * (len(rows) != 1)}.")
+    return Table.of(rows, f"{counted(len(rows), 'stored tuning')}.")
 
 
 def forget_tunings(*operations: str) -> int:
@@ -237,7 +238,9 @@ def _mismatch(got: list[Any], expected: list[Any]) -> str:
 
 def _untimed(placed: Placed) -> Table:
     first = plan(placed, H100)
-    rows = {_name(shape): _numbers(shape) for shape in (first, *around(placed, H100, first))}
+    shapes = first, *around(placed, H100, first)
+    numbers = "threads", "blocks", "vectors", "block_size"
+    rows = {_name(shape): {name: getattr(shape, name) for name in numbers} for shape in shapes}
     caption = "No GPU here, so nothing is timed or stored. On an H100, the search would start with"
     return Table.of(rows, f"{_title(placed)}. {caption} these; the first is {PLANNER}.")
 
@@ -269,19 +272,11 @@ def _title(placed: Placed) -> str:
     return f"{placed.operation.__name__}, {size}"
 
 
-def _numbers(shape: Plan) -> dict[str, Any]:
-    return {name: getattr(shape, name) for name in ("threads", "blocks", "vectors", "block_size")}
-
-
 def _name(shape: Plan) -> str:
-    blocks = f"{shape.blocks} blocks of " * (shape.blocks > 1)
-    rows = f", {shape.rows_per_block} rows a block" * (shape.rows_per_block > 1)
-    rows += ", any width" * shape.any_width
-    return f"{shape.strategy}: {blocks}{shape.threads} threads, {shape.vectors} vectors{rows}"
-
-
-def _words(settings: Settings) -> str:
-    return ", ".join(f"{name}={value}" for name, value in settings.items())
+    blocks = f"{shape.blocks} blocks of " if shape.blocks > 1 else ""
+    rows = f", {shape.rows_per_block} rows a block" if shape.rows_per_block > 1 else ""
+    name = f"{shape.strategy}: {blocks}{shape.threads} threads, {shape.vectors} vectors{rows}"
+    return f"{name}, any width" if shape.any_width else name
 
 
 # The launch shapes that are worth a compile
