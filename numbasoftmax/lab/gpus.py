@@ -1,7 +1,7 @@
 """A GPU as a `Device`, with PyTorch tensors or with Numba device arrays."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from math import prod
@@ -113,8 +113,11 @@ class TorchGpu(Gpu):
         graph.capture_begin(pool=pool, capture_error_mode="relaxed")
         try:
             call()
-        finally:
-            graph.capture_end()
+        except BaseException:
+            with suppress(RuntimeError):  # which would only say that there was an earlier error
+                graph.capture_end()
+            raise
+        graph.capture_end()
         self._first_graph = graph if first is None else first
         return graph.replay
 

@@ -13,7 +13,7 @@ from stand_ins import short_timing as short_timing
 from numbasoftmax import reference
 from numbasoftmax.__main__ import main
 from numbasoftmax.lab import timing
-from numbasoftmax.lab.bench import suites
+from numbasoftmax.lab.bench import run, suites
 from numbasoftmax.lab.cases import LONGEST, Case, Inputs, offsets
 from numbasoftmax.lab.checks import Check, Promise
 from numbasoftmax.lab.devices import open_device
@@ -269,7 +269,7 @@ def test_a_case_that_needs_a_missing_package_is_skipped(tmp_path):
     )
     assert done.returncode == 0, done.stdout
     rows = read_folder(tmp_path / "figures" / "data")
-    assert {row.suite for row in rows} == {"logits", "training", "torch"}
+    assert {row.suite for row in rows} == {"logits", "training", "torch", "heads"}
     assert {(row.status, row.note) for row in rows} == {("skipped", "torch is not installed")}
 
 
@@ -296,18 +296,46 @@ def test_bench_on_a_plain_install_leaves_a_table_and_names_what_plots_need(tmp_p
 def bench(tmp_path, monkeypatch):
     """Runs the command on a suite of two cases that another module has added."""
 
-    def run(*contenders):
+    def command(*contenders):
         added = suites.Suite("added", lambda _: [SMALL, Case.of("softmax", (3, 5))], contenders)
         monkeypatch.setitem(suites.SUITES, "added", added)
         return main(["bench", "--device", "cpu", "--suite", "added", "--out", str(tmp_path)])
 
-    return run
+    return command
 
 
 def test_the_run_fails_when_the_library_is_wrong_but_not_when_a_peer_is(bench, tmp_path):
     assert bench(entry(OURS, right, strict=True), entry("peer", broken_in_the_last_row)) == 0
     assert len(list(tmp_path.glob("*.png"))) == 1
     assert bench(entry(OURS, broken_in_the_last_row, strict=True)) == 1
+
+
+def test_a_run_may_only_compile_or_only_measure(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(run, "compile_ahead", lambda work, *_, **__: compiled.append(len(work)))
+    command = [
+        "bench",
+        "--device",
+        "cpu",
+        "--no-peers",
+        "--match",
+        "65536x8$",
+        "--out",
+        str(tmp_path),
+    ]
+    assert main([*command, "--only", "compile"]) == 0 and not read_folder(tmp_path / "data")
+    assert main([*command, "--only", "measure"]) == 0 and read_folder(tmp_path / "data")
+    assert compiled == [1]
+    assert main([*command, "--as-card", "T4"]) == 2
+
+
+@pytest.mark.skipif(open_device().kind != "gpu", reason="needs a GPU")
+def test_gpu_results_of_another_cards_plans_say_so(tmp_path):
+    options = "--suite", "cards", "--as-card", "T4", "--no-peers", "--match", "^softmax.*151936"
+    done = without(["matplotlib"], tmp_path, *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (page,) = (tmp_path / "figures").glob("*-with-t4-plans.md")
+    assert all("not that card's speed" in text for text in (done.stdout, page.read_text()))
 
 
 def test_an_interrupted_run_keeps_its_finished_cases(bench, tmp_path):

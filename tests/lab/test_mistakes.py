@@ -87,7 +87,7 @@ def modules_in(raised):
 
 
 @pytest.mark.parametrize(
-    "mistake", ["np.sort(x, kind=1)", "x if x.sum() else -x", "np.expp(x)", "y"]
+    "mistake", ["np.concatenate([x, x])", "x if x.sum() else -x", "np.expp(x)", "y"]
 )
 @pytest.mark.parametrize(
     "use",

@@ -1,5 +1,6 @@
 """The figures, each with a title that is worked out from its data. `FIGURES` is the table."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 
 from matplotlib.figure import Figure
 
+from ...job import ITEMSIZE
 from ..colours import COLOURS, colour
 from ..problems import HEADS, LOSS, SEQUENCES
 from ..results import BARE, COPY, OURS, PRODUCTS, Comparison, Result, of_one_machine
@@ -104,7 +106,7 @@ def _shares(cases: Cases, memory: bool) -> Figure:
         else:
             charts.dots(axes, cases, Comparison.mebibytes)
             axes.set_xscale("symlog", linthresh=1)
-            axes.set_xlim(-0.2, None)
+            axes.set_xlim(-0.2, 2 * axes.get_xlim()[1])
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.set_xlabel("Peak extra memory (MiB)")
         speeds.set_xlabel("Share of the copy limit")
@@ -158,12 +160,11 @@ def head(cases: Cases) -> Drawing:
                 axes.axhline(time, linestyle="--", linewidth=1, color=ink, label=name)
             else:
                 axes.plot(case.mebibytes(name), time, "o", markersize=9, color=ink, label=name)
-        gradients = (case.facts.least_bytes or 0) / 2 / 2**20
-        axes.axvline(gradients, color="black", linestyle=":", linewidth=1, label="gradients alone")
-        operation, _, shape, hidden = case.name.split()[:4]
-        axes.set_title(
-            f"{operation.removeprefix('linear_')}\n{spelled(shape)}\n{hidden}", fontsize=9
-        )
+        operation, dtype, shape, *options, hidden = case.name.split()[:-2]
+        size = (case.height + case.width) * int(hidden.removeprefix("hidden=")) * ITEMSIZE[dtype]
+        axes.axvline(size / 2**20, color="black", ls=":", linewidth=1, label="gradients alone")
+        title = operation.removeprefix("linear_"), spelled(shape), " ".join([*options, hidden])
+        axes.set_title("\n".join(title), fontsize=9)
         axes.margins(0.12)
         axes.update_datalim([(0, 0)])  # so that the margin is a share of the whole axis
         axes.set(xlabel="Peak memory (MiB)", xlim=(0, None), ylim=(0, None))
@@ -332,6 +333,10 @@ def _of_logits(row: Result) -> bool:
     return _in("logits", *OF_LOGITS, LOSS)(row) and not row.case.endswith(" invariant")
 
 
+def _of_heads(row: Result) -> bool:
+    return row.operation in HEADS and bool(re.search(r" hidden=\d+ wall autograd$", row.case))
+
+
 def _swept(row: Result) -> bool:
     """A plain softmax of many rows, whichever suite it belongs to."""
     plain = row.operation == "softmax" and len(row.case.split()) == 3
@@ -350,7 +355,7 @@ FIGURES = {
     "fused": Plot("gpu", _in("fused"), partial(shares, "Fused masks, dropout and loss run")),
     "logits": Plot("gpu", _of_logits, partial(shares, "The functions of logits run")),
     "sampling": Plot("gpu", _in("sampling"), sampling),
-    "head": Plot("gpu", lambda row: row.operation in HEADS, head),
+    "head": Plot("gpu", _of_heads, head),
     "ladder": Plot("gpu", _in("ladder"), ladder),
     "training": Plot("gpu", _in("training"), training),
     "cliffs": Plot("gpu", _in("cliffs"), cliffs),

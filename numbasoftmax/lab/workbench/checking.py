@@ -366,7 +366,9 @@ def _schedule(
     flat = [_flat(work, width) for width in _widths_to_aim_in(variant, usual, own) if aims]
     yield _Run(variant, Simulator(), _quicker(trials, draws) + flat)
     if isinstance(variant, Library):
-        if not brief and not any(variant.settings.values()):
+        # Stages cannot be edited, and each would take as long as a whole formula does.
+        is_staged = work.problem.is_formula and work.problem.graph.has_short_rows
+        if not (brief or any(variant.settings.values()) or (is_staged and not variant.edits)):
             forced = _quicker(at(1027), draws) if draws else at(fitting(7), fitting(1027))
             originals = (library_parts().get(edit.__name__) for edit in variant.edits)
             homes = {each.__module__.rpartition(".")[2] for each in originals if each and aims}
