@@ -10,6 +10,7 @@ from .instructions import (
     as_float,
     constant,
     early,
+    fetched,
     first_where,
     fold_any,
     fold_max,
@@ -23,6 +24,7 @@ from .instructions import (
     offset,
     park_vectors,
     pitch,
+    prefetch,
     repeat,
     scalar,
     seldom,
@@ -58,6 +60,7 @@ from .settings import (
     SEGMENTED,
     STRETCH,
     THREADS_PER_ROW,
+    TWO_INPUTS,
     VECTOR_BYTES,
     VECTORS,
     WARPS,
@@ -278,6 +281,13 @@ def park(params: Params, operand: Operand, slice: Slice) -> None:
     """Start to copy the slice's vectors to shared memory. `parked_wait` waits for them."""
     sources = vector_addresses(params, operand, slice)
     park_vectors(operand, parking(operand, slice), sources, slice.inside)
+
+
+def fetch_ahead(params: Params, slice: Slice) -> None:
+    """Start to bring the inputs of a later slice into L2."""
+    prefetch(vector_addresses(params, fetched(params, 0), slice), slice.inside)
+    if TWO_INPUTS:
+        prefetch(vector_addresses(params, fetched(params, 1), slice), slice.inside)
 
 
 def present(slice: Slice) -> Tile:

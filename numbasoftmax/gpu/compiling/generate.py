@@ -119,6 +119,11 @@ def _terms_of(reduction: Node) -> Node:
     return terms
 
 
+def _is_load(value: Node) -> bool:
+    """These come first in a function, so that they are in flight together."""
+    return value.op in ("input", "logits", "value", "integer")
+
+
 def _is_costly(value: Node) -> bool:
     steps = ordered([value], lambda each: each.per_row or is_hook(each))
     return any(not v.per_row and v.op in PRIMITIVES and PRIMITIVES[v.op].costly for v in steps)
@@ -260,8 +265,7 @@ class _Generator:
         )
         self.row = "slice.row"
         body = self.body(phase + bool(now.iterates), [*roots, *held], phase - 1)
-        # All loads come first, so that they are in flight together.
-        body.start_with(lambda each: each.op in ("input", "logits", "value", "integer"))
+        body.start_with(_is_load)
         owns = {each.args[0]: each for each in body.needs if each.op == "own_max"}
         terms = dict(zip((*now.maxes, *now.sums), roots, strict=False))
         # What branches comes first, while only the inputs are held.
@@ -355,6 +359,7 @@ class _Generator:
         self.row = "slice.row"
         if outputs:
             body = self.body(phase, outputs.values(), phase - 1, last=True)
+            body.start_with(_is_load)
             body.start_with(lambda each: each.per_row)
             texts = {name: self.written(body, name, value) for name, value in outputs.items()}
             first = texts.pop("out")

@@ -13,9 +13,7 @@ from ..instructions import (
     address_of,
     arange,
     constant,
-    fetched,
     load_vectors,
-    prefetch,
     spread,
     store_column_sums,
     store_vectors,
@@ -29,11 +27,16 @@ from ..settings import (
     OP,
     ROUND,
     ROW_EPILOGUE,
-    TWO_INPUTS,
     WARPS,
     WIDTH,
 )
-from ..tile import locate_row, partition, row_and_thread, thread_index, vector_addresses
+from ..tile import (
+    fetch_ahead,
+    locate_row,
+    partition,
+    row_and_thread,
+    thread_index,
+)
 from ..toolchain import cuda
 from ..values import Params
 
@@ -62,7 +65,10 @@ def tallied_kernel(params: Params) -> None:
 
 def add_row(params: Params, number: int, thread: int, own: int) -> None:
     """Reduce and write one row, and add its terms to this thread's column sums."""
-    fetch_ahead(params, number + params.groups, thread)
+    later = locate_row(
+        params, number + params.groups
+    )  # few rows fit on an SM, so memory would idle
+    fetch_ahead(params, partition(params, later, 0, later.length, thread, chunk=0, parked=0))
     row = locate_row(params, number)
     carry = partition(params, row, 0, row.length, thread, chunk=0, parked=0), 0
     if ROUND:
@@ -74,12 +80,3 @@ def add_row(params: Params, number: int, thread: int, own: int) -> None:
         store_result(params, slice, OP.epilogue(params, slice, held, state))
     if ROW_EPILOGUE and thread == 0:
         OP.row_epilogue(params, slice.row, state)
-
-
-def fetch_ahead(params: Params, number: int, thread: int) -> None:
-    """Prefetch the next row into L2. Few rows fit on an SM, so memory would idle otherwise."""
-    row = locate_row(params, number)
-    slice = partition(params, row, 0, row.length, thread, chunk=0, parked=0)
-    prefetch(vector_addresses(params, fetched(params, 0), slice), slice.inside)
-    if TWO_INPUTS:
-        prefetch(vector_addresses(params, fetched(params, 1), slice), slice.inside)
