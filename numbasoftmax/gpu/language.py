@@ -43,6 +43,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ops.formula import hand_written
+from .cooperative import *
 from .hooks import *
 from .indexing import *
 from .instructions import *
@@ -56,8 +57,8 @@ from .strategies.pointwise import *
 from .strategies.ragged import *
 from .strategies.rows import *
 from .strategies.segments import *
-from .strategies.select import filter_cut as filter_cut
-from .strategies.select_top import list_top as list_top
+from .strategies.select import *
+from .strategies.select_top import *
 from .strategies.split import *
 from .strategies.staged import *
 from .strategies.streamed import *
