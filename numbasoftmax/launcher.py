@@ -21,7 +21,7 @@ constants are plain data, so a shortcut can work them out for a new shape: see `
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -29,7 +29,6 @@ import numpy as np
 
 from ._shortcuts import Size
 from .arrays import Layout, kind_of
-from .job import ITEMSIZE
 from .layout import Shape
 
 MOST_SOURCES = 1024  # whose code is kept
@@ -73,7 +72,7 @@ class Launcher:
         self.constants: dict[str, Any] = {}
         self.computed: dict[str, str] = {}  # the variable that `once` gave each expression
         self.made: dict[str, tuple[str, Layout]] = {}  # each new array's origin and layout
-        self.count, self.indent, self.is_general = 0, "", True
+        self.count, self.is_general = 0, True
 
     def variable(self, hint: str) -> str:
         self.count += 1
@@ -107,10 +106,7 @@ class Launcher:
 
     def add(self, line: str, late: bool = True) -> None:
         """A line of the work, or else of the checks."""
-        if late:
-            self.work.append(self.indent + line)
-        else:
-            self.checks.append(line)
+        (self.work if late else self.checks).append(line)
 
     def assign(self, hint: str, expression: str, late: bool) -> str:
         self.add(f"{(name := self.variable(hint))} = {expression}", late)
@@ -199,14 +195,13 @@ class Array(Variable):
     """A stand-in for an array. One that the launcher makes has no example, and has an `origin`:
     the argument on whose device and stream it lies."""
 
-    __slots__ = ("layout", "offset", "origin", "whole")
+    __slots__ = ("layout", "origin", "whole")
 
     def __init__(
         self, launcher: Launcher, name: str, example: Any, late: bool, layout: Layout
     ) -> None:
         self.launcher, self.name, self.example, self.late = launcher, name, example, late
         self.layout = self.whole = layout  # they differ for a `view`
-        self.offset: Any = 0  # of a view, in bytes
         self.origin: Array | None = None
 
     shape = property(lambda self: self.layout.shape)
@@ -218,17 +213,14 @@ class Array(Variable):
     @property
     def address(self) -> str:
         """An expression for that of its first element."""
-        start = self.launcher.once("address", self.layout.kind.address, self)
-        if self.layout is self.whole:
-            return start
-        return f"{start} + {self.launcher.text(self.offset)}"
+        return self.launcher.once("address", self.layout.kind.address, self)
 
     def remainder(self, modulus: int) -> int:
         """That of its address, which the launcher then requires. New arrays are aligned."""
         if self.late:
-            return (self.offset.example if type(self.offset) is Number else self.offset) % modulus
-        found = (self.layout.kind.address(self.example) + self.offset) % modulus
-        self.launcher.require(f"({self.address}) % {modulus} == {found}")
+            return 0
+        found = self.layout.kind.address(self.example) % modulus
+        self.launcher.require(f"{self.address} % {modulus} == {found}")
         return found
 
 
@@ -337,18 +329,8 @@ def in_turn(function: Callable[..., Any], *arguments: Any) -> None:
         function(*arguments)
 
 
-def view(array: Array, shape: Shape, strides: Shape, offset: Any = 0) -> Array:
-    """Some of a stand-in's memory, as an operand. Strides and the offset count elements."""
+def view(array: Array, shape: Shape, strides: Shape) -> Array:
+    """A stand-in's memory in another shape, as an operand. Strides count elements."""
     part = Array(array.launcher, array.name, array.example, array.late, array.whole)
     part.layout, part.origin = array.layout._replace(shape=shape, strides=strides), array.origin
-    part.offset = array.offset + offset * ITEMSIZE[array.dtype]
     return part
-
-
-def repeated(launcher: Launcher, count: int) -> Iterator[Number]:
-    """`range(count)`, as a loop in the launcher. Its body is planned once, for the first turn."""
-    name, outer = launcher.variable("turn"), launcher.indent
-    launcher.add(f"for {name} in range({launcher.constant(count)}):")
-    launcher.indent += "    "
-    yield Number(launcher, name, 0, True)
-    launcher.indent = outer
