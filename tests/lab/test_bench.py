@@ -319,7 +319,7 @@ def test_a_run_may_only_compile_or_only_measure(tmp_path, monkeypatch):
         "cpu",
         "--no-peers",
         "--match",
-        "65536x8$",
+        "65536x8 out",
         "--out",
         str(tmp_path),
     ]
