@@ -121,6 +121,8 @@ def describe(
     counts = request.top[0] or (graph and graph.counts)
     if counts and (tokens := prod(work.shape[a] for a in work.axes)) > WIDEST:
         raise ValueError(f"a row has {tokens} tokens, but may have up to {WIDEST} to choose from")
+    if len(work.axes) > 1 and operation and operation.uses("scan"):  # rows follow memory's order
+        raise ValueError(f"axis is {work.axes}, but must be a single axis for a formula that scans")
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
