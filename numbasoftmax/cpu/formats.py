@@ -7,7 +7,7 @@ from typing import Any
 from numba.types import boolean, float16, float32, int64, none, uint16, uint32, uint64
 
 from ..job import FRACTION_BITS
-from .compiling.compiler import by_type, inline, primitive
+from .compiling.compiler import I64, by_type, inline, primitive
 from .compiling.frame import on_operand
 from .compiling.memory import (
     Place,
@@ -21,7 +21,7 @@ from .compiling.memory import (
     write,
     write_at,
 )
-from .compiling.vectors import Vector, cast, view, where
+from .compiling.vectors import Mask, Vector, cast, view, where
 from .spec import LINE
 
 
@@ -59,80 +59,83 @@ def to_float16(value: Vector) -> Vector:
 
 @inline
 def as_float32(values: Vector) -> Vector:
-    """The nearest numbers of that type, in the type of the arithmetic. The next two are alike."""
+    """The nearest float32, in the type of the arithmetic."""
     return cast(cast(values, float32), values)
 
 
 @inline
 def as_float16(values: Vector) -> Vector:
+    """The nearest float16, in the type of the arithmetic."""
     return cast(from_float16(to_float16(cast(values, float32))), values)
 
 
 @inline
 def as_bfloat16(values: Vector) -> Vector:
+    """The nearest bfloat16, in the type of the arithmetic."""
     return cast(from_bfloat16(to_bfloat16(cast(values, float32))), values)
 
 
-def _coding(place: PlaceType) -> tuple[Any, Any]:
-    """From what is stored to numbers that LLVM can convert; and from their type back."""
+@by_type
+def _decoded(place: PlaceType, stored: Any) -> Callable[..., Vector]:
+    """From what a place stores to the type in which it is loaded."""
+    element = place.loaded.element
     if place.dtype == "bfloat16":
-        return from_bfloat16, to_bfloat16
+        return lambda _, bits: cast(from_bfloat16(bits), element)
+    if place.dtype == "float16" and place.native_half:
+        return lambda _, bits: cast(cast(view(bits, float16), float32), element)
     if place.dtype == "float16":
-        return (_from_half, _to_half) if place.native_half else (from_float16, to_float16)
-    return _is_true if place.loaded.element == boolean else _same, _same
-
-
-_same = primitive(lambda vector: (vector, lambda _, __, value: value))
-_is_true = inline(lambda stored: stored != 0)
-_from_half = inline(lambda bits: cast(view(bits, float16), float32))
-_to_half = inline(lambda value: view(cast(value, float16), uint16))
+        return lambda _, bits: cast(from_float16(bits), element)
+    return (lambda _, stored: stored != 0) if element == boolean else lambda _, v: cast(v, element)
 
 
 @by_type
-def _load(place: PlaceType, mask: Any) -> Callable[..., Vector]:
+def _encoded(place: PlaceType, value: Any) -> Callable[..., Vector]:
+    """The reverse."""
+    element = place.stored.element
+    if place.dtype == "bfloat16":
+        return lambda _, value: to_bfloat16(cast(value, float32))
+    if place.dtype == "float16" and place.native_half:
+        return lambda _, value: view(cast(cast(value, float32), float16), uint16)
+    if place.dtype == "float16":
+        return lambda _, value: to_float16(cast(value, float32))
+    return lambda _, value: cast(value, element)
+
+
+@inline
+def _load(place: Place, mask: Mask) -> Vector:
     """`(operand, mask)`: the operand's lanes at the cursor, and 0 outside the mask."""
-    (decode, _), element = _coding(place), place.loaded.element
-    return lambda place, mask: cast(decode(read(place, mask)), element)
+    return _decoded(place, read(place, mask))
 
 
-@by_type
-def _lookup(place: PlaceType, indices: Any, size: Any) -> Callable[..., Vector]:
-    """`(table, indices, size)`: some entries of a table, and NaN for an index outside it."""
-    itemsize = place.stored.bits // 8
-
-    def look_up(place: Place, indices: Vector, size: Vector) -> Vector:
-        inside = (indices >= 0) & (indices < size)
-        return where(inside, _load_beyond(place, indices * itemsize, inside), math.nan)
-
-    return look_up
-
-
-@by_type
-def _load_beyond(place: PlaceType, offsets: Any, mask: Any) -> Callable[..., Vector]:
+@inline
+def _load_beyond(place: Place, offsets: Vector, mask: Mask) -> Vector:
     """`(operand, offsets, mask)`: what lies so many bytes beyond each lane's place, or else 0."""
-    (decode, _), element = _coding(place), place.loaded.element
-    return lambda place, offsets, mask: cast(decode(read_at(place, offsets, mask)), element)
+    return _decoded(place, read_at(place, offsets, mask))
 
 
-@by_type
-def _store_beyond(place: PlaceType, offsets: Any, mask: Any, value: Any) -> Callable[..., None]:
+@inline
+def _lookup(place: Place, indices: Vector, size: Vector) -> Vector:
+    """`(table, indices, size)`: some entries of a table, and NaN for an index outside it."""
+    inside = (indices >= 0) & (indices < size)
+    return where(inside, _load_beyond(place, indices * _itemsize(place), inside), math.nan)
+
+
+@inline
+def _store(place: Place, value: Vector) -> None:
+    """`(operand, value)`: store the lanes that exist, in the operand's type."""
+    write(place, _encoded(place, value))
+
+
+@inline
+def _stream(place: Place, value: Vector) -> None:
+    """`(operand, value)`: store a whole, aligned vector past the caches."""
+    stream(place, _encoded(place, value))
+
+
+@inline
+def _store_beyond(place: Place, offsets: Vector, mask: Mask, value: Vector) -> None:
     """`(operand, offsets, mask, value)`: store the lanes of the mask so many bytes further on."""
-    _, encode = _coding(place)
-    element = place.stored.element if encode is _same else float32
-    return lambda place, offsets, mask, value: write_at(
-        place, offsets, mask, encode(cast(value, element))
-    )
-
-
-def _storing(move: Any) -> Any:
-    def choose(place: PlaceType, value: Any) -> Callable[..., None]:
-        """`(operand, value)`: store the lanes that exist, in the operand's type."""
-        _, encode = _coding(place)
-        element = place.stored.element if encode is _same else float32
-        return lambda place, value: move(place, encode(cast(value, element)))
-
-    choose.__name__ = move.__name__  # which names its symbol
-    return by_type(choose)
+    write_at(place, offsets, mask, _encoded(place, value))
 
 
 @by_type
@@ -143,16 +146,7 @@ def _as_stored(place: PlaceType, value: Any) -> Callable[..., Vector]:
     return lambda place, value: view(view(value, whole) >> spare << spare, value)
 
 
-@by_type
-def _past_line(place: PlaceType) -> Callable[..., int]:
-    itemsize = place.stored.bits // 8
-    return lambda place: address(place) % LINE // itemsize
-
-
-@by_type
-def _to_line(place: PlaceType) -> Callable[..., int]:
-    itemsize = place.stored.bits // 8
-    return lambda place: -address(place) % LINE // itemsize
+_itemsize = primitive(lambda place: (int64, lambda *_: I64(place.stored.bits // 8)))
 
 
 _lanes, _number, _nothing = (lambda lanes: lanes), (lambda _: int64), (lambda _: none)
@@ -165,9 +159,20 @@ load_beyond = on_operand(_load_beyond, _lanes)
 store_beyond = on_operand(_store_beyond, _nothing)
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
 as_stored = on_operand(_as_stored, _lanes)
-store = on_operand(_storing(write), _nothing)
-store_streaming = on_operand(_storing(stream), _nothing)  # a whole, aligned vector, uncached
+store = on_operand(_store, _nothing)
+store_streaming = on_operand(_stream, _nothing)
 prefetch = on_operand(prefetch_line, _nothing)  # (operand)
 address_of = on_operand(address, _number)  # (operand)
-past_line = on_operand(_past_line, _number)  # (operand): the elements since a line of memory began
-to_line = on_operand(_to_line, _number)  # (operand): the elements until the next begins
+itemsize = on_operand(_itemsize, _number)  # (operand)
+
+
+@inline
+def past_line(operand: Any) -> int:
+    """The elements since a line of memory began."""
+    return address_of(operand) % LINE // itemsize(operand)
+
+
+@inline
+def to_line(operand: Any) -> int:
+    """The elements until the next begins."""
+    return -address_of(operand) % LINE // itemsize(operand)

@@ -4,8 +4,9 @@ In a kernel both are attributes of `job`. Sizes are in the frame, so few kernels
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +51,6 @@ KEYS, SPARE, IDS = range(COUNT + LINE, COUNT + 5 * LIST, 2 * LIST)  # payloads f
 BUFFER = -(-(IDS + LIST) // 4096) * 4096  # what a tile keeps between passes
 PLANE = 1 << 20  # the bytes of each such row, past which it is cut into pieces
 SCRATCH = BUFFER + 8 * PLANE
-OFFSETS = ("carries_at", "words_at", "statistics_at", "buffer_at")
 
 
 class Layout(NamedTuple):
@@ -69,6 +69,11 @@ class Layout(NamedTuple):
         """The columns in a vector."""
         return self.lanes[-1][1] + 1
 
+    @property
+    def apart(self) -> int:
+        """The lanes from one column to the next."""
+        return self.lanes.index((0, 1)) if self.depth > 1 else 0
+
     def access(self, operand: Operand) -> str:
         offsets = [row * operand.batch[-1] + column * operand.row[-1] for row, column in self.lanes]
         if offsets == list(range(len(offsets))):
@@ -78,7 +83,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    operation: Any  # a class, as `operations.py` describes
+    operation: Any  # a class, as `language.py` describes
     compute: str
     operands: tuple[tuple[str, str, str], ...]  # the name, type and access of each
     sources: tuple[str, ...]  # the inputs that are worth prefetching
@@ -116,7 +121,7 @@ class Spec:
         return rounds_of(self.operation) if hasattr(self.operation, "sums") else []
 
     def most(self, what: str) -> int:
-        """Of "maxima" or of "sums", in any round."""
+        """Of "maxes" or of "sums", in any round."""
         return max((getattr(each, what, 0) for each in self.rounds), default=0)
 
     @property
@@ -132,69 +137,24 @@ class Spec:
     @property
     def carried(self) -> int:
         """The bytes in which a piece keeps its scans' states, for each strip."""
-        return 4 * self.vector_bytes * self.planes * self.any_round("scan")
+        return 4 * self.vector_bytes * self.planes if self.any_round("scan") else 0
 
     @property
-    def offsets(self) -> dict[str, int]:
-        """Of the parts of the scratch memory. A row alone needs little, unless it selects."""
+    def offsets(self) -> tuple[int, int, int, int]:
+        """Those of `CARRIES` and so on. A row alone needs little memory, unless it selects."""
         if not self.alone or self.any_round("selects"):
-            parts = CARRIES, WORDS, STATISTICS, BUFFER
-        else:
-            sums = max(self.most("maxes"), self.most("sums")) * LINE
-            parts = sums, 3 * sums, 3 * sums, 3 * sums + self.fields * LINE
-        return dict(zip(OFFSETS, parts, strict=True))
+            return CARRIES, WORDS, STATISTICS, BUFFER
+        sums = max(self.most("maxes"), self.most("sums")) * LINE
+        return sums, 3 * sums, 3 * sums, 3 * sums + self.fields * LINE
 
     def any_round(self, member: str) -> bool:
         return any(hasattr(each, member) for each in self.rounds)
 
-    @functools.cached_property
-    def constants(self) -> dict[str, Any]:
-        """The value of each of `FLAGS`, `NUMBERS`, `TRAITS` and `LANES`, which LLVM folds in."""
-        layout, keeps = self.layout, getattr(self.operation, "keeps", False)
-        rounds = [*self.rounds, *[None] * (MOST_ROUNDS - len(self.rounds))]
-        unused = self.lanes - len(layout.lanes)
-        lane_of = {place: lane for lane, place in enumerate(layout.lanes)}
+    def each_round(self, trait: Callable[[Any], int]) -> list[int]:
+        return [int(trait(now)) for now in self.rounds] + [0] * (MOST_ROUNDS - len(self.rounds))
 
-        def lanes_of(column: Any) -> list[int]:
-            return [lane_of.get((r, column(c)), -1) for r, c in layout.lanes] + [-1] * unused
-
-        return (
-            vars(self)
-            | self.offsets
-            | {f"has_{name}": self.has(name) for name in OPTIONS}
-            | {name: [int(trait(each)) for each in rounds] for name, trait in TRAITS.items()}
-            | {
-                "along": layout.span == 1,
-                "folded": layout.span > 1 and layout.depth > 1,
-                "packed": layout.name == "packed",
-                "side_by_side": layout.name == "columns" and not self.segmented,
-                "buffered": not self.split and (self.staged or keeps),
-                "iterates": self.any_round("next_iterate"),
-                "cuts": self.any_round("settings"),
-                "scans": self.any_round("scan"),
-                "planes": self.planes,
-                "carried": self.carried,
-                "apart": layout.lanes.index((0, 1)) if layout.depth > 1 else 0,
-                "rounds": len(self.rounds),
-                "maxes": self.most("maxes"),
-                "sums": self.most("sums"),
-                "fields": self.fields,
-                "reduces": bool(self.rounds),
-                "keeps": keeps,
-                "draws": layout.span == 1 and ("index", POSITION, DENSE) in self.operands,
-                "limited": self.has("lengths") or self.has("causal"),
-                "blank": getattr(self.operation, "masked", 0.0),
-                "span": layout.span,
-                "depth": layout.depth,
-                "everywhere": [1] * len(layout.lanes) + [0] * unused,
-                "lane_row": [row for row, _ in layout.lanes] + [SLOTS] * unused,
-                "lane_column": [column for _, column in layout.lanes] + [0] * unused,
-                "lane_4_on": lanes_of(lambda column: column + 4),
-                "lane_2_on": lanes_of(lambda column: column + 2),
-                "lane_1_on": lanes_of(lambda column: column + 1),
-                "lane_first": lanes_of(lambda column: 0),
-            }
-        )
+    def each_lane(self, used: Iterable[int], unused: int) -> list[int]:
+        return [*used, *[unused] * (self.lanes - len(self.layout.lanes))]
 
 
 # The type in which a kernel loads each option. None, as for any other operand, is the arithmetic's.
@@ -203,16 +163,39 @@ OPTIONS = (
     | dict.fromkeys(("lengths", "offsets", "seed", "counter", "causal", "index"), "int64")
     | {"mask": "boolean", "temperature": "float64"}
 )
-FLAGS = {field.name for field in fields(Spec) if field.type is bool}
-FLAGS |= {"along", "folded"}  # the lanes lie along one row; over a few columns of a few rows
-FLAGS |= {"packed", "side_by_side", "buffered"}
-FLAGS |= {"reduces", "keeps", "draws", "limited", "iterates", "cuts", "scans"}
-FLAGS |= {f"has_{name}" for name in OPTIONS}
-NUMBERS = dict.fromkeys(("span", "depth", "rounds", "maxes", "sums", "fields"), "int64")
-NUMBERS |= dict.fromkeys(("planes", "carried", *OFFSETS), "int64")
-NUMBERS |= {"apart": "int64"}  # the lanes from one column to the next
-NUMBERS |= {"blank": "float64"}
-# For each round, from its class: a kernel indexes these by the round's number.
+
+# The constants that a kernel reads as attributes of `job`. LLVM drops the code that they rule out.
+FLAGS: dict[str, Callable[[Spec], bool]] = {
+    **{field.name: attrgetter(field.name) for field in fields(Spec) if field.type is bool},
+    **{f"has_{name}": methodcaller("has", name) for name in OPTIONS},
+    "along": lambda spec: spec.layout.span == 1,  # the lanes lie along one row
+    "folded": lambda spec: min(spec.layout.span, spec.layout.depth) > 1,  # over rows and columns
+    "packed": lambda spec: spec.layout.name == "packed",
+    "side_by_side": lambda spec: spec.layout.name == "columns" and not spec.segmented,
+    "keeps": lambda spec: getattr(spec.operation, "keeps", False),
+    "buffered": lambda spec: not spec.split and (spec.staged or FLAGS["keeps"](spec)),
+    "draws": lambda spec: spec.layout.span == 1 and ("index", POSITION, DENSE) in spec.operands,
+    "limited": lambda spec: spec.has("lengths") or spec.has("causal"),
+    "reduces": lambda spec: bool(spec.rounds),
+    "iterates": lambda spec: spec.any_round("next_iterate"),
+    "cuts": lambda spec: spec.any_round("settings"),
+    "scans": lambda spec: spec.any_round("scan"),
+}
+NUMBERS: dict[str, Callable[[Spec], int]] = {
+    **{name: attrgetter(name) for name in ("fields", "planes", "carried")},
+    **{name: attrgetter(f"layout.{name}") for name in ("span", "depth", "apart")},
+    **{name: methodcaller("most", name) for name in ("maxes", "sums")},
+    "rounds": lambda spec: len(spec.rounds),
+    "carries_at": lambda spec: spec.offsets[0],
+    "words_at": lambda spec: spec.offsets[1],
+    "statistics_at": lambda spec: spec.offsets[2],
+    "buffer_at": lambda spec: spec.offsets[3],
+}
+LANES: dict[str, Callable[[Spec], list[int]]] = {
+    "lane_row": lambda spec: spec.each_lane((row for row, _ in spec.layout.lanes), SLOTS),
+    "lane_column": lambda spec: spec.each_lane((column for _, column in spec.layout.lanes), 0),
+}
+# These come from a round's class, and a kernel indexes them by the round's number.
 TRAITS: dict[str, Callable[[Any], int]] = {
     "has_maxes": lambda now: getattr(now, "maxes", 0) > 0,
     "has_threshold": lambda now: hasattr(now, "threshold"),
@@ -225,8 +208,6 @@ TRAITS: dict[str, Callable[[Any], int]] = {
     "scan_exclusive": lambda now: getattr(now, "exclusive", False),
     "scan_plane": lambda now: getattr(now, "plane", 0),
 }
-# For each lane: its row and column, the lanes some columns on in its row (or -1), and the first.
-LANES = {"lane_row", "lane_column", "lane_4_on", "lane_2_on", "lane_1_on", "lane_first"}
 
 # The part of the frame that changes at each call: addresses, `Scalars` and shared statistics.
 CALL = [

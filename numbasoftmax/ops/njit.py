@@ -180,10 +180,11 @@ def _recorded(target: Any, kinds: dict[str, Any], absent: list[str]) -> Graph:
     function.__name__ = getattr(target, "__name__", "formula")
     dtypes = {name: _dtype(kinds[name]) for name in (*rows, *values)}
     graph, again = (record(function, parameters_of(function), types=dtypes) for _ in range(2))
-    if graph.has_short_rows:
+    if graph.has_short_rows or graph.find("perturbed"):
+        does = "selects or gathers a short row" if graph.has_short_rows else "draws a token"
         raise TypeError(
-            f"{graph.name} selects or gathers a short row, which compiled code cannot do. Call it "
-            "from Python, on all the rows at once"
+            f"{graph.name} {does}, which compiled code cannot do. Call it from Python, on all the "
+            "rows at once"
         )
     if graph.results != again.results:
         raise TypeError(
@@ -222,6 +223,8 @@ def _allowed(
     divisor = graph.temperature
     temperature = f"_ns_np.float64({variables.get(divisor.data, divisor.data) if divisor else 1})"
     tests = [f"0 <= {temperature} < _ns_np.inf"]
+    if graph.counts:
+        tests.append(f"_ns_size <= {WIDEST}")
     for name in graph.exact if compute == "float32" else ():
         if isinstance(kinds[variables[name]], types.Integer):
             tests.append(f"{-WIDEST} < {variables[name]} < {WIDEST}")

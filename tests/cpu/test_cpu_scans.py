@@ -62,3 +62,8 @@ def test_a_long_row_does_not_drift_or_ever_fall():
 def test_a_row_that_one_thread_takes_whole_may_be_longer_than_its_buffer():
     formula, x = ns.rowwise(lambda x: np.cumsum(ns.sparsemax(x))), normal((2, 1_200_000))
     np.testing.assert_allclose(formula(x), np.cumsum(ns.sparsemax(x), -1), atol=1e-6)
+
+
+def test_several_axes_are_refused():
+    with pytest.raises(ValueError, match="single axis"):
+        scans(normal((2, 3, 4)).T, axis=(0, 2))

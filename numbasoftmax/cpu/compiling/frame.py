@@ -66,15 +66,29 @@ class FrameType(types.Type):
     def attribute(self, name: str) -> Resolved:
         if name in self.known:
             return _constant(*self.known[name])
-        kind = types.boolean if name in FLAGS else getattr(types, NUMBERS.get(name, "none"))
-        kind = self.vector.of(types.int32) if name in LANES else kind
-        kind = self.vector.of(types.boolean) if name == "everywhere" else kind
-        kind = VectorType(types.int64, MOST_ROUNDS) if name in TRAITS else kind
-        if kind != types.none:
-            return late(name, kind, lambda spec: _constant(kind, spec.constants[name]))
+        if found := self.constant(name):
+            kind, value_in = found
+            return late(name, kind, lambda spec: _constant(kind, value_in(spec)))
         kind = from_dtype(FRAME[name].base)
         kind = VectorType(kind, SLOTS) if FRAME[name].shape else kind
         return kind, lambda context, b, frame: _field(b, frame, name, context.get_value_type(kind))
+
+    def constant(self, name: str) -> tuple[Any, Callable[[Spec], Any]] | None:
+        """The type of one of a spec's constants, and the function that gives its value."""
+        if name in FLAGS:
+            return types.boolean, FLAGS[name]
+        if name in NUMBERS:
+            return types.int64, NUMBERS[name]
+        if name in LANES:
+            return self.vector.of(types.int32), LANES[name]
+        if name in TRAITS:
+            return VectorType(types.int64, MOST_ROUNDS), lambda spec: spec.each_round(TRAITS[name])
+        if name == "everywhere":  # the lanes that the layout uses
+            mask = self.vector.of(types.boolean)
+            return mask, lambda spec: spec.each_lane([1] * len(spec.layout.lanes), 0)
+        if name == "blank":  # the result for a masked element
+            return types.float64, lambda spec: getattr(spec.operation, "masked", 0.0)
+        return None
 
 
 class CursorType(types.Type):
@@ -124,7 +138,7 @@ class OperandType(types.Type):
         frame, origin, row, column, inside = (builder.extract_value(at, k) for k in range(5))
         batch_stride = _field(builder, frame, "batch_stride", I64, 8 * slot)
         row_stride = _field(builder, frame, "row_stride", I64, 8 * slot)
-        along, folded = spec.constants["along"], spec.constants["folded"]
+        along, folded = FLAGS["along"](spec), FLAGS["folded"](spec)
         if place.access in (DENSE, UNIFORM) and not folded:
             step = I64(ITEMSIZE[place.dtype] * (place.access == DENSE))
             batch_stride, row_stride = (batch_stride, step) if along else (step, row_stride)
@@ -134,14 +148,14 @@ class OperandType(types.Type):
             return builder.mul(place.offsets.ir(list(numbers)), strides)
 
         own_rows = self.at.across and along
-        rows = range(job.vector.lanes) if own_rows else spec.constants["lane_row"]
+        rows = range(job.vector.lanes) if own_rows else LANES["lane_row"](spec)
         sequences = own_rows and spec.segmented  # each lane has a sequence of the same head
         apart = (
             _field(builder, frame, "sequence_stride", I64, 8 * slot) if sequences else batch_stride
         )
         offsets = spread(rows, apart)
         if not self.at.across:
-            offsets = builder.add(offsets, spread(spec.constants["lane_column"], row_stride))
+            offsets = builder.add(offsets, spread(LANES["lane_column"](spec), row_stride))
         start = builder.add(builder.mul(row, batch_stride), builder.mul(column, row_stride))
         start = builder.add(builder.extract_element(origin, I32(slot)), start)
         return cgutils.make_anonymous_struct(builder, [start, offsets, row_stride, inside])
@@ -219,7 +233,7 @@ def only_if(flag: str) -> Callable[[Any], Any]:
         def resolve(*given: Any) -> Resolved:
             def definition(spec: Spec) -> Resolved:
                 nothing = types.none, lambda *_: None
-                return inlined(function, *given) if spec.constants[flag] else nothing
+                return inlined(function, *given) if FLAGS[flag](spec) else nothing
 
             symbol = f"{function.__name__} {[*map(types.unliteral, given)]}"
             return late(symbol, types.none, definition)

@@ -269,6 +269,7 @@ define(operator.getitem, _lane, (VectorType, types.Integer))
 
 @primitive
 def every(mask: VectorType) -> Resolved:
+    """Whether all lanes are in a mask."""
     name = f"llvm.vector.reduce.and.{mask.suffix}"
     return types.boolean, lambda _, builder, value: call(builder, name, ir.IntType(1), value)
 

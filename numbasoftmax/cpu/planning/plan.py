@@ -265,6 +265,7 @@ def _is_cut(job: Job, layout: Layout, block: int, size: int) -> bool:
     kept = vectors * size  # the bytes of a strip in the buffer
     too_long = (
         kept > (PLANE // 16 if layout.depth == 1 else PLANE)  # columns need a wide tile
+        or kept * getattr(_operation(job), "planes", 1) > 4 * PLANE
         or job.columns // job.row[-1] * ceil_div(job.row[-1], block) > MOST_BLOCKS
     )
     if too_long or job.invariant:

@@ -155,9 +155,8 @@ def _sizes(chosen: Plan) -> dict[str, int]:
     record = spec.fields * pitch + strips * spec.carried
     if spec.segmented:  # a piece is of one sequence
         record = spec.fields * spec.vector_bytes + spec.carried
-    # Each run of a nested row, and each sequence, ends in a vector that is only partly used.
-    ends = strips if spec.segmented else chosen.piece // job.row[-1] + 2 if spec.nested else 0
-    strip = (ceil_div(chosen.piece, spec.layout.depth) + ends | 1) * spec.vector_bytes
+    ends = strips if spec.segmented else 0  # a sequence's last vector is partly used
+    strip = (ceil_div(chosen.piece, spec.layout.depth) + ends + 1) * spec.vector_bytes
     return {
         "rows": job.batch[-1],
         "run": job.row[-1],

@@ -32,8 +32,8 @@ def runner(job: Job) -> Callable[..., Any]:
     spec = plan(replace(job, invariant=True)).spec
     spec = replace(spec, alone=True, blocked=True, overlapped=False)
     call = _caller(pinned(compiled(spec)), [operand.role == RESULT for operand in job.operands])
-    fixed, planes, lanes = spec.offsets["buffer_at"], spec.planes, spec.lanes
-    vector_bytes = spec.vector_bytes
+    *_, fixed = spec.offsets
+    planes, lanes, vector_bytes = spec.planes, spec.lanes, spec.vector_bytes
 
     @numba.njit
     def on_heap(size: int, plane: int, temperature: float, operands: Any) -> Any:

@@ -18,15 +18,13 @@ from ..compiling.vectors import (
     cast,
     every,
     full_like,
-    lane_numbers,
     larger,
-    permute,
     where,
 )
 from ..elementary import exp_shifted, log1p, weighted
 from ..spec import LINEAR, LOGSUMEXP, MAX, PROD, SUM, TERMS
 from .passes import sweep
-from .tiles import Tile, one_row, vectors
+from .tiles import Tile, from_column, one_row, vectors
 
 
 @inline
@@ -58,12 +56,6 @@ def _join(kind: int, earlier: Vectors, later: Vectors) -> Vectors:
 
 
 @inline
-def _from_column(job: Frame, state: Vectors, moves: Vectors) -> Vectors:
-    """Each lane takes the state from so many columns further on in its row."""
-    return permute(state, (lane_numbers(job.lane_column) + moves * job.apart) & job.lanes - 1)
-
-
-@inline
 def _spread(job: Frame, kind: int, state: Vectors, distance: int, step: int) -> Vectors:
     """Join the state that lies `distance` columns before, where the vector has one."""
     if distance >= job.depth:
@@ -71,9 +63,9 @@ def _spread(job: Frame, kind: int, state: Vectors, distance: int, step: int) -> 
     moves = full_like(job.lane_column, -distance * step)
     has_one = (job.lane_column + moves >= 0) & (job.lane_column + moves < job.depth)
     if kind == LINEAR:  # an infinite factor would make NaN of the identity
-        return where(has_one, _join(kind, _from_column(job, state, moves), state), state)
+        return where(has_one, _join(kind, from_column(job, state, moves), state), state)
     nothing = cast(_identity(job, kind), state[0])
-    return _join(kind, where(has_one, _from_column(job, state, moves), nothing), state)
+    return _join(kind, where(has_one, from_column(job, state, moves), nothing), state)
 
 
 @inline
@@ -93,11 +85,11 @@ def _scan_strip(tile: Tile, slot: int, count: int, carry: Vectors) -> Vectors:
         state = _spread(job, kind, _spread(job, kind, state, 4, step), 8, step)
         result = state = _join(kind, carry, state)
         if job.scan_exclusive[now]:
-            before = _from_column(job, state, full_like(job.lane_column, -step))
+            before = from_column(job, state, full_like(job.lane_column, -step))
             result = where(job.lane_column == entry, carry, before)
         value, rest = cast(result, job.zero)
         poke(place, value + log1p(rest) if kind == LOGSUMEXP else value)
-        carry = _from_column(job, state, leaving - job.lane_column)
+        carry = from_column(job, state, leaving - job.lane_column)
     return carry
 
 

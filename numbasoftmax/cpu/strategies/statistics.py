@@ -10,21 +10,19 @@ from ..compiling.compiler import inline
 from ..compiling.frame import Cursor, Frame, cursor_across, only_if
 from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import (
-    Vector,
     Vectors,
     across,
     cast,
     every,
     full_like,
     larger,
-    permute,
     plus,
     where,
 )
-from ..hooks import describe, exp_tempered
+from ..hooks import Row, describe, exp_tempered
 from ..operations import first_iterate, next_iterate, rescale, row_epilogue
 from ..spec import MAXES
-from .tiles import Stretch, Tile, at_sequence, known, rows_inside
+from .tiles import Stretch, Tile, at_sequence, from_column, known, rows_inside, within
 from .walk import combine
 
 _CARRY_EVERY = 16
@@ -36,26 +34,26 @@ def _groups(tile: Tile) -> int:
 
 
 @inline
-def _across(tile: Tile, group: int) -> Cursor:
+def _across(tile: Tile, group: int) -> tuple[Cursor, Row]:
     job = tile.job
     strip = group * job.lanes if job.along else group
     row = tile.row if job.segmented else tile.row + strip * job.span
     inside = job.lane_column < tile.strips - strip if job.along else rows_inside(job, row)
-    return cursor_across(job, at_sequence(tile, tile.origin, strip), row, 0, inside, inside)
+    at = cursor_across(job, at_sequence(tile, tile.origin, strip), row, 0, inside, inside)
+    return at, describe(at, known(tile, group * job.size), 0, 0)
 
 
 @inline
-def _with_partner(now: int, values: Vectors, partner: Vector) -> Vectors:
-    return where(partner >= 0, combine(now, values, permute(values, partner)), values)
+def _with_partner(job: Frame, now: int, values: Vectors, distance: int) -> Vectors:
+    partners = from_column(job, values, full_like(job.lane_column, distance))
+    return where(within(job, job.depth - distance), combine(now, values, partners), values)
 
 
 @inline
 def _fold(job: Frame, now: int, values: Vectors) -> Vectors:
     """Reduce the lanes of each row in three halvings, then give the result back to them all."""
-    values = _with_partner(now, values, job.lane_4_on)
-    values = _with_partner(now, values, job.lane_2_on)
-    values = _with_partner(now, values, job.lane_1_on)
-    return permute(values, larger(job.lane_first, 0))
+    values = _with_partner(job, now, _with_partner(job, now, values, 4), 2)
+    return from_column(job, _with_partner(job, now, values, 1), 0 - job.lane_column)
 
 
 @inline
@@ -99,15 +97,13 @@ def collect(tile: Tile, now: int) -> None:
 @inline
 def finish(tile: Tile) -> None:
     for group in range(_groups(tile)):
-        at = _across(tile, group)
-        row_epilogue(tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        row_epilogue(tile.round_index, *_across(tile, group))
 
 
 @only_if("iterates")
 def start_iterating(tile: Tile) -> None:
     for group in range(_groups(tile)):
-        at = _across(tile, group)
-        first_iterate(tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0))
+        first_iterate(tile.round_index, *_across(tile, group))
 
 
 @inline
@@ -115,11 +111,8 @@ def iterate_again(tile: Tile) -> bool:
     """Whether any row of the tile needs another turn."""
     done = True
     for group in range(_groups(tile)):
-        at = _across(tile, group)
-        again = next_iterate(
-            tile.round_index, at, describe(at, known(tile, group * tile.job.size), 0, 0)
-        )
-        done &= every(~(again & at.inside))
+        at, row = _across(tile, group)
+        done &= every(~(next_iterate(tile.round_index, at, row) & at.inside))
     return not done
 
 
@@ -128,8 +121,8 @@ def merge_sums(tile: Tile, own: int, others: int, stride: int, count: int) -> No
     """Merge the statistics of a row's first piece and `count` more: in order, and in float64."""
     job, pitch = tile.job, tile.pitch
     for group in range(_groups(tile)):
-        at, skip = _across(tile, group), group * job.size
-        row, maxes = describe(at, known(tile, skip), 0, 0), peek(own + skip, job.zeros, pitch)
+        (at, row), skip = _across(tile, group), group * job.size
+        maxes = peek(own + skip, job.zeros, pitch)
         for piece in range(count):
             maxes = larger(maxes, peek(others + skip + piece * stride, maxes, pitch))
         total = full_like(cast(job.zeros, float64), 0)
@@ -148,8 +141,7 @@ def share_out(tile: Tile, merged: int) -> None:
     """Give a parked piece the state of its rows, scaled for exponentials under its own maxima."""
     job = tile.job
     for group in range(_groups(tile)):
-        at, skip = _across(tile, group), group * job.size
+        (at, row), skip = _across(tile, group), group * job.size
         fall = peek(tile.statistics + skip, job.zero) - peek(merged + skip, job.zero)
-        factor = exp_tempered(at, describe(at, known(tile, skip), 0, 0), fall)
         state = merged + skip + tile.state - tile.statistics
-        poke(tile.state + skip, peek(state, job.zero) * factor)
+        poke(tile.state + skip, peek(state, job.zero) * exp_tempered(at, row, fall))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Cursor, Frame, cursor
 from ..compiling.memory import peek
-from ..compiling.vectors import Mask, Vector, larger, smaller
+from ..compiling.vectors import Mask, Vector, Vectors, lane_numbers, larger, permute, smaller
 from ..formats import load_one
 from ..hooks import Known
 from ..spec import BLOCK, SLOTS
@@ -160,6 +160,12 @@ def cut(job: Frame, whole: Stretch, start: int, stop: int, number: int) -> Stret
 @inline
 def cursor_at(job: Frame, stretch: Stretch, column: int, inside: Mask) -> Cursor:
     return cursor(job, stretch.origin, stretch.row, column, inside, inside)
+
+
+@inline
+def from_column(job: Frame, values: Vectors, moves: Vector) -> Vectors:
+    """Each lane takes the values from so many columns further on in its row."""
+    return permute(values, (lane_numbers(job.lane_column) + moves * job.apart) & job.lanes - 1)
 
 
 @inline
