@@ -390,8 +390,14 @@ def nan_if_rounded(graph: Graph, integers: tuple[str, ...]) -> Graph:
     """
     tests = (node("absolute", node("value", data=name)) < WIDEST for name in integers)
     is_exact = functools.reduce(lambda a, b: a & b, tests)
-    results = {name: where(is_exact, each, np.nan) for name, each in graph.results.items()}
-    return replace(graph, results=results)
+
+    def spoilt(name: str, result: Node) -> Node:
+        if result.op != "cast":
+            return where(is_exact, result, np.nan)
+        nan = 0 if name in graph.integers else np.nan
+        return node("cast", where(is_exact, result.args[0], nan), data=result.data)
+
+    return replace(graph, results={name: spoilt(name, v) for name, v in graph.results.items()})
 
 
 @functools.lru_cache(maxsize=256)

@@ -737,9 +737,18 @@ def _holds(kind: str, value: Value) -> bool:
     return promoted([kind, value.float_type or arithmetic]) == kind
 
 
+def _may_be_large(whole: Node, trace: Trace) -> bool:
+    """Whether it comes from a row of integers that float32 may not hold, such as documents' ids."""
+    steps = ordered([whole], lambda v: v.boolean, lambda v: v.args[: 1 if v.op == "pick" else None])
+    types = (trace.row_types.get(each.data, "") for each in steps if each.op == "input")
+    return any(dtype.endswith(("int32", "int64")) for dtype in types)
+
+
 def returned(value: Value) -> Node:
     """A formula's result. One with a type of its own says so, and stays within that type."""
     result, kind, usual = value.number, value.kind, value.trace.float_type
+    if kind == WHOLE and _may_be_large(result, value.trace):
+        value.trace.in_float64, kind = True, "int64" if result.op == "pick" else "float64"
     if kind in FLOATS:
         if not value.is_row:  # numbers are never narrower than float32
             kind, usual = promoted([kind, "float32"]), usual and promoted([usual, "float32"])

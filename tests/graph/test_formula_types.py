@@ -36,6 +36,25 @@ def test_a_boolean_row_is_a_condition_and_an_integer_value_an_integer():
     np.testing.assert_allclose(formula.reference(X, X > 0, i=[1, 5, 6]), right)
 
 
+@on(GPU_CODE)
+def test_large_integers_come_back_whole(device):
+    x, documents = np.float32(X), 2**40 + np.arange(120).reshape(3, 40)
+    formula = ns.rowwise(lambda x, d: (d[np.argmax(x)], d.max() + 1, x + (d > 0)))
+    best, end, floats = device.get_all(formula(device.put(x), device.put(documents)))
+    np.testing.assert_array_equal(best, documents[range(3), x.argmax(-1)], strict=True)
+    np.testing.assert_array_equal(end, documents[:, -1] + 1)
+    assert floats.dtype == np.float32
+
+
+@on(GPU_CODE)
+def test_ids_keep_their_type_beside_integers_that_the_host_cannot_check(device):
+    formula = ns.rowwise(lambda x, *, a, b: (np.argmax(x), x.sum() * (a - b)))
+    values = device.put_all({"a": np.arange(3), "b": np.array([0, 1, 2**24])})
+    ids, totals = device.get_all(formula(device.put(np.float32(X)), **values))
+    np.testing.assert_array_equal(ids[:2], X[:2].argmax(-1), strict=True)
+    np.testing.assert_array_equal(totals, [0, 0, np.nan])
+
+
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
 def test_the_reference_rounds_as_pytorch_does(name):
     powers = torch.exp2(torch.linspace(-150, 127.99, 4001))
