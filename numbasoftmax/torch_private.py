@@ -31,6 +31,8 @@ NAMES = {
     "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "without_subclasses": "torch._C:DisableTorchFunctionSubclass",
     "compile_context": "torch._guards:CompileContext.try_get",
+    "forbid_address": "torch._C:_set_throw_on_mutable_data_ptr",
+    "translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "version": "torch:Tensor._version",
     "forward_mode_enabled": "torch._C:_is_fwd_grad_enabled",
     # The only collectives that the compiler keeps in order, and a group by its name.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._functions import log_probs
-from ._logits import Logits, is_distributed, is_exporting, logits_of
+from ._logits import is_distributed, logits_of
 from ._loss import cross_entropy
 from ._sharding import split_call
 
@@ -36,7 +36,7 @@ def linear_cross_entropy(
     options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index, "softcap": softcap}
     options |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "reduction": reduction}
     if group is None:
-        return cross_entropy(Logits(*layer), labels, **options)
+        return cross_entropy(logits_of(*layer, may_leave=False), labels, **options)
     return split_call("loss", layer, labels, group, **options)[0]
 
 
@@ -56,7 +56,9 @@ def linear_log_probs(
     layer = hidden, linear_weight, linear_bias
     options: Any = {"temperature": temperature, "softcap": softcap, "ignore_index": ignore_index}
     if group is None:
-        return log_probs(Logits(*layer), ids, return_entropy=return_entropy, **options)
+        return log_probs(
+            logits_of(*layer, may_leave=False), ids, return_entropy=return_entropy, **options
+        )
     gives = "log_probs and entropy" if return_entropy else "log_probs"
     results = split_call(gives, layer, ids, group, **options)
     return tuple(results) if return_entropy else results[0]
@@ -66,10 +68,10 @@ class LazyLinear(torch.nn.Linear):
     """What `fuse_head` turns a head into: the same layer, whose result is a `Logits`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # A step of decoding needs its logits at once, and an exported model can return no others.
+        # A step of decoding needs its logits at once.
         # Around a tensor-parallel head are hooks that expect a `DTensor`.
         is_decoding = input.ndim > 2 and input.shape[-2] == 1
-        if is_decoding or is_exporting() or is_distributed(self.weight):
+        if is_decoding or is_distributed(self.weight):
             return super().forward(input)
         # FSDP may free the weight as soon as this returns.
         is_sharded = getattr(self, "_is_fsdp_managed_module", False)

@@ -7,6 +7,7 @@ library's own functions come through `evaluate`, and run in chunks: see `_produc
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
@@ -15,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import torch_private
 from ..ops.arguments import valid_causal
@@ -27,6 +27,7 @@ from ._products import CASTS, PARTS, Product, Step, constant, in_chunks, rows_of
 from ._programs import Operands
 
 _is_tracing = torch.compiler.is_dynamo_compiling
+_version_of, _base_of = torch_private.version.__get__, torch_private.view_base.__get__
 
 
 class Logits(Tensor):
@@ -88,11 +89,16 @@ class _Memory:
         self.products = [product]  # the first is the whole
         self.views: list[tuple[int, str, Any]] = []  # an earlier one, its method and the arguments
         self.reals: list[Tensor] = []
+        self.traced: list[Tensor] = []  # the same as the compiler has them, until they are read
+        self.graph = ""  # that those belong to
         self.sources = sources  # the user's tensors, each with its version
+        self.is_stale = False  # an optimizer has written to one of those
         self.is_copy = is_copy  # the weight is this memory's own
         self.is_compiled = _is_tracing()  # so its tensors have no place in autograd's graph
         self.is_cut_off = False  # an `autograd.Function` has cloned one of those
         self.is_bypassed = False  # a gradient will reach the layer, and not pass through these
+        if sources and not _is_tracing():
+            _watched_memories().add(self)
 
 
 def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
@@ -121,7 +127,7 @@ def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Prod
     return Product(hidden, weight, bias)
 
 
-def is_exporting() -> bool:
+def _exports() -> bool:
     """Traced by an older PyTorch, its own answer is True under `torch.compile` too."""
     return bool(constant(_is_exporting, None))
 
@@ -145,18 +151,20 @@ def _is_autocast(x: Tensor) -> bool:
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
 
 
-def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, copy: bool = False) -> Tensor:
-    """With `copy`, the logits outlive the layer's tensors."""
+def logits_of(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, may_leave: bool = True, copy: bool = False
+) -> Tensor:
+    """Logits that `may_leave` the library do so from a graph too. A `copy` outlives the layer."""
     product = checked_product(hidden, weight, bias)
-    if is_transformed():
+    if is_transformed() or torch.jit.is_tracing() or (may_leave and _exports()):
         return product.whole()
     # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
-    copy = copy or (_is_tracing() and not is_exporting())
+    copy = copy or (may_leave and _is_tracing())
     if copy:
         pairs = zip(product.layer, (hidden, weight, bias), strict=True)
         hidden, weight, bias = [x if x is None or x is not old else x.clone() for x, old in pairs]
         product = Product(hidden, weight, bias)
-    sources = [] if copy else [_watched(x) for x in (hidden, weight, bias) if _has_version(x)]
+    sources = [] if copy else [(x, _state_of(x)) for x in (hidden, weight, bias) if _has_version(x)]
     return _lazy(_Memory(_as_recorded(product), sources, copy))
 
 
@@ -168,8 +176,7 @@ def _lazy(memory: _Memory) -> Any:
     """The tensor for the newest view of a memory."""
     product = memory.products[-1]
     if _is_tracing():
-        x = product.hidden.new_empty((), dtype=product.dtype).expand(product.shape)
-        x = x.as_subclass(LazyLogits)
+        x = _traced(memory)[-1].as_subclass(LazyLogits)
     elif product.requires_grad and not memory.is_compiled:
         x = _Linear.apply(memory, *product.layer)
     else:
@@ -182,45 +189,67 @@ def _empty_tensor(product: Product) -> Tensor:
     options = {"dtype": product.dtype, "device": product.hidden.device}
     x = torch_private.wrapper_subclass(Logits, product.shape, **options)
     x.__class__ = LazyLogits
+    torch_private.forbid_address(x)  # C++ would get a null pointer
     return x
 
 
-# Noticing that the layer has changed.
+def _traced(memory: _Memory) -> list[Tensor]:
+    """Each view of a memory, as nodes of the graph that is being compiled."""
+    from ._compiling import current_graph, mark_as_unread
 
-_sources = WeakTensorKeyDictionary()
+    if memory.graph != (graph := current_graph()[0]):
+        memory.graph, memory.traced = graph, []
+    for product in memory.products[len(memory.traced) :]:
+        product.hidden.new_empty((), dtype=product.dtype).expand(product.shape)
+        start = current_graph()[1]
+        with torch.enable_grad():
+            memory.traced.append(_next_view(memory, memory.traced))
+        mark_as_unread(start)
+    return memory.traced
+
+
+def _is_passed_to_subgraph(x: Logits) -> bool:
+    """As to a compiled `autograd.Function`, whose gradient can reach only the real logits."""
+    if not _is_tracing():
+        return False
+    from ._compiling import current_graph
+
+    name, _, is_subgraph = current_graph()
+    return is_subgraph and name != x._memory.graph
+
+
+# Noticing that the layer has changed.
 
 
 def _has_version(x: Any) -> bool:
     return not _is_tracing() and (type(x) in PLAIN or is_distributed(x)) and not x.is_inference()
 
 
-def _watched(x: Tensor) -> tuple[Tensor, int, int]:
-    _watch_optimizers()
-    base = torch_private.view_base.__get__(x)
-    _sources[x if base is None else base] = True
-    return x, *_state_of(x)
-
-
 def _state_of(x: Tensor) -> tuple[int, int]:
     """A sharded model frees a weight by emptying its storage."""
-    return torch_private.version.__get__(x), x.untyped_storage().nbytes()
+    return _version_of(x), x.untyped_storage().nbytes()
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _watched_memories() -> weakref.WeakSet[_Memory]:
     """A fused optimizer, such as `Trainer`'s, writes its weights and leaves their versions."""
+    memories = weakref.WeakSet[_Memory]()
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not _is_tracing():
+        if not _is_tracing() and memories:
             weights = (x for group in optimizer.param_groups for x in group["params"])
-            stepped = [x for x in weights if x.grad is not None and x in _sources]
-            torch.autograd.graph.increment_version(stepped)
+            stepped = {id(x) for x in weights if x.grad is not None}
+            for memory in memories:
+                bases = (each for x, _ in memory.sources for each in (x, _base_of(x)))
+                memory.is_stale |= not stepped.isdisjoint(map(id, bases))
 
     register_optimizer_step_post_hook(after_step)
+    return memories
 
 
 def _check_unchanged(memory: _Memory) -> None:
-    if not _is_tracing() and any(_state_of(x) != tuple(then) for x, *then in memory.sources):
+    sources = [] if _is_tracing() else memory.sources
+    if memory.is_stale or any(_state_of(x) != then for x, then in sources):
         raise RuntimeError(
             "these logits were never made, and the hidden states or the weight have since been "
             "changed in place or freed: read the logits before the optimizer's step"
@@ -238,31 +267,39 @@ def real(x: Any) -> Any:
     if _is_tracing():
         if _is_adopted(x):
             raise RuntimeError("compiled code cannot take logits from an autograd.Function")
-        with torch.enable_grad():
-            _make(memory)
+        if not memory.reals and _is_passed_to_subgraph(x):
+            return _fact(Tensor.view_as, x, x)
+        if not memory.reals:
+            _check_unchanged(memory)
+            with torch.enable_grad():
+                memory.reals = [each.view_as(each) for each in _traced(memory)]
         return memory.reals[x._place]
     if _would_be_cut_off(x):
         raise RuntimeError(_CUT_OFF)
     if not memory.reals:
         _check_unchanged(memory)
         with torch.inference_mode(False), torch.enable_grad(), _outside_checkpoints():
-            _make(memory)
+            made: list[Tensor] = []
+            for _ in memory.products:
+                made.append(_next_view(memory, made))
+        memory.reals = made
     if _is_adopted(x) and not memory.reals[x._place].requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             memory.reals[x._place] = _Adopted.apply(
                 x, memory.reals[x._place].detach().requires_grad_()
             )
-    elif _fact(torch_private.version.__get__, x):
+    elif not _fact(Tensor.is_inference, x) and _fact(_version_of, x):
         raise RuntimeError("an autograd.Function has written to these logits: give it a clone")
     return memory.reals[x._place]
 
 
-def _make(memory: _Memory) -> None:
-    if not memory.reals:
-        memory.reals.append(memory.products[0].whole())
-        for product, (place, method, args) in zip(memory.products[1:], memory.views, strict=True):
-            view = getattr(memory.reals[place], method)(*args)
-            memory.reals.append(view if product.requires_grad else view.detach())
+def _next_view(memory: _Memory, made: Sequence[Tensor]) -> Tensor:
+    """The real tensor that comes after those which are `made`."""
+    if not made:
+        return memory.products[0].whole()
+    place, method, args = memory.views[len(made) - 1]
+    view: Tensor = getattr(made[place], method)(*args)
+    return view if memory.products[len(made)].requires_grad else view.detach()
 
 
 def _outside_checkpoints() -> Any:
@@ -318,7 +355,7 @@ class _Linear(torch.autograd.Function):
             return None, None, None, None
         memory, product = ctx.memory, ctx.memory.products[ctx.place]
         _check_unchanged(memory)
-        if memory.reals and torch_private.version.__get__(memory.reals[ctx.place]):
+        if memory.reals and _version_of(memory.reals[ctx.place]):
             raise RuntimeError("logits that an autograd.Function took were written to: clone them")
         wanted = tuple(p for p, need in zip(PARTS, ctx.needs_input_grad[1:], strict=True) if need)
         learned = {part: getattr(product, part) for part in wanted}
@@ -344,7 +381,7 @@ class _Adopted(torch.autograd.Function):
 # What a use does.
 
 
-_FACTS = {"shape", "dtype", "device", "ndim", "layout", "size", "dim", "numel", "len", "base"}
+_FACTS = {"shape", "dtype", "device", "ndim", "layout", "size", "dim", "numel", "base"}
 _FACTS |= {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_leaf", "grad_fn"}
 _FACTS |= {"is_floating_point", "is_complex", "element_size", "get_device"}
 _TYPES = {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
@@ -359,6 +396,8 @@ def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(x, Logits) and not x._memory.reals:
         if name.strip("_") in _FACTS:
             return _fact(function, *args, **kwargs)
+        if name == "__len__":
+            return x.size(0)
         if name == "requires_grad":
             return x._memory.products[x._place].requires_grad or _is_adopted(x)
         if name == "clone" and _would_be_cut_off(x):  # as DDP does to outputs, used or not
@@ -406,7 +445,13 @@ def _fact(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_lazy(x: Logits) -> bool:
-    return not (x._memory.reals or _is_adopted(x) or is_transformed() or _would_be_cut_off(x))
+    return not (
+        x._memory.reals
+        or _is_passed_to_subgraph(x)
+        or _is_adopted(x)
+        or is_transformed()
+        or _would_be_cut_off(x)
+    )
 
 
 def _check_has_gradient(x: Logits) -> None:
@@ -460,7 +505,7 @@ def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -
         return None
     if bare not in _IN_PLACE and name != bare + "_":
         return _stepped(x, steps)
-    if memory.views or (product.requires_grad and not torch.is_grad_enabled()):
+    if memory.views or _is_tracing() or (product.requires_grad and not torch.is_grad_enabled()):
         return None
     memory.products[0] = product.with_steps([*product.steps, *steps])
     return x

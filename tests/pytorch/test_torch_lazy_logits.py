@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import TORCH_CPU
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from torch_cases import (
@@ -143,8 +144,13 @@ def test_steps_round_as_the_real_ones_do(device, dtype, logits_made):
 
 
 class Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: 2 * x)
-    backward = staticmethod(lambda ctx, dy: 3 * dy)
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 3 * dy
 
 
 class Same(torch.autograd.Function):
@@ -186,6 +192,7 @@ ANYTHING_ELSE = {
     "a tensor's arithmetic": lambda x: x * numbers(x, (CLASSES,)) + torch.add(x, 1, alpha=2),
     "a write to a view": written_through_a_view,
     "writes": written_in_place,
+    "a new module": lambda x: torch.nn.CrossEntropyLoss()(x[0], token_labels(x[0], CLASSES)),
     "a hook": hooked,
     "no_grad": partial(first_read_with_no_gradient, mode=torch.no_grad),
     "inference_mode": partial(first_read_with_no_gradient, mode=torch.inference_mode),
@@ -318,6 +325,19 @@ def test_second_derivatives(device):
     assert_near(*(torch.autograd.functional.vhp(f, inputs, inputs) for f in totals))
 
 
+def test_cpu_in_inference_mode_and_in_an_exported_model():
+    inputs = head_inputs(TORCH_CPU, CLASSES)
+
+    class Head(torch.nn.Module):
+        def forward(self, *layer):
+            return nst.Logits(*layer)
+
+    assert_near(torch.export.export(Head(), inputs).module()(*inputs), F.linear(*inputs))
+    with torch.inference_mode():
+        x, made = (f(inputs[0].sin(), *inputs[1:])[1:] for f in (nst.Logits, F.linear))
+        assert_near([nst.entropy(x), x.mul_(2).sum()], [nst.entropy(made), 2 * made.sum()])
+
+
 def test_the_lab_distils_a_model_from_a_teacher():
     def recipe(layer):
         def kl(hidden, weight, teacher_hidden, teacher_weight):
@@ -332,7 +352,18 @@ def test_the_lab_distils_a_model_from_a_teacher():
 
 # Under the compiler.
 
+PURE = {name: step for name, step in STEPS.items() if name != "in place"}
+UNSEEN_OR_WRITTEN = "a new module", "an autograd function", "a write to a view", "writes"
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+def has_whole_product(function, inputs):
+    """One with all the classes. Those of chunks take the last five apart."""
+    function(*inputs)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function(*inputs)
+    products = (each for each in profile.events() if each.name in ("aten::mm", "aten::addmm"))
+    return any([8, CLASSES] in each.input_shapes for each in products)
 
 
 def every_step(x):
@@ -341,17 +372,17 @@ def every_step(x):
 
 @everywhere
 @table(
-    {"steps": every_step} | FUNCTIONS | {n: lambda x, f=f: loss(f(x)) for n, f in STEPS.items()},
+    {"steps": every_step} | FUNCTIONS | {n: lambda x, f=f: loss(f(x)) for n, f in PURE.items()},
     slow={*FUNCTIONS, *STEPS} - {"two heads", "PyTorch's loss", "a formula"},
 )
 def test_it_stays_lazy_in_compiled_code(device, use):
-    with torch.profiler.profile(record_shapes=True) as profile:
-        assert_as_real(use, head_inputs(device, CLASSES), compiled)
-    assert "numbasoftmax::evaluate" in {event.name for event in profile.events()}
+    inputs = head_inputs(device, CLASSES)
+    assert_as_real(use, inputs, compiled)
+    assert not has_whole_product(compiled(lambda *layer: use(nst.Logits(*layer))), inputs)
 
 
 @everywhere
-@table({n: ANYTHING_ELSE[n] for n in ("a write to a view", "PyTorch's functions", "writes")})
+@table({name: ANYTHING_ELSE[name] for name in UNSEEN_OR_WRITTEN})
 def test_compiled_code_makes_it_when_it_must(device, use):
     assert_as_real(use, head_inputs(device, CLASSES), compiled)
 
@@ -363,11 +394,16 @@ def test_it_goes_into_compiled_code_and_comes_out(device, logits_made):
     halved = compiled(lambda *layer: nst.Logits(*layer) / 2)
     got = result_and_gradients(lambda *layer: loss(halved(*layer)), *inputs)
     assert_near(got, result_and_gradients(lambda *layer: loss(F.linear(*layer) / 2), *inputs))
-    assert not logits_made
+    assert not logits_made and not has_whole_product(halved, inputs)
+    assert has_whole_product(lambda *layer: halved(*layer).sum(), inputs)
     with pytest.raises(RuntimeError, match=r"give it logits\.clone"):
         Doubled.apply(halved(*inputs))
     got = result_and_gradients(lambda *layer: Doubled.apply(halved(*layer).clone()), *inputs)
     assert_near(got, result_and_gradients(lambda *x: Doubled.apply(F.linear(*x) / 2), *inputs))
+    late = nst.Logits(*(layer := [each.detach().clone() for each in inputs]))
+    fused_step(layer[1])
+    with pytest.raises(RuntimeError, match="changed in place"):
+        torch.compile(nst.entropy, backend="aot_eager")(late)
     x, expected = halved(*inputs), F.linear(*inputs) / 2
     inputs[1].detach().zero_()
     assert_near(torch.asarray(x.detach(), copy=True), expected)
