@@ -729,7 +729,7 @@ def atomic_add(operand: Operand, address: int, places: Any, inside: Any, amounts
         at = address + int(places.flat[i]) * dtype.itemsize
         memory, _, space = machine.window(np.array([at]), dtype)
         if space == "shared" or machine.state.log is not None:
-            machine.touch(space, "atomic", at, dtype.itemsize, part=i)
+            machine.touch(space, "atomic", at, dtype.itemsize, part=int(i))
         olds.flat[i] = memory[0]
         memory += amounts.flat[i].astype(dtype)
     return olds

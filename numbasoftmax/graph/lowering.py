@@ -36,6 +36,7 @@ _PURPOSES = {
     "total": "the sum of the exponentials, rescaled whenever the maximum rises",
     "rest": "that sum without the maxima, beside which small terms would be rounded away",
     "moment": "a sum weighted by the exponentials, and rescaled as they are",
+    "spoilt": "NaN if any of the values in that sum is infinite or NaN, and otherwise 0",
     "mass": "the sum of the weights, which says how far the weighted sum moves with the maximum",
     "size": "how many elements take part",
     "count": "how many elements there are, which with their sum gives a centre near the mean",
@@ -166,8 +167,8 @@ class Lowering:
                 else:
                     total = self.moments.sum(*original.args) or self.sum(*original.args)
                 return total + 0 if original in self.signed else total  # NumPy's is never -0.0
-            case "divide" if self.moments.is_mean(original):
-                return self.moments.mean(original.args[0].args[0])
+            case "divide" if sample := self.moments.averaged_by(original):
+                return self.moments.mean(sample)
             case "divide" if self.needs_exact(original):
                 return expanded("divide", *args, data="exact")
             case "divide" if self.online and not original.per_row and _is_root(args[1]):
@@ -283,8 +284,11 @@ class Lowering:
         self.rescaled[mass] = mass * factor
         if terms is not _ZERO:
             total = self.named("moment", node("sum", exps * terms))
+            # Far below the maximum, finite terms may overflow where their true weights are 0.
+            spoilt = self.named("spoilt", self.sum_in_round(terms * 0, depth + 1))
+            scaled = where(equal(spoilt, 0), weighted(factor, total), factor * total)
             moved = _ZERO if shift is _ZERO else weighted(mass * factor, shift)
-            self.rescaled.setdefault(total, _combined("add", total * factor, moved))
+            self.rescaled[total] = _combined("add", scaled, moved)
         if constant is not _ZERO or terms is _ZERO:
             total = _combined("add", total, mass * constant)
         total = total / product_of(each.total for each in parts)

@@ -22,11 +22,12 @@ if TYPE_CHECKING:
 
 MOST_FACTORS = 8  # that a product is taken apart into
 NOISE = 2.0**-20  # of a sum of squares. Less than that is all that is left of a constant row
+_ALL = as_node(True)
 
 
 def is_gradient(graph: Graph) -> bool:
     """Whether it is the gradient of a formula, in which no user wrote a step."""
-    return any(
+    return "_backward" in graph.name and any(
         name == "dy" and not each.startswith(ARGUMENT) for each, name in graph.public.items()
     )
 
@@ -36,29 +37,8 @@ def is_leading(reduction: Node) -> bool:
     return reduction.op == "row_max" or (reduction.op == "sum" and type(reduction.data) is tuple)
 
 
-class Deviation(NamedTuple):
-    """`values - mean`, where the mean is any multiple of the sum of the values."""
-
-    values: Node
-    mean: Node
-
-
-class Term(NamedTuple):
-    """A product, as `scale * weights * deviations`."""
-
-    scale: float
-    weights: tuple[Node, ...]
-    deviations: tuple[Deviation, ...]
-
-
 def product_of(factors: Iterable[Node]) -> Node:
     return functools.reduce(operator.mul, factors, as_node(1))
-
-
-def _is_mean_of(values: Node, mean: Node) -> bool:
-    if values.per_row or not mean.per_row or mean.op not in ("multiply", "divide"):
-        return False
-    return node("sum", values) in mean.args[: 1 if mean.op == "divide" else 2]
 
 
 def factors_of(product: Node) -> list[Node]:
@@ -79,15 +59,51 @@ def factors_of(product: Node) -> list[Node]:
     return found
 
 
+class Sample(NamedTuple):
+    """The elements of a row that a condition chooses, as in `np.var(x, where=chosen)`."""
+
+    row: Node
+    chosen: Node
+
+    @property
+    def terms(self) -> Node:
+        return where(self.chosen, self.row, 0)
+
+
+class Deviation(NamedTuple):
+    """`sample - mean`, where the mean is any multiple of the sample's sum."""
+
+    sample: Sample
+    mean: Node
+
+
+class Term(NamedTuple):
+    """A product, as `scale * weights * deviations`."""
+
+    scale: float
+    weights: tuple[Node, ...]
+    deviations: tuple[Deviation, ...]
+
+
+def _deviation(row: Node, mean: Node, chosen: Node) -> Deviation | None:
+    if row.per_row or not mean.per_row or mean.op not in ("multiply", "divide"):
+        return None
+    sample, factors = Sample(row, chosen), mean.args[: 1 if mean.op == "divide" else 2]
+    return Deviation(sample, mean) if node("sum", sample.terms) in factors else None
+
+
 def _term_of(product: Node) -> Term:
-    scale, weights, deviations = 1.0, list[Node](), list[Deviation]()
+    scale, weights, deviations, chosen = 1.0, list[Node](), list[Deviation](), _ALL
+    if product.op == "where" and product.args[2] is as_node(0):
+        chosen, product, _ = product.args
     for each in factors_of(product):
+        sides = each.args if each.op == "subtract" else None
         if is_moderate(each):
             scale *= each.data
-        elif each.op == "subtract" and _is_mean_of(*each.args):
-            deviations.append(Deviation(*each.args))
-        elif each.op == "subtract" and _is_mean_of(*each.args[::-1]):
-            deviations.append(Deviation(*each.args[::-1]))
+        elif sides and (deviation := _deviation(sides[0], sides[1], chosen)):
+            deviations.append(deviation)
+        elif sides and (deviation := _deviation(sides[1], sides[0], chosen)):
+            deviations.append(deviation)
             scale = -scale
         else:
             weights.append(each)
@@ -98,120 +114,139 @@ class Moments:
     """Lowers each mean that has squares about it, and the sums that would wait for that mean."""
 
     def __init__(self, lowering: "Lowering") -> None:
-        self.lowering, graph = lowering, lowering.graph
+        self.lowering, self.online, graph = lowering, lowering.online, lowering.graph
         # An infinite weight would give NaN here and not inf, which only a gradient can afford.
         self.takes_weights = is_gradient(graph)
         terms = (_term_of(total.args[0]) for total in graph.find("sum"))
         pairs = (term.deviations for term in terms if not term.weights)
-        self.centred = {each.values for pair in pairs if len(pair) == 2 for each in pair}
+        samples = (each.sample for pair in pairs if len(pair) == 2 for each in pair)
+        self.samples = {sample.terms: sample for sample in samples}
 
-    def is_mean(self, value: Node) -> bool:
-        """Whether it is the very mean of a row that is centred."""
+    def averaged_by(self, value: Node) -> Sample | None:
+        """The sample whose very mean it is."""
         if value.op != "divide" or value.args[0].op != "sum":
-            return False
-        total, count = value.args
-        counts = count.op == "size" or (count.op == "width" and not self.lowering.ragged)
-        return counts and total.args[0] in self.centred
+            return None
+        (total, count), ragged = value.args, self.lowering.ragged
+        if not (sample := self.samples.get(total.args[0])):
+            return None
+        if sample.chosen is _ALL:
+            return sample if count.op == "size" or (count.op == "width" and not ragged) else None
+        ones = (as_node(1), node("spread", 1))
+        return sample if count in (node("sum", where(sample.chosen, k, 0)) for k in ones) else None
 
-    def mean(self, values: Node) -> Node:
+    def mean(self, sample: Sample) -> Node:
         """Far from 0 the deviations are exact, so they can correct it. Near 0 they cannot."""
-        (total, count), centre = self.leading(values), self.centre(values)
-        is_far = self.moment((), (values, values)) <= total * centre
-        size = count if self.lowering.ragged else self.lowering.size
-        plain = node("divide", total, size, data="exact") if self.lowering.online else centre
-        return self.lowering.named("mean", where(is_far, centre - self.error(values), plain))
+        (total, count), centre = self.leading(sample), self.centre(sample)
+        is_far = self.moment((), (sample, sample)) <= total * centre
+        size = count if self.may_be_few(sample) else self.lowering.size
+        plain = node("divide", total, size, data="exact") if self.online else centre
+        return self.lowering.named("mean", where(is_far, centre - self.error(sample), plain))
 
     def sum(self, product: Node) -> Node | None:
         """The sum of a product, if it is one that need not wait for a mean."""
-        if product in self.centred:
-            return self.leading(product)[0]
+        if product in self.samples:
+            return self.leading(self.samples[product])[0]
         scale, weights, deviations = _term_of(product)
-        rows = tuple(each.values for each in deviations)
-        if not rows or not self.centred.issuperset(rows):
+        samples = tuple(each.sample for each in deviations)
+        if not samples or any(self.samples.get(each.terms) != each for each in samples):
             return None
-        if len(rows) > (int(self.takes_weights) if weights else 2):
+        if len(samples) > (int(self.takes_weights) if weights else 2):
             return None
-        depth = self.depth(rows[0])
-        if self.depth(rows[-1]) != depth or any(self.depth(each) > depth for each in weights):
+        depth, *others = (self.depth(each.terms) for each in samples)
+        if others not in ([], [depth]) or any(self.depth(each) > depth for each in weights):
             return None
-        distances, moment = list(map(self.distance, deviations)), self.moment(weights, rows)
-        if not weights and self.is_mean(deviations[-1].mean):  # about which that row adds up to 0
-            first = self.moment((), rows[:1])
-            total = moment + distances[1] * first if rows[1:] else first - first
+
+        distances, moment = list(map(self.distance, deviations)), self.moment(weights, samples)
+        if not weights and self.averaged_by(deviations[-1].mean):  # so its deviations add up to 0
+            first = self.moment((), samples[:1])
+            total = moment + distances[1] * first if others else first - first
         else:
-            total = self.moved(weights, rows, distances, self.leading(rows[0])[1])
-        if len(rows) == 2 and deviations[0] == deviations[1]:
-            overflowed = math.inf if self.lowering.online else moment  # merging makes NaN of inf
+            total = self.moved(weights, samples, distances, self.leading(samples[0])[1])
+        if others and deviations[0] == deviations[1]:
+            overflowed = math.inf if self.online else moment  # merging makes NaN of inf
             total = where(moment < math.inf, where(total < moment * NOISE, 0, total), overflowed)
-        if self.lowering.online:  # whose centre is finite: an infinite element must give NaN
+        if self.online:  # the centre is finite, but an infinite element must give NaN
             total = sum((0 * each for each in dict.fromkeys(distances)), total)
         return total * scale
 
     def depth(self, value: Node) -> int:
         return self.lowering.depth(self.lowering.made[value])
 
-    def leading(self, values: Node) -> tuple[Node, Node]:
-        """The row's sum and its count."""
-        lowering, depth = self.lowering, self.depth(values) + 1
-        if not lowering.online:
-            return node("sum", lowering.made[values]), lowering.size
-        count = lowering.named("count", node("sum", 1, data=("leading", depth)))
-        lowering.depths[count] = depth
-        return node("sum", lowering.made[values], data=("leading",)), count
+    def may_be_few(self, sample: Sample) -> bool:
+        return self.lowering.ragged or sample.chosen is not _ALL
 
-    def centre(self, values: Node, own: bool = False) -> Node:
+    def terms(self, sample: Sample, values: Node | float) -> Node:
+        """Lowered values, with 0 for the elements that the sample leaves out."""
+        return where(self.lowering.lowered(sample.chosen), values, 0)
+
+    def leading(self, sample: Sample) -> tuple[Node, Node]:
+        """The sample's sum and its count."""
+        lowering, ones = self.lowering, self.terms(sample, 1)
+        terms, depth = lowering.made[sample.terms], self.depth(sample.terms) + 1
+        if not self.online:
+            return node("sum", terms), lowering.size if ones.is_constant else node("sum", ones)
+        count = lowering.named("count", node("sum", ones, data=("leading", depth)))
+        lowering.depths[count] = depth
+        return node("sum", terms, data=("leading",)), count
+
+    def centre(self, sample: Sample, own: bool = False) -> Node:
         """That of the row, or of a partial state. Where states merge it must be finite, or else an
         infinite element or an empty tile would make every sum NaN."""
-        total, count = self.leading(values)
-        if not self.lowering.online:
-            return self.lowering.named("centre", total / count)
-        total, count = (node("own_max", each) if own else each for each in (total, count))
-        named, prefix = self.lowering.named, "own_" if own else ""
+        (total, count), named = self.leading(sample), self.lowering.named
+        if not self.online:
+            return named("centre", total / count)
+        if prefix := "own_" * own:
+            total, count = node("own_max", total), node("own_max", count)
         rough = named(f"{prefix}rough", total * node("reciprocal", count))
         return named(f"{prefix}centre", where(node("absolute", rough) < math.inf, rough, 0))
 
-    def error(self, values: Node) -> Node:
+    def error(self, sample: Sample) -> Node:
         """How far the centre lies above the true mean."""
-        excess, count = -self.moment((), (values,)), self.leading(values)[1]
-        error = excess * node("reciprocal", count) if self.lowering.online else excess / count
+        excess, count = -self.moment((), (sample,)), self.leading(sample)[1]
+        error = excess * node("reciprocal", count) if self.online else excess / count
         return self.lowering.named("error", error)
 
     def distance(self, deviation: Deviation) -> Node:
-        """From the formula's mean to the centre. In a row with nothing in it, 0."""
-        values, mean = deviation
-        if self.is_mean(mean):  # without the mean's own rounding
-            distance = self.error(values)
+        """From the formula's mean to the centre. With no element, 0."""
+        sample, mean = deviation
+        if self.averaged_by(mean):  # without the mean's own rounding
+            distance = self.error(sample)
         else:
-            distance = self.centre(values) - self.lowering.made[mean]
-        return where(self.leading(values)[1] > 0, distance, 0) if self.lowering.ragged else distance
+            distance = self.centre(sample) - self.lowering.made[mean]
+        has_elements = self.leading(sample)[1] > 0
+        return where(has_elements, distance, 0) if self.may_be_few(sample) else distance
 
-    def moment(self, weights: tuple[Node, ...], rows: tuple[Node, ...]) -> Node:
-        """The sum of the weights times each row's deviation from its centre."""
-        lowering = self.lowering
-        weight = product_of(lowering.made[each] for each in weights)
-        deviations = (lowering.made[row] - self.centre(row, own=True) for row in rows)
-        total = node("sum", weight * product_of(lowering.named("deviation", d) for d in deviations))
-        name = "comoment" if weights else ("residual", "squares")[len(rows) - 1]
+    def moment(self, weights: tuple[Node, ...], samples: tuple[Sample, ...]) -> Node:
+        """The sum of the weights times each sample's deviations from its centre."""
+        lowering, factors = self.lowering, [self.weight(weights)]
+        for each in samples:
+            deviations = lowering.made[each.row] - self.centre(each, own=True)
+            factors.append(lowering.named("deviation", deviations))
+        product = factors[0] * product_of(factors[1:])
+        total = node("sum", self.terms(samples[0], product))
+        name = "comoment" if weights else ("residual", "squares")[len(samples) - 1]
         lowering.labels.setdefault(total, name)
-        if lowering.online and total not in lowering.rescaled:
-            lowering.named(name, total)
-            lowering.rescaled[total] = total  # until `moved`, which asks for it again, returns
-            steps = [self.centre(row, own=True) - self.centre(row) for row in rows]
+        if self.online and total not in lowering.rescaled:
+            lowering.rescaled[total] = lowering.named(name, total)  # `moved` will ask for it again
+            steps = [self.centre(each, own=True) - self.centre(each) for each in samples]
             steps = [lowering.named("step", each) for each in steps]
-            count = node("own_max", self.leading(rows[0])[1])
-            lowering.rescaled[total] = self.moved(weights, rows, steps, count)
+            count = node("own_max", self.leading(samples[0])[1])
+            lowering.rescaled[total] = self.moved(weights, samples, steps, count)
         return total
 
+    def weight(self, weights: tuple[Node, ...]) -> Node:
+        return product_of(self.lowering.made[each] for each in weights)
+
     def moved(
-        self, weights: tuple[Node, ...], rows: tuple[Node, ...], steps: list[Node], count: Node
+        self, weights: tuple[Node, ...], samples: tuple[Sample, ...], steps: list[Node], count: Node
     ) -> Node:
-        """A moment, after a step is added to each row's deviations."""
-        total = self.moment(weights, rows)
+        """A moment, after a step is added to each sample's deviations."""
+        total = self.moment(weights, samples)
         if weights:  # their sum takes the count's place
-            weight = product_of(self.lowering.made[each] for each in weights)
-            depth = self.lowering.depth(total if self.lowering.online else node("sum", weight))
+            weight = self.terms(samples[0], self.weight(weights))
+            depth = self.lowering.depth(total if self.online else node("sum", weight))
             count = self.lowering.sum_in_round(weight, depth)
-        if len(rows) == 1:
+        if len(samples) == 1:
             return total + count * steps[0]
-        first, second = (self.moment((), (row,)) for row in rows)
+        first, second = (self.moment((), (each,)) for each in samples)
         return total + steps[0] * (second + count * steps[1]) + steps[1] * first

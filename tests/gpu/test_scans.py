@@ -120,3 +120,20 @@ def test_gradients_are_pytorchs(device):
     leaf = torch.tensor(x, requires_grad=True)
     [right] = torch.autograd.grad(function(leaf), leaf, torch.tensor(dy))
     assert_close(device.get(got), right.numpy(), largest(right.numpy()))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.cumsum(ns.softmax(x, top_k=9)),
+        lambda x: ns.softmax(np.cumsum(x), top_k=9),
+        lambda x: ns.top_k(np.cumsum(x), 5),
+        lambda x: ns.sparsemax(np.cumsum(x)) + np.cumsum(ns.sparsemax(x)),
+        lambda x: (np.var(np.cumsum(x)), np.argmax(np.cumsum(x))),
+    ],
+)
+@on(GPU_CODE, FORCED[-1])
+def test_scans_beside_selection_and_rounds_that_repeat(device, function):
+    x = np.round(normal((2, 333), np.float32) * 4) / 4
+    with forced(**{"vectors": 1, "threads": 32} if device.strategy else {}):
+        check(device, ns.rowwise(function), x)

@@ -7,6 +7,7 @@ from devices import CPU, FORCED, GPU_CODE, every_device, every_strategy, on
 from formula_cases import check_formula
 
 import numbasoftmax as ns
+from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.graph.rounds import schedule
 
@@ -41,6 +42,7 @@ def rounds(graph):
         lambda x: np.mean(0.5 * abs(x - x.sum() * 0.125) ** 2),
         lambda x: (x - x.mean()) @ (x - x.mean()) + ns.logsumexp(x) + x.sum(),
         lambda x: np.var(np.tanh(x)),
+        lambda x: np.var(x, where=x > 2.5) + x[x < 3.5].std() + np.var(x),
     ],
 )
 @on(GPU_CODE)
@@ -70,6 +72,12 @@ def test_a_constant_row_is_its_mean_and_has_no_variance(device):
     assert (mean == values).all()
     assert not variance.any()
     assert not centred.any()
+
+
+@every_device
+def test_so_has_a_constant_part_of_a_row(device):
+    x = np.where(normal((2, 1000)) > 0, np.float32(-54321.1), np.float32([[np.inf], [np.nan]]))
+    assert not device.get(ns.rowwise(lambda x: x[x < 0].var())(device.put(x))).any()
 
 
 @on(CPU, GPU_CODE, FORCED[-1])
@@ -115,3 +123,29 @@ def test_an_argmax_and_a_rank_share_the_round_of_a_softmax(device, masked):
     mask = normal(x.shape, np.float32, seed=2) > np.array([[-1]] * 6 + [[9]]) if masked else None
     assert rounds(evaluation.graph()) == 1
     check_formula(device, evaluation, x, label=np.arange(7) * 7, mask=mask, gradient=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: np.sum(ns.softmax(x) * ns.softmax(y, temperature=0.5)),
+        lambda x, y: np.sum(ns.softmax(x) ** 2) + np.mean(y * ns.softmax(x)),
+        lambda x, y: np.sum(ns.softmax(x) * (ns.log_softmax(x) - ns.log_softmax(y))),
+    ],
+)
+@on(CPU, FORCED[-1])
+def test_a_sum_under_softmaxes_shares_their_round(device, function):
+    formula, (x, y) = ns.rowwise(function), normal((2, 8, 300), np.float32)
+    x[0, 5], x[1, 7], x[2], y[3, 9], y[4, 2] = np.nan, -np.inf, -np.inf, -np.inf, np.inf
+    x[5, :200] = y[5, :200] = -3e38  # as a model masks
+    mask = np.arange(300) < np.array([[300]] * 6 + [[40], [0]])
+    assert rounds(formula.graph()) == 1
+    with forced(vectors=1, threads=32):
+        check_formula(device, formula, x, y, mask=mask, gradient=False, scale=1)
+
+
+@on(GPU_CODE)
+def test_a_variance_of_interleaved_rows(device):
+    x = normal((2, 301, 3), np.float32) + 50
+    with forced(strategy="interleaved"):
+        check_formula(device, moments, x, axis=1, gradient=False)
