@@ -711,8 +711,14 @@ def group_maxes(tile: Tile, count: int) -> Tile:
 
 
 def quarters(tile: Tile) -> tuple[Tile, ...]:
-    """The columns, dealt out in turn to four tiles. One that gets none has a NaN."""
-    return tuple(tile[i::4] if i < len(tile) else tile[:1] * np.nan for i in range(4))
+    """A tile in four parts. One that would be empty has a NaN, or False."""
+    nothing = np.full((1, 1), np.nan if tile.dtype.kind == "f" else False, tile.dtype)
+    return tuple(part if len(part) else nothing for part in np.array_split(tile, 4))
+
+
+def afresh(slice: Slice, tile: Tile) -> tuple[Slice, Tile]:
+    """The same, but the compiler cannot keep what it computes from them across a loop's turns."""
+    return slice, tile
 
 
 def running_sums(tile: Tile) -> Tile:
