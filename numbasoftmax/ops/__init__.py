@@ -5,7 +5,7 @@
     arguments   checks each argument by itself
     apply       checks a graph's row values, and the options that all calls share
     indices     checks what indexes a row
-    staged      for a graph of several widths, takes each of its stages through the next two
+    stages      for a graph of several widths, takes each of its stages through the next two
     describe    reduces the arrays to a job, and checks their shapes
     call        makes the outputs, and has the device add the job to the launcher
 

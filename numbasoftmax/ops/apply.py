@@ -11,12 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import HOST, Array
-from ..graph.nodes import (
-    WIDEST,
-    Graph,
-    converting,
-    nan_if_rounded,
-)
+from ..graph.nodes import WIDEST, Graph, converting, nan_if_rounded
 from ..job import FLOATS, INTEGERS, ONE, Scalars
 from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
@@ -25,7 +20,7 @@ from . import arguments, indices
 from .arguments import INT64, ArgumentTypeError, Input, first_outside, host_values
 from .call import DEFAULTS, run
 from .describe import HandWritten, Request, shape_of
-from .staged import run_stages
+from .stages import run_stages
 
 Operation = Graph | HandWritten
 

@@ -28,7 +28,7 @@ def run_stages(
     numbers: Sequence[Any],
 ) -> list[Any]:
     """As `call.run`. Of `request.like`, a number's shape must be None."""
-    call = _StagedCall(launcher, request, inputs, dict(zip(request.numbers, numbers, strict=True)))
+    call = _CallInStages(launcher, request, inputs, dict(zip(request.numbers, numbers, strict=True)))
     results = list(call.cut.results.values())
     given = {array: out for array, out in zip(results, outs, strict=False) if out is not None}
     call.check_overlaps(given.values())
@@ -41,7 +41,7 @@ def run_stages(
     ]
 
 
-class _StagedCall:
+class _CallInStages:
     """It knows each array by its name in the `Cut`: the caller's `arrays`, and those `made`."""
 
     def __init__(
