@@ -163,6 +163,14 @@ class _Cutter:
             return [selections[0], *(task for task in tasks if task.makes[0] not in self.rows)]
         return sorted(tasks, key=lambda task: task.makes[0] not in self.rows)
 
+    def passes_integers_on(self, task: Task) -> bool:
+        """Whether it gives integers from a row of the caller's, which float32 might round."""
+        if task.value.op != "cast" or "int" not in task.value.data:
+            return False
+        steps = ordered([task.value], lambda each: each.boolean or each.op in _BY_INDEX)
+        integers = {each.data for each in self.graph.find("converted")}
+        return not integers.isdisjoint(self.arrays(steps))
+
     def stage(self, tasks: Sequence[Task]) -> Stage:
         """The tasks come in the order of a job's outputs: rows, and then numbers."""
         graph, width, top = self.graph, tasks[0].width, tasks[0].top
@@ -187,6 +195,7 @@ class _Cutter:
             values=tuple(dict.fromkeys([*values, *_by_index(steps)])),
             results={name: made[task.value] for name, task in zip(names, tasks, strict=True)},
             rows=frozenset(names[: sum(are_rows)]),
+            in_float64=graph.in_float64 or any(map(self.passes_integers_on, tasks)),
             labels={made[each]: name for each, name in labels.items() if each in made},
         )
         makes = ("" if task.amends else name for task in tasks for name in task.makes)

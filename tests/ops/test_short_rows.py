@@ -205,6 +205,13 @@ def test_ids_may_be_a_list_or_on_the_host_or_of_any_integer_type(device):
     assert gather([10, 20, 30], [2, 0]).tolist() == [30, 10]
 
 
+@any_device
+def test_gathered_integers_keep_digits_that_float32_lacks(device):
+    best = ns.rowwise(lambda scores, documents: documents[ns.top_k(scores, 2)[1]])
+    rows = np.array([[1, 5, 2, 4]], float32), np.array([[0, 2**24 + 3, 0, 2**40 + 1]])
+    assert device.get(best(*map(device.put, rows))).tolist() == [[2**24 + 3, 2**40 + 1]]
+
+
 @every_device
 def test_an_index_outside_the_row_gives_nan(device):
     shifted = ns.rowwise(lambda x, ids: x[ids + 1])
