@@ -238,8 +238,9 @@ class Tasks:
             if logits:
                 gain = weighted(self.at(node("softmax", *logits), ids, width), gain)
             if ids in self.selected:  # so the stage that writes the terms can add them up too
-                terms = {array: value for value, array in self.written.items()}
-                terms = {x.args[0]: terms.get(x.args[0], x.args[0]) for x in scatters}
+                arrays = {each.args[0] for each in scatters}
+                pairs = self.written.items()
+                terms = {x: value for value, x in pairs if x in arrays and not _scatters_in(value)}
                 gain = substituted([gain], terms, lambda each: each.per_row)[gain]
             else:
                 ones = self.write(node("spread", 1, data=ids.width), self.width_of(ids))

@@ -121,6 +121,7 @@ FORMULAS = {
     "a shared row": lambda x, gain: ns.logsumexp(ns.top_k(x * gain, 4)[0]),
     "computed ids": lambda x, ids: x[(ids + 1) % 5] * x[ids],
     "ids of ids": lambda x, y: y[ns.top_k(x, 5)[1]][ns.top_k(ns.top_k(x, 5)[0] ** 2, 2)[1]],
+    "a selection's": lambda x: ns.top_k(ns.top_k(ns.softmax(x), 4)[0], 2)[0],
     "smallest": lambda x: (ns.softmax(x[np.argsort(-x)[:2]]), np.sort(x)[:3], np.sort(x)[-3:]),
     "back to the row": lambda x, ids, teacher: x * np.sum(x[ids] * teacher) / x[ids].size,
     "a scan": lambda x, ids: np.cumsum(np.cumsum(x)[ids]),
