@@ -28,7 +28,9 @@ def run_stages(
     numbers: Sequence[Any],
 ) -> list[Any]:
     """As `call.run`. Of `request.like`, a number's shape must be None."""
-    call = _CallInStages(launcher, request, inputs, dict(zip(request.numbers, numbers, strict=True)))
+    call = _CallInStages(
+        launcher, request, inputs, dict(zip(request.numbers, numbers, strict=True))
+    )
     results = list(call.cut.results.values())
     given = {array: out for array, out in zip(results, outs, strict=False) if out is not None}
     call.check_overlaps(given.values())
