@@ -39,6 +39,11 @@ def offer(at: Cursor, row: Row, values: Vector, payloads: Vector) -> Vector:
     """Add the values in a selection's present bracket to its candidates, each with a payload: the
     value to write, or its weight. Returns the payloads that count towards the total weight."""
     job, scratch = at.job, row.known.scratch
+    if not job.along:  # rows that lie side by side offer all that they have
+        key = scratch + KEYS + at.column * job.size
+        poke(key, where(at.live & (values == values), ordered(job, values), -job.most))
+        poke(key + LIST, payloads)
+        return payloads
     # In a short row the branch would cost more than it saves.
     if not (job.skips_chunks and every(values < peek_lane(scratch + LOW_VALUE, values))):
         keys, count = ordered(job, values), peek(scratch + COUNT, at.column)

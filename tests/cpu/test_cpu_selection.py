@@ -80,6 +80,13 @@ def test_the_cuts_of_hostile_rows(width):
         assert_filters(hostile(width), top_k, top_p)
 
 
+@pytest.mark.parametrize("dtype", [float32, pytest.param(float64, marks=thorough)])
+def test_the_cuts_of_rows_that_lie_side_by_side(dtype):
+    x = np.tile(hostile(30, dtype).T, 5).copy()
+    for top_k, top_p in [(3, 1.0), (0, 0.9), (20, 0.5), (0, 0.0)]:
+        assert_filters(x, top_k, top_p, axis=0, mask=coin_flips(x.shape))
+
+
 @thorough
 def test_cuts_over_several_axes_and_of_sequences():
     x = normal((40, 3, 50))

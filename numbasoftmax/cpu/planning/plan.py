@@ -21,6 +21,7 @@ SHARED_FROM = 1 << 15  # a row that is worth sharing between threads, if there a
 CROSS_BLOCK = 16  # the lines of a transposed operand that one set of the second cache holds
 STREAM_RUN = 512  # a shorter row gains less by streaming than it loses on the lines at its ends
 OVERLAP_FROM = 640  # a shorter row in cache gains more by sharing a tile with others
+SHORT_CUT = 1 << 10  # a longer row is filtered along its length, however it lies
 WIDE_FROM = 512  # rows side by side, for which vectors as long as a line halve the loops' own work
 
 FEW_ROWS, ENOUGH_TILES = 8, 16  # to keep the threads busy
@@ -97,7 +98,10 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         any(hasattr(each, member) for each in rounds_of(operation))
         for member in ("next_iterate", "selects", "scan")
     )
-    passed, layout = _arrange(job, lanes, segmented, selects)
+    passed, layout = _arrange(job, lanes, segmented)
+    is_short = job.columns == job.row[-1] <= SHORT_CUT and not (job.top or segmented)
+    if selects and not (layout.name == "columns" and is_short):
+        passed, layout = 0, _layouts(job, lanes, segmented)[0]
     job = _moved(job, passed)
     if layout.name == "columns" and not segmented and job.batch[-1] >= WIDE_FROM:
         size, lanes = LINE, LINE // ITEMSIZE[compute]
@@ -111,7 +115,7 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
         piece = min(job.columns, PLANE // (STRIPS * ITEMSIZE[compute]))
     else:
         strips, block, piece = _tile(job, layout, reduces, size)
-    if iterates or (selects and (scans or segmented or len(job.row) > 1)):
+    if iterates or (selects and (scans or segmented or len(job.row) > 1 or layout.span > 1)):
         piece = job.columns  # one thread takes a row through all its turns
     if selects and scans:
         strips = 1
@@ -186,9 +190,9 @@ def _moved(job: Job, passed: int) -> Job:
     return replace(job, batch=move(job.batch), operands=operands)
 
 
-def _arrange(job: Job, lanes: int, segmented: bool, selects: bool) -> tuple[int, Layout]:
+def _arrange(job: Job, lanes: int, segmented: bool) -> tuple[int, Layout]:
     """The cheapest axis for tiles to lie along, counted from the last, and its layout."""
-    if job.invariant or selects:
+    if job.invariant:
         return 0, _layouts(job, lanes, segmented)[0]
     if (size := job.rows * job.columns) <= SMALL:
         general = [way for way in _layouts(job, lanes, segmented) if way.name != "packed"]

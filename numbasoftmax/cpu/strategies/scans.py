@@ -24,7 +24,7 @@ from ..compiling.vectors import (
 from ..elementary import exp_shifted, log1p, weighted
 from ..spec import LINEAR, LOGSUMEXP, MAX, PROD, SUM, TERMS
 from .passes import sweep
-from .tiles import Tile, from_column, one_row, vectors
+from .tiles import Tile, from_column, one_strip, vectors
 
 
 @inline
@@ -108,7 +108,7 @@ def scan(tile: Tile, resumes: bool, summarises: bool) -> None:
     kind = job.scan_kind[tile.round_index]
     for strip in range(tile.strips):
         if job.segmented:
-            sequence = one_row(tile, strip)
+            sequence = one_strip(tile, strip)
             count = vectors(job, sequence.stop - sequence.start)
         state, kept = _identity(job, kind), _carry(tile, tile.carries, strip)
         state = peek(kept, state) if resumes else state

@@ -15,10 +15,12 @@ from ..compiling.frame import Frame, cursor, only_if
 from ..compiling.memory import peek, peek_lane, poke
 from ..compiling.vectors import (
     Vector,
+    Vectors,
     across,
     cast,
     compressed,
     count_set,
+    every,
     first,
     larger,
     plus,
@@ -47,7 +49,7 @@ from ..spec import (
     TERMS,
 )
 from .passes import next_run, sweep
-from .tiles import Tile, cursor_at, known, narrowed, one_row, whole_row, within
+from .tiles import Tile, cursor_at, known, narrowed, one_strip, rows_inside, whole_row, within
 
 _FIRST_GUESS, _WIDENING = 32, 16  # the chunks in which top-p looks first, and how many times more
 
@@ -244,6 +246,19 @@ def _take_top(tile: Tile) -> None:
 
 
 @inline
+def _settings(tile: Tile) -> Vectors:
+    """Top-k and top-p, as float64."""
+    at = cursor_at(tile.job, whole_row(tile), tile.start, rows_inside(tile.job, tile.row))
+    return cast(settings(tile.round_index, at, describe(at, known(tile, 0), 0, 0)), float64)
+
+
+@inline
+def _below(job: Frame, keys: Vector) -> Vector:
+    """The next lower float. That is not -0.0 for 0.0, since the two are equal."""
+    return unordered(job, where(keys == 0, -2, keys - 1))
+
+
+@inline
 def _least_kept(tile: Tile, low: int, enough: float, weighs: bool) -> int:
     """The highest key from `low` up that `enough` keys reach, or that share of their weight.
 
@@ -277,25 +292,63 @@ def _least_kept(tile: Tile, low: int, enough: float, weighs: bool) -> int:
             return _search(tile, keys, count, enough, 0, weighs)
 
 
-@only_if("cuts")
-def _find_cut(tile: Tile) -> None:
+@only_if("cuts_along")
+def _cut_along(tile: Tile) -> None:
     """Store the float below the least logit that stays, as the round's maximum."""
-    job = tile.job
-    at = cursor_at(job, whole_row(tile), tile.start, job.everywhere)
-    both = settings(tile.round_index, at, describe(at, known(tile, 0), 0, 0))
+    job, both = tile.job, _settings(tile)
     least = first(ordered(job, -greatest(job.zero)))
     for weighs in range(2):
-        enough = float64(first(both[weighs]))
+        enough = first(both[weighs])
         if enough < (1 if weighs else tile.stop - tile.start):
             least = _least_kept(tile, least, enough, weighs == 1)
-    below = job.integers + (least - 1 if least else -2)  # -1 is the key of no float but -0.0
-    poke(tile.statistics, first(unordered(job, below)))
+    poke(tile.statistics, first(_below(job, job.integers + least)))
+
+
+# Short rows that lie side by side each keep to a lane, which is ten times as quick as taking them
+# apart. The lists then hold all their keys and weights, and a cut is found a bit at a time.
+
+
+@inline
+def _measure_lanes(tile: Tile, least: Vector, weighs: bool) -> Vector:
+    job, keys = tile.job, tile.scratch + KEYS
+    number, weight = job.integers, cast(job.zero, float64)
+    for key in range(keys, keys + tile.stop * job.size, job.size):
+        reach = peek(key, least) >= least
+        number = where(reach, number + 1, number)
+        if weighs:
+            weight = weight + cast(where(reach, peek(key + LIST, job.zero), 0), float64)
+    return weight if weighs else cast(number, float64)
+
+
+@only_if("cuts_across")
+def _cut_across(tile: Tile) -> None:
+    job, both = tile.job, _settings(tile)
+    least = ordered(job, -greatest(job.zero))
+    sweep(tile, TERMS)
+    for weighs in range(2):
+        enough, found = both[weighs], job.integers - job.most - 1
+        is_on = (enough < (1 if weighs else tile.stop)) & rows_inside(job, tile.row)
+        if every(~is_on):
+            continue
+        if weighs:  # the largest logit has weight 1, so even a tiny top_p keeps it
+            enough = larger(enough * _measure_lanes(tile, least, True), 0.5)
+        is_done = ~is_on
+        for bit in range(8 * job.itemsize - 1, -1, -1):
+            trial = found + (1 << bit)
+            reached = _measure_lanes(tile, trial, weighs == 1)
+            found = where(reached >= enough, trial, found)
+            is_done = is_done | (reached == enough)
+            if not weighs and every(is_done):  # exactly k keys reach it
+                break
+        least = where(is_on, larger(found, least), least)
+    poke(tile.statistics, _below(job, least))
 
 
 @inline
 def select(tile: Tile) -> None:
     for strip in range(tile.strips):
         if tile.job.takes_top[tile.round_index]:
-            _take_top(one_row(tile, strip))
-        else:
-            _find_cut(one_row(tile, strip))
+            _take_top(one_strip(tile, strip))
+        else:  # a kernel has only one of the two
+            _cut_along(one_strip(tile, strip))
+            _cut_across(one_strip(tile, strip))

@@ -77,6 +77,12 @@ def rows_inside(job: Frame, row: int) -> Mask:
 
 
 @inline
+def skip_of(job: Frame, strip: int) -> int:
+    """The bytes from the start of each field of a tile's statistics to those of a strip."""
+    return strip * (job.itemsize if job.along else job.size)
+
+
+@inline
 def known(tile: Tile, skip: int) -> Known:
     """The statistics of the rows whose own lie `skip` bytes into each field."""
     return Known(
@@ -120,10 +126,10 @@ def narrowed(tile: Tile, start: int, stop: int) -> Tile:
 
 
 @inline
-def one_row(tile: Tile, strip: int) -> Tile:
-    """A strip that lies along a row, as a tile of its own."""
-    job, sequence, skip = tile.job, tile.sequence + strip, strip * tile.job.itemsize
-    row, start, stop = tile.row + strip, tile.start, tile.stop
+def one_strip(tile: Tile, strip: int) -> Tile:
+    """A strip as a tile of its own."""
+    job, sequence, skip = tile.job, tile.sequence + strip, skip_of(tile.job, strip)
+    row, start, stop = tile.row + strip * job.span, tile.start, tile.stop
     if job.segmented:
         start, stop = larger(start, offset(job, sequence)), smaller(stop, offset(job, sequence + 1))
         row = tile.row

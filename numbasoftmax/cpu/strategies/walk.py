@@ -12,7 +12,7 @@ from ..hooks import Row, describe, is_before, unmasked
 from ..operations import epilogue, logits, maxima, terms
 from ..philox import draw, first_word, forget
 from ..spec import LINE, MAXES, RESULT, STREAMED, TERMS
-from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, vectors, within
+from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, skip_of, vectors, within
 
 # One vector. Its `slot` is its place in the buffer. A step first computes and then stores, so that
 # two can be computed together: LLVM would not move the second's loads past the first's store.
@@ -151,7 +151,7 @@ def walk(tile: Tile, stretch: Stretch, now: int, result: Vectors) -> tuple[Vecto
     )
     rows = rows_inside(job, stretch.row)
     at = cursor_at(job, stretch, start, rows)
-    statistics = known(tile, stretch.strip * (job.itemsize if job.along else job.size))
+    statistics = known(tile, skip_of(job, stretch.strip))
     begins = offset(job, tile.sequence + stretch.strip) if job.per_sequence else 0
     row = describe(at, statistics, words if now == MAXES else first_word(at, words), begins)
     if job.long and job.limited:
