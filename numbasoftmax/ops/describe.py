@@ -167,6 +167,9 @@ def describe(
         Operand(name, dtypes.get(name, POSITION), across, along, roles.get(name, OPTION))
         for name, across, along in zip(strides, batch_strides, row_strides, strict=True)
     )
+    # The CPU adds a cut's masses in floats, in an order that depends on its plan.
+    cuts_in_floats = operation and not online and any(now.cut for now in operation.rounds)
+    is_fragile = cuts_in_floats or (graph and graph.selects_by_sums)
     on_last_axis = work.axes == (len(shape) - 1,) and not work.sequenced
     job = Job(
         operation or by_hand,
@@ -181,7 +184,7 @@ def describe(
         teams=request.teams,
         entries=inputs["table"].shape[0] if "table" in inputs else 0,
         numbers=len(request.numbers),
-        invariant=on_last_axis and (is_batch_invariant() or bool(graph and graph.selects_by_sums)),
+        invariant=on_last_axis and (is_batch_invariant() or bool(is_fragile)),
         top=request.top[0],
         last_first=request.top[1],
         nan_least=request.top[2],
