@@ -9,8 +9,22 @@ import numpy as np
 from llvmlite.ir import IRBuilder
 
 from ...job import ITEMSIZE
-from ..values import Operand, Tile
-from .ptx import F32, I1, I32, I64, as_tile, asm, cast, common, each, fold_max, shared_address, twin
+from ..values import Operand, Slice, Tile
+from .ptx import (
+    F32,
+    I1,
+    I32,
+    I64,
+    as_tile,
+    asm,
+    cast,
+    common,
+    each,
+    fold_max,
+    is_float,
+    shared_address,
+    twin,
+)
 
 _INFINITY = {32: 0x7F800000, 64: 0x7FF0000000000000}  # its bits
 
@@ -80,8 +94,17 @@ def group_maxes(b: IRBuilder, tile: Tile, count: int) -> Tile:
 
 @twin
 def quarters(b: IRBuilder, tile: Tile) -> tuple[Tile, ...]:
-    nan = as_tile(tile.flat[0].type(math.nan))
-    return tuple(tile[i::4] if i < len(tile) else nan for i in range(4))
+    kind = tile.flat[0].type
+    nothing = as_tile(kind(math.nan if is_float(kind) else 0))
+    return tuple(part if len(part) else nothing for part in np.array_split(tile, 4))
+
+
+@twin
+def afresh(b: IRBuilder, slice: Slice, tile: Tile) -> tuple[Slice, Tile]:
+    def one(v: Any) -> Any:
+        return asm(b, f"mov.b{32 if v.type == F32 else 64} $0, $1;", [v.type], v, memory=True)[0]
+
+    return slice._replace(first=one(slice.first)), each(one, tile)
 
 
 @twin

@@ -10,7 +10,7 @@ from .plan import HELD, KB, VECTOR, WARP, Plan, ceil_div, power_of_two, round_up
 
 BLOCK = 256  # threads, for a row that is streamed
 RESIDENT_THREADS = 1024  # on each SM, with 64 registers each
-NOTES_BYTES = 40  # of a row's shared memory, as `strategies/select.py` lays it out
+NOTES_BYTES = 48  # of a row's shared memory, as `strategies/select.py` lays it out
 MAX_OWN_ENTRIES = 6  # of the list, that a thread sorts
 MAXES_FOR_EACH_KEY = 4  # with so many maxima, a seventh more keys reach the floor than are wanted
 CHUNK_MAX_ROOM = 16 * KB  # of a block's shared memory
@@ -84,7 +84,9 @@ def _own_entries(placed: Placed, plan: Plan) -> int:
 
 
 def _list_bytes(placed: Placed, plan: Plan) -> int:
-    return _own_entries(placed, plan) * plan.threads * 2 * ITEMSIZE[placed.job.compute]
+    """With one more entry, which ends it."""
+    entries = _own_entries(placed, plan) * plan.threads + 1
+    return round_up(entries * 2 * ITEMSIZE[placed.job.compute], VECTOR)
 
 
 def _bins_at(plan: Plan) -> int:
@@ -93,7 +95,7 @@ def _bins_at(plan: Plan) -> int:
 
 def _row_bytes(placed: Placed, plan: Plan) -> int:
     bins = 8 * _own_bins(plan) * plan.threads
-    return _bins_at(plan) + round_up(max(bins, _list_bytes(placed, plan)), VECTOR)
+    return _bins_at(plan) + max(bins, _list_bytes(placed, plan))
 
 
 def shared_bytes(placed: Placed, plan: Plan) -> int:
@@ -105,7 +107,7 @@ def shared_bytes(placed: Placed, plan: Plan) -> int:
 
 
 def _global_bytes(placed: Placed, plan: Plan) -> int:
-    """For one round of one row: two counters, three tables of bins, and the list."""
+    """For one round of one row: the list's counters, three tables of bins, and the list."""
     return VECTOR + 3 * 8 * _own_bins(plan) * plan.threads + _list_bytes(placed, plan)
 
 

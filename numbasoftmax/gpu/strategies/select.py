@@ -18,6 +18,7 @@ from ..cooperative import sync_row
 from ..hooks import live_places
 from ..instructions import (
     add_down,
+    afresh,
     any_lane,
     arange,
     atomic_add,
@@ -70,7 +71,7 @@ from ..settings import (
     WARPS,
 )
 from ..temperature import LOG2E
-from ..tile import block_index, chunks_in, row_in_block, thread_in_row, thread_index, whole
+from ..tile import block_index, chunks_in, columns, row_in_block, thread_in_row, thread_index, whole
 from ..toolchain import cuda
 from ..values import Format, Operand, Params, Row, Slice, Tile
 from .streamed import (
@@ -82,9 +83,9 @@ from .streamed import (
     stored_chunk_maxes,
 )
 
-TABLE_BOX = 1200  # the number of a mailbox that is no round's
+SELECT_BOX = 1200  # the number of a mailbox that is no round's
 # A row's notes in shared memory, by their byte. The warps' sums and then the bins follow.
-FOUND, TURN, COUNTERS, WARP_SUMS = 0, 24, 32, 40
+FOUND, TURN, COUNTERS, WARP_SUMS = 0, 24, 32, 48
 NOTES = WARP_SUMS // 8
 # These say how to load and store.
 COUNT = Operand(0, (), (), Format("uint32", space="generic"))
@@ -93,6 +94,14 @@ BIN = Operand(0, (), (), Format("uint32", space="shared"))
 FOUR_BINS = Operand(0, (), (4,), Format("uint32", width=4, access="aligned", space="generic"))
 
 Source = Any  # of a held row, the thread's slice and its keys. Of a streamed one, its `Place`
+
+
+class Keys(NamedTuple):
+    """Some of a thread's keys."""
+
+    values: Tile  # -inf where no element takes part
+    columns: Tile
+    live: Tile  # whether one does
 
 
 class Bins(NamedTuple):
@@ -219,7 +228,7 @@ def edges_of(bins: Bins, place: int) -> tuple[Tile, Tile]:
 
 def find_bin(own: Tile, before: int, enough: int) -> tuple[int, int, int]:
     """The bin in which the running sum becomes enough, and that sum without and with it."""
-    sums, thread, note = running_sums(own) + before, thread_in_row(), table() + FOUND
+    sums, thread, note = running_sums(own) + before, thread_in_row(), row_table() + FOUND
     is_it = (sums >= enough) & (sums - own < enough)
     if fold_any(is_it):
         places = arange(OWN_BINS) + thread * OWN_BINS
@@ -239,9 +248,9 @@ def sums_before(own: int) -> tuple[int, int]:
             before, total = before + (other if lane >> step & 1 else 0), total + other
     if WARPS > 1:
         warp, warps = thread_in_row() // LANES, arange(WARPS)
-        store_elements(SUM, table() + WARP_SUMS + 8 * warp, lane == 0, total, 0)
+        store_elements(SUM, row_table() + WARP_SUMS + 8 * warp, lane == 0, total, 0)
         cuda.syncthreads()
-        totals = load_elements(SUM, table() + WARP_SUMS + 8 * warps, True, 0)
+        totals = load_elements(SUM, row_table() + WARP_SUMS + 8 * warps, True, 0)
         before += scalar(fold_sum(where(warps < warp, totals, 0)))
         total = scalar(fold_sum(totals))
     return before, total
@@ -251,46 +260,61 @@ def sums_before(own: int) -> tuple[int, int]:
 
 
 def visit(params: Params, row: Row, source: Source, low: Tile, action: Any, carry: Any) -> Any:
-    """`carry = action(params, slice, keys, carry)`, on each tile that may reach `low`."""
+    """`carry = action(part, carry)`, on all the thread's keys that may reach `low`."""
     if IS_HELD:
-        return action(params, source[0], whole(source[0], source[1]), carry)
+        slice, keys = afresh(source[0], whole(source[0], source[1]))  # to spare the registers
+        return visit_tile(params, slice, keys, action, carry)
     wanted = chunks_reaching(row, low) if FLOOR_MAXES else EVERY_CHUNK
     chunk, chunks = next_chunk(wanted, 0), chunks_in(row)
     while chunk < chunks:
         slice = chunk_of(params, row, source, chunk)
-        carry = action(params, slice, whole(slice, reduce_chunk(params, slice)[1]), carry)
+        keys = whole(slice, reduce_chunk(params, slice)[1])
+        carry = visit_tile(params, slice, keys, action, carry)
         chunk = next_chunk(wanted, chunk + 1)
     return carry
 
 
-def ranked(params: Params, slice: Slice, keys: Tile) -> Tile:
-    """The keys as a search sees them: NaN as an infinity, and NaN where no element takes part."""
-    keys = where(keys != keys, -math.inf if NAN_LEAST else math.inf, keys)
-    return where(live_places(params, slice), keys, math.nan)
+def visit_tile(params: Params, slice: Slice, tile: Tile, action: Any, carry: Any) -> Any:
+    """Go by quarters: most have nothing to do, and all at once would take too many registers."""
+    keys, places = quarters(tile), quarters(columns(slice))
+    live = quarters(live_places(params, slice))
+    carry = action(Keys(keys[0], places[0], live[0]), carry)
+    carry = action(Keys(keys[1], places[1], live[1]), carry)
+    carry = action(Keys(keys[2], places[2], live[2]), carry)
+    return action(Keys(keys[3], places[3], live[3]), carry)
 
 
-def count(keys: Tile, bins: Bins) -> None:
-    """Count the keys that lie in the bracket."""
-    inside = (keys >= bins.low) & (keys <= bins.high)
-    atomic_add(BIN, table() + BINS_AT, bin_of(keys, bins), inside, 1)
+def ranks_of(values: Tile) -> Tile:
+    """Keys as a search sees them, with an infinity for NaN."""
+    return where(values != values, -math.inf if NAN_LEAST else math.inf, values)
+
+
+def count_in_bins(ranks: Tile, live: Any, bins: Bins) -> None:
+    """Count those that take part, and lie in the bracket."""
+    inside = (ranks >= bins.low) & (ranks <= bins.high) & live
+    if fold_any(inside):
+        atomic_add(BIN, row_table() + BINS_AT, bin_of(ranks, bins), inside, 1)
 
 
 def count_maxes(params: Params, row: Row, maxes: Tile, bins: Bins) -> None:
-    count(maxes, bins)
+    """Fill the bins with the thread's maxima."""
+    count_in_bins(maxes, True, bins)
 
 
 def count_keys(params: Params, row: Row, source: Source, bins: Bins) -> None:
-    visit(params, row, source, bins.low, count_tile, bins)
+    """Fill the bins with the thread's keys."""
+    visit(params, row, source, bins.low, count_part, bins)
 
 
-def count_tile(params: Params, slice: Slice, keys: Tile, bins: Bins) -> Bins:
-    count(ranked(params, slice, keys), bins)
+def count_part(part: Keys, bins: Bins) -> Bins:
+    """A step of `count_keys`."""
+    count_in_bins(ranks_of(part.values), part.live, bins)
     return bins
 
 
 def weigh_keys(params: Params, row: Row, source: tuple[Source, Law], bins: Bins) -> None:
-    """Add each key's mass to its bin. The many below the bracket are added up in registers."""
-    tail = visit(params, row, source[0], bins.least, weigh_tile, (bins, source[1], 0))[2]
+    """Fill the bins with the keys' masses. The many below the bracket are added in registers."""
+    tail = visit(params, row, source[0], bins.least, weigh_part, (bins, source[1], 0))[2]
     for step in range(5):
         if 1 << step < LANES:
             tail += shuffle_xor(tail, ACROSS << step)
@@ -298,32 +322,21 @@ def weigh_keys(params: Params, row: Row, source: tuple[Source, Law], bins: Bins)
     add_masses(bin_of(bins.low, bins), adds, arange(1) + tail)
 
 
-def weigh_tile(params: Params, slice: Slice, keys: Tile, carry: Any) -> Any:
-    bins, law, tail = carry
-    if scalar(bins.least < bins.low):
-        is_tail = (keys >= bins.least) & (keys < bins.low)
-        tail += scalar(fold_sum(where(is_tail, masses_of(keys, law), 0)))
-    first, second, third, fourth = quarters(keys)  # all at once would take too many registers
-    weigh(first, bins, law)
-    weigh(second, bins, law)
-    weigh(third, bins, law)
-    weigh(fourth, bins, law)
-    return bins, law, tail
-
-
-def weigh(keys: Tile, bins: Bins, law: Law) -> None:
+def weigh_part(part: Keys, carry: tuple[Bins, Law, int]) -> tuple[Bins, Law, int]:
+    """A step of `weigh_keys`. What takes no part is -inf, and weighs nothing."""
+    (bins, law, tail), keys = carry, part.values
     inside = (keys >= bins.low) & (keys <= bins.high)
-    if fold_any(inside):
-        add_masses(bin_of(keys, bins), inside, masses_of(keys, law))
-
-
-def masses_of(keys: Tile, law: Law) -> Tile:
-    return rounded(exp2((keys - law.peak) * law.slope) * law.unit)
+    if scalar(bins.least < bins.low) or fold_any(inside):
+        masses = rounded(exp2((keys - law.peak) * law.slope) * law.unit)
+        tail += scalar(fold_sum(where((keys >= bins.least) & (keys < bins.low), masses, 0)))
+        if fold_any(inside):
+            add_masses(bin_of(keys, bins), inside, masses)
+    return bins, law, tail
 
 
 def add_masses(places: Tile, inside: Tile, masses: Tile) -> None:
     """Shared memory adds only 32 bits at once, so a second table has the high words and carries."""
-    lows = table() + BINS_AT
+    lows = row_table() + BINS_AT
     highs = word((masses + atomic_add(BIN, lows, places, inside, word(masses))) >> 32)
     atomic_add(BIN, lows + (4 << BIN_BITS), places, inside & (highs != 0), highs)
 
@@ -331,9 +344,9 @@ def add_masses(places: Tile, inside: Tile, masses: Tile) -> None:
 # A row's memory. In global memory it has three tables of bins that take turns, and then its list.
 
 
-def table() -> int:
+def row_table() -> int:
     """The address of this row's shared memory."""
-    return mailbox(SELECT_BLOCK_BYTES, TABLE_BOX) + row_slot() * SELECT_ROW_BYTES
+    return mailbox(SELECT_BLOCK_BYTES, SELECT_BOX) + row_slot() * SELECT_ROW_BYTES
 
 
 def global_table(params: Params) -> int:
@@ -343,10 +356,12 @@ def global_table(params: Params) -> int:
 
 
 def row_slot() -> int:
+    """Which of its block's rows this thread works on."""
     return row_in_block() * ACROSS + thread_index() % ACROSS
 
 
 def noted(address: int) -> int:
+    """Read one of the row's notes."""
     return scalar(load_elements(SUM, address, True, 0))
 
 
@@ -354,20 +369,21 @@ def open_table(params: Params) -> None:
     """Clear the notes, and all that the row's blocks will add to first."""
     thread = thread_in_row()
     sync_block()  # any selection before has read its notes
-    store_elements(SUM, table() + 8 * arange(NOTES), thread == 0, 0, 0)
+    store_elements(SUM, row_table() + 8 * arange(NOTES), thread == 0, 0, 0)
     if CLUSTER_SIZE > 1:
         clear_global_bins(params, 0)
-        store_elements(SUM, global_table(params), thread == 0, 0, 0)
+        store_elements(SUM, global_table(params) + 8 * arange(2), thread == 0, 0, 0)
     sync_blocks()
 
 
 def bin_addresses() -> Tile:
     """Of the low words of this thread's own bins, in vectors."""
-    first = table() + BINS_AT + 4 * OWN_BINS * thread_in_row()
+    first = row_table() + BINS_AT + 4 * OWN_BINS * thread_in_row()
     return first + 16 * arange(OWN_BIN_VECTORS)
 
 
 def clear_bins() -> None:
+    """Empty the row's bins, before a pass."""
     store_vectors(FOUR_BINS, bin_addresses(), True, word(0))
     store_vectors(FOUR_BINS, bin_addresses() + (4 << BIN_BITS), True, word(0))
     sync_block()
@@ -379,16 +395,17 @@ def own_bins(params: Params) -> Tile:
     highs = load_vectors(FOUR_BINS, bin_addresses() + (4 << BIN_BITS), True, 0)
     own = load_vectors(FOUR_BINS, bin_addresses(), True, 0) + (highs << 32)
     if CLUSTER_SIZE > 1:
-        turn = noted(table() + TURN)
+        turn = noted(row_table() + TURN)
         atomic_add(SUM, global_bins(params, turn), global_places(), own > 0, own)
         clear_global_bins(params, turn + 1)  # all have read it, before the last pass's barrier
         sync_blocks()
-        store_elements(SUM, table() + TURN, thread_in_row() == 0, turn + 1, 0)
+        store_elements(SUM, row_table() + TURN, thread_in_row() == 0, turn + 1, 0)
         own = load_elements(SUM, global_bins(params, turn) + 8 * global_places(), True, 0)
     return own
 
 
 def global_bins(params: Params, turn: int) -> int:
+    """The address of the bins in which the row's blocks meet, in one of their passes."""
     return global_table(params) + 16 + turn % 3 * (8 << BIN_BITS)
 
 
@@ -398,6 +415,7 @@ def global_places() -> Tile:
 
 
 def clear_global_bins(params: Params, turn: int) -> None:
+    """The row's first block empties those."""
     is_first = block_index() % CLUSTER_SIZE == 0
     store_elements(SUM, global_bins(params, turn) + 8 * global_places(), is_first, 0, 0)
 

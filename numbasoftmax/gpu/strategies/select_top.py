@@ -1,20 +1,21 @@
 """The `params.top` largest keys of a row, in order: a floor, a compaction, and a sort.
 
-The keys that reach the floor go to a list with room for half as many again. If they overflow it, as
-in a sorted row, a search of the keys themselves raises the floor. If ties still overflow it,
-another search finds the last column that is needed among those.
+The keys that reach the floor go to a list, which has room for half as many again. If they overflow
+it, they mostly tie at the floor, so the next attempt takes only the first of those. If that fails
+too, as in a sorted row, searches find the least key that is needed, and the last column among its
+ties.
 """
 
 import math
 from typing import Any
 
 from ...graph.nodes import WIDEST
-from ..hooks import live_places
 from ..instructions import (
     arange,
     atomic_add,
     constant,
-    fold_sum,
+    element,
+    fold_any,
     get,
     group_maxes,
     interleave,
@@ -22,6 +23,7 @@ from ..instructions import (
     pitch,
     running_sums,
     scalar,
+    stepped_down,
     store_elements,
     store_vectors,
     where,
@@ -46,25 +48,26 @@ from ..settings import (
     THREADS_PER_ROW,
     WARPS,
 )
-from ..tile import block_index, columns, has_bad_length, row_address, thread_in_row, whole
-from ..values import Operand, Params, Row, Slice, Tile
+from ..tile import block_index, has_bad_length, row_address, thread_in_row, whole
+from ..values import Operand, Params, Row, Tile
 from .select import (
     COUNT,
     COUNTERS,
     Bins,
     Goal,
+    Keys,
     Source,
-    count,
+    count_in_bins,
     count_keys,
     floor_of,
     global_table,
     in_any,
     open_table,
-    ranked,
+    ranks_of,
+    row_table,
     search,
     sync_block,
     sync_blocks,
-    table,
     visit,
 )
 
@@ -83,9 +86,16 @@ def list_top(params: Params, row: Row, source: Source, peak: Tile) -> Tile:
         low = floor_by_shuffles(row, whole(source[0], source[1]), k)
     else:
         low = floor_of(params, row, source, k, peak) if params.columns > LIST_ROOM else lowest
-    listed = compact(params, row, source, (low, low, lowest), 0)
+    listed = compact(params, row, source, (low, low, lowest), 0, list_from_floor)
     if in_any(listed > LIST_ROOM):
-        listed = compact(params, row, source, tighter_bounds(params, row, source, low), 1)
+        needed = min(k, listed)
+        listed = compact(
+            params, row, source, guessed_bounds(params, row, low, listed), 1, list_within
+        )
+        if in_any(not needed <= listed <= LIST_ROOM):
+            listed = compact(
+                params, row, source, exact_bounds(params, row, source, low), 2, list_within
+            )
     if block_index() % CLUSTER_SIZE == 0:
         write_sorted(params, row, listed)
     return lowest
@@ -100,7 +110,15 @@ def floor_by_shuffles(row: Row, keys: Tile, k: int) -> Tile:
     return floor
 
 
-def tighter_bounds(params: Params, row: Row, source: Source, floor: Tile) -> Bounds:
+def guessed_bounds(params: Params, row: Row, floor: Tile, listed: int) -> Bounds:
+    """Bounds that would be right if the keys that were listed all tied, and lay evenly."""
+    share = constant(params.top + LIST_ROOM, FLOAT) / constant(2 * max(listed, 1), FLOAT)
+    column = (1 - share if LAST_FIRST else share) * row.length
+    last = where(listed > LIST_ROOM, precedence(floor, column), -math.inf)
+    return floor, stepped_down(floor, 1 - (1 << SPARE_BITS)), last
+
+
+def exact_bounds(params: Params, row: Row, source: Source, floor: Tile) -> Bounds:
     """Bounds within which there are enough keys, and no more than the list has room for."""
     last, widest = constant(-math.inf, FLOAT), constant(WIDEST, FLOAT)
     goal = Goal(params.top, -1.0, LIST_ROOM, SPARE_BITS)
@@ -121,58 +139,69 @@ def precedence(keys: Tile, places: Tile) -> Tile:
     return where(keys != keys if NAN_LEAST else keys == keys, by_column - WIDEST, by_column)
 
 
-def tie_keys(params: Params, slice: Slice, keys: Tile, bounds: Bounds) -> Tile:
+def tie_keys(part: Keys, bounds: Bounds) -> Tile:
     """The precedence of the keys in the bracket. Higher keys get WIDEST, and lower ones NaN."""
-    ranks = ranked(params, slice, keys)
-    among = where(ranks > bounds[1], WIDEST, precedence(keys, columns(slice)))
+    ranks = ranks_of(part.values)
+    among = where(ranks > bounds[1], WIDEST, precedence(part.values, part.columns))
     return where(ranks >= bounds[0], among, math.nan)
 
 
 def count_ties(params: Params, row: Row, source: tuple[Source, Bounds], bins: Bins) -> None:
-    visit(params, row, source[0], source[1][0], count_tied_tile, (bins, source[1]))
+    """Fill the bins with the thread's `tie_keys`."""
+    visit(params, row, source[0], source[1][0], count_tied_part, (bins, source[1]))
 
 
-def count_tied_tile(params: Params, slice: Slice, keys: Tile, carry: tuple[Bins, Bounds]) -> Any:
-    count(tie_keys(params, slice, keys, carry[1]), carry[0])
+def count_tied_part(part: Keys, carry: tuple[Bins, Bounds]) -> tuple[Bins, Bounds]:
+    """A step of `count_ties`."""
+    count_in_bins(tie_keys(part, carry[1]), part.live, carry[0])
     return carry
 
 
 # The list. Each entry is a key and its column.
 
+Listing = tuple[Bounds, int, int]  # what to list; the addresses of the list's counter and entries
 
-def compact(params: Params, row: Row, source: Source, bounds: Bounds, attempt: int) -> int:
-    """List the keys within the bounds, in any order, and say how many there are."""
-    counter = (global_table(params) if CLUSTER_SIZE > 1 else table() + COUNTERS) + 4 * attempt
-    visit(params, row, source, bounds[0], compact_tile, (bounds, counter))
+
+def compact(
+    params: Params, row: Row, source: Source, bounds: Bounds, attempt: int, step: Any
+) -> int:
+    """List the keys within the bounds, in any order, and count them."""
+    counter = (global_table(params) if CLUSTER_SIZE > 1 else row_table() + COUNTERS) + 4 * attempt
+    visit(params, row, source, bounds[0], step, (bounds, counter, list_of(params)))
     sync_blocks()
     return scalar(load_elements(COUNT, counter, True, 0))
 
 
-def compact_tile(params: Params, slice: Slice, keys: Tile, carry: tuple[Bounds, int]) -> Any:
-    bounds, counter = carry
-    if scalar(bounds[2] > -math.inf):
-        taken = tie_keys(params, slice, keys, bounds) >= bounds[2]
-    else:
-        is_nan_out = scalar(bounds[0] > -math.inf) if NAN_LEAST else False
-        taken = where(is_nan_out, keys >= bounds[0], ~(keys < bounds[0])) & live_places(
-            params, slice
-        )
-    more = scalar(fold_sum(word(taken)))
-    if more:
-        first = scalar(atomic_add(COUNT, counter, 0, True, word(more)))
+def list_from_floor(part: Keys, listing: Listing) -> Listing:
+    """The usual step of `compact`, in which only the floor counts."""
+    keys, floor = part.values, listing[0][0]
+    reaches = (keys >= floor) | (floor == -math.inf) if NAN_LEAST else ~(keys < floor)
+    add_to_list(part, reaches & part.live, listing)
+    return listing
+
+
+def list_within(part: Keys, listing: Listing) -> Listing:
+    """The step that also chooses among ties."""
+    add_to_list(part, (tie_keys(part, listing[0]) >= listing[0][2]) & part.live, listing)
+    return listing
+
+
+def add_to_list(part: Keys, taken: Tile, listing: Listing) -> None:
+    """List some keys. Those that find no room are only counted."""
+    if fold_any(taken):
+        counts = running_sums(taken)
+        more = scalar(element(counts, -1))
+        first = scalar(atomic_add(COUNT, listing[1], 0, True, more))
         if first + more <= LIST_ROOM:
-            addresses = (
-                list_of(params) + (first - 1) * ENTRY_BYTES + running_sums(taken) * ENTRY_BYTES
-            )
-            store_vectors(ENTRY, addresses, taken, interleave((keys, columns(slice))))
-    return carry
+            addresses = listing[2] + (first - 1) * ENTRY_BYTES + counts * ENTRY_BYTES
+            store_vectors(ENTRY, addresses, taken, interleave((part.values, part.columns)))
 
 
 def list_of(params: Params) -> int:
     """In shared memory the list takes the place of the bins."""
     if CLUSTER_SIZE > 1:
         return global_table(params) + 16 + 3 * (8 << BIN_BITS)
-    return table() + BINS_AT
+    return row_table() + BINS_AT
 
 
 def write_sorted(params: Params, row: Row, listed: int) -> None:
@@ -180,14 +209,15 @@ def write_sorted(params: Params, row: Row, listed: int) -> None:
     own = arange(OWN_ENTRIES) * THREADS_PER_ROW + thread_in_row()
     exists = own < listed
     keys, (places,) = get(list_of(params) + own * ENTRY_BYTES, exists, ENTRY.format)
-    ranks = where(keys != keys, -math.inf if NAN_LEAST else math.inf, keys)
-    order = where(exists, sorted_places((ranks, precedence(keys, places)), own, listed), own)
+    entries = ranks_of(keys), precedence(keys, places)
+    order = where(exists, sorted_places(entries, own, listed), own)
     values = where(has_bad_length(params, row.number), math.nan, where(exists, keys, -math.inf))
-    write(params, params.top_values, row, order, values)
-    write(params, params.top_ids, row, order, where(exists, places, -1.0))
+    write_listed(params, params.top_values, row, order, values)
+    write_listed(params, params.top_ids, row, order, where(exists, places, -1.0))
 
 
-def write(params: Params, operand: Operand, row: Row, order: Tile, values: Tile) -> None:
+def write_listed(params: Params, operand: Operand, row: Row, order: Tile, values: Tile) -> None:
+    """Store those values whose places in the order are among the first."""
     addresses = row_address(params, operand, row.number) + order * pitch(operand)
     store_elements(operand, addresses, (order < params.top) & row.live, values, 0)
 
@@ -197,33 +227,39 @@ Entries = tuple[Tile, Tile]  # the ranks of some keys, and their precedences
 
 def sorted_places(entries: Entries, own: Tile, listed: int) -> Tile:
     """How many of the list come before each of this thread's entries."""
-    exists, start = own < listed, table() + BINS_AT
+    exists, start = own < listed, row_table() + BINS_AT
     store_vectors(ENTRY, start + own * ENTRY_BYTES, exists, interleave(entries))
-    sync_block()
     if LIST_ROOM <= FEW:
+        sync_block()
         before = word(own & 0)
         for other in range(listed):
-            before += word(comes_before(start + other * ENTRY_BYTES, True, entries))
+            before += word(comes_before(arange(1) + other, entries))
         return (own & 0) + before
 
     # A merge sort. Each entry finds by bisection how many of the neighbouring run come before it.
-    order, run = own, 1
+    # What lies past the list's end reads as one more entry, which comes before none.
+    end = arange(1) + (start + listed * ENTRY_BYTES)
+    store_vectors(ENTRY, end, thread_in_row() == 0, constant(-math.inf, FLOAT))
+    sync_block()
+    order, run = word(own), 1
     while in_any(run < listed):
-        neighbours, before, step = (order ^ run) & -run, own & 0, run
+        neighbours = at = (order ^ run) & word(-run)
+        step = run
         while step:
-            other = neighbours + before + (step - 1)
-            inside = exists & (before < run) & (other < listed)
-            before += where(comes_before(start + other * ENTRY_BYTES, inside, entries), step, 0)
             step >>= 1
-        order = (order & -2 * run) + (order & run - 1) + before
+            next_at = at + max(step, 1)
+            other = where(next_at > listed, listed, next_at - 1)
+            at = where(comes_before(other, entries), next_at, at)
+        order = order - (order & run) + (at - neighbours)
         sync_block()
-        store_vectors(ENTRY, start + order * ENTRY_BYTES, exists, interleave(entries))
+        store_vectors(ENTRY, start + ((own & 0) + order) * ENTRY_BYTES, exists, interleave(entries))
         sync_block()
         run *= 2
-    return order
+    return (own & 0) + order
 
 
-def comes_before(addresses: Any, inside: Any, entries: Entries) -> Tile:
-    """Whether the entries at some addresses come before ours."""
-    rank, (tie,) = get(addresses, inside, ENTRY.format)
-    return ((rank > entries[0]) | ((rank == entries[0]) & (tie > entries[1]))) & inside
+def comes_before(places: Tile, entries: Entries) -> Tile:
+    """Whether the entries at some places of the list come before ours."""
+    addresses = row_table() + BINS_AT + (arange(1) + places) * ENTRY_BYTES
+    rank, (tie,) = get(addresses, True, ENTRY.format)
+    return (rank > entries[0]) | ((rank == entries[0]) & (tie > entries[1]))
