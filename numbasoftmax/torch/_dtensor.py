@@ -128,7 +128,9 @@ class _Work:
         if x is None:
             return None
         x = x if is_distributed(x) else dist.tensor.DTensor.from_local(x, self.mesh)
-        places = {axis: k for k, axis in enumerate(along) if x.shape[k] == self.shape[axis]}
+        places: dict[Any, int] = {
+            axis: k for k, axis in enumerate(along) if x.shape[k] == self.shape[axis]
+        }
         own = [classes if k == self.split else places.get(cut) for k, cut in enumerate(self.cuts)]
         x = x.redistribute(self.mesh, self._placements(own))
         return x.to_local(grad_placements=self._placements(own, dist.tensor.Partial()))
@@ -139,7 +141,7 @@ class _Work:
         pairs = zip(along, result.shape, strict=False)
         shape = torch.Size([self.shape[axis] if axis in self.cuts else n for axis, n in pairs])
         own = [along.index(cut) if cut is not None and result.ndim else None for cut in self.cuts]
-        layout = {"shape": shape, "stride": dense_strides(shape)}
+        layout: Any = {"shape": shape, "stride": dense_strides(shape)}
         made = result.contiguous(), self.mesh, self._placements(own)
         return dist.tensor.DTensor.from_local(*made, **layout)
 
@@ -152,7 +154,7 @@ class _Work:
         """What a mean of the loss divides by."""
         if self.is_soft:
             return prod(self.shape[axis] for axis in self.kept)
-        found = self.given["labels"], self.given.get("weight")
+        found: Any = self.given["labels"], self.given.get("weight")
         labels, weight = [x.full_tensor() if is_distributed(x) else x for x in found]
         counted = labels.to(like.device) != self.given["ignore_index"]
         each = 1 if weight is None else weight.to(like)[labels.to(like.device).long() * counted]

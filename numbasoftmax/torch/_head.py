@@ -1,13 +1,20 @@
 """A model's last layer fused with what follows it, so that it never holds all its logits."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..ops.arguments import valid_causal
+from ..ops.describe import first_causal_length
+from ._autograd import ROUTES, evaluate
 from ._functions import log_probs
-from ._logits import is_distributed, logits_of
+from ._logits import Logits, is_distributed, is_lazy, logits_of, product_of, real
 from ._loss import cross_entropy
+from ._products import in_chunks, rows_of
+from ._programs import Operands
 from ._sharding import split_call
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -102,3 +109,63 @@ def fuse_head(model: Model) -> Model:
     is_plain = kind is torch.nn.Linear  # FSDP and parametrizations make subclasses of their own
     head.__class__ = LazyLinear if is_plain else type(kind.__name__, (kind, LazyLinear), {})
     return model
+
+
+# Any function's call of `evaluate`, where some operand is a `Logits`.
+
+
+def _evaluate(
+    program: str, given: Operands, dim: Any, keepdim: bool, dtype: Any, causal: Any
+) -> Sequence[Tensor]:
+    rows, gives = rows_of(program)
+    lazy = [name for name in rows if isinstance(given.get(name), Logits) and is_lazy(given[name])]
+    shape = tuple(given[lazy[0]].shape) if lazy else ()
+    if not lazy or gives == "rows" or not _has_chunks(program, given, shape, dim):
+        made = {name: real(x) for name, x in given.items()}
+        return evaluate(program, made, dim, keepdim, dtype, causal)
+    operands = {}
+    for name, x in given.items():
+        is_chunked = name in lazy and tuple(x.shape[:-1]) == shape[:-1]
+        x = product_of(x) if is_chunked else real(x)
+        # The arithmetic is float32 anyway, and so are the numbers that it gives.
+        if is_chunked and gives == "numbers" and x.steps[-1:] == (("float32", 0),):
+            narrow = x.with_steps(x.steps[:-1])
+            x = x if narrow.dtype == torch.float64 else narrow
+        operands[name] = x
+    if causal is not False:  # a chunk does not know the places of its tokens, so they get lengths
+        device, (queries, keys) = given[lazy[0]].device, (1, *shape)[-2:]
+        first = first_causal_length(valid_causal(causal), shape, (len(shape) - 1,))
+        lengths = torch.arange(first, first + queries, device=device).clamp(min=0)
+        limit = torch.as_tensor(operands.get("lengths", keys), device=device)
+        operands["lengths"] = lengths.minimum(limit).expand(shape[:-1])
+    return in_chunks(program, operands, keepdim, dtype)
+
+
+def _has_chunks(program: str, given: Operands, shape: tuple[int, ...], dim: Any) -> bool:
+    """Whether a call is on the last axis, and has just the tokens of logits of this shape.
+
+    Any other runs on the real logits, which is also how a wrong shape gets its error.
+    """
+    lead, axes = shape[:-1], list(dim) if isinstance(dim, tuple | list) else [dim]
+    if axes not in ([-1], [len(lead)]) or "offsets" in given:
+        return False
+    if program.startswith("loss "):  # whose operands do not broadcast
+        labels = given["labels"]
+        return tuple(labels.shape) == (shape if labels.is_floating_point() else lead)
+    for name, x in given.items():
+        own = tuple(x.shape) if isinstance(x, Tensor) else ()
+        is_row = name in (*rows_of(program)[0], "mask")
+        if name == "lengths" or (not is_row and len(own) == len(lead) and own == lead):
+            own = (*own, 1)
+        if name == "seed" and prod(own) != 1 and own != (*lead, 1):
+            return False  # the rows that share each seed would be counted anew in each chunk
+        sizes = zip(own[:-1][::-1], lead[::-1], strict=False)
+        if len(own) > len(shape) or any(mine != size and mine != 1 for mine, size in sizes):
+            return False
+        if own and not is_row and own[-1] != 1:
+            return False
+    return True
+
+
+# First, since the parts of a `Logits` may be `DTensor`s, which then take their own route.
+ROUTES.insert(0, (lambda x: isinstance(x, Logits), _evaluate))

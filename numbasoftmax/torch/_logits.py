@@ -2,7 +2,7 @@
 
 PyTorch shows every use of a tensor subclass to its `__torch_function__`. There a use is a fact, a
 lazy step or view, or the loss; anything else runs on the real logits, which are then kept. The
-library's own functions come through `evaluate`, and run in chunks: see `_products.py`.
+library's own functions come through `evaluate`, and run in chunks: see `_head.py`.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import torch
@@ -18,15 +17,12 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import torch_private
-from ..ops.arguments import valid_causal
-from ..ops.describe import first_causal_length
-from ._autograd import ROUTES, evaluate
 from ._loss import cross_entropy, may_overwrite
 from ._operators import PLAIN, is_transformed
-from ._products import CASTS, PARTS, Product, Step, constant, in_chunks, rows_of
-from ._programs import Operands
+from ._products import CASTS, PARTS, Product, Step, constant
 
 _is_tracing = torch.compiler.is_dynamo_compiling
+_requires_grad = vars(Tensor.__base__)["requires_grad"].__get__
 _version_of, _base_of = torch_private.version.__get__, torch_private.view_base.__get__
 
 
@@ -75,7 +71,7 @@ class LazyLogits(Logits):
     """The type of every `Logits`.
 
     `torch.compile` traces a subclass only if its class has no `__torch_dispatch__`, and PyTorch's
-    C++ asks the instance. Compiled code never needs it, since it holds no such tensor.
+    C++ asks the instance. Compiled code does not need it, since there the tensor is real.
     """
 
     __torch_dispatch__ = _OnInstances()  # type: ignore[assignment]
@@ -160,11 +156,11 @@ def logits_of(
         return product.whole()
     # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
     copy = copy or (may_leave and _is_tracing())
-    if copy:
-        pairs = zip(product.layer, (hidden, weight, bias), strict=True)
-        hidden, weight, bias = [x if x is None or x is not old else x.clone() for x, old in pairs]
-        product = Product(hidden, weight, bias)
-    sources = [] if copy else [(x, _state_of(x)) for x in (hidden, weight, bias) if _has_version(x)]
+    given: Any = hidden, weight, bias
+    if copy:  # a cast is one already
+        pairs: Any = zip(product.layer, given, strict=True)
+        product = Product(*[x if x is None or x is not old else x.clone() for x, old in pairs])
+    sources = [] if copy else [(x, _state_of(x)) for x in given if _has_version(x)]
     return _lazy(_Memory(_as_recorded(product), sources, copy))
 
 
@@ -175,6 +171,7 @@ def _as_recorded(product: Product) -> Product:
 def _lazy(memory: _Memory) -> Any:
     """The tensor for the newest view of a memory."""
     product = memory.products[-1]
+    x: Any
     if _is_tracing():
         x = _traced(memory)[-1].as_subclass(LazyLogits)
     elif product.requires_grad and not memory.is_compiled:
@@ -337,7 +334,7 @@ def _is_adopted(x: Logits) -> bool:
     """Whether such a function returned `x`, so that its gradient must go back through that."""
     if x._memory.products[x._place].requires_grad:
         return False
-    return x._memory.is_cut_off or _fact(Tensor.requires_grad.__get__, x)
+    return x._memory.is_cut_off or _fact(_requires_grad, x)
 
 
 class _Linear(torch.autograd.Function):
@@ -390,7 +387,8 @@ _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itrued
 
 
 def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    x, name = args[0] if args else None, constant(_name_of, function)
+    x: Any = args[0] if args else None
+    name = constant(_name_of, function)
     if isinstance(x, Logits) and _is_inspected(x):
         return _fact(function, *args, **kwargs)
     if isinstance(x, Logits) and not x._memory.reals:
@@ -404,7 +402,7 @@ def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             x = _copy_of(x, x._memory.products[x._place].detach())
             x._memory.is_cut_off = True
             return x
-        if _is_lazy(x) and (result := _lazily(name, x, args[1:], kwargs)) is not None:
+        if is_lazy(x) and (result := _lazily(name, x, args[1:], kwargs)) is not None:
             return result
     if name in ("register_hook", "retain_grad"):
         _check_has_gradient(x)
@@ -444,7 +442,7 @@ def _fact(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def _is_lazy(x: Logits) -> bool:
+def is_lazy(x: Logits) -> bool:
     return not (
         x._memory.reals
         or _is_passed_to_subgraph(x)
@@ -464,7 +462,7 @@ def _check_has_gradient(x: Logits) -> None:
 
 def product_of(x: Any) -> Any:
     """The `Product` of a `Logits` that is still lazy, or else the real tensor."""
-    if not isinstance(x, Logits) or not _is_lazy(x):
+    if not isinstance(x, Logits) or not is_lazy(x):
         return real(x)
     _check_unchanged(x._memory)
     product = _as_recorded(x._memory.products[x._place])
@@ -480,7 +478,8 @@ def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -
         return _loss(x, *args, **kwargs)
     if name == "register_hook" and memory.is_copy and _is_fsdps(args[0]):
         # It only asks when the backward pass begins, which the copies of the layer can tell it.
-        return [each.register_hook(*args) for each in product.layer if _is_made_here(each)][-1]
+        copies = [each for each in product.layer if each is not None and each.grad_fn]
+        return [each.register_hook(*args) for each in copies][-1]
     if name == "to" or name in _TYPES:
         cast = _TYPES.get(name) or _cast_name(x, [*args, *kwargs.values()])
         if cast is None or CASTS[cast] == product.dtype:
@@ -515,10 +514,6 @@ def _is_fsdps(hook: Any) -> bool:
     return "torch.distributed.fsdp" in (getattr(hook, "func", hook).__module__ or "")
 
 
-def _is_made_here(x: Tensor | None) -> bool:
-    return x is not None and x.grad_fn is not None
-
-
 def _cast_name(x: Logits, given: Sequence[Any]) -> str | None:
     """For the arguments of `to`, unless they ask for more than a floating type."""
     dtype = x.dtype
@@ -549,7 +544,7 @@ def _stepped(x: Logits, steps: Sequence[Step]) -> Tensor:
     return _copy_of(x, product.with_steps([*product.steps, *steps]))
 
 
-def _copy_of(x: Logits, product: Product) -> Tensor:
+def _copy_of(x: Logits, product: Product) -> Any:
     return _lazy(_Memory(product, x._memory.sources, x._memory.is_copy))
 
 
@@ -584,66 +579,3 @@ def _loss(x: Logits, target: Tensor, **options: Any) -> Tensor | None:
         return None
     loss = cross_entropy(x, target, **options)
     return loss if _is_autocast(x) else loss.to(x.dtype)
-
-
-# The library's own functions.
-
-
-def _evaluate(
-    program: str, given: Operands, dim: Any, keepdim: bool, dtype: Any, causal: Any
-) -> Sequence[Tensor]:
-    rows, gives = rows_of(program)
-    lazy = [name for name in rows if isinstance(given.get(name), Logits) and _is_lazy(given[name])]
-    if (
-        not lazy
-        or gives == "rows"
-        or not _has_chunks(given, rows, given[lazy[0]].shape, dim, program.startswith("loss "))
-    ):
-        return evaluate(program, _each(real, dict(given)), dim, keepdim, dtype, causal)
-    operands, first = {}, given[lazy[0]]
-    for name, x in given.items():
-        is_chunked = name in lazy and x.shape[:-1] == first.shape[:-1]
-        x = product_of(x) if is_chunked else real(x)
-        # The arithmetic is float32 anyway, and so are the numbers that it gives.
-        if is_chunked and gives == "numbers" and x.steps[-1:] == (("float32", 0),):
-            narrow = x.with_steps(x.steps[:-1])
-            x = x if narrow.dtype == torch.float64 else narrow
-        operands[name] = x
-    if causal is not False:  # a chunk no longer knows the places of its tokens
-        start = first_causal_length(valid_causal(causal), first.shape, (first.ndim - 1,))
-        lengths = (torch.arange(first.shape[-2], device=first.device) + start).clamp(
-            0, first.shape[-1]
-        )
-        limit = torch.as_tensor(operands.get("lengths", first.shape[-1]), device=first.device)
-        operands["lengths"] = lengths.minimum(limit).expand(first.shape[:-1])
-    return in_chunks(program, operands, keepdim, dtype)
-
-
-def _has_chunks(
-    given: Operands, rows: Sequence[str], shape: Sequence[int], dim: Any, is_loss: bool
-) -> bool:
-    """Whether a call is on the last axis, and has just the tokens of logits of this shape.
-
-    Any other runs on the real logits, which is also how a wrong shape gets its error.
-    """
-    lead, axes = tuple(shape[:-1]), list(dim) if isinstance(dim, tuple | list) else [dim]
-    for name, x in given.items():
-        own = tuple(x.shape) if isinstance(x, Tensor) else ()
-        if is_loss and name in ("labels", "weight"):  # which do not broadcast
-            if name == "labels" and own != (tuple(shape) if x.is_floating_point() else lead):
-                return False
-            continue
-        if name == "seed" and prod(own) != 1 and own not in (lead, (*lead, 1)):
-            return False  # the rows that share each seed would be counted anew in each chunk
-        is_row = name in (*rows, "mask")
-        if name == "lengths" or (not is_row and len(own) == len(lead) and own == lead):
-            own = (*own, 1)
-        sizes = zip(own[:-1][::-1], lead[::-1], strict=False)
-        if len(own) > len(shape) or any(mine != size and mine != 1 for mine, size in sizes):
-            return False
-        if own and not is_row and own[-1] != 1:
-            return False
-    return axes in ([-1], [len(lead)]) and "offsets" not in given
-
-
-ROUTES.append((lambda x: isinstance(x, Logits), _evaluate))

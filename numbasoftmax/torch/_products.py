@@ -120,8 +120,10 @@ def gathered(parts: Operands) -> dict[str, Any]:
         own = {key.partition(".")[2]: x for key, x in parts.items() if key.startswith(name + ".")}
         keys = sorted((key.split(".") for key in own if key not in PARTS), key=lambda k: int(k[0]))
         steps = tuple((step, own[f"{place}.{step}"]) for place, step in keys)
-        layer = own.get("hidden"), own.get("weight"), own.get("bias")
-        operands[name] = Product(*layer, steps) if own else parts[name]
+        if own:
+            operands[name] = Product(own["hidden"], own["weight"], own.get("bias"), steps)
+        else:
+            operands[name] = parts[name]
     return operands
 
 

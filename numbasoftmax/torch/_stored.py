@@ -269,7 +269,7 @@ def _with_gradients(
     ]
     with torch.enable_grad():
         result = function(*first, *head[4:])
-    learned = [x for x, need in zip(first, needs, strict=True) if need]
+    learned: Any = [x for x, need in zip(first, needs, strict=True) if need]
     found = iter(torch.autograd.grad(result, learned, dy))
     return [result.detach(), *(next(found) if need else result.new_empty(0) for need in needs)]
 
