@@ -73,7 +73,7 @@ class Written(NamedTuple):
     # The text that adds statistics to the results, for the gradients of these names.
     saving: Callable[[Call, Names], str] = lambda call, _: call.text
     # How many results come before those. With it, `backward` gets them too, and every `dy`.
-    count: Callable[[Call], int] | None = None
+    results: Callable[[Call], int] | None = None
     is_linear: bool = False  # and its own transpose, so `backward` serves forward mode too
     # The same results from formulas, for `torch.func` and forward mode, if there is no graph.
     from_formulas: Callable[[Call, Operands], Tensor | Sequence[Tensor]] | None = None
@@ -205,7 +205,7 @@ def with_saving(call: Call, wanted: Names) -> str:
 
 
 def _count(call: Call, written: Written | None) -> int:
-    return written.count(call) if written and written.count else 1
+    return written.results(call) if written and written.results else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,7 +235,7 @@ def _plan(call: Call, wanted: Names, types: tuple[torch.dtype | None, ...]) -> P
         written = None
         count = len(results) - (0 if call.name in WHOLE else program_of(call.text).saved)
         saved = operands
-    if not written or written.count:
+    if not written or written.results:
         saved |= {f"statistic {k}": each for k, each in enumerate(results[count:])}
     kept = {name: each for name, each in saved.items() if isinstance(each, Slot)}
     tensors = {name: slot.place for name, slot in kept.items() if slot.dtype}
@@ -333,7 +333,7 @@ def _backward(
     elif all(dy is None for dy in dys[: plan.differentiable]):
         found = {}
     else:
-        above = dys[: plan.differentiable] if plan.written.count else dys[0]
+        above = dys[: plan.differentiable] if plan.written.results else dys[0]
         found = plan.written.backward(plan.call, saved, above, plan.wanted)
     return None, None, *map(found.get, plan.call.names)
 

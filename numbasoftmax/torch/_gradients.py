@@ -214,7 +214,7 @@ WRITTEN |= {
     "loss": Written(_statistics, _loss, with_saving, from_formulas=_loss_from_formulas),
     "slice_loss": Written(_slice_statistics, _slice_loss),
     "slice_log_probs": Written(
-        _slice_statistics, _slice_log_probs, count=lambda call: 1 + ("entropies" in call.names)
+        _slice_statistics, _slice_log_probs, results=lambda call: 1 + ("entropies" in call.names)
     ),
     "slice_share": Written(_all_but_x, _slice_share),
     "slice_log_softmax": Written(_result, _slice_log_softmax),
