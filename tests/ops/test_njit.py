@@ -140,6 +140,15 @@ def test_cpu_a_short_row_allocates_nothing():
     succeed(start(program, "", prologue=""))
 
 
+@numba.njit
+def nested_sums(row, depth):
+    return np.logaddexp(nested_sums(row, depth - 1), ns.logsumexp(row)) if depth else -np.inf
+
+
+def test_cpu_a_deep_recursion_has_stack_enough():
+    assert_close(nested_sums(np.zeros(3), 1000), np.log(3000))
+
+
 @ns.rowwise
 def best(x, counts):
     return np.argmax(x * counts), np.any(x > 1).astype(bool), x * counts

@@ -3,6 +3,7 @@
 A short row allocates nothing: the kernel's frame and its scratch memory lie on the caller's stack.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from ..spec import FRAME, LINE
 from .launch import compiled
 
 MOST_STACK = 1 << 16  # bytes of scratch memory
+_KERNEL = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I8.as_pointer()])
 
 
 def runner(job: Job) -> Callable[..., Any]:
@@ -35,32 +37,28 @@ def runner(job: Job) -> Callable[..., Any]:
     *_, fixed = spec.offsets
     planes, lanes, vector_bytes = spec.planes, spec.lanes, spec.vector_bytes
 
-    @numba.njit
-    def on_heap(size: int, plane: int, temperature: float, operands: Any) -> Any:
-        scratch = np.empty(fixed + planes * plane + LINE, np.uint8)
-        start = np.int64(scratch.ctypes.data)
-        return call(size, plane, temperature, operands, start + -start % LINE, scratch)
-
     @numba.njit(forceinline=True)
     def run(size: int, temperature: float, operands: Any) -> Any:
         plane = (size // lanes + 1) * vector_bytes
-        if fixed + planes * plane > MOST_STACK:
-            return on_heap(size, plane, temperature, operands)
-        return call(size, plane, temperature, operands, _stack(), None)
+        needed = fixed + planes * plane + LINE
+        if needed > MOST_STACK:
+            return call(size, plane, temperature, operands, np.empty(needed, np.uint8))
+        return call(size, plane, temperature, operands, None)
 
     return run
 
 
-@primitive
-def _stack() -> Any:
-    """The address of `MOST_STACK` bytes, which last until the calling function returns."""
-
-    def emit(_: Any, builder: Any) -> Any:
-        memory = cgutils.alloca_once(builder, I8, size=MOST_STACK)
-        memory.align = LINE
-        return builder.ptrtoint(memory, I64)
-
-    return types.int64, emit
+def _on_stack(module: Any) -> Any:
+    """`f(kernel, frame)`, which gives a kernel its scratch memory. If it were inlined, a caller
+    that recurses would hold that memory at each level."""
+    signature = ir.FunctionType(ir.VoidType(), [_KERNEL.as_pointer(), I64.as_pointer()])
+    function = ir.Function(module, signature, module.get_unique_name("on_stack"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.call(function.args[0], [function.args[1], builder.alloca(I8, MOST_STACK)])
+    builder.ret_void()
+    return function
 
 
 @primitive
@@ -78,11 +76,11 @@ def borrowed(kind: Any) -> Any:
 def _caller(address: int, are_results: list[bool]) -> Any:
     """An intrinsic that fills in what the kernel reads of a frame, and calls it.
 
-    Its last argument owns the scratch memory: Numba frees an array after the last use that it sees.
+    Its last argument is the scratch memory, or None for some on the stack.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        size, plane, temperature, operands, scratch, _ = values
+        size, plane, temperature, operands, scratch = values
         frame, results = cgutils.alloca_once(builder, I64, size=FRAME.itemsize // 8), []
 
         def fill(name: str, value: Any, slot: int = 0) -> None:
@@ -103,19 +101,19 @@ def _caller(address: int, are_results: list[bool]) -> Any:
         for name, value in {"width": size, "plane": plane, "temperature": temperature}.items():
             fill(name, value)
         kernel = context.add_dynamic_addr(builder, address, "a kernel")  # so it is never cached
-        function = ir.FunctionType(ir.VoidType(), [frame.type, I64]).as_pointer()
-        builder.call(builder.bitcast(kernel, function), [frame, scratch])
+        kernel = builder.bitcast(kernel, _KERNEL.as_pointer())
+        if signature.args[4] == types.none:
+            builder.call(_on_stack(builder.module), [kernel, frame])
+        else:
+            memory = context.make_array(signature.args[4])(context, builder, scratch).data
+            builder.call(kernel, [frame, memory])
         found = [context.unpack_value(builder, *each) for each in results]
         return context.make_tuple(builder, signature.return_type, found)
 
     @intrinsic
-    def call(
-        _: Any, size: Any, plane: Any, temperature: Any, operands: Any, scratch: Any, owner: Any
-    ) -> Any:
-        results = types.Tuple(
-            [k for k, wanted in zip(operands, are_results, strict=True) if wanted]
-        )
-        return results(types.int64, types.int64, types.float64, operands, types.int64, owner), emit
+    def call(_: Any, size: Any, plane: Any, temperature: Any, operands: Any, scratch: Any) -> Any:
+        results = types.Tuple(list(itertools.compress(operands, are_results)))
+        return results(types.int64, types.int64, types.float64, operands, scratch), emit
 
     return call
 

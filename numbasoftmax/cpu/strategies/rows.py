@@ -4,7 +4,7 @@ from ..compiling.compiler import inline, replacing
 from ..compiling.frame import Frame
 from ..compiling.memory import fence
 from ..compiling.vectors import smaller
-from ..spec import MERGE, STAGES, SUMMARISE, WHOLE, WRITE
+from ..spec import LINE, MERGE, STAGES, SUMMARISE, WHOLE, WRITE
 from .rounds import merge, process
 from .statistics import share_out
 from .tiles import Tile, in_round, narrowed, new_tile, place, with_statistics
@@ -32,7 +32,7 @@ def kernel(job: Frame, scratch: int, stage: int, first: int, last: int) -> None:
 @inline
 def lone_kernel(job: Frame, scratch: int) -> None:
     """For one row. All that the other kernels work out about tiles is known, and folds away."""
-    process(new_tile(job, scratch, job.origin, 0, 1, 0, job.width), WHOLE)
+    process(new_tile(job, scratch + -scratch % LINE, job.origin, 0, 1, 0, job.width), WHOLE)
 
 
 # Rows that are cut into pieces
