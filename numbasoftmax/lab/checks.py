@@ -90,7 +90,10 @@ class Check:
         if isinstance(case.logits, File):
             elements = REAL_SAMPLE if built_in else FORMULA_SAMPLE
         count = max(1 if built_in else 2, min(256, elements // case.width))
-        return [_places(case, _choose(case.rows, case.rows if self.every_row else count))]
+        count = case.rows if self.every_row else min(count, case.rows)
+        draws = self.problem.is_formula and self.problem.graph.find("perturbed")
+        # A draw depends on how many rows come before its own.
+        return [_places(case, np.arange(count) if draws else _choose(case.rows, count))]
 
     def _parts(self, places: Host) -> Iterator[Part]:
         case, problem = self.case, self.problem

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.gradients import gradient
-from ..graph.nodes import Graph, ordered
+from ..graph.nodes import REDUCTIONS, Graph, ordered
 from ..ops.formula import Formula, PublicFormula
 from .devices import Host, Shape, arithmetic, several
 
@@ -101,7 +101,7 @@ class Problem:
     @property
     def graph(self) -> Graph:
         """A formula's forward pass, as the notebook defines it now."""
-        ids = [each.name for each in self.arguments if each.values == "ids"]
+        ids = [each.name for each in self.operands if each.dtype("float32") == "int64"]
         return _graph(self.function, self.numbers, ids)
 
     @property
@@ -305,7 +305,7 @@ def _arrays_of_formula(
     formula: Formula, options: Mapping[str, Any], values: Sequence[str]
 ) -> tuple[list[Operand], list[Operand], list[Operand]]:
     """Its rows, the row values with these names, and its results."""
-    ids = _rows_of_ids(formula, options)
+    ids = [name for name in _integers(formula, options) if name in (*formula.rows, *values)]
     graph = _graph(formula, options, ids)
     longest = max([IDS, *(width for width in graph.widths.values() if isinstance(width, int))])
     as_wide_as_ids = {graph.widths[name] for name in graph.inputs if graph.public[name] in ids}
@@ -322,7 +322,7 @@ def _arrays_of_formula(
             return operand._replace(type="int64", values="ids")
         return operand._replace(type="bool", values="mask") if name in graph.conditions else operand
 
-    indices = [graph.public[name] for name in graph.indices]
+    indices = [*ids, *(graph.public[name] for name in graph.indices)]
     keywords = [Operand(name, "index" if name in indices else "number") for name in values]
     results = [
         (row(name) if name in graph.rows else _NUMBER)._replace(type=graph.types.get(name, ""))
@@ -331,16 +331,20 @@ def _arrays_of_formula(
     return [*map(argument, graph.inputs)], keywords, results
 
 
-def _rows_of_ids(formula: Formula, numbers: Mapping[str, Any]) -> list[str]:
-    """The rows that index another. Only its type tells `x[ids]` from `x[condition]`, so the
-    formula is recorded as if all its rows were integers."""
+def _integers(formula: Formula, numbers: Mapping[str, Any]) -> list[str]:
+    """The rows and row values that an index is worked out from, and a draw's seed.
+
+    Only its type tells `x[ids]` from `x[condition]`, so the formula is recorded on integers alone.
+    """
     try:
-        graph = _graph(formula, numbers, formula.rows)
+        graph = _graph(formula, numbers, [*formula.rows, *formula.values])
     except Exception:  # it is recorded again, and a mistake that is real is raised then
         return []
-    indices = [each.args[1] for each in graph.find("gather")]
-    terms = ordered(indices, lambda each: each.per_row or each.boolean or each.op == "top_ids")
-    return [graph.public[each.data] for each in terms if each.op == "input"]
+    indices = [each.args[-1] for each in graph.find("gather", "pick", "is_column")]
+    terms = ordered(indices, lambda each: each.boolean or each.op in (*REDUCTIONS, "top_ids"))
+    names = [each.data for each in terms if each.op in ("input", "value", "integer")]
+    names += [word for each in graph.find("perturbed") for word in each.data]
+    return [graph.public[name] for name in names if name in graph.public]
 
 
 def gradient_of(operand: Operand) -> Operand:

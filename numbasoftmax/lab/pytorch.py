@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_private
-from ..graph.nodes import SIZED, Node, as_node, node, ordered
+from ..graph.nodes import SIZED, Node, as_node, equal, node, ordered, where
 from . import examples
 from .cases import Case, Inputs, Skip
 from .devices import Call, arithmetic, as_tensor
@@ -377,13 +377,17 @@ def _forward(case: Case) -> Function:
 def _as_written(problem: Problem) -> dict[Node, Node]:
     """What each node becomes when numbers are constants, and `topk` gives values beside ids."""
     graph, numbers, made = problem.graph, problem.numbers, dict[Node, Node]()
+    has_nan = any(math.isnan(each.data) for each in graph.find("constant"))  # as a mask makes
     for old in ordered(graph.results.values()):
         args = [made[arg] for arg in old.args]
         is_of_ids = [arg.op == "top_ids" for arg in old.args]
         if old.op in ("value", "integer") and numbers.get(graph.public[old.data]) is not None:
             made[old] = as_node(numbers[graph.public[old.data]])
         elif old.op == "top_ids":
-            made[old] = node("item", node("topk", *args, data=old.data.k), node("position", data=1))
+            key = args[0]
+            if old.data.nan_least and has_nan:
+                key = where(equal(key, key), key, -inf)
+            made[old] = node("item", node("topk", key, data=old.data.k), node("position", data=1))
         elif old.op == "gather" and is_of_ids[1] and old.args[1].args[0] is old.args[0]:
             made[old] = node("item", args[1].args[0], node("position", data=0))
         elif old.op == "less" and is_of_ids[0] and args[1] is as_node(0):  # no mask, so no padding
@@ -425,8 +429,6 @@ def _step(value: Node, case: Case, compute: torch.dtype) -> Function:
             place = names.index(graph.public[data])
             dtype = torch.int64 if op == "integer" else compute
             return lambda given: given[place].to(dtype).unsqueeze(axis)
-        case "pick" if value.args[1].op in ("position", "constant"):
-            return lambda _, x, index: x.narrow(axis, int(index), 1)
         case "pick" if value.args[1].op != "integer":
             return lambda _, x, index: _element(x, index, axis)
         case "pick" | "gather":
@@ -437,7 +439,9 @@ def _step(value: Node, case: Case, compute: torch.dtype) -> Function:
     masks = any(math.isinf(each.data) for each in graph.find("constant"))
     function = _along_rows(data, case, shape, masks).get(op) or getattr(torch, op, None)
     if not function:
-        raise Skip(f"PyTorch has no counterpart of the step {op!r}")
+        raise Skip(
+            f"the formula calls a filter, a draw or a search ({op!r}): write the peer by hand"
+        )
     return lambda given, *args: function(*[_tensor(each, given[0], compute) for each in args])
 
 
@@ -460,6 +464,7 @@ def _along_rows(data: Any, case: Case, shape: Sequence[int], masks: bool) -> dic
         "max": lambda x: x.amax(axes, keepdim=True),
         "argmax": lambda x: x.argmax(axis, keepdim=True),
         "logsumexp": lambda x: x.logsumexp(axes, keepdim=True),
+        "log_total": lambda x: -x.log_softmax(axis).amax(axis, keepdim=True),
         "softmax": lambda x: torch.softmax(x, axis),
         "log_softmax": lambda x: torch.log_softmax(x, axis),
         "expectation": expectation,
@@ -472,8 +477,10 @@ def _along_rows(data: Any, case: Case, shape: Sequence[int], masks: bool) -> dic
     }
 
 
-def _element(x: Tensor, index: Tensor, axis: int) -> Tensor:
+def _element(x: Tensor, index: Tensor | float, axis: int) -> Tensor:
     """At a computed index, which may lie outside the row."""
+    if not isinstance(index, Tensor):
+        return x.narrow(axis, int(index), 1)
     inside = index.long().clamp(0, x.shape[axis] - 1)
     return torch.where(inside == index, x.gather(axis, inside), math.nan)
 

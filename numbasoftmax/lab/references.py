@@ -142,18 +142,25 @@ def _probed(
 
 @np.errstate(invalid="ignore")
 def _near_ties(graph: Graph, operands: dict[str, Host], keep: Host) -> Host:
-    """The rows in which rounding may swap two of the keys that a formula selects by."""
-    unsure, tiny = np.zeros(len(keep), bool), np.finfo(np.float32).tiny
-    for selection in graph.find("top_ids"):
-        key, scale = selection.args[0], _scales_of_nodes(graph)[selection.args[0]]
-        values = _probed(graph, [key, scale], operands, keep)
-        order = np.argsort(-values[key])[:, : selection.data.k + 1]
-        best, slack = (
-            np.take_along_axis(x, order, 1) for x in np.broadcast_arrays(values[key], values[scale])
-        )
-        gaps = -np.diff(best)
-        bound = accuracy.RELATIVE_BOUND["float32"] * np.fmax(slack[:, 1:], slack[:, :-1]) + tiny
-        unsure |= ((gaps > 0) & (gaps <= bound)).any(1)
+    """The rows in which rounding may change what a formula selects, or where a filter cuts."""
+    unsure, bound = np.zeros(len(keep), bool), accuracy.RELATIVE_BOUND["float32"]
+    for choice in graph.find("top_ids", "argmax", "cut"):
+        key, scale = choice.args[0], _scales_of_nodes(graph)[choice.args[0]]
+        found = _probed(graph, [key, scale], operands, keep)
+        keys, scales = np.broadcast_arrays(found[key], found[scale])
+        order = np.argsort(-keys)
+        keys, scales = (np.take_along_axis(each, order, 1) for each in (keys, scales))
+        gaps, slack = -np.diff(keys), bound * np.fmax(scales[:, 1:], scales[:, :-1])
+        is_close = (gaps > 0) & (gaps <= slack + np.finfo(np.float32).tiny)
+        if choice.op == "cut":  # which is the largest key that goes. Its last argument is top_p
+            *others, p = choice.args
+            moved = [node("cut", *others, where(p < 1, p + step, p)) for step in (-bound, bound)]
+            cuts = _probed(graph, moved, operands, keep)
+            is_close &= keys[:, 1:] == cuts[moved[0]]
+            unsure |= (cuts[moved[0]] != cuts[moved[1]])[:, 0]
+        else:
+            is_close = is_close[:, : choice.data.k if choice.op == "top_ids" else 1]
+        unsure |= is_close.any(1)
     return unsure
 
 
@@ -161,7 +168,7 @@ def out_of_range(problem: Problem, rows: Rows) -> str:
     """Whether a step of a formula "overflows" or "underflows" the type of its arithmetic; or ""."""
     graph, operands, keep = _bound(problem, rows)
     limits = np.finfo(arithmetic(rows.dtype))
-    steps = graph.find("exp", "expm1", "power", "multiply", "sum")
+    steps = graph.find("exp", "expm1", "power", "multiply", "sum", "scan")
     values = _probed(graph, [each for step in steps for each in (step, *step.args)], operands, keep)
     found = ""
     for step in steps:
@@ -287,13 +294,15 @@ def _scale(value: Node, given: list[Node]) -> Node:
             return given[0]
         case "root":
             return STEP * (1 + own)
-        case "max" | "row_max":
+        case "max" | "row_max" | "cut":
             return node("max", where(equal(args[0], value), given[0], 0))
         case "sum":
             return node("sum", _size(args[0]) + given[0])
         case "tempered" | "chain_rule":
             return STEP * own + (given[0] + own * given[1]) / _size(args[1])
-        case "logsumexp":
+        case "perturbed":
+            return given[0] + STEP * (1 + own)
+        case "logsumexp" | "log_total":
             return 1 + STEP * own + node("expectation", given[0], args[0])
         case "log_softmax":
             return _of_logarithms(args[0], given[0])

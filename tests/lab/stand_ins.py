@@ -57,4 +57,16 @@ def survival(x, kept):
     return np.cumprod(np.where(kept & (x > -3), x.sigmoid(), 1))
 
 
+@ns.rowwise
+def nucleus(x, *, label):
+    log_p = ns.log_softmax(x)[np.maximum(label, 0)]
+    return ns.softmax(x, top_k=9, top_p=0.8), ns.top_log_probs(x, 2)[0] * log_p
+
+
+@ns.rowwise
+def drawn(x, *, step):
+    token = ns.sample(x, seed=3, offset=step)
+    return x[token], token
+
+
 ORDERING = [formulas.route, formulas.label_rank, distilled, biased_router, list_mle, survival]

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy import float32
-from stand_ins import ORDERING, distilled, list_mle
+from stand_ins import ORDERING, distilled, drawn, list_mle, nucleus
 
 import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
@@ -16,12 +16,14 @@ from numbasoftmax.gpu.toolchain import cuda
 from numbasoftmax.graph.gradients import gradient
 from numbasoftmax.lab import examples, results
 from numbasoftmax.lab.bench.formulas import route
-from numbasoftmax.lab.cases import Case
+from numbasoftmax.lab.cases import Case, Inputs
+from numbasoftmax.lab.checks import Check, Promise
 from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, rms_norm
 from numbasoftmax.lab.timing import blank
 from numbasoftmax.lab.workbench import checking
 from numbasoftmax.lab.workbench.library import operation_class
+from numbasoftmax.lab.workbench.variant import Simulator
 
 X, Y = np.random.default_rng(0).normal(size=(2, 2, 3, 9)).astype(float32)
 no_gpu = pytest.mark.skipif(lab.has_gpu(), reason="a GPU would be used")
@@ -100,7 +102,7 @@ def test_a_built_in_formula_is_checked_with_its_own_defaults(name):
     "formula",
     [
         pytest.param(f, marks=[] if f is route else [pytest.mark.thorough], id=f.name)
-        for f in ORDERING
+        for f in (*ORDERING, nucleus, drawn)
     ],
 )
 def test_selection_short_rows_and_scans_are_checked_with_their_gradients(formula):
@@ -112,6 +114,19 @@ def test_selection_short_rows_and_scans_are_checked_with_their_gradients(formula
 def test_what_has_no_gradient_is_checked_alone(given):
     report = lab.check(given)
     assert report and "gradient" not in report.summary, report
+
+
+@pytest.mark.parametrize("formula", [nucleus, drawn], ids=lambda formula: formula.name)
+def test_a_sample_of_rows_is_checked_where_a_formula_filters_or_draws(formula):
+    inputs = Inputs.random(case := Case.of(formula, (300, 300)), Simulator())
+    assert [value.kind for value in case.problem.keywords] == ["index"]
+    _, (x,), values = inputs.split()
+    right = [
+        y.astype(np.float32 if y.dtype == float else y.dtype)
+        for y in formula.reference(x, **values)
+    ]
+    assert Check(inputs).fault(tuple(right), Promise.LIBRARY) == ""
+    assert Check(inputs).fault((right[0] * 1.01, right[1]), Promise.LIBRARY)
 
 
 def test_a_wrong_id_is_caught_and_a_narrow_row_is_refused():

@@ -88,7 +88,7 @@ def traffic(
         found = faults[0] if faults else bytes_moved(chosen, case)
         if isinstance(found, str):
             return Table.of(rows, f"{caption} Nothing was measured on the GPU: {found}")
-        rows = {name: row | found[name] for name, row in rows.items()}
+        rows = {name: row | dict(found[name]) for name, row in rows.items()}
         caption += " The last three columns were measured on the GPU, in sizes of the input."
     return Table.of(rows, caption)
 
@@ -279,35 +279,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
-def bytes_moved(variants: Sequence[Variant], case: Case) -> dict[str, dict[str, float]] | str:
+def bytes_moved(variants: Sequence[Variant], case: Case) -> dict[str, Counter[str]] | str:
     """What reached each level of memory, in sizes of the input; or why that cannot be known."""
-    if isinstance(found := measure([(each, case) for each in variants], list(METRICS)), str):
-        return found
-    size = prod(case.shape) * ITEMSIZE[case.dtype]
-    rows = (
-        {name: counters[metric] / size for metric, name in METRICS.items()} for counters in found
-    )
-    return {variant.name: row for variant, row in zip(variants, rows, strict=True)}
-
-
-def measure(
-    work: Sequence[tuple[Variant, Case]], metrics: Sequence[str]
-) -> list[Counter[str]] | str:
-    """The counters of each variant on its case, summed over its launches; or why there are none."""
     if not shutil.which("ncu"):
         return "Nsight Compute's ncu is not on the PATH."
-    owners = [k for k, (variant, case) in enumerate(work) for _ in variant.code(case, card())]
+    owners = [variant.name for variant in variants for _ in variant.code(case, card())]
     with TemporaryDirectory() as folder:
         with (path := Path(folder, "work")).open("wb") as file:
-            _Pickler(file).dump(work)
+            _Pickler(file).dump((variants, case))
         command = "ncu --csv --print-units base --clock-control none --profile-from-start off"
-        replay = ["--metrics", ",".join(metrics), sys.executable, "-m", __name__, str(path)]
+        replay = ["--metrics", ",".join(METRICS), sys.executable, "-m", __name__, str(path)]
         run = subprocess.run(command.split() + replay, capture_output=True, text=True)
     if run.returncode or not (launches := read_counters(run.stdout)):
         return f"Nsight Compute could not read the counters:\n{run.stdout}{run.stderr}"
-    totals = [Counter[str]() for _ in work]
+    size, totals = (
+        prod(case.shape) * ITEMSIZE[case.dtype],
+        {name: Counter[str]() for name in owners},
+    )
     for owner, counters in zip(owners, launches, strict=True):
-        totals[owner].update(counters)
+        totals[owner].update({name: counters[metric] / size for metric, name in METRICS.items()})
     return totals
 
 
@@ -323,13 +313,11 @@ def read_counters(report: str) -> list[dict[str, float]]:
 def _replay(work: Path) -> None:
     from cuda.bindings import driver
 
-    from ...gpu import toolchain  # noqa: F401  (before a kernel brings in numba.cuda)
-
-    pairs = cloudpickle.loads(work.read_bytes())
+    variants, case = cloudpickle.loads(work.read_bytes())
     device = open_device("gpu")
     with device.active():
-        inputs = {case: Inputs.random(case, device) for case in {case for _, case in pairs}}
-        calls = [variant.bind(inputs[case]) for variant, case in pairs]
+        inputs = Inputs.random(case, device)
+        calls = [variant.bind(inputs) for variant in variants]
         device.synchronize()
         driver.cuProfilerStart()
         for call in calls:

@@ -17,7 +17,7 @@ from ...gpu.runtime.machine import Event
 from ...gpu.runtime.races import KernelFault
 from ..cases import Case, Inputs, Skip, row_values
 from ..checks import Check, Promise
-from ..devices import Array, Device, Host, several
+from ..devices import Array, Device, Host, arithmetic, several
 from ..implementations import Ours, Variant
 from ..problems import SELECTING, Operand
 from ..references import Rows, out_of_range
@@ -249,6 +249,10 @@ def _judge(
         for part in check.parts:
             excused |= np.isnan(part.values).any(-1)
             excused |= may_overflow & np.isinf(part.values).any(-1)
+    for part in check.parts if problem.is_formula and problem.backward else ():
+        # A gradient whose terms overflow may be NaN, where float64 still has room for them.
+        sizes = np.abs(part.values)
+        excused |= ((sizes > np.finfo(arithmetic(case.dtype)).max) & (sizes < np.inf)).any(-1)
     pairs = zip(got, problem.results, strict=True)
     results = tuple(values.astype(result.dtype(case.dtype)) for values, result in pairs)
     weakness = _weakness(case, kinds, check, results) if problem.is_formula else ""
