@@ -14,7 +14,7 @@ import torch
 from cases import bfloat16, float16, float32, float64
 from exported import GPUS, Simulated
 from formula_cases import as_tuple
-from graph.random_formulas import SPECIAL, Call, assert_matches, expected, random_source
+from graph.random_formulas import PLAIN, SPECIAL, Call, assert_matches, expected, random_source
 from shells import shell as shell
 
 import numbasoftmax as ns
@@ -324,7 +324,8 @@ def test_a_random_formula_and_its_gradient(place, export, seed):
     draw, generator = Random(seed), np.random.default_rng(seed)
     place.compiles = seed % 4 == 0
     inputs = ["x", "y", "z"][: draw.choice((1, 1, 2, 3))]
-    source, width = random_source(draw, inputs), draw.choice((1, 3, 8, 37, 150))
+    width = draw.choice((1, 3, 8, 37, 150))
+    source = random_source(draw, inputs, PLAIN, 0, width)
     dtype, shape = draw.choice([float32, *TYPES]), (4, width)
     shapes = [shape, *(draw.choice((shape, (width,))) for _ in inputs[1:])]
     rows = [generator.normal(size=each) for each in shapes]
@@ -336,7 +337,7 @@ def test_a_random_formula_and_its_gradient(place, export, seed):
         "i": draw.choice((0, generator.integers(width, size=4))),
         "flag": draw.choice((True, generator.random(4) < 0.5)),
     }
-    call = Call(source, rows, values, {"axis": -1}, shape, (4,))
+    call = Call(source, rows, values, {"axis": -1}, shape, (4,), 0, [])
     options = {"dtype": dtype, "columns": width + draw.choice((0, 0, 30))}
     print(call)
     results = as_tuple(export(place, call.formula, **options)(*rows, **values))

@@ -209,7 +209,7 @@ def _place(code: CodeType) -> tuple[str, int]:
 # The parts that an edit may replace
 
 USUAL_K = 8
-_HELPERS = ("hooks", "philox", "reduce", "temperature", "tile")
+_HELPERS = ("hooks", "philox", "reduce", "scan", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
 # The functions that the workbench checks and times by name. The others are formulas.
 OPERATIONS = (*FORWARD, *BACKWARD, *DROPPING, *SEQUENCES, LOSS, "logsumexp", "sample")
@@ -288,7 +288,7 @@ def library_parts() -> dict[str, Any]:
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:
+    """Its functions and classes, but for named tuples, which have no code to edit."""
     members = inspect.getmembers(module, lambda m: inspect.isfunction(m) or inspect.isclass(m))
-    return {
-        member.__name__: member for _, member in members if member.__module__ == module.__name__
-    }
+    own = (member for _, member in members if member.__module__ == module.__name__)
+    return {member.__name__: member for member in own if not hasattr(member, "_fields")}

@@ -140,6 +140,10 @@ def is_gpu_code(body: Any) -> bool:
     return "cuda" in names and not names.isdisjoint(("grid", "threadIdx", "blockIdx", "laneid"))
 
 
+def uses_atomics(parts: Iterable[Any]) -> bool:
+    return any("atomic" in names_used(each.__code__) for each in _reached(parts, set()))
+
+
 def _unknown(name: str, load: str, owner: Any, function: FunctionType, code: CodeType) -> str:
     """What is wrong with this use of a name, or "" if it is sound."""
     if load in ("LOAD_ATTR", "LOAD_METHOD"):

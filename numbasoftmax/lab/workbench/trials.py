@@ -22,7 +22,7 @@ from ..implementations import Ours, Variant
 from ..problems import SELECTING, Operand
 from ..references import Rows, out_of_range
 from .kernels import Kernel
-from .mistakes import cannot_compile, describe, misspelt
+from .mistakes import cannot_compile, describe, misspelt, uses_atomics
 from .variant import Simulator, blank, on_host
 
 GUARD, SENTINEL = 2**14, -12345  # elements on each side of an array, and their value
@@ -153,7 +153,7 @@ def attempt(
     """
     aims = trial.kinds == (FLAT,) and device.kind == "simulator"
     if trial.peaks and device.kind == "simulator":  # the trial that aimed it has looked for races
-        device = Simulator(watches_results=False)
+        device = Simulator(watches_results=uses_atomics(variant.parts))  # which need the watch
     recording = machine.recording(False) if aims or explain else nullcontext(list[machine.Event]())
     case = sized(work, trial[:2])
     case = replace(case, out=case.problem.built_in and case.operation not in ("sample", *SELECTING))
