@@ -15,18 +15,26 @@ from .devices import as_numpy
 
 Arrays = dict[str, Callable[[], Any]]  # a function that loads each array, by its name
 
+FORMATS = {
+    ".npy": ".npy file of numbers (.npz, .pt and .safetensors files need their suffix)",
+    ".npz": ".npz file of numbers",
+    ".safetensors": f".safetensors file of {', '.join(FLOATS)}",
+    **dict.fromkeys(
+        (".pt", ".pth"), "PyTorch file of plain tensors (other objects would run code)"
+    ),
+}
+
 
 def read_logits(path: Path, key: str | None = None) -> NDArray[Any]:
     """The file's only array, or the one named `key`, as rows of its last axis."""
-    opener, kind = FORMATS.get(path.suffix.lower(), FORMATS[".npy"])
     try:
         path.open("rb").close()  # from here on, a failure is the content's
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    with _explained(path, kind):
-        arrays = opener(path)
+    with _explained(path):
+        arrays = _open(path)
     load = _choose(path, arrays, key)
-    with _explained(path, kind):
+    with _explained(path):
         values = as_numpy(load())
     if values.dtype == "V2":  # how NumPy saves bfloat16
         values = values.view(ml_dtypes.bfloat16)
@@ -50,7 +58,7 @@ def _choose(path: Path, arrays: Arrays, key: str | None) -> Callable[[], Any]:
 
 
 @contextmanager
-def _explained(path: Path, kind: str) -> Iterator[None]:
+def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
@@ -59,43 +67,31 @@ def _explained(path: Path, kind: str) -> Iterator[None]:
     except MemoryError:
         raise ValueError(f"cannot read {path}: it does not fit in memory") from None
     except Exception:  # each library has errors of its own for a damaged file
+        kind = FORMATS.get(path.suffix.lower(), FORMATS[".npy"])
         raise ValueError(f"cannot read {path}: it is not a whole {kind}") from None
 
 
-def _npy(path: Path) -> Arrays:
+def _open(path: Path) -> Arrays:
+    match path.suffix.lower():
+        case ".npz":
+            archive = np.load(path, allow_pickle=False)
+            return {name: partial(archive.get, name) for name in archive.files}
+        case ".safetensors":
+            from safetensors import safe_open
+
+            file = safe_open(path, "numpy")
+            return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+        case ".pt" | ".pth":
+            import torch
+
+            return dict(_tensors(torch.load(path, map_location="cpu", weights_only=True)))
     return {"": partial(np.lib.format.open_memmap, path, mode="r")}
 
 
-def _npz(path: Path) -> Arrays:
-    archive = np.load(path, allow_pickle=False)
-    return {name: partial(archive.get, name) for name in archive.files}
-
-
-def _safetensors(path: Path) -> Arrays:
-    from safetensors import safe_open
-
-    file = safe_open(path, "numpy")
-    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-
-
-def _pt(path: Path) -> Arrays:
-    import torch
-
-    def tensors(saved: Any, *place: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(saved, torch.Tensor):
-            yield ".".join(map(str, place)), saved.to_dense
-        elif isinstance(saved, Mapping | list | tuple):
-            for name, part in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
-                yield from tensors(part, *place, name)
-
-    return dict(tensors(torch.load(path, map_location="cpu", weights_only=True)))
-
-
-FORMATS = {
-    ".npy": (_npy, ".npy file of numbers (.npz, .pt and .safetensors files need their suffix)"),
-    ".npz": (_npz, ".npz file of numbers"),
-    ".safetensors": (_safetensors, f".safetensors file of {', '.join(FLOATS)}"),
-    **dict.fromkeys(
-        (".pt", ".pth"), (_pt, "PyTorch file of plain tensors (other objects would run code)")
-    ),
-}
+def _tensors(saved: Any, *place: Any) -> Iterator[tuple[str, Any]]:
+    """Those in any nest of dictionaries and lists, with names such as "outputs.0"."""
+    if isinstance(saved, Mapping | list | tuple):
+        for name, part in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            yield from _tensors(part, *place, name)
+    elif hasattr(saved, "to_dense"):
+        yield ".".join(map(str, place)), saved.to_dense

@@ -63,16 +63,10 @@ class Peer(Variant):
         return self.prepare(inputs)
 
 
-def _eager(inputs: Inputs) -> Call:
+def _as_written(inputs: Inputs, compiled: bool = False) -> Call:
     from . import pytorch
 
-    return pytorch.eager(inputs)
-
-
-def _compiled(inputs: Inputs) -> Call:
-    from . import pytorch
-
-    return pytorch.compiled(inputs)
+    return pytorch.compiled(inputs) if compiled else pytorch.eager(inputs)
 
 
 def _cudnn(inputs: Inputs) -> Call:
@@ -244,17 +238,13 @@ def _owners(inputs: Inputs) -> tuple[Array, Array]:
     return starts, torch.repeat_interleave(starts.diff())
 
 
-def _pyg_by_index(inputs: Inputs) -> Call:
+def _pyg_softmax(inputs: Inputs, by_index: bool = False) -> Call:
     from torch_geometric.utils import softmax
 
-    starts, owner = _owners(inputs)
-    return partial(softmax, as_tensor(inputs.arrays[0]), owner, num_nodes=len(starts) - 1)
-
-
-def _pyg_by_offsets(inputs: Inputs) -> Call:
-    from torch_geometric.utils import softmax
-
-    return partial(softmax, as_tensor(inputs.arrays[0]), ptr=as_tensor(inputs.arrays[1]))
+    x, (starts, owner) = as_tensor(inputs.arrays[0]), _owners(inputs)
+    if by_index:
+        return partial(softmax, x, owner, num_nodes=len(starts) - 1)
+    return partial(softmax, x, ptr=starts)
 
 
 def _loop(inputs: Inputs) -> Call:
@@ -393,8 +383,10 @@ _TORCH = ("torch",)
 _COMMON = (*FORWARD, *BACKWARD, *DROPPING, *SELECTING, "logsumexp", "sample")
 _NUMBERS = ("log_probs", *DIVERGENCES)  # these peers take milliseconds, which hide Python
 _SEQUENCES = ("sequence_softmax",)
-_pytorch = partial(Peer, "PyTorch", prepare=_eager, needs=_TORCH)
-_inductor = partial(Peer, "torch.compile", prepare=_compiled, needs=_TORCH, compiles=True)
+_pytorch = partial(Peer, "PyTorch", prepare=_as_written, needs=_TORCH)
+_inductor = partial(
+    Peer, "torch.compile", prepare=partial(_as_written, compiled=True), needs=_TORCH, compiles=True
+)
 _triton = partial(Peer, device="gpu", compiles=True)
 _ligers = partial(_triton, "Liger", prepare=_liger, needs=("torch", "liger_kernel"))
 _trls = partial(_triton, "TRL", prepare=_trl, needs=("torch", "trl"))
@@ -414,8 +406,8 @@ PEERS = (
     Peer(CHUNKED, prepare=_chunked_head, trains=HEADS[:1]),
     Peer("plain loop", "cpu", prepare=_plain_loop, runs=(IN_NJIT,)),
     Peer("entmax", prepare=_entmax, runs=SPARSE, needs=("torch", "entmax"), captures=False),
-    _pyg(prepare=_pyg_by_index),
-    _pyg(prepare=_pyg_by_offsets),
+    _pyg(prepare=partial(_pyg_softmax, by_index=True)),
+    _pyg(prepare=_pyg_softmax),
     Peer("PyTorch loop", prepare=_loop, runs=_SEQUENCES, needs=_TORCH),
     Peer("PyTorch padded", prepare=_padded, runs=_SEQUENCES, needs=_TORCH),
     Peer("NumPy reduceat", "cpu", prepare=_reduceat, runs=_SEQUENCES),

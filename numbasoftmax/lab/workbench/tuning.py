@@ -45,6 +45,9 @@ class _Candidate:
     timing: Timing | None = None
     fault: str = ""
 
+    def seconds(self) -> float:
+        return self.timing.median if self.timing else np.inf
+
 
 def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
     """Search the launch shapes of `function(*arrays, **options)` on the GPU, and store the best.
@@ -63,13 +66,14 @@ def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
         there = partial(_on_gpu, device)
         call = partial(function, *map(there, arrays), **{k: there(v) for k, v in options.items()})
         first = Trial()
-        _under(first, call)
+        with first.active():
+            call()
         placed = _heaviest([placed for placed, _ in first.seen])
         gpu = next(gpu for each, gpu in first.seen if each is placed)
         kind = store.kind_of(placed, gpu)
 
         def candidate(shape: Plan, settings: Settings) -> _Candidate:
-            return _Candidate(shape, partial(_under, Trial(kind, settings), call), settings)
+            return _Candidate(shape, Trial(kind, settings).active()(call), settings)
 
         base = candidate(bare(plan(placed, gpu.card)), {})
         expected = _sample(base.call, device)
@@ -77,7 +81,7 @@ def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
             raise ValueError("two calls gave different results, so none can be checked: fix a seed")
         tried = _search(base, candidate, partial(around, placed, gpu.card), device)
         winner = _winner(base, tried, lambda each: _mismatch(_sample(each.call, device), expected))
-    speedup = _seconds(base) / _seconds(winner)
+    speedup = base.seconds() / winner.seconds()
     tuning = Tuning(winner.settings, round(speedup, 3), date.today().isoformat())
     replace_tuning(kind, None if winner is base else tuning)
     finding = f"Stored a shape that is {speedup:.2f} times as fast as the planner's"
@@ -144,14 +148,14 @@ def _search(
                 tried[shape].timing = timing
             if not new:
                 return list(tried.values())
-            best = min(tried.values(), key=_seconds)
+            best = min(tried.values(), key=_Candidate.seconds)
 
 
 def _winner(
     base: _Candidate, tried: list[_Candidate], check: Callable[[_Candidate], str]
 ) -> _Candidate:
     """The fastest that is right, and ahead of the planner's by more than the noise."""
-    for each in sorted(tried, key=_seconds):
+    for each in sorted(tried, key=_Candidate.seconds):
         if each is base:
             break
         if each.timing and base.timing and each.timing.differs_from(base.timing):
@@ -159,15 +163,6 @@ def _winner(
                 return each
             each.fault, each.timing = f"wrong: {fault}", None
     return base
-
-
-def _seconds(candidate: _Candidate) -> float:
-    return candidate.timing.median if candidate.timing else np.inf
-
-
-def _under(trial: Trial, call: Call) -> Any:
-    with trial.active():
-        return call()
 
 
 def _heaviest(jobs: list[Placed]) -> Placed:
@@ -247,11 +242,11 @@ def _untimed(placed: Placed) -> Table:
 
 def _lines(base: _Candidate, tried: list[_Candidate], winner: _Candidate) -> dict[str, Any]:
     lines = {}
-    for each in sorted(tried, key=_seconds):
+    for each in sorted(tried, key=_Candidate.seconds):
         line: dict[str, Any] = dict.fromkeys(("µs", "± µs", "speedup"), nan)
         if each.timing:
             line["µs"], line["± µs"] = 1e6 * each.timing.median, 5e5 * each.timing.spread
-            line["speedup"] = _seconds(base) / _seconds(each)
+            line["speedup"] = base.seconds() / each.seconds()
         note = PLANNER if each is base else "checked, and stored" if each is winner else each.fault
         lines[_name(each.plan)] = line | {"note": note}
     return lines
