@@ -9,7 +9,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
 from math import inf, prod, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -150,7 +150,7 @@ class Check:
                     return fault
             values = reference.dropout_backward(values, p, mask=kept)
         # Zeros stand in for the rows that are not judged. PyTorch gives NaN for an empty one.
-        ignored = part.unsure | (part.empty & (promise is Promise.PEER))
+        ignored: Any = part.unsure | (part.empty & (promise is Promise.PEER))
         ignored |= False if excused is None else excused
         ignored = ignored.any(keepdims=True) if result.kind == "shared" else ignored[:, None]
         got, values, scale = (np.where(ignored, x.dtype.type(0), x) for x in (got, values, scale))

@@ -83,9 +83,14 @@ def training_step(
     from transformers import AutoConfig, AutoModelForCausalLM
 
     case, labels = inputs.case, as_tensor(inputs.arrays[1])
-    sizes = {"vocab_size": case.width, "hidden_size": case.hidden, "num_hidden_layers": case.layers}
-    sizes["num_attention_heads"] = max(case.hidden // 64, 2)
-    config = AutoConfig.for_model(**MODEL_SHAPES[case.problem.name] | sizes, use_cache=False)
+    config = AutoConfig.for_model(
+        **MODEL_SHAPES[case.problem.name],
+        vocab_size=case.width,
+        hidden_size=case.hidden,
+        num_hidden_layers=case.layers,
+        num_attention_heads=max(case.hidden // 64, 2),
+        use_cache=False,
+    )
     with torch.random.fork_rng(range(labels.is_cuda)), labels.device:
         torch.manual_seed(0)
         model = prepare(AutoModelForCausalLM.from_config(config))

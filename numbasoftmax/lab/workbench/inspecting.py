@@ -198,7 +198,7 @@ def explain(
     given = [Phantom(tuple(a), dtype) if _is_shape(a) else a for a in arrays]
     if not any(getattr(each, "shape", ()) for each in given):
         raise TypeError("explain takes arrays or shapes, as in lab.explain((4096, 1024))")
-    forward = formula or function
+    forward: Any = formula or function
     needs = len(arrays_of(getattr(formula, "resolve", formula.function) if formula else forward))
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [_rows_like(x, formula, needs) if formula else [x] for x in given]

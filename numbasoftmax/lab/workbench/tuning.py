@@ -66,14 +66,13 @@ def tune(function: Callable[..., Any], *arrays: Any, **options: Any) -> Table:
         there = partial(_on_gpu, device)
         call = partial(function, *map(there, arrays), **{k: there(v) for k, v in options.items()})
         first = Trial()
-        with first.active():
-            call()
+        _under(first, call)
         placed = _heaviest([placed for placed, _ in first.seen])
         gpu = next(gpu for each, gpu in first.seen if each is placed)
         kind = store.kind_of(placed, gpu)
 
         def candidate(shape: Plan, settings: Settings) -> _Candidate:
-            return _Candidate(shape, Trial(kind, settings).active()(call), settings)
+            return _Candidate(shape, partial(_under, Trial(kind, settings), call), settings)
 
         base = candidate(bare(plan(placed, gpu.card)), {})
         expected = _sample(base.call, device)
@@ -163,6 +162,11 @@ def _winner(
                 return each
             each.fault, each.timing = f"wrong: {fault}", None
     return base
+
+
+def _under(trial: Trial, call: Call) -> Any:
+    with trial.active():
+        return call()
 
 
 def _heaviest(jobs: list[Placed]) -> Placed:
