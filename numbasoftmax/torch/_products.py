@@ -100,7 +100,7 @@ class Product:
 def _after_step(x: Tensor, name: str, number: float) -> Tensor:
     if name in CASTS:
         return x.to(CASTS[name])
-    return x.tanh() if name == "tanh" else getattr(x, name)(number)
+    return getattr(x, name)() if name.startswith("tanh") else getattr(x, name)(number)
 
 
 def spread(operands: Operands) -> dict[str, Any]:
@@ -211,9 +211,14 @@ class _Layer:
         types = {"weight": self.wide if chunks > CHUNKS else None, "bias": self.wide}
         self.totals = {n: hidden.new_empty(shapes[n], dtype=types.get(n)) for n in learned}
 
+    def _empty(self, tokens: int, dtype: torch.dtype) -> Tensor:
+        """Each row starts on a line of the cache, which the quick products need too."""
+        classes = len(self.product.weight)
+        return self.hidden.new_empty(tokens, _rounded_up(classes, 64), dtype=dtype)[:, :classes]
+
     def logits(self, rows: slice) -> Tensor:
         hidden, weight, bias = self.hidden[rows], self.product.weight, self.product.bias
-        x = hidden.new_empty(len(hidden), _rounded_up(len(weight), 64))[:, : len(weight)]
+        x = self._empty(len(hidden), hidden.dtype)
         for columns in self.columns:
             if bias is None:
                 torch.mm(hidden, weight[columns].T, out=x[:, columns])
@@ -222,8 +227,10 @@ class _Layer:
         for name, number in self.product.steps:
             if self.totals:
                 self.step_inputs.append(x if name in CURVES else x.dtype)
-            is_new = name in CASTS or name in CURVES
-            x = _after_step(x, name if is_new else name + "_", number)
+            if name in CASTS or (name in CURVES and self.totals):
+                x = self._empty(len(x), CASTS.get(name, x.dtype)).copy_(x)
+            if name not in CASTS:
+                _after_step(x, name + "_", number)
         return x
 
     def take_gradient(self, rows: slice, dx: Tensor) -> None:
@@ -234,8 +241,10 @@ class _Layer:
                 torch.ops.aten.tanh_backward(dx, before.tanh_(), grad_input=dx)
             elif name == "pow":
                 dx.mul_(before.pow_(number - 1).mul_(number))
+            elif name in CASTS:
+                dx = self._empty(len(dx), before).copy_(dx)
             elif name != "add":
-                dx = dx.to(before) if name in CASTS else _after_step(dx, name + "_", number)
+                _after_step(dx, name + "_", number)
         totals, weight = self.totals, self.product.weight
         for columns in self.columns:
             part = dx[:, columns]

@@ -13,6 +13,7 @@ from torch_cases import (
     assert_near,
     capture,
     compiled_or_not,
+    counting,
     everywhere,
     head_inputs,
     learned_gradients,
@@ -192,6 +193,27 @@ def test_it_takes_few_products_and_never_holds_the_logits(device, how, products)
             loss.sum().backward()
 
     step()  # so that cuBLAS has its workspace
+    done, largest = products_and_largest_tensor(step, (hidden, weight))
+    assert done == products
+    assert 0 < largest <= 1024 * 1024 * 8 / 4
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("use", "products"),
+    [
+        (lambda x: nst.kl_divergence(x.detach() / 2, x), 6),
+        (lambda x: nst.log_probs(x.tanh(), counting(x, (1024, 4)) % 1024), 4),
+    ],
+    ids=["a frozen teacher", "a step and a short row"],
+)
+def test_any_function_takes_one_product_more_and_never_holds_the_logits(device, use, products):
+    hidden, weight, _ = head_inputs(device, 1024, (1024,))
+
+    def step():
+        use(nst.Logits(hidden, weight)).sum().backward()
+
+    step()
     done, largest = products_and_largest_tensor(step, (hidden, weight))
     assert done == products
     assert 0 < largest <= 1024 * 1024 * 8 / 4
