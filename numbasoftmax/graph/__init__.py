@@ -12,6 +12,7 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
     saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
     comparisons  finds the values that must have the same bits wherever they are computed
     lowering     spells the softmax family as maxima, and sums that are rescaled when those rise
+    moments      does the same for a mean and the squares about it, which move to a merged centre
     padding      works out which reductions need no test for masked places or the row's end
     rounds       groups the reductions that can share one exchange, into an `Operation`
     source       writes nodes as lines of Python, for each device's `generate.py`
