@@ -178,6 +178,7 @@ FLAGS: dict[str, Callable[[Spec], bool]] = {
     "limited": lambda spec: spec.has("lengths") or spec.has("causal"),
     "reduces": lambda spec: bool(spec.rounds),
     "iterates": lambda spec: spec.any_round("next_iterate"),
+    "selects": lambda spec: spec.any_round("selects"),
     "cuts_along": lambda spec: spec.any_round("settings") and spec.layout.span == 1,
     "cuts_across": lambda spec: spec.any_round("settings") and spec.layout.span > 1,
     "scans": lambda spec: spec.any_round("scan"),

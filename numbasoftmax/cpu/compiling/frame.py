@@ -1,4 +1,4 @@
-"""`job` and `at`, through which a kernel sees its spec, its frame and its operands."""
+"""`job` and `at`, through which a kernel sees its spec, frame, operands and operation."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -183,7 +183,7 @@ def on_operand(
     return primitive(resolve)
 
 
-def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
+def _member(name: str, result: Callable[[FrameType], Any]) -> Any:
     """Make `f(round_index, at, ...)`, which calls the member `name` of that round's class.
 
     Where the round has no such function, the result is zeros.
@@ -207,6 +207,19 @@ def of_operation(name: str, result: Callable[[FrameType], Any]) -> Any:
         return late(f"operation's {name}", kind, definition)
 
     return primitive(resolve)
+
+
+# How the strategies call the members that `language.py` describes.
+logits = _member("logits", lambda job: job.vector)
+maxima = _member("maxima", lambda job: job.bundle)
+terms = _member("terms", lambda job: types.Tuple((job.vector, job.bundle)))
+rescale = _member("rescale", lambda job: job.bundle)
+row_epilogue = _member("row_epilogue", lambda job: types.none)
+first_iterate = _member("first_iterate", lambda job: types.none)
+next_iterate = _member("next_iterate", lambda job: job.vector.of(types.boolean))
+threshold = _member("threshold", lambda job: job.vector)
+settings = _member("settings", lambda job: job.bundle)
+epilogue = _member("epilogue", lambda job: job.vector)
 
 
 @primitive

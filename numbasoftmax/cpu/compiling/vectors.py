@@ -61,6 +61,13 @@ def coerce(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> A
     return context.cast(builder, value, given, wanted)
 
 
+def _each(builder: Any, values: Any, one: Callable[[Any], Any]) -> Any:
+    """`one(vector)`, or the same for each vector of a tuple."""
+    if isinstance(values.type, ir.VectorType):
+        return one(values)
+    return cgutils.pack_array(builder, list(map(one, cgutils.unpack_tuple(builder, values))))
+
+
 def _lanewise(kinds: Any, emit: Callable[..., Any], result: Any = None) -> Resolved:
     """`emit(builder, kind, *values)` on vectors of one kind, or on each member of their tuples."""
     if isinstance(kinds[0], types.UniTuple):
@@ -231,17 +238,10 @@ def _element(kind: Any) -> Any:
 @primitive
 def cast(v: Any, to: Any) -> Resolved:
     """The same numbers in another type: a Numba scalar type, or that of another vector."""
-    if isinstance(v, types.UniTuple):
-        wanted = v.dtype.of(_element(to))
-
-        def members(_: Any, builder: Any, values: Any, __: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, values)
-            return cgutils.pack_array(
-                builder, [convert(builder, m, v.dtype, wanted) for m in values]
-            )
-
-        return types.UniTuple(wanted, len(v)), members
-    return v.of(_element(to)), lambda _, b, value, __: convert(b, value, v, v.of(_element(to)))
+    given = getattr(v, "dtype", v)
+    wanted = given.of(_element(to))
+    result = wanted if v == given else types.UniTuple(wanted, len(v))
+    return result, lambda _, b, values, __: _each(b, values, lambda u: convert(b, u, given, wanted))
 
 
 @primitive
@@ -319,30 +319,23 @@ def _permuted(builder: Any, value: Any, numbers: Any) -> Any:
 @primitive
 def permute(v: Any, picks: VectorType) -> Resolved:
     """Lane `i` of the result is lane `picks[i]` of `v`, or of each vector of a tuple."""
-
-    def emit(context: Any, builder: Any, values: Any, numbers: Any) -> Any:
-        resolved = _lanewise((v,), lambda b, _, value: _permuted(b, value, numbers))
-        assert resolved
-        return resolved[1](context, builder, values)
-
-    return v, emit
+    return v, lambda _, b, values, numbers: _each(b, values, lambda u: _permuted(b, u, numbers))
 
 
 @primitive
 def across(v: Any, combine: Any) -> Resolved:
     """All the lanes of a vector combined, in every lane; or likewise each vector of a tuple."""
+    kind = getattr(v, "dtype", v)
 
     def emit(context: Any, builder: Any, values: Any, _: Any) -> Any:
-        def one(builder: Any, kind: VectorType, value: Any) -> Any:
+        def one(value: Any) -> Any:
             for bit in range(kind.lanes.bit_length() - 1):
                 partners = indices(lane ^ 1 << bit for lane in range(kind.lanes))
                 other = builder.shuffle_vector(value, value, partners)
                 value = combine.typing_key(kind, kind)[1](context, builder, value, other)
             return value
 
-        resolved = _lanewise((v,), one)
-        assert resolved
-        return resolved[1](context, builder, values)
+        return _each(builder, values, one)
 
     return v, emit
 

@@ -9,7 +9,7 @@ import math
 from numba import float64
 
 from ..compiling.compiler import inline
-from ..compiling.frame import Frame, only_if
+from ..compiling.frame import Frame, only_if, threshold
 from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import (
     Vector,
@@ -24,7 +24,6 @@ from ..compiling.vectors import (
 from ..formats import address_of, load, past_line, to_line
 from ..hooks import describe
 from ..keys import ordered
-from ..operations import threshold
 from ..spec import CHUNK, LINE, MAXES, RESULT, STREAMED, TERMS
 from .statistics import add_partial, collect
 from .tiles import (

@@ -11,7 +11,7 @@ import math
 from numba import float64
 
 from ..compiling.compiler import inline
-from ..compiling.frame import Frame, cursor, only_if
+from ..compiling.frame import Frame, cursor, only_if, settings
 from ..compiling.memory import peek, peek_lane, poke
 from ..compiling.vectors import (
     Vector,
@@ -31,7 +31,6 @@ from ..elementary import greatest
 from ..formats import store
 from ..hooks import describe
 from ..keys import ordered, unordered
-from ..operations import settings
 from ..spec import (
     CANDIDATES,
     CHUNK,
@@ -344,7 +343,7 @@ def _cut_across(tile: Tile) -> None:
     poke(tile.statistics, _below(job, least))
 
 
-@inline
+@only_if("selects")
 def select(tile: Tile) -> None:
     for strip in range(tile.strips):
         if tile.job.takes_top[tile.round_index]:

@@ -7,7 +7,16 @@ serves many rows at once, even where each row has whole vectors to itself.
 from numba import float64
 
 from ..compiling.compiler import inline
-from ..compiling.frame import Cursor, Frame, cursor_across, only_if
+from ..compiling.frame import (
+    Cursor,
+    Frame,
+    cursor_across,
+    first_iterate,
+    next_iterate,
+    only_if,
+    rescale,
+    row_epilogue,
+)
 from ..compiling.memory import peek, poke, reduce_each
 from ..compiling.vectors import (
     Vectors,
@@ -20,7 +29,6 @@ from ..compiling.vectors import (
     where,
 )
 from ..hooks import Row, describe, exp_tempered
-from ..operations import first_iterate, next_iterate, rescale, row_epilogue
 from ..spec import MAXES
 from .tiles import Stretch, Tile, at_sequence, from_column, known, rows_inside, within
 from .walk import combine
@@ -82,7 +90,7 @@ def collect(tile: Tile, now: int) -> None:
         start = tile.scratch + group * job.size * count * (job.lanes if job.along else 1)
         if not job.along:
             values = peek(start, job.zeros, job.size)
-        elif tile.strips == 1:
+        elif job.alone or job.overlapped:  # a tile is one row
             values = peek(start, job.zeros, job.size)
             values = across(values, larger) if now == MAXES else across(values, plus)
         elif now == MAXES:

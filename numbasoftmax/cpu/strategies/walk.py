@@ -3,13 +3,12 @@
 import math
 
 from ..compiling.compiler import inline, replacing
-from ..compiling.frame import Cursor, Frame, cursor, restrict
+from ..compiling.frame import Cursor, Frame, cursor, epilogue, logits, maxima, restrict, terms
 from ..compiling.memory import peek, poke
 from ..compiling.vectors import Vector, Vectors, first, full_like, larger, plus, smaller, where
 from ..elementary import greatest
 from ..formats import load, prefetch, store, store_streaming
 from ..hooks import Row, describe, is_before, unmasked
-from ..operations import epilogue, logits, maxima, terms
 from ..philox import draw, first_word, forget
 from ..spec import LINE, MAXES, RESULT, STREAMED, TERMS
 from .tiles import Stretch, Tile, cursor_at, known, offset, rows_inside, skip_of, vectors, within
