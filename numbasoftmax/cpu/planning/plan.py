@@ -100,13 +100,14 @@ def plan(job: Job, machine: Machine | None = None) -> Plan:
     )
     passed, layout = _arrange(job, lanes, segmented)
     is_short = job.columns == job.row[-1] <= SHORT_CUT and not (job.top or segmented)
-    if selects and not (layout.name == "columns" and is_short):
+    samples = formula and formula.uses("perturbed")  # with one seed and temperature a vector
+    if samples or (selects and not (layout.name == "columns" and is_short)):
         passed, layout = 0, _layouts(job, lanes, segmented)[0]
     job = _moved(job, passed)
     if layout.name == "columns" and not segmented and job.batch[-1] >= WIDE_FROM:
         size, lanes = LINE, LINE // ITEMSIZE[compute]
         layout = _layouts(job, lanes, segmented)[1]
-    crossed = not (segmented or iterates or selects or scans or job.invariant)
+    crossed = not (segmented or iterates or selects or samples or scans or job.invariant)
     crossed = crossed and _is_crossed(job, layout)
     if segmented:
         strips, block, piece = STRIPS, BLOCK * layout.depth, PIECE * layout.depth
