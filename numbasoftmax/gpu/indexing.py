@@ -46,12 +46,14 @@ def matching_sum(
 ) -> Tile:
     """For each id, the sum of the terms that have it. They are added in the order of their row."""
     total = where(ids == ids, constant(0.0, FLOAT), 0.0)
-    first_term = row_address(params, terms, row.number)
-    first_id = row_address(params, their_ids, row.number)
-    for column in range(scalar(width)):
-        their_id = as_float(load_elements(their_ids, first_id + column * ids_step, True, 0), FLOAT)
-        term = as_float(load_elements(terms, first_term + column * step, True, 0), FLOAT)
+    term_at = row_address(params, terms, row.number)
+    id_at = row_address(params, their_ids, row.number)
+    left = scalar(width)
+    while left > 0:  # products for the addresses would take most of the instructions
+        their_id = as_float(load_elements(their_ids, id_at, True, 0), FLOAT)
+        term = as_float(load_elements(terms, term_at, True, 0), FLOAT)
         total = where(ids == their_id, total + term, total)
+        term_at, id_at, left = term_at + scalar(step), id_at + scalar(ids_step), left - 1
     return total
 
 

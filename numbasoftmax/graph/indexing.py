@@ -68,14 +68,14 @@ class Tasks:
     """
 
     def __init__(self, graph: Graph, limits: tuple[str, ...], repeats: bool) -> None:
-        self.repeats = repeats
-        self.graph, self.limits, self.widths = graph, limits, dict(graph.widths)
+        self.graph, self.limits, self.repeats = graph, limits, repeats
+        self.widths = dict(graph.widths)  # with that of each new array
         self.tasks: list[Task] = []
         self.indexed: dict[str, Indexed] = {}  # by operand. Each has another, its "step"
         self.sizes: dict[Width, str] = {}  # the operand that says how wide each is
         self.written: dict[Node, Node] = {}  # the input that stands for each row
         self.selected: dict[Node, dict[Node, Node]] = {}  # for a selection's ids, rows known there
-        self.made: dict[Node, Node] = {}
+        self.made: dict[Node, Node] = {}  # what each of the graph's nodes has become
         self.compared, self.kept = _compared_gathers(graph)
         for each in ordered(graph.results.values()):
             self.made[each] = self.rewritten(each, *(self.made[arg] for arg in each.args))
@@ -101,6 +101,7 @@ class Tasks:
         return not self.repeats or needs_one_kernel([row])
 
     def rewritten(self, original: Node, *args: Node) -> Node:
+        """One node, given its rewritten arguments. A scatter stays until its row is used."""
         match original.op:
             case "top_ids":
                 return self.selection(original, *args)
@@ -125,6 +126,7 @@ class Tasks:
     # Selection
 
     def selection(self, original: Node, key: Node) -> Node:
+        """The ids. A gather of the key by them needs no load, since the task writes its values."""
         width = self.width_of(original)
         names = self.new_array("values", width), self.new_array("ids", width)
         ranked = self.dense(key)
@@ -149,8 +151,8 @@ class Tasks:
 
     def presence(self, ids: Node, width: Width) -> tuple[Node, Node]:
         """Whether each id lies in a row, and whether the call's options leave its element."""
-        if any(task.makes[-1] == ids.data and task.width == width for task in self.selections):
-            return ids >= 0, as_node(True)
+        if any(task.makes[1:] == (ids.data,) and task.width == width for task in self.tasks):
+            return ids >= 0, as_node(True)  # they were selected from a row like this one
         takes_part = as_node(True)
         for name in self.limits if width in self.graph.masked_widths else ():
             if name == "mask":
@@ -166,10 +168,6 @@ class Tasks:
         width = min(self.graph.masked_widths, key=str)
         length = node("value", data="row_lengths")
         return (length >= 0) & (length <= _as_float(self.size(width)))
-
-    @property
-    def selections(self) -> list[Task]:
-        return [task for task in self.tasks if task.top]
 
     def at(self, row: Node, ids: Node, width: Width, early: bool = False) -> Node:
         """`row[ids]`, wherever the id is that of an element which takes part.
@@ -227,7 +225,10 @@ class Tasks:
         return node("matching", ids, step, ids_step, self.size(width), data=name)
 
     def sparse_sum(self, op: str, row: Node, *logits: Node, data: str | None) -> Node:
-        """A sum or an expectation of a row with scatters: that without them, and what they add."""
+        """A sum or an expectation of a row with scatters: that without them, and what they add.
+
+        Each entry of a repeated id sees the whole change at its element, so it counts for a share.
+        """
         total, scatters = as_node(-0.0), _scatters_in(row)
         width, logits = scatters[0].data, tuple(map(self.dense, logits))
         if self.must_be_whole(row):
