@@ -5,7 +5,8 @@
 The workbench (`workbench/`) and the benchmark (`bench/`) stand on the files of this folder:
 
     problems, cases             what is computed, and at which shape and type
-    implementations, peers      who computes it: the library, or another. `pytorch` has its forms
+    implementations, peers      who computes it: the library, or another
+    pytorch, translation        how a case, or any formula, is written in PyTorch
     checks, references          whether a result is right
     timing, devices, gpus       how long it takes, and where it runs
     results                     what was measured, on disk

@@ -209,9 +209,10 @@ LIBRARY = {
     )
 }
 # The options that the lab can check, each with the value that leaves it out.
-_OF_SOFTMAX = {"temperature": 1, "causal": False, "mask": None, "bias": None, "top_p": 1}
+_OF_SOFTMAX = {"temperature": 1, "causal": False, "mask": None, "bias": None}
 OPTIONS: dict[str, Mapping[str, Any]] = {
-    **dict.fromkeys((*FORWARD, "softmax_dropout"), _OF_SOFTMAX),
+    "softmax": _OF_SOFTMAX | {"top_p": 1},
+    **dict.fromkeys(("log_softmax", "softmax_dropout"), _OF_SOFTMAX),
     "sequence_softmax": {"temperature": 1},
     LOSS: {"weight": None, "label_smoothing": 0, "softcap": None, "z_loss": 0},
     "sample": {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "offset": 0},
@@ -230,8 +231,8 @@ def library_problem(name: str, autograd: bool, options: Mapping[str, Any]) -> Pr
         tuple(x._replace(width=options.get("k", 1)) if x.kind == "short" else x for x in group)
         for group in (problem.arguments, problem.results)
     )
-    problem = Problem(name, arguments, results, None, arrays, defaults=problem.defaults)
-    problem = replace(problem, options=tuple(chosen.items()))
+    problem = replace(problem, arguments=arguments, results=results)
+    problem = replace(problem, options=tuple(chosen.items()), keywords=arrays)
     if not autograd:
         return problem
     # A divergence trains its second argument, the student, on the mean: all that Liger can give.
@@ -385,7 +386,11 @@ def _is_keyword(parameter: inspect.Parameter) -> bool:
 
 
 def _graph(formula: Formula, numbers: Mapping[str, Any], ids: Collection[str]) -> Graph:
-    absent = [n for n, p in _parameters(formula).items() if numbers.get(n, p.default) is None]
-    given = {name: np.zeros(1, np.int64) for name in ids} | dict.fromkeys(absent)
-    rows = [given.get(name, 1.0) for name in formula.rows]  # a Python number has no type of its own
-    return formula.bind(rows, {name: given.get(name, 1.0) for name in formula.values})[0]
+    """As a call records it. 1.0 stands for an array of floats: it has no type of its own."""
+    given: dict[str, Any] = dict.fromkeys([*formula.rows, *formula.values], 1.0)
+    given |= {name: np.zeros(1, np.int64) for name in ids}
+    for name, parameter in _parameters(formula).items():
+        if isinstance(number := numbers.get(name, parameter.default), int | None):
+            given[name] = number  # which may be a `k` or a switch, or leave an argument out
+    values = {name: given[name] for name in formula.values}
+    return formula.bind([given[name] for name in formula.rows], values)[0]

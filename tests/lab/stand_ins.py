@@ -42,8 +42,8 @@ def distilled(x, ids, weights):
 
 
 @ns.rowwise
-def biased_router(x, bias):
-    ids = np.argsort(-(x + bias))[:3]
+def biased_router(x, bias, *, k=3):
+    ids = np.argsort(-(x + bias))[:k]
     return ids, np.cumsum(ns.softmax(x)[ids])
 
 
