@@ -1,10 +1,9 @@
 """Run a formula once on stand-ins for its arguments, and record what it computes.
 
-A stand-in has an array's operators and indexing. It hands every named function to `spelling/`.
+A stand-in has an array's operators. It hands them, its methods and its indexing to `spelling/`.
 """
 
 import contextlib
-import functools
 import math
 import numbers
 import sys
@@ -16,9 +15,6 @@ import numpy as np
 
 from .mistakes import (
     NO_FLIPS,
-    NO_IDS,
-    NO_SCATTERS,
-    NO_SLICES,
     NO_SORTS,
     WITH_DIM,
     NeedsConstants,
@@ -30,14 +26,11 @@ from .mistakes import (
     needs_a_number,
     refuse,
     unknown,
-    users_place,
 )
 from .nodes import FLOATS, Draw, Node, Width, as_node, common_width, equal, node, ordered, where
-from .primitives import rounded
 
 MOST_STEPS = 500
 MOST_CONSTANTS = 64  # in a list or an array beside a short row
-_FAR = 2**40  # stands for the width of a row that is being sliced
 WHOLE = "whole"  # the kind of a count or a Python int: a whole number with no type of its own
 
 
@@ -49,6 +42,10 @@ class Spelling(Protocol):
     ) -> Any: ...
 
     def attribute(self, value: "Value", name: str) -> Any: ...
+
+    def get_item(self, x: "Value", given: Any) -> "Value": ...
+
+    def set_item(self, x: "Value", given: Any, value: Any) -> None: ...
 
 
 class Trace:
@@ -110,8 +107,8 @@ class Trace:
     def learn_names(self) -> None:
         for frame in self.frames:
             for name, value in frame.f_locals.items():
-                if isinstance(value, Value) and value._node.args and name.strip("_"):
-                    self.labels.setdefault(value._node, name)
+                if isinstance(value, Value) and value.raw.args and name.strip("_"):
+                    self.labels.setdefault(value.raw, name)
 
     def record(
         self,
@@ -138,9 +135,9 @@ class Trace:
         """
         if not isinstance(given, Value):
             return plain(given)
-        if given._node.is_constant and given.is_integer and not given.is_row:
-            return int(given._node.data)
-        leaves = [each for each in ordered([given._node]) if not (each.args or each.is_constant)]
+        if given.raw.is_constant and given.is_integer and not given.is_row:
+            return int(given.raw.data)
+        leaves = [each for each in ordered([given.raw]) if not (each.args or each.is_constant)]
         if all(each.op == "value" and self.types.get(each.data) in types for each in leaves):
             self.needed |= {each.data for each in leaves}
         return given
@@ -156,7 +153,7 @@ class Trace:
             if given.trace is not self:
                 refuse("this value was kept from another run of a formula", "it as an argument")
             return given
-        if _length(given) in self.short_widths:
+        if constants_in(given) in self.short_widths:
             return self.constants(given)
         if not isinstance(number := plain(given), numbers.Real | np.bool_):
             problem = f"a formula cannot compute with this {type(given).__name__} from outside"
@@ -177,7 +174,7 @@ class Trace:
         return self.record(row, True, kind=kind, width=len(items))
 
 
-def _length(given: Any) -> int | None:
+def constants_in(given: Any) -> int | None:
     """That of a few plain numbers in a list, an array or a tensor."""
     if not isinstance(given, list | range) and getattr(given, "ndim", None) != 1:
         return None
@@ -234,6 +231,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     views      all the values that would share its memory. After a change to one of them, the
                others have it as `changed_by`, and may not be used
     place      in `x[..., i]`, the index
+    raw        its node, which `node` gives only where it stands for the value as it is
     chosen     in `x.max(-1)`, which may be meant as PyTorch's: gives `(values, indices)`
     no_grad    it was made under `torch.no_grad()`, and is detached when it is used outside
     width      that of a row, by one of its names
@@ -242,7 +240,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     """
 
     __slots__ = (
-        *("_node", "among", "axes", "changed_by", "chosen", "is_row", "is_tensor", "kind", "place"),
+        *("raw", "among", "axes", "changed_by", "chosen", "is_row", "is_tensor", "kind", "place"),
         *("ends", "flipped", "no_grad", "trace", "views", "width"),
     )
 
@@ -265,7 +263,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         self.ends: Callable[[int, bool], Value] | None = None
         self.flipped, self.width = False, common_width([value.width, width]) if is_row else None
         spreads = is_row and value.per_row and not value.boolean
-        self._node = node("spread", value, data=width) if spreads else value
+        self.raw = node("spread", value, data=width) if spreads else value
 
     def __repr__(self) -> str:
         return f"<a formula's {'row' if self.is_row else 'number'}>"
@@ -281,10 +279,10 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             problem = "x[condition] has no fixed width, so it must end in a reduction such as a sum"
             refuse(problem, "np.where(condition, ...) or mask=condition, on the whole row")
         if not self.flipped or self.ends:
-            return self.unselected()._node
+            return self.unselected().raw
         if not isinstance(self.width, int):
             refuse(*NO_FLIPS, place=self.trace.reordered_at)
-        return _gathered(self.unflipped(), self.width - 1 - node("column", data=self.width))
+        return gathered(self.unflipped(), self.width - 1 - node("column", data=self.width))
 
     def unflipped(self) -> "Value":
         """The row that `x[::-1]` was taken from. Any other value is itself."""
@@ -296,7 +294,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
             problem = "this value may share its memory with one that was changed in place"
             refuse(problem, "the change to a .copy(), or with a plain =")
         if self.no_grad and not self.trace.in_no_grad:
-            self._node = self._node if self.is_integer else node("detach", self._node)
+            self.raw = self.raw if self.is_integer else node("detach", self.raw)
             self.no_grad = False
         if self.ends:
             refuse(*NO_SORTS, place=self.trace.reordered_at)
@@ -325,18 +323,23 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def is_boolean(self) -> bool:
-        return self._node.boolean
+        return self.raw.boolean
 
     @property
     def is_integer(self) -> bool:
         return self.is_boolean or self.kind not in (None, *FLOATS)
 
     @property
+    def stored_type(self) -> str | None:
+        """What a value is cast to when it is put into this one."""
+        return "bool" if self.is_boolean else "int64" if self.kind == WHOLE else self.kind
+
+    @property
     def float_type(self) -> str | None:
         """The type of a float: from a cast, or from the rows that it comes from. Else None."""
         if self.kind or self.is_boolean:
             return promoted([self.kind])
-        rows = (each.data for each in ordered([self._node]) if each.op == "input")
+        rows = (each.data for each in ordered([self.raw]) if each.op == "input")
         return promoted(map(self.trace.row_types.get, rows))
 
     @property
@@ -353,7 +356,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def copy(self, **changes: Any) -> "Value":
         """The same value, which a change in place to this one does not reach."""
-        twin = Value(self.trace, self._node, self.is_row, self.axes, self.kind, self.width)
+        twin = Value(self.trace, self.raw, self.is_row, self.axes, self.kind, self.width)
         twin.is_tensor, twin.among, twin.changed_by = self.is_tensor, self.among, self.changed_by
         twin.flipped, twin.ends = self.flipped, self.ends
         twin.no_grad |= self.no_grad
@@ -396,10 +399,10 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __call__(self, dim: Any = None) -> Any:
         """NumPy's `x.size` is a number, and PyTorch's a method. So that number can be called."""
-        if self._node.op != "size":
+        if self.raw.op != "size":
             refuse("a formula's value is no function", "x.shape[-1] for the width of a row")
         check_axis(dim, "dim")
-        columns = self.trace.columns(self._node.data)
+        columns = self.trace.columns(self.raw.data)
         return (columns,) if dim is None else columns
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
@@ -408,176 +411,18 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     __ixor__, __ipow__ = _in_place(np.bitwise_xor), _in_place(np.power)
     __imod__, __ifloordiv__ = _in_place(np.remainder), _in_place(np.floor_divide)
 
-    # Indexing
+    def __getitem__(self, index: Any) -> "Value":
+        return self.trace.spelling.get_item(self, index)
 
-    def __getitem__(self, given: Any) -> "Value":
-        if isinstance(given, tuple) and len(given) > 1 and given[-1] is None and self.is_row:
-            return self[given[:-1] if len(given) > 2 else given[0]][..., None]  # x[..., -1, None]
-        index, is_view = self._one_index(given)
-        if index is Ellipsis:
-            return self.viewed_as(self.copy(axes=self.axes or 0))
-        if index is None and not self.axes:
-            return self.viewed_as(self.copy(axes=1))
-        if not self.is_row:
-            if self.chosen and type(index) is int:
-                return self.chosen()[index]
-            if self.axes and type(index) is int and index in (0, -1):  # after keepdims
-                return self.copy(axes=0 if self.is_tensor else None)
-            problem = "this is one number, which has no such element"
-            refuse(problem, f"the number itself, or {WITH_DIM}")
-        if isinstance(index, slice):
-            return self.viewed_as(self._sliced(index).copy(is_tensor=self.is_tensor))
-        if count := _length(index):
-            if count == 1:
-                return self[index[0]].copy(axes=1)
-            index = self.trace.constants(index)
-            if index.kind == WHOLE:
-                index = np.where(index < 0, index + self.trace.columns(self.width), index)
-        if self.ends:
-            if not isinstance(place := self.trace.constant(index, "int"), int):
-                refuse(*NO_SORTS)
-            return self[place : place + 1 or None][0]
-        if (index := self._taken_index(index)).is_row:
-            if index.is_integer and not index.is_boolean:
-                return self._at_ids(index).copy(is_tensor=self.is_tensor or index.is_tensor)
-            return selected(self, _selector(index))
-        if self.flipped:
-            return self.unflipped()[self.trace.columns(self.width) - 1 - index]
-        element = node("pick", self.number, index.index)
-        if self.node.boolean:
-            element = node("greater", element, 0, data="element")
-        axes = index.axes or (0 if is_view or self.is_tensor else None)
-        found = self.trace.record(element, False, axes, self.kind)
-        found.is_tensor, found.place = self.is_tensor, index.index
-        return self.viewed_as(found) if (is_view or self.is_tensor) and not index.axes else found
-
-    def _at_ids(self, ids: "Value") -> "Value":
-        """`x[ids]`. It is flipped if they are, and likewise has only ends."""
-        for row in (self, ids):  # an argument that is seen to hold ids
-            row.kind = "int64" if row.kind == WHOLE and row._node.op == "input" else row.kind
-        if ends := ids.ends:
-            row = self.copy()
-            return ids.copy(ends=lambda *end: row._at_ids(ends(*end)), kind=self.kind)
-        found = _gathered(self, ids.unflipped().number)
-        return self.trace.record(found, True, kind=self.kind).copy(flipped=ids.flipped)
-
-    def _sliced(self, part: slice) -> "Value":
-        """A slice of one element is a number, as after `keepdims`, so that it fits any row."""
-        start, stop, step = (
-            self.trace.constant(each, "int") for each in (part.start, part.stop, part.step)
-        )
-        if any(isinstance(each, Value) for each in (start, stop, step)):
-            refuse(*(NO_SORTS if self.ends else NO_SLICES))
-        if (start, stop, step) == (None, None, -1) and not self.among:
-            self.trace.reordered_at = users_place()
-            return self.copy(flipped=not self.flipped)
-        if isinstance(self.width, int):
-            places = range(self.width)[start:stop:step]
-        else:  # the same for every row that is wide enough, if it lies at one end
-            places, wider = (range(n)[start:stop:step] for n in (_FAR, 2 * _FAR))
-            from_the_end = places != wider
-            if len(places) != len(wider) or not (self.ends or len(places) == 1):
-                refuse(*(NO_SORTS if self.ends else NO_SLICES))
-            if self.ends and places:
-                k = _FAR - min(places) if from_the_end else max(places) + 1
-                end = self.ends(k, from_the_end != self.flipped)
-                shift = _FAR - k if from_the_end else 0
-                places = range(places.start - shift, places.stop - shift, places.step)
-                return (end[::-1] if from_the_end else end)._at_places(places)
-            if from_the_end:
-                places = range(places.start - _FAR, places.stop - _FAR, places.step)
-        return self._at_places(places)
-
-    def _at_places(self, places: range) -> "Value":
-        if not places:
-            refuse("this slice has no elements", "one that has")
-        if len(places) == self.width:
-            return self.copy(flipped=len(places) > 1 and self.flipped != (places.step < 0))
-        if len(places) == 1:
-            return self[places[0]].copy(axes=1)
-        ids = places.start + places.step * node("column", data=len(places))
-        return self._at_ids(Value(self.trace, ids, True))
-
-    def __setitem__(self, given: Any, value: Any) -> None:
-        index, _ = self._one_index(given)
-        new = self.trace.take(value)
-        if index is Ellipsis:
-            overwritten(self, cast(new, self.stored_type))
-            return
-        if not self.is_row:
-            refuse("a formula cannot assign to part of one number", "np.where(condition, new, n)")
-        if isinstance(index, slice) and isinstance(self.width, int):
-            self._set_slice(range(self.width)[index], new)
-            return
-        if _length(index) and not new.is_row:
-            for place in index:
-                self[place] = new
-            return
-        index = self._taken_index(index)
-        if self.changed_by is new and not index.is_row and new.place is index.index:
-            self.changed_by = None  # x[..., i] += 1, which puts the changed element back
-        if index.is_row and index.is_integer and not index.is_boolean:
-            refuse(*NO_SCATTERS)
-        if index.is_row:
-            chosen = _selector(index)
-        else:
-            chosen = node("is_column", index.index, data=self.width)
-        if new.is_row and new.among is not chosen:
-            problem = "what is assigned must be one number, or be taken with the same condition"
-            refuse(problem, "x[condition] = y[condition]")
-        new = cast(new.unselected(), self.stored_type)
-        result: Any = np.where(Value(self.trace, chosen, True), new, self)
-        if not index.is_row and not result.is_boolean:
-            is_inside = node("is_inside", index.index, data=self.width)
-            result._node = where(is_inside, result.number, math.nan)
-        overwritten(self, result)
-
-    def _set_slice(self, places: range, new: "Value") -> None:
-        if new.is_row and new.width != len(places):
-            refuse(f"this slice has {len(places)} elements, and the row has not", "the same slice")
-        if self.changed_by is new:  # x[1:] += 1, which puts the changed slice back
-            self.changed_by = None
-        new = cast(new, self.stored_type)
-        at = (node("column", data=self.width) - places.start) / places.step
-        is_set = (at >= 0) & (at < len(places)) & equal(at, node("floor", at))
-        if new.is_row:
-            new = new._at_ids(Value(self.trace, where(is_set, at, 0), True))
-        overwritten(self, np.where(Value(self.trace, is_set, True), new, self))  # type: ignore[arg-type]
-
-    @property
-    def stored_type(self) -> str | None:
-        """What a value is cast to when it is put into this one."""
-        return "bool" if self.is_boolean else "int64" if self.kind == WHOLE else self.kind
-
-    @staticmethod
-    def _one_index(given: Any) -> tuple[Any, bool]:
-        """The index of the last axis, and whether `...` came before it, which asks for a view."""
-        is_view = isinstance(given, tuple) and len(given) == 2 and given[0] is Ellipsis
-        index = given[1] if is_view else given
-        is_all = isinstance(index, slice) and index.start is index.stop is index.step is None
-        return Ellipsis if is_all else index, is_view
-
-    def _taken_index(self, index: Any) -> "Value":
-        if isinstance(index, slice):
-            refuse(*NO_SLICES)
-        if isinstance(index, tuple) or index is None:
-            refuse(
-                "a formula sees one row, which has one axis", "x[i], with no index for the batch"
-            )
-        if isinstance(plain(index), list | bool | float):
-            refuse("an index is one whole number, or a row of conditions", "x[i] for each place")
-        if isinstance(place := plain(index), int):
-            if isinstance(self.width, int) and not -self.width <= place < self.width:
-                refuse(f"this row has {self.width} elements, and no [{place}]", "one that it has")
-            index = self.trace.columns(self.width) + place if place < 0 else place
-        return self.trace.take(index)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.trace.spelling.set_item(self, index, value)
 
     # What Python would need real values for
 
     def __bool__(self) -> bool:
         if isinstance(known := self.trace.constant(self, "flag"), int):
             return bool(known)
-        test = self._node
+        test = self.raw
         if test.op in ("equal", "not_equal") and all(arg.op == "width" for arg in test.args):
             return test.op == "equal"  # rows that meet must broadcast, or the call fails
         problem = "a formula cannot branch on its values, with if, while, and, or, min or max"
@@ -615,126 +460,17 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         unknown(as_typed("a function that needs a real array"))
 
 
-def _selector(index: Value) -> Node:
-    if not index.node.boolean and index.node.op != "input":
-        refuse(*NO_IDS)
-    return index.condition
-
-
-def _gathered(row: Value, ids: Node) -> Node:
+def gathered(row: Value, ids: Node) -> Node:
     if row.flipped:
         ids = row.trace.take(row.trace.columns(row.width)).number - 1 - ids
     found = node("gather", row.unflipped().number, ids)
     return node("greater", found, 0, data="element") if row.is_boolean else found
 
 
-def selected(row: Value, condition: Node) -> Value:
-    """`row[condition]`."""
-    if not row.is_row:
-        refuse("only a row has elements to choose from", "np.where(condition, number, 0)")
-    return row.copy(_node=row.node, among=condition, flipped=False)
-
-
 def check_axis(axis: Any, name: str = "axis") -> None:
     if isinstance(axis, Value) or axis not in (None, 0, -1, (0,), (-1,), [0], [-1]):
         problem = f"a formula sees one row, which has no axis {axis}"
         refuse(problem, f"{name}=-1 here. The formula's call says where the rows lie")
-
-
-def on_elements(
-    build: Callable[..., Node],
-    *given: Any,
-    keeps_integers: bool = False,
-    otherwise: int | None = None,
-) -> Value:
-    """A function of single elements. With no axis among the arguments, it has `otherwise`."""
-    trace = trace_of(*given)
-    args = _fitted([trace.take(each) for each in given])
-    if (rows := [arg for arg in args if arg.is_row]) and all(row.ends for row in rows):
-        return _on_ends(build, [arg.copy() for arg in args], keeps_integers)
-    if flipped := all(arg.flipped for arg in args if arg.is_row):
-        args = [arg.unflipped() for arg in args]
-    if len(selections := {arg.among for arg in args if arg.is_row}) > 1:
-        if any(each and each.data == "bits" for each in selections):  # x[y], and y is an argument
-            refuse(*NO_IDS)
-        problem = "these rows have different widths, since only some were chosen by this condition"
-        refuse(problem, "x[condition] * y[condition], with the same condition for each")
-    made, is_tensor = build(*(arg.unselected() for arg in args)), any(a.is_tensor for a in args)
-    kind = _common_kind(args, made, keeps_integers)
-    made = _wrapped(made, kind)
-    axes = 1 if any(arg.axes for arg in args) else 0 if is_tensor else otherwise
-    result = trace.record(made, bool(selections), axes, kind, common_width(a.width for a in args))
-    result.among, result.is_tensor = next(iter(selections), None), is_tensor
-    result.flipped = flipped and result.is_row
-    return result
-
-
-def _on_ends(build: Callable[..., Node], args: list[Value], keeps_integers: bool) -> Value:
-    """A function of the elements of sorts, such as `-np.sort(-x)`, has only ends too."""
-
-    def ends(k: int, from_the_end: bool) -> Value:
-        parts = (arg.ends(k, from_the_end != arg.flipped) if arg.ends else arg for arg in args)
-        return on_elements(build, *parts, keeps_integers=keeps_integers)
-
-    first = next(arg for arg in args if arg.ends)
-    return first.copy(ends=ends, flipped=False, kind=ends(1, False).kind)
-
-
-def _fitted(args: list[Value]) -> list[Value]:
-    """A selection of one element broadcasts. Any others must be equally wide."""
-    if len({arg.width for arg in args if arg.is_row}) > 1:
-        args = [arg[0].copy(axes=1) if arg.width == 1 else arg for arg in args]
-    if len(counts := sorted({arg.width for arg in args if isinstance(arg.width, int)})) > 1:
-        refuse(f"these rows have {counts[0]} and {counts[1]} elements", "the same k for both")
-    return args
-
-
-def _common_kind(args: Sequence[Value], made: Node, keeps_integers: bool) -> str | None:
-    if made.boolean:
-        return "bool" if any(arg.kind == "bool" for arg in args) else None
-    kinds = {WHOLE if arg.is_boolean else arg.kind for arg in args}
-    if promoted(kinds):
-        return promoted(arg.float_type for arg in args)
-    if None in kinds or not keeps_integers:
-        return None
-    typed = [kind for kind in kinds if kind and kind != WHOLE]
-    return functools.reduce(lambda a, b: np.promote_types(a, b).name, typed) if typed else WHOLE
-
-
-def _wrapped(whole: Node, kind: str | None) -> Node:
-    """As an integer of 8 or 16 bits overflows. Floats hold no wider one exactly so far out."""
-    if kind not in ("int8", "uint8", "int16", "uint16"):
-        return whole
-    low, span = int(np.iinfo(kind).min), 2 ** np.iinfo(kind).bits
-    return whole - span * node("floor", (whole - low) / span)
-
-
-def truncated(value: Node) -> Node:
-    return where(value < 0, -node("floor", -value), node("floor", value))
-
-
-def cast(value: Value, kind: str | None) -> Value:
-    """A new value of a type. None is that of the rows, which the arithmetic stands in for."""
-
-    def build(each: Value) -> Node:
-        if kind in ("bool", None):
-            return each.truth if kind == "bool" else each.number
-        if kind in FLOATS:
-            return each.number if _holds(kind, each) else rounded(each.number, kind)
-        if each.is_boolean or each.kind == kind:
-            return each.number
-        return _wrapped(each.number if each.is_integer else truncated(each.number) + 0, kind)
-
-    value.trace.in_float64 |= kind == "float64"
-    return on_elements(build, value).copy(kind=kind, axes=value.axes)
-
-
-def _holds(kind: str, value: Value) -> bool:
-    """Whether a cast to a float type has nothing to round."""
-    if value.is_boolean or (value.is_integer and kind == "float32"):
-        return True
-    arithmetic = promoted([value.trace.float_type or "float64", "float32"])
-    return promoted([kind, value.float_type or arithmetic]) == kind
 
 
 def _may_be_large(whole: Node, trace: Trace) -> bool:
@@ -760,35 +496,6 @@ def returned(value: Value) -> Node:
         limits = np.iinfo(str(kind))
         result = where((result >= limits.min) & (result < limits.max + 1), result, 0)
     return node("cast", result, data=kind)
-
-
-def overwritten(target: Any, result: Value) -> Value:
-    """`out=target`, which is also what `+=` does to an array. It fails where NumPy's would."""
-    instead = "it with a plain =, as in total = total + x"
-    if not isinstance(target, Value):
-        refuse("a formula cannot write to an array from outside", instead)
-    if result.trace.take(target).unselected().axes is None:
-        refuse("out= takes an array, and this is one number", instead)
-    if result.trace.in_no_grad and not (target.no_grad or target.is_integer):
-        refuse("a change in place under torch.no_grad() keeps the old gradient", "x - y.detach()")
-    if result.is_row > target.is_row or (result.axes and not target.axes):
-        refuse("a number cannot grow into a row in place", instead)
-    if result.is_row and (result.among is not target.among or target.width == 1 != result.width):
-        refuse("these rows have different widths", instead)
-    if target.is_boolean and not result.is_boolean:
-        refuse("a condition cannot become a number in place", instead)
-    if target.is_integer and target.kind != WHOLE and not result.is_integer:
-        refuse("an integer cannot become a float in place", instead)
-    result = result.unselected()
-    target.flipped, result = result.flipped, result.unflipped()
-    kept = result.node if target.is_boolean else result.number
-    kept = kept if result.kind == target.kind else _wrapped(kept, target.kind)
-    target._node = Value(result.trace, kept, target.is_row, width=target.width)._node
-    if target.kind == WHOLE and not result.is_integer:
-        target.kind = None
-    for view in target.views:
-        view.changed_by = None if view is target else target
-    return target
 
 
 def limited(x: Value, mask: Any, lengths: Any) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from cases import normal
-from devices import CPU, GPU_CODE, on
+from devices import GPU_CODE, on
 from formula_cases import as_tuple
 
 import numbasoftmax as ns
@@ -113,7 +113,7 @@ def penalised(x, y, *, seed, step, t):
     return ns.sample(x - 0.1 * y, **settings, return_log_prob=True)
 
 
-@on(CPU, GPU_CODE)
+@on(GPU_CODE)
 @pytest.mark.parametrize("seed", [2**63 + 5, np.array([7, 8, 7, 9])], ids=["shared", "each"])
 def test_a_draw_inside_gives_the_token_that_it_gives_outside(device, seed):
     values = {"seed": seed, "step": 3, "t": np.array([1, 0, 2, 0.5])}

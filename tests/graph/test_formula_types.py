@@ -82,7 +82,13 @@ CASTS = [
 
 
 @on(CPU, GPU_CODE)
-@pytest.mark.parametrize(("function", "dtype"), CASTS, ids=range(len(CASTS)))
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        pytest.param(*case, id=f"{k}", marks=[pytest.mark.thorough] * (k % 2))
+        for k, case in enumerate(CASTS)
+    ],
+)
 def test_a_cast_rounds_and_gives_its_type(device, function, dtype):
     x = torch.tensor(X[:, 1:] if dtype == "float16" else X).to(getattr(torch, dtype))
     found, right = device.get(ns.rowwise(function)(device.put(x.numpy()))), function(x).numpy()

@@ -8,6 +8,7 @@ serves as a method too. `np` names are NumPy's and SciPy's, and `torch` names ar
 from . import functional, places  # noqa: F401  (which fill the table, as the others do)
 from .arrays import stop_gradient
 from .reductions import positions
+from .subscripts import get_item, set_item
 from .table import attribute, call, find
 
-__all__ = ["attribute", "call", "find", "positions", "stop_gradient"]
+__all__ = ["attribute", "call", "find", "get_item", "positions", "set_item", "stop_gradient"]

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..mistakes import OUTSIDE, as_typed, is_written_in_torch, refuse, unknown
 from ..nodes import FLOATS, Node, as_node, node
-from ..tracing import WHOLE, Value, cast, check_axis, on_elements, trace_of
+from ..tracing import WHOLE, Value, check_axis, trace_of
+from .results import cast, on_elements
 from .table import PROPERTIES, Operand, spelt
 
 

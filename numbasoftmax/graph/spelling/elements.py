@@ -9,7 +9,8 @@ import numpy as np
 from ..mistakes import OUTSIDE, refuse
 from ..nodes import Node, as_node, equal, node, where
 from ..primitives import FUNCTIONS
-from ..tracing import WHOLE, Value, cast, on_elements, truncated
+from ..tracing import WHOLE, Value
+from .results import cast, on_elements, truncated
 from .table import Operand, spelt
 
 # The graph's own functions of elements

@@ -11,10 +11,12 @@ from .. import ordering
 from ..mistakes import NO_IDS, NO_SCATTERS, OUTSIDE, as_typed, refuse, unknown
 from ..nodes import as_node
 from ..ordering import Chosen
-from ..tracing import Value, cast, check_axis, overwritten, plain, selected
+from ..tracing import Value, check_axis, plain
 from .arrays import cast_if_given, full_like, is_width
 from .elements import either, masked_fill, one_of
 from .reductions import positions, row_sum, total_kind
+from .results import cast, overwritten
+from .subscripts import selected
 from .table import Operand, spelt
 
 # Scans and selection

@@ -10,9 +10,11 @@ from .. import softmaxes
 from ..mistakes import OUTSIDE, refuse
 from ..nodes import Node, equal, node, where
 from ..ordering import Chosen
-from ..tracing import WHOLE, Value, cast, check_axis, selected
+from ..tracing import WHOLE, Value, check_axis
 from .arrays import cast_if_given, kind_of, size_of
 from .elements import either, signbit
+from .results import cast
+from .subscripts import selected
 from .table import Operand, spelt
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..mistakes import OUTSIDE, as_typed, is_written_in_torch, refuse, unknown
 from ..ordering import Chosen
-from ..tracing import Value, overwritten, plain, trace_of
+from ..tracing import Value, plain, trace_of
+from .results import overwritten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operand = Any  # a `Value` or a Python number
