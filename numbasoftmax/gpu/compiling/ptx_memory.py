@@ -213,7 +213,15 @@ def offset(b: IRBuilder, index: Any, sizes: tuple[Divisor, ...], strides: tuple[
             total = b.add(total, b.mul(place, stride))
         return b.add(total, b.mul(index, strides[0]))
 
-    return each(one, index) if isinstance(index, np.ndarray) else one(index)
+    def of_many(index: Any) -> Any:
+        """With no remainders: each axis adds a jump, which is the same for all the indices."""
+        total = b.mul(cast(b, index, I64), strides[-1])
+        for size, inner, outer in zip(sizes[::-1], strides[::-1], strides[-2::-1], strict=False):
+            index = divide(b, index, size)[0]
+            total = b.add(total, b.mul(index, b.sub(outer, b.mul(size.size, inner))))
+        return total
+
+    return each(of_many, index) if isinstance(index, np.ndarray) else one(index)
 
 
 @twin
