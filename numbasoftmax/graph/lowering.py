@@ -152,7 +152,7 @@ class Lowering:
             case "is_column" if is_computed(*args):
                 return equal(node("column"), *args)
             case "is_ignored" if any(map(is_computed, args)):
-                return equal(*map(_as_float, args))
+                return equal(*map(index_as_float, args))
             case "max" if self.online and (values := _under_argmax(original)):
                 return self.first_best(self.made[values])
             case "max":
@@ -412,7 +412,7 @@ class Lowering:
             elif each.op == "spread":
                 at[each] = at[each.args[0]]
             elif each.op == "is_column":
-                at[each] = equal(_as_float(index), at[each.args[0]])
+                at[each] = equal(index_as_float(index), at[each.args[0]])
             elif each.op == "centred":
                 mean = self.expectation(each.args[0], Softmax(self, self.made[each.args[1]]), False)
                 at[each] = at[each.args[0]] - mean
@@ -478,7 +478,7 @@ def _pick(values: Node, index: Node) -> Node:
     return node("pick", values, index)
 
 
-def _as_float(index: Node) -> Node:
+def index_as_float(index: Node) -> Node:
     if is_computed(index):
         return index
     return node("value", data=index.data) if index.op == "integer" else as_node(index.data)
