@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .comparisons import SUMS, is_decision, needs_one_kernel
+from .lowering import index_as_float
 from .nodes import (
     COMPARISONS,
     Graph,
@@ -26,7 +27,6 @@ from .nodes import (
     Width,
     as_node,
     equal,
-    is_computed,
     node,
     ordered,
     substituted,
@@ -159,7 +159,7 @@ class Tasks:
                 takes_part &= self.load(name, ids, width) > 0
             else:
                 takes_part &= (ids < node("value", data=f"row_{name}")) & self.has_good_length()
-        return (ids >= 0) & (ids < _as_float(self.size(width))), takes_part
+        return (ids >= 0) & (ids < index_as_float(self.size(width))), takes_part
 
     def has_good_length(self) -> Node:
         """A GPU's `lengths` cannot be checked by the call, so a bad one makes its results NaN."""
@@ -167,7 +167,7 @@ class Tasks:
             return as_node(True)
         width = min(self.graph.masked_widths, key=str)
         length = node("value", data="row_lengths")
-        return (length >= 0) & (length <= _as_float(self.size(width)))
+        return (length >= 0) & (length <= index_as_float(self.size(width)))
 
     def at(self, row: Node, ids: Node, width: Width, early: bool = False) -> Node:
         """`row[ids]`, wherever the id is that of an element which takes part.
@@ -188,7 +188,7 @@ class Tasks:
             elif each.op == "column":
                 found[each] = ids
             elif each.op == "is_column":
-                found[each] = equal(ids, _as_float(*each.args))
+                found[each] = equal(ids, index_as_float(*each.args))
             elif each.op == "scatter":
                 found[each] = self.matching(each.args[0], each.args[1], ids)
             elif is_leaf(each):
@@ -312,12 +312,6 @@ def _scatters_in(row: Node) -> list[Node]:
 def _without(row: Node, scatters: Iterable[Node]) -> Node:
     swaps = dict.fromkeys(scatters, as_node(0))
     return substituted([row], swaps, lambda each: each.per_row)[row]
-
-
-def _as_float(index: Node) -> Node:
-    if is_computed(index):
-        return index
-    return node("value", data=index.data) if index.op == "integer" else as_node(index.data)
 
 
 def _compared_gathers(graph: Graph) -> tuple[set[Node], set[Node]]:

@@ -49,7 +49,7 @@ class HandWritten:
     # What a graph would know from its nodes.
     bounds = public = types = MappingProxyType(dict[str, Any]())
     biases = conditions = exact = indices = ()
-    counts = selects = has_short_rows = in_float64 = False
+    counts = selects = has_short_rows = lists_numbers = in_float64 = False
     rows = frozenset(["out"])
 
     @property
@@ -88,6 +88,15 @@ class Request(NamedTuple):
     teams: int = 0  # into so many partial totals
     first_row: int = 0  # a sampler's, among all the rows that share its seed
     top: tuple[int, bool, bool] = (0, False, False)  # `Job.top`, `last_first` and `nan_least`
+
+    def type_of(self, result: str, common: str) -> str:
+        """That of one of the operation's results, given the `common` type of its rows."""
+        graph, own = self.operation, self.operation.types.get(result)
+        if own and not (own in FLOATS and self.dtype):  # the call's dtype is that of its floats
+            return own
+        if result in graph.rows and not graph.lists_numbers:
+            return self.dtype or common
+        return self.row_dtype or (common_type([common, "float32"]) if self.broadcasts else common)
 
 
 class Description(NamedTuple):
@@ -340,13 +349,9 @@ class _Work:
     ) -> Layout:
         """Its `own` shape differs from the usual one only in axes of size 1."""
         request, role = self.request, self.roles[name]
-        shape, own_type = self.shape, request.operation.types.get(name)
-        if own_type not in FLOATS or not request.dtype:  # the call's dtype is that of its floats
-            dtype = dtype or own_type
+        shape, dtype = self.shape, dtype or request.type_of(name, self.dtype)
         order = list(range(len(shape))) if request.contiguous else self.order
         if role == RESULT:
-            wide = common_type([self.dtype, "float32"]) if request.broadcasts else self.dtype
-            dtype = dtype or request.row_dtype or wide
             shape = self.kept if request.keepdims else self.dropped
             order = list(range(len(shape)))
         elif role == TALLY:
@@ -358,7 +363,6 @@ class _Work:
             shape, dtype = self.varying, "bool"
         if own is not None and own != shape:
             shape, order = own, list(range(len(own)))
-        dtype = dtype or request.dtype or self.dtype
         if not out:
             strides = geometry.dense_strides(shape, order)
             return self.first._replace(dtype=dtype, shape=shape, strides=strides)

@@ -59,7 +59,7 @@ class _CallInStages:
         first, shapes = next(iter(inputs.values())), {n: inputs[n].shape for n in graph.inputs}
         self.like, self.widths = launcher.array(first.array), Widths(graph, shapes, request.axis)
         common = common_type([inputs[name].dtype for name in graph.inputs])
-        likes = request.like or [(self.usual_type(name, common), None) for name in graph.results]
+        likes = request.like or [(request.type_of(name, common), None) for name in graph.results]
         in_float64 = graph.in_float64 or "float64" in (common, *(dtype for dtype, _ in likes))
         self.compute = "float64" if in_float64 else "float32"
         has = {*inputs, "causal"} if request.causal else inputs
@@ -70,14 +70,6 @@ class _CallInStages:
             name: number_row(x.array, self.compute, first) if is_plain_number(x.array) else x
             for name, x in inputs.items()
         }
-
-    def usual_type(self, result: str, common: str) -> str:
-        request, own = self.request, self.graph.types.get(result)
-        if own and not (own in FLOATS and request.dtype):
-            return own
-        if result in self.graph.rows and not self.graph.lists_numbers:
-            return request.dtype or common
-        return request.row_dtype or common_type([common, "float32"])
 
     # The caller's outputs
 

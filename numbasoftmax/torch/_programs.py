@@ -35,7 +35,7 @@ from ..ops import backward, partial
 from ..ops.apply import apply
 from ..ops.arguments import Axis, floats, hashable_axis
 from ..ops.arguments import result_type as result_name
-from ..ops.describe import Widths, common_type
+from ..ops.describe import Request, Widths, common_type
 from ..ops.dispatch import launched
 from ..ops.dropout import random_options
 from ..ops.formula import Formula, built_in
@@ -267,17 +267,12 @@ def _empty_formula(call: Call, given: Operands) -> list[Tensor]:
         return [result_like(given[name]).to(rows[0].device) for name in likes]
     shapes = _shapes_of(graph, given, call.dim)
     floating = [row for row in rows if row.is_floating_point()] or rows
-    common = getattr(torch, common_type([dtype_name(result_type(row)) for row in floating]))
+    common = common_type([dtype_name(result_type(row)) for row in floating])
+    dtype = result_name(call.dtype) if call.dtype else None
+    request = Request(graph, dtype=dtype, row_dtype=dtype, broadcasts=True)
     number = shapes.kept if call.keepdim else shapes.dropped
-    results = []
-    for name in graph.results:
-        is_narrow = name in graph.rows and not graph.lists_numbers
-        shape = shapes.rows.get(name, number)
-        dtype = common if is_narrow else torch.promote_types(common, torch.float32)
-        dtype = getattr(torch, graph.types[name]) if name in graph.types else dtype
-        dtype = dtype if name in graph.integers else call.dtype or dtype
-        results.append(rows[0].new_empty(shape, dtype=dtype))
-    return results
+    types = {name: getattr(torch, request.type_of(name, common)) for name in graph.results}
+    return [rows[0].new_empty(shapes.rows.get(name, number), dtype=types[name]) for name in types]
 
 
 def _run_dropout(call: Call, given: Operands) -> Sequence[Tensor]:
