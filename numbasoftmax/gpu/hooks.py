@@ -42,7 +42,7 @@ from .settings import (
     VECTORS,
     WIDTH,
 )
-from .temperature import LOG2E, divided
+from .temperature import LOG2E, divided, exponents_of
 from .tile import has_bad_length, is_before, load, partition, present, row_limit, store, whole
 from .toolchain import cuda
 from .values import Operand, Params, Row, Slice, Tile
@@ -115,6 +115,11 @@ def quick_log1p(values: Tile) -> Tile:
 def floored(values: Tile) -> Tile:
     """-inf as the lowest finite float, so that 0 times it is 0."""
     return maximum(values, LOWEST)
+
+
+def entropy_sum(exps: Tile, gaps: Tile, slice: Slice) -> Tile:
+    """The sum of `exps * floored(tempered(gaps))`, from the exponents that gave those `exps`."""
+    return tile_sum(exps * floored(exponents_of(gaps, slice.row)), slice) * (1 / LOG2E)
 
 
 def highest(values: Tile) -> Tile:

@@ -66,11 +66,16 @@ def exp_shifted(gaps: Tile) -> Tile:
     return exp2(gaps * LOG2E)
 
 
+def exponents_of(gaps: Tile, row: Row) -> Tile:
+    """`tempered(gaps)` in base 2."""
+    if SCALED and not HAS_BIAS:
+        return gaps * row.temperature.coarse * row.temperature.exponent
+    return gaps * LOG2E
+
+
 def exp_tempered(gaps: Tile, row: Row) -> Tile:
     """`exp(tempered(gaps))`."""
-    if SCALED and not HAS_BIAS:
-        return exp2(gaps * row.temperature.coarse * row.temperature.exponent)
-    return exp2(gaps * LOG2E)
+    return exp2(exponents_of(gaps, row))
 
 
 def chain_rule(gradient: Tile, row: Row) -> Tile:

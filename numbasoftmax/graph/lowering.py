@@ -91,7 +91,8 @@ class Lowering:
         self.signed = signed(graph.results.values())
         self.compares_weights = any(each.op == "softmax" for each in self.compared)
         self.moments = Moments(self)
-        self.fetched = _worth_fetching(graph) if online and not ragged else set()
+        # An input's element needs no round, unless a row result may have been written over it.
+        self.fetches = online and not ragged and not graph.rows
         self.results = {name: self.lowered(result) for name, result in graph.results.items()}
 
     def lowered(self, value: Node) -> Node:
@@ -173,9 +174,6 @@ class Lowering:
                 return expanded("divide", *args, data="exact")
             case "divide" if self.online and not original.per_row and _is_root(args[1]):
                 return args[0] * self.named("inverse_root", node("reciprocal", args[1]))
-            case "pick" if original in self.fetched:
-                element = node("element", args[1], data=original.args[0].data)
-                return where(self.is_inside(args[1]), element, math.nan)
             case "pick":
                 return self.pick(original.args[0], args[1])
             case "where" if args[2].data == "weights" and self.guards_empty_softmax(original):
@@ -192,8 +190,6 @@ class Lowering:
                 return softmax.weight_of(softmax.base) if self.compares_weights else softmax.weights
             case "log_softmax":
                 softmax = Softmax(self, *args)
-                if self.online and original not in self.compared:  # one subtraction an element
-                    return softmax.shifted - self.named("offset", softmax.log_total - softmax.fall)
                 self.named("shifted", softmax.base - softmax.max)
                 return softmax.log_of(softmax.base)
             case "centred":
@@ -426,6 +422,8 @@ class Lowering:
 
     def picked(self, values: Node, index: Node) -> Node:
         """A pick is a sum, which loses the sign of -0.0. The element's reciprocal keeps it."""
+        if self.fetches and values.op == "input" and not is_computed(index):
+            return self.named("picked", node("element", index, data=values.data))
         if values.boolean:
             return self.named("picked", _pick(where(self.made[values], 1, 0), index)) > 0
         found = self.named("picked", _pick(self.made[values], index))
@@ -460,16 +458,6 @@ def _under_argmax(maximum: Node) -> Node | None:
 
 def _first(condition: Node, data: str | None = None) -> Node:
     return node("first", where(condition, _PLACE, 0), data=data)
-
-
-def _worth_fetching(graph: Graph) -> set[Node]:
-    """Each `x[i]` of an input that a reduction waits for, and that a load can give with no round.
-
-    Not beside a row result, which may be written over that input.
-    """
-    reductions = () if graph.rows else graph.find("sum", "max", "logsumexp", "expectation")
-    picks = (each for each in ordered(reductions) if each.op == "pick")
-    return {each for each in picks if each.args[0].op == "input" and not is_computed(each.args[1])}
 
 
 def _pick(values: Node, index: Node) -> Node:

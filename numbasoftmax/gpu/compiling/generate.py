@@ -241,6 +241,8 @@ class _Generator:
             if not condition.per_row and as_node(0) in (yes, no):
                 condition, yes = (condition, yes) if no is as_node(0) else (~condition, no)
                 return f"sum_where({body.text(condition)}, {body.text(yes)}, slice)"
+        if op == "sum" and is_bare and (shifted := self.under_entropy(terms)):
+            return f"entropy_sum({body.text(terms.args[0])}, {body.text(shifted)}, slice)"
         text = body.text(terms)
         if op == "sum":
             return f"tile_sum({text}, slice)" if is_bare else f"live_sum(params, slice, {text})"
@@ -256,6 +258,13 @@ class _Generator:
         if op == "first":
             return f"first_{reduction.data or 'place'}({text}, slice)"
         return f"maximum(tile_max({text}, slice), LOWEST)"
+
+    def under_entropy(self, terms: Node) -> Node | None:
+        """The shifted logits, if the terms are their tempered exponentials times themselves."""
+        if terms.op != "multiply" or terms.args[1].op != "floored" or self.operation.uses("logits"):
+            return None
+        exps, [logs] = terms.args[0], terms.args[1].args
+        return logs.args[0] if logs.op == "tempered" and exps is node("exp_shifted", logs) else None
 
     def reduce(self, phase: int) -> str:
         now, roots, held = (
@@ -359,7 +368,8 @@ class _Generator:
         self.row = "slice.row"
         if outputs:
             body = self.body(phase, outputs.values(), phase - 1, last=True)
-            body.start_with(_is_load)
+            if not phase:  # after a round, they would crowd the registers that hold the row
+                body.start_with(_is_load)
             body.start_with(lambda each: each.per_row)
             texts = {name: self.written(body, name, value) for name, value in outputs.items()}
             first = texts.pop("out")

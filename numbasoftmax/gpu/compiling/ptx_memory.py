@@ -141,6 +141,9 @@ def _read_values(
 ) -> Tile:
     """`count` contiguous values from each address, along a new last axis."""
     size, filler = count * ITEMSIZE[kind.dtype], pack(b, kind, [fill] * count)
+    if ITEMSIZE[kind.dtype] == 2 and kind.dtype in FLOATS:  # one instruction clears two registers
+        is_zero = b.icmp_unsigned("==", b.bitcast(cast(b, fill, F32), I32), I32(0))
+        filler = [b.select(is_zero, I32(0), word) for word in filler]
     places, flags = np.broadcast_arrays(as_tile(addresses), as_tile(inside))
     fetch: Any = read
     if kind.by_words and count > 1:  # whole vectors lie between a thread's, so all shift alike
