@@ -705,6 +705,11 @@ def rounded(tile: Tile) -> Tile:
     return np.rint(tile).astype(np.int64)
 
 
+def sum_of_rounded(tile: Tile) -> int:
+    """The sum of `rounded(tile)`, for floats from 0 to 2 ** 23, with no slow conversion."""
+    return int(rounded(tile).sum())
+
+
 def group_maxes(tile: Tile, count: int) -> Tile:
     """The maximum of each of up to `count` groups, to which the columns are dealt out in turn."""
     return np.concatenate([fold_max(tile[i::count]) for i in range(min(count, len(tile)))])
