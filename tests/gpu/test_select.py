@@ -32,6 +32,7 @@ def hostile_rows(width, dtype=float32):
         "not finite": rng.choice([nan, inf, -inf, 1], width),
         "one NaN, among the least": np.where(ramp == width - 2, nan, -ramp),
         "every size": rng.choice([-1, 1], width) * 2.0 ** rng.uniform(-150, 128, width),
+        "ties that are not spread evenly": (ramp > width // 2) & (ramp < width - 9),
     }
     with np.errstate(over="ignore"):
         return np.array(list(rows.values())).astype(dtype)
@@ -63,6 +64,15 @@ def test_filters_in_each_launch(device, launch, dtype):
     with forced(**LAUNCHES[launch]):
         kept = device.run("log_softmax", x=x, **given) > -inf
     np.testing.assert_array_equal(kept, reference.log_softmax(x, **given) > -inf)
+
+
+@on(GPU_CODE)
+def test_top_p_reaches_tokens_that_are_too_light_for_the_first_bins(device):
+    x = normal((2, 700)) / 4 - [[9], [7]]
+    x[:, 5] = 0
+    kept = device.run("softmax", x=x.astype(float32), top_p=0.97) > 0
+    np.testing.assert_array_equal(kept, reference.softmax(x.astype(float32), top_p=0.97) > 0)
+    assert kept.sum(-1).min() > 300
 
 
 @on(GPU_CODE, sanitize=True)

@@ -88,6 +88,15 @@ def rounded(b: IRBuilder, tile: Tile) -> Tile:
 
 
 @twin
+def sum_of_rounded(b: IRBuilder, tile: Tile) -> Any:
+    if tile.flat[0].type != F32:
+        return functools.reduce(b.add, rounded(b, tile).flat)
+    # Adding 2 ** 23 rounds to an integer, and leaves that in the low bits.
+    bits = (b.bitcast(b.fadd(v, F32(2.0**23)), I32) for v in tile.flat)
+    return b.zext(functools.reduce(b.add, bits, I32(-len(tile) * 0x4B000000 % 2**32)), I64)
+
+
+@twin
 def group_maxes(b: IRBuilder, tile: Tile, count: int) -> Tile:
     return np.concatenate([fold_max(b, tile[i::count]) for i in range(min(count, len(tile)))])
 

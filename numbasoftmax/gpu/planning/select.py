@@ -4,18 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 from ...job import FRACTION_BITS, ITEMSIZE, rounds_of
+from ..settings import OWN_BINS
 from ..values import Format, Operand
 from .access import TILE, Demand, Placed
 from .plan import HELD, KB, VECTOR, WARP, Plan, ceil_div, power_of_two, round_up
 
 BLOCK = 256  # threads, for a row that is streamed
-RESIDENT_THREADS = 1024  # on each SM, with 64 registers each
-NOTES_BYTES = 48  # of a row's shared memory, as `strategies/select.py` lays it out
+BUSY_ROWS = 128  # on each SM, that fill it even with few threads each
+LONG_LIST = 512  # keys, past which twice the threads sort them nearly twice as fast
+# Blocks on each SM, up to which rows are split. With more, meeting costs more than it gains.
+LISTING_BLOCKS, FILTERING_BLOCKS = 1, 3
+# The compiler would take over 100 registers, for the sake of searches that seldom run.
+STREAMED_REGISTERS, HELD_REGISTERS = 64, 80
+SHARED_ROOM = 44 * KB  # for the bins and the chunks' maxima, of the 48 that fixed arrays may take
+NOTES_BYTES = 48  # of a row's shared memory, as `strategies/select_bins.py` lays it out
 MAX_OWN_ENTRIES = 6  # of the list, that a thread sorts
 MAXES_FOR_EACH_KEY = 4  # with so many maxima, a seventh more keys reach the floor than are wanted
 CHUNK_MAX_ROOM = 16 * KB  # of a block's shared memory
 MAX_CHUNK_MAXES = 32  # for each thread: one bit of a word each
-KNOBS: dict[str, int] = {}
 
 
 def selecting_rounds(placed: Placed) -> list[Any]:
@@ -32,51 +38,53 @@ def _least_room(k: int) -> int:
     return 3 * max(power_of_two(k), 16) // 2 if k else 0
 
 
-def with_list(demand: Demand, plan: Plan) -> Plan:
-    """Any shape, with enough threads for each row to sort its list."""
-    threads = least_threads(demand.placed)
-    if plan.threads >= threads:
-        return plan
-    if plan.strategy not in HELD:
-        return streamed(demand)
+def suited(demand: Demand, plan: Plan) -> Plan:
+    """Another strategy's shape, changed to suit a job that selects."""
+    placed, least = demand.placed, least_threads(demand.placed)
+    if not placed.selects or plan.strategy not in HELD:
+        return plan if plan.threads >= least else streamed(demand)
+    threads, is_free = plan.threads, not (demand.overrides.sets_shape or demand.any_width)
+    is_busy = demand.sets > BUSY_ROWS * demand.card.sms
+    if placed.job.top and is_free and plan.across == 1 and is_busy:
+        threads = min(threads, max(demand.threads_for(TILE), 8))  # each has much fixed work
+    threads = max(threads, least)
+    vectors = ceil_div(plan.vectors * plan.threads, threads)
+    is_small = vectors * demand.vector_registers <= TILE and threads * plan.across <= BLOCK
     return replace(
         plan,
-        strategy="block" if plan.strategy == "warp" and threads > demand.lanes else plan.strategy,
+        strategy="cluster" if plan.blocks > 1 else "block" if threads > demand.lanes else "warp",
         threads=threads,
-        vectors=ceil_div(plan.vectors * plan.threads, threads),
+        vectors=vectors,
         rows_per_block=max(plan.rows_per_block * plan.threads // threads, 1),
+        registers=plan.registers or (HELD_REGISTERS if is_small else 0),
     )
 
 
 def streamed(demand: Demand) -> Plan:
-    """Each block waits for the others several times, so all the blocks should run at once."""
-    placed, card, overrides = demand.placed, demand.card, demand.overrides
-    vectors = overrides.vectors or min(demand.vectors_in(TILE // 2), 4)
-    warps = min(power_of_two(ceil_div(demand.vectors, vectors * demand.lanes)), BLOCK // WARP)
+    """The shape for a row that is streamed."""
+    placed, card, overrides, k = demand.placed, demand.card, demand.overrides, demand.placed.job.top
+    # A filter comes back to more chunks than a list does, so they are smaller.
+    vectors = overrides.vectors or min(demand.vectors_in(TILE if k else TILE // 2), 4)
+    most_warps = (2 * BLOCK if k > LONG_LIST else BLOCK) // WARP
+    warps = min(power_of_two(ceil_div(demand.vectors, vectors * demand.lanes)), most_warps)
     threads = max(overrides.threads or warps * demand.lanes, least_threads(placed))
+
     chunks = ceil_div(demand.vectors, threads * vectors)
-    fitting = RESIDENT_THREADS * card.sms // (demand.sets * threads * demand.across)
-    most = demand.most_blocks if chunks > 32 * card.usual_blocks else card.usual_blocks
-    blocks = overrides.blocks or power_of_two(max(min(fitting, chunks, most), 1) + 1) // 2
+    fitting = (LISTING_BLOCKS if k else FILTERING_BLOCKS) * card.sms // demand.sets
+    is_huge = chunks > MAX_CHUNK_MAXES * card.usual_blocks
+    most = min(fitting, power_of_two(chunks), demand.most_blocks if is_huge else card.usual_blocks)
+    blocks = overrides.blocks or power_of_two(max(most, 1) + 1) // 2  # rounded down
 
-    size = threads * demand.across * ITEMSIZE[placed.job.compute]
+    reason = "after one read, each round visits only the chunks that hold its largest elements"
+    plan = Plan("streamed", reason, threads, vectors, demand.width, blocks, across=demand.across)
+    room = min(CHUNK_MAX_ROOM, SHARED_ROOM - shared_bytes(placed, plan))
+    slots = min(room // (plan.block_size * ITEMSIZE[placed.job.compute]), MAX_CHUNK_MAXES)
     own_chunks = ceil_div(placed.job.columns, demand.width * vectors * threads * blocks)
-    return Plan(
-        "streamed",
-        "after one read, each round visits only the chunks that hold its largest elements",
-        threads,
-        vectors,
-        demand.width,
-        blocks,
-        across=demand.across,
-        registers=64 if placed.itemsize < 8 else 0,
-        chunk_maxes=min(power_of_two(own_chunks), CHUNK_MAX_ROOM // size, MAX_CHUNK_MAXES),
+    return replace(
+        plan,
+        registers=STREAMED_REGISTERS if placed.job.compute == "float32" else 0,
+        chunk_maxes=min(power_of_two(own_chunks), power_of_two(max(slots, 0) + 1) // 2),
     )
-
-
-def _own_bins(plan: Plan) -> int:
-    """Of a histogram, that each thread clears and adds up."""
-    return KNOBS.get("own_bins", 4)
 
 
 def _own_entries(placed: Placed, plan: Plan) -> int:
@@ -94,7 +102,7 @@ def _bins_at(plan: Plan) -> int:
 
 
 def _row_bytes(placed: Placed, plan: Plan) -> int:
-    bins = 8 * _own_bins(plan) * plan.threads
+    bins = 8 * OWN_BINS * plan.threads
     return _bins_at(plan) + max(bins, _list_bytes(placed, plan))
 
 
@@ -108,7 +116,7 @@ def shared_bytes(placed: Placed, plan: Plan) -> int:
 
 def _global_bytes(placed: Placed, plan: Plan) -> int:
     """For one round of one row: the list's counters, three tables of bins, and the list."""
-    return VECTOR + 3 * 8 * _own_bins(plan) * plan.threads + _list_bytes(placed, plan)
+    return VECTOR + 3 * 8 * OWN_BINS * plan.threads + _list_bytes(placed, plan)
 
 
 def table_bytes(placed: Placed, plan: Plan) -> int:
@@ -126,21 +134,19 @@ def settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, Any]:
     is_held = plan.strategy not in ("streamed", "parked", "ragged")
     if is_held:  # a filter's k is not known
         wanted = MAXES_FOR_EACH_KEY * power_of_two(job.top or WARP)
-        floor_maxes = KNOBS.get("maxes") or ceil_div(wanted, plan.threads * plan.blocks)
+        floor_maxes = ceil_div(wanted, plan.threads * plan.blocks)
     else:
         floor_maxes = plan.chunk_maxes if getattr(this_round, "is_ranked", False) else 0
     stored = job.get(getattr(this_round, "key", ""))
     kept_bits = FRACTION_BITS.get(stored.dtype if stored else "", FRACTION_BITS[job.compute])
     entry = Format(job.compute, job.compute, 2, access="aligned", space="generic", sums=1)
-    own_bins, own_entries = _own_bins(plan), _own_entries(placed, plan)
+    own_entries = _own_entries(placed, plan)
     earlier = rounds.index(this_round) if this_round in rounds else 0
     return common | {
         "IS_HELD": is_held,
         "FLOOR_MAXES": floor_maxes,
         "SPARE_BITS": max(FRACTION_BITS[job.compute] - kept_bits, 0),
-        "OWN_BINS": own_bins,
-        "OWN_BIN_VECTORS": own_bins // 4,
-        "BIN_BITS": (own_bins * plan.threads).bit_length() - 1,
+        "BIN_BITS": (OWN_BINS * plan.threads).bit_length() - 1,
         "BINS_AT": _bins_at(plan),
         "GLOBAL_BINS_AT": earlier * _global_bytes(placed, plan),
         "SELECT_ROW_BYTES": _row_bytes(placed, plan),
@@ -152,3 +158,6 @@ def settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, Any]:
         "ENTRY": Operand(0, (), (itemsize,), entry),
         "ENTRY_BYTES": 2 * itemsize,
     }
+
+
+with_list = suited

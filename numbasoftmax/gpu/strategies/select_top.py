@@ -51,31 +51,32 @@ from ..settings import (
 from ..tile import block_index, has_bad_length, row_address, thread_in_row, whole
 from ..values import Operand, Params, Row, Tile
 from .select import (
-    COUNT,
-    COUNTERS,
     Bins,
-    Goal,
     Keys,
     Source,
     count_in_bins,
     count_keys,
+    counting,
     floor_of,
+    ranks_of,
+    search,
+    visit,
+)
+from .select_bins import (
+    COUNT,
+    COUNTERS,
     global_table,
     in_any,
     open_table,
-    ranks_of,
     row_table,
-    search,
     sync_block,
     sync_blocks,
-    visit,
 )
 
 SHORT = 64  # entries, up to which a warp needs no search for its floor
 FEW = 256  # entries, up to which comparing all pairs is quicker than merging
 
-
-Bounds = tuple[Tile, Tile, Tile]  # the bracket of the least key that is taken; its last precedence
+Bounds = tuple[Tile, Tile, Tile]  # the bracket of the least key to take; the least precedence in it
 
 
 def list_top(params: Params, row: Row, source: Source, peak: Tile) -> Tile:
@@ -88,14 +89,11 @@ def list_top(params: Params, row: Row, source: Source, peak: Tile) -> Tile:
         low = floor_of(params, row, source, k, peak) if params.columns > LIST_ROOM else lowest
     listed = compact(params, row, source, (low, low, lowest), 0, list_from_floor)
     if in_any(listed > LIST_ROOM):
-        needed = min(k, listed)
-        listed = compact(
-            params, row, source, guessed_bounds(params, row, low, listed), 1, list_within
-        )
+        needed, bounds = min(k, listed), guessed_bounds(params, row, low, listed)
+        listed = compact(params, row, source, bounds, 1, list_within)
         if in_any(not needed <= listed <= LIST_ROOM):
-            listed = compact(
-                params, row, source, exact_bounds(params, row, source, low), 2, list_within
-            )
+            bounds = exact_bounds(params, row, source, low)
+            listed = compact(params, row, source, bounds, 2, list_within)
     if block_index() % CLUSTER_SIZE == 0:
         write_sorted(params, row, listed)
     return lowest
@@ -121,10 +119,10 @@ def guessed_bounds(params: Params, row: Row, floor: Tile, listed: int) -> Bounds
 def exact_bounds(params: Params, row: Row, source: Source, floor: Tile) -> Bounds:
     """Bounds within which there are enough keys, and no more than the list has room for."""
     last, widest = constant(-math.inf, FLOAT), constant(WIDEST, FLOAT)
-    goal = Goal(params.top, -1.0, LIST_ROOM, SPARE_BITS)
+    goal = counting(params.top, LIST_ROOM, SPARE_BITS)
     low, high, reached = search(params, row, count_keys, source, (floor, floor, -last), goal)
     if in_any(reached > LIST_ROOM):
-        goal, bracket = Goal(params.top, -1.0, LIST_ROOM, 0), (-widest, -widest, widest)
+        goal, bracket = counting(params.top, LIST_ROOM, 0), (-widest, -widest, widest)
         found = search(params, row, count_ties, (source, (low, high, last)), bracket, goal)[0]
         last = where(reached > LIST_ROOM, found, last)
     return low, high, last
