@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from .comparisons import is_decision, needs_one_kernel
 from .gradients import IS_EMPTY, gradient
-from .lowering import Lowering, untempered
+from .lowering import Lowering
 from .nodes import (
     COMPARISONS,
     REDUCTIONS,
@@ -27,6 +27,7 @@ from .nodes import (
     unused,
     where,
 )
+from .online import untempered
 from .primitives import PRIMITIVES
 from .rounds import MOST_OPERANDS, schedule
 

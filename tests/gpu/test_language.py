@@ -41,17 +41,14 @@ def test_every_setting_says_what_it_is():
 
 
 def test_no_name_hides_another():
-    stars = [
-        node for node in ast.parse(inspect.getsource(gl)).body if isinstance(node, ast.ImportFrom)
-    ]
-    defined = Counter()
-    for star in (each for each in stars if each.names[0].name == "*"):
-        for node in ast.parse(
-            inspect.getsource(import_module(f".{star.module}", gl.__package__))
-        ).body:
-            targets = getattr(node, "targets", [getattr(node, "target", node)])
-            defined.update(getattr(each, "id", getattr(each, "name", None)) for each in targets)
-    assert [name for name, count in defined.items() if name and count > 1] == []
+    def defined_by(module):
+        for node in ast.parse(inspect.getsource(module)).body:
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+                yield from defined_by(import_module(f".{node.module}", module.__package__))
+            for each in getattr(node, "targets", [getattr(node, "target", node)]):
+                yield getattr(each, "id", getattr(each, "name", None))
+
+    assert [name for name, count in Counter(defined_by(gl)).items() if name and count > 1] == []
 
 
 @DEVICES

@@ -1,4 +1,4 @@
-"""The compiled twins of the loads and stores in `instructions.py`.
+"""The compiled twins of `instructions/memory.py`.
 
 Every access is predicated, not branched around, so that all of a thread's loads are in flight at
 once. Between memory and a tile, values are 32-bit words.
@@ -14,6 +14,7 @@ from llvmlite.ir import IRBuilder
 from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
 from ..instructions import as_state, neutrals, tiles_of
 from ..values import Divisor, Format, Operand, ShortDivisor, State, Tile
+from . import ptx_threads  # noqa: F401
 from .ptx import (
     F32,
     F64,
