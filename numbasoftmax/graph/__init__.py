@@ -11,7 +11,8 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
     stages       groups those into graphs of one width, which the later passes take one by one
     saving       cuts a gradient in two kernels, so that one can reuse the other's row statistics
     comparisons  finds the values that must have the same bits wherever they are computed
-    lowering     spells the softmax family as maxima, and sums that are rescaled when those rise
+    lowering     spells a graph in what a kernel can do, with the next two
+    online       spells the softmax family as maxima, and sums that are rescaled when those rise
     moments      does the same for a mean and the squares about it, which move to a merged centre
     padding      works out which reductions need no test for masked places or the row's end
     rounds       groups the reductions that can share one exchange, into an `Operation`
