@@ -284,7 +284,7 @@ def library_parts() -> dict[str, Any]:
         parts |= defined_in(import_module(f"numbasoftmax.gpu.{name}"))
     parts |= {n: operation_class(g) for n, g in named_graphs().items()}
     # An edit replaces every use of its name, so one that an instruction shares is left out.
-    return {name: part for name, part in parts.items() if name not in defined_in(instructions)}
+    return {name: part for name, part in parts.items() if not hasattr(instructions, name)}
 
 
 def defined_in(module: ModuleType) -> dict[str, Any]:
