@@ -125,8 +125,9 @@ def test_work_is_planned_for_the_context_of_its_stream(model):
     family = memory.DEVICES["cuda:99"].family.values()
     assert [gpu.card[:3] for gpu in family] == [((9, 0), 132, 16), ((9, 0), 16, 8)]
     assert {gpu.card.l2 for gpu in family} == {60 << 20}
-    clusters = [max(dict(k.settings)["CLUSTER_SIZE"] for k in gpu.functions) for gpu in family]
-    assert clusters[0] == 16 and clusters[1] <= 8
+    kernels = [kernel for gpu in family for kernel in gpu.functions]
+    blocks = [(dict(each.settings)["CLUSTER_SIZE"], each.cooperative) for each in kernels]
+    assert blocks == [(16, False), (16, True)], "the green context has no cluster that large"
 
 
 def test_a_gpu_plays_an_older_card_and_says_so(model, monkeypatch):

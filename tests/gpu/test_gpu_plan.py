@@ -33,8 +33,8 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((1, 128256), -1, "float32", "cluster"),
         ((128, 2**19 + 12), -1, "float32", "parked"),
         ((128, 2**20), -1, "float32", "parked"),
-        ((128, 2**23), -1, "float32", "split"),
-        ((1, 2**20), -1, "float32", "split"),
+        ((128, 2**23), -1, "float32", "parked"),
+        ((1, 2**20), -1, "float32", "parked"),
         ((24, 21, 512, 512), 1, "float32", "block"),
         ((24, 21, 513, 513), 1, "float32", "warp"),
         ((16, 150, 257, 257), 1, "float32", "staged"),
@@ -72,9 +72,12 @@ def test_the_facts_of_a_card(card, kilobytes, cluster):
     [
         (ns.logsumexp, (4096, 128256), {}, "streamed"),
         (ns.logsumexp, (64, 128256), {}, "cluster"),
+        (ns.logsumexp, (1, 2**22), {}, "split"),
+        (ns.logsumexp, (16, 4096, 4095), {"axis": 1}, "streamed"),
+        (ns.logsumexp, (1, 65536, 1023), {"axis": 1}, "split"),
         (ns.entropy, (4096, 1024), {}, "warp"),
         (ns.sample, (64, 128256), {"top_k": 50, "seed": 1}, "streamed"),
-        (ns.rowwise(lambda x: x / np.sum((x - np.mean(x)) ** 2)), (4096, 32000), {}, "parked"),
+        (ns.rowwise(lambda x: x / np.sum(abs(x - np.mean(x)))), (4096, 32000), {}, "parked"),
         (ns.dropout, (4096, 4096), {"p": 0.1, "seed": 1}, "pointwise"),
         (ns.sequence_softmax, (10**6,), {"offsets": Phantom((999,), "int64")}, "segments"),
         (ns.rowwise(lambda x: np.max(x)), (10**6,), {"offsets": Phantom((9,), "int64")}, "ragged"),
@@ -270,3 +273,12 @@ def test_a_row_over_several_axes_has_vectors_that_fit_the_last(device, inner, st
     device.check("logsumexp", x=x, axis=(0, 2))
     device.check("softmax", x=x, axis=(0, 2), mask=normal((5, 1, inner)) > -1)
     device.check("softmax", x=np.ascontiguousarray(x), axis=None, bias=bias)
+
+
+@on(GPU_CODE, sanitize=True)
+@pytest.mark.parametrize(("columns", "dtype"), [(261, "float32"), (515, "float16")])
+def test_a_block_streams_through_several_sets_of_rows_side_by_side(device, columns, dtype):
+    x = normal((device.size(600, 3), columns, 45), dtype)
+    [program] = programs(ns.logsumexp, Phantom((600, columns, 45), dtype), 1)
+    assert (program.plan.strategy, program.plan.rows_per_block) == ("streamed", 4)
+    device.check("logsumexp", x=x, axis=1)

@@ -36,6 +36,7 @@ ROOMY_TILE = 40  # still fits a limit of 64 registers, where little else is kept
 FULL_TILE = 64  # the most that a thread has room for
 BLOCK_REGISTERS = 16384  # of data, in a block that still shares its SM with another
 FLOAT64_REGISTERS = 4  # that a float64 counts as: two for itself, and two for its long exponential
+BUSY_BLOCKS = 4  # on each SM, that keep memory busy
 HEAVY_STEPS = 16  # for each element. Past that, arithmetic needs the registers more than data does
 
 INVARIANT_SETS = 1 << 20  # that a batch-invariant job is planned for, however many it has
@@ -436,8 +437,21 @@ class Demand(NamedTuple):
     @property
     def most_blocks(self) -> int:
         """That can share a row. A warp reads all their states, up to eight in each lane."""
-        fitting = min(power_of_two(self.card.sms + 1) // 2, 8 * self.lanes)
-        return max(fitting, self.card.usual_blocks)
+        return max(min(self.card.sms, 8 * self.lanes), self.card.usual_blocks)
+
+    @property
+    def streams_neighbours(self) -> bool:
+        """Whether many long rows side by side are read just once, as for a sum down a middle axis.
+
+        Nothing need hold them, so each warp can read whole cache lines. Off the grid of sectors
+        that pays in shorter rows, unless instructions bound them, as they do in 16 bits.
+        """
+        placed = self.placed
+        if placed.writes or placed.selects or not placed.has_one_round or placed.itemsize == 8:
+            return False
+        off_grid = placed.itemsize == 4 and placed.pitch % SECTOR != 0
+        is_long = self.set_registers > (WARP * FULL_TILE if off_grid else BLOCK_REGISTERS)
+        return is_long and self.across == WARP and self.sets > BUSY_BLOCKS * self.card.sms
 
     def threads_for(self, tile: int) -> int:
         """The threads per row, over all blocks, that leave each a tile of so many registers."""
@@ -494,6 +508,8 @@ def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         return _demand(placed, card, overrides, across=across, pack=pack)
 
     demand = taking(WARP, overrides.pack or (1 if itemsize == 8 else 2))
+    if demand.streams_neighbours:
+        return demand
     if job.columns > FULL_TILE:  # several threads share a row. Half a warp still reads two sectors
         demand = taking(WARP if demand.pack * itemsize <= 2 else WARP // 2, demand.pack)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...job import IMMEDIATE, INPUT, OUTPUT, RESULT, TALLY, VALUE
 from . import select, shapes
-from .access import BLOCK_REGISTERS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
+from .access import BLOCK_REGISTERS, BUSY_BLOCKS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
 from .plan import KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
 
 MAX_EXCHANGE_BYTES = 46 * KB  # of the 48 KB that a kernel's own shared arrays may take
@@ -74,6 +74,16 @@ def has_many_rows_off_the_grid(demand: Demand) -> bool:
     return is_large and job.rows > STAGED_ROWS_PER_SM * demand.card.sms
 
 
+def reads_neighbours_once(demand: Demand) -> bool:
+    """Such as a sum down axis 1 of (16, 4096, 4095), which takes 1.27 times as long in clusters."""
+    return demand.streams_neighbours
+
+
+def writes_few_wide_rows(demand: Demand) -> bool:
+    """The whole card can park them. One row of two million takes 1.28 times as long when split."""
+    return writes_rows(demand) and shapes.leaves_card_idle(demand) and not has_wide_sets(demand)
+
+
 def has_wide_sets(demand: Demand) -> bool:
     """Several rows side by side, which are split when no cluster holds them, and never parked."""
     return demand.across > 2
@@ -84,7 +94,7 @@ def reads_wide_rows_once(demand: Demand) -> bool:
     placed = demand.placed
     if placed.writes or not placed.has_one_round or demand.set_registers <= BLOCK_REGISTERS:
         return False
-    return placed.is_heavy or demand.sets > shapes.BUSY_BLOCKS * demand.card.sms
+    return placed.is_heavy or demand.sets > BUSY_BLOCKS * demand.card.sms
 
 
 def selects_in_wide_rows(demand: Demand) -> bool:
@@ -109,6 +119,8 @@ RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
     (selects, ("held",)),
     (has_many_short_rows, ("staged", "held")),
     (has_many_rows_off_the_grid, ("staged", "held")),
+    (reads_neighbours_once, ("streamed",)),
+    (writes_few_wide_rows, ("parked", "split", "held")),
     (shapes.leaves_card_idle, ("split", "held")),
     (has_wide_sets, ("held",)),
     (reads_wide_rows_once, ("streamed",)),

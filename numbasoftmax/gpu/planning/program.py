@@ -236,12 +236,14 @@ def _parked(placed: Placed, plan: Plan) -> _Schedule:
 def _split(placed: Placed, plan: Plan, kernel: str = "split.split_kernel") -> _Schedule:
     sets, parts = _sets(placed, plan), ceil_div(_chunks(placed, plan), plan.part_chunks)
     pieces, lag = sets * parts, 0
-    if placed.writes:  # a block writes the piece so many places back
+    if placed.writes and plan.across > 2 and not plan.interleaved_rows:
+        lag = pieces  # such sets advance together, so none is complete before the end
+    elif placed.writes:  # a block writes the piece so many places back
         lag = min(parts + plan.slack // (plan.part_chunks * _chunk_bytes(placed, plan)), pieces)
     counters = round_up(4 * sets, VECTOR)  # bytes
     states = sets * (parts + 1) * plan.across * shapes.state_bytes(placed, plan)
     fields = {"parts": divisor(parts), "steps": plan.part_chunks, "pieces": pieces, "lag": lag}
-    fields |= {"scratch": Blank(SCRATCH), "zeroed": counters}
+    fields |= {"scratch": Blank(SCRATCH), "zeroed": counters, "sets": divisor(sets)}
     return _Schedule([_Step(kernel, plan, pieces + lag, fields)], counters + states, counters)
 
 

@@ -3,6 +3,7 @@
 A function that is named for a strategy returns None where that strategy cannot serve.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...job import ITEMSIZE, rounds_of
 from . import select
 from .access import (
     BLOCK_REGISTERS,
+    BUSY_BLOCKS,
     FLOAT64_REGISTERS,
     FULL_TILE,
     MIN_PEELED_VECTORS,
@@ -26,6 +28,7 @@ from .access import (
 from .plan import (
     HELD,
     KB,
+    MAX_BLOCK,
     MB,
     VECTOR,
     WARP,
@@ -42,7 +45,6 @@ SMALL_BLOCK = 128  # threads, where a block takes several rows
 BLOCK = 256  # threads, where a row needs a block or more
 LARGE_BLOCK = 512  # threads, where that saves a cluster
 BUSY_THREADS = 256  # on each SM. With fewer, rows are spread over more threads than they need
-BUSY_BLOCKS = 4  # on each SM, that keep memory busy
 BYTES_IN_FLIGHT = 64  # that a thread loads at once from a row that it does not hold
 
 # Limits on a thread's registers. An SM has 65,536, so each lets so many blocks of 256 share one.
@@ -89,6 +91,9 @@ def held(demand: Demand) -> Plan | None:
 
     is_crowded = demand.sets * cluster > MIN_BLOCKS_TO_TRIM * demand.card.sms
     trims = is_crowded and not overrides.blocks
+    if trims and threads == BLOCK and cluster > 1 and not overrides.sets_shape:
+        cluster, vectors = _least_padded(demand, cluster, vectors)
+        tile = vectors * demand.vector_registers
     if trims and _has_room_for_another_vector(demand, threads, tile):
         vectors, tile = vectors + 1, ROOMY_TILE  # so fewer blocks, with as many on each SM
     if vectors * threads * cluster < demand.vectors or tile > MAX_FORCED_TILE:
@@ -219,6 +224,21 @@ def _has_room_for_another_vector(demand: Demand, threads: int, tile: int) -> boo
     return is_plain and in_float64_vectors and threads == LARGE_BLOCK and tile == TILE
 
 
+def _least_padded(demand: Demand, cluster: int, vectors: int) -> tuple[int, int]:
+    """The cluster size and the vectors for 16-bit rows whose blocks take long to meet. They need
+    large tiles with few spare places: a sum over two softmaxes takes 1.38 times as long without."""
+    placed, card = demand.placed, demand.card
+    if placed.itemsize == 2 and not (placed.has_one_round or placed.writes or placed.draws):
+        tiles = FULL_TILE + TILE // 2, FULL_TILE
+    elif placed.itemsize == 2 and card.cluster == 1 and vectors * demand.vector_registers > TILE:
+        tiles = ROOMY_TILE + 8, ROOMY_TILE  # cooperating takes a dozen registers
+    else:
+        return cluster, vectors
+    shapes = [(ceil_div(demand.vectors, BLOCK * v), v) for v in map(demand.vectors_in, tiles)]
+    fitting = [shape for shape in shapes if 1 < shape[0] <= card.usual_blocks]
+    return min(fitting, key=math.prod, default=(cluster, vectors))
+
+
 def _trimmed(cluster: int, needed: int) -> int:
     """A cluster may have any size. But each size is another kernel, so it must save an eighth."""
     return needed if 2 < needed <= cluster * 7 // 8 else cluster
@@ -271,7 +291,6 @@ def with_seams(placed: Placed, plan: Plan) -> Plan:
 
 MAX_PARKED_BYTES = 96 * KB  # in each of two blocks on an SM. More would leave little to L1
 MIN_STATE_ROOM = 48  # bytes left for each partial state beside a parked row
-MAX_OVERFLOW = 1.5  # a row's size over what is parked of it. The rest is read again from L2
 MIN_BYTES_FOR_A_BLOCK = 8 * KB  # that are parked. One warp takes fewer
 
 
@@ -282,7 +301,7 @@ def _parked_bytes(card: Card, blocks: int) -> int:
 
 def _parked_warps(card: Card, share: int) -> int:
     """The more bytes a block parks, the fewer blocks share an SM, so the more warps each needs."""
-    if share > 2 * _parked_bytes(card, 3):
+    if share > _parked_bytes(card, 1):
         return 32
     if share > _parked_bytes(card, 3):
         return 16
@@ -299,14 +318,28 @@ def parks_in_one_block(demand: Demand) -> bool:
     return fits and demand.set_registers > BLOCK_REGISTERS
 
 
+def _parked_blocks(demand: Demand) -> int:
+    """Of a row. One that is too much for a cluster goes to as many blocks as can cooperate."""
+    card = demand.card
+    if parks_in_one_block(demand):
+        return 1
+    if leaves_card_idle(demand):
+        return demand.most_blocks
+    if demand.set_bytes > 2 * _parked_bytes(card, 3) * card.usual_blocks:
+        return min(coarse(ceil_div(demand.set_bytes, _parked_bytes(card, 3))), demand.most_blocks)
+    wanted = power_of_two(ceil_div(demand.set_bytes, _parked_bytes(card, 4)))
+    return min(max(wanted, 2), card.usual_blocks)
+
+
 def parked(demand: Demand) -> Plan | None:
+    """What finds no room is read again, mostly from L2."""
     placed, card, overrides = demand.placed, demand.card, demand.overrides
     if not card.architecture.has_async_copies:
         return None
-    cluster = power_of_two(ceil_div(demand.set_bytes, _parked_bytes(card, 4)))
-    cluster = 1 if parks_in_one_block(demand) else min(max(cluster, 2), card.usual_blocks)
-    cluster = overrides.blocks or cluster
-    warps = _parked_warps(card, demand.set_bytes // cluster)
+    cluster = overrides.blocks or _parked_blocks(demand)
+    share = demand.set_bytes // cluster
+    is_alone = demand.sets == 1 and cluster > card.usual_blocks  # on its SM, so it needs more warps
+    warps = _parked_warps(card, 2 * share if is_alone else share)
     used_warps = min(warps, BLOCK // WARP) if demand.across > 2 else warps
     threads = overrides.threads or used_warps * demand.lanes
     # A block of 32 warps has its SM to itself, and so twice the room.
@@ -320,7 +353,7 @@ def parked(demand: Demand) -> Plan | None:
     chunks = ceil_div(demand.vectors, threads * vectors * cluster)
     fitting = room // (plan.block_size * vectors * demand.vector_bytes)
     kept = min(overrides.steps or chunks, chunks, fitting)
-    if kept < 1 or (chunks > MAX_OVERFLOW * kept and overrides.strategy != "parked"):
+    if kept < 1:
         return None
     if can_park(placed, demand.width, demand.pack):
         return replace(plan, parked_chunks=kept)
@@ -338,6 +371,7 @@ def _room_for_states(demand: Demand, plan: Plan) -> int:
 
 # Streamed: the threads run along the row, and keep none of it
 
+MIN_CHUNKS = 8  # for a thread that shares its row with others, to repay their meeting
 MAX_L2_SHARE = 96 * KB  # of a row, in a block. With more, other rows wait long for their turn
 
 
@@ -351,6 +385,8 @@ def streamed(demand: Demand) -> Plan:
     if placed.selects:
         return select.streamed(demand)
     vectors = _chunk_vectors(demand, TILE)
+    if demand.streams_neighbours and not overrides.blocks:
+        return _streamed_neighbours(demand, vectors)
     one_chunk_each = power_of_two(ceil_div(demand.vectors, vectors))  # threads
     usual = max(min(one_chunk_each, BLOCK // WARP * demand.lanes), demand.lanes)
     threads = overrides.threads or usual
@@ -369,6 +405,18 @@ def streamed(demand: Demand) -> Plan:
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
     return replace(_plan(demand, "streamed", reason, threads, vectors), blocks=cluster)
+
+
+def _streamed_neighbours(demand: Demand, vectors: int) -> Plan:
+    """A block takes several sets, so that it reads the sectors between them only once."""
+    overrides = demand.overrides
+    wanted = max(demand.vectors // (MIN_CHUNKS * vectors), 1)
+    threads = overrides.threads or min(power_of_two(wanted + 1) // 2, BLOCK // WARP)
+    is_small = vectors * demand.vector_registers < TILE and not demand.placed.is_heavy
+    block_size = overrides.block_size or min(4 * WARP * threads, MAX_BLOCK if is_small else BLOCK)
+    reason = "the rows need not be kept, so each warp streams through whole cache lines of them"
+    plan = _plan(demand, "streamed", reason, threads, vectors)
+    return replace(plan, rows_per_block=max(block_size // plan.block_size, 1))
 
 
 # Split: blocks reduce parts of the row, and meet in global memory
@@ -409,11 +457,14 @@ def split(demand: Demand) -> Plan | None:
     # Enough parts to fill the card, and otherwise few enough that one block soon merges them.
     chunks = ceil_div(demand.vectors, threads * vectors)
     to_fill_card = (BUSY_BLOCKS // 2 if side_by_side else BUSY_BLOCKS) * card.sms
-    parts = max(to_fill_card // demand.sets, MERGED_BY_A_THREAD * threads)
+    merged = MERGED_BY_A_THREAD * threads * (4 if side_by_side else 1)
+    parts = max(to_fill_card // demand.sets, merged)
     part_chunks, slack = ceil_div(chunks, parts), _slack(card)
     if side_by_side or not placed.writes:  # L2 cannot help, so long parts share the cost of meeting
         in_one_wave = chunks * demand.sets // (to_fill_card + 1) + (1 if side_by_side else 0)
-        part_chunks = max(part_chunks, min(in_one_wave, chunks, MAX_LONG_PART))
+        # In many waves, short parts keep neighbours in step, and so share their sectors in L2.
+        longest = 4 if side_by_side and in_one_wave > MAX_LONG_PART // 2 else MAX_LONG_PART
+        part_chunks = max(part_chunks, min(in_one_wave, chunks, longest))
         slack = ALL_FIRST_READS
 
     reason = "no block or cluster holds the row"

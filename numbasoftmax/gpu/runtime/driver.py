@@ -151,10 +151,6 @@ class Gpu:
         with entered(self.contexts.of_stream(stream)):
             check(cu.cuMemcpyHtoDAsync(address, values.ctypes.data, values.nbytes, stream))
 
-    def zero(self, address: int, size: int, stream: int) -> None:
-        with entered(self.contexts.of_stream(stream)):
-            check(cu.cuMemsetD8Async(address, 0, size, stream))
-
     def follow(self, streams: Sequence[int], others: Sequence[int]) -> None:
         """Make later work on `streams` wait for what `others` hold now. The host does not wait."""
         contexts = {stream: self.contexts.of_stream(stream) for stream in (*streams, *others)}

@@ -68,9 +68,6 @@ class _Recorder:
     def write(self, address: int, values: np.ndarray, stream: int) -> None:
         pass
 
-    def zero(self, address: int, size: int, stream: int) -> None:
-        pass
-
 
 def programs(
     function: Any, *args: Any, card: Card = H100, card_name: str = "", **options: Any

@@ -116,9 +116,6 @@ class Simulator:
     def write(self, address: int, values: np.ndarray, stream: int) -> None:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
 
-    def zero(self, address: int, size: int, stream: int) -> None:
-        ctypes.memset(address, 0, size)
-
 
 DEVICES["simulator"] = Simulator()
 

@@ -20,11 +20,19 @@ def split_kernel(params: Params) -> None:
     """Reduce one part of a row, and then write the part that lies `lag` places back."""
     piece = block_index()
     if piece < params.pieces:
-        group, part = divide(piece, params.parts)
+        group, part = locate_piece(params, piece)
         reduce_part(params, group, part)
     if HAS_OUT and piece >= params.lag:
-        group, part = divide(piece - params.lag, params.parts)
+        group, part = locate_piece(params, piece - params.lag)
         write_part(params, group, part)
+
+
+def locate_piece(params: Params, piece: int) -> tuple[int, int]:
+    """A piece's set of rows, and its part of them. Neighbours in memory run at the same time."""
+    if ACROSS > 2:
+        part, group = divide(piece, params.sets)
+        return group, part
+    return divide(piece, params.parts)
 
 
 def part_slot(params: Params, group: int, part: int) -> int:
