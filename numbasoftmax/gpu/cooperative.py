@@ -4,13 +4,13 @@ Blocks that wait for each other must all be running. A cooperative launch guaran
 other streams do, but its grid can be no larger than the card holds at once. So the blocks are
 persistent, and each plays several blocks of the plan's grid, one after another.
 
-Each row has zeroed scratch memory: a counter, the plan's `row_scratch` bytes, and its mailboxes.
+Each row has zeroed scratch memory: a counter, and then each round's mailboxes.
 """
 
 from collections.abc import Callable
 
 from .instructions import count_up, load_elements, mailbox, read_count, scalar, store_elements
-from .settings import BLOCK_SIZE, CLUSTER_SIZE, COUNTER_BYTES, MAILBOX_BYTES, MAILBOX_ROOM, POSTS_AT
+from .settings import BLOCK_SIZE, CLUSTER_SIZE, MAILBOX_BYTES, MAILBOX_ROOM, POSTS_AT
 from .toolchain import cuda
 from .values import Format, Operand, Params
 
@@ -48,15 +48,15 @@ def planned_block() -> int:
 
 
 def row_scratch() -> int:
-    """The address of the `Plan.row_scratch` bytes that the row's blocks share. They start as 0."""
-    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, 0)) + COUNTER_BYTES
+    """The address of the scratch memory that the row's blocks share."""
+    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, 0))
 
 
 def sync_row() -> None:
     """Wait for all the row's blocks. Afterwards, each sees what the others wrote before."""
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
-        counter = row_scratch() - COUNTER_BYTES
+        counter = row_scratch()
         everyone = (count_up(counter) // CLUSTER_SIZE + 1) * CLUSTER_SIZE
         while read_count(counter) < everyone:
             cuda.nanosleep(0)

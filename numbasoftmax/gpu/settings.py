@@ -79,7 +79,6 @@ BLOCK_LANES = 1  # lanes of a warp that read the states of different blocks
 MAILBOX_BYTES = 24  # of a barrier, and a state from each block
 MAILBOX_ROOM = 24  # bytes for all of a round's mailboxes
 POSTS_AT = 0  # cooperative: where those lie in the row's scratch memory, at twice the size
-COUNTER_BYTES = 16  # cooperative: at the start of that memory, in every kernel
 SCRATCH_READS = 8  # states that a thread has in flight from scratch memory
 
 # Selection: see `strategies/select.py`

@@ -12,8 +12,8 @@ from processes import start, succeed
 
 import numbasoftmax as ns
 from numbasoftmax import reference
+from numbasoftmax.gpu.planning.argument import Blank, leaves
 from numbasoftmax.gpu.planning.plan import Card, forced
-from numbasoftmax.gpu.planning.program import Blank, leaves
 from numbasoftmax.gpu.runtime import contexts, driver, memory
 from numbasoftmax.gpu.runtime.contexts import check, entered
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs

@@ -9,8 +9,9 @@ from typing import Any
 from ... import cache
 from ...compile_thread import imported, on_compile_thread
 from ..instructions import wait_for_earlier_kernels
+from ..planning.argument import filled
 from ..planning.plan import architecture_of
-from ..planning.program import Kernel, filled
+from ..planning.program import Kernel
 from ..values import Params
 from . import toolkit
 from .specialise import specialise

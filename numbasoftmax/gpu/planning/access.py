@@ -28,7 +28,17 @@ from ...job import (
 )
 from ...layout import dense_strides
 from ..compiling.generate import Variant, generated
-from .plan import PORTABLE_CLUSTER, SECTOR, VECTOR, WARP, Card, Overrides, ceil_div, power_of_two
+from .plan import (
+    PORTABLE_CLUSTER,
+    SECTOR,
+    VECTOR,
+    WARP,
+    Card,
+    Overrides,
+    Plan,
+    ceil_div,
+    power_of_two,
+)
 
 # A tile is the data that a thread holds in registers.
 TILE = 32  # registers: the size that does best
@@ -452,6 +462,11 @@ class Demand(NamedTuple):
         off_grid = placed.itemsize == 4 and placed.pitch % SECTOR != 0
         is_long = self.set_registers > (WARP * FULL_TILE if off_grid else BLOCK_REGISTERS)
         return is_long and self.across == WARP and self.sets > BUSY_BLOCKS * self.card.sms
+
+    def plan(self, strategy: str, reason: str, threads: int, vectors: int) -> Plan:
+        """With these vectors."""
+        plan = Plan(strategy, reason, threads, vectors, self.width, any_width=self.any_width)
+        return replace(plan, across=self.across, pack=self.pack)
 
     def threads_for(self, tile: int) -> int:
         """The threads per row, over all blocks, that leave each a tile of so many registers."""

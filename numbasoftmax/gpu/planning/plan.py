@@ -19,6 +19,15 @@ PORTABLE_CLUSTER = 8  # blocks, on any card that has clusters
 COOPERATING_BLOCKS = 16  # that stand in for a cluster, on a card that has none
 LARGE_CHIP = 100  # SMs. Only a larger chip has room for its architecture's largest cluster
 
+SMALL_BLOCK = 128  # threads, where a block takes several rows
+BLOCK = 256  # threads, where a row needs a block or more
+LARGE_BLOCK = 512  # threads, where that saves a cluster
+
+# Limits on a thread's registers. An SM has 65,536, so each lets so many blocks of 256 share one.
+REGISTERS_FOR_FOUR_BLOCKS = 64
+REGISTERS_FOR_THREE_BLOCKS = 80
+REGISTERS_FOR_TWO_BLOCKS = 128
+
 
 class Architecture(NamedTuple):
     """The facts that follow from a compute capability. `sms` and `l2` are those of one card."""
@@ -111,7 +120,6 @@ class Plan:
     width: int = 1  # elements of a row in a vector
     blocks: int = 1  # per row: the cluster size
     cooperative: bool = False  # they meet in global memory instead: see `cooperative.py`
-    row_scratch: int = 0  # zeroed bytes of global memory that such blocks share
     across: int = 1  # neighbouring threads that take neighbouring rows, which lie side by side
     pack: int = 1  # neighbouring rows in a vector
     rows_per_block: int = 1  # side by side, each of these stands for `across * pack` rows

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...job import IMMEDIATE, INPUT, OUTPUT, RESULT, TALLY, VALUE
-from . import select, shapes
+from . import chunked, select, shapes, sizes
 from .access import BLOCK_REGISTERS, BUSY_BLOCKS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
-from .plan import KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
+from .held import held, with_seams
+from .plan import HELD, KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
 
 MAX_EXCHANGE_BYTES = 46 * KB  # of the 48 KB that a kernel's own shared arrays may take
 MAX_SEGMENT_SUMS = 4  # in `strategies/segments.py`, where each is a whole tile of registers
@@ -81,7 +82,7 @@ def reads_neighbours_once(demand: Demand) -> bool:
 
 def writes_few_wide_rows(demand: Demand) -> bool:
     """The whole card can park them. One row of two million takes 1.28 times as long when split."""
-    return writes_rows(demand) and shapes.leaves_card_idle(demand) and not has_wide_sets(demand)
+    return writes_rows(demand) and chunked.leaves_card_idle(demand) and not has_wide_sets(demand)
 
 
 def has_wide_sets(demand: Demand) -> bool:
@@ -121,22 +122,19 @@ RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
     (has_many_rows_off_the_grid, ("staged", "held")),
     (reads_neighbours_once, ("streamed",)),
     (writes_few_wide_rows, ("parked", "split", "held")),
-    (shapes.leaves_card_idle, ("split", "held")),
+    (chunked.leaves_card_idle, ("split", "held")),
     (has_wide_sets, ("held",)),
     (reads_wide_rows_once, ("streamed",)),
-    (shapes.parks_in_one_block, ("parked", "held")),
+    (chunked.parks_in_one_block, ("parked", "held")),
     (writes_rows, ("held", "parked")),
 )
 SHAPES: dict[str, Callable[[Demand], Plan | None]] = {
-    "held": shapes.held,
-    "warp": shapes.held,
-    "block": shapes.held,
-    "cluster": shapes.held,
+    **dict.fromkeys(("held", *HELD), held),
     "interleaved": shapes.interleaved,
-    "parked": shapes.parked,
-    "split": shapes.split,
+    "parked": chunked.parked,
+    "split": chunked.split,
     "staged": shapes.staged,
-    "streamed": shapes.streamed,
+    "streamed": chunked.streamed,
 }
 
 
@@ -171,8 +169,8 @@ def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     for strategy in [overrides.strategy] if overrides.strategy else _strategies(demand):
         if not (chosen := SHAPES[strategy](demand)):
             continue
-        chosen = select.with_list(demand, shapes.with_seams(placed, chosen))
-        if shapes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
+        chosen = select.with_list(demand, with_seams(placed, chosen))
+        if sizes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
             return chosen
         # Too many states would meet in shared memory, so take narrower sets. An interleaved set
         # cannot shrink, and gives way to the next strategy.

@@ -19,7 +19,8 @@ from cuda.bindings import driver as cu
 
 from ..._shortcuts import forget_shortcuts
 from ..compiling.compiler import entry_point, to_cubin
-from ..planning.program import SCRATCH, STREAM, Blank, Kernel, Launch, Program, leaves
+from ..planning.argument import SCRATCH, STREAM, Blank, leaves
+from ..planning.program import Kernel, Launch, Program
 from .contexts import AS_CARD, Contexts, allow, as_another_card, card_of, check, entered
 
 _CODES = {"int64": "q", "float32": "f", "float64": "d"}

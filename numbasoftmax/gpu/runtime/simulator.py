@@ -20,8 +20,9 @@ from ...job import IMMEDIATE, ITEMSIZE, POSITION, TALLY, TOP
 from ...layout import extent
 from ..compiling.compiler import source
 from ..compiling.specialise import specialise
+from ..planning.argument import ADDRESSES, SCRATCH, filled
 from ..planning.plan import Card
-from ..planning.program import ADDRESSES, SCRATCH, Program, filled
+from ..planning.program import Program
 from . import intrinsics, machine
 from .memory import DEVICES
 from .simulated_cuda import BUILTINS, LIBDEVICE, MATH, Cuda, Memory
