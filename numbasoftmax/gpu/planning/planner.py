@@ -169,7 +169,7 @@ def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
     for strategy in [overrides.strategy] if overrides.strategy else _strategies(demand):
         if not (chosen := SHAPES[strategy](demand)):
             continue
-        chosen = select.with_list(demand, with_seams(placed, chosen))
+        chosen = select.suited(demand, with_seams(placed, chosen))
         if sizes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
             return chosen
         # Too many states would meet in shared memory, so take narrower sets. An interleaved set
