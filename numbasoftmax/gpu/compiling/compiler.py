@@ -124,7 +124,7 @@ def to_cubin(kernel: Kernel, runs_on: tuple[int, int] | None = None) -> bytes:
     """Machine code for the kernel's own compute capability, or for a later one that it runs on."""
     target = runs_on or kernel.capability
     code = None if kernel.edits else cache.operation_key(dict(kernel.settings)["OP"], "gpu")
-    key = toolkit.versions(), str(kernel), target, code
+    key = toolkit.versions(), str(kernel), str(target), code
     return cache.fetch("gpu", key, lambda: _built(kernel, "cubin", target))
 
 
