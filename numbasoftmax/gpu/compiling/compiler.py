@@ -33,8 +33,8 @@ def load_instructions() -> None:
     toolkit.require_toolchain()
     if imported("numba").config.ENABLE_CUDASIM:
         raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, but must not be to compile a GPU kernel")
-    imported(f"{__package__}.ptx_memory")
-    imported(f"{__package__}.ptx_select")
+    for twins in ("ptx_memory", "ptx_select", "ptx_threads"):
+        imported(f"{__package__}.{twins}")
 
 
 @on_compile_thread
