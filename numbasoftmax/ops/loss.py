@@ -125,16 +125,14 @@ class Loss(NamedTuple):
         """From what `with_statistics` gave."""
         if "targets" in self.inputs:  # their sum takes a reduction anyway
             return self._replace(reduction="none").with_gradient(dy, out)[1]
-        values = (self if share is None else self._replace(share=share)).gradient_values()
-        values |= {"dy": dy, "peak": peak, "log_total": log_total}
-        return run_step(formulas.loss_gradient, self.inputs, values, self.axis, out=out)[0]
-
-    def gradient_values(self) -> dict[str, Any]:
-        """What `formulas.loss_gradient` takes from the call."""
-        values = self.values | {"classes": self.classes, "share": self.counted().share}
+        values = self.values | {"dy": dy, "peak": peak, "log_total": log_total}
+        values |= {
+            "classes": self.classes,
+            "share": self.counted().share if share is None else share,
+        }
         if table := self.inputs.get("class_weight"):
             values["total_weight"] = partial.total(table.array)
-        return values
+        return run_step(formulas.loss_gradient, self.inputs, values, self.axis, out=out)[0]
 
     def counted(self) -> "Loss":
         """The same call, with the `share` of a mean. That may take a small kernel."""

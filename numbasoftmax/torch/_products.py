@@ -6,11 +6,13 @@
 A mean or a sum of the loss does all of the second line in the forward pass, and so takes three
 products and not four. Each of these is one more program of `evaluate`, whose text is `head` and
 then the text of the program inside. The parts of a product `x` are its operands `x.hidden`,
-`x.weight` and `x.bias`, and then one number for each step, such as `x.0.div`.
+`x.weight` and `x.bias`, and then one number for each step, such as `x.0.div`. In eager mode
+there is also `x.buffer`, in which the forward pass leaves one chunk for the backward pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -18,7 +20,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..formulas.loss import cross_entropy
 from ..ops.arguments import floats
+from ..ops.dispatch import launched
+from ..ops.loss import run_step
 from ._autograd import (
     WRITTEN,
     Gradients,
@@ -29,6 +34,7 @@ from ._autograd import (
     gradient_program,
     with_saving,
 )
+from ._loss import may_overwrite
 from ._operators import is_differentiated, is_direct, needs_real, row_type
 from ._programs import (
     WHOLE,
@@ -118,7 +124,7 @@ def gathered(parts: Operands) -> dict[str, Any]:
     operands = {}
     for name in _owners(parts):
         own = {key.partition(".")[2]: x for key, x in parts.items() if key.startswith(name + ".")}
-        keys = sorted((key.split(".") for key in own if key not in PARTS), key=lambda k: int(k[0]))
+        keys = sorted((key.split(".") for key in own if "." in key), key=lambda k: int(k[0]))
         steps = tuple((step, own[f"{place}.{step}"]) for place, step in keys)
         if own:
             operands[name] = Product(own["hidden"], own["weight"], own.get("bias"), steps)
@@ -160,7 +166,7 @@ def _rows_of(program: str) -> tuple[Names, str]:
 def in_chunks(program: str, operands: Operands, *options: Any) -> Sequence[Tensor]:
     """`evaluate` on the last axis, where some rows are products with the same tokens."""
     if not program.startswith("loss "):
-        return evaluate("head " + program, spread(operands), -1, *options)
+        return evaluate("head " + program, _with_buffers(operands), -1, *options)
     logits, cap = operands["logits"], operands.get("softcap")
     size = logits.steps[-1][1] if logits.steps else 0
     is_capped = size > 0 and logits.steps[-3:] == (("div", size), ("tanh", 0), ("mul", size))
@@ -169,10 +175,25 @@ def in_chunks(program: str, operands: Operands, *options: Any) -> Sequence[Tenso
         logits, cap = logits.with_steps(logits.steps[:-3]), size
     # In float16, a gradient that is made before its loss scale is known would underflow.
     types = logits.hidden.dtype, *(CASTS.get(name) for name, _ in logits.steps)
-    early = " early" if program != "loss none" and torch.float16 not in types else ""
-    return evaluate(
-        f"head_{program}{early}", spread({**operands, "logits": logits, "softcap": cap})
-    )
+    operands = {**operands, "logits": logits, "softcap": cap}
+    if program == "loss none" or torch.float16 in types:
+        return evaluate(f"head_{program}", _with_buffers(operands))
+    return evaluate(f"head_{program} early", spread(operands))
+
+
+def _with_buffers(operands: Operands) -> Operands:
+    """`spread`, with the memory of a chunk where the backward pass may then write over it."""
+    parts, products = spread(operands), _products_of(operands)
+    is_learned = any(x.requires_grad for x in products.values())
+    if is_learned and may_overwrite() and is_direct(x.hidden for x in products.values()):
+        tokens = _chunks(products)[0].stop
+        plain = {name: x for name, x in products.items() if not x.steps}
+        parts |= {f"{name}.buffer": _empty_logits(x, tokens) for name, x in plain.items()}
+    return parts
+
+
+def _products_of(operands: Operands) -> dict[str, Product]:
+    return {name: x for name, x in operands.items() if isinstance(x, Product)}
 
 
 def gradients_in_chunks(
@@ -199,36 +220,39 @@ def _inner(call: Call, skipped: int = 0) -> Call:
 class _Layer:
     """Makes a product's logits for some tokens, and adds up what their gradient gives its parts."""
 
-    def __init__(self, product: Product, learned: Sequence[str], chunks: int) -> None:
+    def __init__(
+        self, product: Product, learned: Sequence[str], chunks: Sequence[slice], buffer: Any
+    ) -> None:
         hidden, weight = product.hidden, product.weight
         self.product, self.wide = product, row_type(hidden)
         self.hidden = hidden.reshape(prod(hidden.shape[:-1]), hidden.shape[-1])
         self.step_inputs: list[Any] = []
         # The quick products need sizes that are multiples of 8, so the last few classes go apart.
         classes, most = len(weight), len(weight) // 8 * 8
-        self.columns = [slice(most, classes), slice(most)] if 0 < most < classes else [slice(None)]
+        self.widths = [most, classes - most] if 0 < most < classes else [classes]
+        self.weights = weight.split(self.widths)
+        self.biases = [None] * 2 if product.bias is None else product.bias.split(self.widths)
+        self.buffer = _empty_logits(product, chunks[0].stop) if buffer is None else buffer
+        self.columns = self.buffer.split(self.widths, 1)
         shapes = {"hidden": self.hidden.shape, "weight": weight.shape, "bias": (classes,)}
-        types = {"weight": self.wide if chunks > CHUNKS else None, "bias": self.wide}
+        types = {"weight": self.wide if len(chunks) > CHUNKS else None, "bias": self.wide}
         self.totals = {n: hidden.new_empty(shapes[n], dtype=types.get(n)) for n in learned}
 
-    def _empty(self, tokens: int, dtype: torch.dtype) -> Tensor:
-        """Each row starts on a line of the cache, which the quick products need too."""
-        classes = len(self.product.weight)
-        return self.hidden.new_empty(tokens, _rounded_up(classes, 64), dtype=dtype)[:, :classes]
-
-    def logits(self, rows: slice) -> Tensor:
-        hidden, weight, bias = self.hidden[rows], self.product.weight, self.product.bias
-        x = self._empty(len(hidden), hidden.dtype)
-        for columns in self.columns:
-            if bias is None:
-                torch.mm(hidden, weight[columns].T, out=x[:, columns])
-            else:
-                torch.addmm(bias[columns], hidden, weight[columns].T, out=x[:, columns])
+    def logits(self, rows: slice, is_kept: bool = False) -> Tensor:
+        hidden, x = self.hidden[rows], self.buffer
+        is_full = len(x) == len(hidden)  # the last chunk may be shorter
+        for weight, bias, columns in zip(self.weights, self.biases, self.columns, strict=False):
+            out = columns if is_full else columns[: len(hidden)]
+            if bias is not None and not is_kept:
+                torch.addmm(bias, hidden, weight.T, out=out)
+            elif not is_kept:
+                torch.mm(hidden, weight.T, out=out)
+        x = x if is_full else x[: len(hidden)]
         for name, number in self.product.steps:
             if self.totals:
                 self.step_inputs.append(x if name in CURVES else x.dtype)
             if name in CASTS or (name in CURVES and self.totals):
-                x = self._empty(len(x), CASTS.get(name, x.dtype)).copy_(x)
+                x = _empty_logits(self.product, len(x), CASTS.get(name, x.dtype)).copy_(x)
             if name not in CASTS:
                 _after_step(x, name + "_", number)
         return x
@@ -242,17 +266,18 @@ class _Layer:
             elif name == "pow":
                 dx.mul_(before.pow_(number - 1).mul_(number))
             elif name in CASTS:
-                dx = self._empty(len(dx), before).copy_(dx)
+                dx = _empty_logits(self.product, len(dx), before).copy_(dx)
             elif name != "add":
                 _after_step(dx, name + "_", number)
-        totals, weight = self.totals, self.product.weight
-        for columns in self.columns:
-            part = dx[:, columns]
-            if "hidden" in totals:
-                is_first = columns is self.columns[0]
-                _add_product(totals["hidden"][rows], part, weight[columns], is_first)
-            if "weight" in totals:
-                _add_product(totals["weight"][columns], part.T, self.hidden[rows], not rows.start)
+        totals, parts = self.totals, dx.split(self.widths, 1)
+        if "hidden" in totals:
+            total = totals["hidden"][rows]
+            for place in reversed(range(len(parts))):  # the large sum is rounded once, at the end
+                _add_product(total, parts[place], self.weights[place], place == len(parts) - 1)
+        if "weight" in totals:
+            hidden = self.hidden[rows]
+            for total, part in zip(totals["weight"].split(self.widths), parts, strict=True):
+                _add_product(total, part.T, hidden, not rows.start)
         if "bias" in totals:
             (sums,) = evaluate("total", {"x": dx}, 0)
             totals["bias"] = totals["bias"] + sums if rows.start else sums
@@ -260,6 +285,12 @@ class _Layer:
     def gradient(self, part: str) -> Tensor:
         like = getattr(self.product, part)
         return self.totals.pop(part).to(like.dtype).view(like.shape)
+
+
+def _empty_logits(product: Product, tokens: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Each row starts on a line of the cache, which the quick products need too."""
+    classes = product.weight.shape[0]
+    return product.hidden.new_empty(tokens, _rounded_up(classes, 64), dtype=dtype)[:, :classes]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
@@ -283,8 +314,13 @@ def _pieces(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
 
-def _chunk_length(product: Product) -> int:
+def _chunks(products: dict[str, Product]) -> list[slice]:
     """The same in both passes, since a product of another shape may round differently."""
+    tokens = prod(next(iter(products.values())).shape[:-1])
+    return _pieces(tokens, min(map(_chunk_length, products.values())))
+
+
+def _chunk_length(product: Product) -> int:
     hidden, tokens = product.hidden, prod(product.shape[:-1])
     features, size = hidden.shape[-1], hidden.element_size()
     copies = 1 + sum(name in CURVES for name, _ in product.steps)
@@ -304,17 +340,20 @@ class _Work:
     def __init__(self, parts: Operands, wanted: Names = ()) -> None:
         needs_real(*parts.values())
         self.operands, self.wanted = gathered(parts), wanted
-        products = {n: x for n, x in self.operands.items() if isinstance(x, Product)}
+        products = _products_of(self.operands)
         self.lead = next(iter(products.values())).shape[:-1]
-        self.tokens = prod(self.lead)
-        self.chunks = _pieces(self.tokens, min(map(_chunk_length, products.values())))
-        self.layers = {
-            name: _Layer(
-                x, [part for part in PARTS if f"{name}.{part}" in wanted], len(self.chunks)
-            )
-            for name, x in products.items()
-        }
+        self.tokens, chunks = prod(self.lead), _chunks(products)
+        self.layers = {}
+        for name, x in products.items():
+            learned = [part for part in PARTS if f"{name}.{part}" in wanted]
+            self.layers[name] = _Layer(x, learned, chunks, parts.get(f"{name}.buffer"))
+        # The forward pass ends with the chunk that the backward pass begins with.
+        self.chunks = chunks if wanted else chunks[::-1]
+        self.kept = [name for name in products if wanted and f"{name}.buffer" in parts]
         self.joined: dict[Any, Tensor] = {}
+
+    def logits(self, name: str, rows: slice) -> Tensor:
+        return self.layers[name].logits(rows, is_kept=name in self.kept and not rows.start)
 
     def aligned(self, x: Tensor, is_row: bool) -> Tensor:
         """With an axis for each of the tokens' axes, and one along the row."""
@@ -339,13 +378,13 @@ class _Work:
             return lambda rows: x[tuple(each[rows] for each in places)]
 
     def each(self, inner: Call) -> Iterator[tuple[slice, dict[str, Any]]]:
-        """Each chunk's tokens and operands. Its logits are freed before the next are made."""
+        """Each chunk's tokens and operands. They are freed before the next are made."""
         cutters = {}
         for name, x in self.operands.items():
             if name == "lengths" and isinstance(x, Tensor):  # it has no axis along the row
                 cutters[name] = self.cutter(x.expand(self.lead), False)
             elif name in self.layers:
-                cutters[name] = self.layers[name].logits
+                cutters[name] = partial(self.logits, name)
             else:
                 cutters[name] = self.cutter(x, _is_row(inner, name))
         for rows in self.chunks:
@@ -355,7 +394,7 @@ class _Work:
 
     def join(self, key: Any, rows: slice, piece: Tensor) -> None:
         """Keep a result for these tokens."""
-        if not rows.start:
+        if key not in self.joined:
             self.joined[key] = piece.new_empty((*self.lead, *piece.shape[1:]))
         self.joined[key].view(self.tokens, *piece.shape[1:])[rows] = piece
 
@@ -439,7 +478,16 @@ def _backward(call: Call, saved: dict[str, Any], dys: Sequence[Any], wanted: Nam
     if is_differentiated():
         return _unfused_gradients(call, saved, dys, wanted)
     program, operands = gradient_program(_inner(call), gathered(saved), dys, _owners(wanted))
-    return gradients_in_chunks(program, operands, wanted, *call.options[1:])
+    return gradients_in_chunks(
+        program, {**operands, **_buffers(saved, dys)}, wanted, *call.options[1:]
+    )
+
+
+def _buffers(saved: Operands, dys: Sequence[Any]) -> Operands:
+    """Each, or None in its place if another backward pass may need what it holds."""
+    needs_real(*dys)
+    is_last = not torch_private.keeps_graph() and is_direct(dy for dy in dys if dy is not None)
+    return {name: x if is_last else None for name, x in saved.items() if name.endswith(".buffer")}
 
 
 def _unfused(call: Call, given: Operands) -> Sequence[Tensor]:
@@ -472,22 +520,38 @@ def _losses(call: Call, given: Operands, reduction: str, wanted: Names) -> list[
     loss = _prepared(call_of("loss " + reduction, (), *call.options), whole).counted()
     values = {name: work.cutter(as_operand(name, x), False) for name, x in loss.values.items()}
     scale = work.cutter(given.get("dy"), False)
-    targets = work.cutter(given["labels"], True) if "targets" in loss.inputs else None
+    targets = work.cutter(given["labels"] if "targets" in loss.inputs else None, True)
     losses = like.new_empty(work.lead, dtype=row_type(like))
+    table, flat = loss.inputs.get("class_weight"), losses.view(-1)
     for rows in work.chunks:
-        logits, own = layer.logits(rows), losses.view(-1)[rows]
-        inputs = loss.inputs | {"x": floats("logits", logits)}
-        if targets:
-            inputs["targets"] = floats("labels", targets(rows))
-        cut = {name: each(rows) for name, each in values.items()}
-        chunk = loss._replace(inputs=inputs, values=cut, axis=-1, reduction="none")
+        logits, cut = work.logits("logits", rows), {n: each(rows) for n, each in values.items()}
+        operands = logits, targets(rows), table and table.array, loss.share, scale(rows)
+        _chunk_loss(flat[rows], bool(wanted), *operands, **cut)
         if wanted:
-            chunk.with_gradient(scale(rows), (logits, own))
             layer.take_gradient(rows, logits)
-        else:
-            own.copy_(chunk.value())
-        del logits, inputs, chunk  # before the next are made
+        del logits, operands  # before the next are made
     return [loss.reduced(losses)[0], *work.gradients()]
+
+
+@launched("with_gradient")
+def _chunk_loss(
+    out: Any,
+    with_gradient: bool,
+    x: Any,
+    targets: Any,
+    table: Any,
+    share: Any,
+    scale: Any,
+    **values: Any,
+) -> tuple[()]:
+    """Write each token's loss to `out`, and any gradient over `x`."""
+    rows = {"x": x, "targets": targets, "class_weight": table}
+    inputs = {name: floats(name, each) for name, each in rows.items() if each is not None}
+    if with_gradient:
+        values |= {"weight": share, "grad_scale": scale}
+    switches, outs = (["with_gradient"], (x, out)) if with_gradient else ([], out)
+    run_step(cross_entropy, inputs, values, -1, switches, out=outs)
+    return ()
 
 
 def _early_parts(call: Call) -> Names:
@@ -512,7 +576,9 @@ def _loss_backward(call: Call, saved: dict[str, Any], dys: Sequence[Any], wanted
         made = (saved[f"statistic {place}"] for place in range(len(wanted)))
         return {name: _scaled(x, dys[0]) for name, x in zip(wanted, made, strict=True)}
     text = f"head_loss_backward {','.join(wanted)} {call.words[0]}"
-    return dict(zip(wanted, evaluate(text, saved | {"dy": dys[0]}), strict=True))
+    return dict(
+        zip(wanted, evaluate(text, {**saved, **_buffers(saved, dys), "dy": dys[0]}), strict=True)
+    )
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:

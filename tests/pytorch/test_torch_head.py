@@ -180,7 +180,7 @@ def products_and_largest_tensor(step, inputs):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("how", "products"), [("mean", 3), ("none", 4), ("no_grad", 1), ("frozen", 2)]
+    ("how", "products"), [("mean", 3), ("none", 3.75), ("no_grad", 1), ("frozen", 2)]
 )
 def test_it_takes_few_products_and_never_holds_the_logits(device, how, products):
     hidden, weight, _ = head_inputs(device, 1024, (1024,))
@@ -202,7 +202,7 @@ def test_it_takes_few_products_and_never_holds_the_logits(device, how, products)
 @pytest.mark.parametrize(
     ("use", "products"),
     [
-        (lambda x: nst.kl_divergence(x.detach() / 2, x), 6),
+        (lambda x: nst.kl_divergence(x.detach() / 2, x), 5.75),
         (lambda x: nst.log_probs(x.tanh(), counting(x, (1024, 4)) % 1024), 4),
     ],
     ids=["a frozen teacher", "a step and a short row"],
