@@ -52,13 +52,15 @@ def sample(
     with_log_prob: bool = False,
 ) -> dict[str, Number]:
     """With Gumbel noise on each logit, a token is the highest with just its probability."""
-    kept = filtered(logits, temperature, top_k, top_p, min_p)
-    z = tempered(kept - peak(logits), temperature)
+    z = gaps(logits, temperature)
+    if top_k is not None:
+        z = np.where(dropped_by(logits, temperature, top_k, top_p, min_p), -math.inf, z)
     scores = perturbed(z)
     best, winner = peak(scores), argmax(scores)
     drawn = (best > NO_SCORE) & (np.sum(np.isnan(z)) == 0)
     results = {"result": np.where(drawn, winner, -1)}
     if with_log_prob:
+        kept = filtered(logits, temperature, top_k, top_p, min_p)
         log_probs = ns.log_softmax(tempered(kept, temperature))
         log_prob = np.sum(np.where((columns(z) == winner) & (kept > -math.inf), log_probs, 0))
         results["result2"] = np.where(drawn, log_prob, math.nan)

@@ -113,9 +113,9 @@ def test_hard_rows(device, top_k, top_p):
 @on(GPU_CODE, sanitize=True)
 def test_chunks_that_are_skipped_hide_nothing(device):
     """Each thread has several chunks, and a NaN lies among the least likely tokens."""
-    x = hard_rows(device.size(2000, 500))[[1, 7, 10, 10]]
-    x[-1, x[-1].argmin()], given = nan, settings(4, 0.7, [300, 9, 0, 5], [1, 1, 0.9, 0.9])
-    with forced(strategy="streamed", threads=32, vectors=1, blocks=2):
+    x = hard_rows(device.size(2000, 300))[[1, 7, 10, 10]]
+    x[-1, x[-1].argmin()], given = nan, settings(4, 0.7, [200, 9, 0, 5], [1, 1, 0.9, 0.9])
+    with forced(strategy="streamed", threads=32, vectors=1, blocks=device.size(2, 1)):
         assert_keeps(device, x[:3], **{name: value[:3] for name, value in given.items()})
         assert np.isnan(device.run("log_softmax", x=x, **given)[-1]).all()
         assert programs(ns.log_softmax, x, **given)[0].plan.chunk_maxes > 1

@@ -43,9 +43,9 @@ def suited(demand: Demand, plan: Plan) -> Plan:
     placed, least = demand.placed, least_threads(demand.placed)
     if not placed.selects or plan.strategy not in HELD:
         return plan if plan.threads >= least else streamed(demand)
-    threads, is_free = plan.threads, not (demand.overrides.sets_shape or demand.any_width)
+    threads, is_free = plan.threads, demand.overrides.leaves_plan_free and not demand.any_width
     is_busy = demand.sets > BUSY_ROWS * demand.card.sms
-    if placed.job.top and is_free and plan.across == 1 and is_busy:
+    if placed.job.top and is_free and plan.across == plan.blocks == 1 and is_busy:
         threads = min(threads, max(demand.threads_for(TILE), 8))  # each has much fixed work
     threads = max(threads, least)
     vectors = ceil_div(plan.vectors * plan.threads, threads)
@@ -158,6 +158,3 @@ def settings(placed: Placed, plan: Plan, this_round: Any) -> dict[str, Any]:
         "ENTRY": Operand(0, (), (itemsize,), entry),
         "ENTRY_BYTES": 2 * itemsize,
     }
-
-
-with_list = suited
