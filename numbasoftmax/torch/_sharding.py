@@ -22,7 +22,7 @@ from ..ops import arguments
 from ..ops.describe import ArgumentTypeError
 from ..ops.loss import valid_options
 from ._autograd import as_operand, as_tensor, evaluate
-from ._logits import checked_product, product_of, real
+from ._logits import checked_product, is_distributed, product_of, real
 from ._loss import may_overwrite, reduced
 from ._operators import composite, flattened, is_transformed, operator, row_type
 from ._products import Product, in_chunks, spread
@@ -120,7 +120,9 @@ def split_call(
     name, is_product = name_of(group), isinstance(layer, tuple)
     try:
         x, *rest = checked_product(*layer).layer if is_product else (layer, None, None)
-        _check_slice("logits", x)
+        _check_slice("hidden" if is_product else "logits", x)
+        if is_product:
+            _check_slice("linear_weight", layer[1])
         labels = checked_labels("labels" if gives == "loss" else "ids", labels, x)
         valid_options(label_smoothing, softcap, z_loss, reduction)
         weight, temperature = as_operand("weight", weight), as_operand("temperature", temperature)
@@ -155,6 +157,10 @@ def _check_slice(name: str, x: Tensor) -> None:
         raise RuntimeError("a split vocabulary has no forward mode, and no torch.func")
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+    if is_distributed(x):
+        raise TypeError(
+            f"{name} is a DTensor, which knows its own group: call the function that takes none"
+        )
     if not x.ndim:
         raise ValueError(f"{name} has shape (), but must have a last axis to split")
     if x.is_complex() or not (x.is_floating_point() or x.is_cpu):

@@ -47,6 +47,10 @@ CALLS = {
     "sample": lambda x, row, each: nst.sample(x, seed=1, return_log_prob=True)[1],
     "kl_divergence": lambda x, row, each: nst.kl_divergence(row, x),
     "top_k": lambda x, row, each: nst.top_k(x, 3)[0],
+    "sequence_softmax": lambda x, row, each: nst.sequence_softmax(x, [0, 1, 3]),
+    "softmax_dropout": lambda x, row, each: nst.softmax_dropout(x, 0.3, seed=1, bias=row),
+    "causal_lm_loss": lambda x, row, each: nst.causal_lm_loss(x, LABELS, None, torch.tensor(9)),
+    "CrossEntropyLoss": lambda x, row, each: nst.CrossEntropyLoss()(x.mT, LABELS),
     "a formula": lambda x, row, each: norm(x, row, shift=each),
     "loss": lambda x, row, each: nst.cross_entropy(x, LABELS),
     "weighted loss": lambda x, row, each: nst.cross_entropy(x, LABELS, weight=WEIGHTS),
@@ -92,6 +96,8 @@ def check_what_is_sent(mesh):
     with CommDebugMode() as sent:
         nst.cross_entropy(classes, LABELS), nst.log_probs(classes, LABELS)
     assert not [name for name in sent.get_comm_counts() if "gather" in str(name)]
+    with pytest.raises(TypeError, match="knows its own group"):
+        nst.sharded_cross_entropy(classes, LABELS)
     halves = DTensor.from_local(x / 2, mesh, [Partial()])
     assert_near(nst.entropy(halves).full_tensor(), nst.entropy(x))
     torch.manual_seed(dist.get_rank())
