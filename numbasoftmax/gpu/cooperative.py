@@ -1,8 +1,11 @@
 """A cluster in software: any number of blocks share a row, and meet in global memory.
 
-Blocks that wait for each other must all be running. A cooperative launch guarantees that, whatever
-other streams do, but its grid can be no larger than the card holds at once. So the blocks are
-persistent, and each plays several blocks of the plan's grid, one after another.
+Blocks that wait for each other must all get to run. A GPU starts a grid's blocks in order, and a
+row's are neighbours, so at most one row is ever partly started. The planner gives a row at most a
+quarter of the card, so there is room for its other blocks, even beside other streams' kernels.
+
+CUDA's own cooperative launch would wait until its whole grid fits. That never happens beside a
+kernel which is itself waiting for our results, as an early `irecv` may be.
 
 Each row has zeroed scratch memory: a counter, and then each round's mailboxes.
 """
@@ -14,42 +17,32 @@ from .settings import BLOCK_SIZE, CLUSTER_SIZE, MAILBOX_BYTES, MAILBOX_ROOM, POS
 from .toolchain import cuda
 from .values import Format, Operand, Params
 
-TURN_BOX = 1100  # the number of a mailbox that is no round's
-NOTE = Operand(0, (), (), Format("int64", space="generic"))  # these say how to load and store
+SCRATCH_BOX = 1100  # the number of a mailbox that is no round's
+ADDRESS = Operand(0, (), (), Format("int64", space="generic"))  # these say how to load and store
 WORD = Operand(0, (), (), Format("uint32", space="generic"))
 POST = Operand(0, (), (), Format("int64", space="fresh"))
 
 
-def taking_turns(kernel: Callable[[Params], None]) -> Callable[[Params], None]:
-    """A kernel that runs `kernel` as each block of the plan's grid that falls to this one."""
+def cooperating(kernel: Callable[[Params], None]) -> Callable[[Params], None]:
+    """The same kernel, which first notes where its row's scratch memory lies."""
 
-    def persistent(params: Params) -> None:
-        block = int(cuda.blockIdx.x)
-        while block < params.planned_blocks:
-            start_turn(block, params.scratch + block // CLUSTER_SIZE * params.row_bytes)
-            kernel(params)
-            block = planned_block() + cuda.gridDim.x  # so that no register holds it meanwhile
+    def entry(params: Params) -> None:
+        if cuda.threadIdx.x == 0:
+            scratch = params.scratch + planned_block() // CLUSTER_SIZE * params.row_bytes
+            store_elements(ADDRESS, mailbox(8, SCRATCH_BOX), True, scratch, 0)
+        cuda.syncthreads()
+        kernel(params)
 
-    return persistent
-
-
-def start_turn(block: int, scratch: int) -> None:
-    """Note which block this now is, and where its row's scratch memory lies."""
-    cuda.syncthreads()  # the turn before has finished with shared memory
-    if cuda.threadIdx.x == 0:
-        store_elements(NOTE, mailbox(16, TURN_BOX), True, block, 0)
-        store_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, scratch, 0)
-    cuda.syncthreads()
+    return entry
 
 
 def planned_block() -> int:
-    """The number of the block that this one now plays."""
-    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX), True, 0)) & 0x7FFFFFFF
+    return cuda.blockIdx.x & 0x7FFFFFFF
 
 
 def row_scratch() -> int:
     """The address of the scratch memory that the row's blocks share."""
-    return scalar(load_elements(NOTE, mailbox(16, TURN_BOX) + 8, True, 0))
+    return scalar(load_elements(ADDRESS, mailbox(8, SCRATCH_BOX), True, 0))
 
 
 def sync_row() -> None:

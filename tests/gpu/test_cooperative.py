@@ -52,16 +52,16 @@ def test_rows_side_by_side(device):
 
 
 @on(*GPU)
-def test_streams_that_each_want_the_whole_card_and_their_graphs(device):
-    x = torch.randn(24, 300_001, device="cuda")
-    streams = [torch.cuda.Stream(priority=-(n % 3)) for n in range(12)]
+def test_many_streams_and_their_graphs_with_the_most_blocks_to_a_row(device):
+    x = torch.randn(40, 300_001, device="cuda")
+    streams = [torch.cuda.Stream(priority=-(n % 4)) for n in range(24)]
     results, graphs = [], [torch.cuda.CUDAGraph() for _ in streams]
-    with forced(strategy="streamed", blocks=memory.device("cuda:0").card.sms):
+    with forced(strategy="streamed", blocks=memory.device("cuda:0").card.most_blocks):
         expected = ns.softmax(x)
         for stream, graph in zip(streams, graphs, strict=True):
             with torch.cuda.graph(graph, stream=stream):
                 results.append(ns.softmax(x))
-        for _ in range(5):
+        for _ in range(3):
             for stream, graph in zip(streams, graphs, strict=True):
                 with torch.cuda.stream(stream):
                     graph.replay()

@@ -33,8 +33,8 @@ CARDS = [Card((7, 5), 40), Card((8, 0), 108), Card((8, 9), 128), H100, Card((12,
         ((1, 128256), -1, "float32", "cluster"),
         ((128, 2**19 + 12), -1, "float32", "parked"),
         ((128, 2**20), -1, "float32", "parked"),
-        ((128, 2**23), -1, "float32", "parked"),
-        ((1, 2**20), -1, "float32", "parked"),
+        ((128, 2**23), -1, "float32", "split"),
+        ((1, 2**20), -1, "float32", "split"),
         ((24, 21, 512, 512), 1, "float32", "block"),
         ((24, 21, 513, 513), 1, "float32", "warp"),
         ((16, 150, 257, 257), 1, "float32", "staged"),
@@ -118,7 +118,7 @@ def test_every_plan_holds_its_row_and_fits_its_card(strategy):
         fixed = sizes["WARP_SLOTS"] * (sizes["WARPS"] > 1) + sizes["MAILBOX_ROOM"]
         fixed += sizes["TABLE_BYTES"]
         assert plan.block_size in (32, 64, 128, 256, 512, 1024), (shape, plan)
-        assert plan.blocks <= (card.sms if plan.cooperative else card.cluster)
+        assert plan.blocks <= (card.sms // 2 if plan.cooperative else card.cluster)
         assert fixed <= 48 * 1024
         assert not launch.shared or launch.shared + fixed <= card.shared
         if not plan.slack and plan.strategy not in ("parked", "streamed"):  # those go by chunks

@@ -10,7 +10,7 @@ from ... import cache
 from ...compile_thread import imported, on_compile_thread
 from ..instructions import wait_for_earlier_kernels
 from ..planning.argument import filled
-from ..planning.plan import architecture_of
+from ..planning.plan import SM_REGISTERS, architecture_of
 from ..planning.program import Kernel
 from ..values import Params
 from . import toolkit
@@ -24,7 +24,7 @@ def source(kernel: Kernel, wrap: Callable[[FunctionType], Any] = lambda f: f, **
     settings, edits = dict(kernel.settings), dict(kernel.edits)
     function = edits.get(name, function)
     if kernel.cooperative:
-        function = imported("numbasoftmax.gpu.cooperative").taking_turns(function)
+        function = imported("numbasoftmax.gpu.cooperative").cooperating(function)
     return specialise(function, edits | settings | names, wrap)
 
 
@@ -54,7 +54,9 @@ def to_lto(kernel: Kernel) -> bytes:
         function = _waiting_first(compiled(function))
     if kernel.registers:  # as the number of blocks that must fit on an SM
         most = architecture_of(kernel.capability)
-        threads = min(65536 // kernel.registers, most.threads, most.blocks * kernel.block_size)
+        threads = min(
+            SM_REGISTERS // kernel.registers, most.threads, most.blocks * kernel.block_size
+        )
         bounds.append(max(threads // kernel.block_size, 1))
     # A profiler shows this name. An older numba-cuda takes no `abi_name`, and mangles the other.
     operation = re.sub(r"\W", "_", dict(kernel.settings)["OP"].__name__, flags=re.ASCII)

@@ -447,7 +447,7 @@ class Demand(NamedTuple):
     @property
     def most_blocks(self) -> int:
         """That can share a row. A warp reads all their states, up to eight in each lane."""
-        return max(min(self.card.sms, 8 * self.lanes), self.card.usual_blocks)
+        return max(min(self.card.most_blocks, 8 * self.lanes), self.card.usual_blocks)
 
     @property
     def streams_neighbours(self) -> bool:

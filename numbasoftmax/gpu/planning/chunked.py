@@ -22,6 +22,7 @@ def _chunk_vectors(demand: Demand, tile: int) -> int:
 
 MAX_PARKED_BYTES = 96 * KB  # in each of two blocks on an SM. More would leave little to L1
 MIN_STATE_ROOM = 48  # bytes left for each partial state beside a parked row
+MAX_OVERFLOW = 1.5  # a row's size over what is parked of it. The rest is read again from L2
 MIN_BYTES_FOR_A_BLOCK = 8 * KB  # that are parked. One warp takes fewer
 
 
@@ -32,7 +33,7 @@ def parked_bytes(card: Card, blocks: int) -> int:
 
 def _parked_warps(card: Card, share: int) -> int:
     """The more bytes a block parks, the fewer blocks share an SM, so the more warps each needs."""
-    if share > parked_bytes(card, 1):
+    if share > 2 * parked_bytes(card, 3):
         return 32
     if share > parked_bytes(card, 3):
         return 16
@@ -50,12 +51,10 @@ def parks_in_one_block(demand: Demand) -> bool:
 
 
 def _parked_blocks(demand: Demand) -> int:
-    """Of a row. One that is too much for a cluster goes to as many blocks as can cooperate."""
+    """Of a row. Where a cluster's would each fill an SM, more and smaller ones cooperate."""
     card = demand.card
     if parks_in_one_block(demand):
         return 1
-    if leaves_card_idle(demand):
-        return demand.most_blocks
     if demand.set_bytes > 2 * parked_bytes(card, 3) * card.usual_blocks:
         return min(coarse(ceil_div(demand.set_bytes, parked_bytes(card, 3))), demand.most_blocks)
     wanted = power_of_two(ceil_div(demand.set_bytes, parked_bytes(card, 4)))
@@ -63,14 +62,11 @@ def _parked_blocks(demand: Demand) -> int:
 
 
 def parked(demand: Demand) -> Plan | None:
-    """What finds no room is read again, mostly from L2."""
     placed, card, overrides = demand.placed, demand.card, demand.overrides
     if not card.architecture.has_async_copies:
         return None
     cluster = overrides.blocks or _parked_blocks(demand)
-    share = demand.set_bytes // cluster
-    is_alone = demand.sets == 1 and cluster > card.usual_blocks  # on its SM, so it needs more warps
-    warps = _parked_warps(card, 2 * share if is_alone else share)
+    warps = _parked_warps(card, demand.set_bytes // cluster)
     used_warps = min(warps, BLOCK // WARP) if demand.across > 2 else warps
     threads = overrides.threads or used_warps * demand.lanes
     # A block of 32 warps has its SM to itself, and so twice the room.
@@ -84,7 +80,7 @@ def parked(demand: Demand) -> Plan | None:
     chunks = ceil_div(demand.vectors, threads * vectors * cluster)
     fitting = room // (plan.block_size * vectors * demand.vector_bytes)
     kept = min(overrides.steps or chunks, chunks, fitting)
-    if kept < 1:
+    if kept < 1 or (chunks > MAX_OVERFLOW * kept and overrides.strategy != "parked"):
         return None
     if can_park(placed, demand.width, demand.pack):
         return replace(plan, parked_chunks=kept)
@@ -197,6 +193,8 @@ def split(demand: Demand) -> Plan | None:
         longest = 4 if side_by_side and in_one_wave > MAX_LONG_PART // 2 else MAX_LONG_PART
         part_chunks = max(part_chunks, min(in_one_wave, chunks, longest))
         slack = ALL_FIRST_READS
+    elif chunks * demand.sets > 8 * to_fill_card:  # a variance takes 1.1 times as long with one
+        part_chunks = max(part_chunks, 2)
 
     reason = "no block or cluster holds the row"
     if leaves_card_idle(demand):

@@ -23,7 +23,8 @@ SMALL_BLOCK = 128  # threads, where a block takes several rows
 BLOCK = 256  # threads, where a row needs a block or more
 LARGE_BLOCK = 512  # threads, where that saves a cluster
 
-# Limits on a thread's registers. An SM has 65,536, so each lets so many blocks of 256 share one.
+# Limits on a thread's registers, each of which lets so many blocks of 256 share an SM
+SM_REGISTERS = 65536
 REGISTERS_FOR_FOUR_BLOCKS = 64
 REGISTERS_FOR_THREE_BLOCKS = 80
 REGISTERS_FOR_TWO_BLOCKS = 128
@@ -93,8 +94,14 @@ class Card(NamedTuple):
 
     @property
     def most_blocks(self) -> int:
-        """That can share a row. They must all run at once, and any SM holds at least one."""
-        return max(self.sms, self.cluster)
+        """That can share a row, if they are of the usual size."""
+        return self.room_for(BLOCK, 0)
+
+    def room_for(self, block_size: int, registers: int) -> int:
+        """How many such blocks can share a row. Unless they are a cluster, they may take a quarter
+        of the card, and a place on half of its SMs: see `cooperative.py`."""
+        per_sm = SM_REGISTERS // ((registers or REGISTERS_FOR_TWO_BLOCKS) * block_size)
+        return max(self.sms * min(max(per_sm, 1), 2) // 4, self.cluster)
 
     @property
     def shared(self) -> int:

@@ -36,10 +36,11 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
     else:
         chosen = _plan_for_rows(placed, card, overrides)
     is_block = chosen.block_size <= MAX_BLOCK and chosen.block_size % WARP == 0
-    if not is_block or chosen.blocks > card.most_blocks:
+    most = card.room_for(chosen.block_size, overrides.registers or chosen.registers)
+    if not is_block or chosen.blocks > most:
         raise ValueError(
             f"{chosen.blocks} block(s) of {chosen.block_size} threads cannot be launched: a block "
-            f"has 32 to 1024, and on this card up to {card.most_blocks} block(s) can share a row"
+            f"has 32 to 1024, and on this card up to {most} such block(s) can share a row"
         )
     if chosen.blocks > (1 if overrides.cooperative else card.cluster):
         chosen = replace(chosen, cooperative=True)
@@ -80,11 +81,6 @@ def reads_neighbours_once(demand: Demand) -> bool:
     return demand.streams_neighbours
 
 
-def writes_few_wide_rows(demand: Demand) -> bool:
-    """The whole card can park them. One row of two million takes 1.28 times as long when split."""
-    return writes_rows(demand) and chunked.leaves_card_idle(demand) and not has_wide_sets(demand)
-
-
 def has_wide_sets(demand: Demand) -> bool:
     """Several rows side by side, which are split when no cluster holds them, and never parked."""
     return demand.across > 2
@@ -121,7 +117,6 @@ RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
     (has_many_short_rows, ("staged", "held")),
     (has_many_rows_off_the_grid, ("staged", "held")),
     (reads_neighbours_once, ("streamed",)),
-    (writes_few_wide_rows, ("parked", "split", "held")),
     (chunked.leaves_card_idle, ("split", "held")),
     (has_wide_sets, ("held",)),
     (reads_wide_rows_once, ("streamed",)),
@@ -170,6 +165,11 @@ def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
         if not (chosen := SHAPES[strategy](demand)):
             continue
         chosen = select.suited(demand, with_seams(placed, chosen))
+        room = card.room_for(chosen.block_size, chosen.registers)
+        if chosen.blocks > room and not overrides.sets_shape:
+            if chosen.strategy != "streamed":  # which serves with any number
+                continue
+            chosen = replace(chosen, blocks=room)
         if sizes.exchange_bytes(placed, chosen) <= MAX_EXCHANGE_BYTES or chosen.across == 1:
             return chosen
         # Too many states would meet in shared memory, so take narrower sets. An interleaved set

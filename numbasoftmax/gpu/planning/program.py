@@ -36,13 +36,13 @@ class Kernel:
 
     @property
     def cooperative(self) -> bool:
-        """Whether its blocks must all run at once: see `cooperative.py`."""
+        """Whether a row's blocks meet in global memory: see `cooperative.py`."""
         return bool(dict(self.settings)["COOPERATIVE"])
 
     @property
     def starts_early(self) -> bool:
         """Whether its launch overlaps the end of the kernel before, which it then waits for."""
-        return architecture_of(self.capability).overlaps_launches and not self.cooperative
+        return architecture_of(self.capability).overlaps_launches
 
 
 class Launch(NamedTuple):
@@ -50,13 +50,9 @@ class Launch(NamedTuple):
 
     kernel: Kernel
     grid: int
-    cluster: int  # blocks that share a row
+    cluster: int
     shared: int  # bytes, beyond the kernel's fixed arrays
     sizes: tuple[int, ...]  # the integers of its argument, in order
-
-    def within(self, resident: int) -> "Launch":
-        """A cooperative launch on a card that holds so many of its blocks at once."""
-        return self._replace(grid=min(self.grid, resident // self.cluster * self.cluster))
 
     @property
     def params(self) -> Params:
@@ -115,7 +111,8 @@ def _launch(step: Step, placed: Placed, card: Card, blanks: dict[str, Any]) -> L
         tuple(each.index for each in values if isinstance(each, Blank)),
     )
     sizes = tuple(each for each in values if not isinstance(each, Blank))
-    return Launch(_first_seen(kernel), step.grid, shape.blocks, step.shared, sizes)
+    cluster = 1 if shape.cooperative else shape.blocks
+    return Launch(_first_seen(kernel), step.grid, cluster, step.shared, sizes)
 
 
 @functools.lru_cache(maxsize=1024)

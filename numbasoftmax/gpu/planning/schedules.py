@@ -43,9 +43,7 @@ def schedule_of(placed: Placed, plan: Plan) -> Schedule:
     grid = sizes.grid(placed, plan)
     if plan.cooperative:  # where each row's blocks meet
         each = round_up(sizes.posts_at(placed, plan, placed.rounds), SECTOR)
-        schedule = schedule.extended(
-            grid // plan.blocks * each, row_bytes=each, planned_blocks=grid
-        )
+        schedule = schedule.extended(grid // plan.blocks * each, row_bytes=each)
         schedule = schedule._replace(zeroed=schedule.scratch)
     if each := sizes.carry_bytes(placed, plan):  # the state of each scan before each stretch
         stretch = plan.lanes * plan.vectors * plan.width
@@ -66,13 +64,9 @@ def _one_launch(kernel: str, placed: Placed, plan: Plan) -> Schedule:
 
 
 def _parked(placed: Placed, plan: Plan) -> Schedule:
-    fields, shared = (
-        {"steps": plan.parked_chunks},
-        plan.parked_chunks * sizes.chunk_bytes(placed, plan),
-    )
-    return Schedule(
-        [Step("streamed.streamed_kernel", plan, sizes.grid(placed, plan), fields, shared)]
-    )
+    grid, shared = sizes.grid(placed, plan), plan.parked_chunks * sizes.chunk_bytes(placed, plan)
+    fields = {"steps": plan.parked_chunks}
+    return Schedule([Step("streamed.streamed_kernel", plan, grid, fields, shared)])
 
 
 def _split(placed: Placed, plan: Plan, kernel: str = "split.split_kernel") -> Schedule:
@@ -81,9 +75,8 @@ def _split(placed: Placed, plan: Plan, kernel: str = "split.split_kernel") -> Sc
     if placed.writes and plan.across > 2 and not plan.interleaved_rows:
         lag = pieces  # such sets advance together, so none is complete before the end
     elif placed.writes:  # a block writes the piece so many places back
-        lag = min(
-            parts + plan.slack // (plan.part_chunks * sizes.chunk_bytes(placed, plan)), pieces
-        )
+        part_bytes = plan.part_chunks * sizes.chunk_bytes(placed, plan)
+        lag = min(parts + plan.slack // part_bytes, pieces)
     counters = round_up(4 * sets, VECTOR)  # bytes
     states = sets * (parts + 1) * plan.across * sizes.state_bytes(placed, plan)
     fields = {"parts": divisor(parts), "steps": plan.part_chunks, "pieces": pieces, "lag": lag}

@@ -40,13 +40,6 @@ class _Buffers(threading.local):
         current = ctypes.c_uint64()
         self.all = memory, ctypes.byref(memory), ctypes.byref(extra), current, ctypes.byref(current)
 
-        @functools.lru_cache(maxsize=_MOST_KERNELS)
-        def pointers(offsets: tuple[int, ...]) -> Any:
-            """To each parameter. A graph refuses a cooperative kernel's parameters in one piece."""
-            return (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-
-        self.pointers = pointers
-
 
 _buffers = _Buffers()
 
@@ -105,35 +98,25 @@ class Gpu:
             if digest not in self.handles:
                 module = check(cu.cuModuleLoadData(cubin))
                 self.handles[digest] = check(cu.cuModuleGetFunction(module, entry_point(cubin)))
-            cluster = 1 if launch.kernel.cooperative else launch.cluster
-            allow(self.handles[digest], cluster, self.card.shared if launch.shared else 0)
+            allow(self.handles[digest], launch.cluster, self.card.shared if launch.shared else 0)
         if len(self.functions) >= _MOST_KERNELS:
             self.functions.clear()
             forget_shortcuts()  # which would load their kernels again, perhaps in a dead context
         self.functions[launch.kernel] = loaded = _loaded(int(self.handles[digest]), launch)
         return loaded
 
-    def resident_blocks(self, function: int, launch: Launch) -> int:
-        """How many blocks of a launch this context's SMs hold at once."""
-        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        with entered(self.context):
-            per_sm: int = check(occupancy(function, launch.kernel.block_size, launch.shared))
-        return per_sm * self.card.sms
-
     def launcher(self, program: Program) -> Callable[[list[Any]], "Gpu | None"]:
         """A function that queues the program, given the values for its blanks.
 
         If the stream is another context's, it queues nothing and returns that context's `Gpu`.
         """
-        steps, layouts = list[Any](), list[_Layout]()
+        steps, blanks = list[Any](), list[tuple[int, ...]]()
         for launch in program.launches:
             loaded = self.load(launch)
-            if launch.kernel.cooperative:
-                launch = launch.within(self.resident_blocks(loaded.handle, launch))
             steps += loaded.function, loaded.pack_into, *loaded.between(launch)
-            layouts.append(loaded.layout)
+            blanks.append(loaded.blanks)
         calls = self.get_identity, self.identity, self.streams, self.launch_kernel, self.detour
-        make = _queue_maker(tuple(layouts), bool(program.zeroed))
+        make = _queue_maker(tuple(blanks), bool(program.zeroed))
         return make(*calls, program.zeroed, *steps)
 
     def detour(self, queue: Callable[..., Any], values: list[Any]) -> "Gpu | None":
@@ -179,26 +162,18 @@ def make(get_identity, identity, streams, launch_kernel, detour, zeroed, {steps}
 """
 
 
-class _Layout(NamedTuple):
-    """What the code that queues a kernel depends on."""
-
-    blanks: tuple[int, ...]  # the index of each among a call's values
-    offsets: tuple[int, ...]  # of a cooperative kernel's parameters, in the buffer
-
-
 @functools.lru_cache(maxsize=_MOST_KERNELS)
-def _queue_maker(layouts: tuple[_Layout, ...], zeroes: bool) -> Callable[..., Any]:
-    """For launches with these layouts. A loop over launches and blanks would treble the time."""
+def _queue_maker(blanks: tuple[tuple[int, ...], ...], zeroes: bool) -> Callable[..., Any]:
+    """For launches with these blanks. A loop over launches and blanks would treble the time."""
     steps, lines = list[str](), list[str]()
     if zeroes:
         lines.append(f"zero(values[{SCRATCH}], zeroed, values[{STREAM}])")
-    for n, (indices, offsets) in enumerate(layouts):
+    for n, indices in enumerate(blanks):
         fixed = [f"fixed{n}_{k}" for k in range(len(indices) + 1)]
         steps += f"function{n}", f"pack_into{n}", *fixed
         fields = "".join(f"{fixed[k]}, values[{index}], " for k, index in enumerate(indices))
         lines.append(f"pack_into{n}(memory, 0, {fields}{fixed[-1]})")
-        parameters = f"buffers.pointers({offsets}), None" if offsets else "None, extra"
-        lines.append(f"if status := launch_kernel(config, function{n}, {parameters}):")
+        lines.append(f"if status := launch_kernel(config, function{n}, None, extra):")
         if n == 0:  # a stream of a green context may have been given the handle of one of ours
             lines.append("    if not sure: return detour(queue, values)")
         lines.append("    check((status,))")
@@ -218,17 +193,16 @@ class _Loaded(NamedTuple):
     What lies between two blanks is packed once for a shape, and copied as one string at a launch.
     """
 
-    handle: int
-    function: Any  # the handle, as a ready-made argument
+    function: Any
     pack_into: Callable[..., None]
-    layout: _Layout
+    blanks: tuple[int, ...]  # the index of each among a call's values
     between: Callable[[Launch], list[bytes]]
 
 
 def _loaded(function: int, launch: Launch) -> _Loaded:
     kernel, parameters = launch.kernel, list(leaves(launch.params))
     codes = "".join(_CODES[p.dtype] if isinstance(p, Blank) else "q" for p in parameters)
-    array, count = _launch_attributes(launch.cluster, kernel.cooperative, kernel.starts_early)
+    array, count = _launch_attributes(launch.cluster, kernel.starts_early)
     block, rest = kernel.block_size, (ctypes.addressof(array), count, struct.calcsize(codes))
     fields, codes = [*[0] * 7, Blank(STREAM), *rest, *parameters], f"{_CONFIG}Q{codes}"
     blanks = {i: field for i, field in enumerate(fields) if isinstance(field, Blank)}
@@ -236,31 +210,28 @@ def _loaded(function: int, launch: Launch) -> _Loaded:
     # A blank is aligned as C would, and then skipped.
     padded = (f"0{c}{struct.calcsize(c)}x" if i in blanks else c for i, c in enumerate(codes))
     pack = struct.Struct("".join(padded)).pack
-    starts = [struct.calcsize(f"{codes[:i]}0{code}") for i, code in enumerate(codes)]
-    form, gaps, done = "=", list[slice](), 0
+    layout, gaps, done = "=", list[slice](), 0
     for i in blanks:
-        gaps.append(slice(done, starts[i]))
-        form += f"{starts[i] - done}s{codes[i]}"
-        done = starts[i] + struct.calcsize(codes[i])
+        end = struct.calcsize(codes[: i + 1])
+        start = end - struct.calcsize(codes[i])
+        gaps.append(slice(done, start))
+        layout, done = f"{layout}{start - done}s{codes[i]}", end
     split = operator.itemgetter(*gaps, slice(done, None))
 
     def between(each: Launch) -> list[bytes]:
         return [*split(pack(each.grid, 1, 1, block, 1, 1, each.shared, *rest, *each.sizes))]
 
-    pack_into = struct.Struct(f"{form}{struct.calcsize(codes) - done}s").pack_into
+    pack_into = struct.Struct(f"{layout}{struct.calcsize(codes) - done}s").pack_into
     indices = tuple(blank.index for blank in blanks.values())
-    layout = _Layout(indices, tuple(starts[-len(parameters) :]) if kernel.cooperative else ())
-    return _Loaded(function, ctypes.c_void_p.from_param(function), pack_into, layout, between)
+    return _Loaded(ctypes.c_void_p.from_param(function), pack_into, indices, between)
 
 
 @functools.cache
-def _launch_attributes(cluster: int, cooperative: bool, early: bool) -> tuple[Any, int]:
+def _launch_attributes(cluster: int, early: bool) -> tuple[Any, int]:
     """An array of CUlaunchAttribute, each an id, padding, and 64 bytes of value."""
     ids = cu.CUlaunchAttributeID
     wanted: list[Any] = []
-    if cooperative:
-        wanted.append((ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 0, 1))
-    elif cluster > 1:
+    if cluster > 1:
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, cluster, 1, 1))
     if early and check(cu.cuDriverGetVersion()) >= 12030:  # graphs refuse it before CUDA 12.3
         wanted.append((ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1))

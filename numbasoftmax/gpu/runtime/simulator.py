@@ -96,8 +96,6 @@ class Simulator:
     def launcher(self, program: Program) -> Callable[[list[Any]], None]:
         steps = []
         for launch in program.launches:
-            if launch.kernel.cooperative:  # as if two rows' blocks fitted the card at once
-                launch = launch.within(2 * launch.cluster)
             fake = Cuda(launch.grid, launch.kernel.block_size)
             steps.append((launch, launch.params, source(launch.kernel, cuda=fake)))
 
@@ -107,7 +105,8 @@ class Simulator:
                 ctypes.memset(values[SCRATCH], 0, program.zeroed)
             for launch, work, function in steps:
                 body = functools.partial(function, filled(work, values))
-                machine.run(body, launch.grid, launch.kernel.block_size, launch.cluster, regions)
+                together = dict(launch.kernel.settings)["CLUSTER_SIZE"]
+                machine.run(body, launch.grid, launch.kernel.block_size, together, regions)
 
         return run
 
