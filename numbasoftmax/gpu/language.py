@@ -58,6 +58,7 @@ from .strategies.ragged import *
 from .strategies.rows import *
 from .strategies.segments import *
 from .strategies.select import *
+from .strategies.select_bins import *
 from .strategies.select_top import *
 from .strategies.split import *
 from .strategies.staged import *
