@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from ..graph.nodes import WIDEST
-from .cooperative import planned_block
 from .instructions import (
     arange,
     as_float,
@@ -41,7 +40,6 @@ from .settings import (
     CARRY_BYTES,
     CHUNK,
     CLUSTER_SIZE,
-    COOPERATIVE,
     EDGES,
     EDGES_FROM,
     FILLED,
@@ -80,9 +78,7 @@ def thread_index() -> int:
 
 
 def block_index() -> int:
-    """`cuda.blockIdx.x`, or the block that a persistent one now plays."""
-    if COOPERATIVE:
-        return planned_block()
+    """`cuda.blockIdx.x`."""
     return cuda.blockIdx.x & 0x7FFFFFFF
 
 
