@@ -1,8 +1,8 @@
 """A cluster in software: any number of blocks share a row, and meet in global memory.
 
 Blocks that wait for each other must all get to run. A GPU starts a grid's blocks in order, and a
-row's are neighbours, so at most one row is ever partly started. The planner gives a row at most a
-quarter of the card, so there is room for its other blocks, even beside other streams' kernels.
+row's blocks are neighbours, so at most one row is ever partly started. The planner gives a row at
+most a quarter of the card, so the rest of its blocks find room, even beside other streams' kernels.
 
 CUDA's own cooperative launch would wait until its whole grid fits. That never happens beside a
 kernel which is itself waiting for our results, as an early `irecv` may be.
@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from .instructions import count_up, load_elements, mailbox, read_count, scalar, store_elements
 from .settings import BLOCK_SIZE, CLUSTER_SIZE, MAILBOX_BYTES, MAILBOX_ROOM, POSTS_AT
+from .tile import block_index, thread_index
 from .toolchain import cuda
 from .values import Format, Operand, Params
 
@@ -27,17 +28,13 @@ def cooperating(kernel: Callable[[Params], None]) -> Callable[[Params], None]:
     """The same kernel, which first notes where its row's scratch memory lies."""
 
     def entry(params: Params) -> None:
-        if cuda.threadIdx.x == 0:
-            scratch = params.scratch + planned_block() // CLUSTER_SIZE * params.row_bytes
+        if thread_index() == 0:
+            scratch = params.scratch + block_index() // CLUSTER_SIZE * params.row_bytes
             store_elements(ADDRESS, mailbox(8, SCRATCH_BOX), True, scratch, 0)
         cuda.syncthreads()
         kernel(params)
 
     return entry
-
-
-def planned_block() -> int:
-    return cuda.blockIdx.x & 0x7FFFFFFF
 
 
 def row_scratch() -> int:
@@ -48,7 +45,7 @@ def row_scratch() -> int:
 def sync_row() -> None:
     """Wait for all the row's blocks. Afterwards, each sees what the others wrote before."""
     cuda.syncthreads()
-    if cuda.threadIdx.x == 0:
+    if thread_index() == 0:
         counter = row_scratch()
         everyone = (count_up(counter) // CLUSTER_SIZE + 1) * CLUSTER_SIZE
         while read_count(counter) < everyone:
@@ -62,9 +59,9 @@ def exchange_states(slots: int, iteration: int) -> None:
     Each 32-bit word travels in one 8-byte store with the number of its iteration. So a reader sees
     when it has arrived, with no fence and no second trip to memory.
     """
-    words = (MAILBOX_BYTES - 16) // 4 // CLUSTER_SIZE  # in a slot
+    words = (MAILBOX_BYTES - 16) // 4 // CLUSTER_SIZE  # in a slot; a cluster's barrier takes 16
     posts = row_scratch() + POSTS_AT + (iteration & 1) * MAILBOX_ROOM
-    thread, ours = cuda.threadIdx.x & (BLOCK_SIZE - 1), planned_block() % CLUSTER_SIZE * words
+    thread, ours = thread_index(), block_index() % CLUSTER_SIZE * words
     cuda.syncwarp()
     for step in range((words + 31) // 32):
         if thread < min(words - step * 32, 32):
@@ -74,9 +71,8 @@ def exchange_states(slots: int, iteration: int) -> None:
     for step in range((words * CLUSTER_SIZE + BLOCK_SIZE - 1) // BLOCK_SIZE):
         place = step * BLOCK_SIZE + thread
         if place < words * CLUSTER_SIZE and not ours <= place < ours + words:
-            store_elements(
-                WORD, slots + 4 * place, True, await_post(posts + 8 * place, iteration), 0
-            )
+            post = await_post(posts + 8 * place, iteration)
+            store_elements(WORD, slots + 4 * place, True, post, 0)
     cuda.syncthreads()
 
 

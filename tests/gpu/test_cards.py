@@ -18,7 +18,7 @@ QUICK = {
     "sm_80": ("loss",),
     "sm_89": ("wide",),
     "sm_100": ("vocabulary",),
-    "sm_120": ("very wide",),
+    "sm_120": ("loss",),
 }
 BUSY_THREADS = 512  # on an SM. Fewer cannot hide the latency of memory
 
