@@ -131,12 +131,12 @@ class Graph:
     @functools.cached_property
     def selects(self) -> bool:
         """Whether it filters or draws tokens."""
-        return bool(self.find("cut", "between", "perturbed"))
+        return bool(self.find("cut", "perturbed"))
 
     @functools.cached_property
     def selects_by_sums(self) -> bool:
         """Whether the last bit of a sum could change those tokens, so no batch may change one."""
-        steps = ordered(self.find("cut", "between", "perturbed"))
+        steps = ordered(self.find("cut", "perturbed"))
         return any(each.op in _ADDED_UP for each in steps)
 
     @functools.cached_property
@@ -154,7 +154,7 @@ class Graph:
     @functools.cached_property
     def counts(self) -> bool:
         """Whether it counts columns in floats, which limits a row to `WIDEST`."""
-        return bool(self.find("cut", "between", "argmax")) or self.has_places
+        return bool(self.find("cut", "argmax")) or self.has_places
 
     @functools.cached_property
     def has_places(self) -> bool:
@@ -405,13 +405,8 @@ def converting(graph: Graph, rows: tuple[str, ...]) -> Graph:
     """The graph for a call in which these rows hold integers or booleans."""
     if not any(each.data in rows for each in graph.find("input")):
         return graph
-    made: dict[Node, Node] = {}
-    for each in ordered(graph.results.values()):
-        args = [made[arg] for arg in each.args]
-        if each.op in ("input", "as_stored") and each.data in rows:
-            made[each] = args[0] if args else node("converted", data=each.data)
-        else:
-            made[each] = node(each.op, *args, data=each.data)
+    swaps = {v: node("converted", data=v.data) for v in graph.find("input") if v.data in rows}
+    made = substituted(graph.results.values(), swaps)
     return replace(graph, results={name: made[each] for name, each in graph.results.items()})
 
 

@@ -6,7 +6,9 @@ The first release's operands lack the prefix `arg_`, which `upgraded` gives them
 
 import functools
 import json
+import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from .nodes import (
@@ -21,6 +23,7 @@ from .nodes import (
     ordered,
     result_names,
     unused,
+    where,
 )
 from .widths import with_widths
 
@@ -29,6 +32,15 @@ VERSION = 1
 _RENAMED = {"peak": "row_max", "guess": "iterate", "exp_gap": "exp_shifted"}
 _RECORDS = {"scan": Scan, "top_ids": Top, "perturbed": Draw}  # which JSON holds as lists
 MOST_SEEDS = 32  # more operands than a kernel takes
+
+
+def _between(low: Node, high: Node) -> Node:
+    """A number strictly between the two, if there is one."""
+    return where(low > -math.inf, low / 2 + high / 2, high - (node("absolute", high) + 1))
+
+
+# The first release's filters searched for their cut with these.
+_RETIRED: dict[str, Callable[..., Node]] = {"between": _between, "as_stored": lambda value: value}
 
 
 def to_text(graph: Graph) -> str:
@@ -75,7 +87,7 @@ def upgraded(program: str, names: str) -> tuple[str, str]:
         for group in ("inputs", "values"):
             stored[group] = {renamed[old]: public for old, public in stored[group].items()}
         for step in stored["nodes"]:
-            if step[0] in ("input", "value", "integer", "as_stored"):
+            if step[0] in ("input", "value", "integer"):
                 step[1] = renamed[step[1]]
     except (ValueError, LookupError, TypeError, AttributeError):  # `from_text` says what is wrong
         return program, names
@@ -105,9 +117,11 @@ def _graph(stored: dict[str, Any]) -> Graph:
             if not isinstance(each, int | float | None):
                 _word(each)
         data = _RECORDS[op](*data) if op in _RECORDS else data
-        nodes.append(
-            node(_RENAMED.get(_word(op), op), *(nodes[place] for place in args), data=data)
-        )
+        given = [nodes[place] for place in args]
+        if op in _RETIRED:
+            nodes.append(_RETIRED[op](*given))
+        else:
+            nodes.append(node(_RENAMED.get(_word(op), op), *given, data=data))
     places, per_element = zip(*stored["results"], strict=True)
     names = result_names(per_element)
     graph = Graph(
