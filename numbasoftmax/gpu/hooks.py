@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..graph.primitives import FAR, NEAR
 from .instructions import (
     absolute,
     constant,
@@ -11,7 +10,6 @@ from .instructions import (
     fma,
     fold_max,
     fold_sum,
-    halfway,
     join,
     log1p,
     maximum,
@@ -126,12 +124,6 @@ def highest(values: Tile) -> Tile:
     """The largest in a tile, or NaN if it holds one."""
     total = fold_sum(absolute(values))
     return where(total != total, total, fold_max(values))
-
-
-def between(low: Tile, high: Tile) -> Tile:
-    """Halfway by value at the scale of logits, and by bits at any other."""
-    by_value = (high - low > NEAR) & (high - low < FAR)
-    return where(by_value, (low + high) / 2, halfway(low, high))
 
 
 def capped(values: Tile, cap: Tile) -> Tile:

@@ -42,7 +42,6 @@ _SPELLINGS = {
     "perturbed": "perturbed(params, slice, {})",
     "column": "columns(slice)",
     "exists": "present(slice)",
-    "as_stored": "as_stored({}, params.NAME)",
     "keep_scale": "params.scale",
     "chain_rule": "chain_rule({}, ROW)",
     "zero_rows": "zero_rows({}, {})",

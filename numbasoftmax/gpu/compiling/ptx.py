@@ -14,10 +14,9 @@ import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder
 
-from ...job import FRACTION_BITS
 from .. import instructions
 from ..instructions import nested
-from ..values import Format, Fragments, Operand, Run, Slice, Tile
+from ..values import Format, Fragments, Run, Slice, Tile
 from .extension import compiles
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -321,35 +320,6 @@ def weighted(b: IRBuilder, weight: Tile, value: Tile) -> Tile:
         return b.fmul(u, b.select(b.fcmp_ordered("==", u, u.type(0)), u.type(0), v))
 
     return each(one, *common(b, weight, value))
-
-
-def _bits(b: IRBuilder, value: Any) -> Any:
-    return b.bitcast(value, I32 if value.type == F32 else I64)
-
-
-@twin
-def halfway(b: IRBuilder, first: Tile, second: Tile) -> Tile:
-    def flipped(bits: Any) -> Any:
-        """From a sign and a size to two's complement, or back."""
-        sign = bits.type(-(1 << bits.type.width - 1))
-        return b.select(b.icmp_signed("<", bits, bits.type(0)), b.sub(sign, bits), bits)
-
-    def one(x: Any, y: Any) -> Any:
-        u, v = flipped(_bits(b, x)), flipped(_bits(b, y))
-        return b.bitcast(flipped(b.add(b.and_(u, v), b.ashr(b.xor(u, v), u.type(1)))), x.type)
-
-    return each(one, *common(b, first, second))
-
-
-@twin
-def as_stored(b: IRBuilder, tile: Tile, operand: Operand) -> Tile:
-    spare = FRACTION_BITS[operand.format.compute] - FRACTION_BITS[operand.format.dtype]
-
-    def one(value: Any) -> Any:
-        bits = _bits(b, value)
-        return b.bitcast(b.and_(bits, bits.type(-(1 << spare))), value.type)
-
-    return each(one, tile)
 
 
 @twin

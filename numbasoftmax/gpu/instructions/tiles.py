@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...graph import primitives
-from ...job import FRACTION_BITS
 from ..runtime import machine
 from ..values import (
     Format,
     Fragments,
-    Operand,
     Run,
     Slice,
     Tile,
@@ -263,17 +261,6 @@ def quotient(first: Tile, second: Tile) -> Tile:
 def fma(first: Tile, second: Tile, third: Tile) -> Tile:
     """`first * second + third`, in a way that the compiler cannot vary from place to place."""
     return first * second + third
-
-
-def halfway(first: Tile, second: Tile) -> Tile:
-    """The float that has as many floats between it and the one as between it and the other."""
-    return primitives.halfway(first, second)
-
-
-def as_stored(tile: Tile, operand: Operand) -> Tile:
-    """Without the last bits, which the operand's type lacks."""
-    spare = FRACTION_BITS[tile.dtype.name] - FRACTION_BITS[operand.format.dtype]
-    return (tile.view(f"int{8 * tile.itemsize}") & -(1 << spare)).view(tile.dtype)
 
 
 def as_float(tile: Tile, kind: Format) -> Tile:
