@@ -11,6 +11,7 @@ from ..graph.primitives import FAR, NEAR
 from .compiling.compiler import by_type, inline
 from .compiling.vectors import (
     Vector,
+    Vectors,
     VectorType,
     absolute,
     cast,
@@ -84,21 +85,34 @@ def epsilon(like: VectorType) -> Callable[[Vector], Vector]:
 
 
 @by_type
-def exp_shifted(x: VectorType) -> Callable[[Vector], Vector]:
-    """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
+def _exp_parts(x: VectorType) -> Callable[[Vector], Vectors]:
+    """`a`, `b` and a power of two `c`, such that `exp(x)` is `a * b + c`."""
     whole, bits, bias, coefficients, _ = _FORMATS[x.element]
     series = polynomial(*coefficients)
     rounder = 1.5 * 2**bits + bias  # adding it rounds to an integer and applies the bias
     least, log2_e = -bias * _LN2, 1 / _LN2  # at the least, the bits of `two_to_n` spell 0
 
-    def exponential(x: Vector) -> Vector:
+    def parts(x: Vector) -> Vectors:
         x = larger(x, least)
         biased = fma(x, log2_e, rounder)
         two_to_n = view(view(biased, whole) << bits, x)
         r = fma(biased - rounder, -_LN2, x)
-        return fma(series(r), r * two_to_n, two_to_n)
+        return series(r), r * two_to_n, two_to_n
 
-    return exponential
+    return parts
+
+
+@inline
+def exp_shifted(x: Vector) -> Vector:
+    """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
+    return fma(*_exp_parts(x))
+
+
+@inline
+def _expm1_shifted(x: Vector) -> Vector:
+    """`exp(x) - 1` for such an x. Near 0 the power of two is 1, so nothing cancels."""
+    a, b, c = _exp_parts(x)
+    return fma(a, b, -(1 - c))  # which keeps the sign of a zero
 
 
 @by_type
@@ -144,17 +158,16 @@ def exp2(x: VectorType) -> Callable[[Vector], Vector]:
     return exponential
 
 
-@by_type
-def expm1(x: VectorType) -> Callable[[Vector], Vector]:
+@inline
+def expm1(x: Vector) -> Vector:
     """`exp(x) - 1`, accurate near 0."""
-    series = polynomial(*_FORMATS[x.element].exp)
-    return lambda x: where(absolute(x) < _LN2 / 2, x * series(x), exp(x) - 1)
+    return where(x > 80, exp(x), _expm1_shifted(x))
 
 
 @inline
 def tanh(x: Vector) -> Vector:
     """The hyperbolic tangent."""
-    grown = expm1(smaller(larger(x + x, -80), 80))
+    grown = _expm1_shifted(smaller(larger(x + x, -80), 80))
     return grown / (grown + 2)
 
 
@@ -232,7 +245,7 @@ def erf(x: VectorType) -> Callable[[Vector], Vector]:
 
     def error_function(x: Vector) -> Vector:
         size = smaller(absolute(x), end)  # from where it rounds to 1
-        result = -expm1(-size * series(size))
+        result = -_expm1_shifted(-size * series(size))
         return where(x > 0, result, where(x < 0, -result, x))
 
     return error_function

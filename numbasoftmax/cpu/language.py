@@ -49,8 +49,9 @@ from .formats import (
     store,
 )
 from .hooks import *
-from .indexing import gather, matching_sum, put_at
+from .indexing import gather, put_at
 from .keys import offer, scanned, to_scan
+from .matching import sum_by_id
 from .philox import is_kept, perturbed
 
 

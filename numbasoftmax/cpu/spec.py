@@ -48,7 +48,9 @@ SHARED = STATISTICS + ROOM  # those of a second tile, or of all the pieces of a 
 COUNT, LOW, HIGH, LOW_VALUE, FLOOR_VALUE = range(SHARED + ROOM, SHARED + ROOM + 40, 8)
 LIST = 8 * CANDIDATES + 5 * LINE  # so that its lists fall in different sets of the cache
 KEYS, SPARE, IDS = range(COUNT + LINE, COUNT + 5 * LIST, 2 * LIST)  # payloads follow the first two
-BUFFER = -(-(IDS + LIST) // 4096) * 4096  # what a tile keeps between passes
+ENTRIES = 4096  # in the hash table of a short row's ids, of which each pair of operands has one
+TABLES, TABLE = IDS + LIST, 16 * ENTRIES + LINE
+BUFFER = -(-(TABLES + SLOTS // 2 * TABLE) // 4096) * 4096  # what a tile keeps between passes
 PLANE = 1 << 20  # the bytes of each such row, past which it is cut into pieces
 SCRATCH = BUFFER + 8 * PLANE
 

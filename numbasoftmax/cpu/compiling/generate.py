@@ -30,7 +30,7 @@ _SPELLINGS = {
     "is_counted": "load_integers(at.NAME, at.live) != {}",
     "lookup": "lookup(at.table, load_integers(at.NAME, at.live), {})",
     "indexed": "gather(at, at.NAME, {}, {}, {})",
-    "matching": "matching_sum(at, at.NAME, at.NAME_ids, {}, {}, {}, {})",
+    "matching": "sum_by_id(at, row, NUMBER, at.NAME, at.NAME_ids, {}, {}, {}, {})",
     "put": "put_at(at, at.NAME, {}, {}, {}, {})",
     "epsilon": "epsilon(at.job.zero)",
     "is_kept": "is_kept(at, row.words)",
@@ -139,6 +139,9 @@ class _Generator:
         if value.op == "exp_shifted" and value.args[0].op == "tempered":
             return "exp_tempered(at, row, {})", value.args[0].args[:1]
         template = _SPELLINGS.get(value.op)
+        if template and value.op == "matching":
+            names = dict.fromkeys(v.data for v in self.operation.nodes if v.op == "matching")
+            template = template.replace("NUMBER", str(list(names).index(value.data)))
         return template and template.replace("NAME", str(value.data))
 
     def phase(self, value: Node) -> int:
