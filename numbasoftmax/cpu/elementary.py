@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, float64, int32, uint32, uint64
 
-from ..graph.primitives import FAR, NEAR
 from .compiling.compiler import by_type, inline
 from .compiling.vectors import (
     Vector,
@@ -300,30 +299,6 @@ def power(base: VectorType, exponent: VectorType) -> Callable[[Vector, Vector], 
         return where((exponent == 0) | (base == 1), 1, result)
 
     return raised
-
-
-@by_type
-def _halfway(x: VectorType, y: VectorType) -> Callable[[Vector, Vector], Vector]:
-    """The float that has as many floats between it and `x` as between it and `y`."""
-    whole, sign = _FORMATS[x.element].whole, 1 << x.bits - 1
-
-    @inline
-    def ranked(bits: Vector) -> Vector:
-        """From a sign and a size to a number in the order of the floats."""
-        return where(bits >= sign, full_like(bits, 0) - bits, bits + sign)
-
-    def middle(x: Vector, y: Vector) -> Vector:
-        u, v = ranked(view(x, whole)), ranked(view(y, whole))
-        rank = (u & v) + ((u ^ v) >> 1)
-        return view(where(rank >= sign, rank - sign, full_like(rank, 0) - rank), x)
-
-    return middle
-
-
-@inline
-def between(low: Vector, high: Vector) -> Vector:
-    """Halfway by value at the scale of logits, and by bits at any other."""
-    return where((high - low > NEAR) & (high - low < FAR), (low + high) / 2, _halfway(low, high))
 
 
 @inline

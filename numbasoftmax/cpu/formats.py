@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numba.types import boolean, float16, float32, int64, none, uint16, uint32, uint64
+from numba.types import boolean, float16, float32, int64, none, uint16, uint32
 
-from ..job import FRACTION_BITS
 from .compiling.compiler import I64, by_type, inline, primitive
 from .compiling.frame import on_operand
 from .compiling.memory import (
@@ -138,14 +137,6 @@ def _store_beyond(place: Place, offsets: Vector, mask: Mask, value: Vector) -> N
     write_at(place, offsets, mask, _encoded(place, value))
 
 
-@by_type
-def _as_stored(place: PlaceType, value: Any) -> Callable[..., Vector]:
-    """`(operand, value)`: the value without the last bits, which the operand's type lacks."""
-    spare = FRACTION_BITS[value.element.name] - FRACTION_BITS[place.dtype]
-    whole = uint32 if value.element == float32 else uint64
-    return lambda place, value: view(view(value, whole) >> spare << spare, value)
-
-
 _itemsize = primitive(lambda place: (int64, lambda *_: I64(place.stored.bits // 8)))
 
 
@@ -158,7 +149,6 @@ lookup = on_operand(_lookup, _lanes)
 load_beyond = on_operand(_load_beyond, _lanes)
 store_beyond = on_operand(_store_beyond, _nothing)
 load_one = on_operand(read_one, _number)  # (operand): the first lane of an integer operand
-as_stored = on_operand(_as_stored, _lanes)
 store = on_operand(_store, _nothing)
 store_streaming = on_operand(_stream, _nothing)
 prefetch = on_operand(prefetch_line, _nothing)  # (operand)

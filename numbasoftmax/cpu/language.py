@@ -42,7 +42,6 @@ from .formats import (
     as_bfloat16,
     as_float16,
     as_float32,
-    as_stored,
     load,
     load_integers,
     lookup,

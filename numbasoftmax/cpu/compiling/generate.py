@@ -37,7 +37,6 @@ _SPELLINGS = {
     "perturbed": "perturbed(at, row, {})",
     "column": "columns(at, row)",
     "exists": "at.inside",
-    "as_stored": "as_stored(at.NAME, {})",
     "keep_scale": "full_like(at.job.zero, at.job.scale)",
     "tempered": "tempered(at, row, {})",
     "chain_rule": "chain_rule(at, row, {})",
