@@ -10,7 +10,6 @@ from numba import float32, float64, int32, uint32, uint64
 from .compiling.compiler import by_type, inline
 from .compiling.vectors import (
     Vector,
-    Vectors,
     VectorType,
     absolute,
     cast,
@@ -83,35 +82,33 @@ def epsilon(like: VectorType) -> Callable[[Vector], Vector]:
     return lambda like: full_like(like, number)
 
 
-@by_type
-def _exp_parts(x: VectorType) -> Callable[[Vector], Vectors]:
-    """`a`, `b` and a power of two `c`, such that `exp(x)` is `a * b + c`."""
+def _exponential(x: VectorType, less_one: bool) -> Callable[[Vector], Vector]:
     whole, bits, bias, coefficients, _ = _FORMATS[x.element]
     series = polynomial(*coefficients)
     rounder = 1.5 * 2**bits + bias  # adding it rounds to an integer and applies the bias
     least, log2_e = -bias * _LN2, 1 / _LN2  # at the least, the bits of `two_to_n` spell 0
 
-    def parts(x: Vector) -> Vectors:
+    def exponential(x: Vector) -> Vector:
         x = larger(x, least)
         biased = fma(x, log2_e, rounder)
         two_to_n = view(view(biased, whole) << bits, x)
         r = fma(biased - rounder, -_LN2, x)
-        return series(r), r * two_to_n, two_to_n
+        rest = -(1 - two_to_n) if less_one else two_to_n  # which keeps the sign of a zero
+        return fma(series(r), r * two_to_n, rest)
 
-    return parts
+    return exponential
 
 
-@inline
-def exp_shifted(x: Vector) -> Vector:
+@by_type
+def exp_shifted(x: VectorType) -> Callable[[Vector], Vector]:
     """For x up to 88. NaN stays NaN; -inf, and results well below the normal numbers, give 0."""
-    return fma(*_exp_parts(x))
+    return _exponential(x, False)
 
 
-@inline
-def _expm1_shifted(x: Vector) -> Vector:
+@by_type
+def _expm1_shifted(x: VectorType) -> Callable[[Vector], Vector]:
     """`exp(x) - 1` for such an x. Near 0 the power of two is 1, so nothing cancels."""
-    a, b, c = _exp_parts(x)
-    return fma(a, b, -(1 - c))  # which keeps the sign of a zero
+    return _exponential(x, True)
 
 
 @by_type
