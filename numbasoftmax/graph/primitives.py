@@ -15,7 +15,6 @@ from .nodes import Node, as_node, equal, is_moderate, is_unused, node, weighted,
 
 # Python's levels of precedence, loosest first.
 COMPARE, OR, XOR, AND, ADD, MULTIPLY, UNARY, CALL = range(8)
-NEAR, FAR = 2.0**-12, 64.0  # the distances at which `between` halves by value, and not by bits
 
 
 class Primitive(NamedTuple):
@@ -173,19 +172,6 @@ def erf(a: Any) -> Any:
     return np.vectorize(math.erf, [np.result_type(a, np.float32)])(a)
 
 
-def halfway(a: Any, b: Any) -> Any:
-    """The float that has as many floats between it and `a` as between it and `b`."""
-    a, b = np.broadcast_arrays(a, b)
-    whole = f"int{8 * a.itemsize}"
-    u, v = (np.where(np.signbit(x), -1, 1).astype(whole) * np.abs(x).view(whole) for x in (a, b))
-    rank = np.asarray((u >> 1) + (v >> 1) + (u & v & 1))
-    return np.copysign(np.asarray(np.abs(rank)).view(a.dtype), rank.astype(a.dtype))
-
-
-def _between(a: Any, b: Any) -> Any:
-    return np.where((b - a > NEAR) & (b - a < FAR), (a + b) / 2, halfway(a, b))
-
-
 def _costly(numpy: np.ufunc, partials: Callable[..., Any]) -> Primitive:
     """A function that each device has under NumPy's name."""
     text = f"{numpy.__name__}({', '.join(['{}'] * numpy.nin)})"
@@ -276,8 +262,6 @@ PRIMITIVES = FUNCTIONS | {
         _capped, "capped({}, {})", CALL, lambda y, a, cap: (capped_slope(y, cap),), costly=True
     ),
     "final": Primitive(np.positive, "{}"),  # an iterate, once its loop has ended
-    "between": Primitive(_between, "between({}, {})"),
-    "as_stored": Primitive(np.positive),  # rounded towards 0, to the type of the input it names
     "is_within": Primitive(_is_within, expansion=_is_within),
     "is_ignored": Primitive(np.equal, "{} == {}", COMPARE),
     "quick_log": Primitive(np.log, "quick_log({})", CALL, lambda y, a: (1 / a,), costly=True),
