@@ -7,6 +7,7 @@ library's own functions come through `evaluate`, and run in chunks: see `_head.p
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -81,20 +82,17 @@ class _Memory:
     """Logits that are not made yet, and the views of them. All are made at once, so that a write
     to one shows in the others just as it would have."""
 
-    def __init__(self, product: Product, sources: Sequence[Any], is_copy: bool) -> None:
+    def __init__(self, product: Product, sources: "_Sources | None", is_copy: bool) -> None:
         self.products = [product]  # the first is the whole
         self.views: list[tuple[int, str, Any]] = []  # an earlier one, its method and the arguments
         self.reals: list[Tensor] = []
         self.traced: list[Tensor] = []  # the same as the compiler has them, until they are read
         self.graph = ""  # that those belong to
-        self.sources = sources  # the user's tensors, each with its version
-        self.is_stale = False  # an optimizer has written to one of those
+        self.sources = sources  # None where nothing else can reach the layer's tensors
         self.is_copy = is_copy  # the weight is this memory's own
         self.is_compiled = _is_tracing()  # so its tensors have no place in autograd's graph
         self.is_cut_off = False  # an `autograd.Function` has cloned one of those
         self.is_bypassed = False  # a gradient will reach the layer, and not pass through these
-        if sources and not _is_tracing():
-            _watched_memories().add(self)
 
 
 def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
@@ -160,7 +158,7 @@ def logits_of(
     if copy:  # a cast is one already
         pairs: Any = zip(product.layer, given, strict=True)
         product = Product(*[x if x is None or x is not old else x.clone() for x, old in pairs])
-    sources = [] if copy else [(x, _state_of(x)) for x in given if _has_version(x)]
+    sources = _Sources(given) if may_leave and not copy else None
     return _lazy(_Memory(_as_recorded(product), sources, copy))
 
 
@@ -218,39 +216,65 @@ def _is_passed_to_subgraph(x: Logits) -> bool:
 # Noticing that the layer has changed.
 
 
-def _has_version(x: Any) -> bool:
-    return not _is_tracing() and (type(x) in PLAIN or is_distributed(x)) and not x.is_inference()
+class _Sources:
+    """The user's tensors, with what tells whether they are still as they were."""
 
+    def __init__(self, given: Sequence[Any]) -> None:
+        self.tensors = [x for x in given if type(x) in PLAIN or is_distributed(x)]
+        self.states, self.sample = self.states_now(), self.sample_now()
+        self.is_stepped = False  # by an optimizer. Compiled code can read only this
+        _all_sources().add(self)
 
-def _state_of(x: Tensor) -> tuple[int, int]:
-    """A sharded model frees a weight by emptying its storage."""
-    return _version_of(x), x.untyped_storage().nbytes()
+    def states_now(self) -> list[tuple[Any, ...]]:
+        """A sharded model frees a weight by emptying its storage."""
+        return [
+            (x.is_inference() or _version_of(x), x.untyped_storage().nbytes(), x.data_ptr())
+            for x in self.tensors
+        ]
+
+    def sample_now(self) -> Tensor | None:
+        """The bytes of each row's first element, since a write through `.data` has no version."""
+        plain = [x.detach() for x in self.tensors if type(x) in PLAIN and not x.is_meta]
+        firsts = [(x[..., :1] if x.ndim > 1 else x).reshape(-1) for x in plain]
+        with torch.autocast("cuda" if plain and plain[0].is_cuda else "cpu", enabled=False):
+            return torch.cat(firsts).view(torch.uint8) if firsts else None
 
 
 @functools.cache
-def _watched_memories() -> weakref.WeakSet[_Memory]:
+def _all_sources() -> weakref.WeakSet[_Sources]:
     """A fused optimizer, such as `Trainer`'s, writes its weights and leaves their versions."""
-    memories = weakref.WeakSet[_Memory]()
+    alive = weakref.WeakSet[_Sources]()
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not _is_tracing() and memories:
+        if not _is_tracing() and alive:
             weights = (x for group in optimizer.param_groups for x in group["params"])
             stepped = {id(x) for x in weights if x.grad is not None}
-            for memory in memories:
-                bases = (each for x, _ in memory.sources for each in (x, _base_of(x)))
-                memory.is_stale |= not stepped.isdisjoint(map(id, bases))
+            for sources in alive:
+                bases = (each for x in sources.tensors for each in (x, _base_of(x)))
+                sources.is_stepped |= not stepped.isdisjoint(map(id, bases))
 
     register_optimizer_step_post_hook(after_step)
-    return memories
+    return alive
 
 
-def _check_unchanged(memory: _Memory) -> None:
-    sources = [] if _is_tracing() else memory.sources
-    if memory.is_stale or any(_state_of(x) != then for x, then in sources):
+def _check_unchanged(memory: _Memory, values: bool = False, waits: bool = True) -> Tensor | None:
+    """With `values` it compares those too. If that may not wait for a GPU, it gives the answer."""
+    if (sources := memory.sources) is None:
+        return None
+    is_changed = sources.is_stepped or (
+        not _is_tracing() and sources.states != sources.states_now()
+    )
+    if values and not is_changed and not _is_tracing() and sources.sample is not None:
+        differs = (sources.sample != sources.sample_now()).any()
+        if differs.is_cuda and (not waits or torch.cuda.is_current_stream_capturing()):
+            return differs
+        is_changed = bool(differs)
+    if is_changed:
         raise RuntimeError(
             "these logits were never made, and the hidden states or the weight have since been "
             "changed in place or freed: read the logits before the optimizer's step"
         )
+    return None
 
 
 # The real logits.
@@ -274,7 +298,7 @@ def real(x: Any) -> Any:
     if _would_be_cut_off(x):
         raise RuntimeError(_CUT_OFF)
     if not memory.reals:
-        _check_unchanged(memory)
+        _check_unchanged(memory, values=True)
         with torch.inference_mode(False), torch.enable_grad(), _outside_checkpoints():
             made: list[Tensor] = []
             for _ in memory.products:
@@ -302,14 +326,14 @@ def _next_view(memory: _Memory, made: Sequence[Tensor]) -> Tensor:
 def _outside_checkpoints() -> Any:
     """The logits are made once, so a checkpoint that runs again must not count what they save."""
 
-    def unpack(packed: tuple[Tensor, tuple[int, int]]) -> Tensor:
-        if _state_of(packed[0]) != packed[1]:
+    def unpack(packed: tuple[Tensor, int]) -> Tensor:
+        if _version_of(packed[0]) != packed[1]:
             raise RuntimeError("a tensor that the logits saved has been changed in place")
         return packed[0]
 
     if may_overwrite():  # there are no hooks
         return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), _state_of(x)), unpack)
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), _version_of(x)), unpack)
 
 
 # An `autograd.Function` takes a `Logits` without asking, so that needs a place in autograd's graph.
@@ -460,12 +484,14 @@ def _check_has_gradient(x: Logits) -> None:
         )
 
 
-def product_of(x: Any) -> Any:
+def product_of(x: Any, is_read: bool = True) -> Any:
     """The `Product` of a `Logits` that is still lazy, or else the real tensor."""
     if not isinstance(x, Logits) or not is_lazy(x):
         return real(x)
-    _check_unchanged(x._memory)
+    differs = _check_unchanged(x._memory, values=is_read, waits=False)
     product = _as_recorded(x._memory.products[x._place])
+    if differs is not None:  # as for any bad value on a GPU, the results are NaN
+        product = product.with_hidden(product.hidden.masked_fill(differs, math.nan))
     if product.requires_grad:
         x._memory.is_bypassed = True
     return product
@@ -540,7 +566,7 @@ def _steps(name: str, x: Logits, args: Sequence[Any]) -> Any:
 
 
 def _stepped(x: Logits, steps: Sequence[Step]) -> Tensor:
-    product = product_of(x)
+    product = product_of(x, is_read=False)
     return _copy_of(x, product.with_steps([*product.steps, *steps]))
 
 
@@ -566,7 +592,9 @@ def _indexed(x: Logits, product: Product, index: Any) -> Tensor | None:
     if reaches_classes and not (type(items[-1]) is slice and items[-1] == slice(None)):
         return None
     if any(each.ndim for each in tensors):  # which makes a copy
-        return _copy_of(x, product_of(x).with_hidden(_as_recorded(product).hidden[index]))
+        return _copy_of(
+            x, product_of(x, is_read=False).with_hidden(_as_recorded(product).hidden[index])
+        )
     if all(each is None or each is Ellipsis or type(each) in (int, slice) for each in items):
         return _view(x, product.with_hidden(product.hidden[index]), "__getitem__", (index,))
     return None

@@ -304,6 +304,21 @@ def test_a_layer_that_has_changed_since_is_an_error(device, change, read):
 
 
 @everywhere
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("part", range(3))
+def test_so_is_a_write_that_leaves_no_version(device, mode, part):
+    with mode():
+        inputs = [x.detach().clone() for x in head_inputs(device, CLASSES)]
+        x = nst.Logits(*inputs) / 2
+        inputs[part].data[-1].mul_(2)
+        if x.is_cuda:  # a function does not wait for the GPU to find out
+            assert nst.logsumexp(x).isnan().all()
+        for read in [torch.sum] if x.is_cuda else [torch.sum, nst.logsumexp]:
+            with pytest.raises(RuntimeError, match="changed in place"):
+                read(x)
+
+
+@everywhere
 @table({name: FUNCTIONS[name] for name in ("cross_entropy", "two heads")})
 def test_a_retained_graph_checkpoints_and_batched_gradients(device, use, logits_made):
     inputs = head_inputs(device, CLASSES)
