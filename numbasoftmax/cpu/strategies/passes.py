@@ -67,13 +67,10 @@ def can_stream(job: Frame, stretch: Stretch, column: int) -> bool:
     return address_of(at.out) % LINE == 0 and address_of(at.out) != address_of(at.first_source)
 
 
-@inline
-def write_out(tile: Tile, stretch: Stretch) -> None:
+@only_if("streams")
+def _stream(tile: Tile, stretch: Stretch) -> None:
     """Only whole lines of memory can go past the caches."""
     job = tile.job
-    if not job.streams:
-        _write(tile, stretch, RESULT)
-        return
     start, stop = stretch.start, stretch.stop
     at = cursor_at(job, stretch, start, job.everywhere)
     head = smaller(start + to_line(at.out), stop)
@@ -87,6 +84,14 @@ def write_out(tile: Tile, stretch: Stretch) -> None:
             _write(tile, this, STREAMED)
         elif this.start < this.stop:
             _write(tile, this, RESULT)
+
+
+@inline
+def write_out(tile: Tile, stretch: Stretch) -> None:
+    if tile.job.streams:
+        _stream(tile, stretch)
+    else:
+        _write(tile, stretch, RESULT)
 
 
 @inline

@@ -1,13 +1,24 @@
 """Which passes each kind of round takes, over a whole tile or in one stage of a piece."""
 
 from ..compiling.compiler import inline
-from ..compiling.frame import each_round
+from ..compiling.frame import each_round, only_if
 from ..spec import RESULT, SUMMARISE, TERMS, WHOLE, WRITE
 from .passes import find_maxes, note_maxima, reduce, sweep
 from .scans import merge_scan, scan
 from .selection import select
 from .statistics import finish, iterate_again, merge_sums, start_iterating
 from .tiles import Tile, in_round
+
+
+@only_if("iterates")
+def _repeat(tile: Tile) -> None:
+    """The rows of a round that repeats are never cut into pieces."""
+    start_iterating(tile)
+    again = True
+    while again:
+        find_maxes(tile)
+        reduce(tile, TERMS)
+        again = iterate_again(tile)
 
 
 @inline
@@ -26,14 +37,11 @@ def _round(whole: Tile, stage: int, now: int) -> None:
             note_maxima(tile)
         if stage == WHOLE:
             select(tile)
+    elif job.iterating[now]:
+        _repeat(tile)
     else:
-        again = True
-        if job.iterating[now]:  # such a row is never cut into pieces
-            start_iterating(tile)
-        while again:
-            find_maxes(tile)
-            reduce(tile, TERMS)
-            again = iterate_again(tile) if job.iterating[now] else False
+        find_maxes(tile)
+        reduce(tile, TERMS)
     if stage == WHOLE:
         finish(tile)
 

@@ -13,7 +13,6 @@ from ..compiling.frame import (
     cursor_across,
     first_iterate,
     next_iterate,
-    only_if,
     rescale,
     row_epilogue,
 )
@@ -88,16 +87,14 @@ def collect(tile: Tile, now: int) -> None:
     field, count = (0, job.maxes) if now == MAXES else (job.maxes, job.sums)
     for group in range(_groups(tile)):
         start = tile.scratch + group * job.size * count * (job.lanes if job.along else 1)
-        if not job.along:
-            values = peek(start, job.zeros, job.size)
-        elif job.alone or job.overlapped:  # a tile is one row
-            values = peek(start, job.zeros, job.size)
+        values = peek(start, job.zeros, job.size)
+        if job.along and (job.alone or job.overlapped):  # a tile is one row
             values = across(values, larger) if now == MAXES else across(values, plus)
-        elif now == MAXES:
-            values = reduce_each(start, job.zeros, larger, count)
-        else:
-            values = reduce_each(start, job.zeros, plus, count)
-        if job.folded:
+        elif job.along and now == MAXES:
+            values = reduce_each(start, values, larger, count)
+        elif job.along:
+            values = reduce_each(start, values, plus, count)
+        elif job.folded:
             values = _fold(job, now, values)
         poke(tile.statistics + field * tile.pitch + group * job.size, values, tile.pitch, count)
 
@@ -108,7 +105,7 @@ def finish(tile: Tile) -> None:
         row_epilogue(tile.round_index, *_across(tile, group))
 
 
-@only_if("iterates")
+@inline
 def start_iterating(tile: Tile) -> None:
     for group in range(_groups(tile)):
         first_iterate(tile.round_index, *_across(tile, group))
