@@ -92,6 +92,8 @@ def _step(result: Node, args: list[Known | None]) -> Known | None:
         return last if last and last.value == 0 else None
     if op == "weighted" and first and first.value == 0:
         return first
+    if first == Known(-math.inf) and op == "less_equal":  # as in sparsemax, whose row a NaN spoils
+        return Known(True) if result.args[1].op == "iterate" else None
     if first == Known(-math.inf) and result.args[-1].op in ("row_max", "own_max"):  # never -inf
         return {"subtract": first, "equal": Known(False)}.get(op)
     if op in PRIMITIVES and len(known) == len(args):

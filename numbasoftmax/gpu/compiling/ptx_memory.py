@@ -14,7 +14,6 @@ from llvmlite.ir import IRBuilder
 from ...job import FLOATS, IMMEDIATE, ITEMSIZE, POSITION
 from ..instructions import as_state, neutrals, tiles_of
 from ..values import Divisor, Format, Operand, ShortDivisor, State, Tile
-from . import ptx_threads  # noqa: F401
 from .ptx import (
     F32,
     F64,
