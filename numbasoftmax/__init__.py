@@ -32,7 +32,7 @@ from .ops.softmax import (
     softmax_backward,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "cross_entropy",
     "cross_entropy_with_grad",
