@@ -6,6 +6,9 @@
 import functools
 import inspect
 import re
+import shutil
+import textwrap
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +18,16 @@ from cases import assert_close
 
 import numbasoftmax as ns
 from numbasoftmax import reference
-from numbasoftmax.graph import definitions, tracing
+from numbasoftmax.cpu import language as cl
+from numbasoftmax.gpu import language as gl
+from numbasoftmax.graph import definitions, nodes, tracing
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.lab import examples
+from numbasoftmax.lab.ladder import warp
+from numbasoftmax.lab.workbench.library import named_graphs
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 each_page = pytest.mark.parametrize("page", PAGES)
 # Where a page's file names may start, besides the repository and the package.
 FOLDERS = {
@@ -29,6 +36,8 @@ FOLDERS = {
     "gpu": ("gpu", "gpu/strategies"),
     "workbench": ("lab",),
 }
+# Blocks that do not run alone: quoted kernels and classes, and forks, which need a notebook.
+NOT_RUN = re.compile(r"\A(class|row_max|slice) |^(lab\.fork\(|@gl\.operation)", re.MULTILINE)
 
 
 def text_of(page):
@@ -45,10 +54,10 @@ def prose_of(path):
 
 @functools.cache
 def run(page):
-    """The names that the page leaves. Generated classes are quoted, and a fork needs a notebook."""
+    """The names that the page's examples leave."""
     names = {"__name__": "manual"}
     for number, block in enumerate(blocks_of(page), 1):
-        if not block.startswith("class ") and "lab.fork" not in block:
+        if not NOT_RUN.search(block):
             exec(compile(block, f"block {number} of {PAGES[page].name}", "exec"), names)
     return names
 
@@ -56,6 +65,12 @@ def run(page):
 def test_cpu_the_readme():
     names = run("README")
     assert_close(names["nats"], ns.entropy.reference(names["x"]))
+
+
+def test_the_readme_quotes_the_warps_softmax():
+    quoted = blocks_of("README")[0]
+    assert quoted.count("warp_reduce(") == 2
+    assert textwrap.indent(quoted, "    ") in inspect.getsource(warp)
 
 
 def test_cpu_the_api():
@@ -80,33 +95,68 @@ def test_cpu_the_formulas():
 
 
 @pytest.mark.parametrize(
-    ("name", "rounds"),
-    {
-        "entropy": 1,
-        "rms_norm": 1,
-        "layer_norm": 2,
-        "focal_loss": 1,
-        "gumbel_softmax": 1,
-        "sink_softmax": 1,
-    }.items(),
+    "name", ["entropy", "rms_norm", "layer_norm", "focal_loss", "gumbel_softmax", "sink_softmax"]
 )
-def test_cpu_a_formula_is_the_benchmarks(name, rounds):
+def test_cpu_a_formula_is_the_benchmarks_and_has_the_rounds_that_the_page_says(name):
     shown, timed = run("formulas")[name], getattr(examples, name)
     assert shown.graph().results == timed.graph().results
     assert shown.function.__kwdefaults__ == timed.function.__kwdefaults__
-    assert len(schedule(shown.graph(), False).rounds) == rounds
+    # A GPU merges its threads' means and squares online. The CPU takes a pass for each.
+    on_gpu, on_cpu = (len(schedule(shown.graph(), False, online=on).rounds) for on in (True, False))
+    assert (on_gpu, on_cpu) == (1, 2 if name == "layer_norm" else 1)
 
 
 def test_the_limits_of_a_formula():
-    limits = text_of("formulas").partition("## Limits")[2]
-    assert list(map(int, re.findall(r"\| (\d+) \|", limits))) == [
+    limits = re.findall(r"\| ([\d,]+) \|", text_of("limits"))
+    assert [int(each.replace(",", "")) for each in limits] == [
         definitions.MOST_ROWS,
         definitions.MOST_VALUES,
         definitions.MOST_RESULTS,
         definitions.MOST_REDUCTIONS,
         definitions.MOST_ROUNDS,
+        nodes.MOST_SELECTED,
         tracing.MOST_STEPS,
     ]
+
+
+@pytest.mark.thorough
+def test_cpu_pytorch():
+    names = run("torch")
+    assert names["logits"].grad.any() and names["gain"].grad.any()
+
+
+@pytest.mark.thorough
+def test_cpu_the_head():
+    names = run("head")
+    assert names["hidden"].grad.any() and names["head"].weight.grad.any()
+
+
+def test_exporting_writes_both_files():
+    folder = run("exporting")["folder"]
+    assert sorted(path.name for path in folder.iterdir()) == ["rms_norm.py", "rms_norm_backward.py"]
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("page", ["cpu", "gpu", "limits"])
+def test_a_pages_first_example_gets_the_plan_that_it_names(page):
+    call, strategy = re.search(r'^(lab\.explain\(.*\))  #.*?"(\w+)"', text_of(page), re.M).groups()
+    on_hopper = {} if page == "cpu" else {"architecture": "sm_90"}
+    lab = types.SimpleNamespace(explain=functools.partial(run(page)["lab"].explain, **on_hopper))
+    assert eval(call, {"ns": ns, "lab": lab})["strategy"].item() == strategy
+
+
+def test_cpu_the_divergence_in_place_of_pytorchs():
+    names = run("migrating")
+    torch.testing.assert_close(names["after"], names["before"])
+
+
+def test_the_upgrade_tables_name_what_exists():
+    """Each helper, type and setting, in the column of what to write now."""
+    tables = text_of("CHANGELOG").partition("| Helper, also")[2]
+    now = " ".join(line.split(" | ")[-1] for line in tables.splitlines()[1:])
+    known = {*vars(gl), *vars(cl), *named_graphs(), "tile"}
+    assert len(names := set(re.findall(r"`(\w+)[`(]", now))) > 50
+    assert names - known == set()
 
 
 def test_cpu_the_recipe_for_an_unsorted_index():
