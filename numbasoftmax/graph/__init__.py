@@ -4,6 +4,7 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
 
     tracing      runs the formula once on stand-ins, and records what it computes
     spelling     the table of NumPy's, SciPy's and PyTorch's names, in terms of the graph
+    redirects    leads to it the calls that no library hands over, such as `math.sqrt(n)`
     ordering     scans, selection and the ends of a sort, for that table
     widths       works out which rows must be equally wide
     gradients    turns a graph into that of its gradient, or of its tangent

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from . import spelling
 from .mistakes import TooLarge
 from .nodes import REDUCTIONS, Graph, argument_name, result_names
+from .redirects import redirected
 from .rounds import schedule
 from .stages import graphs_of
 from .tracing import Trace, Value, returned
@@ -93,7 +94,7 @@ def record(
     rows = [stand_in(name, operand, True) for name, operand in parameters.rows.items()]
     values = {name: stand_in(name, operand, False) for name, operand in parameters.values.items()}
     switches = {name: name in switched_on for name in parameters.switches}
-    given = trace.run(function, *rows, **values, **switches)
+    given = trace.run(redirected(function), *rows, **values, **switches)
 
     if isinstance(given, dict) and traits_of(function) is not None:
         results, nodes = given, {name: value.node for name, value in given.items()}

@@ -13,6 +13,7 @@ from .definitions import Parameters, results_of, traits_of
 from .mistakes import refuse
 from .nodes import Graph, Node, Width, node, ordered, where
 from .ordering import top_ids_where
+from .redirects import redirected
 from .tracing import WHOLE, Trace, Value, promoted, trace_of
 
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp", "log_total")
@@ -69,7 +70,7 @@ def inlined(
         ):
             named[name] = Value(trace, number, False, kind=kind)
 
-    returned = function(*[named.pop(name) for name in parameters.rows], **named)
+    returned = redirected(function)(*[named.pop(name) for name in parameters.rows], **named)
     results = [_as_returned(each) for each in results_of(function, trace, returned)]
     return _masked(trace, results, keep, widths) if keep else results
 

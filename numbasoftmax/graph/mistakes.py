@@ -57,7 +57,7 @@ _INSTEAD = _NEED_REAL_VALUES | {
     **{name: f"ns.{name}" for name in ("softmax", "log_softmax", "logsumexp")},  # SciPy's
     **dict.fromkeys(("values", "indices"), WITH_DIM),
     **{name: f".astype(np.{name})" for name in ("float32", "float64", "int32", "int64")},
-    **dict.fromkeys(("item", "cpu", "cuda", "numpy", "T"), "the value itself"),
+    **dict.fromkeys(("item", "cpu", "cuda", "numpy"), "the value itself"),
     "stack": "the items with +, np.maximum or np.logaddexp, or return them as a tuple",
     **dict.fromkeys(("sum", "mean"), "the items of the list with +, as in (a + b + c) / 3"),
     **dict.fromkeys(("max", "min"), "np.maximum(a, b) or np.minimum(a, b) for the items of a list"),

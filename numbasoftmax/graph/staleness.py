@@ -83,10 +83,10 @@ def watcher(function: Any, formula_type: type) -> Callable[[], bool]:
             value = value.function  # type: ignore[attr-defined]
         if _is_fixed(value) or id(value) in visited:
             return True
-        if type(value) is not FunctionType or _package(value) in ("numpy", "numbasoftmax"):
+        if type(value) is not FunctionType or package_of(value) in ("numpy", "numbasoftmax"):
             return False
         visited.add(id(value))
-        reads = _reads(watch_attribute(value, "__code__"))
+        reads = reads_of(watch_attribute(value, "__code__"))
         if reads is None or not is_watched(watch_attribute(value, "__defaults__")):
             return False
         tables = watch_attribute(value, "__kwdefaults__") or {}, vars(value)
@@ -146,13 +146,13 @@ def _is_fixed(value: Any) -> bool:
         return not all("O" in loop for loop in value.types)
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType) and value.__self__.__name__ in _PURE_MODULES
-    is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
+    is_ours = type(value) is FunctionType and package_of(value) == "numbasoftmax"
     return is_ours and "seed" not in value.__code__.co_varnames
 
 
 def _is_seeded(value: Any, caller: FunctionType) -> bool:
     """Whether it is the library's `sample`, in a function that passes a seed by that keyword."""
-    is_ours = type(value) is FunctionType and _package(value) == "numbasoftmax"
+    is_ours = type(value) is FunctionType and package_of(value) == "numbasoftmax"
     keywords = (each for each in caller.__code__.co_consts if type(each) is tuple)
     return is_ours and value.__name__ == "sample" and any("seed" in each for each in keywords)
 
@@ -165,13 +165,13 @@ def _is_from_pytorch(value: Any) -> bool:
         return value is not _MISSING
     if not isinstance(value, FunctionType | BuiltinFunctionType):
         return False
-    module = _package(value) if isinstance(value, FunctionType) else str(value.__module__)
+    module = package_of(value) if isinstance(value, FunctionType) else str(value.__module__)
     return (
         module.partition(".")[0] == "torch" and spelling.find("torch", value.__name__) is not None
     )
 
 
-def _package(function: FunctionType) -> str:
+def package_of(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__", function.__module__)).partition(".")[0]
 
 
@@ -185,7 +185,7 @@ def _is_plain_attribute(owner: Any, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reads(code: CodeType) -> frozenset[_Read] | None:
+def reads_of(code: CodeType) -> frozenset[_Read] | None:
     """Those of the code and of the functions in it. None if it imports or keeps any state."""
     reads: list[_Read] = []
     follows_read = False
@@ -207,7 +207,7 @@ def _reads(code: CodeType) -> frozenset[_Read] | None:
             follows_read = False
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            if (theirs := _reads(inner)) is None:
+            if (theirs := reads_of(inner)) is None:
                 return None
             reads += theirs
     return frozenset(reads)

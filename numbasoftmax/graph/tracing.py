@@ -401,7 +401,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         """NumPy's `x.size` is a number, and PyTorch's a method. So that number can be called."""
         if self.raw.op != "size":
             refuse("a formula's value is no function", "x.shape[-1] for the width of a row")
-        check_axis(dim, "dim")
+        check_axis(dim)
         columns = self.trace.columns(self.raw.data)
         return (columns,) if dim is None else columns
 
@@ -467,10 +467,10 @@ def gathered(row: Value, ids: Node) -> Node:
     return node("greater", found, 0, data="element") if row.is_boolean else found
 
 
-def check_axis(axis: Any, name: str = "axis") -> None:
+def check_axis(axis: Any) -> None:
     if isinstance(axis, Value) or axis not in (None, 0, -1, (0,), (-1,), [0], [-1]):
         problem = f"a formula sees one row, which has no axis {axis}"
-        refuse(problem, f"{name}=-1 here. The formula's call says where the rows lie")
+        refuse(problem, "axis=-1 or dim=-1 here. The formula's call says where the rows lie")
 
 
 def _may_be_large(whole: Node, trace: Trace) -> bool:

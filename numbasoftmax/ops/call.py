@@ -13,6 +13,7 @@ from .._shortcuts import shortened
 from ..arrays import HOST, NUMPY, Layout, kind_of, numpy_dtype
 from ..compile_thread import imported
 from ..gpu.runtime import launch as gpu_launch
+from ..graph.nodes import Graph, without_columns
 from ..job import BITS, INPUT, ITEMSIZE, OUTPUT, Job, Scalars
 from ..launcher import Array, Launcher, example, in_turn, launcher_of, on_host
 from ..layout import Shape, dense_strides
@@ -241,4 +242,6 @@ def _run_empty(
         (dtype, own if out is not None else None)
         for (dtype, own), out in zip(request.like, outs, strict=False)
     )
+    if isinstance(request.operation, Graph):
+        request = request._replace(operation=without_columns(request.operation))
     run(request._replace(like=likes, number_rows=()), standing, scalars, outs, numbers)

@@ -65,7 +65,7 @@ MISTAKES = [
     (lambda x: x.max(axis=-1).values, "dim=-1", ".values"),
     (lambda x: x.max()[0], "dim=-1", "[0]"),
     (lambda x, *, t=0.5: x if t > 0 else -x, "np.where", "if t > 0"),
-    (lambda x, *, t=0.5: x * math.cos(t), "np.cos", "math.cos"),
+    (lambda x: x.unsqueeze(0), "no index for the batch", "unsqueeze"),
     (lambda x: np.where(x > 0 & x.sum(), 1, 0), "brackets", "x > 0 & x"),
     (lambda x: ns.softmax(x.sum()), "on a row", "ns.softmax(x.sum())"),
     (lambda x: ns.softmax(x, bias=x > 0), "mask=", "bias=x > 0"),
@@ -74,7 +74,6 @@ MISTAKES = [
     (lambda x: ns.softmax(x, dtype="float32"), "own call", "dtype="),
     (lambda x: entropy(x, causal=True), "outer call", "entropy(x, causal"),
     (lambda x: x.to(torch.float8_e5m2), "outside the formula", "float8"),
-    (lambda x: x / math.sqrt(x.size(-1)), "np.sqrt", "math.sqrt"),
     (lambda x: x.scatter(-1, x.topk(2).indices, 0), "after the call", "scatter"),
     (lambda x: x.reshape(2, -1), "outside the formula", "reshape"),
     (lambda x: x.view(5), "outside the formula", "view"),
@@ -99,8 +98,9 @@ UNKNOWN = [
     (lambda x: sp.softmax(x, axis=-1), "sp.softmax", "ns.softmax"),
     (lambda x: x * np.arange(x.size), "np.arange", "ns.positions"),
     (lambda x: x * torch.arange(x.shape[-1] - 1), "torch.arange", "ns.positions"),
-    (lambda x: x + np.ones(x.shape), "np.ones", "ones_like"),
-    (lambda x: np.asarray(x), "np.asarray", "the value itself"),
+    (lambda x: x * np.linspace(0, 1, x.size), "np.linspace", "ns.positions"),
+    (lambda x: x + np.ones(x.size), "np.ones", "ones_like"),
+    (lambda x: x.exp(dim=-1), "x.exp with dim=", "outside the formula"),
     (lambda x: np.diff(x), "np.diff", "outside the formula"),
 ]
 

@@ -135,6 +135,14 @@ def test_the_gradient_of_an_integer_row_is_a_float(device):
     np.testing.assert_allclose(dcounts, -0.5 * dx, atol=1e-7)
 
 
+@on(GPU_CODE)
+def test_a_row_of_width_0_has_that_width_and_no_element(device):
+    formula = ns.rowwise(lambda x: (x.sum() + x.shape[-1], x[x.size]))
+    width, element = device.get_all(formula(device.put(X[:, :0])))
+    assert (width == 0).all()
+    assert np.isnan(element).all()
+
+
 def test_a_row_of_ids_is_not_taken_for_a_condition():
     formula = ns.rowwise(lambda x, ids: x[ids].sum())
     np.testing.assert_allclose(formula.reference(X, np.ones(40, int)), 40 * np.float64(X[:, 1]))

@@ -1,6 +1,7 @@
 """Each spelling means what the same line does to a real row, in NumPy, SciPy or PyTorch."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -70,6 +71,17 @@ def puts(x, y, *, i):
     return z, np.digitize(x, np.linspace(-1, 1, 5))
 
 
+def rotated(x, angle):
+    return x * math.cos(angle) + math.sqrt(x.shape[-1])
+
+
+def makes_rows(x, *, i):
+    x, smooth, ones = np.asarray(x, dtype=np.float64), np.full(x.shape, 0.1), np.array(x)
+    smooth[i] += 0.9
+    ones.fill(1)
+    return smooth * x, ones + np.zeros(x.shape[-1]), np.eye(x.shape[-1])[i] * x, rotated(x, i)
+
+
 # fmt: off
 IN_NUMPY = [
     lambda x: (np.var(x), x.var(ddof=1), np.std(x, axis=-1, keepdims=True), x.std(-1, ddof=2)),
@@ -106,7 +118,8 @@ IN_NUMPY = [
     lambda x, y: (np.select([x < -1, x > 1], [0, y], x), np.einsum("i,i", x, y), np.nan_to_num(x)),
     lambda x, y, *, i: (np.delete(x, i).max(), np.searchsorted(ns.positions(y) / 2, i), x[[2]] * y),
     lambda x, *, i: (np.isin(i, [0, 2]), np.broadcast_to(i, x.shape) * x.ravel(), x[-1]),
-    zeroes_small, scales_some, adds_margin, two_hot, puts,
+    lambda x: (np.arange(x.shape[-1] + 1, 1, -1) * x, x.T @ np.linspace(-1, 2, x.shape[-1])),
+    zeroes_small, scales_some, adds_margin, two_hot, puts, makes_rows,
 ]
 IN_PYTORCH = [
     lambda x: (torch.exp(x), x.abs().sqrt(), x.neg().exp2(), torch.rsqrt(x * x + 1), x.pow(2)),
@@ -147,6 +160,9 @@ IN_PYTORCH = [
     lambda x, *, i: x.scatter_add(-1, i[None], x.max()[None]).to(x.device, non_blocking=True),
     lambda x: (x * torch.arange(x.size(-1), device=x.device), x / torch.arange(1, x.size(0) + 1)),
     lambda x: (torch.ones(x.shape) + x, torch.full(x.size(), 2) * x, torch.zeros(x.size(0)) - x),
+    lambda x: (x * torch.linspace(0, 3, x.size(-1)), x * torch.tensor(x.size(-1))),
+    lambda x, y: (y.sum(-1, True), y.std(-1, False), y.cos().argsort(-1, True)[0]),
+    lambda x: (x.nan_to_num(1.0), x.exp().add(1).acosh()),
     fills, unpacks, asks,
 ]
 # fmt: on

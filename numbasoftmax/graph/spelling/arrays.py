@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..mistakes import OUTSIDE, as_typed, is_written_in_torch, refuse, unknown
-from ..nodes import FLOATS, Node, as_node, node
+from ..nodes import FLOATS, Node, as_node, node, ordered, substituted
 from ..tracing import WHOLE, Value, check_axis, trace_of
 from .results import cast, on_elements
 from .table import PROPERTIES, Operand, spelt
@@ -71,14 +71,17 @@ def cast_if_given(x: Value, dtype: Any) -> Value:
     return x if dtype is None else cast(x, kind_of(dtype))
 
 
-@spelt("nan_to_num")
+@spelt(torch="nan_to_num")
 def _nan_to_num(
-    x: Value, *, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+    x: Value, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
 ) -> Any:
     posinf = _LARGEST[float_type_of(x)] if posinf is None else posinf
     neginf = -_LARGEST[float_type_of(x)] if neginf is None else neginf
     finite = np.where(x == math.inf, posinf, np.where(x == -math.inf, neginf, x))
     return np.where(np.isnan(x), nan, finite)
+
+
+spelt(np="nan_to_num")(lambda x, **options: _nan_to_num(x, **options))  # its second is `copy`
 
 
 @spelt(np="astype")
@@ -102,9 +105,16 @@ _CASTS = {
 for _name, _kind in _CASTS.items():
     spelt(Tensor=_name)(functools.partial(_to, dtype=_kind))
 spelt(torch="is_floating_point")(lambda x: not x.is_integer)
-spelt(np="copy")(lambda x: x.copy(axes=x.axes or 0))
+_array = spelt(np="array")(lambda x, dtype=None: cast_if_given(x, dtype).copy(axes=x.axes or 0))
+spelt(np="copy")(lambda x: _array(x))
 spelt(torch="clone")(lambda x: x.copy())
 spelt(torch="contiguous")(lambda x: x.viewed_as(x.copy()))
+
+
+@spelt(np="asarray", torch="as_tensor")
+def _asarray(x: Value, dtype: Any = None) -> Value:
+    is_itself = x.axes is not None and (dtype is None or kind_of(dtype) == kind_of(x))
+    return x if is_itself else _array(x, dtype)
 
 
 @spelt(torch="detach")
@@ -113,6 +123,9 @@ def stop_gradient(x: Value) -> Value:
         return each.node if each.is_integer else node("detach", each.node)
 
     return x.viewed_as(on_elements(build, x).copy(kind=x.kind, axes=x.axes))
+
+
+spelt(torch="tensor")(lambda x, *, dtype=None: stop_gradient(_array(x, dtype)))
 
 
 @spelt(np="size", torch="numel")
@@ -188,30 +201,47 @@ spelt(torch="new_zeros new_empty")(lambda x, *size, **options: _new_full(x, size
 spelt(torch="new_ones")(lambda x, *size, **options: _new_full(x, size, 1, **options))
 
 
-@spelt(torch="full")
-def _full(size: Any, fill_value: Operand, *, dtype: Any = None) -> Value:
-    """Unlike NumPy, PyTorch hands over a call that has a formula's value as a size."""
+def _full(size: Any, fill_value: Operand, dtype: Any = None, *, floats: str | None = None) -> Value:
+    """`floats` is the type that a float has by default. None is that of the rows."""
     fill = trace_of(size, fill_value).take(fill_value)
-    return _new_full(fill, size, fill, dtype or (fill if fill.is_integer else "float32"))
+    return _new_full(fill, size, fill, dtype or (None if fill.is_integer else floats))
 
 
-spelt(torch="zeros empty")(lambda *size, dtype=None: _full(_one_size(size), 0.0, dtype=dtype))
-spelt(torch="ones")(lambda *size, dtype=None: _full(_one_size(size), 1.0, dtype=dtype))
+_torch_full = spelt(torch="full")(functools.partial(_full, floats="float32"))
+spelt(torch="zeros empty")(lambda *size, dtype=None: _torch_full(_one_size(size), 0.0, dtype))
+spelt(torch="ones")(lambda *size, dtype=None: _torch_full(_one_size(size), 1.0, dtype))
+spelt(np="full")(_full)
+spelt(np="zeros empty")(lambda shape, dtype=None: _full(shape, 0.0, dtype))
+spelt(np="ones")(lambda shape, dtype=None: _full(shape, 1.0, dtype))
 
 
-@spelt(torch="arange")
-def _arange(start: Value, end: Operand = None, *, dtype: Any = None) -> Value:
-    """From 0 to the width `n`, or from `a` to `n + a`."""
+def places_in(width: Operand) -> Any:
+    """The row 0, 1, 2 ... for a function that was given a row's width as its size."""
+    if not is_width(width):
+        unknown(as_typed("this function"))
+    return width.trace.record(node("column", data=width.node.data), True, kind="int64")
+
+
+@spelt("arange")
+def _arange(start: Value, end: Operand = None, step: Operand = 1, dtype: Any = None) -> Value:
+    """Any range that has as many elements as a row, whatever its width."""
     trace = start.trace
-    start, end = (trace.take(0), start) if end is None else (start, trace.take(end))
-    first, last = start.node, end.node
-    width = last.args[0] if last.op == "add" and last.args[1] is first else None
-    width = last if first is as_node(0) else width
-    if not width or width.op != "width":
-        trace.constant(end, "int")
-        unknown(as_typed("torch.arange"))
-    places = trace.record(node("column", data=width.data), True, kind="int64")
-    return cast_if_given(places + start, dtype)
+    start, end, step = map(trace.take, (0, start, step) if end is None else (start, end, step))
+    trace.constant(end, "int")
+    count = (end.number - start.number) / step.number
+    for width in (each for each in ordered([count]) if each.op == "width"):
+        if all(substituted([count], {width: n})[count] is n for n in map(as_node, (7, 1000))):
+            return cast_if_given(places_in(Value(trace, width, False)) * step + start, dtype)
+    unknown(as_typed("arange"))
+
+
+@spelt("linspace")
+def _linspace(
+    start: Value, end: Operand, steps: Operand = None, *, num: Operand = None, dtype: Any = None
+) -> Value:
+    count = steps if num is None else num
+    shares = places_in(count) / np.maximum(count - 1, 1)
+    return cast_if_given(np.where(shares == 1, end, start + (end - start) * shares), dtype)
 
 
 @spelt("reshape", torch="view")
@@ -238,6 +268,7 @@ PROPERTIES.update(
         "ndim": _ndim,
         "dtype": _dtype,
         "data": stop_gradient,
+        "T": lambda x: x,
         # That of the constants that a formula makes beside its rows.
         "device": lambda x: torch.device("cpu") if (torch := sys.modules.get("torch")) else "cpu",
     }
@@ -245,12 +276,12 @@ PROPERTIES.update(
 
 
 @spelt(np="expand_dims", torch="unsqueeze")
-def _unsqueeze(x: Value, axis: Any = None, *, dim: Any = None) -> Value:
-    check_axis(axis if dim is None else dim)
+def _unsqueeze(x: Value, axis: Any = -1) -> Value:
+    check_axis(axis)
     return x[..., None]
 
 
 @spelt("squeeze")
-def _squeeze(x: Value, axis: Any = None, *, dim: Any = None) -> Value:
-    check_axis(axis if dim is None else dim)
+def _squeeze(x: Value, axis: Any = None) -> Value:
+    check_axis(axis)
     return x.viewed_as(x.copy(axes=1 if x.is_row else 0))

@@ -87,7 +87,12 @@ masked_fill = spelt(torch="masked_fill")(
 
 @spelt("clip", torch="clamp")
 def clip(
-    x: Value, min: Operand = None, max: Operand = None, a_min: Operand = None, a_max: Operand = None
+    x: Value,
+    min: Operand = None,
+    max: Operand = None,
+    *,
+    a_min: Operand = None,
+    a_max: Operand = None,
 ) -> Any:
     def bound(given: Operand, otherwise: float) -> Operand:
         return x.trace.take(otherwise).copy(kind=WHOLE) if given is None else given
@@ -180,6 +185,11 @@ def _arcsinh(x: Value) -> Any:
     near = np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
     found = either(size > 2**28, np.log(size) + math.log(2), near)
     return either(x < 0, -found, found)
+
+
+spelt("arccosh", torch="acosh")(
+    lambda x: either(x < 1, math.nan, _arcsinh(np.sqrt(x - 1) * np.sqrt(x + 1)))
+)
 
 
 @spelt("isclose")

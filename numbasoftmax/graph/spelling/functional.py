@@ -18,8 +18,8 @@ from .table import Operand, spelt
 
 
 def _torch_softmax(normalise: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
-    def softmax(x: Value, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
-        check_axis(dim, "dim")
+    def softmax(x: Value, axis: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
+        check_axis(axis)
         x = cast_if_given(x, dtype)
         return normalise(x if sign > 0 else -x)
 
@@ -32,14 +32,14 @@ spelt(torch="log_softmax")(_torch_softmax(softmaxes.log_softmax))
 
 
 @spelt(torch="normalize")
-def _normalize(x: Value, p: Any = 2, dim: Any = 1, eps: Operand = 1e-12) -> Any:
-    check_axis(dim, "dim")
+def _normalize(x: Value, p: Any = 2, axis: Any = 1, eps: Operand = 1e-12) -> Any:
+    check_axis(axis)
     return x / clip(row_norm(x, p), eps)
 
 
 @spelt(torch="cosine_similarity")
-def _cosine_similarity(x: Value, x2: Value, dim: Any = 1, eps: Operand = 1e-8) -> Any:
-    check_axis(dim, "dim")
+def _cosine_similarity(x: Value, x2: Value, axis: Any = 1, eps: Operand = 1e-8) -> Any:
+    check_axis(axis)
     return dot(x, x2) / clip(row_norm(x), eps) / clip(row_norm(x2), eps)
 
 

@@ -12,7 +12,7 @@ from ..mistakes import NO_IDS, NO_SCATTERS, OUTSIDE, as_typed, refuse, unknown
 from ..nodes import as_node
 from ..ordering import Chosen
 from ..tracing import Value, check_axis, plain
-from .arrays import cast_if_given, full_like, is_width
+from .arrays import cast_if_given, full_like, is_width, places_in
 from .elements import either, masked_fill, one_of
 from .reductions import positions, row_sum, total_kind
 from .results import cast, overwritten
@@ -22,8 +22,8 @@ from .table import Operand, spelt
 # Scans and selection
 
 
-def _scan(kind: str, x: Value, axis: Any = None, dtype: Any = None, *, dim: Any = None) -> Value:
-    check_axis(axis if dim is None else dim)
+def _scan(kind: str, x: Value, axis: Any = None, dtype: Any = None) -> Value:
+    check_axis(axis)
     x = cast_if_given(x, dtype)
     if kind == "max":
         found = ordering.scanned(x, kind)
@@ -56,8 +56,8 @@ def _running_min(x: Value, axis: Any = None, dtype: Any = None) -> Any:
 def _with_places(running: Callable[..., Any]) -> Callable[..., Chosen]:
     """PyTorch's `cummax` and `cummin` also say where each extreme was last seen."""
 
-    def extremes(x: Value, dim: Any) -> Chosen:
-        values = running(x, dim)
+    def extremes(x: Value, axis: Any) -> Chosen:
+        values = running(x, axis)
         places = either((x == values) | np.isnan(x), positions(x), -1)
         return Chosen(values, _running_max(places))
 
@@ -69,23 +69,23 @@ spelt(torch="cummin")(_with_places(_running_min))
 
 
 @spelt("flip")
-def _flip(x: Value, axis: Any = None, *, dims: Any = None) -> Value:
-    check_axis(axis if dims is None else dims)
+def _flip(x: Value, axis: Any = None) -> Value:
+    check_axis(axis)
     return x[::-1] if x.is_row else x
 
 
-spelt(torch="flip")(lambda x, dims: _flip(x.copy(), dims))  # which is no view
+spelt(torch="flip")(lambda x, axis: _flip(x.copy(), axis))  # which is no view
 
 
 @spelt(torch="topk")
-def _topk(x: Value, k: int, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Chosen:
-    check_axis(dim, "dim")
+def _topk(x: Value, k: int, axis: Any = -1, largest: bool = True, sorted: bool = True) -> Chosen:
+    check_axis(axis)
     return ordering.best(x, k, largest)
 
 
 @spelt(torch="sort")
-def _sort(x: Value, dim: Any = -1, descending: bool = False, *, stable: Any = None) -> Chosen:
-    check_axis(dim, "dim")
+def _sort(x: Value, axis: Any = -1, descending: bool = False, *, stable: Any = None) -> Chosen:
+    check_axis(axis)
     return ordering.sort(x, descending)
 
 
@@ -106,8 +106,8 @@ spelt(np="argpartition")(lambda x, kth, axis=-1: _sort(x, axis).indices)
 
 
 @spelt(torch="kthvalue")
-def _kthvalue(x: Value, k: int, dim: Any = -1, keepdim: Any = False) -> Chosen:
-    return Chosen(*(each[-1].keeping_dims(keepdim) for each in _topk(x, k, dim, largest=False)))
+def _kthvalue(x: Value, k: int, axis: Any = -1, keepdims: Any = False) -> Chosen:
+    return Chosen(*(each[-1].keeping_dims(keepdims) for each in _topk(x, k, axis, largest=False)))
 
 
 def _short(x: Value, name: str) -> int:
@@ -118,8 +118,8 @@ def _short(x: Value, name: str) -> int:
 
 
 @spelt("diff")
-def _diff(x: Value, *, axis: Any = -1, dim: Any = -1) -> Any:
-    check_axis(axis if dim == -1 else dim)
+def _diff(x: Value, *, axis: Any = -1) -> Any:
+    check_axis(axis)
     _short(x, "diff")
     return x[1:] - x[:-1]
 
@@ -131,7 +131,7 @@ def _median(x: Value, axis: Any = None, *, keepdims: Any = False) -> Any:
     return either(np.isnan(ranked[-1]), math.nan, middle).keeping_dims(keepdims)
 
 
-spelt(torch="unbind")(lambda x, dim=0: tuple(x[i] for i in range(_short(x, ".unbind"))))
+spelt(torch="unbind")(lambda x, axis=0: tuple(x[i] for i in range(_short(x, ".unbind"))))
 
 
 @spelt("searchsorted")
@@ -171,24 +171,24 @@ def _isin(x: Value, test_elements: Operand) -> Any:
 
 
 @spelt(np="take_along_axis take", torch="take_along_dim")
-def _take(x: Value, indices: Operand, axis: Any = None, *, dim: Any = None) -> Value:
-    check_axis(axis if dim is None else dim)
+def _take(x: Value, indices: Operand, axis: Any = None) -> Value:
+    check_axis(axis)
     if (ids := x.trace.take(indices)).is_row and (ids.is_boolean or not ids.is_integer):
         refuse(*NO_IDS)
     return x.copy()[indices]
 
 
-spelt(torch="gather")(lambda x, dim, index, *, sparse_grad=False: _take(x, index, dim=dim))
+spelt(torch="gather")(lambda x, axis, index, *, sparse_grad=False: _take(x, index, axis=axis))
 spelt(torch="masked_select")(lambda x, mask: selected(x, x.trace.take(mask).condition))
 spelt(np="putmask")(lambda x, mask, values: overwritten(x, masked_fill(x, mask, values)))
 spelt(np="copyto")(lambda x, src, *, where=True: overwritten(x, masked_fill(x, where, src)))
-spelt(torch="index_select")(lambda x, dim, index: _take(x, index, dim=dim))
+spelt(torch="index_select")(lambda x, axis, index: _take(x, index, axis=axis))
 
 
 @spelt(torch="scatter index_fill")
-def _scatter(x: Value, dim: Any, index: Any, src: Operand = None, *, value: Operand = None) -> Any:
+def _scatter(x: Value, axis: Any, index: Any, src: Operand = None, *, value: Operand = None) -> Any:
     """To one place, as for a label."""
-    check_axis(dim, "dim")
+    check_axis(axis)
     changed, new = x.copy(), x.trace.take(src if value is None else value)
     if isinstance(index, Value) and index.is_row:
         if index.width != 1:
@@ -199,7 +199,7 @@ def _scatter(x: Value, dim: Any, index: Any, src: Operand = None, *, value: Oper
 
 
 spelt(torch="scatter_add")(
-    lambda x, dim, index, src: x + _scatter(full_like(x, 0), dim, index, src)
+    lambda x, axis, index, src: x + _scatter(full_like(x, 0), axis, index, src)
 )
 spelt(np="put_along_axis")(
     lambda x, ids, values, axis: overwritten(x, _scatter(x, axis, ids, values))
@@ -214,3 +214,14 @@ def _one_hot(label: Value, num_classes: Operand = -1) -> Value:
     row = Value(label.trace, as_node(0), True, kind="int64", width=num_classes.node.data)
     row[label] = 1
     return row
+
+
+@spelt(np="eye")
+class _Identity:
+    """`np.eye(n)`, of which a formula can only take one row."""
+
+    def __init__(self, width: Value, *, dtype: Any = None) -> None:
+        self.zeros = full_like(places_in(width).copy(kind=None), 0, dtype)
+
+    def __getitem__(self, label: Operand) -> Value:
+        return _scatter(self.zeros, -1, label, 1)

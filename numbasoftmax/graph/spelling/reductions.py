@@ -147,10 +147,9 @@ def _reduced(
     keepdims: Any = False,
     dtype: Any = None,
     chosen: Any = True,
-    axis_name: str = "axis",
     **own: Any,
 ) -> Any:
-    check_axis(axis, axis_name)
+    check_axis(axis)
     if chosen is not True:
         x = selected(x, x.trace.take(chosen).condition)
     result = reduce(cast_if_given(x, dtype), **own)
@@ -180,8 +179,8 @@ def _enter_reduction(reduce: Callable[..., Any], in_numpy: str, in_torch: str) -
         return _reduced(reduce, x, axis, keepdims, dtype, where, initial=initial)
 
     @spelt(torch=in_torch)
-    def torchs(x: Value, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Any:
-        return _reduced(reduce, x, dim, keepdim, dtype, axis_name="dim")
+    def torchs(x: Value, axis: Any = None, keepdims: Any = False, *, dtype: Any = None) -> Any:
+        return _reduced(reduce, x, axis, keepdims, dtype)
 
 
 _enter_reduction(row_sum, "sum add.reduce", "sum")
@@ -222,19 +221,19 @@ def _enter_spread(name: str, reduce: Callable[..., Any]) -> None:
     @spelt(torch=name)
     def torchs(
         x: Value,
-        dim: Any = None,
+        axis: Any = None,
         unbiased: bool = True,
-        keepdim: Any = False,
+        keepdims: Any = False,
         *,
         correction: Operand = None,
     ) -> Any:
-        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        axis, unbiased = (None, axis) if isinstance(axis, bool) else (axis, unbiased)
         ddof = int(unbiased) if correction is None else correction
-        return _reduced(reduce, x, dim, keepdim, axis_name="dim", ddof=ddof)
+        return _reduced(reduce, x, axis, keepdims, ddof=ddof)
 
     @spelt(torch=f"{name}_mean")
-    def with_mean(x: Value, dim: Any = None, *, keepdim: Any = False, **options: Any) -> Any:
-        return torchs(x, dim, keepdim=keepdim, **options), _reduced(row_mean, x, None, keepdim)
+    def with_mean(x: Value, axis: Any = None, *, keepdims: Any = False, **options: Any) -> Any:
+        return torchs(x, axis, keepdims=keepdims, **options), _reduced(row_mean, x, None, keepdims)
 
 
 _enter_spread("var", _variance)
@@ -242,13 +241,13 @@ _enter_spread("std", lambda x, ddof: _root(_variance(x, ddof)))
 
 
 def _torch_extreme(sign: int) -> Callable[..., Any]:
-    def extreme(x: Value, dim: Any = None, keepdim: Any = False, *, other: Operand = None) -> Any:
-        if (other := other if dim is None or type(dim) is int else dim) is not None:
+    def extreme(x: Value, axis: Any = None, keepdims: Any = False, *, other: Operand = None) -> Any:
+        if (other := other if axis is None or type(axis) is int else axis) is not None:
             return np.maximum(x, other) if sign > 0 else np.minimum(x, other)
-        if dim is None:
+        if axis is None:
             return _extreme(x, sign)
-        values = _reduced(_extreme, x, dim, keepdim, axis_name="dim", sign=sign, ties="first")
-        return Chosen(values, _reduced(_argmax, x, dim, keepdim, sign=sign))
+        values = _reduced(_extreme, x, axis, keepdims, sign=sign, ties="first")
+        return Chosen(values, _reduced(_argmax, x, axis, keepdims, sign=sign))
 
     return extreme
 
@@ -256,7 +255,9 @@ def _torch_extreme(sign: int) -> Callable[..., Any]:
 spelt(torch="max")(_torch_extreme(1))
 spelt(torch="min")(_torch_extreme(-1))
 spelt(torch="aminmax")(
-    lambda x, *, dim=None, keepdim=False: tuple(_reduced(f, x, dim, keepdim) for f in (_min, _max))
+    lambda x, *, axis=None, keepdims=False: tuple(
+        _reduced(f, x, axis, keepdims) for f in (_min, _max)
+    )
 )
 
 
@@ -274,20 +275,18 @@ def _numpy_vector_norm(x: Value, *, axis: Any = None, keepdims: Any = False, ord
 def _torch_norm(
     x: Value,
     p: Any = None,
-    dim: Any = None,
-    keepdim: Any = False,
+    axis: Any = None,
+    keepdims: Any = False,
     *,
     ord: Any = None,
     dtype: Any = None,
 ) -> Any:
-    return _reduced(
-        row_norm, x, dim, keepdim, dtype, axis_name="dim", order=ord if p is None else p
-    )
+    return _reduced(row_norm, x, axis, keepdims, dtype, order=ord if p is None else p)
 
 
 @spelt("dot vdot inner matmul vecdot")
-def dot(x: Value, other: Operand, *, axis: Any = None, dim: Any = None) -> Any:
-    check_axis(axis if dim is None else dim)
+def dot(x: Value, other: Operand, *, axis: Any = None) -> Any:
+    check_axis(axis)
     if not (x.is_row and x.trace.take(other).is_row):
         refuse("a dot product takes two rows", "* for a product with one number")
     total = row_sum(products := x * other)
@@ -309,7 +308,7 @@ def _einsum(subscripts: str, *operands: Operand) -> Any:
 
 spelt(torch="dist")(lambda x, other, p=2: row_norm(x - other, p))
 spelt(torch="pairwise_distance")(
-    lambda x, x2, p=2, eps=1e-6, keepdim=False: row_norm(x - x2 + eps, p).keeping_dims(keepdim)
+    lambda x, x2, p=2, eps=1e-6, keepdims=False: row_norm(x - x2 + eps, p).keeping_dims(keepdims)
 )
 
 
