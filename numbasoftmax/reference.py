@@ -246,7 +246,7 @@ def sample(
     **settings: Any,
 ) -> Any:
     """The token that the seed gives in each row, and by default its log-probability."""
-    temperature = _as_column(settings.pop("temperature", 1.0), np.shape(logits)[:-1])
+    temperature = _by_row(settings.pop("temperature", 1.0), np.shape(logits), -1)
     log_probs = log_softmax(logits, temperature=temperature, **settings)
     noise = gumbel_noise(log_probs.shape, _fresh_seed() if seed is None else seed, offset)
     ids, drawn = np.full(noise.shape[:-1], -1), np.full(noise.shape[:-1], np.nan)
@@ -260,7 +260,7 @@ def sample(
 def gumbel_noise(shape: tuple[int, ...], seed: ArrayLike, offset: ArrayLike) -> Array:
     """What `sample` adds to logits of this shape. Rows that share a seed each have a stream."""
     batch, width = shape[:-1], shape[-1]
-    seeds, offsets = _as_column(seed, batch), _as_column(offset, batch)
+    seeds, offsets = _by_row(seed, shape, -1), _by_row(offset, shape, -1)
     own = np.shape(seed) + (1,) * (np.shape(seed) == batch)
     own = ((1,) * (len(batch) + 1) + own)[len(own) :]
     sharing = [size if mine == 1 else 1 for size, mine in zip(batch, own, strict=False)]
@@ -273,11 +273,6 @@ def gumbel_noise(shape: tuple[int, ...], seed: ArrayLike, offset: ArrayLike) -> 
         words = philox(counters, [key % 2**32, key >> 32]).ravel()[:width]
         noise[at] = -np.log(-np.log1p(-(words + 0.5) * (2.0**-32 - 2.0**-55)))
     return noise
-
-
-def _as_column(given: ArrayLike, batch: tuple[int, ...]) -> Array:
-    array = np.asarray(given)
-    return np.broadcast_to(array[..., None] if array.shape == batch else array, (*batch, 1))
 
 
 def _fresh_seed() -> int:
@@ -344,14 +339,11 @@ def softmax_dropout_backward(
     seed: int,
     offset: int = 0,
     temperature: ArrayLike = 1.0,
-    mask: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    lengths: ArrayLike | None = None,
-    causal: bool | str = False,
+    **masks: Any,
 ) -> Array:
-    """The chain rule through `dropout`, then `softmax`."""
-    keep = _taking_part(np.shape(x), -1, mask, lengths, causal, bias)
-    y = softmax(x, temperature=temperature, mask=keep, bias=bias)
+    """The chain rule through `dropout`, then `softmax`, whose masks and `bias` it takes."""
+    keep = _taking_part(np.shape(x), -1, **masks)
+    y = softmax(x, temperature=temperature, **masks)
     dy = dropout_backward(dy, p, seed=seed, offset=offset)
     return softmax_backward(dy, y, temperature=temperature, mask=keep)
 
@@ -458,7 +450,7 @@ def _unscale(gradient: Array, temperature: ArrayLike, keep: Array, axis: Axis) -
 def _taking_part(
     shape: tuple[int, ...],
     axis: Any,
-    mask: ArrayLike | None,
+    mask: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     causal: bool | str = False,
     bias: ArrayLike | None = None,

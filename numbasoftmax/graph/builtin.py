@@ -1,12 +1,11 @@
 """What the library's own formulas may use, beyond what users' may."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from .nodes import Node, node
+from .nodes import node
 from .primitives import capped_slope as _capped_slope
 from .tracing import Value, tempered
 
@@ -94,7 +93,7 @@ def stationary(values: Row) -> Row:
 
 
 def not_negative(value: Number) -> Number:
-    """For what only rounding can take below 0."""
+    """`max(value, 0)` with a slope of 1, for a value that only rounding can take below 0."""
     return primitive("not_negative", value, value)
 
 
@@ -193,7 +192,7 @@ def is_kept(like: Row) -> Row:
 
 
 def perturbed(logits: Row) -> Row:
-    """With Gumbel noise from the job's seed, but for a row at temperature 0."""
+    """The logits plus Gumbel noise from the job's seed. A row at temperature 0 gets none."""
     return primitive("perturbed", logits, logits, data=logits.trace.draw)
 
 
@@ -202,42 +201,22 @@ def keep_scale(like: Row) -> Number:
     return primitive("keep_scale", like)
 
 
-# A round that repeats until its row is done. The loop's state is a few numbers a row, its iterates.
-# Each iteration is one round: sums over the row, which may depend on the iterates, and then the
-# next ones. Some reduction must come before it.
-
-
-def until_done(row: Row, step: Callable[..., tuple[Any, ...]], *starts: Any) -> list[Number]:
-    """Run `again, *iterates = step(*iterates)` until `again` is false.
-
-    A row that is done takes further iterations with its neighbours, so `step` must then leave its
-    iterates as they are. They are constants to a gradient.
-    """
-    trace = row.trace
-    iterates: list[Value] = []
-    for name, start in zip(inspect.signature(step).parameters, starts, strict=True):
-        iterate = node("iterate", trace.take(start).number, data=trace.steps)
-        trace.labels[iterate] = name
-        iterates.append(trace.record(iterate, False))
-    again, *nexts = (trace.take(each).node for each in step(*iterates))
-    loop = node("loop", again, *(iterate.node for iterate in iterates), *nexts)
-    return [trace.record(node("final", loop, iterate.node), False) for iterate in iterates]
-
-
 def root(row: Row, excess: Callable[[Number], tuple[Number, Number]], start: float) -> Number:
     """Where a convex function that falls meets 0, by Newton's method from the left.
 
     `excess` gives the function and its slope. Each step is a little short, so rounding never takes
     it past the root, and the iterate only rises. Where the function is NaN or flat, it gives NaN.
+
+    Each step is one round, which repeats until the row is done. Some reduction must come before
+    it. A row that is done takes further steps with its neighbours, and those leave it as it is.
     """
-    found: list[Node] = []
-
-    def step(threshold: Number) -> tuple[Number, Number]:
-        (left, slope), epsilon = excess(threshold), row.trace.record(node("epsilon"), False)
-        found.extend((left.node, slope.node))
-        higher = threshold - left / slope * (1 - 16 * epsilon)
-        again = (left > 2 * epsilon) & (higher > threshold)
-        return again, np.where(again, higher, threshold)
-
-    [threshold] = until_done(row, step, start)
-    return row.trace.record(node("root", threshold.node, *found), False)
+    trace = row.trace
+    iterate = node("iterate", start, data=trace.steps)
+    trace.labels[iterate] = "threshold"
+    threshold: Number = trace.record(iterate, False)
+    (left, slope), epsilon = excess(threshold), trace.record(node("epsilon"), False)
+    higher = threshold - left / slope * (1 - 16 * epsilon)
+    again = (left > 2 * epsilon) & (higher > threshold)
+    following: Number = np.where(again, higher, threshold)
+    loop = node("loop", again.node, iterate, following.node)
+    return trace.record(node("root", node("final", loop, iterate), left.node, slope.node), False)

@@ -53,7 +53,7 @@ def is_decision(value: Node) -> bool:
 
 
 def _whole_arguments(value: Node) -> Sequence[Node]:
-    """Those of which a kernel computes every element. Lowering takes a summed log-softmax apart."""
+    """The arguments that a kernel computes for every element. A summed log-softmax is not one."""
     if value.op == "pick":
         return ()
     if value.op in (*SUMS, "centred") and value.args[0].op == "log_softmax":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import spelling
 from .mistakes import TooLarge
-from .nodes import REDUCTIONS, Graph, argument_name, result_names
+from .nodes import ARGUMENT, REDUCTIONS, Graph, identifier, result_names, unused
 from .redirects import redirected
 from .rounds import schedule
 from .stages import graphs_of
@@ -50,7 +50,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
             raise TypeError(f"{formula} takes {name}, which is an option of every call: {instead}")
         group = values if parameter.kind == parameter.KEYWORD_ONLY else rows
         if traits is None:
-            group[name] = argument_name(name, [*rows.values(), *values.values()])
+            group[name] = unused(ARGUMENT + identifier(name), [*rows.values(), *values.values()])
         elif parameter.default is False:
             switches.append(name)
         else:
@@ -139,7 +139,7 @@ def results_of(function: Callable[..., Any], trace: Trace, given: Any) -> list[V
 
 
 def check_limits(graph: Graph) -> None:
-    """Those of a user's formula that only its graph can tell."""
+    """Refuse a user's formula that has too many reductions or rounds."""
     _limit(graph.name, "reductions", len(graph.find(*REDUCTIONS)), MOST_REDUCTIONS)
     rounds = max(len(schedule(each, False).rounds) for each in graphs_of(graph))
     _limit(graph.name, "reductions that wait for each other", rounds, MOST_ROUNDS)

@@ -162,7 +162,7 @@ def _masks(graph: Graph, operands: Mapping[str, Array], mask: Array) -> dict[Wid
 
 
 def _as_given(value: Array) -> Array:
-    """Before it was broadcast. Rows that share a seed differ from rows with equal seeds."""
+    """The array before it was broadcast. Rows that share a seed each get their own stream."""
     return value[tuple(slice(None if stride else 1) for stride in value.strides)]
 
 

@@ -29,7 +29,7 @@ from .nodes import (
     weighted,
     where,
 )
-from .primitives import PRIMITIVES
+from .primitives import PRIMITIVES, no_partials
 
 ONE, ALWAYS = as_node(1), as_node(True)
 IS_EMPTY = equal(node("size", data="anew"), 0)  # counted beside a gradient's sums, and never saved
@@ -57,7 +57,7 @@ class Part(NamedTuple):
         return Part(value, slope.op == "where")  # such as a condition, used as 0 or 1
 
     def over(self, divisor: Node) -> "Part":
-        """Not by way of `1 / divisor`, which may overflow."""
+        """The part divided, and not multiplied by `1 / divisor`, which may overflow."""
         if self.sparse:
             return Part(where(is_unused(self.value), 0, self.value / divisor), True)
         return Part(self.value / divisor)
@@ -107,7 +107,7 @@ def gradient(graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ())
 
 
 def _settled(gradients: list[Node], graph: Graph) -> list[Node]:
-    """With each iterate as the root it came to, and nothing hidden from a later derivative."""
+    """The gradients with each iterate as its root, and nothing hidden from a later derivative."""
     swaps = {root.args[0].args[1]: root for root in graph.find("root")}
     swaps |= {each: each.args[0] for each in graph.find("stationary")}
     made = substituted(gradients, swaps, lambda each: each.op in ("root", "final"))
@@ -178,17 +178,9 @@ def _backwards(
     return found
 
 
-_CONSTANT = (
-    "detach",
-    "stationary",
-    "iterate",
-    "final",
-    "cut",
-    "floor",
-    "rint",
-    "top_ids",
-    "argmax",
-)
+# What passes on no gradient. Nor does a primitive that has no partials.
+_CONSTANT = {"stationary", "iterate", "cut", "top_ids", "argmax"}
+_CONSTANT |= {name for name, each in PRIMITIVES.items() if each.partials is no_partials} - {"where"}
 _OF_ELEMENTS = ("sum", "max", "pick", "logsumexp", "expectation")
 
 
@@ -406,7 +398,7 @@ def _scan_rule(result: Node, reaching: Part) -> Iterator[tuple[Node, Part]]:
 
 
 def _step_slopes(kind: str, before: Node, x: Node) -> tuple[Node, ...]:
-    """Those of one step of a scan: in the state before it, and then in each of its rows."""
+    """The slopes of one step of a scan: in the state before it, and then in each of its rows."""
     if kind == "linear":
         return x, before, ONE
     if kind == "prod":

@@ -210,7 +210,7 @@ class Tasks:
         return node("integer", data=f"step_{name}")
 
     def size(self, width: Width) -> Node:
-        """It is an operand even if it is a selection's `k`, so that a new `k` needs no kernel."""
+        """The operand that holds a width. A selection's `k` is one, so any `k` has one kernel."""
         return node("integer", data=self.sizes.setdefault(width, f"width{len(self.sizes)}"))
 
     # Scatters

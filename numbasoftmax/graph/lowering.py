@@ -10,17 +10,7 @@ from collections.abc import Sequence
 
 from .comparisons import compared, signed
 from .moments import Moments
-from .nodes import (
-    WIDEST,
-    Graph,
-    Node,
-    as_node,
-    equal,
-    is_computed,
-    node,
-    ordered,
-    where,
-)
+from .nodes import WIDEST, Graph, Node, as_node, equal, is_computed, node, ordered, where
 from .online import EXCHANGED, Softmax, Sums, scaled_weights, untempered
 from .primitives import expanded
 
@@ -139,8 +129,8 @@ class Lowering:
                 return self.maximum(*args)
             case "cut":
                 return node("cut", *args, node("row_max", args[0]), data=original.data)
-            case "argmax":
-                return self.argmax(*args)
+            case "argmax":  # the first column that holds `row_max`, or `WIDEST` or more
+                return WIDEST - self.place_of_maximum(*args)
             case "sum":
                 if original in self.compared and self.sums.has_compared_logs(*original.args):
                     total = node("sum", *args)  # which may be one element, picked by a mask
@@ -207,10 +197,6 @@ class Lowering:
         seen = where(equal(values, -math.inf), 0, node("absolute", values) + 1)
         seen = self.named("seen", node("sum", seen))
         return where(seen > 0, node("row_max", values), seen - math.inf)
-
-    def argmax(self, values: Node) -> Node:
-        """The first column that holds `row_max`, or `WIDEST` or more if none does."""
-        return WIDEST - self.place_of_maximum(values)
 
     def place_of_maximum(self, values: Node) -> Node:
         row_max = node("row_max", values)

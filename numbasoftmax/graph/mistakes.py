@@ -97,7 +97,7 @@ def _is_formulas(frame: FrameType) -> bool:
 
 
 def formulas_frames() -> Iterator[FrameType]:
-    """Those of the formula that is being recorded and of its helpers, innermost first."""
+    """The frames of the formula that is being recorded and of its helpers, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_qualname != "Trace.run":
         if _is_formulas(frame):
@@ -186,7 +186,7 @@ def unknown(shown: str, meant: Sequence[str] = ()) -> NoReturn:
 
 
 def needs_a_number(shown: str) -> NoReturn:
-    """For Python's own functions, and those that take a size."""
+    """Refuse a formula's value in one of Python's own functions, or as a size."""
     library, _, name = shown.rpartition(".")
     if name in _NEED_REAL_VALUES:
         unknown(shown)

@@ -190,7 +190,7 @@ class Moments:
         return node("sum", terms, data=("leading",)), count
 
     def centre(self, sample: Sample, own: bool = False) -> Node:
-        """That of the row, or of a partial state. Where states merge it must be finite, or else an
+        """The centre of the row, or of a partial state. Where states merge it is finite, or else an
         infinite element or an empty tile would make every sum NaN."""
         (total, count), named = self.leading(sample), self.lowering.named
         if not self.online:
@@ -207,7 +207,7 @@ class Moments:
         return self.lowering.named("error", error)
 
     def distance(self, deviation: Deviation) -> Node:
-        """From the formula's mean to the centre. With no element, 0."""
+        """The distance from the formula's mean to the centre, or 0 if there is no element."""
         sample, mean = deviation
         if self.averaged_by(mean):  # without the mean's own rounding
             distance = self.error(sample)

@@ -164,7 +164,7 @@ class Graph:
 
     @functools.cached_property
     def types(self) -> dict[str, str]:
-        """Those of the results that have one of their own: ids, and what was cast."""
+        """The type of each result that has one of its own: ids, and what was cast."""
         return {name: each.data for name, each in self.results.items() if each.op == "cast"}
 
     @functools.cached_property
@@ -213,12 +213,6 @@ class Graph:
         return tuple(each.data for each in self._picked if each.op == "position")
 
     @functools.cached_property
-    def picks(self) -> dict[str, Node | None]:
-        """The row values that index a row, each with the value of it that is ignored, if any."""
-        ignored = {each.args[0]: each.args[1] for each in self.find("is_ignored")}
-        return {each.data: ignored.get(each) for each in self._picked if each.op == "integer"}
-
-    @functools.cached_property
     def _picked(self) -> list[Node]:
         return [each.args[-1] for each in self.find("pick", "is_column")]
 
@@ -252,7 +246,7 @@ def _width(op: str, args: Sequence[Node], data: Any) -> Width | None:
 
 
 def common_width(widths: Iterable[Width | None]) -> Width | None:
-    """That of rows which meet: a number says more than a name."""
+    """The width of rows that meet element by element: a number if one has it, or else a name."""
     return max(filter(None, widths), key=lambda width: isinstance(width, int), default=None)
 
 
@@ -433,11 +427,6 @@ def identifier(text: str) -> str:
     """Any text as a name that is safe in source, and as the field of a named tuple."""
     name = re.sub(r"\W", "_", text, flags=re.ASCII).lstrip("_0123456789")[:40] or "value"
     return name + "_" * keyword.iskeyword(name)
-
-
-def argument_name(parameter: str, taken: Collection[str]) -> str:
-    """The operand for a parameter of a user's formula, whatever that is called."""
-    return unused(ARGUMENT + identifier(parameter), taken)
 
 
 def result_names(per_element: Sequence[bool]) -> list[str]:

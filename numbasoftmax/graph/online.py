@@ -11,17 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from .moments import factors_of, product_of
-from .nodes import (
-    Node,
-    as_node,
-    equal,
-    is_moderate,
-    node,
-    ordered,
-    substituted,
-    weighted,
-    where,
-)
+from .nodes import Node, as_node, equal, is_moderate, node, ordered, substituted, weighted, where
 
 if TYPE_CHECKING:
     from .lowering import Lowering
@@ -75,7 +65,7 @@ class Softmax:
         return self.scaled(base - self.max) - self.log_total
 
     def weight_of(self, base: Node) -> Node:
-        """Likewise the probability. It is under the row's maximum, so all threads agree on it."""
+        """The row's probabilities, or one element's. Under the row's maximum all threads agree."""
         return node("exp_shifted", self.scaled(base - self.max)) * node("reciprocal", self.total)
 
     @property
@@ -262,7 +252,7 @@ def _combined(op: str, *parts: Node) -> Node:
 
 
 def _difference(first: Node, second: Node) -> Node:
-    """Of like parts of two log-softmaxes: exactly 0 if they are equal, and accurate if close."""
+    """`first - second` for parts of two log-softmaxes: 0 if they are equal, accurate if close."""
     if first.op == second.op == "tempered" and first.args[1] is second.args[1]:
         return node("tempered", first.args[0] - second.args[0], first.args[1])
     logs = [each.args[0] for each in (first, second) if each.op == "negative"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .mistakes import OUTSIDE, TooLarge, refuse, users_place
 from .nodes import MOST_SELECTED, Node, Top, node, scan, where
-from .tracing import Value, check_axis
+from .tracing import Value
 
 
 class Chosen(NamedTuple):
@@ -45,14 +45,8 @@ def best(
     )
 
 
-def top_k(x: Value, k: Any, axis: Any = -1, mask: Any = None) -> tuple[Value, Value]:
-    """`ns.top_k`."""
-    check_axis(axis)
-    return best(x, k, mask=mask)
-
-
 def top_ids_where(keep: Node, row: Node, top: Top) -> Node:
-    """ "top_ids" under a mask that is not the kernel's own.
+    """A selection under a mask that is not the kernel's own.
 
     What is masked must come after every -inf, which is where the least NaN goes. So the row's own
     NaNs are selected apart, and the two lists are joined.

@@ -17,6 +17,10 @@ from .nodes import Node, as_node, equal, is_moderate, is_unused, node, weighted,
 COMPARE, OR, XOR, AND, ADD, MULTIPLY, UNARY, CALL = range(8)
 
 
+def no_partials(*_: Node) -> tuple[()]:
+    return ()
+
+
 class Primitive(NamedTuple):
     """One line of the table.
 
@@ -30,7 +34,7 @@ class Primitive(NamedTuple):
     numpy: Callable[..., Any]
     text: str = ""  # its source, with {} for each argument
     binding: int = CALL
-    partials: Callable[..., tuple[Node | float, ...]] = lambda *_: ()
+    partials: Callable[..., tuple[Node | float, ...]] = no_partials
     expansion: Callable[..., Node | None] = lambda *_: None
     costly: bool = False  # worth keeping in memory, where the others are computed again
 
@@ -80,7 +84,7 @@ def _arcsin_slope(a: Node) -> Node:
 
 
 def capped_slope(capped: Node, cap: Node) -> Node:
-    """From the result, so that a kernel need not keep the input too. It is 0 at -inf."""
+    """The slope of a soft cap, from its result, so a kernel need not keep the input. 0 at -inf."""
     squashed = capped * (1 / cap)
     return node("not_negative", 1 - squashed * squashed)
 
@@ -89,7 +93,7 @@ def capped_slope(capped: Node, cap: Node) -> Node:
 
 
 def _maximum(a: Node, b: Node) -> Node:
-    """Of 0.0 and -0.0 it is the second, as in NumPy. A constant needs no test for NaN."""
+    """NumPy's maximum: NaN wins, and so does the second of two zeros. A constant is never NaN."""
     if b.is_constant and not math.isnan(b.data):
         return where(a <= b, b, a)
     return where((a > b) | node("not_equal", a, a), a, b)

@@ -173,7 +173,7 @@ def _may_fuse(lowering: Lowering, nodes: list[Node]) -> bool:
 
 
 def _looping(loop: Node) -> Round:
-    """Its sums are those that depend on its iterates. Any others come before."""
+    """A loop's round. It has the sums that depend on the iterates, and any others come before."""
     again, *state = loop.args
     iterates, nexts = tuple(state[: len(state) // 2]), tuple(state[len(state) // 2 :])
     reached = (each for each in ordered([again, *nexts], is_state) if each.op in EXCHANGED)

@@ -98,7 +98,7 @@ def _free_in_rounds(graph: Graph) -> Callable[[Node], bool]:
 
 
 def _free_in_stages(graph: Graph) -> Callable[[Node], bool]:
-    """The same with short rows, where it is only what the stage of a softmax finds anyway."""
+    """With short rows, the only free numbers are those that a softmax's stage finds anyway."""
     found: set[Node] = set()
     for (logits,) in (each.args for each in graph.find("softmax", "log_softmax")):
         found |= {node("row_max", untempered(logits)[0]), node("log_total", logits)}

@@ -89,11 +89,7 @@ class Writer:
     """
 
     def __init__(
-        self,
-        operation: Operation,
-        language: ModuleType,
-        spell: Callable[[Node], Any],
-        filled: str,
+        self, operation: Operation, language: ModuleType, spell: Callable[[Node], Any], filled: str
     ) -> None:
         self.operation, self.labels = operation, operation.labels
         self.language, self.spell, self.filled = language, spell, filled
@@ -155,7 +151,7 @@ class Writer:
 
 
 def _names_in(text: str) -> tuple[set[str], set[str]]:
-    """Those that some source binds, and those that it needs from elsewhere."""
+    """The names that some source binds, and those that it needs from elsewhere."""
     syntax = list(ast.walk(ast.parse(text)))
     names = [each for each in syntax if isinstance(each, ast.Name)]
     bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
@@ -164,7 +160,7 @@ def _names_in(text: str) -> tuple[set[str], set[str]]:
 
 
 def _explained(text: str) -> str:
-    """With a comment above the first use of each step that a reader would not expect."""
+    """The source, with a comment above the first use of each step that would surprise a reader."""
     for word, reason in _REASONS.items():
         line = rf"^( +)(?![ #])(?=.*\b{re.escape(word)})"
         text = re.sub(line, rf"\1# {reason}\n\1", text, count=1, flags=re.MULTILINE)

@@ -151,7 +151,7 @@ class _Cutter:
         return Cut(tuple(stages), self.results, self.found.widths, self.found.indexed, sizes)
 
     def next_tasks(self) -> list[Task]:
-        """Those of the next stage. Work that nothing waits for is put off, and short rows go
+        """The next stage's tasks. Work that nothing waits for is put off, and short rows go
         first, so that a long row is read as seldom as it can be."""
         pending = set(self.pending)
         ready = [task for task in self.pending if pending.isdisjoint(self.needs[task])]

@@ -186,7 +186,7 @@ def _is_plain_attribute(owner: Any, name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def reads_of(code: CodeType) -> frozenset[_Read] | None:
-    """Those of the code and of the functions in it. None if it imports or keeps any state."""
+    """What the code and its inner functions read from outside. None if it imports or has state."""
     reads: list[_Read] = []
     follows_read = False
     for step in dis.get_instructions(code):

@@ -3,11 +3,11 @@
 A stand-in has an array's operators. It hands them, its methods and its indexing to `spelling/`.
 """
 
-import contextlib
 import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -81,7 +81,7 @@ class Trace:
 
     @property
     def float_type(self) -> str | None:
-        """That of the rows together, if it is known."""
+        """The float type of the rows together, if it is known."""
         return promoted(self.row_types.values()) or ("float64" if self.row_types else None)
 
     @property
@@ -90,7 +90,8 @@ class Trace:
 
     def run(self, function: Callable[..., Any], /, *rows: Any, **values: Any) -> Any:
         try:
-            with _gradients_enabled():
+            # So that a `torch.no_grad()` in the formula can be told from one around its call.
+            with sys.modules["torch"].enable_grad() if _is_in_no_grad() else nullcontext():
                 self.is_running = True
                 return function(*rows, **values)
         except Exception as error:
@@ -175,7 +176,7 @@ class Trace:
 
 
 def constants_in(given: Any) -> int | None:
-    """That of a few plain numbers in a list, an array or a tensor."""
+    """The length of a short list, array or tensor of plain numbers. None for anything else."""
     if not isinstance(given, list | range) and getattr(given, "ndim", None) != 1:
         return None
     if isinstance(given, Value) or not 0 < len(given) <= MOST_CONSTANTS:
@@ -187,13 +188,6 @@ def constants_in(given: Any) -> int | None:
 def _is_in_no_grad() -> bool:
     is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
     return is_enabled is not None and not is_enabled()
-
-
-@contextlib.contextmanager
-def _gradients_enabled() -> Iterator[None]:
-    """So that a `torch.no_grad()` in a formula can be told from one around its first call."""
-    with sys.modules["torch"].enable_grad() if _is_in_no_grad() else contextlib.nullcontext():
-        yield
 
 
 def promoted(types: Iterable[str | None]) -> str | None:
@@ -211,7 +205,7 @@ def plain(given: Any) -> Any:
 
 
 def trace_of(*given: Any) -> Trace:
-    """That of the first of these, or of their items, that is a formula's value."""
+    """The trace of the first of these, or of their items, that is a formula's value."""
     items = (item for each in given if isinstance(each, list | tuple) for item in each)
     return next(each.trace for each in (*given, *items) if isinstance(each, Value))
 
@@ -302,7 +296,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def number(self) -> Node:
-        """As a float: True is 1."""
+        """Its node as a float, in which True is 1."""
         value = self.node
         if value.boolean:  # an element of a row of conditions is NaN for an index outside it
             value = value.args[0] if value.data in ("element", "bits") else where(value, 1, 0)
@@ -314,7 +308,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def condition(self) -> Node:
-        """For what takes only booleans. A call checks that an operand is one."""
+        """Its node, for what takes only booleans. A call checks that an operand is one."""
         if self.node.op in ("value", "input"):
             return node("not_equal", self.node, 0, data="bits")
         if not self.node.boolean:

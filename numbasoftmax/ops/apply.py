@@ -17,9 +17,9 @@ from ..launcher import example, on_host
 from ..layout import Shape, resolve_axes
 from ..reference import valid_bias
 from . import arguments, indices
-from .arguments import INT64, ArgumentTypeError, Input, first_outside, host_values
+from .arguments import INT64, ArgumentTypeError, Input, check_between, host_values
 from .call import DEFAULTS, run
-from .describe import HandWritten, Request, shape_of
+from .describe import HandWritten, Request, compute_type, shape_of
 from .stages import run_stages
 
 Operation = Graph | HandWritten
@@ -81,27 +81,25 @@ def apply(
         if offsets is not None or resolve_axes(axis, ndim) != (ndim - 1,):
             raise ValueError(f"{graph.name} samples, so its rows must lie along the last axis")
         seed, offset = (values[each] if isinstance(each, str) else each for each in graph.draw)
-        scalars = scalars._replace(
-            seed=arguments.random_word(first, inputs, "seed", "seed", seed),
-            offset=arguments.random_word(first, inputs, "counter", "offset", offset),
-        )
+        scalars = arguments.random_words(first, inputs, scalars, seed, offset)
     checks = fields.get("broadcasts") if check_indices is None else check_indices
     if checks and isinstance(graph, Graph):
         values = indices.checked(graph, inputs, values, axis, starts)
     dtype, numbers = None if dtype is None else arguments.result_type(dtype), {}
-    check_biases(graph, {name: values[name] for name in graph.reads})
+    row_types = dtype, *(inputs[name].dtype for name in graph.inputs)
+    exact = graph.exact if compute_type(row_types, graph) == "float32" else ()
+    check_booleans(graph, {name: values[name] for name in graph.reads})
     for name in graph.reads:
         value = _row_value(graph, name, values[name])
-        if name in graph.exact and not _computes_in_float64(graph, inputs, dtype):
+        if name in exact:
             _check_exact(graph.public.get(name, name), values[name])
         if type(value) is Input:
             inputs[name] = arguments.beside(first, value)
         else:
             numbers[name] = value
 
-    unchecked = (name for name in graph.exact if name in inputs and inputs[name].device != HOST)
-    integers = tuple(name for name in unchecked if inputs[name].dtype in INTEGERS)
-    if integers and not _computes_in_float64(graph, inputs, dtype):
+    unchecked = (name for name in exact if name in inputs and inputs[name].device != HOST)
+    if integers := tuple(name for name in unchecked if inputs[name].dtype in INTEGERS):
         assert isinstance(graph, Graph)
         graph = nan_if_rounded(graph, integers)
 
@@ -120,13 +118,6 @@ def apply(
 # What takes part in a row
 
 
-def check_biases(graph: Operation, operands: Mapping[str, Any]) -> None:
-    """Those of the operands that a formula passes on as a softmax's `bias`."""
-    for name in graph.biases:
-        if name in operands:
-            valid_bias(arguments.take(graph.public[name], operands[name]).dtype)
-
-
 def _lengths(lengths: Any, first: Input, shape: Shape, axis: Any) -> Input:
     taken, known = arguments.integers("lengths", lengths)
     if known is not None:
@@ -136,7 +127,7 @@ def _lengths(lengths: Any, first: Input, shape: Shape, axis: Any) -> Input:
 
 
 def _offsets(offsets: Any, first: Input, shape: Shape) -> tuple[Input, np.ndarray | None]:
-    """With their values, when they are on the host."""
+    """The checked offsets, and their values if they are on the host."""
     if not shape:
         raise ValueError("x has shape (), but must be (total,) or (total, ...)")
     taken, known = arguments.integers("offsets", offsets)
@@ -190,8 +181,6 @@ def _row_value(graph: Operation, name: str, value: Any) -> Any:
     public = graph.public.get(name, name)
     if name in graph.bounds:
         _check_bounds(public, value, *graph.bounds[name])
-    if name in graph.conditions:
-        check_condition(public, arguments.take(public, value).dtype)
     if name in graph.indices:
         if type(example(value)) is int:
             return arguments.whole(public, value, *INT64)
@@ -204,43 +193,30 @@ def _row_value(graph: Operation, name: str, value: Any) -> Any:
     return taken
 
 
-def check_condition(name: str, dtype: str) -> None:
-    """For a row value in `Graph.conditions`."""
-    if dtype != "bool":
-        raise TypeError(
-            f"{name} is {dtype}, but must be boolean beside &, |, ^ and ~. Write ({name} != 0), "
-            "or do the bit arithmetic before the call"
-        )
-
-
-def check_row_conditions(graph: Operation, rows: Mapping[str, Any]) -> None:
-    """For the rows in `Graph.conditions`."""
-    for name in filter(rows.__contains__, graph.conditions):
-        if (dtype := arguments.take(public := graph.public[name], rows[name]).dtype) != "bool":
+def check_booleans(graph: Operation, operands: Mapping[str, Any]) -> None:
+    """Of these operands, a condition must be boolean, and a softmax's `bias` must not be."""
+    for name in filter(operands.__contains__, (*graph.biases, *graph.conditions)):
+        dtype = arguments.take(public := graph.public[name], operands[name]).dtype
+        if name in graph.biases:
+            valid_bias(dtype)
+        if name in graph.conditions and dtype != "bool":
             raise TypeError(
                 f"{public} is {dtype}, but must be boolean beside &, |, ^ and ~, as where= and in "
-                f"x[{public}]. A row of ids must hold integers"
+                f"x[{public}]. Write ({public} != 0), or do any bit arithmetic before the call. A "
+                "row of ids must hold integers"
             )
 
 
-def _computes_in_float64(graph: Operation, inputs: Mapping[str, Input], dtype: str | None) -> bool:
-    return graph.in_float64 or "float64" in (dtype, *(inputs[name].dtype for name in graph.inputs))
-
-
 def _check_exact(name: str, value: Any) -> None:
-    """For a row value in `Graph.exact`, beside float32 arithmetic."""
+    """Refuse an integer on the host that float32 would round, for a value in `Graph.exact`."""
     if type(example(value)) is not float:
         taken = arguments.take(name, value)
         if taken.device == HOST and taken.dtype in INTEGERS:
-            on_host(_check_small, name, host_values(taken))
-
-
-def _check_small(name: str, values: np.ndarray) -> None:
-    if (bad := first_outside(values, 1 - WIDEST, WIDEST - 1)) is not None:
-        raise ValueError(
-            f"{name} holds {bad}, but float32 arithmetic holds integers exactly only below "
-            f"{WIDEST}: subtract or compare them before the call"
-        )
+            message = (
+                f"{name} holds {{bad}}, but float32 arithmetic holds integers exactly only below "
+                f"{WIDEST}: subtract or compare them before the call"
+            )
+            on_host(check_between, message, host_values(taken), 1 - WIDEST, WIDEST - 1)
 
 
 def _check_bounds(name: str, value: Any, low: float, high: float, whole: bool) -> None:
@@ -251,9 +227,5 @@ def _check_bounds(name: str, value: Any, low: float, high: float, whole: bool) -
     if whole and taken.dtype not in INTEGERS and 0 not in taken.shape:
         raise ArgumentTypeError(f"{name} is {taken.dtype}, but must be an integer")
     if taken.device == HOST and taken.dtype in FLOATS + INTEGERS:
-        on_host(_check_between, name, host_values(taken), low, high)
-
-
-def _check_between(name: str, values: np.ndarray, low: float, high: float) -> None:
-    if (bad := first_outside(values, low, high)) is not None:
-        raise ValueError(f"{name} is {bad}, but must lie in [{low:g}, {high:g}]")
+        message = f"{name} is {{bad}}, but must lie in [{low:g}, {high:g}]"
+        on_host(check_between, message, host_values(taken), low, high)

@@ -15,7 +15,7 @@ import numpy as np
 from .. import launcher
 from ..arrays import HOST, KINDS, NUMPY, Array, Kind, Layout, Signature, dtype_name, kind_of
 from ..gpu.runtime import memory
-from ..job import FLOATS, INTEGERS
+from ..job import FLOATS, INTEGERS, Scalars
 from ..launcher import STAND_INS, example, launcher_of
 from ..layout import Shape, dense_strides
 
@@ -129,7 +129,7 @@ def integers(name: str, array: Any) -> tuple[Input, np.ndarray | None]:
 
 
 def host_values(taken: Input) -> np.ndarray:
-    """Those of an array on the host, of any kind."""
+    """An array on the host, of any kind, as a NumPy array."""
     kind = taken.layout.kind
     if taken.device != HOST:
         raise TypeError(f"an array is on {taken.device}, but must be on the host")
@@ -160,29 +160,28 @@ def as_row(number: float, like: Input) -> Input:
     return Input(number, like.layout._replace(shape=(), strides=()))
 
 
-def first_outside(values: np.ndarray, low: float, high: float, ignored: Any = None) -> Any:
-    """The first value that is not in [low, high] and is not the `ignored` one, or else None."""
-    if values.size <= FEW:
-        for value in values.ravel().tolist():
-            if not low <= value <= high and value != ignored:
-                return value
-        return None
-    with np.errstate(invalid="ignore"):
-        if ignored is None and low <= values.min() and values.max() <= high:
-            return None
-        outside = ~((values >= low) & (values <= high))
-    outside = outside if ignored is None else outside & (values != ignored)
-    return values[outside][0].item() if outside.any() else None
+def check_between(
+    message: str, values: np.ndarray, low: float, high: float, ignored: Any = None
+) -> None:
+    """Refuse the first value that is not in [low, high] and is not the `ignored` one.
+
+    The message may name it as {bad}, and also {high}, {ignored} and {width}, which is high + 1.
+    """
+    if values.size > FEW:
+        with np.errstate(invalid="ignore"):
+            if ignored is None and low <= values.min() and values.max() <= high:
+                return
+            outside = ~((values >= low) & (values <= high))
+        values = values[outside if ignored is None else outside & (values != ignored)][:1]
+    for value in values.ravel().tolist():
+        if not low <= value <= high and value != ignored:
+            raise ValueError(message.format(bad=value, high=high, width=high + 1, ignored=ignored))
 
 
 def within(name: str, values: np.ndarray, top: int, what: str, ignored: Any = None) -> None:
-    launcher.on_host(_check_within, name, values, top, what, ignored)
-
-
-def _check_within(name: str, values: np.ndarray, top: int, what: str, ignored: Any) -> None:
-    if (bad := first_outside(values, 0, top, ignored)) is not None:
-        other = "" if ignored is None else f", or else {ignored}"
-        raise ValueError(f"{name} holds {bad}, but must lie in [0, {top}]: {what}{other}")
+    other = "" if ignored is None else ", or else {ignored}"
+    message = f"{name} holds {{bad}}, but must lie in [0, {{high}}]: {what}{other}"
+    launcher.on_host(check_between, message, values, 0, top, ignored)
 
 
 def within_classes(name: str, values: np.ndarray | None, classes: int, ignored: int) -> None:
@@ -260,8 +259,15 @@ def filters(top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
     return {"top_k": min(top_k, 2**62) if is_count else top_k, "top_p": top_p, "min_p": min_p}
 
 
-def random_word(x: Input, inputs: dict[str, Input], operand: str, name: str, given: Any) -> int:
-    """64 bits for the generator. A number comes back checked, and an array joins `inputs`."""
+def random_words(
+    x: Input, inputs: dict[str, Input], scalars: Scalars, seed: Any, offset: Any
+) -> Scalars:
+    """A sampler's seed and offset. A number joins the `scalars`, and an array joins `inputs`."""
+    seed = _random_word(x, inputs, "seed", "seed", seed)
+    return scalars._replace(seed=seed, offset=_random_word(x, inputs, "counter", "offset", offset))
+
+
+def _random_word(x: Input, inputs: dict[str, Input], operand: str, name: str, given: Any) -> int:
     if is_number(given):
         return whole(name, given, 0, 2**64)
     taken = take(name, given)

@@ -21,7 +21,7 @@ from ..gpu.planning.shapes import tallied_groups
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient, seeds_of
 from ..graph.mistakes import TooLarge
-from ..graph.nodes import Graph, Node, node
+from ..graph.nodes import Graph, Node, node, result_names
 from ..graph.rounds import schedule
 from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
 from ..job import FLOATS
@@ -29,7 +29,7 @@ from ..layout import Shape, resolve_axes
 from . import partial
 from .apply import apply
 from .arguments import Input, as_row, floats, hashable_axis, is_plain_number, take
-from .describe import common_type, shape_of
+from .describe import common_type, compute_type, shape_of
 from .dispatch import is_batch_invariant
 
 Like = tuple[str, Shape]  # an operand's type and shape
@@ -51,8 +51,7 @@ class _Source(NamedTuple):
     """Where a gradient is found, once the kernels have run."""
 
     kernel: int  # 0 is the first
-    is_row: bool  # among its rows, or among its numbers
-    place: int
+    result: str  # of its graph
     axes: Shape = ()  # along which it must still be summed
 
 
@@ -79,11 +78,11 @@ class _FirstKernel:
 
     def add_row(self, value: Node, like: Written, axes: Shape = ()) -> _Source:
         self.rows.append((value, like))
-        return _Source(0, True, len(self.rows) - 1, axes)
+        return _Source(0, result_names([True] * len(self.rows))[-1], axes)
 
     def add_number(self, value: Node, like: Written, axes: Shape = ()) -> _Source:
         self.numbers.append((value, like))
-        return _Source(0, False, len(self.numbers) - 1, axes)
+        return _Source(0, result_names([False] * len(self.numbers))[-1], axes)
 
 
 def gradients(
@@ -130,68 +129,57 @@ def summed(
     `out` is room for the first row, and may be an input. It is used only where that saves memory.
     """
     if graph.has_short_rows:
-        return _summed_in_stages(graph, likes, inputs, values, hashable_axis(axis), out, options)
+        plan = _plan_in_stages(graph, likes, inputs, hashable_axis(axis))
     # Under batch invariance, what several gradients share would follow the shapes.
-    if len(likes) > 1 and (is_batch_invariant() or not fits(graph)):
+    elif len(likes) > 1 and (is_batch_invariant() or not fits(graph)):
         half = len(likes) // 2
         found = []
         for part in (slice(half), slice(half, None)):
             some = _only(graph, tuple(graph.results)[part])
             found += summed(some, likes[part], inputs, values, axis, **options)
         return found
-    if not fits(graph):
+    elif fits(graph):
+        plan = _plan(graph, likes, _work(graph, inputs, axis, options))
+    else:
         raise TooLarge(f"{graph.name} has more operands than a kernel takes: use two formulas")
-    plan = _plan(graph, likes, _work(graph, inputs, axis, options))
-    out = out if plan.sources[0] == _Source(0, True, 0) and not plan.seconds else None
-    made = [apply(plan.first, dict(inputs), values, axis, out=out, **plan.fields, **options)]
+    out = out if plan.sources[0] == _Source(0, "out") and not plan.seconds else None
+    fields: dict[str, Any] = plan.fields | {"keepdims": True, "broadcasts": True, "out": out}
+    arrays = apply(plan.first, dict(inputs), values, axis, **fields, **options)
+    made = [dict(zip(plan.first.results, arrays, strict=True))]
 
     def find(source: _Source) -> Array:
-        rows_before = 0 if source.kernel or source.is_row else len(plan.first.rows)
-        return made[source.kernel][rows_before + source.place]
+        return made[source.kernel][source.result]
 
     for second in plan.seconds:
         names = second.graph.inputs[len(graph.inputs) :]
         statistics = {n: take(n, find(s)) for n, s in zip(names, second.statistics, strict=True)}
-        fields: dict[str, Any] = {"like": second.likes, "broadcasts": True}
-        made.append(apply(second.graph, inputs | statistics, {}, second.axes, **fields, **options))
+        fields = {"like": second.likes, "broadcasts": True}
+        arrays = apply(second.graph, inputs | statistics, {}, second.axes, **fields, **options)
+        made.append(dict(zip(second.graph.results, arrays, strict=True)))
     return [
         partial.total(find(source), source.axes, like=(like,)) if source.axes else find(source)
         for source, like in zip(plan.sources, likes, strict=True)
     ]
 
 
-def _summed_in_stages(
-    graph: Graph,
-    likes: tuple[Like, ...],
-    inputs: dict[str, Input],
-    values: Mapping[str, Any],
-    axis: Any,
-    out: Array | None,
-    options: dict[str, Any],
-) -> list[Array]:
+def _plan_in_stages(
+    graph: Graph, likes: tuple[Like, ...], inputs: dict[str, Input], axis: Any
+) -> _Plan:
     """With short rows, each gradient is direct or else of full size."""
-    least = "float64" if graph.in_float64 else "float32"
-    wide = common_type([least, *(each.dtype for each in inputs.values())]), None
-    sums = [
-        _summed_axes(own, shape_of(graph, inputs, axis, name)) if name in graph.rows else None
-        for name, (_, own) in zip(graph.results, likes, strict=True)
-    ]
-    written = tuple(like if axes == () else wide for like, axes in zip(likes, sums, strict=True))
-    fields: dict[str, Any] = {"like": written, "keepdims": True, "broadcasts": True}
-    made = apply(
-        graph, inputs, values, axis, out=out if sums[0] == () else None, **fields, **options
-    )
-    return [
-        partial.total(each, axes, like=(like,)) if axes else each
-        for each, axes, like in zip(made, sums, likes, strict=True)
-    ]
+    wide = compute_type([each.dtype for each in inputs.values()], graph), None
+    sources, written = [], list[Written]()
+    for name, like in zip(graph.results, likes, strict=True):
+        is_row = name in graph.rows
+        axes = _summed_axes(like[1], shape_of(graph, inputs, axis, name)) if is_row else ()
+        sources.append(_Source(0, name, axes))
+        written.append(like if is_row and not axes else wide)
+    return _Plan(graph, {"like": tuple(written)}, [], sources)
 
 
 def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[str, Any]) -> _Work:
     shape, layouts = shape_of(graph, inputs, axis), [each.layout for each in inputs.values()]
     axes = resolve_axes(hashable_axis(axis), len(shape))
-    least = "float64" if graph.in_float64 else "float32"
-    compute = common_type([least, *(layout.dtype for layout in layouts)])
+    compute = compute_type([layout.dtype for layout in layouts], graph)
     sequenced = options.get("offsets") is not None
     is_limited = sequenced or options.get("lengths") is not None or bool(options.get("causal"))
     whole = (layout for layout in layouts if layout.shape == shape)
@@ -231,7 +219,8 @@ def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
             continue
         statistics = [first.add_number(each, wide) for each in cut[0]]
         seconds.append(_SecondKernel(cut[1], axes, statistics, tuple(likes[k] for k in places)))
-        sources |= {place: _Source(len(seconds), False, k) for k, place in enumerate(places)}
+        sums = zip(places, cut[1].results, strict=True)
+        sources |= {place: _Source(len(seconds), name) for place, name in sums}
 
     sources |= {place: first.add_row(results[place], wide, (0,)) for place in column_sums}
     if not first.rows and not first.numbers:  # it still checks the call
@@ -240,8 +229,6 @@ def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
     kernel = _with_results(graph, rows, numbers)
     fields = {
         "like": tuple(like for _, like in first.rows + first.numbers),
-        "keepdims": True,
-        "broadcasts": True,
         "teams": teams,
         "tallies": tuple(kernel.results)[len(rows) - len(column_sums) : len(rows)],
     }

@@ -24,7 +24,7 @@ def reference(
     mask: Any,
     offsets: Any,
 ) -> list[Array]:
-    """It checks nothing: an index outside the row gives NaN, as on a GPU."""
+    """The graph's results. It checks nothing: an index outside the row gives NaN, as on a GPU."""
     arrays = [_array(row) for row in (*rows, True if mask is None else mask)]
     numbers = {name: _array(values[name]) for name in graph.values}
     if graph.has_short_rows:

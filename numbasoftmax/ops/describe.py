@@ -1,6 +1,6 @@
 """From the layouts of a call's arrays to its job. Whatever depends on shapes is checked here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from types import MappingProxyType
@@ -90,13 +90,13 @@ class Request(NamedTuple):
     top: tuple[int, bool, bool] = (0, False, False)  # `Job.top`, `last_first` and `nan_least`
 
     def type_of(self, result: str, common: str) -> str:
-        """That of one of the operation's results, given the `common` type of its rows."""
+        """The type of one of the operation's results, given the `common` type of its rows."""
         graph, own = self.operation, self.operation.types.get(result)
         if own and not (own in FLOATS and self.dtype):  # the call's dtype is that of its floats
             return own
         if result in graph.rows and not graph.lists_numbers:
             return self.dtype or common
-        return self.row_dtype or (common_type([common, "float32"]) if self.broadcasts else common)
+        return self.row_dtype or (compute_type([common]) if self.broadcasts else common)
 
 
 class Description(NamedTuple):
@@ -135,8 +135,7 @@ def describe(
     arrays, shape, axes = inputs | outputs, work.shape, work.axes
     strides = {name: work.spread(name, array) for name, array in arrays.items()}
     widening = (n for n in arrays if roles[n] not in (VALUE, OPTION) and n not in request.along)
-    is_wide = request.operation.in_float64 or any(arrays[n].dtype == "float64" for n in widening)
-    compute = "float64" if is_wide else "float32"
+    compute = compute_type([arrays[name].dtype for name in widening], request.operation)
     dtypes = {name: array.dtype for name, array in arrays.items()}
     dtypes |= dict.fromkeys(request.number_rows, compute)
 
@@ -270,6 +269,11 @@ def common_type(dtypes: Sequence[str]) -> str:
     return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
 
 
+def compute_type(dtypes: Collection[str | None], graph: Graph | HandWritten | None = None) -> str:
+    """The type of the arithmetic on arrays of these types."""
+    return "float64" if "float64" in dtypes or (graph and graph.in_float64) else "float32"
+
+
 def _class_for(by_hand: Any, device: str) -> type:
     if by_hand.on_gpu == (device == HOST):
         raise TypeError(
@@ -347,7 +351,7 @@ class _Work:
     def output(
         self, name: str, out: Layout | None, dtype: str | None = None, own: Shape | None = None
     ) -> Layout:
-        """Its `own` shape differs from the usual one only in axes of size 1."""
+        """An output's layout. Its `own` shape may differ from the usual one in axes of size 1."""
         request, role = self.request, self.roles[name]
         shape, dtype = self.shape, dtype or request.type_of(name, self.dtype)
         order = list(range(len(shape))) if request.contiguous else self.order

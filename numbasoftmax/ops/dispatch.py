@@ -9,6 +9,7 @@ value of each option. `launcher.py` says what a miss writes.
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -28,11 +29,12 @@ MOST_LAUNCHERS = 4096  # in the table, which starts afresh when it is full
 MOST_VARIANTS = 16  # for one key: each alignment, context, override and branch has a launcher
 
 table: dict[Hashable, Launch] = {}
+_IS_GENERAL = operator.attrgetter("is_general")
 _batch_invariant = False
 
 
 def forget_plans() -> None:
-    """For when something changes that plans depend on and keys do not hold, such as the tunings."""
+    """Drop all launchers, after a change to what plans depend on and keys lack, such as tunings."""
     table.clear()
     forget_shortcuts()
 
@@ -95,7 +97,7 @@ def _is_option(value: Any) -> bool:
 
 
 def _key_of_other(value: Any) -> Any:
-    """For a list, it is the launcher that converts it, and checks what layout it has."""
+    """The key of any other type. A list's has no layout: its launcher converts and checks it."""
     if kind := kind_of(value):
         _KEY_OF[type(value)] = kind.key
         return kind.key(value)
@@ -205,7 +207,7 @@ class _Writer:
         except (TypeError, ValueError, RuntimeError):  # the body copies that array, or refuses it
             return self.another(key, *arguments)
         write = functools.partial(self.draft, arguments)
-        draft = shortened(tuple(family), write, tuple(layouts), is_general=_is_general)
+        draft = shortened(tuple(family), write, tuple(layouts), is_general=_IS_GENERAL)
         return self.added(key, draft)(*arguments)
 
     def another(self, key: Hashable, *arguments: Any) -> Any:
@@ -246,10 +248,6 @@ class _Writer:
             table.clear()
         table[key] = launch
         return launch
-
-
-def _is_general(draft: Draft) -> bool:
-    return draft.is_general
 
 
 def _has_items(value: Any) -> bool:

@@ -133,7 +133,7 @@ def random_options(
     mode: Any = MODES[0],
     draws: bool = True,
 ) -> dict[str, Any]:
-    """Those of `Formula.apply` that say which elements are kept, and what they are scaled by."""
+    """The options of `Formula.apply` that say which elements are kept, and how they are scaled."""
     p, offset = arguments.fraction("p", p), arguments.whole("offset", offset, 0, 2**64)
     upscale = arguments.choice("mode", mode, MODES) == "upscale_in_train"
     if training:

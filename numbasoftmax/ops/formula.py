@@ -15,18 +15,9 @@ from ..graph.staleness import watcher
 from ..graph.tracing import Value, check_axis, limited
 from ..job import FLOATS, INTEGERS, ONE
 from ..tracebacks import shorten, with_short_tracebacks
-from . import backward, checking
-from .apply import Operation, apply, check_biases, check_row_conditions
-from .arguments import (
-    Axis,
-    Input,
-    as_row,
-    floats,
-    is_plain_number,
-    result_type,
-    sequence_axis,
-    take,
-)
+from . import arguments, backward, checking
+from .apply import Operation, apply, check_booleans
+from .arguments import Axis, Input, as_row, floats, is_plain_number, sequence_axis, take
 from .describe import HandWritten
 from .dispatch import launched
 from .indices import ids_of
@@ -80,9 +71,7 @@ class Formula:
         self._optional = [n for n in parameters if parameters[n].default is None]
         self._optional = self._optional if self._is_ours else list(parameters)
         self._in_order = _binder(self.name, self.signature)
-        self._graphs: dict[
-            Hashable, Graph
-        ] = {}  # by the arguments that are None, switches and types
+        self._graphs: dict[Hashable, Graph] = {}  # by absent arguments, switches and types
         self._by_types: dict[tuple[Any, ...], Operation] = {}  # the same, found sooner
         self._constants: frozenset[str] = frozenset()  # the operands that are sizes or switches
         self._is_unchanged = is_unchanged
@@ -197,8 +186,7 @@ class Formula:
         """The same function, computed by NumPy in float64 on arrays that are on the host."""
         lengths, causal = self.take_limits(values)
         graph, rows_, values = self.bind(rows, values)
-        check_biases(graph, dict(zip(graph.inputs, rows_, strict=True)) | values)
-        check_row_conditions(graph, dict(zip(graph.inputs, rows_, strict=True)))
+        check_booleans(graph, dict(zip(graph.inputs, rows_, strict=True)) | values)
         axis = sequence_axis(axis, offsets)
         if lengths is not None or causal is not False:
             mask = checking.limited(graph, rows_, axis, mask, offsets, lengths, causal)
@@ -239,9 +227,8 @@ class Formula:
         Beside a float row, integers and booleans stay as they are, and a kernel converts them.
         """
         pairs = list(zip(graph.inputs, rows, strict=True))
-        check_biases(graph, dict(pairs))
+        check_booleans(graph, dict(pairs))
         arrays = [pair for pair in pairs if not is_plain_number(pair[1])] or pairs
-        check_row_conditions(graph, dict(pairs))
         taken = {name: take(graph.public.get(name, name), row) for name, row in arrays}
         converts = isinstance(graph, Graph) and any(x.dtype in FLOATS for x in taken.values())
         ids = [x.data for x in ids_of(graph).values()] if isinstance(graph, Graph) else []
@@ -379,7 +366,7 @@ def _call(
         offsets=offsets,
         keepdims=keepdims,
         dtype=dtype,
-        row_dtype=None if dtype is None else result_type(dtype),
+        row_dtype=None if dtype is None else arguments.result_type(dtype),
         out=out,
         broadcasts=True,
     )

@@ -15,7 +15,7 @@ from ..job import INTEGERS
 from ..launcher import example, on_host
 from ..layout import resolve_axes
 from . import arguments
-from .arguments import ArgumentTypeError, Input, first_outside, host_values
+from .arguments import ArgumentTypeError, Input, check_between, host_values
 from .describe import common_shape, shape_of
 
 
@@ -27,23 +27,21 @@ def checked(
     starts: np.ndarray | None,
 ) -> Mapping[str, Any]:
     """The values, with those that index a row converted once. `starts` are those of sequences."""
-    if not (graph.picks or graph.positions or graph.has_places):
+    if not (_given_indices(graph) or graph.has_places):
         return values
     shape, values = shape_of(graph, inputs, axis), dict(values)
     axes = resolve_axes(axis, len(shape))
     if len(axes) > 1:
         raise ValueError(f"axis is {axes}, but must be a single axis for a formula that indexes")
-    known = {name: values[name] for name in graph.picks}  # None for those on a GPU
-    for name in graph.picks:
-        if type(example(known[name])) is not int:
-            taken, known[name] = arguments.integers(graph.public.get(name, name), values[name])
-            values[name] = taken.array
     for index, like in _given_indices(graph):
         if index.op == "position":
-            name, found, ignored = f"the index in [{index.data}]", index.data, None
+            name, found = f"the index in [{index.data}]", index.data
         else:
-            name, found = graph.public.get(index.data, index.data), known[index.data]
-            ignored = _value_of(graph.picks[index.data], values)
+            name, found = graph.public.get(index.data, index.data), values[index.data]
+        if type(example(found)) is not int:
+            taken, found = arguments.integers(name, found)  # None for those on a GPU
+            values[index.data] = taken.array
+        ignored = _ignored(graph, index, values) if index.op == "integer" else None
         if found is not None and starts is not None:
             on_host(_check_index_in_sequences, name, found, starts, len(shape), ignored)
         elif found is not None:
@@ -62,7 +60,9 @@ def _given_indices(graph: Graph) -> list[tuple[Node, Any]]:
     return [pair for pair in found if not is_computed(pair[0])]
 
 
-def _value_of(leaf: Node | None, values: Mapping[str, Any]) -> Any:
+def _ignored(graph: Graph, index: Node, values: Mapping[str, Any]) -> Any:
+    """The value of an index that the graph ignores, such as -100, or None."""
+    leaf = {each.args[0]: each.args[1] for each in graph.find("is_ignored")}.get(index)
     return leaf and values.get(leaf.data, leaf.data)
 
 
@@ -92,7 +92,6 @@ def checked_short_rows(
         if count > MOST_SELECTED:
             raise ValueError(f"a row has {count} ids, but may have up to {MOST_SELECTED}")
 
-    ignored = {each.args[0]: each.args[1] for each in graph.find("is_ignored")}
     widths: dict[Node, list[int]] = {}  # of the rows that each indexes
     for gather, ids in ids_of(graph).items():
         widths.setdefault(ids, []).append(width_of(gather.args[0]))
@@ -101,7 +100,7 @@ def checked_short_rows(
         if taken.dtype not in INTEGERS and 0 not in taken.shape:
             raise ArgumentTypeError(f"{name} is {taken.dtype}, but must be integers")
         if taken.device == HOST:
-            skipped = _value_of(ignored.get(ids), values)
+            skipped = _ignored(graph, ids, values)
             on_host(_check_index, name, host_values(taken), min(each_width), skipped)
     first = next(iter(inputs.values()))
     return {ids.data: arguments.beside(first, inputs[ids.data]) for ids in widths}
@@ -112,8 +111,8 @@ def _check_index(name: str, index: Any, width: int, ignored: Any) -> None:
         return
     if type(ignored) not in (int, type(None)) and np.ndim(ignored):  # one for each row
         index, ignored = np.where(np.equal(index, np.asarray(ignored)), 0, index), None
-    if (bad := first_outside(np.asarray(index), 0, width - 1, ignored)) is not None:
-        raise ValueError(f"{name} holds {bad}, but must lie in [0, {width}), within its row")
+    message = name + " holds {bad}, but must lie in [0, {width}), within its row"
+    check_between(message, np.asarray(index), 0, width - 1, ignored)
 
 
 def _check_index_in_sequences(

@@ -15,13 +15,13 @@ from ..formulas import logits as formulas
 from ..formulas import softmax as family
 from ..graph import ordering
 from ..graph.nodes import MOST_SELECTED
-from ..graph.tracing import Value
+from ..graph.tracing import Value, check_axis
 from ..job import ONE
 from ..layout import resolve_axes
 from . import arguments
 from .arguments import INT64, Axis
 from .call import empty
-from .describe import common_type
+from .describe import compute_type
 from .dispatch import launched
 from .formula import Call, Formula, PublicFormula, built_in
 
@@ -146,7 +146,8 @@ def top_k(x: Array, k: int, axis: int = -1, *, mask: Array | None = None) -> tup
     (array([3., 3., 2.]), array([1, 3, 2]))
     """
     if type(x) is Value:
-        return ordering.top_k(x, k, axis, mask)
+        check_axis(axis)
+        return ordering.best(x, k, mask=mask)
     return _selected("top_k", x, k, axis, mask=mask)
 
 
@@ -178,7 +179,7 @@ def _selected(name: str, x: Any, k: Any, axis: int, **options: Any) -> tuple[Arr
         return built_in(SELECTIONS[name](count))(taken.array, axis=axis, **options)
     axes = resolve_axes(arguments.hashable_axis(axis), len(taken.shape))
     shape = tuple(0 if a in axes else size for a, size in enumerate(taken.shape))
-    dtype = taken.dtype if name == "top_k" else common_type([taken.dtype, "float32"])
+    dtype = taken.dtype if name == "top_k" else compute_type([taken.dtype])
     return empty(taken.array, shape, dtype), empty(taken.array, shape, "int64")
 
 

@@ -13,6 +13,7 @@ from ..layout import resolve_axes
 from . import arguments, inside, partial
 from .apply import apply
 from .arguments import INT64, Axis, Input, floats, take
+from .describe import compute_type
 from .dispatch import launched
 from .formula import built_in
 from .logits import valid_softcap
@@ -122,7 +123,7 @@ class Loss(NamedTuple):
         return loss.reduced(losses)[0], gradient
 
     def gradient(self, dy: Array, peak: Array, log_total: Array, share: Any, out: Any) -> Array:
-        """From what `with_statistics` gave."""
+        """The gradient of the logits, from what `with_statistics` gave."""
         if "targets" in self.inputs:  # their sum takes a reduction anyway
             return self._replace(reduction="none").with_gradient(dy, out)[1]
         values = self.values | {"dy": dy, "peak": peak, "log_total": log_total}
@@ -138,7 +139,7 @@ class Loss(NamedTuple):
         """The same call, with the `share` of a mean. That may take a small kernel."""
         if self.reduction != "mean" or self.share is not None:
             return self
-        labels, wide = take("labels", self.values["labels"]), partial.compute_type(self.inputs["x"])
+        labels, wide = take("labels", self.values["labels"]), compute_type([self.inputs["x"].dtype])
         values = {"ignored": self.values["ignored"]}
         made = run_step(formulas.label_weight, {"labels": labels}, values, None, row_dtype=wide)
         return self._replace(share=made[0])
@@ -172,7 +173,7 @@ def run_step(
     """
     present = [name for name, value in values.items() if value is not None]
     graph = built_in(function).graph(*switches, *inputs, *present)
-    options.setdefault("row_dtype", partial.compute_type(next(iter(inputs.values()))))
+    options.setdefault("row_dtype", compute_type([next(iter(inputs.values())).dtype]))
     return apply(graph, dict(inputs), values, axis, along=("class_weight",), **options)
 
 
@@ -241,13 +242,13 @@ def _label_weights(labels: Input, table: Input, ignore_index: int, x: Input) -> 
     """The weight of each label, or 0 if it is ignored; one over their sum; and their mean."""
     if table.layout.strides != (1,):
         table = floats("weight", run_step(formulas.copy, {"x": table}, {})[0])
-    inputs, wide = {"labels": labels, "table": table}, partial.compute_type(x)
+    inputs, wide = {"labels": labels, "table": table}, compute_type([x.dtype])
     values = {"ignored": ignore_index, "classes": table.shape[0]}
     return run_step(formulas.class_weights, inputs, values, None, dtype=wide, row_dtype=wide)
 
 
 def _valid_scale(scale: float | Array) -> float | Array | None:
-    """None for 1."""
+    """The checked `grad_scale`, or None if it is 1."""
     if arguments.is_number(scale):
         number = arguments.real("grad_scale", scale)
         return None if number == 1 else number

@@ -23,9 +23,8 @@ from ..graph.definitions import parameters_of, record
 from ..graph.nodes import WIDEST, Graph, converting
 from ..graph.staleness import watcher
 from ..job import RESULT, Job
-from ..reference import valid_bias
 from . import softmax
-from .apply import check_condition
+from .apply import check_booleans
 from .arguments import take
 from .describe import Request, describe
 from .formula import Formula, PublicFormula
@@ -151,7 +150,7 @@ def _implementation(target: Any, names: dict[str, str], kinds: dict[str, Any]) -
 def _job(
     graph: Graph, samples: dict[str, np.ndarray], out: np.ndarray | None
 ) -> tuple[Job, dict[str, Layout]]:
-    """With its outputs. It is described with `lengths`, so that it allows for an empty row."""
+    """The job and its outputs. It is described with `lengths`, so it allows for an empty row."""
     samples = samples | {"lengths": np.empty((), "int64")}
     layouts = {name: take(name, sample).layout for name, sample in samples.items()}
     given = [] if out is None else [take("out", out).layout]
@@ -200,13 +199,9 @@ def _dtype(kind: Any) -> str:
 
 def _check_types(graph: Graph, kinds: dict[str, Any]) -> None:
     for name, kind in kinds.items():
-        dtype = _dtype(kind)
         if name in graph.indices and not isinstance(kind, types.Integer):
-            raise TypeError(f"{graph.public[name]} is {dtype}, but must be an integer")
-        if name in graph.conditions:
-            check_condition(graph.public[name], dtype)
-        if name in graph.biases:
-            valid_bias(dtype)
+            raise TypeError(f"{graph.public[name]} is {_dtype(kind)}, but must be an integer")
+    check_booleans(graph, {name: np.empty((), _dtype(kind)) for name, kind in kinds.items()})
 
 
 def _sample(kind: Any) -> np.ndarray:

@@ -8,21 +8,18 @@ from ..formulas import loss
 from ..graph import definitions
 from ..graph.nodes import Graph
 from .apply import apply
-from .arguments import Axis, Input, floats
-
-
-def compute_type(x: Input) -> str:
-    return "float64" if x.dtype == "float64" else "float32"
+from .arguments import Axis, floats
+from .describe import compute_type
 
 
 def total(x: Array, axis: Axis = -1, *, weight: Array | None = None, **options: Any) -> Array:
     taken, graph = floats("x", x), _graph(weighted=weight is not None)
-    options["row_dtype"] = compute_type(taken)
+    options["row_dtype"] = compute_type([taken.dtype])
     return apply(graph, {"x": taken}, {"weight": weight}, axis, **options)[0]
 
 
 @functools.cache
 def _graph(weighted: bool) -> Graph:
-    """It takes no `Formula`, since the gradient of a `Formula` calls `total`."""
+    """The graph of `total`. It is no `Formula`, since the gradient of a `Formula` calls `total`."""
     parameters = definitions.parameters_of(loss.total)
     return definitions.record(loss.total, parameters, () if weighted else ("weight",))

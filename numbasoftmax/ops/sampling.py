@@ -5,10 +5,11 @@ from typing import Any
 from ..arrays import Array
 from ..formulas import sampling as formulas
 from ..graph.tracing import Value
-from ..job import ONE, Scalars
+from ..job import ONE
 from . import arguments, inside
 from .arguments import Input, floats
-from .describe import common_type
+from .call import DEFAULTS
+from .describe import compute_type
 from .dispatch import launched
 from .formula import built_in
 
@@ -55,28 +56,20 @@ def draw(
     if type(logits) is Value:
         options = {"with_log_prob": return_log_prob, **filters}
         return inside.sample(logits, temperature, mask, seed, offset, **options)
-    x, inputs = _vocabulary(logits), dict[str, Input]()
-    key = arguments.random_word(
-        x, inputs, "seed", "seed", arguments.fresh_seed(x) if seed is None else seed
-    )
+    x, inputs = floats("logits", logits), dict[str, Input]()
+    if not x.shape:
+        raise ValueError("logits has shape (), but must have the vocabulary as its last axis")
+    seed = arguments.fresh_seed(x) if seed is None else seed
+    scalars = arguments.random_words(x, inputs, DEFAULTS, seed, offset)
     results = built_in(formulas.sample).apply(
         x.array,
         temperature=temperature,
         **filters,
         with_log_prob=return_log_prob,
         mask=mask,
-        scalars=Scalars(
-            seed=key, offset=arguments.random_word(x, inputs, "counter", "offset", offset)
-        ),
+        scalars=scalars,
         more_inputs=inputs,
         first_row=first_row,
-        like=(("int64", None), (common_type([x.dtype, "float32"]), None)),
+        like=(("int64", None), (compute_type([x.dtype]), None)),
     )
     return tuple(results) if return_log_prob else results[0]
-
-
-def _vocabulary(logits: Array) -> Input:
-    taken = floats("logits", logits)
-    if not taken.shape:
-        raise ValueError("logits has shape (), but must have the vocabulary as its last axis")
-    return taken

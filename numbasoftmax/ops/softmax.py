@@ -1,7 +1,6 @@
 """Softmax, log-softmax, their gradients and logsumexp, along an axis or over packed sequences."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,12 @@ from .dispatch import launched
 from .formula import built_in
 
 
-def _inside(normalise: Callable[..., Any], x: Any, axis: Axis, bias: Any, **options: Any) -> Any:
-    """The call inside a formula. The filters turn the logits that they drop to -inf."""
+def _normalised(name: str, x: Any, axis: Axis, bias: Any, **options: Any) -> Any:
+    """`softmax` or `log_softmax`. Inside a formula, the filters turn what they drop to -inf."""
+    if type(x) is not Value:
+        axis = sequence_axis(axis, options["offsets"])
+        return built_in(getattr(formulas, name)).apply(x, bias, axis=axis, **options)[0]
+    normalise = getattr(traced, name)
     if "top_k" not in options:
         return normalise(x, axis, bias=bias, **options)
     settings = [x.trace.take(options.pop(name)) for name in ("top_k", "top_p", "min_p")]
@@ -64,10 +67,7 @@ def softmax(
     """
     options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
     options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
-    if type(x) is Value:
-        return _inside(traced.softmax, x, axis, bias, **options)
-    axis = sequence_axis(axis, offsets)
-    return built_in(formulas.softmax).apply(x, bias, axis=axis, **options)[0]
+    return _normalised("softmax", x, axis, bias, **options)
 
 
 @launched("axis")
@@ -96,10 +96,7 @@ def log_softmax(
     """
     options = {"temperature": temperature, "mask": mask, "lengths": lengths, "causal": causal}
     options |= {"offsets": offsets, "dtype": dtype, "out": out, **filters(top_k, top_p, min_p)}
-    if type(x) is Value:
-        return _inside(traced.log_softmax, x, axis, bias, **options)
-    axis = sequence_axis(axis, offsets)
-    return built_in(formulas.log_softmax).apply(x, bias, axis=axis, **options)[0]
+    return _normalised("log_softmax", x, axis, bias, **options)
 
 
 @launched("axis")

@@ -12,7 +12,7 @@ from ..launcher import Launcher, view
 from ..layout import Shape, broadcast, dense_strides, slowest_first
 from .arguments import Input, is_plain_number, take
 from .call import DEFAULTS, empty, launching, number_row, run
-from .describe import Request, Widths, common_type, first_causal_length, public
+from .describe import Request, Widths, common_type, compute_type, first_causal_length, public
 from .overlap import Extent, require_apart
 
 _LIMITS = ("mask", "lengths", "causal")
@@ -60,10 +60,9 @@ class _CallInStages:
         self.like, self.widths = launcher.array(first.array), Widths(graph, shapes, request.axis)
         common = common_type([inputs[name].dtype for name in graph.inputs])
         likes = request.like or [(request.type_of(name, common), None) for name in graph.results]
-        in_float64 = graph.in_float64 or "float64" in (common, *(dtype for dtype, _ in likes))
-        self.compute = "float64" if in_float64 else "float32"
+        self.compute = compute_type([common, *(dtype for dtype, _ in likes)], graph)
         has = {*inputs, "causal"} if request.causal else inputs
-        self.cut = cut(graph, tuple(name for name in _LIMITS if name in has), in_float64)
+        self.cut = cut(graph, tuple(n for n in _LIMITS if n in has), self.compute == "float64")
         self.likes = dict(zip(self.cut.results.values(), likes, strict=True))
         self.made: dict[str, Any] = {}  # what the stages have written
         self.arrays = {
@@ -74,7 +73,7 @@ class _CallInStages:
     # The caller's outputs
 
     def check_overlaps(self, outs: Iterable[Any]) -> None:
-        """Against every input, since each job knows only its own."""
+        """Check the outputs against every input, since each stage's job knows only its own."""
         operands = [*self.arrays.items(), *(("out", take("out", out)) for out in outs)]
         rows = ("out", *self.graph.inputs)
         extents = [
@@ -148,7 +147,7 @@ class _CallInStages:
         return found
 
     def allocated(self, array: str, dtype: str, shape: Shape, rows: Mapping[str, Input]) -> Any:
-        """Its axes lie in memory in the order of those of a row that has its shape."""
+        """A new array, whose axes lie in memory in the same order as in a row of its shape."""
         alike = [x.layout.strides for x in rows.values() if x.shape == shape]
         in_c_order = not alike or (self.request.contiguous and array in self.likes)
         order = None if in_c_order else slowest_first(shape, alike[0])

@@ -246,7 +246,7 @@ def _linspace(
 
 @spelt("reshape", torch="view")
 def _reshape(x: Value, *shape: Any) -> Value:
-    """Only to the shape that it has, or between a number and an array of one."""
+    """Reshape to the shape that it has, or between a number and an array of one."""
     size = _one_size(*shape)
     if not x.is_row and not isinstance(size, Value) and size in (None, 1, -1):
         return x.viewed_as(x.copy(axes=int(size is not None)))

@@ -284,9 +284,7 @@ def _relative_entropy(x: Value, other: Operand) -> Any:
     return np.where((x > 0) & (y > 0), x * np.log(x / y), edge)
 
 
-@spelt(np="kl_div")
-def _scipy_kl_div(x: Value, y: Operand) -> Any:
-    return _relative_entropy(x, y) - x + y
+spelt(np="kl_div")(lambda x, y: _relative_entropy(x, y) - x + y)
 
 
 @spelt(np="polyval")

@@ -11,7 +11,7 @@ from .. import ordering
 from ..mistakes import NO_IDS, NO_SCATTERS, OUTSIDE, as_typed, refuse, unknown
 from ..nodes import as_node
 from ..ordering import Chosen
-from ..tracing import Value, check_axis, plain
+from ..tracing import Value, check_axis, plain, promoted
 from .arrays import cast_if_given, full_like, is_width, places_in
 from .elements import either, masked_fill, one_of
 from .reductions import positions, row_sum, total_kind
@@ -29,12 +29,8 @@ def _scan(kind: str, x: Value, axis: Any = None, dtype: Any = None) -> Value:
         found = ordering.scanned(x, kind)
         return (found > 0 if x.is_boolean else found).copy(kind=x.kind)
     is_whole = x.is_integer and kind != "logsumexp"
-    found = ordering.scanned(x, kind).copy(kind=total_kind(x) if is_whole else _float_kind(x))
+    found = ordering.scanned(x, kind).copy(kind=total_kind(x) if is_whole else promoted([x.kind]))
     return cast_if_given(found, dtype)
-
-
-def _float_kind(x: Value) -> str | None:
-    return None if x.is_integer else x.kind
 
 
 spelt("cumsum", np="add.accumulate cumulative_sum")(functools.partial(_scan, "sum"))
@@ -68,7 +64,7 @@ spelt(torch="cummax")(_with_places(_running_max))
 spelt(torch="cummin")(_with_places(_running_min))
 
 
-@spelt("flip")
+@spelt(np="flip")
 def _flip(x: Value, axis: Any = None) -> Value:
     check_axis(axis)
     return x[::-1] if x.is_row else x
@@ -89,16 +85,8 @@ def _sort(x: Value, axis: Any = -1, descending: bool = False, *, stable: Any = N
     return ordering.sort(x, descending)
 
 
-@spelt(np="sort")
-def _numpy_sort(x: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    return _sort(x, axis).values
-
-
-@spelt(np="argsort")
-def _numpy_argsort(x: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    return _sort(x, axis).indices
-
-
+spelt(np="sort")(lambda x, axis=-1, kind=None, *, stable=None: _sort(x, axis).values)
+spelt(np="argsort")(lambda x, axis=-1, kind=None, *, stable=None: _sort(x, axis).indices)
 spelt(torch="argsort")(lambda *args, **options: _sort(*args, **options).indices)
 # A sort is a partition at every place.
 spelt(np="partition")(lambda x, kth, axis=-1: _sort(x, axis).values)

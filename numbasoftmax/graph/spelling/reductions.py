@@ -62,7 +62,7 @@ def _count(x: Value) -> Value:
 
 
 def _product(x: Value) -> Any:
-    """By a sum of logarithms. One or two zeros stay out of it, so that they keep their slopes."""
+    """A product as a sum of logarithms. Zeros stay out of it, so one or two keep their slopes."""
     is_negative, is_zero = signbit(x), x == 0  # -0.0 counts
     sizes = either(is_negative, -x, x)
     logs, lost = row_sum(np.log(either(is_zero, 1, sizes))), either(is_zero, sizes, 0)
@@ -84,7 +84,7 @@ def _variance(x: Value, ddof: Operand = 0) -> Any:
 
 
 def _root(squares: Any) -> Any:
-    """With a slope of 0 at 0, as PyTorch gives a norm and a deviation."""
+    """A square root with a slope of 0 at 0, as PyTorch gives a norm and a deviation."""
     return either(squares == 0, 0, np.sqrt(squares)).copy(axes=None)
 
 
@@ -266,13 +266,8 @@ def _numpy_norm(x: Value, ord: Any = None, axis: Any = None, keepdims: Any = Fal
     return _reduced(row_norm, x, axis, keepdims, order=ord)
 
 
-@spelt(np="vector_norm")
-def _numpy_vector_norm(x: Value, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    return _reduced(row_norm, x, axis, keepdims, order=ord)
-
-
-@spelt(torch="norm vector_norm")
-def _torch_norm(
+@spelt("vector_norm", torch="norm")
+def _vector_norm(
     x: Value,
     p: Any = None,
     axis: Any = None,

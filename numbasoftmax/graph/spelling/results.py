@@ -73,7 +73,7 @@ def _common_kind(args: Sequence[Value], made: Node, keeps_integers: bool) -> str
 
 
 def _wrapped(whole: Node, kind: str | None) -> Node:
-    """As an integer of 8 or 16 bits overflows. Floats hold no wider one exactly so far out."""
+    """Wrap around as an integer of 8 or 16 bits does. Floats are not exact where wider ones do."""
     if kind not in ("int8", "uint8", "int16", "uint16"):
         return whole
     low, span = int(np.iinfo(kind).min), 2 ** np.iinfo(kind).bits

@@ -16,9 +16,9 @@ _ONE_AXIS = "a formula sees one row, which has one axis", "x or x[i], with no in
 
 def get_item(x: Value, given: Any) -> Value:
     if isinstance(given, tuple) and len(given) > 1 and given[-1] is None and x.is_row:
-        if (element := x[given[:-1] if len(given) > 2 else given[0]]).is_row:
+        if (taken := x[given[:-1] if len(given) > 2 else given[0]]).is_row:
             refuse(*_ONE_AXIS)
-        return element[..., None]  # x[..., -1, None]
+        return taken[..., None]  # x[..., -1, None]
     index, is_view = _one_index(given)
     if index is Ellipsis:
         return x.viewed_as(x.copy(axes=x.axes or 0))
