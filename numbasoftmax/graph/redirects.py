@@ -5,8 +5,9 @@ formula that names one is recorded as a copy of itself, in whose globals they le
 """
 
 import functools
+import math
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from . import spelling
@@ -15,7 +16,7 @@ from .nodes import ordered
 from .staleness import package_of, reads_of
 from .tracing import Value
 
-_MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh floor ceil"
+_MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh floor ceil pow"
 _TAKE_SHAPES = "zeros", "ones", "empty", "full"
 _REDIRECTED = {
     "math": _MATH.split(),
@@ -36,6 +37,8 @@ def redirected(function: Any, callers: tuple[Any, ...] = ()) -> Any:
         if isinstance(found, ModuleType):
             if any(name in _REDIRECTED.get(found.__name__, ()) for name in read.attributes[:1]):
                 swaps[read.name] = _redirected_module(found)
+        elif isinstance(found, BuiltinFunctionType) and found.__module__ == "math":
+            swaps[read.name] = getattr(_redirected_module(math), found.__name__)
         elif (helper := redirected(found, (*callers, function))) is not found:
             swaps[read.name] = helper
     if not swaps:
@@ -65,6 +68,8 @@ def _redirect(module: ModuleType, name: str) -> Callable[..., Any]:
             # On a tensor, `math` would cut the gradient of the row.
             if module.__name__ == "math" and not all(v.per_row for v in ordered([each.raw])):
                 needs_a_number(f"math.{name}")
+        if name == "log" and len(args) == 2:  # with a base
+            return call(args[0]) / call(args[1])
         return spelling.call("torch" if module.__name__ == "torch" else "np", name, args, options)
 
     return call

@@ -100,6 +100,7 @@ UNKNOWN = [
     (lambda x: x * torch.arange(x.shape[-1] - 1), "torch.arange", "ns.positions"),
     (lambda x: x * np.linspace(0, 1, x.size), "np.linspace", "ns.positions"),
     (lambda x: x + np.ones(x.size), "np.ones", "ones_like"),
+    (lambda x: (1 - np.eye(x.shape[-1])) @ x, "all of np.eye", "ns.positions"),
     (lambda x: x.exp(dim=-1), "x.exp with dim=", "outside the formula"),
     (lambda x: np.diff(x), "np.diff", "outside the formula"),
 ]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from math import sqrt
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def puts(x, y, *, i):
 
 
 def rotated(x, angle):
-    return x * math.cos(angle) + math.sqrt(x.shape[-1])
+    return x * math.cos(angle) + sqrt(x.shape[-1]) + math.log(x.shape[-1], 2)
 
 
 def makes_rows(x, *, i):
@@ -119,6 +120,7 @@ IN_NUMPY = [
     lambda x, y, *, i: (np.delete(x, i).max(), np.searchsorted(ns.positions(y) / 2, i), x[[2]] * y),
     lambda x, *, i: (np.isin(i, [0, 2]), np.broadcast_to(i, x.shape) * x.ravel(), x[-1]),
     lambda x: (np.arange(x.shape[-1] + 1, 1, -1) * x, x.T @ np.linspace(-1, 2, x.shape[-1])),
+    lambda x: x * np.linspace(0, math.pow(x.shape[-1], 2), x.shape[-1], endpoint=False),
     zeroes_small, scales_some, adds_margin, two_hot, puts, makes_rows,
 ]
 IN_PYTORCH = [

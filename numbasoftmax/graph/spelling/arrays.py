@@ -235,13 +235,15 @@ def _arange(start: Value, end: Operand = None, step: Operand = 1, dtype: Any = N
     unknown(as_typed("arange"))
 
 
-@spelt("linspace")
+@spelt(np="linspace")
 def _linspace(
-    start: Value, end: Operand, steps: Operand = None, *, num: Operand = None, dtype: Any = None
+    start: Value, stop: Operand, num: Operand = None, endpoint: bool = True, *, dtype: Any = None
 ) -> Value:
-    count = steps if num is None else num
-    shares = places_in(count) / np.maximum(count - 1, 1)
-    return cast_if_given(np.where(shares == 1, end, start + (end - start) * shares), dtype)
+    shares = places_in(num) / (np.maximum(num - 1, 1) if endpoint else num)
+    return cast_if_given(np.where(shares == 1, stop, start + (stop - start) * shares), dtype)
+
+
+spelt(torch="linspace")(lambda x, end, steps, *, dtype=None: _linspace(x, end, steps, dtype=dtype))
 
 
 @spelt("reshape", torch="view")

@@ -58,7 +58,7 @@ for _op in ("and", "or", "xor"):
 spelt(np="invert", torch="bitwise_not")(_bitwise("logical_not"))
 
 
-@spelt(np="power", torch="pow")
+@spelt("pow", np="power")
 def _power(x: Value, exponent: Operand) -> Value:
     def build(base: Value, power: Value) -> Node:
         if base.axes and power.node is as_node(0.5):

@@ -205,7 +205,7 @@ def _one_hot(label: Value, num_classes: Operand = -1) -> Value:
 
 
 @spelt(np="eye")
-class _Identity:
+class IdentityMatrix(np.lib.mixins.NDArrayOperatorsMixin):
     """`np.eye(n)`, of which a formula can only take one row."""
 
     def __init__(self, width: Value, *, dtype: Any = None) -> None:
@@ -213,3 +213,6 @@ class _Identity:
 
     def __getitem__(self, label: Operand) -> Value:
         return _scatter(self.zeros, -1, label, 1)
+
+    def __array_ufunc__(self, *given: Any, **options: Any) -> Any:
+        unknown("all of np.eye")

@@ -19,7 +19,7 @@ Operand = Any  # a `Value` or a Python number
 TABLE: dict[str, dict[str, Callable[..., Any]]] = {"np": {}, "torch": {}, "Tensor": {}}
 PROPERTIES: dict[str, Callable[[Value], Any]] = {}
 # These make a method PyTorch's.
-_ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased", "descending"}
+_ONLY_TORCH = {"dim", "keepdim", "correction", "unbiased", "descending", "other"}
 _ABOUT_MEMORY = {"device", "memory_format", "non_blocking"}  # options that change no value
 _START_WITH_LISTS = "polyval", "einsum", "select"
 # The table's functions have NumPy's words for these.
