@@ -14,19 +14,16 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import __version__, torch_private
 from ..job import ONE
 from ..launcher import STAND_INS, example, in_turn, on_host
-from ..ops import arguments
-from ..ops.arguments import Axis, hashable_axis
 from ..ops.dispatch import launched
+from ._operands import Dim, as_axis, as_operand, packed, unpacked
 from ._operators import (
     LIBRARY,
-    NUMBERS,
     Context,
     eager,
     eager_mode,
@@ -50,9 +47,8 @@ from ._programs import (
     unsaved,
 )
 
-Dim = int | Sequence[int] | None
+Saved = dict[str, Any]  # what a backward pass gets, by name
 Gradients = Mapping[str, Tensor]
-_BOOLEANS = {"False": False, "True": True}
 _SLOTS = 32  # as many tensors as a kernel takes
 
 
@@ -66,17 +62,17 @@ class Slot(NamedTuple):
 class Written(NamedTuple):
     """A gradient that is written by hand. By default it is that of a program's first result."""
 
+    backward: Callable[[Call, Saved, Any, Names], Gradients]
     # From the operands, the results and the names that need a gradient: the slots and constants
     # that `backward` gets. With None, this call takes the gradient of the graph after all.
-    saves: Callable[[dict[str, Any], Sequence[Slot], Names], dict[str, Any] | None]
-    backward: Callable[[Call, dict[str, Any], Any, Names], Gradients]
+    saves: Callable[[Saved, Sequence[Slot], Names], Saved | None] = lambda operands, *_: operands
     # The text that adds statistics to the results, for the gradients of these names.
     saving: Callable[[Call, Names], str] = lambda call, _: call.text
     # How many results come before those. With it, `backward` gets them too, and every `dy`.
     results: Callable[[Call], int] | None = None
     is_linear: bool = False  # and its own transpose, so `backward` serves forward mode too
     # The same results from formulas, for `torch.func` and forward mode, if there is no graph.
-    from_formulas: Callable[[Call, Operands], Tensor | Sequence[Tensor]] | None = None
+    from_formulas: Callable[[Call, Operands], Sequence[Tensor]] | None = None
 
 
 WRITTEN: dict[str, Written] = {}  # `_gradients.py` fills it
@@ -99,9 +95,9 @@ def evaluate(
         for takes, route in ROUTES:
             if any(takes(x) for x in given.values()):
                 return route(program, given, dim, keepdim, dtype, causal)
-        return _evaluate(*_packed(program, given, dim, keepdim, dtype, causal))
+        return _evaluate(*packed(program, given, dim, keepdim, dtype, causal))
     given = {name: x for name, x in given.items() if x is not ONE}
-    call = call_of(program, tuple(given), _axis(dim), keepdim, dtype, causal)
+    call = call_of(program, tuple(given), as_axis(dim), keepdim, dtype, causal)
     return _launch(call, _beside_first(tuple(given.values())))
 
 
@@ -118,47 +114,6 @@ def _beside_first(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.to(tensors[0].device) if is_learned(x) else x for x in operands)
 
 
-def as_operand(name: str, value: Any) -> Any:
-    """A tensor or a Python number. Anything else is copied now, and keeps all its digits."""
-    if (
-        value is None
-        or isinstance(value, Tensor)
-        or type(value) in NUMBERS
-        or type(value) in STAND_INS
-    ):
-        return value
-    if isinstance(value, list | tuple):  # `as_tensor` would fix symbolic sizes among its items
-        needs_real(value)
-        tensor = torch.tensor(value)
-        return torch.tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
-    if torch.compiler.is_dynamo_compiling() or hasattr(value, "__cuda_array_interface__"):
-        return torch.as_tensor(value).clone()
-    array = np.array(arguments.host_values(arguments.take(name, value)), order="C")
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} is {value!r}, but must be a number, a tensor or an array")
-    return torch.as_tensor(array) if array.ndim else array.item()
-
-
-def as_tensor(name: str, value: Any) -> Tensor:
-    """`as_operand`, for what must be a tensor even if it is one number."""
-    operand = as_operand(name, value)
-    if operand is None:
-        raise TypeError(f"{name} is None, but must be a tensor or an array")
-    if isinstance(example(operand), Tensor):
-        return operand
-    needs_real(operand)
-    return torch.tensor(operand)
-
-
-def _axis(dim: Dim) -> Axis:
-    if type(dim) is int:
-        return dim
-    axes = hashable_axis(dim)
-    return axes[0] if axes and len(axes) == 1 else axes
-
-
 # The autograd function.
 
 
@@ -169,7 +124,7 @@ def _launch(call: Call, operands: tuple[Any, ...]) -> Sequence[Tensor]:
         needs_real(*operands)  # to tell whether the result of an earlier call has a gradient
     if not (wanted := _wanted(call, operands)):
         return run(call, operands)
-    saving, count = _saving(call, wanted)
+    saving, count = saving_call(call, wanted)
     with torch.no_grad():
         # The host reads a value of no axes as a number, and PyTorch warns if it is learned.
         read = [on_host(Tensor.detach, x) if is_learned(x) and not x.ndim else x for x in operands]
@@ -185,7 +140,7 @@ def _wanted(call: Call, operands: Sequence[Any]) -> Names:
 
 
 @functools.lru_cache(maxsize=4096)
-def _saving(call: Call, wanted: Names) -> tuple[Call, int | None]:
+def saving_call(call: Call, wanted: Names) -> tuple[Call, int | None]:
     """The call that saves statistics for these gradients, and how many results come before them."""
     if "|" in call.text:
         return call, None
@@ -316,6 +271,19 @@ class Evaluate(torch.autograd.Function):
 _apply = torch_private.FunctionBase.__dict__["apply"].__get__(None, Evaluate)
 
 
+def linked(result: Tensor, backward: Callable[[Tensor], Gradients], inputs: Operands) -> Tensor:
+    """Give a tensor that no program made a place in autograd's graph."""
+    made = (result,), (), (backward,)
+    return _apply(_link_plan(tuple(inputs)), made, *inputs.values())[0]
+
+
+@functools.cache
+def _link_plan(names: Names) -> Plan:
+    call = call_of("link", names, -1, False, None, False)
+    written = Written(lambda call, saved, dy, wanted: saved["backward"](dy))
+    return Plan(call, names, written, {}, {"backward": 0}, {}, 1)
+
+
 def _backward_mode() -> bool | None:
     """A backward pass that will have derivatives of its own takes no launcher."""
     return None if torch.is_grad_enabled() else eager_mode()
@@ -365,6 +333,22 @@ def gradient_program(
     seeds += [saved[f"statistic {place}"] for place in program.reads]
     operands = {name: saved[name] for name in call.names}
     return text, operands | dict(zip(program.seeds, seeds, strict=True))
+
+
+def gradients_from_formulas(
+    call: Call, saved: Operands, dys: Sequence[Tensor | None], wanted: Names
+) -> Gradients:
+    """For what a gradient that is written by hand leaves out, such as its own derivatives."""
+    needs_real(*dys)
+    from_formulas: Any = WRITTEN[call.name].from_formulas
+    used = [place for place, dy in enumerate(dys) if dy is not None]
+
+    def results(learned: Operands) -> list[Tensor]:
+        made = from_formulas(call, {**saved, **learned})
+        return [made[place] for place in used]
+
+    backward = torch.func.vjp(results, {name: saved[name] for name in wanted})[1]
+    return backward([dys[place] for place in used])[0]
 
 
 def _with_graph(call: Call) -> str:
@@ -424,59 +408,6 @@ def _as_more_rows(
 # The operator.
 
 
-def _packed(
-    program: str, operands: Operands, dim: Dim, keepdim: bool, dtype: Any, causal: Any
-) -> tuple[Any, ...]:
-    """The operator's arguments. The names are those of the tensors, the reals and the integers.
-
-    What is no int64 goes as one, with a mark after its name.
-    """
-    tensors: dict[str, Tensor] = {}
-    reals: dict[str, float] = {}
-    integers: dict[str, int | torch.SymInt] = {}
-    for name, given in operands.items():
-        value = as_operand(name, given)
-        if isinstance(value, Tensor):
-            tensors[name] = value
-        elif isinstance(value, bool):
-            integers[name + ":bool"] = int(value)
-        elif isinstance(value, torch.SymInt) or (
-            isinstance(value, int) and -(2**63) <= value < 2**63
-        ):
-            integers[name] = value
-        elif isinstance(value, int) and 0 <= value < 2**64:
-            integers[name + ":unsigned"] = value - 2**64
-        elif isinstance(value, int) and name in ("seed", "offset"):
-            raise ValueError(f"{name} is {value}, but must lie in [0, {2**64})")
-        elif value is not None and not (name == "temperature" and value == 1):
-            reals[name] = value
-    names = " ".join([*tensors, *reals, *integers])
-    values = list(tensors.values()), list(reals.values()), list(integers.values())
-    dims = dim if dim is None or isinstance(dim, tuple | list) else (dim,)
-    return program, names, *values, dims, keepdim, dtype, str(causal)
-
-
-def unpacked(
-    program: str,
-    names: str,
-    tensors: Sequence[Tensor],
-    reals: Sequence[float],
-    integers: Sequence[int],
-    dim: Sequence[int] | None,
-    keepdim: bool,
-    dtype: torch.dtype | None,
-    causal: str,
-) -> tuple[Call, list[Any]]:
-    """The call and its operands, from the operator's arguments."""
-    plain, operands = [], []
-    for word, value in zip(names.split(), [*tensors, *reals, *integers], strict=True):
-        name, _, mark = word.partition(":")
-        plain.append(name)
-        operands.append(bool(value) if mark == "bool" else value + 2**64 if mark else value)  # type: ignore[operator]
-    options = _axis(dim), keepdim, dtype, _BOOLEANS.get(causal, causal)
-    return call_of(program, tuple(plain), *options), operands
-
-
 @operator(lambda *arguments: empty_results(*unpacked(*arguments)))
 def _evaluate(
     program: str,
@@ -505,7 +436,7 @@ def _evaluate(
 
 def _dispatched(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The operator from below autograd, which is where tracers and tensor subclasses see it."""
-    arguments = _packed(call.text, dict(zip(call.names, operands, strict=True)), *call.options)
+    arguments = packed(call.text, dict(zip(call.names, operands, strict=True)), *call.options)
     with torch_private.below_autograd():
         return _evaluate(*arguments)
 
@@ -515,12 +446,11 @@ def _differentiated(*arguments: Any) -> list[Tensor]:
     call, operands = unpacked(*arguments)
     if is_transformed():
         if call.name in WRITTEN and (from_formulas := WRITTEN[call.name].from_formulas):
-            made = from_formulas(call, dict(zip(call.names, operands, strict=True)))
-            return [made] if isinstance(made, Tensor) else list(made)
+            return list(from_formulas(call, dict(zip(call.names, operands, strict=True))))
         return list(Evaluate.apply(call, None, *operands))
     if not (wanted := _wanted(call, operands)):
         return list(_dispatched(call, operands))
-    saving, count = _saving(call, wanted)
+    saving, count = saving_call(call, wanted)
     return list(_apply(saving, None, *_beside_first(tuple(operands)))[:count])
 
 

@@ -64,7 +64,7 @@ def _drop_unread(module: torch.fx.GraphModule) -> None:
             if not node.users:
                 module.graph.erase_node(node)
     for node in module.graph.find_nodes(op="placeholder"):
-        is_lazy = type(node.meta["grapharg"].example).__name__ == "LazyLogits"
+        is_lazy = type(node.meta["grapharg"].example).__qualname__ == "LazyLogits"
         if is_lazy and any(
             user.op != "output" and user.target not in _SIZES for user in node.users
         ):

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..layout import dense_strides, resolve_axes
 from ._autograd import ROUTES, evaluate
-from ._logits import is_distributed
-from ._products import Product, gathered, in_chunks, rows_of
-from ._programs import Operands
+from ._head_programs import in_chunks
+from ._operators import is_distributed
+from ._products import Product, gathered
+from ._programs import Operands, rows_of
 from ._sharding import split_call
 
 # The programs that have a sharded path, each with what that gives; and the options that it takes.

@@ -10,7 +10,8 @@ from ..launcher import example
 from ..ops import logits as ops
 from ..ops.arguments import INT64, choice, filters, whole
 from ..ops.dropout import MODES
-from ._autograd import Dim, as_operand, evaluate
+from ._autograd import evaluate
+from ._operands import Dim, as_operand
 from ._operators import eager, is_learned, is_transformed, needs_real, result_type
 from ._random import fresh_seed
 from ._rowwise import formula_operands

@@ -3,7 +3,7 @@
 They call `evaluate`, as any function does, so they too can be compiled and differentiated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,25 @@ from .. import torch_private
 from ..launcher import example
 from ..layout import overlaps_itself, resolve_axes
 from ..ops.loss import valid_options
-from ._autograd import WRITTEN, Gradients, Slot, Written, evaluate, gradients, with_saving
+from ._autograd import (
+    WRITTEN,
+    Gradients,
+    Saved,
+    Slot,
+    Written,
+    evaluate,
+    gradients,
+    gradients_from_formulas,
+    with_saving,
+)
+from ._head_programs import gradients_in_chunks
 from ._loss import reduced
 from ._operators import is_differentiated, is_direct, needs_real, result_type, row_type
-from ._products import gathered, gradients_in_chunks
+from ._products import gathered
 from ._programs import RANDOM, Call, Names, Operands, call_of
 from ._sharding import SUMMARY, slice_log_softmax_backward, sum_over_ranks
 
-Saved = dict[str, Any]
 _DROPOUT = "dropout upscale_in_train training"
-
-
-def _operands(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
-    return operands
 
 
 def _all_but_x(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
@@ -80,12 +86,12 @@ def _softmax_dropout(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gra
     return gradients(call_of("softmax", tuple(saved), *call.options), saved, kept, wanted)
 
 
-def _softmax_then_dropout(call: Call, operands: Operands) -> Tensor:
+def _softmax_then_dropout(call: Call, operands: Operands) -> Sequence[Tensor]:
     """The same mask, in two steps. It rounds once, as the fused kernel does."""
     x, rest = operands["x"], dict(operands)
     random = {name: rest.pop(name) for name in RANDOM}
     (weights,) = evaluate("softmax", rest, dtype=row_type(x), causal=call.causal)
-    return evaluate(_DROPOUT, {"x": weights, **random}, None, False, result_type(x))[0]
+    return evaluate(_DROPOUT, {"x": weights, **random}, None, False, result_type(x))
 
 
 def _statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:
@@ -95,15 +101,12 @@ def _statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Save
 
 def _loss(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
     if wanted != ("logits",) or is_differentiated():
-        needs_real(dy)
-        return gradients_of(
-            lambda learned: _loss_from_formulas(call, saved | learned), saved, dy, wanted
-        )
+        return gradients_from_formulas(call, saved, [dy], wanted)
     saved["dy"], saved["out"] = dy, _place_for_gradient(saved, saved["logits"], dy)
     return {"logits": evaluate("loss_backward " + call.words[0], saved, call.dim)[0]}
 
 
-def _loss_from_formulas(call: Call, given: Operands) -> Tensor:
+def _loss_from_formulas(call: Call, given: Operands) -> Sequence[Tensor]:
     logits, labels, weight = given["logits"], given["labels"], given.get("weight")
     (reduction,), wide, soft = call.words, row_type(logits), labels.is_floating_point()
     (axis,) = resolve_axes(call.dim, logits.ndim)
@@ -129,17 +132,7 @@ def _loss_from_formulas(call: Call, given: Operands) -> Tensor:
             operands["label_weight"] = shares
             if operands["z_loss"] and reduction == "mean":
                 (operands["z_share"],) = evaluate("average", {"x": shares, "counts": counted}, None)
-    return reduced(evaluate("cross_entropy", operands, axis, False, wide)[0], shares, reduction)
-
-
-def gradients_of(
-    function: Callable[[Saved], Tensor], operands: Operands, dy: Tensor, wanted: Names
-) -> Gradients:
-    """A backward pass that has all of autograd, from a forward pass that has.
-
-    `function` takes the operands that need a gradient, by name.
-    """
-    return torch.func.vjp(function, {name: operands[name] for name in wanted})[1](dy)[0]
+    return [reduced(evaluate("cross_entropy", operands, axis, False, wide)[0], shares, reduction)]
 
 
 def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
@@ -206,16 +199,16 @@ def _slice_log_softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> G
 
 
 WRITTEN |= {
-    "softmax": Written(_result_for_x, _softmax),
-    "log_softmax": Written(_result_for_x, _softmax),
-    "logsumexp": Written(_operands, _logsumexp),
-    "dropout": Written(_all_but_x, _dropout, is_linear=True),
-    "softmax_dropout": Written(_operands, _softmax_dropout, from_formulas=_softmax_then_dropout),
-    "loss": Written(_statistics, _loss, with_saving, from_formulas=_loss_from_formulas),
-    "slice_loss": Written(_slice_statistics, _slice_loss),
+    "softmax": Written(_softmax, _result_for_x),
+    "log_softmax": Written(_softmax, _result_for_x),
+    "logsumexp": Written(_logsumexp),
+    "dropout": Written(_dropout, _all_but_x, is_linear=True),
+    "softmax_dropout": Written(_softmax_dropout, from_formulas=_softmax_then_dropout),
+    "loss": Written(_loss, _statistics, with_saving, from_formulas=_loss_from_formulas),
+    "slice_loss": Written(_slice_loss, _slice_statistics),
     "slice_log_probs": Written(
-        _slice_statistics, _slice_log_probs, results=lambda call: 1 + ("entropies" in call.names)
+        _slice_log_probs, _slice_statistics, results=lambda call: 1 + ("entropies" in call.names)
     ),
-    "slice_share": Written(_all_but_x, _slice_share),
-    "slice_log_softmax": Written(_result, _slice_log_softmax),
+    "slice_share": Written(_slice_share, _all_but_x),
+    "slice_log_softmax": Written(_slice_log_softmax, _result),
 }

@@ -11,10 +11,11 @@ from ..ops.arguments import valid_causal
 from ..ops.describe import first_causal_length
 from ._autograd import ROUTES, evaluate
 from ._functions import log_probs
-from ._logits import Logits, is_distributed, is_lazy, logits_of, product_of, real
+from ._head_programs import in_chunks
+from ._logits import Logits, is_lazy, logits_of, product_of, real
 from ._loss import cross_entropy
-from ._products import in_chunks, rows_of
-from ._programs import Operands
+from ._operators import PLAIN
+from ._programs import Operands, rows_of
 from ._sharding import split_call
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -71,14 +72,13 @@ def linear_log_probs(
     return tuple(results) if return_entropy else results[0]
 
 
-class LazyLinear(torch.nn.Linear):
+class LogitsLinear(torch.nn.Linear):
     """What `fuse_head` turns a head into: the same layer, whose result is a `Logits`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # A step of decoding needs its logits at once.
-        # Around a tensor-parallel head are hooks that expect a `DTensor`.
-        is_decoding = input.ndim > 2 and input.shape[-2] == 1
-        if is_decoding or is_distributed(self.weight):
+        # A quantized or tensor-parallel weight has a product of its own, and a step of decoding
+        # needs its logits at once.
+        if type(self.weight) not in PLAIN or (input.ndim > 2 and input.shape[-2] == 1):
             return super().forward(input)
         # FSDP may free the weight as soon as this returns.
         is_sharded = getattr(self, "_is_fsdp_managed_module", False)
@@ -99,16 +99,28 @@ def fuse_head(model: Model) -> Model:
     kind = type(head)
     if head is None:
         raise ValueError(f"a {type(model).__name__} has no head: load it as a causal model")
-    if isinstance(head, LazyLinear):
+    if isinstance(head, LogitsLinear):
         return model
     if getattr(kind, "forward", None) is not torch.nn.Linear.forward or "forward" in vars(head):
         raise TypeError(
             f"the head is a {kind.__module__}.{kind.__name__} with a forward of its own, as under "
             "an adapter, quantization or offloading, but must be a plain torch.nn.Linear"
         )
-    is_plain = kind is torch.nn.Linear  # FSDP and parametrizations make subclasses of their own
-    head.__class__ = LazyLinear if is_plain else type(kind.__name__, (kind, LazyLinear), {})
+    head.__class__ = _fused_class(kind)
     return model
+
+
+def _fused_class(kind: Any) -> Any:
+    """FSDP, parametrizations and some models make subclasses of `Linear`, which must stay."""
+    if kind is torch.nn.Linear:
+        return LogitsLinear
+    pickled = {"__reduce__": lambda head: (_empty_head, (kind,), head.__getstate__())}
+    return type(kind.__name__, (kind, LogitsLinear), pickled)
+
+
+def _empty_head(kind: Any) -> Any:
+    """For `pickle`, which cannot find a class that was made on the spot."""
+    return object.__new__(_fused_class(kind))
 
 
 # Any function's call of `evaluate`, where some operand is a `Logits`.

@@ -8,23 +8,23 @@ library's own functions come through `evaluate`, and run in chunks: see `_head.p
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import torch_private
+from ._autograd import Gradients, linked
+from ._changes import Sources, check_unchanged
 from ._loss import cross_entropy, may_overwrite
-from ._operators import PLAIN, is_transformed
-from ._products import CASTS, PARTS, Product, Step, constant
+from ._operators import PLAIN, constant, is_transformed
+from ._products import CASTS, Product, Step, checked_product, is_autocast, steps_of
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 _requires_grad = vars(Tensor.__base__)["requires_grad"].__get__
-_version_of, _base_of = torch_private.version.__get__, torch_private.view_base.__get__
+_version_of = torch_private.version.__get__
 
 
 class Logits(Tensor):
@@ -78,11 +78,14 @@ class LazyLogits(Logits):
     __torch_dispatch__ = _OnInstances()  # type: ignore[assignment]
 
 
+LazyLogits.__name__ = "Logits"  # as error messages name it
+
+
 class _Memory:
     """Logits that are not made yet, and the views of them. All are made at once, so that a write
     to one shows in the others just as it would have."""
 
-    def __init__(self, product: Product, sources: "_Sources | None", is_copy: bool) -> None:
+    def __init__(self, product: Product, sources: Sources | None, is_copy: bool) -> None:
         self.products = [product]  # the first is the whole
         self.views: list[tuple[int, str, Any]] = []  # an earlier one, its method and the arguments
         self.reals: list[Tensor] = []
@@ -95,32 +98,6 @@ class _Memory:
         self.is_bypassed = False  # a gradient will reach the layer, and not pass through these
 
 
-def checked_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
-    """A layer's tensors, cast as autocast does for `F.linear`."""
-    given = {"hidden": hidden, "linear_weight": weight, "linear_bias": bias}
-    for name, x in given.items():
-        if not isinstance(x, Tensor) and (x is not None or name != "linear_bias"):
-            raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
-    hidden, weight, bias = [_autocast(x) for x in _each(real, (hidden, weight, bias))]
-    if not hidden.is_floating_point():
-        raise TypeError(f"hidden is {hidden.dtype}, but must be floats")
-    if weight.ndim != 2 or hidden.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"hidden has shape {tuple(hidden.shape)} and linear_weight {tuple(weight.shape)}, "
-            "but they must have (..., features) and (classes, features)"
-        )
-    for name, x in ("linear_weight", weight), ("linear_bias", bias):
-        if x is not None and x.dtype != hidden.dtype:
-            raise TypeError(f"{name} is {x.dtype}, but must be {hidden.dtype} as hidden is")
-        if x is not None and x.device != hidden.device:
-            raise ValueError(f"{name} is on {x.device}, but must be on {hidden.device} with hidden")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(
-            f"linear_bias has shape {tuple(bias.shape)}, but must have {tuple(weight.shape[:1])}"
-        )
-    return Product(hidden, weight, bias)
-
-
 def _exports() -> bool:
     """Traced by an older PyTorch, its own answer is True under `torch.compile` too."""
     return bool(constant(_is_exporting, None))
@@ -130,27 +107,12 @@ def _is_exporting(_: None) -> bool:
     return torch.compiler.is_exporting()
 
 
-def is_distributed(x: Any) -> bool:
-    """Whether it is a `DTensor`, whose module is slow to import."""
-    return type(x).__name__ == "DTensor"
-
-
-def _autocast(x: Any) -> Any:
-    if x is None or x.dtype == torch.float64 or not x.is_floating_point() or not _is_autocast(x):
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-
-
 def logits_of(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, may_leave: bool = True, copy: bool = False
 ) -> Tensor:
     """Logits that `may_leave` the library do so from a graph too. A `copy` outlives the layer."""
-    product = checked_product(hidden, weight, bias)
-    if is_transformed() or torch.jit.is_tracing() or (may_leave and _exports()):
+    product = checked_product(real(hidden), real(weight), real(bias))
+    if is_transformed() or torch.jit.is_tracing() or hidden.is_nested or (may_leave and _exports()):
         return product.whole()
     # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
     copy = copy or (may_leave and _is_tracing())
@@ -158,7 +120,7 @@ def logits_of(
     if copy:  # a cast is one already
         pairs: Any = zip(product.layer, given, strict=True)
         product = Product(*[x if x is None or x is not old else x.clone() for x, old in pairs])
-    sources = _Sources(given) if may_leave and not copy else None
+    sources = Sources(given) if may_leave and not copy else None
     return _lazy(_Memory(_as_recorded(product), sources, copy))
 
 
@@ -168,15 +130,16 @@ def _as_recorded(product: Product) -> Product:
 
 def _lazy(memory: _Memory) -> Any:
     """The tensor for the newest view of a memory."""
-    product = memory.products[-1]
+    product, place = memory.products[-1], len(memory.products) - 1
     x: Any
     if _is_tracing():
         x = _traced(memory)[-1].as_subclass(LazyLogits)
     elif product.requires_grad and not memory.is_compiled:
-        x = _Linear.apply(memory, *product.layer)
+        backward = functools.partial(_layer_gradients, memory, place)
+        x = linked(_empty_tensor(product), backward, product.learned)
     else:
         x = _empty_tensor(product)
-    x._memory, x._place = memory, len(memory.products) - 1
+    x._memory, x._place = memory, place
     return x
 
 
@@ -195,7 +158,7 @@ def _traced(memory: _Memory) -> list[Tensor]:
     if memory.graph != (graph := current_graph()[0]):
         memory.graph, memory.traced = graph, []
     for product in memory.products[len(memory.traced) :]:
-        product.hidden.new_empty((), dtype=product.dtype).expand(product.shape)
+        product.placeholder()  # which takes the place of logits that only leave the graph
         start = current_graph()[1]
         with torch.enable_grad():
             memory.traced.append(_next_view(memory, memory.traced))
@@ -213,70 +176,6 @@ def _is_passed_to_subgraph(x: Logits) -> bool:
     return is_subgraph and name != x._memory.graph
 
 
-# Noticing that the layer has changed.
-
-
-class _Sources:
-    """The user's tensors, with what tells whether they are still as they were."""
-
-    def __init__(self, given: Sequence[Any]) -> None:
-        self.tensors = [x for x in given if type(x) in PLAIN or is_distributed(x)]
-        self.states, self.sample = self.states_now(), self.sample_now()
-        self.is_stepped = False  # by an optimizer. Compiled code can read only this
-        _all_sources().add(self)
-
-    def states_now(self) -> list[tuple[Any, ...]]:
-        """A sharded model frees a weight by emptying its storage."""
-        return [
-            (x.is_inference() or _version_of(x), x.untyped_storage().nbytes(), x.data_ptr())
-            for x in self.tensors
-        ]
-
-    def sample_now(self) -> Tensor | None:
-        """The bytes of each row's first element, since a write through `.data` has no version."""
-        plain = [x.detach() for x in self.tensors if type(x) in PLAIN and not x.is_meta]
-        firsts = [(x[..., :1] if x.ndim > 1 else x).reshape(-1) for x in plain]
-        with torch.autocast("cuda" if plain and plain[0].is_cuda else "cpu", enabled=False):
-            return torch.cat(firsts).view(torch.uint8) if firsts else None
-
-
-@functools.cache
-def _all_sources() -> weakref.WeakSet[_Sources]:
-    """A fused optimizer, such as `Trainer`'s, writes its weights and leaves their versions."""
-    alive = weakref.WeakSet[_Sources]()
-
-    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not _is_tracing() and alive:
-            weights = (x for group in optimizer.param_groups for x in group["params"])
-            stepped = {id(x) for x in weights if x.grad is not None}
-            for sources in alive:
-                bases = (each for x in sources.tensors for each in (x, _base_of(x)))
-                sources.is_stepped |= not stepped.isdisjoint(map(id, bases))
-
-    register_optimizer_step_post_hook(after_step)
-    return alive
-
-
-def _check_unchanged(memory: _Memory, values: bool = False, waits: bool = True) -> Tensor | None:
-    """With `values` it compares those too. If that may not wait for a GPU, it gives the answer."""
-    if (sources := memory.sources) is None:
-        return None
-    is_changed = sources.is_stepped or (
-        not _is_tracing() and sources.states != sources.states_now()
-    )
-    if values and not is_changed and not _is_tracing() and sources.sample is not None:
-        differs = (sources.sample != sources.sample_now()).any()
-        if differs.is_cuda and (not waits or torch.cuda.is_current_stream_capturing()):
-            return differs
-        is_changed = bool(differs)
-    if is_changed:
-        raise RuntimeError(
-            "these logits were never made, and the hidden states or the weight have since been "
-            "changed in place or freed: read the logits before the optimizer's step"
-        )
-    return None
-
-
 # The real logits.
 
 
@@ -291,24 +190,21 @@ def real(x: Any) -> Any:
         if not memory.reals and _is_passed_to_subgraph(x):
             return _fact(Tensor.view_as, x, x)
         if not memory.reals:
-            _check_unchanged(memory)
+            check_unchanged(memory.sources)
             with torch.enable_grad():
                 memory.reals = [each.view_as(each) for each in _traced(memory)]
         return memory.reals[x._place]
     if _would_be_cut_off(x):
         raise RuntimeError(_CUT_OFF)
     if not memory.reals:
-        _check_unchanged(memory, values=True)
+        check_unchanged(memory.sources, values=True)
         with torch.inference_mode(False), torch.enable_grad(), _outside_checkpoints():
             made: list[Tensor] = []
             for _ in memory.products:
                 made.append(_next_view(memory, made))
         memory.reals = made
     if _is_adopted(x) and not memory.reals[x._place].requires_grad:
-        with torch.inference_mode(False), torch.enable_grad():
-            memory.reals[x._place] = _Adopted.apply(
-                x, memory.reals[x._place].detach().requires_grad_()
-            )
+        memory.reals[x._place] = _adopted(x, memory.reals[x._place])
     elif not _fact(Tensor.is_inference, x) and _fact(_version_of, x):
         raise RuntimeError("an autograd.Function has written to these logits: give it a clone")
     return memory.reals[x._place]
@@ -361,42 +257,26 @@ def _is_adopted(x: Logits) -> bool:
     return x._memory.is_cut_off or _fact(_requires_grad, x)
 
 
-class _Linear(torch.autograd.Function):
-    """Makes the empty tensor. Only an `autograd.Function` that took it ever sends a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, memory: _Memory, *_: Tensor | None) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.memory, ctx.place = memory, len(memory.products) - 1
-        return _empty_tensor(memory.products[-1])
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return None, None, None, None
-        memory, product = ctx.memory, ctx.memory.products[ctx.place]
-        _check_unchanged(memory)
-        if memory.reals and _version_of(memory.reals[ctx.place]):
-            raise RuntimeError("logits that an autograd.Function took were written to: clone them")
-        wanted = tuple(p for p, need in zip(PARTS, ctx.needs_input_grad[1:], strict=True) if need)
-        learned = {part: getattr(product, part) for part in wanted}
-        (found,) = torch.func.vjp(lambda x: replace(product, **x).whole(), learned)[1](dy)
-        return None, *map(found.get, PARTS)
+def _layer_gradients(memory: _Memory, place: int, dy: Tensor) -> Gradients:
+    """The backward pass of an empty tensor. Only such a function ever sends it a gradient."""
+    check_unchanged(memory.sources)
+    if memory.reals and _version_of(memory.reals[place]):
+        raise RuntimeError("logits that an autograd.Function took were written to: clone them")
+    product = memory.products[place]
+    return torch.func.vjp(lambda x: replace(product, **x).whole(), product.learned)[1](dy)[0]
 
 
-class _Adopted(torch.autograd.Function):
+def _adopted(x: Logits, made: Tensor) -> Tensor:
     """The real logits, whose gradient goes to the empty tensor."""
+    is_cut_off = x._memory.is_cut_off
 
-    @staticmethod
-    def forward(ctx: Any, empty: Logits, made: Tensor) -> Tensor:
-        ctx.is_cut_off = empty._memory.is_cut_off
-        return made.detach()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        if ctx.is_cut_off:
+    def backward(dy: Tensor) -> Gradients:
+        if is_cut_off:
             raise RuntimeError(_CUT_OFF)
-        return dy, None
+        return {"empty": dy}
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return linked(made.detach(), backward, {"empty": x, "made": made.detach().requires_grad_()})
 
 
 # What a use does.
@@ -488,7 +368,7 @@ def product_of(x: Any, is_read: bool = True) -> Any:
     """The `Product` of a `Logits` that is still lazy, or else the real tensor."""
     if not isinstance(x, Logits) or not is_lazy(x):
         return real(x)
-    differs = _check_unchanged(x._memory, values=is_read, waits=False)
+    differs = check_unchanged(x._memory.sources, values=is_read, waits=False)
     product = _as_recorded(x._memory.products[x._place])
     if differs is not None:  # as for any bad value on a GPU, the results are NaN
         product = product.with_hidden(product.hidden.masked_fill(differs, math.nan))
@@ -526,7 +406,7 @@ def _lazily(name: str, x: Logits, args: Sequence[Any], kwargs: dict[str, Any]) -
         hidden = product.hidden.reshape(*shape[:-1], product.hidden.shape[-1])
         return _view(x, product.with_hidden(hidden), name.replace("view", "reshape"), args)
     bare = name.strip("_")
-    if (steps := _steps(_IN_PLACE.get(bare, bare), x, args)) is None:
+    if (steps := steps_of(_IN_PLACE.get(bare, bare), x, args)) is None:
         return None
     if bare not in _IN_PLACE and name != bare + "_":
         return _stepped(x, steps)
@@ -549,20 +429,6 @@ def _cast_name(x: Logits, given: Sequence[Any]) -> str | None:
         elif not isinstance(each, str | torch.device) or torch.device(each) != x.device:
             return None
     return next((name for name, each in CASTS.items() if each == dtype), None)
-
-
-def _steps(name: str, x: Logits, args: Sequence[Any]) -> Any:
-    """Arithmetic as steps of a `Product`, which round just as PyTorch does; or else None."""
-    if not args:
-        return {"neg": [("mul", -1)], "tanh": [("tanh", 0)], "clone": []}.get(name)
-    if len(args) > 1 or type(n := args[0]) not in (int, float):
-        return None
-    add, mul, div = ("add", n), ("mul", n), ("div", n)
-    steps = {"add": [add], "radd": [add], "sub": [("add", -n)], "rsub": [("mul", -1), add]}
-    steps |= {"mul": [mul], "rmul": [mul], "div": [div], "truediv": [div]}
-    if name in ("pow", "rdiv") and n != 0 and not _is_autocast(x):  # which may widen these
-        return [("pow", n)] if name == "pow" else [("pow", -1), mul]
-    return steps.get(name)
 
 
 def _stepped(x: Logits, steps: Sequence[Step]) -> Tensor:
@@ -603,7 +469,8 @@ def _indexed(x: Logits, product: Product, index: Any) -> Tensor | None:
 def _loss(x: Logits, target: Tensor, **options: Any) -> Tensor | None:
     """`F.cross_entropy`, which is how a model's own code usually ends."""
     legacy = [options.pop(name, None) for name in ("size_average", "reduce")]
-    if x.ndim != 2 or legacy != [None, None] or target.dtype != torch.int64:
+    is_legacy = legacy != [None, None] or options.get("reduction") == "elementwise_mean"
+    if x.ndim != 2 or is_legacy or target.dtype != torch.int64:
         return None
     loss = cross_entropy(x, target, **options)
-    return loss if _is_autocast(x) else loss.to(x.dtype)
+    return loss if is_autocast(x) else loss.to(x.dtype)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..ops.arguments import choice
 from ..ops.loss import REDUCTIONS
-from ._autograd import as_operand, as_tensor, evaluate
+from ._autograd import evaluate
+from ._operands import as_operand, as_tensor
 from ._operators import eager, needs_real
 
 

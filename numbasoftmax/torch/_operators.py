@@ -130,6 +130,20 @@ def _is_plain(value: Any) -> bool:
     return type(value.example) in NUMBERS or is_direct([value.example])
 
 
+def constant(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)`, which the compiler runs and does not trace."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(argument)
+    from ._compiling import call_while_tracing
+
+    return call_while_tracing(function, argument)
+
+
+def is_distributed(x: Any) -> bool:
+    """Whether it is a `DTensor`, whose module is slow to import."""
+    return type(x).__name__ == "DTensor"
+
+
 def needs_real(*values: Any) -> None:
     """In an `eager` function: what follows is more than launches, so it cannot run on stand-ins."""
     if not _is_dynamo_compiling() and launcher_of(values):

@@ -42,7 +42,7 @@ from ..ops.formula import Formula, built_in
 from ..ops.logits import FORMULAS, SELECTIONS
 from ..ops.loss import Loss, prepare
 from ..ops.sampling import draw
-from ._operators import result_like, result_type, row_type
+from ._operators import constant, result_like, result_type, row_type
 
 Operands = Mapping[str, Any]  # tensors and numbers, by their names in a kernel
 Names = tuple[str, ...]
@@ -193,6 +193,22 @@ def unsaved(saving: str) -> str:
     return saving.rpartition("|")[0]
 
 
+def rows_of(program: str) -> tuple[Names, str]:
+    """The names of a program's rows, and the widest that it gives: numbers, short rows or rows."""
+    return constant(_rows_of, program)
+
+
+def _rows_of(program: str) -> tuple[Names, str]:
+    name = program.partition(" ")[0]
+    if name in WHOLE:
+        return (("logits",), "numbers") if name in ("loss", "sample") else (("x",), "rows")
+    graph = program_of(program).graph
+    if not graph.has_short_rows:
+        return graph.inputs, "rows" if graph.rows else "numbers"
+    is_wide = any(graph.widths[name] in graph.masked_widths for name in graph.rows)
+    return graph.inputs, "rows" if is_wide else "short rows" if graph.rows else "numbers"
+
+
 class Shapes:
     """The shape that a call works on, and those of what is one a row. Sizes may be symbolic."""
 
@@ -320,14 +336,14 @@ def _empty_sample(call: Call, given: Operands) -> list[Tensor]:
     return [logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype in types]
 
 
-def _prepared(call: Call, given: Operands) -> Loss:
+def prepared_loss(call: Call, given: Operands) -> Loss:
     names = "weight", "ignore_index", "label_smoothing", "softcap", "z_loss"
     options = [*map(given.get, names), *call.words]  # the one word is the reduction
     return prepare(given["logits"], given.get("labels"), call.dim, *options)
 
 
 def _run_loss(call: Call, given: Operands) -> Sequence[Tensor]:
-    loss = _prepared(call, given)
+    loss = prepared_loss(call, given)
     return loss.with_statistics() if call.saves else [loss.value()]
 
 
@@ -344,7 +360,7 @@ def _empty_loss(call: Call, given: Operands) -> list[Tensor]:
 
 def _run_loss_backward(call: Call, given: Operands) -> Sequence[Tensor]:
     names = "dy", "peak", "log_total", "share", "out"
-    return [_prepared(call, given).gradient(*map(given.get, names))]
+    return [prepared_loss(call, given).gradient(*map(given.get, names))]
 
 
 class Steps(NamedTuple):

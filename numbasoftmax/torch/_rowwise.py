@@ -17,8 +17,9 @@ from ..launcher import example
 from ..ops.arguments import Axis, sequence_axis
 from ..ops.formula import Formula, Placeholder
 from ..tracebacks import shorten
-from ._autograd import as_operand, evaluate
-from ._operators import eager, needs_real
+from ._autograd import evaluate
+from ._operands import as_operand
+from ._operators import constant, eager, needs_real
 from ._programs import Names, text_of
 
 # A program; whether it gives a tuple; the names of its operands; its rows; and its row values.
@@ -55,11 +56,9 @@ class TorchFormula(Formula):
 def rowwise(function: Callable[..., Any]) -> Any:
     """`numbasoftmax.rowwise`, differentiable in each row and row value. It takes a formula too."""
     if torch.compiler.is_dynamo_compiling():
-        from ._compiling import call_while_tracing
-
         if isinstance(function, Formula):  # PyTorch 2.11 takes a function as a constant, not this
             function = function.function
-        call_while_tracing(_register, function)
+        constant(_register, function)
         return functools.partial(call_formula, function)
     return TorchFormula(function)
 

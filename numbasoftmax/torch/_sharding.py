@@ -21,11 +21,13 @@ from ..formulas.slices import EMPTY
 from ..ops import arguments
 from ..ops.describe import ArgumentTypeError
 from ..ops.loss import valid_options
-from ._autograd import as_operand, as_tensor, evaluate
-from ._logits import checked_product, is_distributed, product_of, real
+from ._autograd import evaluate
+from ._head_programs import in_chunks
+from ._logits import product_of, real
 from ._loss import may_overwrite, reduced
-from ._operators import composite, flattened, is_transformed, operator, row_type
-from ._products import Product, in_chunks, spread
+from ._operands import as_operand, as_tensor
+from ._operators import composite, flattened, is_distributed, is_transformed, operator, row_type
+from ._products import Product, checked_product, spread
 
 WITHDRAWN = -1  # in place of a rank's width
 WAITS = -1  # in place of the size of a rank's next exchange
@@ -119,7 +121,7 @@ def split_call(
     """
     name, is_product = name_of(group), isinstance(layer, tuple)
     try:
-        x, *rest = checked_product(*layer).layer if is_product else (layer, None, None)
+        x, *rest = checked_product(*map(real, layer)).layer if is_product else (layer, None, None)
         _check_slice("hidden" if is_product else "logits", x)
         if is_product:
             _check_slice("linear_weight", layer[1])

@@ -19,12 +19,12 @@ from ..graph import stored
 from . import _sharding
 from ._autograd import ONE_RESULT, evaluate
 from ._head import linear_cross_entropy, linear_log_probs
+from ._operands import BOOLEANS
 from ._operators import LIBRARY, result_like, result_type, row_type
 from ._sharding import SUMMARY, Split
 
 MOST_STATISTICS = 8  # that the release saved for a formula
 ELSEWHERE, IGNORED = -1, -2  # what a label was that is no column of a rank's slice
-_BOOLEANS = {"False": False, "True": True}
 
 
 def _laid_out_as(x: Tensor, y: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def _formula(program: str, names: str, tensors: Sequence[Tensor], *rest: Any) ->
     operands = {name: x for name, x in operands.items() if not re.fullmatch(r"statistic\d*", name)}
     saves = program.rpartition("|")[2].startswith("saving ")
     program = re.sub(r"\|saving [^|]*", "", program)
-    results = list(evaluate(program, operands, dim, keepdim, dtype, _BOOLEANS.get(causal, causal)))
+    results = list(evaluate(program, operands, dim, keepdim, dtype, BOOLEANS.get(causal, causal)))
     return results + [results[0].new_empty(0) for _ in range(MOST_STATISTICS) if saves]
 
 
@@ -67,7 +67,7 @@ def _masked(
     divisor = None if temperature == 1 else temperature
     options = {"mask": mask, "lengths": lengths}
     options["temperature"] = divisor if temperatures is None else temperatures
-    return evaluate(program, rows | options, dim, False, dtype, _BOOLEANS.get(causal, causal))[0]
+    return evaluate(program, rows | options, dim, False, dtype, BOOLEANS.get(causal, causal))[0]
 
 
 def _softmax(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:

@@ -26,7 +26,7 @@ from torch_cases import (
 from torch_cases import fresh_compiler as fresh_compiler
 
 import numbasoftmax.torch as nst
-from numbasoftmax.torch import _products
+from numbasoftmax.torch import _chunks
 
 thorough = pytest.mark.thorough
 CLASSES = 100  # no multiple of 8, so the last four go apart
@@ -129,7 +129,7 @@ def test_one_token_or_none(device, shape):
 
 @everywhere
 def test_many_tokens_take_more_chunks(device, monkeypatch):
-    monkeypatch.setattr(_products, "LONG_CHUNK", 4)
+    monkeypatch.setattr(_chunks, "LONG_CHUNK", 4)
     assert_equal_losses(head_inputs(device, CLASSES))
 
 
