@@ -8,17 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import (
-    evaluate,
-)
+from ._autograd import evaluate
 from ._operators import needs_real, row_type
 from ._products import CASTS, CURVES, PARTS, Product, after_step, gathered
-from ._programs import (
-    Call,
-    Names,
-    Operands,
-    rows_of,
-)
+from ._programs import Call, Names, Operands, is_row_of
 
 CHUNKS = 4  # of the tokens. With more, a 16-bit total of the weight's gradient would lose digits
 LONG_CHUNK = 2048  # tokens, at which a product takes far longer than reading its weight
@@ -199,7 +192,7 @@ class Work:
             elif name in self.layers:
                 cutters[name] = partial(self.logits, name)
             else:
-                cutters[name] = self.cutter(x, is_row_of(inner, name))
+                cutters[name] = self.cutter(x, is_row_of(inner.text, name))
         for rows in self.chunks:
             operands = {name: cut(rows) for name, cut in cutters.items()}
             yield rows, operands
@@ -216,7 +209,3 @@ class Work:
         owner, _, part = name.partition(".")
         like = getattr(self.operands[owner], part)
         return self.layers[owner].totals.pop(part).to(like.dtype).view(like.shape)
-
-
-def is_row_of(inner: Call, name: str) -> bool:
-    return name in ("mask", *rows_of(inner.text)[0])

@@ -22,8 +22,8 @@ def has_memory_budget() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def call_while_tracing(function: Callable[[Any], Any], argument: Any) -> Any:
-    return function(argument)
+def call_while_tracing(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 # In compiled code a `Logits` holds the real product, so a use that the compiler does not show to it

@@ -13,7 +13,7 @@ from ..ops.dropout import MODES
 from ._autograd import evaluate
 from ._operands import Dim, as_operand
 from ._operators import eager, is_learned, is_transformed, needs_real, result_type
-from ._random import fresh_seed
+from ._random import fresh_seed, seeded
 from ._rowwise import formula_operands
 
 
@@ -136,6 +136,8 @@ def _dropout(
     return evaluate(program, operands, axis)[0]
 
 
+@seeded("x")
+@eager("causal")
 def softmax_dropout(
     x: Tensor,
     p: float,
@@ -149,27 +151,13 @@ def softmax_dropout(
     causal: bool | str = False,
 ) -> Tensor:
     """`numbasoftmax.softmax_dropout`, differentiable in `x`, `bias` and `temperature`."""
-    seed = fresh_seed(x) if seed is None else seed
-    return _softmax_dropout(x, p, seed, offset, temperature, mask, bias, lengths, causal)
-
-
-@eager("causal")
-def _softmax_dropout(
-    x: Tensor,
-    p: float,
-    seed: int | Tensor,
-    offset: int,
-    temperature: float | Tensor = ONE,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    lengths: Any = None,
-    causal: bool | str = False,
-) -> Tensor:
     operands = {"x": x, "bias": bias, "mask": mask, "lengths": lengths, "temperature": temperature}
     operands |= {"p": p, "seed": seed, "offset": offset}
     return evaluate("softmax_dropout", operands, causal=causal)[0]
 
 
+@seeded("logits")
+@eager()
 def sample(
     logits: Tensor,
     *,
@@ -186,22 +174,6 @@ def sample(
 
     The log-probability is differentiable in `logits` and `temperature`.
     """
-    seed = fresh_seed(logits) if seed is None else seed
-    return _sample(logits, seed, temperature, top_k, top_p, min_p, mask, offset, return_log_prob)
-
-
-@eager()
-def _sample(
-    logits: Tensor,
-    seed: int | Tensor,
-    temperature: float | Tensor = ONE,
-    top_k: int | Tensor = 0,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
-    mask: Tensor | None = None,
-    offset: int | Tensor = 0,
-    return_log_prob: bool = False,
-) -> Any:
     settings = {"temperature": temperature, **filters(top_k, top_p, min_p)}
     operands = formula_operands({"logits": logits}, settings)
     operands |= {"mask": mask, "seed": seed, "offset": offset}

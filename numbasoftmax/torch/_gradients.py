@@ -26,7 +26,7 @@ from ._autograd import (
 )
 from ._head_programs import gradients_in_chunks
 from ._loss import reduced
-from ._operators import is_differentiated, is_direct, needs_real, result_type, row_type
+from ._operators import is_differentiated, is_last_pass, needs_real, result_type, row_type
 from ._products import gathered
 from ._programs import RANDOM, Call, Names, Operands, call_of
 from ._sharding import SUMMARY, slice_log_softmax_backward, sum_over_ranks
@@ -140,15 +140,11 @@ def _place_for_gradient(saved: Saved, x: Tensor, dy: Tensor) -> Tensor | None:
 
     The write bumps their version, so another layer that saved them raises instead of reading them.
     """
-    if not saved.pop("overwrite", False):
-        return None
-    needs_real(x)
-    if not is_direct((x, dy)):
+    if not saved.pop("overwrite", False) or not is_last_pass(x, dy) or torch.is_grad_enabled():
         return None
     base = torch_private.view_base.__get__(x)
-    read_again = torch.is_grad_enabled() or torch_private.keeps_graph()
     is_leaf = (x if base is None else base).is_leaf  # its `grad` would share its memory
-    return None if read_again or is_leaf or overlaps_itself(x.shape, x.stride()) else x.detach()
+    return None if is_leaf or overlaps_itself(x.shape, x.stride()) else x.detach()
 
 
 def _slice_statistics(operands: Saved, results: Sequence[Slot], wanted: Names) -> Saved:

@@ -15,7 +15,7 @@ from ._head_programs import in_chunks
 from ._logits import Logits, is_lazy, logits_of, product_of, real
 from ._loss import cross_entropy
 from ._operators import PLAIN
-from ._programs import Operands, rows_of
+from ._programs import Operands, is_row_of, rows_of
 from ._sharding import split_call
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -166,7 +166,7 @@ def _has_chunks(program: str, given: Operands, shape: tuple[int, ...], dim: Any)
         return tuple(labels.shape) == (shape if labels.is_floating_point() else lead)
     for name, x in given.items():
         own = tuple(x.shape) if isinstance(x, Tensor) else ()
-        is_row = name in (*rows_of(program)[0], "mask")
+        is_row = is_row_of(program, name)
         if name == "lengths" or (not is_row and len(own) == len(lead) and own == lead):
             own = (*own, 1)
         if name == "seed" and prod(own) != 1 and own != (*lead, 1):

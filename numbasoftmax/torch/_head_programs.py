@@ -16,12 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
-from ..formulas.loss import cross_entropy, label_weight
-from ..ops.arguments import floats, take
+from ..formulas.loss import cross_entropy
+from ..ops.arguments import floats
 from ..ops.dispatch import launched
-from ..ops.loss import run_step
-from ..ops.partial import compute_type
+from ..ops.loss import prepare, run_step
 from ._autograd import (
     WRITTEN,
     Gradients,
@@ -33,10 +31,10 @@ from ._autograd import (
     saving_call,
     with_saving,
 )
-from ._chunks import Work, chunks_of, empty_logits, is_row_of, products_of
+from ._chunks import Work, chunks_of, empty_logits, products_of
 from ._loss import may_overwrite
 from ._operands import as_operand
-from ._operators import is_differentiated, is_direct, needs_real, row_type
+from ._operators import is_differentiated, is_direct, is_last_pass, row_type
 from ._products import CASTS, Product, gathered, owners_of, spread
 from ._programs import (
     WHOLE,
@@ -46,6 +44,7 @@ from ._programs import (
     Steps,
     call_of,
     empty_results,
+    is_row_of,
     prepared_loss,
     program_of,
 )
@@ -121,8 +120,9 @@ def _empty(call: Call, given: Operands) -> list[Tensor]:
 def _run_backward(call: Call, given: Operands) -> list[Tensor]:
     work, inner = Work(given, _wanted(call)), _inner(call, 1)
     owners = owners_of(work.wanted)
-    likes = {n: work.aligned(given[n], is_row_of(inner, n)) for n in owners if n not in work.layers}
-    totals: dict[str, Tensor] = {}  # for the operands that are no products
+    others = [name for name in owners if name not in work.layers]
+    likes = {name: work.aligned(given[name], is_row_of(inner.text, name)) for name in others}
+    totals: dict[str, Tensor] = {}
     for rows, operands in work.each(inner):
         if owners[0] in work.layers:
             operands["out"] = operands[owners[0]]
@@ -144,11 +144,14 @@ def _run_backward(call: Call, given: Operands) -> list[Tensor]:
 
 
 def _wanted(call: Call) -> Names:
-    return tuple(call.words[0].split(","))
+    """The parts whose gradients a program gives. Only a loss does so in the forward pass."""
+    if call.name != "head_loss":
+        return tuple(call.words[0].split(","))
+    return tuple(call.text.rpartition(" ")[2].split(",")) if call.saves else ()
 
 
-def _empty_gradients(given: Operands, wanted: Names) -> list[Tensor]:
-    return [given[name].new_empty(given[name].shape) for name in wanted]
+def _empty_gradients(call: Call, given: Operands) -> list[Tensor]:
+    return [given[name].new_empty(given[name].shape) for name in _wanted(call)]
 
 
 def _count(call: Call) -> int:
@@ -165,15 +168,13 @@ def _backward(call: Call, saved: Saved, dys: Sequence[Any], wanted: Names) -> Gr
     if is_differentiated():
         return gradients_from_formulas(call, saved, dys, wanted)
     program, operands = gradient_program(_inner(call), gathered(saved), dys, owners_of(wanted))
-    return gradients_in_chunks(
-        program, {**operands, **_buffers(saved, dys)}, wanted, *call.options[1:]
-    )
+    operands = {**operands, **_buffers(saved, dys)}
+    return gradients_in_chunks(program, operands, wanted, *call.options[1:])
 
 
 def _buffers(saved: Operands, dys: Sequence[Any]) -> Operands:
     """Each, or None in its place if another backward pass may need what it holds."""
-    needs_real(*dys)
-    is_last = not torch_private.keeps_graph() and is_direct(dy for dy in dys if dy is not None)
+    is_last = is_last_pass(*dys)
     return {name: x if is_last else None for name, x in saved.items() if name.endswith(".buffer")}
 
 
@@ -188,70 +189,53 @@ def _unfused(call: Call, given: Operands) -> Sequence[Tensor]:
 # The loss, whose mean and class weights look at the labels of all the chunks.
 
 
-def _losses(call: Call, given: Operands, reduction: str, wanted: Names) -> list[Tensor]:
-    """The loss, and the gradients of the `wanted` parts for a `dy` that is 1 by default."""
-    work = Work(given, wanted)
+def _losses(call: Call, given: Operands) -> list[Tensor]:
+    """The loss, unless this is a backward pass; and any gradients, for a `dy` of 1 by default."""
+    is_forward, wanted = call.name == "head_loss", _wanted(call)
+    work, reduction = Work(given, wanted), call.words[0 if is_forward else 1]
     whole = _with_placeholders(work.operands)
     layer, like = work.layers["logits"], whole["logits"]
     loss = prepared_loss(call_of("loss " + reduction, (), *call.options), whole)
     share = loss.share
     if reduction == "mean" and share is None:
-        share = _share(
-            loss.values["labels"], loss.values["ignored"], compute_type(loss.inputs["x"])
-        )
-    values = {name: work.cutter(as_operand(name, x), False) for name, x in loss.values.items()}
-    scale = work.cutter(given.get("dy"), False)
+        share = _share(like, loss.values["labels"], loss.values["ignored"])
+    values = loss.values | ({"weight": share, "grad_scale": given.get("dy")} if wanted else {})
+    values = {name: work.cutter(as_operand(name, x), False) for name, x in values.items()}
     targets = work.cutter(given["labels"] if "targets" in loss.inputs else None, True)
     losses = like.new_empty(work.lead, dtype=row_type(like))
     table, flat = loss.inputs.get("class_weight"), losses.view(-1)
     for rows in work.chunks:
         logits, cut = work.logits("logits", rows), {n: each(rows) for n, each in values.items()}
-        operands = logits, targets(rows), table and table.array, share, scale(rows)
-        _chunk_loss(flat[rows], bool(wanted), *operands, **cut)
+        _chunk_loss(flat[rows], bool(wanted), (logits, targets(rows), table and table.array), **cut)
         if wanted:
             layer.take_gradient(rows, logits)
-        del logits, operands  # before the next are made
-    if reduction != "none":
+        del logits  # before the next are made
+    if is_forward and reduction != "none":
         (losses,) = evaluate("total", {"x": losses, "weight": share}, None)
-    return [losses, *map(work.gradient, wanted)]
+    gradients = [work.gradient(name) for name in wanted]
+    return [losses, *gradients] if is_forward else gradients
 
 
 @launched()
-def _share(labels: Any, ignored: int, dtype: str) -> Any:
+def _share(logits: Any, labels: Any, ignored: int) -> Any:
     """That of each token in a mean over the labels that are not ignored."""
-    inputs = {"labels": take("labels", labels)}
-    return run_step(label_weight, inputs, {"ignored": ignored}, None, row_dtype=dtype)[0]
+    return prepare(logits, labels, -1, None, ignored, 0.0, None, 0.0, "mean").counted().share
 
 
 @launched("with_gradient")
-def _chunk_loss(
-    out: Any,
-    with_gradient: bool,
-    x: Any,
-    targets: Any,
-    table: Any,
-    share: Any,
-    scale: Any,
-    **values: Any,
-) -> tuple[()]:
-    """Write each token's loss to `out`, and any gradient over `x`."""
-    rows = {"x": x, "targets": targets, "class_weight": table}
-    inputs = {name: floats(name, each) for name, each in rows.items() if each is not None}
-    if with_gradient:
-        values |= {"weight": share, "grad_scale": scale}
-    switches, outs = (["with_gradient"], (x, out)) if with_gradient else ([], out)
+def _chunk_loss(out: Any, with_gradient: bool, rows: Any, **values: Any) -> tuple[()]:
+    """Write each token's loss to `out`, and any gradient over the first of the `rows`."""
+    pairs = zip(("x", "targets", "class_weight"), rows, strict=True)
+    inputs = {name: floats(name, each) for name, each in pairs if each is not None}
+    switches, outs = (["with_gradient"], (rows[0], out)) if with_gradient else ([], out)
     run_step(cross_entropy, inputs, values, -1, switches, out=outs)
     return ()
-
-
-def _early_parts(call: Call) -> Names:
-    return tuple(call.text.rpartition(" ")[2].split(",")) if call.saves else ()
 
 
 def _empty_loss(call: Call, given: Operands) -> list[Tensor]:
     x = gathered(given)["logits"].placeholder()
     loss = x.new_empty(x.shape[:-1] if call.words[0] == "none" else (), dtype=row_type(x))
-    return [loss, *_empty_gradients(given, _early_parts(call))]
+    return [loss, *_empty_gradients(call, given)]
 
 
 def _saving_gradients(call: Call, wanted: Names) -> str:
@@ -266,29 +250,21 @@ def _loss_backward(call: Call, saved: Saved, dys: Sequence[Any], wanted: Names) 
         made = (saved[f"statistic {place}"] for place in range(len(wanted)))
         return {name: _scaled(x, dys[0]) for name, x in zip(wanted, made, strict=True)}
     text = f"head_loss_backward {','.join(wanted)} {call.words[0]}"
-    return dict(
-        zip(wanted, evaluate(text, {**saved, **_buffers(saved, dys), "dy": dys[0]}), strict=True)
-    )
+    found = evaluate(text, {**saved, **_buffers(saved, dys), "dy": dys[0]})
+    return dict(zip(wanted, found, strict=True))
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """In place, where nothing reads it again. The factor is not rounded to 16 bits."""
-    needs_real(gradient)
-    in_place = is_direct((gradient, factor)) and not torch_private.keeps_graph()
-    operands = {"x": gradient, "factor": factor, "out": gradient if in_place else None}
-    return evaluate("scaled", operands, None)[0]
+    out = gradient if is_last_pass(gradient, factor) else None
+    return evaluate("scaled", {"x": gradient, "factor": factor, "out": out}, None)[0]
 
 
 WHOLE |= {
     "head": Steps(_run, _empty),
-    "head_backward": Steps(_run_backward, lambda c, given: _empty_gradients(given, _wanted(c))),
-    "head_loss": Steps(
-        lambda c, given: _losses(c, given, c.words[0], _early_parts(c)), _empty_loss
-    ),
-    "head_loss_backward": Steps(
-        lambda c, given: _losses(c, given, c.words[1], _wanted(c))[1:],
-        lambda c, given: _empty_gradients(given, _wanted(c)),
-    ),
+    "head_backward": Steps(_run_backward, _empty_gradients),
+    "head_loss": Steps(_losses, _empty_loss),
+    "head_loss_backward": Steps(_losses, _empty_gradients),
 }
 WRITTEN |= {
     "head": Written(_backward, saving=_saving_inner, results=_count, from_formulas=_unfused),

@@ -98,12 +98,8 @@ class _Memory:
         self.is_bypassed = False  # a gradient will reach the layer, and not pass through these
 
 
-def _exports() -> bool:
-    """Traced by an older PyTorch, its own answer is True under `torch.compile` too."""
-    return bool(constant(_is_exporting, None))
-
-
-def _is_exporting(_: None) -> bool:
+def _is_exporting() -> bool:
+    """For `constant`. Traced by an older PyTorch, this is True under `torch.compile` too."""
     return torch.compiler.is_exporting()
 
 
@@ -112,7 +108,8 @@ def logits_of(
 ) -> Tensor:
     """Logits that `may_leave` the library do so from a graph too. A `copy` outlives the layer."""
     product = checked_product(real(hidden), real(weight), real(bias))
-    if is_transformed() or torch.jit.is_tracing() or hidden.is_nested or (may_leave and _exports()):
+    is_exported = may_leave and constant(_is_exporting)
+    if is_exported or is_transformed() or torch.jit.is_tracing() or hidden.is_nested:
         return product.whole()
     # Compiled code cannot read versions. The compiler drops a copy that stays in its graph.
     copy = copy or (may_leave and _is_tracing())

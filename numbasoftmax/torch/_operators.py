@@ -130,13 +130,13 @@ def _is_plain(value: Any) -> bool:
     return type(value.example) in NUMBERS or is_direct([value.example])
 
 
-def constant(function: Callable[[Any], Any], argument: Any) -> Any:
-    """`function(argument)`, which the compiler runs and does not trace."""
+def constant(function: Function, *arguments: Any) -> Any:
+    """`function(*arguments)`, which the compiler runs and does not trace."""
     if not torch.compiler.is_dynamo_compiling():
-        return function(argument)
+        return function(*arguments)
     from ._compiling import call_while_tracing
 
-    return call_while_tracing(function, argument)
+    return call_while_tracing(function, *arguments)
 
 
 def is_distributed(x: Any) -> bool:
@@ -156,6 +156,12 @@ def is_direct(tensors: Iterable[Tensor]) -> bool:
         return eager_mode() is not None and all(type(x) in PLAIN and x.data_ptr() for x in tensors)
     except RuntimeError:  # one has no storage
         return False
+
+
+def is_last_pass(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass on these tensors may overwrite what the forward pass saved."""
+    needs_real(*tensors)
+    return is_direct(x for x in tensors if x is not None) and not torch_private.keeps_graph()
 
 
 def is_learned(x: object) -> bool:

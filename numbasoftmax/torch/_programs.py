@@ -209,6 +209,10 @@ def _rows_of(program: str) -> tuple[Names, str]:
     return graph.inputs, "rows" if is_wide else "short rows" if graph.rows else "numbers"
 
 
+def is_row_of(program: str, name: str) -> bool:
+    return name in ("mask", *rows_of(program)[0])
+
+
 class Shapes:
     """The shape that a call works on, and those of what is one a row. Sizes may be symbolic."""
 

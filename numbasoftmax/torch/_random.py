@@ -2,16 +2,35 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..compile_thread import imported, on_compile_thread
-from ._operators import eager_mode, operator
+from ._operators import Body, eager_mode, operator
 
 SEEDS = 2**62
 _WORD = 2**32 - 1
+
+
+def seeded(first: str) -> Callable[[Body], Body]:
+    """Draw a `seed` for a call that has none, on the device of its `first` argument.
+
+    It goes around `eager`, whose body does not run at each call.
+    """
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def with_seed(*given: Any, seed: Any = None, **named: Any) -> Any:
+            if seed is None and (given or first in named):
+                seed = fresh_seed(given[0] if given else named[first])
+            return function(*given, seed=seed, **named)
+
+        return with_seed
+
+    return decorate
 
 
 def fresh_seed(x: Tensor) -> Tensor | int:

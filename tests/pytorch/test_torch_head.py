@@ -220,6 +220,23 @@ def test_any_function_takes_one_product_more_and_never_holds_the_logits(device, 
 
 
 @everywhere
+def test_the_large_products_of_two_learned_heads_are_aligned_at_an_odd_width(device, monkeypatch):
+    heads, factors = [head_inputs(device, CLASSES, (32,)) for _ in range(2)], []
+
+    def addmm(*given, original=torch.addmm, **options):
+        factors.extend(x for x in (*given[1:3], options["out"]) if 96 in x.shape)
+        return original(*given, **options)
+
+    def divergence(layer, *inputs):
+        return nst.kl_divergence(layer(*inputs[:3]), layer(*inputs[3:]) * 2)
+
+    monkeypatch.setattr(torch, "addmm", addmm)
+    calls = (partial(divergence, layer) for layer in (nst.Logits, F.linear))
+    assert_near(*(result_and_gradients(call, *heads[0], *heads[1]) for call in calls))
+    assert factors and all(size % 8 == 0 for x in factors for size in (*x.shape, max(x.stride())))
+
+
+@everywhere
 def test_each_token_has_its_own_gradient_from_above(device):
     inputs = head_inputs(device, CLASSES)
     dy = torch.arange(54.0, dtype=torch.float64, device=device.place).view(18, 3)[::2].T

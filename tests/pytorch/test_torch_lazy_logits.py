@@ -246,6 +246,8 @@ def test_cpu_it_prints_its_values_and_its_facts_cost_nothing(logits_made):
         ns.softmax(x)
     assert not logits_made
     assert repr(x) == repr(F.linear(*layer)) and f"{x[0, 0, 0]:.1f}" == "1.0"
+    with pytest.raises(TypeError, match="not Logits"):
+        torch.ones(1).topk(x)
 
 
 @everywhere
@@ -351,6 +353,12 @@ def test_cpu_in_inference_mode_and_in_an_exported_model():
     with torch.inference_mode():
         x, made = (f(inputs[0].sin(), *inputs[1:])[1:] for f in (nst.Logits, F.linear))
         assert_near([nst.entropy(x), x.mul_(2).sum()], [nst.entropy(made), 2 * made.sum()])
+
+
+def test_cpu_a_nested_tensor_has_real_logits():
+    hidden, *layer = head_inputs(TORCH_CPU, CLASSES)
+    nested = torch.nested.as_nested_tensor([hidden[0], hidden[1, :2]], layout=torch.jagged)
+    assert_near(*(f(nested, *layer).values() for f in (nst.Logits, F.linear)))
 
 
 def test_the_lab_distils_a_model_from_a_teacher():

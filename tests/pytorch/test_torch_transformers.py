@@ -1,6 +1,7 @@
 """`fuse_head` on tiny models of Transformers, beside the same models without it."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -150,13 +151,32 @@ def test_it_generates_the_same_tokens_and_our_filters_go_in_with_one_line(device
     assert not torch.equal(generate(fused), expected)
 
 
-def test_cpu_its_state_is_as_before_and_a_copy_has_its_own_head():
-    fused, stock = both("llama")
-    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
-    other = copy.deepcopy(nst.fuse_head(fused))
+class OwnLinear(torch.nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Linear, OwnLinear])
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_cpu_its_state_is_as_before_and_a_copy_has_its_own_head(kind, copied):
+    fused, stock = tiny("llama"), tiny("llama")
+    fused.lm_head.__class__ = kind
+    other = copied(nst.fuse_head(nst.fuse_head(fused)))
     torch.nn.init.zeros_(other.lm_head.weight)
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
     logits = other(**batch()).logits
-    assert isinstance(logits, nst.Logits) and not logits.any()
+    assert isinstance(other.lm_head, kind) and isinstance(logits, nst.Logits) and not logits.any()
+
+
+def test_cpu_a_weight_with_a_product_of_its_own_keeps_it():
+    class Halved(torch.Tensor):  # as a quantized weight has a scale
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            y = super().__torch_function__(function, types, args, kwargs)
+            return y.as_subclass(torch.Tensor) / 2 if function is torch.nn.functional.linear else y
+
+    for model in (models := both("llama")):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.data.as_subclass(Halved))
+    torch.testing.assert_close(*(model(**batch()).loss for model in models))
 
 
 def test_cpu_adapters_work_but_not_on_the_head(logits_made):
