@@ -67,7 +67,8 @@ def check_unchanged(
         not _is_tracing() and sources.states != sources.states_now()
     )
     if values and not is_changed and not _is_tracing() and sources.sample is not None:
-        differs = (sources.sample != sources.sample_now()).any()
+        now: Any = sources.sample_now()
+        differs: Tensor = (sources.sample != now).any()
         if differs.is_cuda and (not waits or torch.cuda.is_current_stream_capturing()):
             return differs
         is_changed = bool(differs)

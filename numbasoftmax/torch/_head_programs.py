@@ -199,8 +199,8 @@ def _losses(call: Call, given: Operands) -> list[Tensor]:
     share = loss.share
     if reduction == "mean" and share is None:
         share = _share(like, loss.values["labels"], loss.values["ignored"])
-    values = loss.values | ({"weight": share, "grad_scale": given.get("dy")} if wanted else {})
-    values = {name: work.cutter(as_operand(name, x), False) for name, x in values.items()}
+    numbers = loss.values | ({"weight": share, "grad_scale": given.get("dy")} if wanted else {})
+    values = {name: work.cutter(as_operand(name, x), False) for name, x in numbers.items()}
     targets = work.cutter(given["labels"] if "targets" in loss.inputs else None, True)
     losses = like.new_empty(work.lead, dtype=row_type(like))
     table, flat = loss.inputs.get("class_weight"), losses.view(-1)
