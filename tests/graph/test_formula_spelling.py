@@ -121,6 +121,7 @@ IN_NUMPY = [
     lambda x, *, i: (np.isin(i, [0, 2]), np.broadcast_to(i, x.shape) * x.ravel(), x[-1]),
     lambda x: (np.arange(x.shape[-1] + 1, 1, -1) * x, x.T @ np.linspace(-1, 2, x.shape[-1])),
     lambda x: x * np.linspace(0, math.pow(x.shape[-1], 2), x.shape[-1], endpoint=False),
+    lambda x, y: (np.cumsum(np.sort(y)[::-1])[2], np.sort(y).cumprod()[:2]),
     zeroes_small, scales_some, adds_margin, two_hot, puts, makes_rows,
 ]
 IN_PYTORCH = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import ordering
-from ..mistakes import NO_IDS, NO_SCATTERS, OUTSIDE, as_typed, refuse, unknown
+from ..mistakes import NO_IDS, NO_SCATTERS, NO_SORTS, OUTSIDE, as_typed, refuse, unknown
 from ..nodes import as_node
 from ..ordering import Chosen
 from ..tracing import Value, check_axis, plain, promoted
@@ -25,6 +25,15 @@ from .table import Operand, spelt
 def _scan(kind: str, x: Value, axis: Any = None, dtype: Any = None) -> Value:
     check_axis(axis)
     x = cast_if_given(x, dtype)
+    if sort_ends := x.ends:  # the start of a sort's running total needs only the sort's start
+        flipped = x.flipped
+
+        def ends(k: int, from_the_end: bool) -> Value:
+            if from_the_end:
+                refuse(*NO_SORTS)
+            return _scan(kind, sort_ends(k, flipped), dtype=dtype)
+
+        return x.copy(ends=ends, flipped=False, kind=ends(1, False).kind)
     if kind == "max":
         found = ordering.scanned(x, kind)
         return (found > 0 if x.is_boolean else found).copy(kind=x.kind)

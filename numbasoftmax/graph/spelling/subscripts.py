@@ -11,13 +11,13 @@ from ..tracing import WHOLE, Value, constants_in, gathered, plain
 from .results import cast, overwritten
 
 _FAR = 2**40  # stands for the width of a row that is being sliced
-_ONE_AXIS = "a formula sees one row, which has one axis", "x or x[i], with no index for the batch"
 
 
 def get_item(x: Value, given: Any) -> Value:
     if isinstance(given, tuple) and len(given) > 1 and given[-1] is None and x.is_row:
         if (taken := x[given[:-1] if len(given) > 2 else given[0]]).is_row:
-            refuse(*_ONE_AXIS)
+            instead = "the row itself if that axis is a batch's, or else that step after the call"
+            refuse("a formula sees one row, which cannot get a second axis", instead)
         return taken[..., None]  # x[..., -1, None]
     index, is_view = _one_index(given)
     if index is Ellipsis:
@@ -165,7 +165,7 @@ def _taken_index(x: Value, index: Any) -> Value:
     if isinstance(index, slice):
         refuse(*NO_SLICES)
     if isinstance(index, tuple) or index is None:
-        refuse(*_ONE_AXIS)
+        refuse("a formula sees one row, which has one axis", "x[i], with no index for the batch")
     if isinstance(plain(index), list | bool | float):
         refuse("an index is one whole number, or a row of conditions", "x[i] for each place")
     if isinstance(place := plain(index), int):
