@@ -180,7 +180,7 @@ def start_scan(params: Params, slice: Slice, lifted: Sums) -> tuple[Started, Sta
     items = where(live_places(params, slice), lifted, identity)
     items = in_scan_order(items, identity, VECTORS, WIDTH, REVERSE)
     totals = along_vectors(params, (every(items, WIDTH), items))[0]
-    totals = across_lanes(params, (totals, 1))[0]
+    totals = scan_lanes(params, (totals, 1))[0]
     in_earlier_lanes = where(lane_in_scan() > 0, from_lane(totals, lane_in_scan() - 1), identity)
     starts, total = across_vectors(params, (from_lane(totals, LANES - 1), identity))
     return (items, OP.combine(starts, in_earlier_lanes)), (constant(0.0, FLOAT), total)
@@ -213,7 +213,7 @@ def scan_element(params: Params, carry: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
 
 
 along_vectors: Any = Unrolled(add_element, lambda: WIDTH - 1)
-across_lanes: Any = Unrolled(add_lanes, lambda: LANES.bit_length() - 1)
+scan_lanes: Any = Unrolled(add_lanes, lambda: LANES.bit_length() - 1)
 across_vectors: Any = Unrolled(add_vector, lambda: VECTORS + EDGES)
 through_vectors: Any = Unrolled(scan_element, lambda: WIDTH)
 

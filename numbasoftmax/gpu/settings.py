@@ -102,6 +102,8 @@ ENTRY_BYTES = 8  # of one
 
 # For one strategy or two
 TWO_INPUTS = False  # two inputs are fetched ahead, and not one
+LINES_AHEAD = 0  # block, cluster: cache lines of a later row that each thread brings into L2
+CACHE_LINE = 128  # bytes
 PARKED = False  # parked: the inputs wait in shared memory
 PARKED_BYTES = 16384  # parked: what a block keeps there for each chunk
 CHUNK_MAXES = 0  # streamed: chunks whose maximum a thread remembers

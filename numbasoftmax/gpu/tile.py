@@ -37,6 +37,7 @@ from .instructions import (
 from .settings import (
     ACROSS,
     BLOCK_SIZE,
+    CACHE_LINE,
     CARRY_BYTES,
     CHUNK,
     CLUSTER_SIZE,
@@ -50,6 +51,7 @@ from .settings import (
     HAS_TEMPERATURE,
     LANES,
     LIMITED,
+    LINES_AHEAD,
     MARGIN,
     PACK,
     PARKED,
@@ -284,6 +286,13 @@ def fetch_ahead(params: Params, slice: Slice) -> None:
     prefetch(vector_addresses(params, fetched(params, 0), slice), slice.inside)
     if TWO_INPUTS:
         prefetch(vector_addresses(params, fetched(params, 1), slice), slice.inside)
+
+
+def prefetch_row(params: Params, operand: Operand, number: int, thread: int) -> None:
+    """The same for a whole contiguous row, with one request for each cache line."""
+    starts = (arange(LINES_AHEAD) * (THREADS_PER_ROW * CLUSTER_SIZE) + thread) * CACHE_LINE
+    size = params.columns * pitch(operand) if number < params.rows else 0
+    prefetch(row_address(params, operand, number) + starts, starts < narrow(size))
 
 
 def present(slice: Slice) -> Tile:

@@ -71,7 +71,7 @@ def short_divisor(size: int) -> ShortDivisor:
 
 
 class Temperature(NamedTuple):
-    """1 / temperature as `coarse * fine`: the two factors slice what one float cannot."""
+    """1 / temperature as `coarse * fine`: the two factors span what one float cannot."""
 
     coarse: Tile  # a power of two, so it adds no rounding
     fine: Tile

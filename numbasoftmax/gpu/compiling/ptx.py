@@ -193,6 +193,10 @@ def _max(b: IRBuilder, u: Any, v: Any) -> Any:
     return b.select(b.fcmp_ordered(">", u, v), u, v)  # `max.f64` takes twice the instructions
 
 
+def _min(b: IRBuilder, u: Any, v: Any) -> Any:
+    return asm(b, f"min.f{32 if u.type == F32 else 64} $0, $1, $2;", [u.type], u, v)[0]
+
+
 @twin
 def add(b: IRBuilder, first: Any, second: Any) -> Any:
     return nested(lambda u, v: each(functools.partial(_add, b), *common(b, u, v)), first, second)
@@ -427,9 +431,12 @@ def has_nan(b: IRBuilder, tile: Tile) -> Any:
 
 @twin
 def first_where(b: IRBuilder, conditions: Tile, tile: Tile, otherwise: Any) -> Tile:
-    found = otherwise
-    for place in reversed(range(len(tile))):
-        found = where(b, conditions[[place]], tile[[place]], found)
+    # Forwards like the sums, so that a condition which both use need not wait in a register.
+    # The tile rises, so its first is its least.
+    found = where(b, conditions[:1], tile[:1], otherwise)
+    for place in range(1, len(tile)):
+        least = each(functools.partial(_min, b), found, tile[[place]])
+        found = where(b, conditions[[place]], least, found)
     return found
 
 
@@ -470,9 +477,8 @@ def sum_where(b: IRBuilder, conditions: Tile, tile: Tile, slice: Slice | Run | F
     terms = where(b, conditions, tile, 0.0)
     if isinstance(slice, Fragments) or np.ndim(slice.starts):
         return tile_sum(b, terms, slice)
-    # Backwards like `first_where`, so that a condition which both use need not wait in a register.
-    conditions, tile = np.broadcast_arrays(conditions[::-1], tile[::-1])
-    chains = terms[::-1][:CHAINS]
+    conditions, tile = np.broadcast_arrays(conditions, tile)
+    chains = terms[:CHAINS]
     for place in range(CHAINS, len(tile)):
         chain = chains[[place % CHAINS]]
         chains[place % CHAINS] = where(b, conditions[[place]], add(b, chain, tile[[place]]), chain)

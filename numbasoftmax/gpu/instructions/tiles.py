@@ -335,7 +335,7 @@ def has_nan(tile: Tile) -> bool:
 
 
 def first_where(conditions: Tile, tile: Tile, otherwise: float) -> Tile:
-    """The first of a tile's columns whose condition holds. Any further conditions are ignored."""
+    """The first of some rising numbers whose condition holds. Further conditions are ignored."""
     conditions = conditions[: len(tile)]
     found = np.take_along_axis(tile, conditions.argmax(axis=0, keepdims=True), axis=0)
     return np.where(conditions.any(axis=0), found, otherwise)

@@ -125,8 +125,11 @@ class Placed:
 
     @property
     def tiles(self) -> int:
-        """How many a thread holds at once. Broadcast inputs pass through one more."""
+        """How many a thread holds at once. Broadcast inputs pass through one more, but in one round
+        of 16 bits that is too small to count: layer norm takes 1.17 times as long if it does."""
         broadcasts = len(self.job.sources) < len(self.job.having(INPUT))
+        if self.itemsize == 2 and self.has_one_round and self.writes:
+            broadcasts = False
         tiles: int = getattr(self.operation, "tiles", 1)
         return max(len(self.job.sources), tiles, 2 if broadcasts else 1)
 
@@ -502,6 +505,10 @@ def vector_width(placed: Placed, overrides: Overrides) -> int:
     if placed.is_mostly_ends():
         while placed.peeled(width):
             width //= 2
+    # A scan shuffles and combines once for each vector, which only a plain sum or maximum affords.
+    is_costly = any(each.sums > 1 for each in placed.scans)
+    if is_costly and width == 4 and not (placed.peeled(8) or placed.is_folded):
+        return 8
     return width
 
 

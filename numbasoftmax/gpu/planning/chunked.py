@@ -7,7 +7,19 @@ from dataclasses import replace
 
 from . import select, sizes
 from .access import BLOCK_REGISTERS, BUSY_BLOCKS, FULL_TILE, TILE, Demand, can_park
-from .plan import BLOCK, KB, MAX_BLOCK, MB, WARP, Card, Plan, ceil_div, coarse, power_of_two
+from .plan import (
+    BLOCK,
+    KB,
+    MAX_BLOCK,
+    MB,
+    REGISTERS_FOR_THREE_BLOCKS,
+    WARP,
+    Card,
+    Plan,
+    ceil_div,
+    coarse,
+    power_of_two,
+)
 
 BYTES_IN_FLIGHT = 64  # that a thread loads at once from a row that it does not hold
 
@@ -131,7 +143,11 @@ def streamed(demand: Demand) -> Plan:
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
         reason = "nothing on the chip holds the row, so each round reads it again"
-    return replace(demand.plan("streamed", reason, threads, vectors), blocks=cluster)
+    plan = replace(demand.plan("streamed", reason, threads, vectors), blocks=cluster)
+    if not reads_again and placed.operation.sums > 4 and placed.itemsize == 2:
+        # The compiler would take over 90. A label's rank then takes 1.2 times as long.
+        return replace(plan, registers=REGISTERS_FOR_THREE_BLOCKS)
+    return plan
 
 
 def _streamed_neighbours(demand: Demand, vectors: int) -> Plan:

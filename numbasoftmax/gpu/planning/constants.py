@@ -163,9 +163,11 @@ def _strategy_settings(kernel: str, placed: Placed, plan: Plan) -> dict[str, Any
     sums_width = column_sums_format(placed, plan).width
     column_sums = len(placed.job.having(TALLY)) * plan.vectors * plan.width
     line = sizes.line_bytes(placed, plan) // VECTOR if kernel == "staged.across_kernel" else 0
+    lines_ahead = ceil_div(plan.vectors * sizes.vector_bytes(placed, plan), settings.CACHE_LINE)
     fragments, readers = plan.loaders * plan.width, plan.interleaved_rows * plan.threads
     return {
         "TWO_INPUTS": len(placed.fetched) > 1,
+        "LINES_AHEAD": lines_ahead if plan.rows_ahead else 0,
         "PARKED": plan.strategy == "parked",
         "PARKED_BYTES": sizes.chunk_bytes(placed, plan),
         "CHUNK_MAXES": plan.chunk_maxes,

@@ -135,6 +135,7 @@ class Plan:
     seams: bool = False  # a block's warps store together: see `access.has_partial_sectors`
 
     # For one strategy or two
+    rows_ahead: int = 0  # block, cluster: how much later the row is that it brings into L2
     part_chunks: int = 1  # split: chunks of a row that one block takes
     slack: int = 0  # split: bytes by which a row's second read trails the end of its first
     parked_chunks: int = 1  # parked: chunks that wait in shared memory

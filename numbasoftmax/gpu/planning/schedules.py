@@ -51,6 +51,8 @@ def schedule_of(placed: Placed, plan: Plan) -> Schedule:
         schedule = schedule.extended(
             size, carries=schedule.scratch, start=0, stretch=divisor(stretch)
         )
+    if plan.rows_ahead:
+        schedule = schedule.extended(0, rows_ahead=plan.rows_ahead)
     if placed.selects:
         schedule = schedule.extended(0, top=job.top)
     if each := select.table_bytes(placed, plan):  # the bins and the list of each row's blocks

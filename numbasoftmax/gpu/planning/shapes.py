@@ -26,6 +26,7 @@ from .plan import (
     KB,
     REGISTERS_FOR_THREE_BLOCKS,
     REGISTERS_FOR_TWO_BLOCKS,
+    SM_REGISTERS,
     SMALL_BLOCK,
     VECTOR,
     WARP,
@@ -220,6 +221,7 @@ def ragged(placed: Placed, overrides: Overrides) -> Plan:
 # Tallied: persistent groups of threads take row after row, and keep sums of the columns
 
 RESIDENT_THREADS = 512  # that stay on each SM, with 128 registers each
+MOST_REGISTERS = 255  # that a thread can have
 MIN_GROUP_ROWS = 8  # with fewer, the groups' sums would be a large array themselves
 TALLIED_EXCHANGE_BYTES = 8 * KB  # of shared memory, left free beside the sums
 
@@ -229,10 +231,10 @@ def tallied_groups(card: Card, rows: int, columns: int, outputs: int, compute: s
 
     RMS norm's gradient takes 1.39 times as long without.
     """
-    threads = _tallied_threads(columns, compute)
-    groups = max(card.sms * RESIDENT_THREADS, SMALL_BLOCK, threads) // threads
-    sums_bytes = outputs * RESIDENT_THREADS * _tallied_tile(columns, compute) * ITEMSIZE[compute]
-    fits = threads <= RESIDENT_THREADS and sums_bytes + TALLIED_EXCHANGE_BYTES <= card.shared
+    threads, resident, tile = _tallied_shape(columns, compute)
+    groups = max(card.sms * resident, SMALL_BLOCK, threads) // threads
+    sums_bytes = outputs * resident * tile * ITEMSIZE[compute]
+    fits = threads <= resident and sums_bytes + TALLIED_EXCHANGE_BYTES <= card.shared
     return groups if fits and rows >= MIN_GROUP_ROWS * groups else 0
 
 
@@ -243,7 +245,7 @@ def tallied(placed: Placed) -> Plan:
         placed.access(o, width, 1) == "shifted" and placed.by_words(o, width) for o in job.operands
     ):
         width //= 2
-    threads = _tallied_threads(job.columns, job.compute)
+    threads, resident, _ = _tallied_shape(job.columns, job.compute)
     return Plan(
         "tallied",
         "each group of threads takes many rows, and adds up what they share",
@@ -252,16 +254,11 @@ def tallied(placed: Placed) -> Plan:
         width,
         rows_per_block=max(SMALL_BLOCK // threads, 1),
         passes=ceil_div(job.rows, job.teams),
-        registers=REGISTERS_FOR_TWO_BLOCKS,
+        registers=min(SM_REGISTERS // resident // 8 * 8, MOST_REGISTERS),
     )
 
 
-def _tallied_tile(columns: int, compute: str) -> int:
-    """The most columns that a thread takes: 16 fit its registers, and 32 spill a few."""
-    if compute == "float64":
-        return 8
-    return 16 if columns <= 16 * RESIDENT_THREADS else 32
-
-
-def _tallied_threads(columns: int, compute: str) -> int:
-    return max(power_of_two(ceil_div(columns, _tallied_tile(columns, compute))), 4)
+def _tallied_shape(columns: int, compute: str) -> tuple[int, int, int]:
+    """The threads of a row, those that stay on an SM, and the most columns that one takes."""
+    tile = 8 if compute == "float64" else 16 if columns <= 16 * RESIDENT_THREADS else 32
+    return max(power_of_two(ceil_div(columns, tile)), 4), RESIDENT_THREADS, tile
