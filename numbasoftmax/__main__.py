@@ -81,8 +81,7 @@ def figures(options: argparse.Namespace) -> int:
     """Redraw the figures and tables from the results in FOLDER/data. It needs no GPU."""
     if not find_spec("matplotlib"):
         raise ValueError(NO_PLOTS)
-    out = options.out or FOLDER
-    with locked(out):
+    with locked(out := options.out):
         folder = out / "data"
         if not any(folder.glob("*.csv")):
             print(f"No results in {folder}: drawing those that come with the library.")
@@ -135,7 +134,9 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     command(notebooks)("folder", type=Path, metavar="FOLDER")
-    command(figures)("--out", type=Path, metavar="FOLDER", help=f"default: {FOLDER}")
+    command(figures)(
+        "--out", type=Path, default=FOLDER, metavar="FOLDER", help=f"default: {FOLDER}"
+    )
     add = command(bench)
     add("--out", type=Path, metavar="FOLDER", help=f"default: {FOLDER}; for quick, {QUICK_FOLDER}")
     formats = "a .npy, .npz, .pt or .safetensors file to time, in place of the suites"

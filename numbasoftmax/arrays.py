@@ -18,6 +18,7 @@ from .layout import Shape, dense_strides, slowest_first
 Array = Any  # a NumPy, PyTorch, CuPy or Numba device array
 Signature = tuple[Any, ...]  # (kind, dtype, shape, strides, device), in the library's own terms
 HOST = "cpu"
+HOST_PHANTOM = "phantom cpu"  # arrays with no memory, whose jobs are described as the CPU's are
 
 
 class Layout(NamedTuple):

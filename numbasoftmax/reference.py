@@ -339,11 +339,14 @@ def softmax_dropout_backward(
     seed: int,
     offset: int = 0,
     temperature: ArrayLike = 1.0,
-    **masks: Any,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    causal: bool | str = False,
 ) -> Array:
-    """The chain rule through `dropout`, then `softmax`, whose masks and `bias` it takes."""
-    keep = _taking_part(np.shape(x), -1, **masks)
-    y = softmax(x, temperature=temperature, **masks)
+    """The chain rule through `dropout`, then `softmax`."""
+    keep = _taking_part(np.shape(x), -1, mask, lengths, causal, bias)
+    y = softmax(x, temperature=temperature, mask=keep, bias=bias)
     dy = dropout_backward(dy, p, seed=seed, offset=offset)
     return softmax_backward(dy, y, temperature=temperature, mask=keep)
 

@@ -55,7 +55,8 @@ def test_only_a_new_optional_parameter_is_no_break(function, broken):
 
 
 FOLDER = {"out": Path("figures")}
-BENCH = FOLDER | dict.fromkeys(["logits", "device", "suite", "commit"])
+# Where `bench` writes depends on the suite, so `lab/test_bench.py` runs it to see.
+BENCH = dict.fromkeys(["out", "logits", "device", "suite", "commit"])
 BENCH |= {"match": "", "no_peers": False}
 SUITES = "core hard dropout sequences fused waiting widths training ladder cliffs all"
 COMMANDS = {

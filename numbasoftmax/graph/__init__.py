@@ -21,6 +21,6 @@ The passes, in order. None recurses on a graph's depth, and each takes time in s
 
 They share `nodes`, the graph itself, and `primitives`, the table of functions of single elements.
 Inside a formula, `softmaxes` stands for the softmax family, and `inlining` for any other formula.
-`builtin` is what only the library's own may use. `mistakes` words what is refused.
-`evaluate` runs a graph in NumPy, and `stored` writes it as JSON.
+`ledger` is the state of one lowering. `builtin` is what only the library's own may use. `mistakes`
+words what is refused. `evaluate` runs a graph in NumPy, and `stored` writes it as JSON.
 """

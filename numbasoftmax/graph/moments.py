@@ -13,12 +13,10 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from .ledger import Ledger
 from .nodes import ARGUMENT, Graph, Node, as_node, is_moderate, node, where
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
 
 MOST_FACTORS = 8  # that a product is taken apart into
 NOISE = 2.0**-20  # of a sum of squares. Less than that is all that is left of a constant row
@@ -113,7 +111,7 @@ def _term_of(product: Node) -> Term:
 class Moments:
     """Lowers each mean that has squares about it, and the sums that would wait for that mean."""
 
-    def __init__(self, lowering: "Lowering") -> None:
+    def __init__(self, lowering: Ledger) -> None:
         self.lowering, self.online, graph = lowering, lowering.online, lowering.graph
         # An infinite weight would give NaN here and not inf, which only a gradient can afford.
         self.takes_weights = is_gradient(graph)

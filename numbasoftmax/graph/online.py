@@ -8,22 +8,14 @@ each has a rule that rescales it when the maximum rises.
 import math
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from .ledger import Ledger, is_state
 from .moments import factors_of, product_of
 from .nodes import Node, as_node, equal, is_moderate, node, ordered, substituted, weighted, where
 
-if TYPE_CHECKING:
-    from .lowering import Lowering
-
-EXCHANGED = ("sum", "pick", "row_max", "first", "scan", "cut")  # all that needs other threads
 _ZERO = as_node(0)
 _PRODUCTS = ("multiply", "weighted")
-
-
-def is_state(value: Node) -> bool:
-    """Whether a round's exchange gives it, and not arithmetic on its arguments."""
-    return value.op in EXCHANGED or value.op in ("own_max", "iterate")
 
 
 class Linear(NamedTuple):
@@ -45,7 +37,7 @@ def untempered(logits: Node) -> tuple[Node, ...]:
 class Softmax:
     """The parts of the softmax of some lowered logits."""
 
-    def __init__(self, lowering: "Lowering", logits: Node) -> None:
+    def __init__(self, lowering: Ledger, logits: Node) -> None:
         self.lowering, named = lowering, lowering.named
         self.base, *self.temperature = untempered(logits)
         self.max = node("row_max", self.base)
@@ -95,7 +87,7 @@ class Softmax:
 class Sums:
     """Lowers sums, so that those of probabilities and log-probabilities need no further round."""
 
-    def __init__(self, lowering: "Lowering") -> None:
+    def __init__(self, lowering: Ledger) -> None:
         self.lowering, self.made, self.rescaled = lowering, lowering.made, lowering.rescaled
         self.depth, self.named = lowering.depth, lowering.named
         # Sums of multiples of log-probabilities and of anything else, each with `earliest`.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .comparisons import EXACT
+from .ledger import EXCHANGED, is_state
 from .lowering import Lowering
 from .moments import is_leading
 from .nodes import Graph, Node, node, ordered, substituted, where
-from .online import EXCHANGED, is_state
 from .padding import Padding
 
 MOST_SUMS = 64  # in a round, and as many maxima

@@ -8,7 +8,8 @@ The workbench (`workbench/`) and the benchmark (`bench/`) stand on the files of 
     implementations, peers      who computes it: the library, or another
     pytorch, translation        how a case, or any formula, is written in PyTorch
     checks, references          whether a result is right
-    timing, devices, gpus       how long it takes, and where it runs
+    timing                      how long it takes
+    devices, gpus, arrays       where it runs, and on what
     results                     what was measured, on disk
 
 `ladder/` has short kernels that each add one idea, and `exporting/` writes a formula as one page.

@@ -13,7 +13,7 @@ import numpy as np
 
 import numbasoftmax as ns
 
-from .devices import Array, Device, Host, Shape, noise
+from .arrays import Array, Device, Host, Shape, noise
 from .logits import read_logits
 from .problems import MODELS, Operand, Problem, library_problem, problem_of
 from .results import one_line

@@ -15,8 +15,9 @@ import ml_dtypes
 import numpy as np
 
 from .. import accuracy, reference
+from .arrays import Array, Host, as_tensor, several
 from .cases import DISTINCT, PERIOD, Case, File, Inputs, offsets
-from .devices import Array, Host, as_tensor, open_device, several
+from .devices import open_device
 from .problems import DROPPING, IN_NJIT, Operand
 from .references import Expected, Rows, expected_of, in_units
 

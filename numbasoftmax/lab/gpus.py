@@ -13,16 +13,7 @@ from cuda.bindings import driver
 
 from ..gpu.runtime import memory
 from ..gpu.runtime.contexts import check
-from .devices import (
-    DEVIATION,
-    Array,
-    Call,
-    Device,
-    Host,
-    Shape,
-    as_numpy,
-    as_tensor,
-)
+from .arrays import DEVIATION, Array, Call, Device, Host, Shape, as_numpy, as_tensor
 from .results import PLANS_ONLY
 
 COPY_THREADS, COPY_TILE = 256, 8

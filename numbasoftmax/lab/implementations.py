@@ -18,9 +18,9 @@ import numpy as np
 import numbasoftmax as ns
 
 from ..gpu.planning.plan import Card
+from .arrays import Array, Call, Device, Host, several
 from .cases import Case, Inputs, Skip
 from .checks import Promise
-from .devices import Array, Call, Device, Host, several
 from .problems import IN_NJIT, LOSS, Problem
 from .results import IN_PLACE, OURS
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..job import FLOATS
-from .devices import as_numpy
+from .arrays import as_numpy
 
 Arrays = dict[str, Callable[[], Any]]  # a function that loads each array, by its name
 

@@ -17,8 +17,8 @@ import numpy as np
 from .. import torch_private
 from ..cpu.runtime.threads import most_threads
 from . import examples
+from .arrays import Array, Call, Host, as_tensor
 from .cases import Case, Inputs, Skip, offsets
-from .devices import Array, Call, Host, as_tensor
 from .implementations import Variant
 from .problems import (
     BACKWARD,

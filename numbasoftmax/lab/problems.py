@@ -14,7 +14,7 @@ import numpy as np
 from ..graph.gradients import gradient
 from ..graph.nodes import REDUCTIONS, Graph, ordered
 from ..ops.formula import Formula, PublicFormula
-from .devices import Host, Shape, arithmetic, several
+from .arrays import Host, Shape, arithmetic, several
 
 Options = tuple[tuple[str, Any], ...]  # pairs, since a problem is hashed
 Parameters = Mapping[str, inspect.Parameter]

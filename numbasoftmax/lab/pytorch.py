@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from .. import torch_private
 from . import examples
+from .arrays import Call, as_tensor
 from .cases import Case, Inputs, Skip
-from .devices import Call, as_tensor
 from .problems import BACKWARD, FORWARD, LOSS, MODELS, gradient_of
 from .translation import Function, translate
 

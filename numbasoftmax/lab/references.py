@@ -19,7 +19,7 @@ from ..graph.evaluate import evaluate
 from ..graph.gradients import seeds_of
 from ..graph.nodes import Graph, Node, as_node, equal, node, ordered, weighted, where
 from ..graph.primitives import PRIMITIVES
-from .devices import Host, arithmetic, several
+from .arrays import Host, arithmetic, several
 from .problems import (
     BACKWARD,
     DIVERGENCES,

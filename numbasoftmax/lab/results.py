@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from math import nan
+from math import isnan, nan
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import category
@@ -22,6 +22,7 @@ from filelock import BaseFileLock, FileLock
 from .colours import COLOURS
 
 FORMAT = 1
+TIMES = " \N{MULTIPLICATION SIGN} "
 OURS, IN_PLACE, COPY = "numbasoftmax", "numbasoftmax in place", "copy"
 PRODUCTS, BARE = "products alone", "bare autograd.Function"  # floors, as the copy is: not peers
 # It ends the hardware's name when a GPU runs another card's plans, so every table and plot has it.
@@ -388,6 +389,19 @@ def one_line(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    if isnan(seconds):
+        return ""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+
+
+def spelled(name: str) -> str:
+    """A case's name with its shape as a reader would write it. A file's name stays as it is."""
+    shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
+    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
 
 
 def to_cell(text: str) -> str:

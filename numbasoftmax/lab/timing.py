@@ -21,9 +21,9 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import compile_thread
+from .arrays import Call, Device
 from .cases import Case, Inputs, Skip
 from .checks import Check
-from .devices import Call, Device
 from .implementations import Ours, Variant
 from .results import COPY, Result
 

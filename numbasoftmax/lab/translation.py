@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..graph.nodes import SIZED, Node, as_node, equal, node, ordered, where
+from .arrays import arithmetic
 from .cases import Case, Skip
-from .devices import arithmetic
 from .problems import Problem
 
 Function = Callable[..., Any]

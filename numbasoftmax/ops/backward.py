@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
-from ..arrays import HOST, Array
+from ..arrays import HOST, HOST_PHANTOM, Array
 from ..gpu.planning.shapes import tallied_groups
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient, seeds_of
@@ -237,7 +237,7 @@ def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
 
 def _partial_totals(graph: Graph, work: _Work, count: int) -> int:
     """Into how many a GPU would add up `count` column sums, or 0 if it would not."""
-    if not count or work.device == HOST or not schedule(graph, False).rounds:
+    if not count or work.device in (HOST, HOST_PHANTOM) or not schedule(graph, False).rounds:
         return 0
     card, columns = memory.device(work.device).card, work.shape[work.axes[0]]
     return tallied_groups(card, prod(work.shape) // columns, columns, count, work.compute)

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .. import layout as geometry
-from ..arrays import HOST, Layout
+from ..arrays import HOST, HOST_PHANTOM, Layout
 from ..graph.nodes import WIDEST, Graph, Node, Width, node
 from ..graph.rounds import Operation, schedule
 from ..job import (
@@ -112,7 +112,7 @@ def describe(
     """The first input sets the device and the kind of the outputs. `outs` are the caller's own."""
     graph = request.operation if isinstance(request.operation, Graph) else None
     ragged = bool(request.causal or _LIMITS & inputs.keys())
-    online = next(iter(inputs.values())).device != HOST
+    online = next(iter(inputs.values())).device not in (HOST, HOST_PHANTOM)
     operation = schedule(graph, ragged, "offsets" in inputs, online) if graph else None
     roles = _roles(request, operation)
     given = [("out", out) for out in outs if out]

@@ -9,7 +9,7 @@ from devices import to_numpy
 
 from numbasoftmax.gpu.runtime.simulator import simulate
 from numbasoftmax.gpu.toolchain import cuda
-from numbasoftmax.lab.devices import as_tensor
+from numbasoftmax.lab.arrays import as_tensor
 
 
 def imported(path):

@@ -11,7 +11,7 @@ from cases import bfloat16, float32, normal
 from stand_ins import short_timing as short_timing
 
 from numbasoftmax.__main__ import main
-from numbasoftmax.lab.devices import as_tensor
+from numbasoftmax.lab.arrays import as_tensor
 from numbasoftmax.lab.logits import read_logits
 from numbasoftmax.lab.results import OURS, read_folder
 

@@ -13,7 +13,7 @@ from matplotlib.font_manager import fontManager
 
 from numbasoftmax.lab.bench import charts, figures, pages
 from numbasoftmax.lab.cases import Case, File
-from numbasoftmax.lab.results import COPY, OURS, Result, Store, comparisons, read
+from numbasoftmax.lab.results import COPY, OURS, TIMES, Result, Store, comparisons, read
 from numbasoftmax.lab.workbench import display
 
 MARKUP = ["a$_$b", "a|b", "<b>a", "*a*", "_a_", "[a](b)", "`a", "&lt;", "~~a~~", "a\\", "中文"]
@@ -53,7 +53,7 @@ def test_in_the_benchmarks_plot(few_fonts, name, shown):
     drawing = figures.overview(comparisons(rows_for(name)))
     figures.save(drawing, name, BytesIO())
     (label,) = drawing[0].axes[0].get_yticklabels()
-    assert label.get_text() == f"softmax\nfloat32 8{pages.TIMES}100 {shown}"
+    assert label.get_text() == f"softmax\nfloat32 8{TIMES}100 {shown}"
     assert drawing[0].legends[0].get_title().get_text() == f"Measured on {shown}"
 
 

@@ -11,10 +11,11 @@ from stand_ins import short_timing as short_timing
 
 import numbasoftmax as ns
 from numbasoftmax.lab import results
+from numbasoftmax.lab.arrays import several
 from numbasoftmax.lab.bench import suites, waiting
 from numbasoftmax.lab.cases import Case, Inputs
 from numbasoftmax.lab.checks import Check, Promise
-from numbasoftmax.lab.devices import open_device, several
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.implementations import LIBRARY
 from numbasoftmax.lab.results import OURS
 from numbasoftmax.lab.timing import contest

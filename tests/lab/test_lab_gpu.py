@@ -10,8 +10,9 @@ from test_lab_formulas import dot, edited, norm, picked, picked_backward
 import numbasoftmax as ns
 from numbasoftmax import accuracy, lab, reference
 from numbasoftmax.gpu.toolchain import cuda
+from numbasoftmax.lab.arrays import as_numpy
 from numbasoftmax.lab.bench import run, suites
-from numbasoftmax.lab.devices import as_numpy, open_device
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.examples import entropy, kl_divergence, rms_norm
 from numbasoftmax.lab.ladder import RUNGS
 from numbasoftmax.lab.workbench.variant import card

@@ -70,14 +70,15 @@ class _Recorder:
 
 
 def programs(
-    function: Any, *args: Any, card: Card = H100, card_name: str = "", **options: Any
+    function: Any, *args: Any, card: Card | None = H100, card_name: str = "", **options: Any
 ) -> list[Program]:
     """What a public function would queue. Each array, of any kind, counts as being on `card`.
 
-    With the name of a real card, the tunings that are stored for it apply.
+    With the name of a real card, the tunings that are stored for it apply. With no card, each
+    program's job is the one that the CPU would get.
     """
-    name = f"phantom {card} {card_name}"
-    recorder = memory.DEVICES.setdefault(name, _Recorder(card, card_name))
+    name = f"phantom {card} {card_name}" if card else arrays.HOST_PHANTOM
+    recorder = memory.DEVICES.setdefault(name, _Recorder(card or H100, card_name))
 
     def on_card(value: Any) -> Any:
         if type(value) is tuple:  # a gradient for each result

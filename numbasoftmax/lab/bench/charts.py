@@ -15,8 +15,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
 from ..colours import colour
-from ..results import COPY, OURS, Comparison, contenders, spelled_out
-from .pages import duration, spelled
+from ..results import COPY, OURS, Comparison, contenders, duration, spelled, spelled_out
 
 Value = Callable[[Comparison, str], float]  # of a contender in a case; NaN for none
 

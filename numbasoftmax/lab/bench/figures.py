@@ -15,9 +15,8 @@ from matplotlib.figure import Figure
 from ...job import ITEMSIZE
 from ..colours import COLOURS, colour
 from ..problems import HEADS, LOSS, SEQUENCES
-from ..results import BARE, COPY, OURS, PRODUCTS, Comparison, Result, of_one_machine
+from ..results import BARE, COPY, OURS, PRODUCTS, Comparison, Result, of_one_machine, spelled
 from . import charts
-from .pages import spelled
 from .suites import OF_LOGITS, SUITES
 
 Cases = Sequence[Comparison]

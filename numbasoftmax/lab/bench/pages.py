@@ -26,9 +26,11 @@ from ..results import (
     comparisons,
     contenders,
     counted,
+    duration,
     of_one_machine,
     one_line,
     slug,
+    spelled,
     write_whole,
 )
 from .suites import headlines
@@ -44,7 +46,6 @@ KEY = (
 )
 WORST = 10  # cases of a random suite that a page lists
 SCREEN_WIDTH = 80
-TIMES = " \N{MULTIPLICATION SIGN} "
 # An underscore inside a word, as in log_softmax, is no emphasis.
 _MARKUP = re.compile(r"[\\`*<>&\[\]$~|]|(?<!\w)_|_(?!\w)")
 
@@ -210,19 +211,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         width = max(3, *map(len, [name, *cells]))
         ruled.append([text.ljust(width) for text in (name, "-" * width, *cells)])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*ruled, strict=True))
-
-
-def duration(seconds: float) -> str:
-    if isnan(seconds):
-        return ""
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
-
-
-def spelled(name: str) -> str:
-    """A case's name with its shape as a reader would write it. A file's name stays as it is."""
-    shape = re.compile(r"(?<!\S)\d+(x\d+)*(?!\S)")
-    return shape.sub(lambda m: TIMES.join(f"{int(n):,}" for n in m[0].split("x")), name, 1)
 
 
 def _number(value: float, form: str = ".2f") -> str:

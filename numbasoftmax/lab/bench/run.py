@@ -18,8 +18,9 @@ from tqdm import tqdm
 
 import numbasoftmax
 
+from ..arrays import Device, as_tensor
 from ..cases import Case, Inputs, Skip
-from ..devices import Device, as_tensor, cores, open_device
+from ..devices import cores, open_device
 from ..implementations import Ours, Variant
 from ..results import OURS, Result, Store
 from ..timing import blank, contest, failure, progress

@@ -12,8 +12,8 @@ import numbasoftmax as ns
 
 from ...job import FLOATS
 from .. import examples
+from ..arrays import Device, Shape
 from ..cases import SHAPES, Case, File
-from ..devices import Device, Shape
 from ..implementations import LIBRARY, LIBRARY_IN_PLACE, Variant
 from ..logits import read_logits
 from ..peers import CHUNKED, PEERS

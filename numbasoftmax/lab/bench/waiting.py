@@ -11,9 +11,10 @@ from tempfile import TemporaryDirectory
 
 from ...ops.dispatch import forget_plans
 from .. import examples
+from ..arrays import Device
 from ..cases import Case, Inputs, Skip
 from ..checks import Check
-from ..devices import Device, open_device
+from ..devices import open_device
 from ..implementations import LIBRARY, Ours, Variant
 from ..problems import LOSS
 from ..results import OURS, Result

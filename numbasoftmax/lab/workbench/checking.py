@@ -12,9 +12,10 @@ import numpy as np
 
 from ...gpu.planning.plan import STRATEGIES
 from ...job import FLOATS, ITEMSIZE
+from ..arrays import Device
 from ..cases import SHAPES, Case, Inputs
 from ..checks import Check
-from ..devices import Device, open_device
+from ..devices import open_device
 from ..implementations import Variant
 from ..ladder import RUNGS
 from ..peers import Peer

@@ -17,10 +17,11 @@ from matplotlib.figure import Figure
 
 from ...ops.formula import Formula
 from .. import examples, results
+from ..arrays import Call, Device
 from ..bench import charts, formulas
 from ..cases import SHAPES, Case
 from ..colours import colour
-from ..devices import Call, Device, open_device
+from ..devices import open_device
 from ..implementations import Variant, in_words
 from ..ladder import RUNGS
 from ..peers import PEERS, Peer

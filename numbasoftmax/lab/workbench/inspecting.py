@@ -18,7 +18,7 @@ import numbasoftmax as ns
 
 from ...arrays import dtype_name
 from ...cpu.planning.plan import plan as cpu_plan
-from ...gpu.planning.plan import H100, Card, architecture_of
+from ...gpu.planning.plan import Card, architecture_of
 from ...gpu.runtime import memory
 from ...gpu.runtime.phantom import Phantom, programs
 from ..cases import SHAPES, Case
@@ -171,9 +171,6 @@ def _dump(tool: str, flag: str, code: Code) -> str:
 
 # Which kernel the library picks for an array, and why
 
-# With no shared memory, a card too sums a gradient's rows in a second stage.
-_LIKE_A_CPU = H100._replace(reported=H100.architecture._replace(shared=0))
-
 
 def explain(
     *arrays: Any,
@@ -202,7 +199,7 @@ def explain(
     needs = len(arrays_of(getattr(formula, "resolve", formula.function) if formula else forward))
     whole = leads and len(given) > 1 and (needs > 1 or backward)
     calls = [given] if whole else [_rows_like(x, formula, needs) if formula else [x] for x in given]
-    on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else _LIKE_A_CPU}
+    on_card: dict[str, Any] = {"card": card(architecture) if device == "gpu" else None}
     if device == "gpu" and not architecture and has_gpu():
         on_card["card_name"] = memory.device("cuda:0").name
 
@@ -219,9 +216,9 @@ def explain(
             rows.append(_on_gpu(program) if device == "gpu" else _on_cpu(program.placed.job))
     table = Table(rows, index=numbered(names))
     target = on_card["card"]
-    where = "sm_{}{} with {} SMs".format(*target.capability, target.sms)
+    where = "sm_{}{} with {} SMs".format(*target.capability, target.sms) if target else "this CPU"
     title = f"{forward.__name__}.backward" if backward else forward.__name__
-    table.caption = f"{title}, planned for {where if device == 'gpu' else 'this CPU'}."
+    table.caption = f"{title}, planned for {where}."
     return table
 
 

@@ -19,8 +19,8 @@ from ...gpu.planning.plan import Card, ceil_div
 from ...gpu.runtime.simulator import simulate
 from ...job import ITEMSIZE
 from ...tracebacks import with_short_tracebacks
+from ..arrays import Call, Shape
 from ..cases import Case, Inputs
-from ..devices import Call, Shape
 from ..implementations import Code, Variant
 from ..problems import FORWARD, problem_of
 from .snapshots import helper_edits, state_of

@@ -24,8 +24,8 @@ from ...graph.nodes import Graph
 from ...graph.rounds import schedule
 from ...graph.source import class_names
 from ...ops.formula import built_in
+from ..arrays import Call, several
 from ..cases import Case, Inputs, Skip
-from ..devices import Call, several
 from ..implementations import Code, Ours
 from ..problems import (
     BACKWARD,

@@ -13,8 +13,8 @@ import numpy as np
 import numbasoftmax as ns
 
 from ...gpu.runtime.simulator import SimulatedArray
+from ..arrays import Device, as_numpy
 from ..cases import SHAPES, Case
-from ..devices import Device, as_numpy
 from ..implementations import Variant, in_words
 from ..ladder import RUNGS
 from ..peers import PEERS

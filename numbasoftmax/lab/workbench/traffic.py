@@ -38,9 +38,10 @@ from ...gpu.runtime import machine
 from ...gpu.runtime.machine import Event
 from ...job import ITEMSIZE
 from ...ops.formula import Formula
+from ..arrays import Host, several
 from ..bench import charts
 from ..cases import SHAPES, Case, Inputs
-from ..devices import Host, open_device, several
+from ..devices import open_device
 from ..implementations import Variant
 from ..results import counted
 from .checking import MOST_SIMULATED, verdict

@@ -11,9 +11,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from numbasoftmax.lab.arrays import Device
 from numbasoftmax.lab.bench import charts
 from numbasoftmax.lab.colours import COLOURS
-from numbasoftmax.lab.devices import Device, open_device
+from numbasoftmax.lab.devices import open_device
 from numbasoftmax.lab.workbench.comparing import costs, draw_costs
 from numbasoftmax.lab.workbench.display import Table, titled
 from numbasoftmax.lab.workbench.language import corpus

@@ -15,9 +15,9 @@ import numpy as np
 from ...gpu.runtime import machine
 from ...gpu.runtime.machine import Event
 from ...gpu.runtime.races import KernelFault
+from ..arrays import Array, Device, Host, arithmetic, several
 from ..cases import Case, Inputs, Skip, row_values
 from ..checks import Check, Promise
-from ..devices import Array, Device, Host, arithmetic, several
 from ..implementations import Ours, Variant
 from ..problems import SELECTING, Operand
 from ..references import Rows, out_of_range

@@ -24,9 +24,10 @@ from ...gpu.runtime import tunings as store
 from ...gpu.runtime.phantom import programs
 from ...gpu.runtime.tunings import Kind, Settings, Trial, Tuning, with_settings
 from ...ops.dispatch import forget_plans
+from ..arrays import Call
 from ..bench import charts
 from ..colours import colour
-from ..devices import Call, open_device
+from ..devices import open_device
 from ..implementations import in_words
 from ..results import OURS, counted, locked, write_whole
 from ..timing import Timing, measure, progress

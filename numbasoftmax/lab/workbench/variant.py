@@ -15,19 +15,9 @@ import numpy as np
 from ...gpu.planning import plan
 from ...gpu.runtime import machine, memory
 from ...job import FLOATS
+from ..arrays import Array, Call, Device, Host, Shape, as_numpy, as_tensor, several
 from ..cases import Case, Inputs, Skip
-from ..devices import (
-    Array,
-    Call,
-    Cpu,
-    Device,
-    Host,
-    Shape,
-    as_numpy,
-    as_tensor,
-    open_device,
-    several,
-)
+from ..devices import Cpu, open_device
 from ..implementations import Variant
 from ..problems import FORWARD, LIBRARY, Operand, problem_of
 from .mistakes import explained
