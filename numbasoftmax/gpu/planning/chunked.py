@@ -206,7 +206,8 @@ def split(demand: Demand) -> Plan | None:
     if side_by_side or not placed.writes:  # L2 cannot help, so long parts share the cost of meeting
         in_one_wave = chunks * demand.sets // (to_fill_card + 1) + (1 if side_by_side else 0)
         # In many waves, short parts keep neighbours in step, and so share their sectors in L2.
-        longest = 4 if side_by_side and in_one_wave > MAX_LONG_PART // 2 else MAX_LONG_PART
+        in_step = side_by_side and demand.pack < 4 and in_one_wave > MAX_LONG_PART // 2
+        longest = 4 if in_step else MAX_LONG_PART
         part_chunks = max(part_chunks, min(in_one_wave, chunks, longest))
         slack = ALL_FIRST_READS
     elif chunks * demand.sets > 8 * to_fill_card:  # a variance takes 1.1 times as long with one

@@ -78,12 +78,13 @@ def held(demand: Demand) -> Plan | None:
 
 def _rows_ahead(demand: Demand) -> int:
     """Few wide rows fit on an SM, so memory idles while they are computed. Each then asks for a row
-    that starts a little later. The loss on a vocabulary takes 1.07 times as long without."""
+    that starts a little later. The loss on a vocabulary takes 1.07 times as long without. Two
+    inputs keep memory busy by themselves, and a short job only loses."""
     placed, row_bytes = demand.placed, demand.set_bytes
-    if any(each.row != (1,) for each in placed.fetched) or placed.limited or not placed.writes:
+    if [each.row for each in placed.fetched] != [(1,)] or placed.limited or not placed.writes:
         return 0
     rows = (demand.overrides.slack or slack_of(demand.card)) // row_bytes
-    return rows if row_bytes >= MIN_PREFETCHED_ROW and demand.sets > 8 * rows else 0
+    return rows if row_bytes >= MIN_PREFETCHED_ROW and rows > 1 and demand.sets > 24 * rows else 0
 
 
 def _threads_per_row(demand: Demand) -> int:

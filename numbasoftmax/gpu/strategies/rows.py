@@ -7,17 +7,7 @@ but the innermost, ACROSS puts neighbouring threads on neighbouring rows, so loa
 from ..hooks import store_cut_off, store_result
 from ..instructions import arange, fetched, first_half
 from ..reduce import in_any_row, join_cluster, row_reduce, run_earlier_rounds, run_round
-from ..settings import (
-    CHUNK,
-    HALVES,
-    HAS_OUT,
-    LIMITED,
-    LINES_AHEAD,
-    OP,
-    ROUND,
-    ROW_EPILOGUE,
-    TWO_INPUTS,
-)
+from ..settings import CHUNK, HALVES, HAS_OUT, LIMITED, LINES_AHEAD, OP, ROUND, ROW_EPILOGUE
 from ..tile import locate_row, partition, prefetch_row, row_and_thread
 from ..values import Params
 
@@ -28,8 +18,6 @@ def row_kernel(params: Params) -> None:
     number, thread = row_and_thread()
     if LINES_AHEAD:  # memory stays busy while this block computes, and the later one waits less
         prefetch_row(params, fetched(params, 0), number + params.rows_ahead, thread)
-        if TWO_INPUTS:
-            prefetch_row(params, fetched(params, 1), number + params.rows_ahead, thread)
     if HALVES and half_row(params, number, thread):
         return
     whole_row(params, number, thread)
