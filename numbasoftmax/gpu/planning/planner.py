@@ -177,7 +177,9 @@ def _plan_for_rows(placed: Placed, card: Card, overrides: Overrides) -> Plan:
         if not chosen.interleaved_rows:
             narrower = overrides._replace(across=demand.across // 2, pack=1)
             return _plan_for_rows(placed, card, narrower)
-    return _plan_for_rows(placed, card, overrides._replace(strategy=None))  # it could not serve
+    # The forced strategy could not serve. A parked row's shape suits a streamed one too.
+    instead = "streamed" if overrides.strategy == "parked" and overrides.sets_shape else None
+    return _plan_for_rows(placed, card, overrides._replace(strategy=instead))
 
 
 # The rule for packed sequences
