@@ -254,7 +254,7 @@ PRIMITIVES = FUNCTIONS | {
     "as_float16": _rounding("float16", 11, -14, 15),
     "as_bfloat16": _rounding("bfloat16", 8, -126, 127),
     "as_float32": _rounding("float32", 24, -126, 127),
-    "ranked": _MARK,  # around a row that is compared outside its kernel, as a selection's key is
+    "ranked": _MARK,  # around a value that is compared outside its kernel, as a selection's key is
     "stationary": _MARK,  # `builtin` explains these two
     "guarded": _MARK,
     "not_negative": Primitive(

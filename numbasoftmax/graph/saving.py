@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from .comparisons import is_decision, needs_one_kernel
+from .comparisons import compared, is_decision, needs_one_kernel
 from .gradients import IS_EMPTY, gradient
 from .lowering import Lowering
 from .nodes import (
@@ -115,14 +115,15 @@ def across_rows(graph: Graph, names: tuple[str, ...]) -> tuple[list[Node], Graph
     roots = [graph.results[name] for name in names]
     if needs_one_kernel(roots):
         return None
-    opened = spelt_out(roots, lambda each: each.per_row)
+    opened, deciding = spelt_out(roots, lambda each: each.per_row), compared(roots)
     inputs, statistics, made = list(graph.inputs), list[Node](), dict[Node, Node]()
 
     def read(number: Node) -> Node:
         if number not in made and not number.is_constant:
             inputs.append(unused("statistic", inputs))
             statistic, made[number] = saved(number, node("input", data=inputs[-1]))
-            statistics.append(statistic)
+            is_compared = number in deciding and number.op in PRIMITIVES
+            statistics.append(node("ranked", statistic) if is_compared else statistic)
         return made.get(number, number)
 
     for each in ordered(opened.values(), lambda each: each.per_row):

@@ -101,6 +101,23 @@ def test_a_gpu_rounds_every_product_where_a_fused_one_could_be_seen(function, al
     assert getattr(program.placed.operation, "allows_fma", True) == allows_fma
 
 
+def at_the_maximum(x, y):
+    return np.where(0.3 * x + 0.75 >= 0.3 * np.max(x) + 0.75, y, 0)
+
+
+def test_a_number_that_a_second_kernel_compares_is_rounded_as_it_would_be_there():
+    x, y = Phantom((64, 64)), Phantom((64,))
+    kernels = programs(ns.rowwise(at_the_maximum).backward, x, x, y)
+    assert [each.placed.operation.allows_fma for each in kernels] == [False, False]
+
+
+@every_device
+def test_the_gradient_of_a_shared_row_finds_a_scaled_maximum(device):
+    x, y = normal((200, 4), float32), normal(4, float32, seed=1)
+    found = ns.rowwise(at_the_maximum).backward(*map(device.put, (np.ones_like(x), x, y)))
+    assert device.get_all(found)[1].tolist() == np.bincount(x.argmax(-1)).tolist()
+
+
 # Statements that work in place
 
 
