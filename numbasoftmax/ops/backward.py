@@ -17,14 +17,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ..arrays import HOST, HOST_PHANTOM, Array
-from ..gpu.planning.shapes import tallied_groups
+from ..gpu.planning.shapes import Tallies, tallied_shape
 from ..gpu.runtime import memory
 from ..graph.gradients import gradient, seeds_of
 from ..graph.mistakes import TooLarge
 from ..graph.nodes import Graph, Node, node, result_names
 from ..graph.rounds import schedule
 from ..graph.saving import MOST_STATISTICS, across_rows, fits, with_results
-from ..job import FLOATS
+from ..job import FLOATS, ITEMSIZE
 from ..layout import Shape, resolve_axes
 from . import partial
 from .apply import apply
@@ -45,6 +45,7 @@ class _Work(NamedTuple):
     sequenced: bool
     is_limited: bool  # by offsets, lengths or causal, which hold only along the row's own axis
     device: str  # where column sums could run, or `HOST` if they cannot
+    column_bytes: int  # of the inputs that are not broadcast
 
 
 class _Source(NamedTuple):
@@ -182,10 +183,11 @@ def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[st
     compute = compute_type([layout.dtype for layout in layouts], graph)
     sequenced = options.get("offsets") is not None
     is_limited = sequenced or options.get("lengths") is not None or bool(options.get("causal"))
-    whole = (layout for layout in layouts if layout.shape == shape)
+    whole = [layout for layout in layouts if layout.shape == shape]
     is_contiguous = len(axes) == 1 and all(layout.strides[axes[0]] == 1 for layout in whole)
     device = layouts[0].device if is_contiguous and not sequenced and 0 not in shape else HOST
-    return _Work(shape, axes, compute, sequenced, is_limited, device)
+    column_bytes = sum(ITEMSIZE[layout.dtype] for layout in whole)
+    return _Work(shape, axes, compute, sequenced, is_limited, device, column_bytes)
 
 
 def _plan(graph: Graph, likes: tuple[Like, ...], work: _Work) -> _Plan:
@@ -240,7 +242,8 @@ def _partial_totals(graph: Graph, work: _Work, count: int) -> int:
     if not count or work.device in (HOST, HOST_PHANTOM) or not schedule(graph, False).rounds:
         return 0
     card, columns = memory.device(work.device).card, work.shape[work.axes[0]]
-    return tallied_groups(card, prod(work.shape) // columns, columns, count, work.compute)
+    tallies = Tallies(prod(work.shape) // columns, columns, count, work.compute, work.column_bytes)
+    return tallied_shape(card, tallies).groups
 
 
 # The same results must give the same graph, since its kernels are cached by identity.

@@ -78,6 +78,8 @@ def test_the_facts_of_a_card(card, kilobytes, cluster):
         (ns.entropy, (4096, 1024), {}, "warp"),
         (ns.sample, (64, 128256), {"top_k": 50, "seed": 1}, "streamed"),
         (ns.rowwise(lambda x: x / np.sum(abs(x - np.mean(x)))), (4096, 32000), {}, "parked"),
+        (ns.rowwise(lambda x: np.sum(ns.softmax(x) > 0.01)), (4096, 151936), {}, "streamed"),
+        (ns.rowwise(lambda x: np.sum(ns.softmax(x) > 0.01)), (64, 151936), {}, "cluster"),
         (ns.dropout, (4096, 4096), {"p": 0.1, "seed": 1}, "pointwise"),
         (ns.sequence_softmax, (10**6,), {"offsets": Phantom((999,), "int64")}, "segments"),
         (ns.rowwise(lambda x: np.max(x)), (10**6,), {"offsets": Phantom((9,), "int64")}, "ragged"),

@@ -356,7 +356,7 @@ def test_an_index_outside_the_row(device):
     "width dtype",
     [24, 23, 1000],
     [float32, bfloat16],
-    quick=lambda *case: case in [(24, bfloat16), (23, float32)],
+    quick=lambda *case: case in [(24, bfloat16), (23, float32), (1000, bfloat16)],
 )
 def test_a_gains_gradient_is_tallied_in_the_same_pass(device, width, dtype):
     """PyTorch's own layer norm is the reference, since a loop over so many rows would be slow."""

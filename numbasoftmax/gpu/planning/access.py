@@ -113,6 +113,16 @@ class Placed:
         """The rounds that are scans."""
         return [each for each in rounds_of(self.operation) if hasattr(each, "reverse")]
 
+    @property
+    def iterates(self) -> bool:
+        """Whether a round repeats until its row is done."""
+        return any(hasattr(each, "next_iterate") for each in rounds_of(self.operation))
+
+    @property
+    def has_costly_scan(self) -> bool:
+        """Whether combining two of a scan's states takes more than a plain sum or maximum."""
+        return any(each.sums > 1 for each in self.scans)
+
     @functools.cached_property
     def selects(self) -> bool:
         """Whether a round filters the row, or lists its top keys."""
@@ -122,6 +132,14 @@ class Placed:
     def is_heavy(self) -> bool:
         """Whether it has several rounds or much arithmetic, and so needs many warps at once."""
         return not self.has_one_round or bool(self.formula and self.formula.steps > HEAVY_STEPS)
+
+    @property
+    def has_moments(self) -> bool:
+        """Whether it sums products or differences beside the exponentials, as an entropy does. The
+        compiler then keeps the terms of both, which takes the registers of a second tile."""
+        sums = self.formula.rounds[0].sums if self.formula else ()
+        terms = {term.op for each in sums for term in each.args[:1]}
+        return "exp_shifted" in terms and not terms.isdisjoint(("multiply", "subtract"))
 
     @property
     def tiles(self) -> int:
@@ -506,8 +524,7 @@ def vector_width(placed: Placed, overrides: Overrides) -> int:
         while placed.peeled(width):
             width //= 2
     # A scan shuffles and combines once for each vector, which only a plain sum or maximum affords.
-    is_costly = any(each.sums > 1 for each in placed.scans)
-    if is_costly and width == 4 and not (placed.peeled(8) or placed.is_folded):
+    if placed.has_costly_scan and width == 4 and not (placed.peeled(8) or placed.is_folded):
         return 8
     return width
 

@@ -13,6 +13,7 @@ from .plan import (
     MAX_BLOCK,
     MB,
     REGISTERS_FOR_THREE_BLOCKS,
+    SMALL_BLOCK,
     WARP,
     Card,
     Plan,
@@ -67,7 +68,9 @@ def _parked_blocks(demand: Demand) -> int:
     card = demand.card
     if parks_in_one_block(demand):
         return 1
-    if demand.set_bytes > 2 * parked_bytes(card, 3) * card.usual_blocks:
+    has_an_sm_each = demand.sets * card.cluster <= card.sms and card.cluster > 1
+    room = parked_bytes(card, 1) if has_an_sm_each else 2 * parked_bytes(card, 3)
+    if demand.set_bytes > room * card.usual_blocks:
         return min(coarse(ceil_div(demand.set_bytes, parked_bytes(card, 3))), demand.most_blocks)
     wanted = power_of_two(ceil_div(demand.set_bytes, parked_bytes(card, 4)))
     return min(max(wanted, 2), card.usual_blocks)
@@ -111,6 +114,7 @@ def _room_for_states(demand: Demand, plan: Plan) -> int:
 # Streamed: the threads run along the row, and keep none of it
 
 MIN_CHUNKS = 8  # for a thread that shares its row with others, to repay their meeting
+FEW_WAVES = 24  # small blocks on each SM: three waves of them
 MAX_L2_SHARE = 96 * KB  # of a row, in a block. With more, other rows wait long for their turn
 
 
@@ -139,6 +143,12 @@ def streamed(demand: Demand) -> Plan:
     is_short_of_blocks = cluster == most and to_fill_card > 2 * cluster
     if is_short_of_blocks and one_chunk_each >= 8 * threads * cluster:
         threads = overrides.threads or 2 * threads  # so each block needs more loads in flight
+    is_free = not (overrides.sets_shape or placed.job.invariant)
+    if is_free and placed.itemsize == 2 and not reads_again and (threads, wanted) == (BLOCK, 1):
+        # Instructions bound it, and small blocks spend fewer on meeting. Two of them share a row
+        # where the last wave would leave the card idle for long.
+        blocks = 2 if demand.sets < FEW_WAVES * card.sms else 1
+        threads, cluster = (SMALL_BLOCK, blocks) if blocks <= card.cluster else (threads, cluster)
 
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:

@@ -64,6 +64,9 @@ def held(demand: Demand) -> Plan | None:
         cluster = _trimmed(cluster, needed=ceil_div(demand.vectors, threads * vectors))
 
     if cluster > 1:
+        is_usual = threads == BLOCK and 2 * cluster <= demand.card.cluster and trims
+        if is_usual and demand.placed.has_costly_scan and not overrides.sets_shape:
+            threads, cluster = threads // 2, 2 * cluster  # with fewer warps to combine in turn
         reason = "the row needs the registers of several blocks"
         plan = demand.plan("cluster", reason, threads, vectors)
         return replace(plan, blocks=cluster, registers=registers, rows_ahead=_rows_ahead(demand))
@@ -195,18 +198,30 @@ def _has_room_for_another_vector(demand: Demand, threads: int, tile: int) -> boo
 
 
 def _least_padded(demand: Demand, cluster: int, vectors: int) -> tuple[int, int]:
-    """The cluster size and the vectors for 16-bit rows whose blocks take long to meet. They need
-    large tiles with few spare places: a sum over two softmaxes takes 1.38 times as long without."""
-    placed, card = demand.placed, demand.card
-    if placed.itemsize == 2 and not (placed.has_one_round or placed.writes or placed.draws):
-        tiles = FULL_TILE + TILE // 2, FULL_TILE
-    elif placed.itemsize == 2 and card.cluster == 1 and vectors * demand.vector_registers > TILE:
-        tiles = ROOMY_TILE + 8, ROOMY_TILE  # cooperating takes a dozen registers
-    else:
+    """The cluster size and the vectors for 16-bit rows, which instructions bound. They need tiles
+    that just fill a limit on registers, with few spare places."""
+    placed, card, tile = demand.placed, demand.card, vectors * demand.vector_registers
+    if placed.itemsize != 2:
         return cluster, vectors
-    shapes = [(ceil_div(demand.vectors, BLOCK * v), v) for v in map(demand.vectors_in, tiles)]
+
+    def with_tile(tile: int) -> tuple[int, int]:
+        return ceil_div(demand.vectors, BLOCK * demand.vectors_in(tile)), demand.vectors_in(tile)
+
+    shapes = []
+    if not (placed.has_one_round or placed.writes or placed.draws):  # its blocks take long to meet
+        shapes = [with_tile(FULL_TILE + TILE // 2), with_tile(FULL_TILE)]
+    elif card.cluster == 1 and tile > TILE:  # cooperating takes a dozen registers
+        shapes = [with_tile(ROOMY_TILE + 8), with_tile(ROOMY_TILE)]
+    elif _is_plain(demand) and not placed.is_heavy and TILE < tile < FULL_TILE:
+        shapes = [with_tile(FULL_TILE if placed.has_moments else ROOMY_TILE), (cluster, vectors)]
     fitting = [shape for shape in shapes if 1 < shape[0] <= card.usual_blocks]
     return min(fitting, key=math.prod, default=(cluster, vectors))
+
+
+def _is_plain(demand: Demand) -> bool:
+    """Whether it has one input in vectors, and no option that needs registers of its own."""
+    placed = demand.placed
+    return not (demand.width == 1 or placed.tiles > 1 or placed.masked or placed.draws)
 
 
 def _trimmed(cluster: int, needed: int) -> int:
@@ -233,10 +248,14 @@ def _register_limit(demand: Demand, threads: int, cluster: int, tile: int) -> in
     if placed.is_heavy and threads == BLOCK and tile > FULL_TILE:
         return REGISTERS_FOR_TWO_BLOCKS
 
-    # The rest are for one input in vectors, with no option that needs registers of its own.
-    if demand.width == 1 or placed.tiles > 1 or placed.masked or placed.draws:
+    if not _is_plain(demand):
         return NO_LIMIT
     if placed.itemsize == 2 and threads <= BLOCK and is_large_tile:
+        if placed.has_moments:  # with no limit, the entropy's gradient would take 170
+            if placed.writes and tile > ROOMY_TILE:
+                return REGISTERS_FOR_TWO_BLOCKS
+        elif tile <= ROOMY_TILE and 1 < cluster <= demand.card.cluster:
+            return REGISTERS_FOR_FOUR_BLOCKS
         # With a limit an aligned full tile spills, and two blocks of it keep memory busy.
         two_suffice = tile == FULL_TILE and cluster <= 4 and not placed.peeled(demand.width)
         return NO_LIMIT if two_suffice else REGISTERS_FOR_THREE_BLOCKS

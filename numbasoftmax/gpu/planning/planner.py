@@ -6,9 +6,29 @@ from dataclasses import replace
 
 from ...job import IMMEDIATE, INPUT, OUTPUT, RESULT, TALLY, VALUE
 from . import chunked, select, shapes, sizes
-from .access import BLOCK_REGISTERS, BUSY_BLOCKS, MAX_INTERLEAVED_ROWS, Demand, Placed, demand_of
+from .access import (
+    BLOCK_REGISTERS,
+    BUSY_BLOCKS,
+    HEAVY_STEPS,
+    MAX_INTERLEAVED_ROWS,
+    Demand,
+    Placed,
+    demand_of,
+)
 from .held import held, with_seams
-from .plan import HELD, KB, MAX_BLOCK, NO_OVERRIDES, SECTOR, VECTOR, WARP, Card, Overrides, Plan
+from .plan import (
+    HELD,
+    KB,
+    MAX_BLOCK,
+    NO_OVERRIDES,
+    PORTABLE_CLUSTER,
+    SECTOR,
+    VECTOR,
+    WARP,
+    Card,
+    Overrides,
+    Plan,
+)
 
 MAX_EXCHANGE_BYTES = 46 * KB  # of the 48 KB that a kernel's own shared arrays may take
 MAX_SEGMENT_SUMS = 4  # in `strategies/segments.py`, where each is a whole tile of registers
@@ -30,7 +50,7 @@ def plan(placed: Placed, card: Card, overrides: Overrides = NO_OVERRIDES) -> Pla
         else:
             chosen = shapes.ragged(placed, overrides)
     elif placed.job.having(TALLY):
-        chosen = shapes.tallied(placed)
+        chosen = shapes.tallied(placed, card)
     elif hasattr(placed.operation, "compute"):
         chosen = shapes.pointwise(placed, overrides)
     else:
@@ -94,6 +114,17 @@ def reads_wide_rows_once(demand: Demand) -> bool:
     return placed.is_heavy or demand.sets > BUSY_BLOCKS * demand.card.sms
 
 
+def reads_wide_rows_twice(demand: Demand) -> bool:
+    """Such as a sum over two softmaxes of a vocabulary. A cluster would fill its SMs' registers and
+    leave memory idle, so it takes 1.15 times as long as reading the row again from L2."""
+    placed = demand.placed
+    if placed.writes or placed.rounds != 2 or placed.itemsize != 2 or not placed.formula:
+        return False
+    is_light = placed.formula.steps <= HEAVY_STEPS and not (placed.scans or placed.iterates)
+    is_wide = demand.set_registers > BLOCK_REGISTERS * PORTABLE_CLUSTER
+    return is_light and is_wide and demand.sets > BUSY_BLOCKS * demand.card.sms
+
+
 def selects_in_wide_rows(demand: Demand) -> bool:
     """Most of such a row is needed only once, so holding it would gain little."""
     return demand.placed.selects and demand.set_registers > BLOCK_REGISTERS
@@ -120,6 +151,7 @@ RULES: tuple[tuple[Callable[[Demand], bool], tuple[str, ...]], ...] = (
     (chunked.leaves_card_idle, ("split", "held")),
     (has_wide_sets, ("held",)),
     (reads_wide_rows_once, ("streamed",)),
+    (reads_wide_rows_twice, ("streamed",)),
     (chunked.parks_in_one_block, ("parked", "held")),
     (writes_rows, ("held", "parked")),
 )

@@ -74,6 +74,9 @@ def streamed(demand: Demand) -> Plan:
     is_huge = chunks > MAX_CHUNK_MAXES * card.usual_blocks
     most = min(fitting, power_of_two(chunks), demand.most_blocks if is_huge else card.usual_blocks)
     blocks = overrides.blocks or power_of_two(max(most, 1) + 1) // 2  # rounded down
+    is_shared = not k and threads == BLOCK and 2 < 2 * blocks <= card.cluster
+    if is_shared and not overrides.sets_shape:  # smaller blocks wait less: a tenth faster
+        threads, blocks = threads // 2, 2 * blocks
 
     reason = "after one read, each round visits only the chunks that hold its largest elements"
     plan = Plan("streamed", reason, threads, vectors, demand.width, blocks, across=demand.across)

@@ -4,8 +4,9 @@ A function that is named for a strategy returns None where that strategy cannot 
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...job import ITEMSIZE
+from ...job import IMMEDIATE, ITEMSIZE, TALLY, VALUE
 from . import sizes
 from .access import (
     BUSY_BLOCKS,
@@ -24,6 +25,7 @@ from .held import BUSY_THREADS
 from .plan import (
     BLOCK,
     KB,
+    REGISTERS_FOR_FOUR_BLOCKS,
     REGISTERS_FOR_THREE_BLOCKS,
     REGISTERS_FOR_TWO_BLOCKS,
     SM_REGISTERS,
@@ -151,14 +153,21 @@ def interleaved(demand: Demand) -> Plan | None:
 
 # Pointwise: nothing is reduced
 
-MANY_VECTORS = 1 << 20  # in a row, so that larger tiles still leave the card full of threads
+MANY_VECTORS = 1 << 20  # so that larger tiles still leave the card full of threads
 
 
 def pointwise(placed: Placed, overrides: Overrides) -> Plan:
     width, block_size = vector_width(placed, overrides), overrides.block_size or BLOCK
     row_vectors = max(placed.job.columns // width, 1)
+    has_statistics = any(each.dtype not in IMMEDIATE for each in placed.job.having(VALUE))
+    registers = 0
     if placed.draws and placed.peeled(width) and row_vectors > MANY_VECTORS:
-        vectors = 4  # every thread tests for the row's ends, and dropout has no time to spare
+        # Every thread tests for the row's ends, and dropout has no time to spare.
+        vectors, registers = 4, REGISTERS_FOR_FOUR_BLOCKS * (placed.itemsize == 2)
+    elif width > 1 and has_statistics and row_vectors > WARP and placed.elements > 4 * MANY_VECTORS:
+        # Each thread loads its row's values. Both passes of `log_probs` take 1.2 times as long if
+        # it then has only one vector.
+        vectors = 4 if placed.peeled(width) and row_vectors > 16 * BLOCK else 2
     elif width > 1:
         vectors = 1
     else:  # it takes several single elements to keep as many bytes in flight
@@ -167,7 +176,8 @@ def pointwise(placed: Placed, overrides: Overrides) -> Plan:
     threads = overrides.threads or min(power_of_two(ceil_div(row_vectors, vectors)), block_size)
     reason = "nothing is reduced, so any thread can take any element"
     rows_per_block = max(block_size // threads, 1)
-    return Plan("pointwise", reason, threads, vectors, width, rows_per_block=rows_per_block)
+    plan = Plan("pointwise", reason, threads, vectors, width, rows_per_block=rows_per_block)
+    return replace(plan, registers=0 if overrides.vectors else registers)
 
 
 # Segments and ragged: packed sequences, whose heads are the job's rows
@@ -221,31 +231,58 @@ def ragged(placed: Placed, overrides: Overrides) -> Plan:
 # Tallied: persistent groups of threads take row after row, and keep sums of the columns
 
 RESIDENT_THREADS = 512  # that stay on each SM, with 128 registers each
-MOST_REGISTERS = 255  # that a thread can have
 MIN_GROUP_ROWS = 8  # with fewer, the groups' sums would be a large array themselves
 TALLIED_EXCHANGE_BYTES = 8 * KB  # of shared memory, left free beside the sums
 
 
-def tallied_groups(card: Card, rows: int, columns: int, outputs: int, compute: str) -> int:
-    """How many groups fill the card, or 0 if this strategy cannot sum so many `outputs`.
+class Tallies(NamedTuple):
+    """What a job sums over its rows."""
 
-    RMS norm's gradient takes 1.39 times as long without.
-    """
-    threads, resident, tile = _tallied_shape(columns, compute)
-    groups = max(card.sms * resident, SMALL_BLOCK, threads) // threads
-    sums_bytes = outputs * resident * tile * ITEMSIZE[compute]
-    fits = threads <= resident and sums_bytes + TALLIED_EXCHANGE_BYTES <= card.shared
-    return groups if fits and rows >= MIN_GROUP_ROWS * groups else 0
+    rows: int
+    columns: int
+    outputs: int  # that are summed
+    compute: str
+    column_bytes: int  # that each column of a row takes, over all the inputs
 
 
-def tallied(placed: Placed) -> Plan:
+class _TalliedShape(NamedTuple):
+    groups: int  # that fill the card, or 0 if the job does not suit them
+    threads: int  # in each
+    resident: int  # threads on an SM
+
+
+def tallied_shape(card: Card, work: Tallies) -> _TalliedShape:
+    """RMS norm's gradient takes 1.39 times as long without this strategy."""
+
+    def taking(tile: int, resident: int = RESIDENT_THREADS) -> _TalliedShape:
+        threads = max(power_of_two(ceil_div(work.columns, tile)), 4)
+        count = max(card.sms * resident, SMALL_BLOCK, threads) // threads
+        sums_bytes = work.outputs * resident * tile * ITEMSIZE[work.compute]
+        fits = threads <= resident and sums_bytes + TALLIED_EXCHANGE_BYTES <= card.shared
+        suits = fits and work.rows >= MIN_GROUP_ROWS * count
+        return _TalliedShape(count if suits else 0, threads, resident)
+
+    if work.compute == "float64":
+        return taking(8)
+    # Instructions bound two inputs of 16 bits, and a thread's share of the exchange takes many.
+    # With small tiles, layer norm's gradient takes 1.1 to 1.7 times as long.
+    if work.column_bytes <= 4 and work.columns > 8 * ROOMY_TILE:
+        is_narrow = work.columns <= SMALL_BLOCK * ROOMY_TILE
+        if (large := taking(ROOMY_TILE, 3 * SMALL_BLOCK) if is_narrow else taking(TILE)).groups:
+            return large
+    return taking(16 if work.columns <= 16 * RESIDENT_THREADS else TILE)
+
+
+def tallied(placed: Placed, card: Card) -> Plan:
     job, width = placed.job, placed.widest()
     # A thread must have the same columns in every row, so no row may have peeled ends or margins.
     while placed.peeled(width) or any(
         placed.access(o, width, 1) == "shifted" and placed.by_words(o, width) for o in job.operands
     ):
         width //= 2
-    threads, resident, _ = _tallied_shape(job.columns, job.compute)
+    column_bytes = sum(ITEMSIZE[operand.dtype] for operand in job.sources)
+    work = Tallies(job.rows, job.columns, len(job.having(TALLY)), job.compute, column_bytes)
+    _, threads, resident = tallied_shape(card, work)
     return Plan(
         "tallied",
         "each group of threads takes many rows, and adds up what they share",
@@ -254,11 +291,5 @@ def tallied(placed: Placed) -> Plan:
         width,
         rows_per_block=max(SMALL_BLOCK // threads, 1),
         passes=ceil_div(job.rows, job.teams),
-        registers=min(SM_REGISTERS // resident // 8 * 8, MOST_REGISTERS),
+        registers=SM_REGISTERS // resident // 8 * 8,
     )
-
-
-def _tallied_shape(columns: int, compute: str) -> tuple[int, int, int]:
-    """The threads of a row, those that stay on an SM, and the most columns that one takes."""
-    tile = 8 if compute == "float64" else 16 if columns <= 16 * RESIDENT_THREADS else 32
-    return max(power_of_two(ceil_div(columns, tile)), 4), RESIDENT_THREADS, tile
