@@ -237,7 +237,9 @@ class _Generator:
             )
         if op == "sum" and is_bare and terms.op == "where" and terms not in body.given:
             condition, yes, no = terms.args
-            if not condition.per_row and as_node(0) in (yes, no):
+            # Terms that a product needs anyway, as in entmax, are quicker added as they are.
+            is_factor = any(v.op == "multiply" and terms in v.args for v in self.operation.nodes)
+            if not (condition.per_row or is_factor) and as_node(0) in (yes, no):
                 condition, yes = (condition, yes) if no is as_node(0) else (~condition, no)
                 return f"sum_where({body.text(condition)}, {body.text(yes)}, slice)"
         if op == "sum" and is_bare and (shifted := self.under_entropy(terms)):
