@@ -90,6 +90,12 @@ def test_the_strategy_for_an_operation(function, shape, options, strategy):
     assert program.plan.strategy == strategy
 
 
+def test_a_large_tile_for_a_list_whose_formula_has_no_round():
+    with forced(threads=128, vectors=8):
+        program, *_ = programs(ns.top_k, Phantom((4096, 8192), "bfloat16"), 8)
+    assert (program.plan.threads, program.plan.vectors) == (128, 8)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis"), [((8192, 33000), -1), ((24, 21, 513, 513), 1), ((2048, 20001, 3), 1)]
 )

@@ -137,7 +137,7 @@ class Placed:
     def has_moments(self) -> bool:
         """Whether it sums products or differences beside the exponentials, as an entropy does. The
         compiler then keeps the terms of both, which takes the registers of a second tile."""
-        sums = self.formula.rounds[0].sums if self.formula else ()
+        sums = self.formula.rounds[0].sums if self.formula and self.formula.rounds else ()
         terms = {term.op for each in sums for term in each.args[:1]}
         return "exp_shifted" in terms and not terms.isdisjoint(("multiply", "subtract"))
 
