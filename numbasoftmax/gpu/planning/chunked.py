@@ -64,7 +64,8 @@ def parks_in_one_block(demand: Demand) -> bool:
 
 
 def _parked_blocks(demand: Demand) -> int:
-    """Of a row. Where a cluster's would each fill an SM, more and smaller ones cooperate."""
+    """Of a row. Where a cluster's would each fill an SM, more and smaller ones cooperate,
+    unless the rows are so few that the card has an SM for each block."""
     card = demand.card
     if parks_in_one_block(demand):
         return 1
@@ -148,7 +149,8 @@ def streamed(demand: Demand) -> Plan:
         # Instructions bound it, and small blocks spend fewer on meeting. Two of them share a row
         # where the last wave would leave the card idle for long.
         blocks = 2 if demand.sets < FEW_WAVES * card.sms else 1
-        threads, cluster = (SMALL_BLOCK, blocks) if blocks <= card.cluster else (threads, cluster)
+        if blocks <= card.cluster:
+            threads, cluster = SMALL_BLOCK, blocks
 
     reason = "the row need not be kept, so its threads stream through it"
     if reads_again:
@@ -216,6 +218,7 @@ def split(demand: Demand) -> Plan | None:
     if side_by_side or not placed.writes:  # L2 cannot help, so long parts share the cost of meeting
         in_one_wave = chunks * demand.sets // (to_fill_card + 1) + (1 if side_by_side else 0)
         # In many waves, short parts keep neighbours in step, and so share their sectors in L2.
+        # Sets that are packed by four are wide enough to do better in long ones.
         in_step = side_by_side and demand.pack < 4 and in_one_wave > MAX_LONG_PART // 2
         longest = 4 if in_step else MAX_LONG_PART
         part_chunks = max(part_chunks, min(in_one_wave, chunks, longest))

@@ -49,7 +49,8 @@ def held(demand: Demand) -> Plan | None:
 
     is_crowded = demand.sets * cluster > MIN_BLOCKS_TO_TRIM * demand.card.sms
     trims = is_crowded and not overrides.blocks
-    if trims and threads == BLOCK and cluster > 1 and not overrides.sets_shape:
+    reshapes = trims and threads == BLOCK and not overrides.sets_shape
+    if reshapes and cluster > 1:
         cluster, vectors = _least_padded(demand, cluster, vectors)
         tile = vectors * demand.vector_registers
     if trims and _has_room_for_another_vector(demand, threads, tile):
@@ -64,8 +65,7 @@ def held(demand: Demand) -> Plan | None:
         cluster = _trimmed(cluster, needed=ceil_div(demand.vectors, threads * vectors))
 
     if cluster > 1:
-        is_usual = threads == BLOCK and 2 * cluster <= demand.card.cluster and trims
-        if is_usual and demand.placed.has_costly_scan and not overrides.sets_shape:
+        if reshapes and demand.placed.has_costly_scan and 2 * cluster <= demand.card.cluster:
             threads, cluster = threads // 2, 2 * cluster  # with fewer warps to combine in turn
         reason = "the row needs the registers of several blocks"
         plan = demand.plan("cluster", reason, threads, vectors)
@@ -251,10 +251,9 @@ def _register_limit(demand: Demand, threads: int, cluster: int, tile: int) -> in
     if not _is_plain(demand):
         return NO_LIMIT
     if placed.itemsize == 2 and threads <= BLOCK and is_large_tile:
-        if placed.has_moments:  # with no limit, the entropy's gradient would take 170
-            if placed.writes and tile > ROOMY_TILE:
-                return REGISTERS_FOR_TWO_BLOCKS
-        elif tile <= ROOMY_TILE and 1 < cluster <= demand.card.cluster:
+        if placed.has_moments and placed.writes and tile > ROOMY_TILE:
+            return REGISTERS_FOR_TWO_BLOCKS  # with no limit, the entropy's gradient would take 170
+        if not placed.has_moments and tile <= ROOMY_TILE and 1 < cluster <= demand.card.cluster:
             return REGISTERS_FOR_FOUR_BLOCKS
         # With a limit an aligned full tile spills, and two blocks of it keep memory busy.
         two_suffice = tile == FULL_TILE and cluster <= 4 and not placed.peeled(demand.width)

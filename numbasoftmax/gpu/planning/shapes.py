@@ -21,7 +21,7 @@ from .access import (
     vector_width,
 )
 from .chunked import BYTES_IN_FLIGHT, parked_bytes, slack_of
-from .held import BUSY_THREADS
+from .held import BUSY_THREADS, NO_LIMIT
 from .plan import (
     BLOCK,
     KB,
@@ -160,10 +160,11 @@ def pointwise(placed: Placed, overrides: Overrides) -> Plan:
     width, block_size = vector_width(placed, overrides), overrides.block_size or BLOCK
     row_vectors = max(placed.job.columns // width, 1)
     has_statistics = any(each.dtype not in IMMEDIATE for each in placed.job.having(VALUE))
-    registers = 0
+    registers = NO_LIMIT
     if placed.draws and placed.peeled(width) and row_vectors > MANY_VECTORS:
-        # Every thread tests for the row's ends, and dropout has no time to spare.
-        vectors, registers = 4, REGISTERS_FOR_FOUR_BLOCKS * (placed.itemsize == 2)
+        vectors = 4  # every thread tests for the row's ends, and dropout has no time to spare
+        if placed.itemsize == 2 and not overrides.vectors:
+            registers = REGISTERS_FOR_FOUR_BLOCKS  # the compiler would take 66
     elif width > 1 and has_statistics and row_vectors > WARP and placed.elements > 4 * MANY_VECTORS:
         # Each thread loads its row's values. Both passes of `log_probs` take 1.2 times as long if
         # it then has only one vector.
@@ -177,7 +178,7 @@ def pointwise(placed: Placed, overrides: Overrides) -> Plan:
     reason = "nothing is reduced, so any thread can take any element"
     rows_per_block = max(block_size // threads, 1)
     plan = Plan("pointwise", reason, threads, vectors, width, rows_per_block=rows_per_block)
-    return replace(plan, registers=0 if overrides.vectors else registers)
+    return replace(plan, registers=registers)
 
 
 # Segments and ragged: packed sequences, whose heads are the job's rows
@@ -252,7 +253,8 @@ class _TalliedShape(NamedTuple):
 
 
 def tallied_shape(card: Card, work: Tallies) -> _TalliedShape:
-    """RMS norm's gradient takes 1.39 times as long without this strategy."""
+    """The first shape that suits, from large tiles to small. RMS norm's gradient takes 1.39 times
+    as long without this strategy."""
 
     def taking(tile: int, resident: int = RESIDENT_THREADS) -> _TalliedShape:
         threads = max(power_of_two(ceil_div(work.columns, tile)), 4)
@@ -268,7 +270,8 @@ def tallied_shape(card: Card, work: Tallies) -> _TalliedShape:
     # With small tiles, layer norm's gradient takes 1.1 to 1.7 times as long.
     if work.column_bytes <= 4 and work.columns > 8 * ROOMY_TILE:
         is_narrow = work.columns <= SMALL_BLOCK * ROOMY_TILE
-        if (large := taking(ROOMY_TILE, 3 * SMALL_BLOCK) if is_narrow else taking(TILE)).groups:
+        large = taking(ROOMY_TILE, 3 * SMALL_BLOCK) if is_narrow else taking(TILE)
+        if large.groups:
             return large
     return taking(16 if work.columns <= 16 * RESIDENT_THREADS else TILE)
 
