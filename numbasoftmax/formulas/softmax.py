@@ -58,15 +58,21 @@ def logsumexp(x: Row) -> Number:
     return ns.logsumexp(x)
 
 
+def _gradients(dz: Row, temperature: Number, with_bias: bool) -> Row:
+    """Of `x`, and of a bias if it is wanted, from that of `z = x / temperature + bias`."""
+    dx = chain_rule(dz, temperature)
+    return (dx, dz) if with_bias else dx
+
+
 @builtin()
-def softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
+def softmax_backward(y: Row, dy: Row, *, temperature: Number, with_bias: bool = False) -> Row:
     dot = np.sum(y * dy)
-    return chain_rule(y * (dy - dot), temperature)
+    return _gradients(y * (dy - dot), temperature, with_bias)
 
 
 @builtin()
-def log_softmax_backward(y: Row, dy: Row, *, temperature: Number) -> Row:
-    return chain_rule(dy - exp_shifted(y) * np.sum(dy), temperature)
+def log_softmax_backward(y: Row, dy: Row, *, temperature: Number, with_bias: bool = False) -> Row:
+    return _gradients(dy - exp_shifted(y) * np.sum(dy), temperature, with_bias)
 
 
 @builtin()

@@ -185,8 +185,13 @@ def _work(graph: Graph, inputs: dict[str, Input], axis: Any, options: Mapping[st
     is_limited = sequenced or options.get("lengths") is not None or bool(options.get("causal"))
     whole = [layout for layout in layouts if layout.shape == shape]
     is_contiguous = len(axes) == 1 and all(layout.strides[axes[0]] == 1 for layout in whole)
-    device = layouts[0].device if is_contiguous and not sequenced and 0 not in shape else HOST
     column_bytes = sum(ITEMSIZE[layout.dtype] for layout in whole)
+    can_tally = is_contiguous and not sequenced and 0 not in shape
+    # With 16-bit rows that have no whole vectors, a mask makes column sums take twice as long.
+    is_masked = options.get("mask") is not None or options.get("bias") is not None
+    if can_tally and is_masked and column_bytes <= 4 and shape[axes[0]] % 8:
+        can_tally = False
+    device = layouts[0].device if can_tally else HOST
     return _Work(shape, axes, compute, sequenced, is_limited, device, column_bytes)
 
 

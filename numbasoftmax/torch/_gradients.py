@@ -56,14 +56,12 @@ def _result_for_x(operands: Saved, results: Sequence[Slot], wanted: Names) -> Sa
 
 def _softmax(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:
     """The bias goes along because it masks where it is -inf."""
-    program, dtype, found = call.name + "_backward", saved.pop("dtype"), {}
+    program, dtype = call.name + "_backward", saved.pop("dtype")
     saved["dy"] = dy
-    if "x" in wanted:
-        (found["x"],) = evaluate(program, saved, call.dim, False, dtype, call.causal)
-    if "bias" in wanted:  # it is added after the division
-        saved["temperature"] = None
-        (found["bias"],) = evaluate(f"{program}|into bias", saved, call.dim, causal=call.causal)
-    return found
+    if "bias" not in wanted:
+        return {"x": evaluate(program, saved, call.dim, False, dtype, call.causal)[0]}
+    found = evaluate(f"{program} with_bias|into y,bias", saved, call.dim, causal=call.causal)
+    return {name: x for name, x in zip(("x", "bias"), found, strict=True) if name in wanted}
 
 
 def _logsumexp(call: Call, saved: Saved, dy: Tensor, wanted: Names) -> Gradients:

@@ -51,7 +51,7 @@ def test_opcheck(device, call):
     (forward, args), *backward_calls = recorder.calls
     leaves = tree_map_only(torch.Tensor, lambda a: a.detach().requires_grad_(a.requires_grad), args)
     torch.library.opcheck(forward, leaves)
-    assert 1 <= len(backward_calls) <= 2  # a bias may take one of its own
+    assert 1 <= len(backward_calls) <= 2  # dropout before a bias takes one of its own
     for backward, backward_args in backward_calls:
         torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.detach, backward_args))
 
