@@ -33,6 +33,7 @@ from ._operators import (
     is_transformed,
     needs_real,
     operator,
+    result_like,
 )
 from ._programs import (
     WHOLE,
@@ -420,22 +421,26 @@ def _evaluate(
     dtype: torch.dtype | None,
     causal: str,
 ) -> list[Tensor]:
-    call, operands = unpacked(program, names, tensors, reals, integers, dim, keepdim, dtype, causal)
+    options = dim, keepdim, dtype, causal
+    return _as_promised(*unpacked(program, names, tensors, reals, integers, *options))
+
+
+def _as_promised(call: Call, operands: Sequence[Any]) -> list[Tensor]:
+    """The results, with the strides of `empty_results`, on which a compiled graph relies."""
     results = list(run(call, tuple(operands)))
-    if call.name in WHOLE or not program_of(call.text).likes:
-        return results
-    # A compiled graph relies on the strides that it was promised, and a sum may have others.
-    metas = [x.to("meta") if isinstance(x, Tensor) else x for x in operands]
-    return [
-        got
-        if got.stride() == like.stride()
-        else torch.empty_like(like, device=got.device).copy_(got)
-        for got, like in zip(results, empty_results(call, metas), strict=True)
-    ]
+    for place, name in enumerate(() if call.name in WHOLE else program_of(call.text).likes):
+        got, like = results[place], operands[call.names.index(name)]
+        if got.stride() != like.stride():  # a sum may have others
+            promised = result_like(like.to("meta"))
+            if got.stride() != promised.stride():
+                results[place] = torch.empty_like(promised, device=got.device).copy_(got)
+    return results
 
 
 def _dispatched(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The operator from below autograd, which is where tracers and tensor subclasses see it."""
+    if is_direct(_tensors_of(operands)):  # as when compiled code runs
+        return _as_promised(call, operands)
     arguments = packed(call.text, dict(zip(call.names, operands, strict=True)), *call.options)
     with torch_private.below_autograd():
         return _evaluate(*arguments)
