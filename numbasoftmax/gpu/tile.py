@@ -94,12 +94,17 @@ def thread_in_row() -> int:
     return thread_index() // ACROSS % THREADS_PER_ROW
 
 
+def row_of(group: int) -> int:
+    """This thread's row, in the set of rows with this number."""
+    return (group * ACROSS + thread_index() % ACROSS) * PACK
+
+
 def row_and_thread() -> tuple[int, int]:
     """A thread's row, and its place among the threads of the block or cluster that share it."""
     block, place = block_index(), thread_index()
     group = block // CLUSTER_SIZE * ROWS_PER_BLOCK + place // (ACROSS * THREADS_PER_ROW)
     thread = block % CLUSTER_SIZE * THREADS_PER_ROW + place // ACROSS % THREADS_PER_ROW
-    return (group * ACROSS + place % ACROSS) * PACK, thread
+    return row_of(group), thread
 
 
 # Rows

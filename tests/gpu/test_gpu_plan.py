@@ -290,3 +290,48 @@ def test_a_block_streams_through_several_sets_of_rows_side_by_side(device, colum
     [program] = programs(ns.logsumexp, Phantom((600, columns, 45), dtype), 1)
     assert (program.plan.strategy, program.plan.rows_per_block) == ("streamed", 4)
     device.check("logsumexp", x=x, axis=1)
+
+
+@on(GPU_CODE, sanitize=True)
+@combinations(
+    "name transposed columns dtype strategy",
+    ("softmax", "log_softmax_backward", "cross_entropy_with_grad", "softmax_dropout"),
+    ("input", "out"),
+    (72, 77),
+    ("float32", "bfloat16"),
+    ("block", "cluster", "split", "streamed"),
+)
+def test_operands_that_are_dense_along_different_axes(
+    device, name, transposed, columns, dtype, strategy
+):
+    x = normal((19, columns), dtype)
+    options = {} if name in LOSSES else {"lengths": np.arange(19) * 4}
+    arguments = arguments_for(name, x, **options if columns == 77 and dtype == "float32" else {})
+    arguments["out"] = np.empty_like(x)
+    changed = "out" if transposed == "out" else WRITES_OUT[name]
+    arguments[changed] = np.asfortranarray(arguments[changed])
+    with forced(strategy=strategy):
+        plans = [program.plan for program in programs(getattr(ns, name), **arguments)]
+        assert any(plan.across == 16 for plan in plans)
+        device.check(name, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype", "options", "strategy", "threads"),
+    [
+        (ns.logsumexp, (2**20, 24), "bfloat16", {}, "warp", 1),
+        (ns.logsumexp, (2**20, 73), "bfloat16", {}, "warp", 2),
+        (ns.logsumexp, (2**20, 47), "float32", {}, "warp", 4),
+        (ns.log_softmax, (2**16, 1100), "bfloat16", {}, "warp", 32),
+        (ns.top_k, (8192, 12288), "bfloat16", {"k": 32}, "streamed", 64),
+        (ns.top_k, (64, 12288), "bfloat16", {"k": 32}, "block", 512),
+    ],
+)
+def test_many_rows_get_few_threads_each(function, shape, dtype, options, strategy, threads):
+    program, *_ = programs(function, Phantom(shape, dtype), **options)
+    assert (program.plan.strategy, program.plan.threads) == (strategy, threads)
+
+
+def test_a_sampler_draws_four_random_words_at_once_at_any_width():
+    [program] = programs(ns.sample, Phantom((512, 50257), "bfloat16"), seed=1)
+    assert dict(program.launches[0].kernel.settings)["ALIGNED_INDEX"]

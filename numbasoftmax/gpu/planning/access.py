@@ -54,6 +54,7 @@ MAX_INTERLEAVED_ROWS = WARP - 1  # more fill a warp's lanes as they lie
 MIN_PEELED_VECTORS = 8  # in a row whose ends are worth peeling. A shorter one is mostly ends
 MIN_ELEMENTS_TO_PACK_RESULTS = 1 << 22  # a smaller reduction gains more from twice the threads
 MIN_ELEMENTS_FOR_SEAMS = 1 << 22  # in a smaller job, L2 keeps each sector until it is whole
+MIN_ELEMENTS_TO_WIDEN = 1 << 24  # a smaller job loses more by being split than wide sets gain
 
 # Up to these sizes the launch takes longer than the work, as in a step of decoding.
 BRIEF_ROWS, BRIEF_COLUMNS, BRIEF_ELEMENTS = 1024, 4096, 1 << 21
@@ -218,12 +219,27 @@ class Placed:
         x = self.streamed[0]
         return 0 < abs(x.batch[-1]) < abs(x.row[-1]) and not self.job.invariant
 
+    def is_crossed(self) -> bool:
+        """Whether one operand is dense along the rows and another across them, as when the softmax
+        of a channels-last image gets a contiguous result."""
+        job = self.job
+        if self.is_folded or job.invariant or min(self.neighbours, job.columns) < WARP // 2:
+            return False
+        is_across = any(o.batch[-1] == 1 and abs(o.row[-1]) > 1 for o in self.streamed)
+        return is_across and self.anchor.row == (1,)
+
     # Vectors along a row
 
     @property
     def anchor(self) -> Operand:
-        """The operand whose alignment the vectors follow: `out`, since only loads can shift."""
-        out = self.job.get("out")
+        """The operand whose alignment the vectors follow: `out`, since only loads can shift.
+
+        A sampler's follow its random words, which come four at a time. A draw from a vocabulary of
+        odd size takes 1.7 times as long if they follow the logits.
+        """
+        out, index = self.job.get("out"), self.job.get("index")
+        if index and not out and self.streamed[0].row == (1,):
+            return index
         return out if out and out.row[-1] == 1 else self.streamed[0]
 
     def phase(self, operand: Operand) -> int:
@@ -508,6 +524,8 @@ def demand_of(placed: Placed, card: Card, overrides: Overrides) -> Demand:
     if job.columns == 1 and placed.can_pack(2) and not job.invariant:
         pack = overrides.pack or (4 if placed.can_pack(4) else 2)
         return _demand(placed, card, overrides, pack=pack)
+    if placed.is_crossed() and not placed.selects:
+        return _crossed(placed, card, overrides)
     if not placed.lies_across():
         return _demand(placed, card, overrides, width=vector_width(placed, overrides))
     if overrides.across:
@@ -537,6 +555,15 @@ def _is_brief(placed: Placed, overrides: Overrides) -> bool:
         return False
     has_vectors = placed.widest() > 1 and not (placed.lies_across() or placed.is_folded)
     return has_vectors and overrides.leaves_plan_free and not job.invariant
+
+
+def _crossed(placed: Placed, card: Card, overrides: Overrides) -> Demand:
+    """Half a warp goes across the rows and vectors go along them, so that a warp moves whole
+    sectors of every operand. With either alone, it takes 2 to 9 times as long."""
+    width = vector_width(placed, overrides)
+    if placed.peeled(width) and placed.writes and placed.anchor.role != OUTPUT:
+        width = 1  # or neighbouring rows would store different columns at once
+    return _demand(placed, card, overrides, width=width, across=overrides.across or WARP // 2)
 
 
 def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
@@ -576,6 +603,12 @@ def _side_by_side(placed: Placed, card: Card, overrides: Overrides) -> Demand:
         # leave one block to merge them all.
         wider = itemsize == 2 and placed.neighbours >= 1024 and placed.can_pack(4)
         return taking(WARP, overrides.pack or (4 if wider else 2))
+    # To hold a single sector of each column pays only if that is whole, and is written. Otherwise
+    # it takes up to twice as long as to split a wide set.
+    is_thin = demand.across * demand.pack * itemsize <= SECTOR and placed.neighbours > 2 * WARP
+    is_wasted = placed.pitch % SECTOR or not placed.writes
+    if is_thin and is_wasted and placed.has_one_round and placed.elements >= MIN_ELEMENTS_TO_WIDEN:
+        return taking(WARP, overrides.pack or 2)
     return demand
 
 

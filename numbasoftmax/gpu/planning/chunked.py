@@ -57,7 +57,7 @@ def parks_in_one_block(demand: Demand) -> bool:
     """Whether one block can park a row whose several rounds would each cross a cluster. Layer norm
     on 16,384 columns takes 1.36 times as long in a cluster."""
     placed = demand.placed
-    if placed.has_one_round or not placed.writes or hasattr(placed.operation, "next_iterate"):
+    if placed.has_one_round or not placed.writes or placed.iterates:
         return False
     fits = demand.set_bytes <= parked_bytes(demand.card, 3)
     return fits and demand.set_registers > BLOCK_REGISTERS
@@ -205,7 +205,7 @@ def split(demand: Demand) -> Plan | None:
     if demand.vectors * demand.across <= SHORT_SET:
         warps, vectors = 2, 1
     else:
-        tile = FULL_TILE if placed.itemsize == 2 and side_by_side else TILE
+        tile = FULL_TILE if placed.itemsize == 2 and demand.pack > 1 else TILE
         warps, vectors = BLOCK // WARP, demand.vectors_in(tile)
     threads, vectors = overrides.threads or warps * demand.lanes, overrides.vectors or vectors
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from ...job import INPUT
 from .access import (
     BLOCK_REGISTERS,
     FULL_TILE,
@@ -91,11 +92,9 @@ def _rows_ahead(demand: Demand) -> int:
 
 
 def _threads_per_row(demand: Demand) -> int:
-    """Over all of the row's blocks. It starts from a `TILE` for each thread."""
-    threads = demand.threads_for(TILE)
+    """Over all of the row's blocks."""
+    threads = demand.threads_for(_tile_to_aim_for(demand))
     one_vector_each = power_of_two(demand.vectors)
-    if _gains_by_full_tiles(demand, threads):
-        threads //= 2
     if demand.across == 1:
         to_hold_row = power_of_two(ceil_div(demand.vectors, demand.vectors_in(FULL_TILE)))
         threads = max(min(threads, one_vector_each), to_hold_row, _threads_to_coalesce(demand))
@@ -103,6 +102,30 @@ def _threads_per_row(demand: Demand) -> int:
         ceil_div(BUSY_THREADS * demand.card.sms, demand.sets * demand.across)
     )
     return max(threads, min(to_fill_card, one_vector_each))
+
+
+def _tile_to_aim_for(demand: Demand) -> int:
+    """A `TILE` as a rule, and more where instructions bound the work."""
+    placed, threads = demand.placed, demand.threads_for(TILE)
+    if _gains_by_full_tiles(demand, threads):
+        return FULL_TILE
+    if placed.itemsize == 2 and _is_bound_by_meeting(demand):
+        return ROOMY_TILE if placed.writes else FULL_TILE
+    return TILE
+
+
+def _is_bound_by_meeting(demand: Demand) -> bool:
+    """Whether the instructions that each thread spends on meeting the others count, beside those
+    for its exponentials. Such work takes 1.1 to 2 times as long with twice the threads."""
+    placed = demand.placed
+    if demand.width * placed.itemsize != VECTOR or demand.set_registers > BLOCK_REGISTERS:
+        return False
+    if demand.across > 1 or placed.selects or placed.has_costly_scan or placed.itemsize == 8:
+        return False
+    if not (placed.formula and placed.formula.uses("exp_shifted")):
+        return False
+    is_alone = len(placed.job.having(INPUT)) == 1 and not (placed.masked or placed.limited)
+    return not placed.writes or (placed.itemsize == 2 and placed.has_one_round and is_alone)
 
 
 def _gains_by_full_tiles(demand: Demand, threads: int) -> bool:
@@ -127,10 +150,16 @@ def _fits_three_blocks(demand: Demand) -> bool:
     registers += 4 * placed.operation.sums
     if placed.peeled(demand.width):
         registers += 4  # the row's ends
-    shifts = any(placed.access(o, demand.width, 1) == "shifted" for o in placed.fetched)
-    if placed.masked or (shifts and not placed.job.invariant):
+    if placed.masked or _shifts(demand):
         registers += 16  # further loads in flight
     return registers <= REGISTERS_FOR_THREE_BLOCKS
+
+
+def _shifts(demand: Demand) -> bool:
+    """Whether an input is aligned unlike the others, as a gain is beside rows of odd width."""
+    placed = demand.placed
+    accesses = [placed.access(o, demand.width, 1) for o in placed.job.having(INPUT)]
+    return "shifted" in accesses and not placed.job.invariant
 
 
 def _threads_to_coalesce(demand: Demand) -> int:
@@ -141,6 +170,10 @@ def _threads_to_coalesce(demand: Demand) -> int:
         loads, size = 4, 28  # bytes: L1 makes up for narrow loads up to this much a thread
         threads = max(ceil_div(demand.vectors, loads), ceil_div(demand.set_bytes, size))
         return min(power_of_two(threads), one_line)
+    if _is_bound_by_meeting(demand) and not demand.placed.writes:  # L1 serves up to four vectors
+        return min(power_of_two(ceil_div(demand.vectors, 4)), 2 if itemsize == 2 else 4)
+    if _is_bound_by_meeting(demand) and demand.vectors <= 12:  # stores must fill whole sectors
+        return min(power_of_two(demand.vectors), 2 if demand.vectors <= 4 else 4)
     lines = 2 if itemsize == 4 and demand.vectors >= WARP else 1
     return min(power_of_two(demand.vectors), lines * one_line)
 
@@ -221,6 +254,8 @@ def _least_padded(demand: Demand, cluster: int, vectors: int) -> tuple[int, int]
 def _is_plain(demand: Demand) -> bool:
     """Whether it has one input in vectors, and no option that needs registers of its own."""
     placed = demand.placed
+    if len(placed.job.having(INPUT)) > 1 and _shifts(demand):  # `tiles` may not count a gain
+        return False
     return not (demand.width == 1 or placed.tiles > 1 or placed.masked or placed.draws)
 
 
@@ -251,6 +286,8 @@ def _register_limit(demand: Demand, threads: int, cluster: int, tile: int) -> in
     if not _is_plain(demand):
         return NO_LIMIT
     if placed.itemsize == 2 and threads <= BLOCK and is_large_tile:
+        if tile > ROOMY_TILE and not placed.has_one_round:
+            return REGISTERS_FOR_TWO_BLOCKS  # a round's terms lie beside the tile
         if placed.has_moments and placed.writes and tile > ROOMY_TILE:
             return REGISTERS_FOR_TWO_BLOCKS  # with no limit, the entropy's gradient would take 170
         if not placed.has_moments and tile <= ROOMY_TILE and 1 < cluster <= demand.card.cluster:

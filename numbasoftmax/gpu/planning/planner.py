@@ -127,7 +127,7 @@ def reads_wide_rows_twice(demand: Demand) -> bool:
 
 def selects_in_wide_rows(demand: Demand) -> bool:
     """Most of such a row is needed only once, so holding it would gain little."""
-    return demand.placed.selects and demand.set_registers > BLOCK_REGISTERS
+    return demand.placed.selects and select.streams(demand)
 
 
 def selects(demand: Demand) -> bool:

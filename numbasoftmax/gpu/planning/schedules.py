@@ -105,9 +105,10 @@ def _staged(placed: Placed, plan: Plan) -> Schedule:
 
 
 def _pointwise(placed: Placed, plan: Plan) -> Schedule:
-    chunks = sizes.chunks(placed, plan)
-    grid = ceil_div(sizes.sets(placed, plan) * chunks, plan.rows_per_block)
-    return Schedule([Step("pointwise.pointwise_kernel", plan, grid, {"parts": divisor(chunks)})])
+    sets, chunks = sizes.sets(placed, plan), sizes.chunks(placed, plan)
+    grid = ceil_div(sets * chunks, plan.rows_per_block)
+    fields = {"sets": divisor(sets)} if plan.across > 2 else {"parts": divisor(chunks)}
+    return Schedule([Step("pointwise.pointwise_kernel", plan, grid, fields)])
 
 
 def _tallied(placed: Placed, plan: Plan) -> Schedule:

@@ -6,11 +6,14 @@ from typing import Any
 from ...job import FRACTION_BITS, ITEMSIZE, rounds_of
 from ..settings import OWN_BINS
 from ..values import Format, Operand
-from .access import TILE, Demand, Placed
+from .access import BLOCK_REGISTERS, TILE, Demand, Placed
 from .plan import HELD, KB, VECTOR, WARP, Plan, ceil_div, power_of_two, round_up
 
 BLOCK = 256  # threads, for a row that is streamed
 BUSY_ROWS = 128  # on each SM, that fill it even with few threads each
+BUSY_WARPS = 16  # on each SM. With so many, a row gets only enough threads for these shares:
+LIST_SHARE, FILTER_SHARE = 256, 128  # elements for each thread
+LONGEST_HELD_LIST, LONGEST_HELD_FILTER = 2048, 8192  # registers for a row, where rows are many
 LONG_LIST = 512  # keys, past which twice the threads sort them nearly twice as fast
 # Blocks on each SM, up to which rows are split. With more, meeting costs more than it gains.
 LISTING_BLOCKS, FILTERING_BLOCKS = 1, 3
@@ -60,13 +63,28 @@ def suited(demand: Demand, plan: Plan) -> Plan:
     )
 
 
+def streams(demand: Demand) -> bool:
+    """Each thread of a row has much fixed work. So where rows fill the card, they do better with
+    fewer threads than could hold them: on 9,000 columns, by 1.2 to 4 times."""
+    k, is_busy = demand.placed.job.top, demand.sets > demand.card.sms and demand.across == 1
+    if not is_busy or demand.vectors < MAXES_FOR_EACH_KEY * k:
+        return demand.set_registers > BLOCK_REGISTERS
+    return demand.set_registers > (LONGEST_HELD_LIST if k else LONGEST_HELD_FILTER)
+
+
 def streamed(demand: Demand) -> Plan:
     """The shape for a row that is streamed."""
     placed, card, overrides, k = demand.placed, demand.card, demand.overrides, demand.placed.job.top
     # A filter comes back to more chunks than a list does, so they are smaller.
-    vectors = overrides.vectors or min(demand.vectors_in(TILE if k else TILE // 2), 4)
+    vectors = min(demand.vectors_in(TILE if k else TILE // 2), 4)
+    while vectors > 1 and demand.vectors // vectors < 3 * k:  # the floor needs the chunks' maxima
+        vectors //= 2
+    vectors = overrides.vectors or vectors
     most_warps = (2 * BLOCK if k > LONG_LIST else BLOCK) // WARP
     warps = min(power_of_two(ceil_div(demand.vectors, vectors * demand.lanes)), most_warps)
+    to_fill_card = ceil_div(BUSY_WARPS * card.sms, demand.sets)
+    to_share_out = ceil_div(placed.job.columns, demand.lanes * (LIST_SHARE if k else FILTER_SHARE))
+    warps = min(warps, power_of_two(max(to_fill_card, to_share_out)))
     threads = max(overrides.threads or warps * demand.lanes, least_threads(placed))
 
     chunks = ceil_div(demand.vectors, threads * vectors)

@@ -154,31 +154,54 @@ def interleaved(demand: Demand) -> Plan | None:
 # Pointwise: nothing is reduced
 
 MANY_VECTORS = 1 << 20  # so that larger tiles still leave the card full of threads
+MAX_COLUMNS_ACROSS = 16  # that a thread takes, of rows side by side
 
 
 def pointwise(placed: Placed, overrides: Overrides) -> Plan:
-    width, block_size = vector_width(placed, overrides), overrides.block_size or BLOCK
-    row_vectors = max(placed.job.columns // width, 1)
-    has_statistics = any(each.dtype not in IMMEDIATE for each in placed.job.having(VALUE))
-    registers = NO_LIMIT
-    if placed.draws and placed.peeled(width) and row_vectors > MANY_VECTORS:
+    block_size, across, registers = overrides.block_size or BLOCK, 1, NO_LIMIT
+    width = 1 if placed.lies_across() else vector_width(placed, overrides)
+    row_vectors, most_threads = max(placed.job.columns // width, 1), block_size
+    if placed.lies_across():  # as in the gradient of an image's loss
+        across = min(overrides.across or WARP, power_of_two(placed.neighbours))
+        most_threads = max(WARP // across, 1)
+        vectors = _evenly(row_vectors, most_threads, MAX_COLUMNS_ACROSS)
+    elif placed.draws and placed.peeled(width) and row_vectors > MANY_VECTORS:
         vectors = 4  # every thread tests for the row's ends, and dropout has no time to spare
         if placed.itemsize == 2 and not overrides.vectors:
             registers = REGISTERS_FOR_FOUR_BLOCKS  # the compiler would take 66
-    elif width > 1 and has_statistics and row_vectors > WARP and placed.elements > 4 * MANY_VECTORS:
-        # Each thread loads its row's values. Both passes of `log_probs` take 1.2 times as long if
-        # it then has only one vector.
+    elif _has_much_work_by_row(placed) and row_vectors <= 4 * BLOCK:
+        most_threads = min(2 * WARP, block_size)
+        vectors = _evenly(
+            row_vectors, most_threads, min(TILE // (width * placed.element_registers), 4)
+        )
+    elif _has_much_work_by_row(placed) and width > 1:
         vectors = 4 if placed.peeled(width) and row_vectors > 16 * BLOCK else 2
     elif width > 1:
         vectors = 1
     else:  # it takes several single elements to keep as many bytes in flight
         vectors = 8 if row_vectors > 2 * WARP else 2
     vectors = overrides.vectors or vectors
-    threads = overrides.threads or min(power_of_two(ceil_div(row_vectors, vectors)), block_size)
+    threads = overrides.threads or min(power_of_two(ceil_div(row_vectors, vectors)), most_threads)
     reason = "nothing is reduced, so any thread can take any element"
-    rows_per_block = max(block_size // threads, 1)
-    plan = Plan("pointwise", reason, threads, vectors, width, rows_per_block=rows_per_block)
-    return replace(plan, registers=registers)
+    plan = Plan("pointwise", reason, threads, vectors, width, across=across, registers=registers)
+    return replace(plan, rows_per_block=max(block_size // (threads * across), 1))
+
+
+def _has_much_work_by_row(placed: Placed) -> bool:
+    """Whether each thread loads its row's values, or all its ids. With one vector for each thread,
+    both passes of `log_probs` take 1.2 times as long on a vocabulary, and twice on 10 classes."""
+    if placed.formula and placed.formula.uses("matching"):
+        return True
+    has_statistics = any(each.dtype not in IMMEDIATE for each in placed.job.having(VALUE))
+    return has_statistics and placed.elements > 4 * MANY_VECTORS
+
+
+def _evenly(row_vectors: int, most_threads: int, most_vectors: int) -> int:
+    """The vectors in a tile, so that a row's last chunk is nearly as full as the others."""
+    most_vectors = max(most_vectors, 1)
+    threads = min(power_of_two(ceil_div(row_vectors, most_vectors)), most_threads)
+    chunks = ceil_div(row_vectors, threads * most_vectors)
+    return coarse(ceil_div(row_vectors, threads * chunks))
 
 
 # Segments and ragged: packed sequences, whose heads are the job's rows

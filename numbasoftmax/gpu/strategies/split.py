@@ -10,8 +10,8 @@ Scratch memory holds a zeroed counter for each set of rows, and for each row `pa
 from ..hooks import store_cut_off, store_result
 from ..instructions import count_up, divide, get, put, read_count
 from ..reduce import merge, merge_stored, row_reduce
-from ..settings import ACROSS, HAS_OUT, LIMITED, OP, PACK, ROW_EPILOGUE, STATE, STATE_BYTES
-from ..tile import block_index, locate_row, partition, thread_index
+from ..settings import ACROSS, HAS_OUT, LIMITED, OP, ROW_EPILOGUE, STATE, STATE_BYTES
+from ..tile import block_index, locate_row, partition, row_of, thread_index
 from ..toolchain import cuda
 from ..values import Params, Row, State
 
@@ -44,7 +44,7 @@ def part_slot(params: Params, group: int, part: int) -> int:
 def reduce_part(params: Params, group: int, part: int) -> None:
     """Read one part of a row, and post its state."""
     thread = thread_index() // ACROSS
-    row = locate_row(params, (group * ACROSS + thread_index() % ACROSS) * PACK)
+    row = locate_row(params, row_of(group))
     state = get(0, False, STATE)
     for chunk in range(part * params.steps, (part + 1) * params.steps):
         slice = partition(params, row, 0, row.length, thread, chunk, parked=0)
@@ -87,7 +87,7 @@ def await_state(params: Params, group: int) -> int:
 def write_part(params: Params, group: int, part: int) -> None:
     """Read one part of a row again, and write its results."""
     thread = thread_index() // ACROSS
-    row = locate_row(params, (group * ACROSS + thread_index() % ACROSS) * PACK)
+    row = locate_row(params, row_of(group))
     state = get(await_state(params, group), True, STATE)
     for chunk in range(part * params.steps, (part + 1) * params.steps):
         if LIMITED:
