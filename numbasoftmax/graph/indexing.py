@@ -75,6 +75,7 @@ class Tasks:
         self.sizes: dict[Width, str] = {}  # the operand that says how wide each is
         self.written: dict[Node, Node] = {}  # the input that stands for each row
         self.selected: dict[Node, dict[Node, Node]] = {}  # for a selection's ids, rows known there
+        self.sources: dict[Node, Width] = {}  # and the width of the row that they were taken from
         self.made: dict[Node, Node] = {}  # what each of the graph's nodes has become
         self.compared, self.kept = _compared_gathers(graph)
         for each in ordered(graph.results.values()):
@@ -105,6 +106,10 @@ class Tasks:
         match original.op:
             case "top_ids":
                 return self.selection(original, *args)
+            case "selected":  # by the forward pass, which saved the ids
+                self.selected[args[0]] = {}
+                self.sources[args[0]] = self.widths[original.data or self.graph.inputs[0]]
+                return args[0]
             case "gather":
                 return where(*self.gathered(original), math.nan)
             case "where" if _is_padded_selection(original):
@@ -131,8 +136,9 @@ class Tasks:
         names = self.new_array("values", width), self.new_array("ids", width)
         ranked = self.dense(key)
         ranked = ranked if ranked.op in _ARRAYS else node("ranked", ranked)
-        self.tasks.append(Task(names, ranked, self.width_of(original.args[0]), original.data))
         values, ids = node("input", data=names[0]), node("converted", data=names[1])
+        self.sources[ids] = self.width_of(original.args[0])
+        self.tasks.append(Task(names, ranked, self.sources[ids], original.data))
         self.selected[ids] = {key: values} | ({-key: -values} if key.op == "negative" else {})
         return ids
 
@@ -151,7 +157,7 @@ class Tasks:
 
     def presence(self, ids: Node, width: Width) -> tuple[Node, Node]:
         """Whether each id lies in a row, and whether the call's options leave its element."""
-        if any(task.makes[1:] == (ids.data,) and task.width == width for task in self.tasks):
+        if self.sources.get(ids) == width:
             return ids >= 0, as_node(True)  # they were selected from a row like this one
         takes_part = as_node(True)
         for name in self.limits if width in self.graph.masked_widths else ():

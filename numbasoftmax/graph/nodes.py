@@ -398,17 +398,18 @@ def nan_if_rounded(graph: Graph, integers: tuple[str, ...]) -> Graph:
 def converting(graph: Graph, rows: tuple[str, ...]) -> Graph:
     """The graph for a call in which these rows hold integers or booleans."""
     inputs = (each for each in graph.find("input") if each.data in rows)
-    return _with_swaps(graph, {each: node("converted", data=each.data) for each in inputs})
+    return with_swaps(graph, {each: node("converted", data=each.data) for each in inputs})
 
 
 @functools.lru_cache(maxsize=256)
 def without_columns(graph: Graph) -> Graph:
     """The graph for rows of width 0, which a kernel sees as one masked element."""
     swaps = {each: each + np.nan for each in graph.find("pick")}  # no index lies in such a row
-    return _with_swaps(graph, swaps | dict.fromkeys(graph.find("width"), as_node(0)))
+    return with_swaps(graph, swaps | dict.fromkeys(graph.find("width"), as_node(0)))
 
 
-def _with_swaps(graph: Graph, swaps: Mapping[Node, Node]) -> Graph:
+def with_swaps(graph: Graph, swaps: Mapping[Node, Node]) -> Graph:
+    """The graph with some nodes swapped for others."""
     made = substituted(graph.results.values(), swaps)
     results = {name: made[each] for name, each in graph.results.items()}
     return replace(graph, results=results) if swaps else graph

@@ -26,6 +26,7 @@ from .nodes import (
     substituted,
     unused,
     where,
+    with_swaps,
 )
 from .online import untempered
 from .primitives import PRIMITIVES
@@ -51,16 +52,40 @@ def fits(graph: Graph, more: int = 0) -> bool:
 def with_statistics(
     graph: Graph, wanted: tuple[str, ...], given: tuple[str, ...] = ()
 ) -> tuple[Graph, Graph]:
-    """The forward graph with more results, and its `gradient` with those as its last row values.
+    """The forward graph with more results, and its `gradient` with those as its last operands.
 
-    They are constants to a second derivative, which must start from the plain gradient. Where
-    saving would gain no round, both graphs are the plain ones.
+    They are the ids of each selection, and then numbers. They are constants to a second derivative,
+    which must start from the plain gradient. Where saving would gain no round, both graphs are the
+    plain ones.
     """
     backward = gradient(graph, wanted, given)
+    saving, using = _with_ids(graph, backward)
     # Statistics have the type that the rows give a number, which may be too narrow after a cast.
-    # A selection must see its key spelt as the forward pass did, or it might break a tie otherwise.
-    if graph.in_float64 or graph.find("top_ids") or needs_one_kernel(backward.results.values()):
+    if graph.in_float64 or needs_one_kernel(using.results.values()):
         return graph, backward
+    return _with_numbers(saving, using)
+
+
+def _with_ids(graph: Graph, backward: Graph) -> tuple[Graph, Graph]:
+    """A selection takes longer than all the rest of its gradient, so it runs only once."""
+    found = ordered(backward.results.values(), lambda each: each.op == "top_ids")
+    swaps = dict[Node, Node]()
+    for ids in (each for each in found if each.op == "top_ids"):
+        result, name = unused("out", graph.results), unused("selected", backward.inputs)
+        graph = replace(
+            graph,
+            results={**graph.results, result: node("cast", ids, data="int32")},
+            rows=graph.rows | {result},
+            widths={**graph.widths, result: ids.data.k},
+            tupled=True,
+        )
+        inputs, widths = (*backward.inputs, name), {**backward.widths, name: ids.data.k}
+        backward = replace(backward, inputs=inputs, widths=widths)
+        swaps[ids] = node("selected", node("converted", data=name), data=ids.args[0].width)
+    return graph, with_swaps(backward, swaps)
+
+
+def _with_numbers(graph: Graph, backward: Graph) -> tuple[Graph, Graph]:
     seeds = {*backward.inputs, *backward.values} - {*graph.inputs, *graph.values}
     is_seeded = _reaches(lambda each: each.data in seeds or each is IS_EMPTY.args[0])
     is_reduced = _reaches(lambda each: each.op in REDUCTIONS or each.op == "size")

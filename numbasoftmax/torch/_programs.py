@@ -185,7 +185,7 @@ def _reading(saving: str, wanted: Names, given: Names) -> Program:
     )
     if not set(needed) <= set(saved):
         return plain
-    seeds = plain.seeds + backward.values[len(plain.graph.values) :]
+    seeds = plain.seeds + seeds_of(backward, plain.graph, (not each.per_row for each in needed))
     return Program(backward, seeds, wanted, reads=tuple(map(saved.index, needed)))
 
 

@@ -23,12 +23,13 @@ import numbasoftmax as ns
 from numbasoftmax import reference
 from numbasoftmax.gpu.planning.plan import forced
 from numbasoftmax.gpu.runtime.phantom import Phantom, programs
+from numbasoftmax.graph.gradients import seeds_of
 from numbasoftmax.graph.rounds import schedule
 from numbasoftmax.graph.saving import with_statistics
 from numbasoftmax.lab import examples
 from numbasoftmax.lab.examples import entropy, focal_loss, kl_divergence, layer_norm, rms_norm
 from numbasoftmax.ops.apply import apply
-from numbasoftmax.ops.arguments import floats
+from numbasoftmax.ops.arguments import take
 
 SHAPE = (3, 37)
 
@@ -434,21 +435,52 @@ def test_the_softmax_family_shares_one_round(name, forward, backward):
     ],
 )
 def test_saved_statistics_spare_the_backward_pass_its_rounds(device, call, rounds):
-    x, mask = normal(SHAPE), device.put(np.arange(37) % 5 != 3)
+    x = normal(SHAPE)
     x[0, 4] = -50
     formula, rows, options = call(device.put(x), device.put(normal(SHAPE, seed=1)))
     values = {k: v for k, v in options.items() if k not in ("axis", "mask", "keepdims", "out")}
+    backward = check_saved_statistics(device, formula, rows, values, np.arange(37) % 5 != 3)
+    assert len(schedule(backward, True).rounds) == rounds
+
+
+@on(CPU, GPU_CODE)
+@pytest.mark.parametrize("kept", [37, 3], ids=["all", "fewer than k"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ns.top_k(x, 5)[0],
+        lambda x: ns.top_k(ns.softmax(x), 2)[0] / np.sum(ns.top_k(ns.softmax(x), 2)[0]),
+        lambda x: np.sum(np.exp(ns.top_k(x, 5)[0])) * np.sum(np.exp(ns.top_k(-x, 4)[0])),
+        lambda x: np.sum(ns.top_k(ns.top_k(x, 6)[0], 2)[0] ** 2),
+    ],
+    ids=["values", "a router", "two selections", "one of another"],
+)
+def test_saved_ids_spare_the_backward_pass_its_selections(device, function, kept):
+    x = device.put(np.round(normal(SHAPE) * 2) / 2)  # with ties
+    backward = check_saved_statistics(device, ns.rowwise(function), [x], {}, np.arange(37) < kept)
+    assert not backward.find("top_ids")
+
+
+@on(GPU_CODE)
+@pytest.mark.parametrize("shape", [(37, 70), (5, 3), (19, 2)])
+def test_saved_statistics_of_rows_side_by_side(device, shape):
+    rows, mask = [device.put(normal(shape, seed=k)) for k in (0, 1)], coin_flips(shape)
+    mask[0] = True
+    check_saved_statistics(device, kl_divergence, rows, {}, mask, axis=0)
+
+
+def check_saved_statistics(device, formula, rows, values, mask, axis=-1):
+    """The gradient from what the forward pass saves must be the plain one. It returns its graph."""
     graph, taken, named = formula.bind(rows, values)
     forward, backward = with_statistics(graph, graph.inputs)
-    assert len(schedule(backward, True).rounds) == rounds
-    inputs, shared = formula.inputs(graph, taken), {"mask": mask, "broadcasts": True}
-    made = apply(forward, dict(inputs), named, **shared)
-    dys, saved = made[: len(graph.results)], made[len(graph.results) :]
-    seeds = [*backward.inputs[len(graph.inputs) :], *backward.values[len(graph.values) :]]
-    more = dict(zip(seeds, dys + saved, strict=True))
-    inputs |= {name: floats(name, more.pop(name)) for name in backward.inputs if name in more}
-    right = formula.backward(tuple(dys) if graph.tupled else dys[0], *rows, mask=mask, **values)
-    for got, each in zip(
-        apply(backward, inputs, named | more, **shared), as_tuple(right), strict=True
-    ):
+    inputs, shared = formula.inputs(graph, taken), {"mask": device.put(mask), "axis": axis}
+    made = apply(forward, dict(inputs), named, broadcasts=True, **shared)
+    dys = made[: len(graph.results)]
+    seeds = seeds_of(backward, graph, (name in forward.rows for name in forward.results))
+    more = dict(zip(seeds, made, strict=True))
+    inputs |= {name: take(name, more.pop(name)) for name in backward.inputs if name in more}
+    right = formula.backward(tuple(dys) if graph.tupled else dys[0], *rows, **shared, **values)
+    found = apply(backward, inputs, named | more, broadcasts=True, **shared)
+    for got, each in zip(found, as_tuple(right), strict=True):
         assert_close(device.get(got), device.get(each), np.abs(device.get(each)).max())
+    return backward
