@@ -252,6 +252,7 @@ def awkward(kind: str) -> list[Case]:
     return [
         *(at("softmax", *shape, dtype=dtype, axis=1) for shape in layouts for dtype in TYPES),
         at(LOSS, 16, 21, 513, 513, dtype="float32", axis=1),
+        at("cross_entropy", 16, 21, 513, 513, dtype="float32", axis=1, autograd=True),
         at("softmax", 4096, 12, 49, 49, bias=bias(12, 49, 49)),
         at("softmax", 4096, 12, 49, 49, mask=mask(49, 49)),
         at("softmax", 256, 12, 197, 197, bias=bias(12, 197, 197)),
@@ -261,6 +262,8 @@ def awkward(kind: str) -> list[Case]:
         at(LOSS, 8, 511, 32001, sliced=True),
         at(LOSS, 4096, 32001, label_smoothing=0.1),
         at("logsumexp", *rows_of(128256)),
+        at("logsumexp", *rows_of(73)),
+        at("sample", 512, 50257, logits="zipf"),
         at("softmax", 1335, 50257, dtype="float64"),
         at("dropout", 32767, 4097),
         at("softmax_dropout", 128, 1023, 1023, causal=True),
@@ -275,6 +278,7 @@ def selection(kind: str) -> list[Case]:
     sizes = (1, 64), (64, 64), (2048, 64), (64, 1024)
     return [
         *(case("top_log_probs", (rows, 128256), "bfloat16", k=k) for rows, k in sizes),
+        case("top_k", (8192, 12288), "bfloat16", k=32),  # as in a sparse autoencoder
         case(more.label_rank, (2048, 128256), "bfloat16"),
         router,
         case(more.route, (64, 128), cached=True),
