@@ -269,7 +269,7 @@ def test_a_case_that_needs_a_missing_package_is_skipped(tmp_path):
     )
     assert done.returncode == 0, done.stdout
     rows = read_folder(tmp_path / "figures" / "data")
-    assert {row.suite for row in rows} == {"logits", "training", "torch", "heads"}
+    assert {row.suite for row in rows} == {"logits", "training", "torch", "heads", "awkward"}
     assert {(row.status, row.note) for row in rows} == {("skipped", "torch is not installed")}
 
 
