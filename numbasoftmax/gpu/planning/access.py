@@ -223,7 +223,9 @@ class Placed:
         """Whether one operand is dense along the rows and another across them, as when the softmax
         of a channels-last image gets a contiguous result."""
         job = self.job
-        if self.is_folded or job.invariant or min(self.neighbours, job.columns) < WARP // 2:
+        if self.is_folded or job.invariant or self.neighbours < WARP // 2:
+            return False
+        if job.columns < (WARP // 2 if self.writes else 8 * WARP):  # L1 serves short rows' loads
             return False
         is_across = any(o.batch[-1] == 1 and abs(o.row[-1]) > 1 for o in self.streamed)
         return is_across and self.anchor.row == (1,)
