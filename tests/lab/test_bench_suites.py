@@ -90,7 +90,10 @@ def test_a_large_gradient_is_checked_on_some_of_its_rows(name):
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def test_every_recorded_case_is_still_measured(kind):
-    names = {case.name for _, case in suites.select(suites.named(["all"]), kind)}
+    """On a card with too little memory, a head's case has a quarter of its tokens."""
+    small = SimpleNamespace(half_dtype="bfloat16", free_bytes=0)
+    work = [suites.select(suites.named(["all"]), kind, device=card) for card in (None, small)]
+    names = {case.name for each in work for _, case in each}
     rows = [row for row in results.read_folder(results.recorded()) if row.device == kind]
     assert {row.case for row in rows if "distilgpt2" not in row.case} <= names
 
