@@ -1,7 +1,5 @@
 """`DTensor`, DDP and FSDP, in real processes that talk over gloo."""
 
-import sys
-from datetime import timedelta
 from functools import partial
 from itertools import product
 from unittest.mock import patch
@@ -12,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from devices import TORCH_CPU
+from ranks import on_ranks
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import (
@@ -180,12 +179,8 @@ def check_training():
             torch.testing.assert_close(*found)
 
 
-def rank_main(rank, store, ranks, names):
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    dist.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=240), world_size=ranks, rank=rank
-    )
-    if ranks == 4:
+def rank_main(names):
+    if dist.get_world_size() == 4:
         layouts = [Shard(0), Shard(2)], [Shard(1), Shard(1)], [Shard(2), Shard(2)]
         check_dtensors(init_device_mesh("cpu", (2, 2)), layouts, names)
     else:
@@ -194,17 +189,13 @@ def rank_main(rank, store, ranks, names):
         check_what_is_sent(mesh)
         check_logits_of_dtensors(mesh)
         check_training()
-    dist.barrier()  # so that no rank closes its sockets while another still reads
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
-def test_cpu_dtensors_ddp_and_fsdp(ranks, tmp_path, monkeypatch, request):
+def test_cpu_dtensors_ddp_and_fsdp(ranks, tmp_path, request):
     """One test, since each process takes seconds to start."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     names = list(CALLS) if request.config.option.thorough else ["softmax", "a formula", "loss"]
-    arguments = tmp_path / "store", ranks, names
-    torch.multiprocessing.start_processes(rank_main, arguments, nprocs=ranks)
+    on_ranks(ranks, tmp_path, rank_main, names)
 
 
 def test_cpu_a_dtensor_works_in_compiled_code(one_rank):

@@ -1,7 +1,6 @@
 """A vocabulary split over real processes, which talk over gloo; and one rank over NCCL."""
 
 import sys
-from datetime import timedelta
 from functools import partial
 from itertools import product
 from unittest.mock import patch
@@ -14,6 +13,7 @@ import torch.distributed._functional_collectives as collectives
 from cases import assert_close, bfloat16, float32, inf, nan, normal, scale_of
 from devices import GPU, TORCH_CPU, on, to_numpy
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from ranks import LOOPBACK, on_ranks
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as partitioner
 from torch_cases import (
@@ -274,11 +274,7 @@ def check_ranks_that_differ_and_may_not_wait(device):
             assert nst.sharded_cross_entropy(**good).isnan()
 
 
-def rank_main(rank, device, store, thorough):
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    dist.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=240), world_size=3, rank=rank
-    )
+def rank_main(device, thorough):
     check_the_heads_refusals(device)
     check_ranks_that_differ(device)
     check_ranks_that_differ_and_may_not_wait(device)
@@ -286,7 +282,7 @@ def rank_main(rank, device, store, thorough):
         check_everything(device, cuts, None)
         check_head(device, cuts, dist.group.WORLD)
     pair = dist.new_group([0, 2])
-    if rank != 1:
+    if dist.get_rank() != 1:
         check_everything(device, (0, 21, 36), pair, bfloat16 if device in GPU else float32)
         check_head(device, (0, 21, 36), pair)
     check_refusals(device)
@@ -295,7 +291,6 @@ def rank_main(rank, device, store, thorough):
         check_compiled(device, SPLITS[0])
         check_two_heads(device, [(512, 488, 7), (500, 500, 7)], "inductor")
         check_two_heads(device, [(0, 500, 500), (300, 500, 200)], "aot_eager", budget=0.5)
-    dist.destroy_process_group()
 
 
 @on(TORCH_CPU, *GPU)
@@ -303,7 +298,7 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
     device, tmp_path, monkeypatch, request
 ):
     """One test, since each process takes seconds to start. All ranks share one GPU."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     thorough = request.config.option.thorough
     dist.init_process_group("gloo", f"file://{tmp_path / 'alone'}", world_size=1, rank=0)
     try:
@@ -315,8 +310,7 @@ def test_one_two_and_three_ranks_with_uneven_and_empty_slices(
         dist.destroy_process_group()
     # A fork saves each rank the imports, but is not safe with CUDA or Inductor.
     method = "spawn" if GPU or thorough or sys.platform != "linux" else "fork"
-    arguments = device, tmp_path / "store", thorough
-    torch.multiprocessing.start_processes(rank_main, arguments, nprocs=3, start_method=method)
+    on_ranks(3, tmp_path, rank_main, device, thorough, method=method)
 
 
 @on(*GPU)
@@ -352,7 +346,7 @@ def check_nothing_waits(device):
 
 def test_cpu_the_compiler_sees_every_collective(tmp_path, monkeypatch):
     """It keeps those that it sees in order, and neither repeats nor merges these."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     counts = []
 
     def count(graph, inputs):
