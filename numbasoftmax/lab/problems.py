@@ -173,8 +173,8 @@ _K = (("k", 1),)
 _SEED = (("seed", 1),)
 _DROPS = (("p", DROPOUT), *_SEED)
 
-# Of a loss, the gradient is the result that counts. From `cross_entropy` on, they run only
-# through autograd. A model's step gives the gradient of its head.
+# Of a loss, the gradient is the result that counts. From `cross_entropy` on, they are timed
+# only through autograd. A model's step gives the gradient of its head.
 LIBRARY = {
     problem.name: problem
     for problem in (
@@ -185,6 +185,7 @@ LIBRARY = {
         Problem("logsumexp", (_X,), (_NUMBER._replace(type="same"),)),
         Problem("dropout", (_X,), (_Y,), defaults=_DROPS),
         Problem("softmax_dropout", (_X,), (_Y,), defaults=_DROPS),
+        Problem("softmax_dropout_backward", (_DY, _X), (_DX,), defaults=_DROPS),
         Problem("sequence_softmax", (_X, _OFFSETS), (_Y,)),
         Problem("sequence_softmax_backward", (_DY, _SAVED, _OFFSETS), (_DX,)),
         Problem(LOSS, (_X, _LABELS), (_DX,)),

@@ -73,6 +73,13 @@ def backward(problem: Problem, rows: Rows) -> list[Expected]:
     return [Expected(function(dy, y), accuracy.gradient_scale(dy, y, log=log))]
 
 
+def backward_through_dropout(problem: Problem, rows: Rows) -> list[Expected]:
+    (dy, x), (p, seed) = rows.arrays, (problem.numbers[each] for each in ("p", "seed"))
+    places = rows.indices[:, None] * x.shape[1] + np.arange(x.shape[1])
+    dy = reference.dropout_backward(dy, p, mask=reference.is_kept(places, p, seed))
+    return backward(problem, rows._replace(arrays=[dy, reference.softmax(x)]))
+
+
 def logsumexp(problem: Problem, rows: Rows) -> list[Expected]:
     x = rows.arrays[0].astype(np.float64)
     return [Expected(reference.logsumexp(x, keepdims=True), np.abs(x.max(1, keepdims=True)))]
@@ -240,6 +247,7 @@ BUILT_IN = {
     **dict.fromkeys(("logsumexp", IN_NJIT), logsumexp),
     **dict.fromkeys(SELECTING, top),
     "dropout": unchanged,
+    "softmax_dropout_backward": backward_through_dropout,
     LOSS: loss_gradient,
 }
 

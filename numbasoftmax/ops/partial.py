@@ -13,13 +13,13 @@ from .describe import compute_type
 
 
 def total(x: Array, axis: Axis = -1, *, weight: Array | None = None, **options: Any) -> Array:
-    taken, graph = floats("x", x), _graph(weighted=weight is not None)
+    taken, graph = floats("x", x), total_graph(weighted=weight is not None)
     options["row_dtype"] = compute_type([taken.dtype])
     return apply(graph, {"x": taken}, {"weight": weight}, axis, **options)[0]
 
 
 @functools.cache
-def _graph(weighted: bool) -> Graph:
+def total_graph(weighted: bool) -> Graph:
     """The graph of `total`. It is no `Formula`, since the gradient of a `Formula` calls `total`."""
     parameters = definitions.parameters_of(loss.total)
     return definitions.record(loss.total, parameters, () if weighted else ("weight",))

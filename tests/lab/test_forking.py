@@ -139,6 +139,24 @@ def test_a_fork_of_a_built_in_operation_passes_its_check(shell, where, name):
     assert report, report
 
 
+@DEVICES
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("ns.cross_entropy", "0.0, loss)", "0.0, 2 * loss)"),
+        ("ns.cross_entropy_with_grad", "0.0, loss)", "0.0, 2 * loss)"),  # not the gradient
+        ("'Total'", "total + 0.0", "total + 1.0"),
+        ("'LabelWeight'", "total + 0.0", "total + 1.0"),
+        ("ns.softmax_dropout_backward", "* centred", "* 2.0 * centred"),
+    ],
+)
+def test_the_check_of_a_fork_judges_what_was_edited(shell, where, name, right, wrong):
+    report = shell.fork(f"{name}, device='{where}'")
+    assert report, report
+    report = shell.fork(f"{name}, device='{where}'", right, wrong)
+    assert report.summary.startswith("is wrong"), report
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_fork_of_a_function_is_the_class_that_it_runs(shell, unchecked, name):
     mine = shell.run(forking.cell(getattr(ns, name)))

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...accuracy import mismatch
 from ...gpu.planning.plan import STRATEGIES
 from ...job import FLOATS, ITEMSIZE
-from ..arrays import Device
+from ...reference import cross_entropy
+from ..arrays import Device, several
 from ..cases import SHAPES, Case, Inputs
 from ..checks import Check
 from ..devices import open_device
@@ -23,6 +25,7 @@ from ..problems import FORWARD, LIBRARY, SELECTING, problem_of
 from .display import MESSAGE
 from .kernels import Kernel
 from .library import (
+    LOSSES,
     OPERATIONS,
     Library,
     graphs_of,
@@ -30,7 +33,7 @@ from .library import (
     library_parts,
     unreached,
 )
-from .lookup import case_for, resolve
+from .lookup import case_for, resolve, run
 from .mistakes import describe, is_gpu_code
 from .snapshots import helper_edits, redefined
 from .trials import FLAT, HIGH, LOW, MASKED, Outcome, Trial, attempt, kinds_for, sized
@@ -96,7 +99,10 @@ def check(
         advice = f"It is held to an earlier {name}. Run its own cell again, or fork the new {name}."
         return Report(held.name, f"was not checked: {name} has changed since it was made.", advice)
     types = type_names(dtype) or chosen.dtypes or ("float32",)
-    works = [case_for([held], (1, 1), name) for name in types]
+    if isinstance(held, Library) and not held.problem and held.operation in LOSSES:
+        works = [Case.of(held.operation, (1, 1), name) for name in types]
+    else:
+        works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
         passes = works[0].problem.passes
         edited = {edit.__name__ for edit in chosen.edits}
@@ -301,7 +307,11 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
             case = replace(case, shape=(5000,), axis=0, lengths="1-40")
         inputs, where = Inputs.random(case, device), f"on {case.name}, on {device.name}."
         try:
-            fault = Check(inputs).fault(variant.bind(inputs)(), variant.promise)
+            fault = ""
+            if case.problem.results:
+                fault = Check(inputs).fault(variant.bind(inputs)(), variant.promise)
+            if not fault and case.operation in LOSSES:
+                fault = _wrong_loss(variant, inputs)
         except Exception as error:
             return Report(variant.name, f"raised an error {where}", describe(error, variant.parts))
         if fault:
@@ -309,6 +319,13 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
     asked = [f"{columns:,} columns"] if columns and columns != case.width else []
     untried = (*asked, "other shapes and special values" + ("" if on_cpu else ", and a real GPU"))
     return Report(variant.name, f"is right {where}", untried=untried)
+
+
+def _wrong_loss(variant: Variant, inputs: Inputs) -> str:
+    """A `Check` judges rows, and so only the gradient. The loss is one number for them all."""
+    got = run(replace(variant, operation=inputs.case.operation), *inputs.arrays, simulate=True)
+    wrong = mismatch(several(got)[0], cross_entropy(*inputs.arrays))
+    return f"the loss: {wrong}" if wrong else ""
 
 
 def _compile(variant: Variant, work: Case, columns: int) -> str:

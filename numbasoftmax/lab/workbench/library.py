@@ -24,6 +24,7 @@ from ...graph.nodes import Graph
 from ...graph.rounds import schedule
 from ...graph.source import class_names
 from ...ops.formula import built_in
+from ...ops.partial import total_graph
 from ..arrays import Call, several
 from ..cases import Case, Inputs, Skip
 from ..implementations import Code, Ours
@@ -56,7 +57,8 @@ class Library(Ours):
     def context(self) -> Callable[[], AbstractContextManager[None]]:
         """Makes contexts in which functions and formulas run this variant, as it is defined now."""
         if self.device == "cpu":
-            graphs = named_graphs() | (graphs_of(*self.problem.passes) if self.problem else {})
+            own = graphs_of(*self.problem.passes) if self.problem else _run_by(self.operation)
+            graphs = named_graphs() | own
             originals = [operation_class(graphs[e.__name__], "cpu") for e in self.edits]
             return partial(edited, *zip(originals, map(snapshot, self.edits), strict=True))
         edits = tuple((edit.__name__, edit) for edit in self.edits)
@@ -152,7 +154,7 @@ def library(
         raise ValueError("some of these edits are for the CPU and some for the GPU: part them")
     if device == "cpu" and operation is None:
         operation = function_running(named_graphs().get(str(names[0]))) or "softmax"
-    operation = problem.name if problem else operation and timed(operation)
+    operation = problem.name if problem else operation and among(operation, CHECKED + SELECTING)
     free = [field for field in plan.Overrides._fields if field != "edits" and device != "cpu"]
     label = (problem.name if problem else OURS) + (" edited" if edits else "")
     variant = Library(label, device, operation, dict.fromkeys(free), problem, edits=edits)
@@ -177,7 +179,7 @@ def unreached(variant: Library) -> Iterator[set[str]]:
     """
     waiting = {edit.__name__ for edit in variant.edits}
     if variant.device == "cpu":  # compiled code cannot be watched, but the name tells
-        yield (set() if variant.problem else waiting - {class_name(GRAPHS[str(variant.operation)])})
+        yield (set() if variant.problem else waiting - _run_by(variant.operation).keys())
         return
     names = {_place(code): edit.__name__ for edit in variant.edits for code in _codes(edit)}
     before = sys.getprofile()
@@ -212,7 +214,18 @@ USUAL_K = 8
 _HELPERS = ("hooks", "philox", "reduce", "scan", "temperature", "tile")
 _LABELS, _GRADIENT = ("labels", "ignored"), ("with_gradient", "weight")
 # The functions that the workbench checks and times by name. The others are formulas.
-OPERATIONS = (*FORWARD, *BACKWARD, *DROPPING, *SEQUENCES, LOSS, "logsumexp", "sample")
+OPERATIONS = (
+    *FORWARD,
+    *BACKWARD,
+    *DROPPING,
+    "softmax_dropout_backward",
+    *SEQUENCES,
+    LOSS,
+    "logsumexp",
+    "sample",
+)
+LOSSES = (LOSS, "cross_entropy")
+CHECKED = (*OPERATIONS, "cross_entropy")  # whose one number is checked, but not timed
 # What each public function runs when it is given no options; the sampler, with its filters.
 GRAPHS = {
     "softmax": built_in(softmax.softmax).graph(),
@@ -235,7 +248,8 @@ STAGED = {
     "top_k": built_in(logits.top_k_of(USUAL_K)).graph(),
     "top_log_probs": built_in(logits.top_log_probs_of(USUAL_K)).graph(),
 }
-_PIECES = loss.total, loss.label_weight
+# The small kernels that turn the rows' losses into a mean, in `cross_entropy_with_grad`.
+_PIECES = total_graph(weighted=True), built_in(loss.label_weight).graph()
 
 
 def operation_class(graph: Graph, device: str = "gpu") -> Any:
@@ -256,8 +270,19 @@ def graphs_of(*passes: Problem) -> dict[str, Graph]:
 
 
 def function_running(graph: Graph | None) -> str | None:
-    """The function, among those that the lab times, that runs this graph."""
-    return next((each for each in OPERATIONS if GRAPHS[each] is graph), None)
+    """The function, among those that the lab checks, that runs this graph."""
+    return next(
+        (name for name in CHECKED for each in _run_by(name).values() if each is graph), None
+    )
+
+
+@cache
+def _run_by(function: str | None) -> dict[str, Graph]:
+    """What an edit may replace in a public function, by the names of their classes."""
+    if function not in GRAPHS:
+        return {}
+    graphs = (GRAPHS[function], *_PIECES) if function == LOSS else (GRAPHS[function],)
+    return {class_name(graph): graph for graph in graphs}
 
 
 def device_of(edit: Any) -> str:
@@ -270,7 +295,7 @@ def device_of(edit: Any) -> str:
 def named_graphs() -> dict[str, Graph]:
     """The built-in operations, by the names of their classes."""
     graphs: dict[str, Graph] = {}
-    for graph in (*GRAPHS.values(), *(built_in(piece).graph() for piece in _PIECES)):
+    for graph in (*GRAPHS.values(), *_PIECES):
         graphs.setdefault(class_name(graph), graph)
     return graphs
 
