@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,10 @@ def test_pip_chooses_packages_that_work_together(tmp_path, before, extras, after
     """With this Python's own pip, which is 23.2 in Python 3.11."""
     site = tmp_path / "site"
     site.mkdir()
-    (site / "pip").symlink_to(Path(pytest.importorskip("pip").__file__).parent)
+    # An import of pip would stop setuptools, and so Inductor, from loading in any later test.
+    if not (pip := PathFinder.find_spec("pip")):
+        pytest.skip("needs pip")
+    (site / "pip").symlink_to(Path(pip.origin).parent)
     for release in RELEASES:
         with zipfile.ZipFile(write_wheel(tmp_path, release)) as wheel:
             if release in before:
