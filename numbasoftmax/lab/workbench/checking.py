@@ -21,11 +21,11 @@ from ..devices import open_device
 from ..implementations import Variant
 from ..ladder import RUNGS
 from ..peers import Peer
-from ..problems import FORWARD, LIBRARY, SELECTING, problem_of
+from ..problems import FORWARD, LIBRARY, LOSS, SELECTING, problem_of
 from .display import MESSAGE
 from .kernels import Kernel
 from .library import (
-    LOSSES,
+    FORWARD_LOSS,
     OPERATIONS,
     Library,
     graphs_of,
@@ -99,8 +99,8 @@ def check(
         advice = f"It is held to an earlier {name}. Run its own cell again, or fork the new {name}."
         return Report(held.name, f"was not checked: {name} has changed since it was made.", advice)
     types = type_names(dtype) or chosen.dtypes or ("float32",)
-    if isinstance(held, Library) and not held.problem and held.operation in LOSSES:
-        works = [Case.of(held.operation, (1, 1), name) for name in types]
+    if isinstance(held, Library) and not held.problem and held.operation == FORWARD_LOSS:
+        works = [Case.of(FORWARD_LOSS, (1, 1), name) for name in types]
     else:
         works = [case_for([held], (1, 1), name) for name in types]
     if isinstance(chosen, Library) and held.problem and held.problem.is_formula:
@@ -310,7 +310,7 @@ def screen(variant: Variant, works: Sequence[Case], columns: int | None) -> Repo
             fault = ""
             if case.problem.results:
                 fault = Check(inputs).fault(variant.bind(inputs)(), variant.promise)
-            if not fault and case.operation in LOSSES:
+            if not fault and case.operation in (LOSS, FORWARD_LOSS):
                 fault = _wrong_loss(variant, inputs)
         except Exception as error:
             return Report(variant.name, f"raised an error {where}", describe(error, variant.parts))

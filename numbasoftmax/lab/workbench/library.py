@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -224,8 +225,8 @@ OPERATIONS = (
     "logsumexp",
     "sample",
 )
-LOSSES = (LOSS, "cross_entropy")
-CHECKED = (*OPERATIONS, "cross_entropy")  # whose one number is checked, but not timed
+FORWARD_LOSS = "cross_entropy"  # which is checked, but timed only through autograd
+CHECKED = (*OPERATIONS, FORWARD_LOSS)
 # What each public function runs when it is given no options; the sampler, with its filters.
 GRAPHS = {
     "softmax": built_in(softmax.softmax).graph(),
@@ -271,9 +272,7 @@ def graphs_of(*passes: Problem) -> dict[str, Graph]:
 
 def function_running(graph: Graph | None) -> str | None:
     """The function, among those that the lab checks, that runs this graph."""
-    return next(
-        (name for name in CHECKED for each in _run_by(name).values() if each is graph), None
-    )
+    return next((name for name in CHECKED if graph in _run_by(name).values()), None)
 
 
 @cache
@@ -294,10 +293,7 @@ def device_of(edit: Any) -> str:
 @cache
 def named_graphs() -> dict[str, Graph]:
     """The built-in operations, by the names of their classes."""
-    graphs: dict[str, Graph] = {}
-    for graph in (*GRAPHS.values(), *_PIECES):
-        graphs.setdefault(class_name(graph), graph)
-    return graphs
+    return dict(ChainMap(*map(_run_by, GRAPHS)))  # of two with one name, the first
 
 
 @cache
